@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from evalkit_kernels.int8_cpu import Fbgemm, Int8Matmul
+from evalkit_kernels.int8_passes import FusedPasses, TorchPasses, best_passes
 
 
 @pytest.mark.parametrize("rows", [0, 1, 33, 1100])
@@ -43,3 +45,24 @@ def test_sums_do_not_saturate_without_vnni():
     ).split()
     assert float(total) == pytest.approx(64, rel=1e-4)
     assert int(bits) == 7
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no compiler")
+@pytest.mark.parametrize("width", [1, 31, 77, 2048])
+def test_the_fused_passes_equal_torchs(width):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(70, width) * 30, torch.randn(33, width), torch.randn(33)
+    x[0], x[1], x[2, -1], x[3, 0] = 0, x[1].abs(), torch.nan, torch.inf
+    fused, plain = Int8Matmul(weight, bias), Int8Matmul(weight, bias)
+    plain._passes = TorchPasses()
+    assert isinstance(fused._passes, FusedPasses)
+    for rows in (70, 9, 9, 9, 9, 9):  # by oneDNN, and then by FBGEMM
+        result, expected = fused(x[:rows]), plain(x[:rows])
+        assert not result[2:4].isfinite().any()
+        result[2:4] = expected[2:4] = 0
+        torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-2)
+
+
+def test_a_missing_compiler_leaves_torchs_passes(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert type(best_passes.__wrapped__()) is TorchPasses

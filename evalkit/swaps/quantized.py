@@ -12,6 +12,7 @@ from evalkit.swaps.linears import swap_linears
 from evalkit.swaps.smoothing import measure_peaks, smoothed
 from evalkit.swaps.swap import Context, Coverage, Globs
 from evalkit_kernels import int8_cpu, weight_only
+from evalkit_kernels.int8_passes import FusedPasses, best_passes
 
 
 def int8(
@@ -34,11 +35,13 @@ def int8(
     else:
         peaks = measure_peaks(model, context)
         coverage = swap_linears(
-            model, lambda layer: smoothed(make, peaks.get(layer), smoothing), include, exclude
+            model, lambda layer: smoothed(make, peaks.pop(layer, None), smoothing), include, exclude
         )
         coverage.notes.append(f"smoothed on {calibration} samples that the verdict does not use")
     why = "" if bits == 8 else ", as this CPU's int8 sums would saturate at 8"
     coverage.notes.append(f"{bits}-bit weights{why}")
+    if make is int8_cpu.Int8Matmul and not isinstance(best_passes(), FusedPasses):
+        coverage.notes.append("slower than it could be: its fused passes need a C compiler")
     return note_backend(coverage, model, backend)
 
 

@@ -13,7 +13,8 @@ import warnings
 
 import torch
 
-from evalkit_kernels.quantize import TOKEN_LEVELS, quantize_weight
+from evalkit_kernels.int8_passes import best_passes
+from evalkit_kernels.quantize import quantize_weight
 
 # Up to this many rows FBGEMM is the faster; above, oneDNN is.
 FEW_ROWS = 32
@@ -23,16 +24,14 @@ _CALLS_BEFORE_REPACKING = 3
 
 
 class OneDnn:
-    name = "oneDNN"
+    name, takes_bytes = "oneDNN", True
 
     def __init__(self, weight: torch.Tensor, scales: torch.Tensor) -> None:
         self._packed = torch.ops.onednn.qlinear_prepack(weight, None)
         self._scales = scales
         self._zeros = torch.zeros(len(scales), dtype=torch.long)
 
-    def __call__(self, levels: torch.Tensor) -> torch.Tensor:
-        # Only the cast to int8 is vectorized, hence the detour; the xor adds 128 back.
-        codes = levels.round_().sub_(128).to(torch.int8).view(torch.uint8).bitwise_xor_(128)
+    def __call__(self, codes: torch.Tensor) -> torch.Tensor:
         return torch.ops.onednn.qlinear_pointwise(
             codes, 1.0, 0, self._packed, self._scales, self._zeros,
             None, 1.0, 0, torch.float32, "none", [], "",
@@ -43,7 +42,7 @@ class OneDnn:
 
 
 class Fbgemm:
-    name = "FBGEMM"
+    name, takes_bytes = "FBGEMM", False
 
     def __init__(self, weight: torch.Tensor, scales: torch.Tensor) -> None:
         zeros = torch.zeros(len(scales), dtype=torch.long)
@@ -68,7 +67,8 @@ def exact_weight_bits(backend: type[OneDnn] | type[Fbgemm]) -> int:
         top = 2 ** (bits - 1) - 1
         try:
             matmul = backend(torch.full((64, 64), top, dtype=torch.int8), torch.ones(64))
-            results = [matmul(torch.full((rows, 64), 255.0)) for rows in (1, 64)]
+            kind = torch.uint8 if backend.takes_bytes else torch.float32
+            results = [matmul(torch.full((rows, 64), 255, dtype=kind)) for rows in (1, 64)]
         except (RuntimeError, AttributeError):
             return 0
         if all((result == 64 * 255 * top).all() for result in results):
@@ -90,7 +90,8 @@ class Int8Matmul:
         codes, self._scales = quantize_weight(weight, weight_bits())
         self.out_features, self.in_features = codes.shape
         self._sums = codes.sum(dim=1) * self._scales
-        self._bias = None if bias is None else bias.detach().float()
+        self._bias = torch.zeros_like(self._sums) + (0 if bias is None else bias.detach().float())
+        self._passes = best_passes()
         self.backend = (OneDnn if exact_weight_bits(OneDnn) else Fbgemm)(codes, self._scales)
         self._few_row_lead = 0
 
@@ -99,8 +100,8 @@ class Int8Matmul:
         return self.out_features * self.in_features + self._scales.nbytes + self._sums.nbytes
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.reshape(-1, self.in_features).float()
-        count = len(rows)
+        rows = x.reshape(-1, self.in_features).float().contiguous()
+        count = rows.shape[0]
         if isinstance(self.backend, OneDnn):
             self._follow_shape(self.backend, count)
         if 0 < count <= CHUNK_ROWS:
@@ -118,12 +119,8 @@ class Int8Matmul:
             self.backend = Fbgemm(backend.unpack(), self._scales)
 
     def _multiply(self, rows: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        # Two reductions are ten times faster than aminmax.
-        low = rows.amin(dim=1, keepdim=True).clamp_max_(0)
-        step = rows.amax(dim=1, keepdim=True).clamp_min_(1e-30).sub_(low).div_(TOKEN_LEVELS)
-        zero = low.div_(step).floor_()
-        product = self.backend((rows / step).sub_(zero).contiguous()).addcmul_(zero, self._sums)
+        levels, scaling = self._passes.quantize(rows, self.backend.takes_bytes)
+        product = self.backend(levels)
         out = product if out is None else out
-        if self._bias is None:
-            return torch.mul(product, step, out=out)
-        return torch.addcmul(self._bias, product, step, out=out)
+        self._passes.finish(product, scaling, self._sums, self._bias, out)
+        return out
