@@ -73,7 +73,8 @@ def main() -> None:
         for name, counts in zip(OUR_TASKS, json.loads(answers.read_text()), strict=True):
             with next((out / f"theirs-{size}").rglob(f"samples_local_{name}*")).open() as log:
                 agreeing += sum(
-                    counts[str(s["doc"]["id"])][0] == s["acc"] for s in map(json.loads, log)
+                    counts[str(s["doc"]["id"])]["counts"][0] == s["acc"]
+                    for s in map(json.loads, log)
                 )
         table.append([size, round(theirs.cpu_seconds), round(ours.cpu_seconds), agreeing])
     print_table(["batch size", "harness, CPU s", "our baseline, CPU s", "items that agree"], table)

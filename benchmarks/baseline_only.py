@@ -8,34 +8,38 @@ import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from evalkit.api import plan_jobs
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.measure.clock import Clock
-from evalkit.measure.device import keep_freed_memory, set_threads
-from evalkit.measure.loading import load
+from evalkit.measure.device import set_threads
+from evalkit.measure.loading import Source, read_source
+from evalkit.measure.memory import keep_freed_memory
 from evalkit.measure.plan import plan_looks
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Side
 
 
-def run_baseline(keys: list[str], *other_metrics: str) -> list[dict[str, list[float]]]:
-    """Each sample's counts by id: for the job's metric, then for the others."""
-    job = plan_jobs(Library(), parse_overrides(keys), None, lambda warning: None)[0][0]
-    loaded = load(job)
-    task, answers = loaded.task, []
-    side = Side(task, loaded.model, Clock(task.setting.device, False), lambda: None)
-    for look in plan_looks(loaded.samples, job.batch_size, task.longest_batched):
+def open_source(*keys: str) -> Source:
+    return read_source(plan_jobs(Library(), parse_overrides([*keys]), None, lambda _: None)[0][0])
+
+
+def run_baseline(source: Source, *other_metrics: str) -> list[dict[str, dict[str, Any]]]:
+    """Each sample's prediction and counts, by id: for the job's metric, then for the others."""
+    job, task, answers = source.job, source.task, []
+    side = Side(task, source.load_model(), Clock(task.setting.device, False), lambda: None)
+    for look in plan_looks(source.samples, job.batch_size, task.longest_batched):
         for batch in look:
             predictions = side.run(batch.samples, task.prepare(batch.samples)).predictions
             answers += zip(batch.samples, predictions, strict=True)
     scorers = [
-        Scorer(replace(job, metric=metric), task, loaded.samples)
+        Scorer(replace(job, metric=metric), task, source.samples)
         for metric in (job.metric, *other_metrics)
     ]
     return [
-        {sample.id: scorer.entry(sample, own, own)["baseline"]["counts"] for sample, own in answers}
+        {sample.id: scorer.entry(sample, own, own)["baseline"] for sample, own in answers}
         for scorer in scorers
     ]
 
@@ -44,4 +48,5 @@ if __name__ == "__main__":
     keep_freed_memory()
     set_threads(None)
     output, *commands = sys.argv[1:]
-    Path(output).write_text(json.dumps([run_baseline(shlex.split(keys))[0] for keys in commands]))
+    results = [run_baseline(open_source(*shlex.split(keys)))[0] for keys in commands]
+    Path(output).write_text(json.dumps(results))

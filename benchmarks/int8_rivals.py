@@ -14,8 +14,9 @@ from evalkit.api import plan_jobs
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.measure.clock import Clock
-from evalkit.measure.device import keep_freed_memory, set_threads
-from evalkit.measure.loading import load
+from evalkit.measure.device import set_threads
+from evalkit.measure.loading import read_source
+from evalkit.measure.memory import keep_freed_memory
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Side
 from evalkit.swaps.linears import is_linear
@@ -26,11 +27,13 @@ from evalkit.swaps.variant import apply_variant, copy_sharing_weights
 # The keys, the data, the samples at each batch size, and the batch sizes.
 MODELS = {
     "whisper-base": (["model=openai/whisper-base"], "librispeech", 16, (1, 8)),
-    "wav2vec2-base": (["model=facebook/wav2vec2-base-960h"], "librispeech", 40, (1,)),
+    "wav2vec2-base": (["model=facebook/wav2vec2-base-960h"], "librispeech", 24, (1,)),
     "DistilBERT": (["task=sst2"], "text/sst2-dev.jsonl", 448, (1, 32)),
     "GPT-2": (["task=wikitext", "window=128"], "text/wikitext2-raw-test.txt", 32, (1, 8)),
 }
 SIDES = ["float32", "ours", "quantize_dynamic", "torchao, eager"]
+# A rival this many times slower than float32 on one sample sits the race out.
+HOPELESS = 3
 
 
 def quantize_dynamic(model: Any) -> Any:
@@ -46,32 +49,42 @@ def race(name: str, data: Path, scale: float) -> None:
     keys, file, count, batch_sizes = MODELS[name]
     keys = [*keys, f"data={data / file}", f"limit={round(count * scale)}", "variant=int8,torchao"]
     jobs = plan_jobs(Library(), parse_overrides([*keys, "device=cpu"]), None, lambda _: None)[0]
-    loaded = load(jobs[0])
-    task, samples = loaded.task, sorted(loaded.samples, key=lambda sample: sample.length)
+    source = read_source(jobs[0])
+    model = source.load_model()
+    task, samples = source.task, sorted(source.samples, key=lambda sample: sample.length)
     samples = [sample for sample in samples if sample.length <= task.longest_batched]
-    scorer, dynamic = Scorer(jobs[0], task, samples), quantize_dynamic(loaded.model)
+    scorer, dynamic = Scorer(jobs[0], task, samples), quantize_dynamic(model)
+    lagging = None
     for size in batch_sizes:
         ours, torchao = (  # anew, as ours settles on a back end by the shapes that it meets
-            apply_variant(copy_sharing_weights(loaded.model), job.variant, Context())[0]
-            for job in jobs
+            apply_variant(copy_sharing_weights(model), job.variant, Context())[0] for job in jobs
         )
-        models = [loaded.model, ours, dynamic, torchao]
+        models = [model, ours, dynamic, torchao]
         sides = [Side(task, m, Clock(task.setting.device, False), lambda: None) for m in models]
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-        seconds, counts = np.zeros(len(sides)), [[] for _ in sides]
-        for side in sides * (1 if task.decodes else 3):
+        if lagging is None:
+            probe = task.prepare(samples[len(samples) // 2 :][:1])
+            plain, eager = (min(side.warm_up(probe) for _ in range(2)) for side in sides[::3])
+            lagging = [f"{plain / eager:.2f}x on one sample"] * (eager > HOPELESS * plain)
+        sides = sides[: len(sides) - len(lagging)]
+        seconds, entries = np.zeros(len(sides)), [[] for _ in sides]
+        for side in sides * (1 if task.decodes else 4):
             side.warm_up(task.prepare(batches[len(batches) // 2]))
         for turn, batch in enumerate(batches):
             prepared = task.prepare(batch)
             for number in np.roll(range(len(sides)), turn):
                 outcome = sides[number].run(batch, prepared)
                 seconds[number] += outcome.timed.seconds
-                entries = map(scorer.entry, batch, outcome.predictions, outcome.predictions)
-                counts[number] += [entry["variant"]["counts"] for entry in entries]
-        scores = [scorer.metric.score(np.array(own)) for own in counts]
+                scored = map(scorer.entry, batch, outcome.predictions, outcome.predictions)
+                entries[number] += [entry["variant"] for entry in scored]
+        scores = [scorer.metric.score(np.array([e["counts"] for e in own])) for own in entries]
         cells = [name, size, len(samples), f"{scorer.metric.title} {scores[0]:.2f}"]
-        cells += [f"{seconds[0] / seconds[n]:.2f}x, {scores[n]:.2f}" for n in range(1, len(sides))]
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        for number in range(1, len(sides)):
+            pairs = zip(entries[0], entries[number], strict=True)
+            changed = f", {sum(old['value'] != new['value'] for old, new in pairs)} changed"
+            figures = f"{seconds[0] / seconds[number]:.2f}x, {scores[number]:.2f}"
+            cells.append(figures + changed * (not scorer.metric.logarithmic))
+        print(f"| {' | '.join(map(str, cells + lagging))} |", flush=True)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import soundfile
 import torch
 import transformers
 
-from evalkit.measure.device import keep_freed_memory
+from evalkit.measure.memory import keep_freed_memory
 from evalkit.swaps import activations, drop_layers, quantized, whisper_padding
 from evalkit.swaps.swap import Context
 

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from baseline_only import run_baseline
+from baseline_only import open_source, run_baseline
 from harness import print_machine
 
 from evalkit.gate.metrics import find_metric
-from evalkit.measure.device import keep_freed_memory
+from evalkit.measure.memory import keep_freed_memory
 
 WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -58,11 +58,11 @@ def main() -> None:
             keys = [f"task={task}", f"model={model}", f"data={data}"]
             if data is None or not any(word in " ".join(keys) for word in arguments.only or [""]):
                 continue
-            results = run_baseline(keys, *list(wanted)[1:])
+            results = run_baseline(open_source(*keys), *list(wanted)[1:])
             for (metric, (reference, tolerance)), counts in zip(
                 wanted.items(), results, strict=True
             ):
-                score = find_metric(metric).score(np.array(list(counts.values())))
+                score = find_metric(metric).score(np.array([c["counts"] for c in counts.values()]))
                 cells = [model, data.name, metric, len(counts), f"{score:.2f}", f"{reference:.2f}"]
                 cells.append(abs(score - reference) <= tolerance)
                 print(f"| {' | '.join(map(str, cells))} |", flush=True)

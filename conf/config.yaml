@@ -13,7 +13,10 @@ limit: null
 seed: 0
 skip_bad_rows: false
 
+baseline: none
 revision: null
+trust_remote_code: false
+model_args: {}
 attention: null
 dtype: auto
 device: auto
@@ -23,6 +26,7 @@ batch_size: ${task.batch_size}
 
 budget: ${task.budget}
 min_speedup: 1.02
+max_memory: null
 rule: confident
 confidence: 0.95
 early_stop: true
@@ -31,6 +35,7 @@ timing:
   enabled: true
   pairs: 24
   cache: hot
+  resident: auto
 timeout: 600
 out: null
 cache_dir: null

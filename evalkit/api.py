@@ -11,7 +11,7 @@ from typing import Any
 from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job
 from evalkit.config.library import Library
-from evalkit.config.overrides import Sweeps, parse_stack, parse_values
+from evalkit.config.overrides import SIDES, Sweeps, parse_stack, parse_values
 from evalkit.errors import UsageError
 from evalkit.job import Job
 from evalkit.report.row import Row
@@ -29,8 +29,9 @@ def run(*, config_dir: str | None = None, config_name: str | None = None, **keys
     `timing={"pairs": 8}`. A model object or a function as the variant runs in this process.
     """
     model = None if isinstance(keys.get("model"), str | os.PathLike | None) else keys.pop("model")
-    if callable(keys.get("variant")):
-        keys |= {"variant": "custom", "variant.custom.kernel": keys["variant"]}
+    for side in SIDES:
+        if callable(keys.get(side)):
+            keys |= {side: "custom", f"{side}.custom.kernel": keys[side]}
     flat = dict(_flatten(keys))
     in_process = model is not None or any(map(callable, flat.values()))
     with Progress() as progress, contextlib.ExitStack() as stack:
@@ -92,8 +93,8 @@ def _flatten(keys: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
 def _values(key: str, value: Any, stack: contextlib.ExitStack) -> list[Any]:
     if isinstance(value, str):
         return parse_values(key, value)
-    if isinstance(value, os.PathLike):
+    if isinstance(value, os.PathLike) and key not in SIDES:
         return [os.fspath(value)]
     if callable(value):
         return [stack.enter_context(hold_function(value))]
-    return [parse_stack(value)] if key == "variant" else [value]
+    return [parse_stack(value)] if key in SIDES else [value]

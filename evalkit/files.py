@@ -51,15 +51,20 @@ def parse_json(raw: bytes, path: Path) -> dict[str, Any]:
     try:
         content = json.loads(raw)
         version = content.pop("format_version")
-        newer = version > FORMAT_VERSION
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
-    if newer:
+    check_version(version, path)
+    return content
+
+
+def check_version(version: object, path: Path) -> None:
+    if not isinstance(version, int):
+        raise EvalkitError(f"{path} is damaged: its format_version is no number; restore it")
+    if version > FORMAT_VERSION:
         raise EvalkitError(
             f"{path} has format version {version}, and this evalkit reads up to "
             f"{FORMAT_VERSION}: upgrade evalkit"
         )
-    return content
 
 
 def read_json(path: Path) -> dict[str, Any]:

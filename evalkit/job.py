@@ -8,6 +8,7 @@ from pydantic import Field
 from evalkit.gate.decision import Criteria
 
 Count = Annotated[int, Field(gt=0)]
+CHECKPOINT_SWAP = "evalkit.swaps.checkpoint:checkpoint"
 
 
 def is_built_in(target: str) -> bool:
@@ -27,22 +28,6 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Variant:
-    label: str
-    steps: tuple[Step, ...]
-
-    @property
-    def has_user_code(self) -> bool:
-        return any(step.user_code for step in self.steps)
-
-    @property
-    def calibration(self) -> Any:
-        """How many samples it wants for itself, kept apart from the verdict."""
-        smoothed = (s.options for s in self.steps if s.options.get("smoothing") is not None)
-        return max((options.get("calibration") or 0 for options in smoothed), default=0)
-
-
-@dataclass(frozen=True)
 class Model:
     name: str
     revision: str | None
@@ -51,6 +36,38 @@ class Model:
     attention: str | None
     folder: str = ""
     fingerprint: str = ""
+    trust_remote_code: bool = False
+    # More arguments for from_pretrained.
+    model_args: dict[str, Any] = field(default_factory=dict)
+    # It brings Python files of its own, and may run them.
+    has_code: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    label: str
+    steps: tuple[Step, ...]
+    # Loaded in place of the job's model, and then changed by the other steps.
+    checkpoint: Model | None = None
+
+    @property
+    def has_user_code(self) -> bool:
+        brings_code = self.checkpoint is not None and self.checkpoint.has_code
+        return brings_code or any(step.user_code for step in self.steps)
+
+    @property
+    def marks_its_process(self) -> bool:
+        compiled = any(step.swap.startswith("evalkit.swaps.compiled") for step in self.steps)
+        return compiled or self.has_user_code
+
+    @property
+    def calibration(self) -> Any:
+        """How many samples it wants for itself, kept apart from the verdict."""
+        smoothed = (s.options for s in self.steps if s.options.get("smoothing") is not None)
+        return max((options.get("calibration") or 0 for options in smoothed), default=0)
+
+
+UNCHANGED = Variant("none", ())
 
 
 @dataclass(frozen=True)
@@ -88,6 +105,7 @@ class Timing:
     enabled: bool
     pairs: Count
     cache: Literal["hot", "cold"]
+    resident: Literal["auto", "both", "one"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -105,15 +123,22 @@ class Job:
     cache_dir: str
     metric_hash: str | None = None
     backend: Literal["auto", "torch", "triton"] = "auto"
+    baseline: Variant = UNCHANGED
 
     @property
     def has_user_code(self) -> bool:
-        return bool(self.variant.has_user_code or self.task.user_code_hash or self.metric_hash)
+        sides = self.variant.has_user_code or self.baseline.has_user_code
+        return bool(sides or self.task.user_code_hash or self.metric_hash)
 
     @property
     def needs_own_process(self) -> bool:
         """Users' code, Triton's interpreter and torch.compile all leave their mark on a process."""
-        compiled = any(
-            step.swap.startswith("evalkit.swaps.compiled") for step in self.variant.steps
-        )
-        return self.has_user_code or self.backend == "triton" or compiled
+        marks = self.variant.marks_its_process or self.baseline.marks_its_process
+        return marks or self.has_user_code or self.model.has_code or self.backend == "triton"
+
+    @property
+    def baseline_runs_clean(self) -> bool:
+        """Can the shared worker run its baseline, and so fill the cache?"""
+        swapped = self.baseline.steps and self.backend == "triton"
+        own_code = self.task.user_code_hash or self.model.has_code
+        return not (swapped or own_code or self.baseline.marks_its_process)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from support import EVALKIT, reviews
+from support import EVALKIT, SENTENCES, reviews
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -84,3 +84,15 @@ def sentiment(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "reviews.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in reviews()))
     return ["task=sst2", f"data={path}", "budget=10pp", "batch_size=8"]
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """The keys of the quickest real job: a small trained Llama, on text that it has seen."""
+    import tiny
+
+    folder = tmp_path_factory.mktemp("small")
+    tiny.save_trained(folder / "model", SENTENCES[:40])
+    (folder / "text.txt").write_text("\n\n".join(SENTENCES[:40]))
+    keys = ["task=perplexity", f"model={folder / 'model'}", f"data={folder / 'text.txt'}"]
+    return [*keys, "window=24", "limit=12"]

@@ -41,23 +41,10 @@ def plan(*keys, config_dir=None, config_name=None, warn=lambda warning: None):
 
 def predict(*keys):
     """The baseline's predictions by id, each with its counts, and the task."""
-    from evalkit.measure.clock import Clock
-    from evalkit.measure.loading import load
-    from evalkit.measure.scorer import Scorer
-    from evalkit.measure.side import Side
+    from baseline_only import open_source, run_baseline
 
-    (job,) = plan(*keys)
-    loaded = load(job)
-    task, found = loaded.task, {}
-    side = Side(task, loaded.model, Clock(task.setting.device, False), lambda: None)
-    scorer = Scorer(job, task, loaded.samples)
-    for start in range(0, len(loaded.samples), job.batch_size):
-        samples = loaded.samples[start : start + job.batch_size]
-        for sample, own in zip(
-            samples, side.run(samples, task.prepare(samples)).predictions, strict=True
-        ):
-            found[sample.id] = scorer.entry(sample, own, own)["baseline"]
-    return found, task
+    source = open_source(*keys)
+    return run_baseline(source)[0], source.task
 
 
 def run_here(*keys):

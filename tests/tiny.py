@@ -1,5 +1,6 @@
 """Tiny random models of many architectures, and inputs for them."""
 
+import tokenizers
 import torch
 import transformers as tf
 
@@ -85,3 +86,22 @@ def inputs(name):
     return {"input_ids": tokens, "attention_mask": mask} | (
         {"decoder_input_ids": tokens} if name in SEQ2SEQ else {}
     )
+
+
+def save_trained(folder, sentences):
+    """A small Llama with a tokenizer of its own, which has learnt a little of these sentences."""
+    learner = tokenizers.ByteLevelBPETokenizer()
+    learner.train_from_iterator(sentences, 400, special_tokens=["<end>"], show_progress=False)
+    whole = tokenizers.Tokenizer.from_str(learner.to_str())
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=whole, eos_token="<end>")
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "vocab_size": 400, "eos_token_id": 0}
+    model = build("llama", **sizes, initializer_range=0.02).requires_grad_()
+    tokens = torch.tensor(tokenizer("\n\n".join(sentences)).input_ids)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(120):
+        batch = tokens.unfold(0, 24, 1)[torch.randint(len(tokens) - 24, (8,))]
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

@@ -14,3 +14,6 @@ columns:
 window: 1024
 stride: null
 separator: "\n\n"
+workload: forward
+prompt_tokens: 64
+new_tokens: 32

@@ -9,7 +9,7 @@ from evalkit.check.ops import OPS, Arguments
 from evalkit.errors import EvalkitError
 from evalkit.job import Job
 from evalkit.measure.inputs import copy_to_device
-from evalkit.measure.loading import load
+from evalkit.measure.loading import read_source
 from evalkit.swaps.custom import swap_layers
 
 _SAMPLES, _MOST_CASES = 3, 8
@@ -18,7 +18,8 @@ _SCORE_ROWS = 256
 
 def capture_cases(job: Job, op: str) -> list[Case]:
     """Of the calls that look alike, the one with the largest value is kept."""
-    loaded = load(job)
+    source = read_source(job)
+    model = source.load_model()
     kind = "attention" if op == "softmax" else op
     kept: dict[Any, tuple[float, Arguments]] = {}
 
@@ -32,13 +33,13 @@ def capture_cases(job: Job, op: str) -> list[Case]:
         return OPS[kind].reference(*arguments)
 
     try:
-        swap_layers(loaded.model, kind, record, [], [])
+        swap_layers(model, kind, record, [], [])
     except EvalkitError as error:
         raise EvalkitError(f"--model {job.model.name} gives no inputs for {op}: {error}") from None
-    setting = loaded.task.setting
-    for sample in loaded.samples[:_SAMPLES]:
-        batch = copy_to_device(loaded.task.prepare([sample]), setting.device, setting.dtype)
-        loaded.task.predict(loaded.model, batch)
+    setting = source.task.setting
+    for sample in source.samples[:_SAMPLES]:
+        batch = copy_to_device(source.task.prepare([sample]), setting.device, setting.dtype)
+        source.task.predict(model, batch)
     if not kept:
         raise EvalkitError(f"--model {job.model.name} never called its {op} layers")
     found = sorted(kept.values(), key=lambda entry: -entry[0])[:_MOST_CASES]

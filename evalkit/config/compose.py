@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from evalkit.config.library import Library, built_in
-from evalkit.config.overrides import Sweeps, parse_stack, parse_values
+from evalkit.config.overrides import SIDES, Sweeps, parse_stack, parse_values
 from evalkit.config.variants import Entries, expand_variants
 from evalkit.errors import UsageError, suggest
 from evalkit.job import Variant
@@ -45,6 +45,7 @@ class Choice:
 
     values: dict[str, Any]
     variant: Variant
+    baseline: Variant
 
 
 def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> list[Choice]:
@@ -60,15 +61,24 @@ def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> 
         demo = built_in("demo")
         given = _written_sweeps(demo) | given
         written = demo | {k: v for k, v in written.items() if not str(v).startswith("${task.")}
-    entries: Entries = written["variant"] if isinstance(written.get("variant"), dict) else {}
-    options = {key[8:]: given.pop(key) for key in list(given) if key.startswith("variant.")}
-    variants = expand_variants(library, given.pop("variant", [["none"]]), options, entries)
+    variants, baselines = (_take_side(library, side, written, given) for side in SIDES)
     return [
-        Choice(values, variant)
+        Choice(values, variant, baseline)
         for task in given.pop("task", ["asr"])
         for values in _sweep_task(library, str(task), written, given)
+        for baseline in baselines
         for variant in variants
     ]
+
+
+def _take_side(
+    library: Library, side: str, written: dict[str, Any], given: Sweeps
+) -> list[Variant]:
+    """Removes that side's keys from `given`."""
+    entries: Entries = written[side] if isinstance(written.get(side), dict) else {}
+    own = [key for key in given if key.startswith(f"{side}.")]
+    options = {key.partition(".")[2]: given.pop(key) for key in own}
+    return expand_variants(library, given.pop(side, [["none"]]), options, entries, side)
 
 
 def _written_sweeps(written: dict[str, Any]) -> Sweeps:
@@ -78,12 +88,12 @@ def _written_sweeps(written: dict[str, Any]) -> Sweeps:
     sweeps: Sweeps = {}
     if task := written["task"] if isinstance(written.get("task"), str) else choices.get("task"):
         sweeps["task"] = [task]
-    variant = written.get("variant")
-    if isinstance(variant, str):
-        sweeps["variant"] = parse_values("variant", variant)
-    elif variant:
-        chosen = choices.get("variant", "none")
-        sweeps["variant"] = [parse_stack(list(variant) if chosen == "none" else chosen)]
+    for side in SIDES:
+        if isinstance(variant := written.get(side), str):
+            sweeps[side] = parse_values(side, variant)
+        elif variant:
+            chosen = choices.get(side, "none")
+            sweeps[side] = [parse_stack(list(variant) if chosen == "none" else chosen)]
     for key, text in (hydra.get("sweeper", {}).get("params") or {}).items():
         sweeps[key.lstrip("+")] = parse_values(key.lstrip("+"), str(text))
     return sweeps
@@ -96,7 +106,7 @@ def _sweep_task(
     defaults = {key: value for key, value in built_in("config").items() if key != "defaults"}
     base = OmegaConf.create(defaults | {"task": task})
     known = _key_paths(defaults, task)
-    own = {key: value for key, value in written.items() if key not in ("task", "variant")}
+    own = {key: value for key, value in written.items() if key not in ("task", *SIDES)}
     section = written.get("task")
     if isinstance(section, dict) and section.get("name", task["name"]) == task["name"]:
         own["task"] = section
@@ -141,6 +151,8 @@ def _flatten(values: dict[str, Any], known: dict[str, str], path: str = "") -> I
 
 
 def _path_of(key: str, known: dict[str, str]) -> str:
+    if key.startswith("model_args."):
+        return key
     if key not in known:
         plain = [name for name in known if not name.startswith("task.")]
         inner = [name for name in plain if name.startswith(f"{key}.")]

@@ -1,6 +1,7 @@
 """Composed values to checked jobs."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,19 @@ from evalkit.data.sources import DEMO
 from evalkit.errors import UsageError
 from evalkit.files import default_cache_dir
 from evalkit.gate.metrics import EVALUATE, is_users_metric
-from evalkit.job import Job, is_built_in
+from evalkit.job import CHECKPOINT_SWAP, Job, is_built_in
 from evalkit.scoring.users import split_evaluate
 from evalkit.usercode import absolute_target, source_files, source_hash
 
 _JOB = pydantic.TypeAdapter(Job)
 _SECTIONS = {"criteria", "model", "data"}
-_CRITERIA = ("budget", "min_speedup", "rule", "confidence", "early_stop")
+_CRITERIA = ("budget", "min_speedup", "rule", "confidence", "early_stop", "max_memory")
+_LOADING = ("revision", "dtype", "device", "attention", "trust_remote_code")
+# These have keys of their own, or would load other files than those that were hashed.
+_OWN_ARGUMENTS = (
+    *_LOADING, "torch_dtype", "device_map", "attn_implementation", "subfolder", "variant",
+    "gguf_file", "code_revision", "token", "output_loading_info", "use_safetensors", "config",
+)  # fmt: skip
 
 
 def build_job(choice: Choice, library: Library) -> Job:
@@ -47,13 +54,14 @@ def build_job(choice: Choice, library: Library) -> Job:
         "metric": metric,
         "metric_hash": metric_hash,
         "model": {"name": str(values["model"])}
-        | {key: values[key] for key in ("revision", "dtype", "device", "attention")},
+        | {key: values[key] for key in _LOADING}
+        | {"model_args": values["model_args"] or {}},
         "data": {
             "source": source if is_demo or source.startswith("hf:") else _absolute(source),
             "synthetic": is_demo,
             "revision": values["data_revision"],
             "answer": task["answer"],
-            "calibration": choice.variant.calibration,
+            "calibration": max(choice.variant.calibration, choice.baseline.calibration),
             "columns": {
                 part: names if isinstance(names, list) else [str(names)]
                 for part, names in task["columns"].items()
@@ -62,6 +70,7 @@ def build_job(choice: Choice, library: Library) -> Job:
         }
         | {key: values[key] for key in ("limit", "seed", "skip_bad_rows", "reference")},
         "variant": choice.variant,
+        "baseline": choice.baseline,
         "criteria": {key: values[key] for key in _CRITERIA} | {"budget": str(values["budget"])},
         "cache_dir": _absolute(values["cache_dir"] or default_cache_dir()),
     } | {key: values[key] for key in ("batch_size", "threads", "timing", "timeout", "backend")}
@@ -70,7 +79,27 @@ def build_job(choice: Choice, library: Library) -> Job:
     except pydantic.ValidationError as error:
         raise UsageError(_explain(error.errors()[0])) from None
     _refuse_shared_files(job)
-    return job
+    for name in job.model.model_args.keys() & set(_OWN_ARGUMENTS):
+        raise UsageError(f"model_args cannot set {name}: evalkit's own keys decide what is loaded")
+    graphs = any(s.options.get("cuda_graphs") for s in job.variant.steps)
+    if graphs and job.criteria.max_memory is not None:
+        raise UsageError("a CUDA graph hides its memory: leave out max_memory or cuda_graphs")
+    return _with_checkpoint(job)
+
+
+def _with_checkpoint(job: Job) -> Job:
+    if any(step.swap == CHECKPOINT_SWAP for step in job.baseline.steps):
+        raise UsageError("baseline=checkpoint is not needed: give that checkpoint as model=")
+    steps = job.variant.steps
+    if any(step.swap == CHECKPOINT_SWAP for step in steps[1:]):
+        raise UsageError("checkpoint replaces the whole model: put it first, as in checkpoint+int8")
+    if not steps or steps[0].swap != CHECKPOINT_SWAP:
+        return job
+    path, revision = (steps[0].options[key] for key in ("path", "revision"))
+    if not path:
+        raise UsageError(f"checkpoint needs variant.{steps[0].name}.path=, a folder or a Hub id")
+    other = replace(job.model, name=str(path), revision=revision and str(revision))
+    return replace(job, variant=replace(job.variant, checkpoint=other))
 
 
 def _refuse_shared_files(job: Job) -> None:
@@ -78,7 +107,7 @@ def _refuse_shared_files(job: Job) -> None:
     judges = [job.task.source] if job.task.user_code_hash else []
     judges += [job.metric] if job.metric_hash and not job.metric.startswith(EVALUATE) else []
     files = {str(file) for target in judges for file in source_files(target)}
-    for step in job.variant.steps:
+    for step in (*job.variant.steps, *job.baseline.steps):
         if (file := (step.user_code or "").rpartition(":")[0]) in files:
             raise UsageError(f"{file} is part of the task or metric: give the kernel its own file")
 

@@ -65,7 +65,7 @@ class Library:
                 with _own_hydra():
                     config = compose(_PRIMARY, [f"hydra.searchpath={search}"], True)
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-                raise UsageError(f"{file} cannot be used: {_explain(error)}") from None
+                raise UsageError(f"{file} cannot be used: {explain_yaml(error)}") from None
             self._composed[key] = OmegaConf.to_container(config)  # type: ignore[assignment]
         return copy.deepcopy(self._composed[key])
 
@@ -92,7 +92,7 @@ def _own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = theirs
 
 
-def _explain(error: Exception) -> str:
+def explain_yaml(error: Exception) -> str:
     if isinstance(error, UnicodeError | yaml.reader.ReaderError):
         return "save it as UTF-8"
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:

@@ -12,14 +12,18 @@ from evalkit.errors import UsageError
 Sweeps = dict[str, list[Any]]
 
 # Hydra's grammar would refuse ordinary paths, and turn revision 1234e56 into a number.
-_PATH_KEYS = {"model", "data", "kernel", "metric"}
+_PATH_KEYS = {"model", "data", "kernel", "metric", "path"}
 _SINGLE_KEYS = {"out", "cache_dir", "prompt", "separator"}
 _WORD_KEYS = {"task", "revision", "data_revision", "language", "budget", "device", "reference"}
+SIDES = ("variant", "baseline")
+YAML_SUFFIXES = (".yaml", ".yml")
 _SETTING = re.compile(r"\+{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
 
 
 def is_text_key(key: str) -> bool:
     *parents, last = key.split(".")
+    if "model_args" in parents:
+        return False
     return last in _PATH_KEYS | _SINGLE_KEYS | _WORD_KEYS or "columns" in parents
 
 
@@ -37,7 +41,7 @@ def parse_values(key: str, text: str) -> list[Any]:
     last = key.rpartition(".")[2]
     if not text:
         raise UsageError(f"{key}= has no value: give one, or {key}=null")
-    if key == "variant":
+    if key in SIDES:
         return [parse_stack(part) for part in _split(text)]
     if not is_text_key(key):
         return _parse_by_hydra(key, text)
@@ -49,6 +53,8 @@ def parse_stack(value: Any) -> list[str]:
     """`a+b`, `[a,b]` or a list, to the names of the variants to stack."""
     if isinstance(value, list | tuple):
         return [name for part in value for name in parse_stack(part)]
+    if str(value).endswith(YAML_SUFFIXES) and _names_a_file(str(value)):
+        return [str(value)]
     names = [name.strip() for name in re.split(r"[+,]", str(value).strip().strip("[]'\""))]
     if not all(names):
         raise UsageError(f"variant={value} has an empty name: write a+b to stack, a,b to sweep")

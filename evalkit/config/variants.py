@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.config.library import BUILT_IN, Library, built_in
-from evalkit.config.overrides import Sweeps
+from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
+from evalkit.config.variant_files import read_variant_file
 from evalkit.errors import UsageError, suggest
 from evalkit.job import Step, Variant, is_built_in
 from evalkit.usercode import absolute_target, source_hash
@@ -14,7 +15,11 @@ Entries = dict[str, dict[str, Any]]
 
 
 def expand_variants(
-    library: Library, stacks: list[list[str]], options: Sweeps, written: Entries
+    library: Library,
+    stacks: list[list[str]],
+    options: Sweeps,
+    written: Entries,
+    side: str = "variant",
 ) -> list[Variant]:
     """`options` are keys such as `drop_layers.layers`; each sweeps only the variants that have it.
 
@@ -36,15 +41,18 @@ def expand_variants(
     for key in options.keys() - reached:
         chosen = sorted({name for names in stacks for name in names})
         raise UsageError(
-            f"variant.{key} sets an option of no variant in this run ({', '.join(chosen)}): "
-            "write variant=NAME variant.NAME.OPTION=VALUE"
+            f"{side}.{key} sets an option of no {side} in this run ({', '.join(chosen)}): "
+            f"write {side}=NAME {side}.NAME.OPTION=VALUE"
         )
     return variants
 
 
 def _entries(library: Library, name: str, written: Entries) -> Entries:
     inline = name in written and name not in library.files("variant")
-    entries = {name: {}} if inline else library.option("variant", name)
+    if name.endswith(YAML_SUFFIXES):
+        entries = read_variant_file(Path(name))
+    else:
+        entries = {name: {}} if inline else library.option("variant", name)
     for key, entry in entries.items():
         if not isinstance(entry, dict | None) or not isinstance(written.get(key), dict | None):
             raise UsageError(
@@ -75,6 +83,7 @@ def _build(
             steps.append(_step(library, key, entry, changed))
             prefix = f"{key}." if len(entries) > 1 else ""
             shown += [_show(prefix + option, value) for option, value in changed.items()]
+        name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
     return Variant("+".join(labels), tuple(steps))
 
@@ -116,6 +125,8 @@ def _refuse_unknown(name: str, options: dict[str, Any], known: dict[str, Any]) -
 def _show(option: str, value: Any) -> str:
     if option == "kernel":
         return Path(str(value)).name
+    if option == "path":
+        return Path(str(value)).name if Path(str(value)).is_absolute() else str(value)
     if isinstance(value, list):
         value = f"[{','.join(map(str, value))}]"
     return f"{option}={value}"

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from evalkit.gate.accuracy import NOT_FINITE, Judgement, judge_counts
 from evalkit.gate.budget import parse_budget
+from evalkit.gate.decoded import Decoded, charge_decoding
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import Metric
 from evalkit.gate.speed import Speed, estimate_speed, judge_speed
@@ -23,6 +24,7 @@ class Criteria:
     rule: Literal["confident", "exact"]
     confidence: Annotated[float, Field(gt=0.5, lt=1)]
     early_stop: bool
+    max_memory: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Evidence:
     interpreted: bool = False
     chance: float = 0.0
     scores: Scores | None = None
+    peak_bytes: Sequence[int] | None = None
+    decoded: Decoded | None = None
 
 
 @dataclass(frozen=True)
@@ -55,18 +59,22 @@ class Decision:
 def decide(evidence: Evidence, criteria: Criteria) -> Decision:
     accuracy = _judge_accuracy(evidence, criteria)
     speed = estimate_speed(evidence.pairs, criteria.confidence)
-    speed_verdict, speed_reason = _judge_speed(evidence, speed, criteria)
-    parts = [(accuracy.verdict, accuracy.reason), (speed_verdict, speed_reason)]
-    verdicts = [verdict for verdict, _ in parts]
-    if Verdict.REJECTED in verdicts:
-        reason = parts[verdicts.index(Verdict.REJECTED)][1]
-        if accuracy.verdict is Verdict.APPROVED:
-            reason = f"accurate enough, but {reason}"
-        return Decision(Verdict.REJECTED, reason, accuracy, speed)
+    costs = [_judge_speed(evidence, speed, criteria)]
+    if criteria.max_memory is not None:
+        costs.append(_judge_memory(evidence.peak_bytes, criteria.max_memory))
+    if accuracy.verdict is Verdict.REJECTED:
+        return Decision(Verdict.REJECTED, accuracy.reason, accuracy, speed)
+    for verdict, reason in costs:
+        if verdict is Verdict.REJECTED:
+            opening = "accurate enough, but " * (accuracy.verdict is Verdict.APPROVED)
+            return Decision(verdict, opening + reason, accuracy, speed)
     if accuracy.verdict is Verdict.INCONCLUSIVE:
         return Decision(Verdict.INCONCLUSIVE, accuracy.reason, accuracy, speed)
-    link = "and" if speed_verdict is Verdict.APPROVED else "but"
-    return Decision(speed_verdict, f"{accuracy.reason}, {link} {speed_reason}", accuracy, speed)
+    for verdict, reason in costs:
+        if verdict is Verdict.INCONCLUSIVE:
+            return Decision(verdict, f"{accuracy.reason}, but {reason}", accuracy, speed)
+    *others, last = accuracy.reason, *(reason for _, reason in costs)
+    return Decision(Verdict.APPROVED, f"{', '.join(others)}, and {last}", accuracy, speed)
 
 
 def is_settled(evidence: Evidence, criteria: Criteria) -> bool:
@@ -108,7 +116,7 @@ def _judge_accuracy(evidence: Evidence, criteria: Criteria) -> Judgement:
         chance=evidence.chance,
     )
     if evidence.finite:
-        return judgement
+        return charge_decoding(judgement, evidence.decoded, budget, criteria.rule)
     return replace(Judgement(Verdict.REJECTED, NOT_FINITE), baseline=judgement.baseline)
 
 
@@ -121,3 +129,11 @@ def _judge_speed(evidence: Evidence, speed: Speed, criteria: Criteria) -> tuple[
         if not evidence.timing_complete:
             return Verdict.INCONCLUSIVE, "the run stopped before its timed batches; resume it"
     return judge_speed(speed, criteria.min_speedup)
+
+
+def _judge_memory(peaks: Sequence[int] | None, limit: float) -> tuple[Verdict, str]:
+    if peaks is None:
+        return Verdict.INCONCLUSIVE, "its memory has not been measured; resume the run"
+    share = peaks[1] / peaks[0]
+    verdict, side = (Verdict.APPROVED, "within") if share <= limit else (Verdict.REJECTED, "over")
+    return verdict, f"its peak memory is {share:.3g} of the baseline's, {side} {limit:g}"

@@ -1,33 +1,42 @@
 """Turns jobs into journals, keeping the baseline loaded from one to the next."""
 
 import contextlib
-import gc
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from evalkit.errors import EvalkitError
-from evalkit.job import Job
-from evalkit.measure.clock import Clock
-from evalkit.measure.device import describe_device, hold_device, set_threads
+from evalkit.files import digest
+from evalkit.job import UNCHANGED, Job
+from evalkit.measure.blocks import BlockPass
+from evalkit.measure.contender import Contender
+from evalkit.measure.device import hold_device, set_threads
 from evalkit.measure.inputs import Inputs
-from evalkit.measure.loading import Loaded, load
-from evalkit.measure.paired import PairedPass, run_baseline
-from evalkit.measure.plan import Batch, plan_looks
+from evalkit.measure.ledger import Ledger, run_baseline
+from evalkit.measure.loading import Source, read_source, read_variant_source
+from evalkit.measure.memory import free_bytes, return_freed_memory
+from evalkit.measure.paired import PairedPass
+from evalkit.measure.plan import Batch, count_blocks, plan_looks
+from evalkit.measure.residency import choose_residency, estimate_needs
 from evalkit.measure.scorer import Scorer
-from evalkit.measure.side import Side
 from evalkit.measure.watch import Watch
 from evalkit.store.baselines import BaselineCache
 from evalkit.store.identity import baseline_id
 from evalkit.store.results import ResultFolder
-from evalkit.swaps.swap import Context, Coverage
-from evalkit.swaps.variant import apply_variant, copy_sharing_weights, weight_bytes
+from evalkit.swaps.variant import weight_bytes
 from evalkit.usercode import source_hash
 
-_MORE_WARM_UPS, _SHORT_CALL_SECONDS = 6, 0.2
+
+@dataclass
+class _Kept:
+    """What one job leaves for the next."""
+
+    source: Source
+    inputs: Inputs
+    model: Any = None
+    # By the settings that it was warmed up for.
+    baseline: tuple[str, Contender] | None = None
 
 
 class Bench:
@@ -37,170 +46,140 @@ class Bench:
         self, report: Callable[..., None], scratch: Path | None, model: Any = None
     ) -> None:
         self._report, self._scratch, self._given = report, scratch, model
-        self._loaded: tuple[Job, Loaded] | None = None
-        # By batch size, the seconds of the loaded baseline's first call.
-        self._warmed: dict[int, float] = {}
+        self._kept: _Kept | None = None
         # Only a worker that has run no user's code may write baselines.
         self._clean = scratch is not None
 
     def try_variant(self, path: str) -> None:
         """Finds the mistakes that need no measuring, such as a swap that matches nothing."""
-        job = ResultFolder(Path(path)).read_job()[2]
-        self._clean &= not job.has_user_code
-        self._apply(job, self._load(job))
+        folder, job, kept = self._open(path)
+        variant = self._variant(job, kept)
+        if not job.variant.checkpoint and self._residency(folder, job, kept, variant) == "both":
+            variant.build(self._model(kept), lambda model: None)
 
-    def fill_cache(self, path: str) -> None:
+    def fill_cache(self, path: str, resident: str, longest_batched: float) -> None:
         """Runs the baseline alone, for a variant whose own process may not write it down."""
-        job = ResultFolder(Path(path)).read_job()[2]
-        loaded = self._load(job)
-        cache, inputs = BaselineCache(job, self._clean), self._inputs(job, loaded)
-        clock = Clock(loaded.task.setting.device, False)
-        side, done = Side(loaded.task, loaded.model, clock, self._report), 0
-        with self._hold(job, loaded):
-            for batch in (batch for look in _plan(job, loaded) for batch in look):
-                if cache.get(batch.samples) is None:
-                    outcome = run_baseline(side, batch, inputs.get(batch.samples))
-                    cache.put(batch.samples, [asdict(p) for p in outcome.predictions])
-                done += len(batch.samples)
-                self._report(done=done, total=len(loaded.samples), stage="baseline")
+        job, kept = self._open(path)[1:]
+        cache, baseline, done = BaselineCache(job, self._clean), self._baseline(job, kept), 0
+        with self._hold(job, kept):
+            if resident == "one":
+                kept.model = kept.baseline = None
+                baseline.drop()
+            if not baseline.is_built:
+                baseline.build(self._model(kept) if resident == "both" else None, lambda _: None)
+            for look in _plan(job, kept.source, resident, longest_batched):
+                for batch in look:
+                    if cache.get(batch.samples) is None:
+                        predictions = run_baseline(baseline, batch, False).predictions
+                        cache.put(batch.samples, [asdict(p) for p in predictions])
+                    done += len(batch.samples)
+                    self._report(done=done, total=len(kept.source.samples), stage="baseline")
 
-    def measure(self, path: str, needs_cache: bool = False) -> bool:
-        """With `needs_cache`, returns False after one trial if any baseline is not cached."""
-        folder = ResultFolder(Path(path))
-        job = folder.read_job()[2]
+    def measure(self, path: str, needs_cache: bool = False) -> dict[str, Any] | None:
+        """With `needs_cache` and a baseline not cached, returns the arguments of `fill_cache`."""
+        folder, job, kept = self._open(path)
         self._clean &= not job.has_user_code
         _refuse_edited_code(job)
-        loaded = self._load(job)
-        looks = _plan(job, loaded)
-        batches = [batch for look in looks for batch in look]
-        cache, inputs = BaselineCache(job, self._clean), self._inputs(job, loaded)
-        scorer = Scorer(job, loaded.task, loaded.samples)
-        with self._hold(job, loaded):
-            self._report(stage="warming up", total=len(loaded.samples))
-            gc.collect()
-            watch = Watch(loaded.model, job.variant.has_user_code)
-            sides, trial_seconds = self._build_sides(job, loaded, watch)
-            if needs_cache and any(cache.get(batch.samples) is None for batch in batches):
-                return False
-            timed = job.timing.enabled and not watch.interpreted
-            # The fullest of the first batches, so that the allocator has grown before any timing.
-            first = inputs.get(max(looks[0], key=_size).samples)
-            first_calls = None
-            if timed:
-                if job.batch_size not in self._warmed:
-                    self._warmed[job.batch_size] = sides[0].warm_up(first)
-                trial_seconds += sides[1].warm_up(first)
-                first_calls = [self._warmed[job.batch_size], trial_seconds]
-                # Short calls feel a one-off cost, such as int8 choosing its back end by shape.
-                for batch in batches[: _MORE_WARM_UPS * (first_calls[0] < _SHORT_CALL_SECONDS)]:
-                    for side in sides:
-                        side.warm_up(inputs.get(batch.samples))
-            watch.check()
-            for coverage in watch.coverages:
-                coverage.take_calls()
-            setup = _describe(loaded, sides[1].model, watch.coverages) | {
-                "metric": [scorer.metric.name, scorer.metric.higher_is_better],
-                "chance": scorer.chance,
-                "samples": len(loaded.samples),
-                "batches": len(batches),
-                "timed_batches": min(job.timing.pairs, len(batches)) if timed else 0,
-                "interpreted": watch.interpreted,
-                "first_call_seconds": first_calls,
-            }
-            folder.journal.append({"setup": setup})
-            PairedPass(
-                job, sides[0], sides[1], watch, scorer, inputs, cache, folder.journal, self._report
-            ).run(looks)
-            # Packed layers let go of their originals at their first call.
-            if (sizes := _weight_sizes(loaded, sides[1].model)) != setup["weight_bytes"]:
-                setup = folder.journal.read().setup
-                folder.journal.append({"setup": setup | {"weight_bytes": sizes}})
-        return True
+        source, cache = kept.source, BaselineCache(job, self._clean)
+        scorer = Scorer(job, source.task, source.samples)
+        with self._hold(job, kept):
+            self._report(stage="preparing", total=len(source.samples))
+            watch = Watch(job.variant.has_user_code or job.baseline.has_user_code)
+            variant = self._variant(job, kept)
+            resident = self._residency(folder, job, kept, variant)
+            longest = min(source.task.longest_batched, variant.task.longest_batched)
+            looks = _plan(job, source, resident, longest)
+            if resident == "one":
+                kept.model = kept.baseline = None
+                return_freed_memory()
+            watch.sides = [self._baseline(job, kept), variant]
+            if resident == "both":
+                self._build_both(kept, watch)
+            if needs_cache and any(cache.get(b.samples) is None for look in looks for b in look):
+                return {"resident": resident, "longest_batched": longest}
+            ledger = Ledger(job, watch, scorer, cache, folder.journal, self._report)
+            (PairedPass if resident == "both" else BlockPass)(ledger, looks).run()
+        return None
 
-    def _build_sides(self, job: Job, loaded: Loaded, watch: Watch) -> tuple[list[Side], float]:
-        """The baseline and the variant, and the seconds that a user's code took on its trial."""
-        task, seconds = loaded.task, 0.0
-        clock = Clock(task.setting.device, job.timing.cache == "cold")
+    def _open(self, path: str) -> tuple[ResultFolder, Job, _Kept]:
+        folder = ResultFolder(Path(path))
+        job = folder.read_job()[2]
+        set_threads(job.threads)
+        old = self._kept
+        same_model = old is not None and _model_id(old.source.job) == _model_id(job)
+        if (
+            old
+            and same_model
+            and (old.source.job.metric, old.source.job.data) == (job.metric, job.data)
+        ):
+            return folder, job, old
+        model = old.model if old and same_model else self._given
+        self._kept = old = None
+        self._report(stage="loading the model", patient=True)
+        source = read_source(job, self._given)
+        inputs = Inputs(source.task, self._scratch, _model_id(job))
+        self._kept = _Kept(source, inputs, None if model is None else source.adopt(model))
+        return folder, job, self._kept
+
+    def _model(self, kept: _Kept) -> Any:
+        if kept.model is None:
+            self._report(stage="loading the model", patient=True)
+            kept.model = kept.source.load_model()
+        return kept.model
+
+    def _baseline(self, job: Job, kept: _Kept) -> Contender:
+        key = digest(baseline_id(job), job.batch_size, job.timing.cache)
+        if kept.baseline is None or kept.baseline[0] != key:
+            side = Contender(job, job.baseline, kept.source, kept.inputs, self._report)
+            kept.baseline = key, side
+        return kept.baseline[1]
+
+    def _variant(self, job: Job, kept: _Kept) -> Contender:
+        source, inputs = read_variant_source(job, kept.source), kept.inputs
+        if source is not kept.source:
+            inputs = Inputs(source.task, self._scratch, _model_id(source.job))
+        return Contender(job, job.variant, source, inputs, self._report)
+
+    def _residency(self, folder: ResultFolder, job: Job, kept: _Kept, variant: Contender) -> str:
+        if self._given is not None:
+            if job.timing.resident == "one":
+                raise EvalkitError("timing.resident=one loads the model again: give it by name")
+            return "both"
+        if (earlier := folder.journal.read()).samples:  # the two kinds have different batches
+            return str(earlier.setup["resident"])
+        free = free_bytes(kept.source.task.setting.device)
+        free += 0 if kept.model is None else weight_bytes(kept.model)
+        needs = estimate_needs(job, kept.source, variant.source)
+        return choose_residency(job.timing.resident, needs, free)
+
+    def _build_both(self, kept: _Kept, watch: Watch) -> None:
+        baseline, variant = watch.sides
+        watch.share(model := self._model(kept))
         try:
-            changed, coverages = self._apply(job, loaded)
-            watch.coverages = coverages
-            sides = [Side(task, model, clock, self._report) for model in (loaded.model, changed)]
-            if job.variant.has_user_code or job.backend == "triton":
-                # One sample: it shows whether the kernel is interpreted, and the guards probe it.
-                seconds = sides[1].warm_up(task.prepare(loaded.samples[:1]))
+            if not baseline.is_built:
+                baseline.build(model, watch.meet)
+            variant.build(None if variant.variant.checkpoint else model, watch.meet)
         finally:
             watch.check()
-        return sides, seconds
 
-    def _apply(self, job: Job, loaded: Loaded) -> tuple[torch.nn.Module, list[Coverage]]:
-        def calibrate(model: torch.nn.Module) -> None:
-            side = Side(loaded.task, model, Clock(loaded.task.setting.device, False), self._report)
-            for sample in loaded.reserved:  # one by one, as padding would count as data
-                side.run([sample], loaded.task.prepare([sample]))
-
-        context = Context(job.backend, calibrate)
-        return apply_variant(copy_sharing_weights(loaded.model), job.variant, context)
-
-    def _load(self, job: Job) -> Loaded:
-        set_threads(job.threads)
-        model = self._given
-        if self._loaded and baseline_id(self._loaded[0]) == baseline_id(job):
-            if (self._loaded[0].metric, self._loaded[0].data) == (job.metric, job.data):
-                return self._loaded[1]
-            model = self._loaded[1].model
-        self._report(stage="loading the model", patient=True)
-        self._loaded, self._warmed = None, {}
-        gc.collect()
-        self._loaded = job, load(job, model)
-        return self._loaded[1]
-
-    def _inputs(self, job: Job, loaded: Loaded) -> Inputs:
-        return Inputs(loaded.task, self._scratch, baseline_id(job))
-
-    def _hold(self, job: Job, loaded: Loaded) -> contextlib.AbstractContextManager[None]:
+    def _hold(self, job: Job, kept: _Kept) -> contextlib.AbstractContextManager[None]:
         if not job.timing.enabled:
             return contextlib.nullcontext()
-        device = loaded.task.setting.device
+        device = kept.source.task.setting.device
         return hold_device(device, lambda: self._report(stage="waiting for another timed run"))
+
+
+def _model_id(job: Job) -> str:
+    return baseline_id(replace(job, baseline=UNCHANGED))
 
 
 def _refuse_edited_code(job: Job) -> None:
     """The result is stored under the hash that the code had when the sweep began."""
-    for step in job.variant.steps:
+    for step in (*job.baseline.steps, *job.variant.steps):
         if step.user_code and source_hash(step.user_code) != step.user_code_hash:
             raise EvalkitError(f"{step.user_code} was edited during the run: run it again")
 
 
-def _plan(job: Job, loaded: Loaded) -> list[list[Batch]]:
-    return plan_looks(loaded.samples, job.batch_size, loaded.task.longest_batched)
-
-
-def _size(batch: Batch) -> tuple[int, float]:
-    return len(batch.samples), batch.samples[-1].length
-
-
-def _weight_sizes(loaded: Loaded, changed: torch.nn.Module) -> list[int]:
-    return [weight_bytes(loaded.model), weight_bytes(changed)]
-
-
-def _describe(
-    loaded: Loaded, changed: torch.nn.Module, coverages: list[Coverage]
-) -> dict[str, Any]:
-    task = loaded.task
-    weights = sum(weight.numel() for weight in loaded.model.parameters())
-    return {
-        "machine": describe_device(task.setting.device),
-        "dtype": str(task.setting.dtype).removeprefix("torch."),
-        "task": task.describe(),
-        "unit": task.unit,
-        "decodes": task.decodes,
-        "weight_bytes": _weight_sizes(loaded, changed),
-        "coverage": [
-            {
-                "modules": list(coverage.tallies),
-                "weight_share": coverage.weights and coverage.weights / weights,
-                "notes": coverage.notes,
-            }
-            for coverage in coverages
-        ],
-    }
+def _plan(job: Job, source: Source, resident: str, longest_batched: float) -> list[list[Batch]]:
+    blocks = count_blocks(job.timing.pairs) if resident == "one" else None
+    return plan_looks(source.samples, job.batch_size, longest_batched, blocks)

@@ -33,14 +33,18 @@ class Clock:
         try:
             self._wait_for_device()
             queued = _queued_seconds()
-            start = perf_counter()
+            self._start = perf_counter()
             output = call()
-            self._wait_for_device()
-            seconds = perf_counter() - start
+            seconds = self.elapsed()
         finally:
             if collecting:
                 gc.enable()
         return Timed(output, seconds, max(0.0, _queued_seconds() - queued))
+
+    def elapsed(self) -> float:
+        """Within a timed call, once the device has caught up."""
+        self._wait_for_device()
+        return perf_counter() - self._start
 
     def _wait_for_device(self) -> None:
         if self._device.type == "cuda":

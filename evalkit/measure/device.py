@@ -1,7 +1,6 @@
 """Picks the device, sets the process up for steady timing, and describes both."""
 
 import contextlib
-import ctypes
 import os
 import subprocess
 import tempfile
@@ -15,8 +14,6 @@ import torch
 
 from evalkit.errors import EvalkitError
 from evalkit.store.identity import available_cores, machine
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_device(name: str) -> torch.device:
@@ -38,14 +35,6 @@ def set_threads(threads: int | None) -> None:
         # A small virtual machine's cores often show as one core's two threads.
         threads = int(asked) if asked.isdigit() else min(available_cores(), max(physical, 2))
     torch.set_num_threads(max(1, threads))
-
-
-def keep_freed_memory() -> None:
-    """Fresh pages cost up to a fifth of a forward pass, and fall unevenly on the two sides."""
-    with contextlib.suppress(OSError, AttributeError):
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextlib.contextmanager

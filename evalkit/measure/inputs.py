@@ -20,8 +20,14 @@ _WORTH_KEEPING_SECONDS = 0.02
 class Inputs:
     def __init__(self, task: Task, scratch: Path | None, key: str) -> None:
         self._task, self._scratch, self._key = task, scratch, key
+        self._last: tuple[list[str], dict[str, Any]] = [], {}
 
     def get(self, samples: list[Sample]) -> dict[str, Any]:
+        if (names := [sample.id for sample in samples]) != self._last[0]:
+            self._last = names, self._find(samples)
+        return self._last[1]
+
+    def _find(self, samples: list[Sample]) -> dict[str, Any]:
         if self._scratch is None:
             return self._task.prepare(samples)
         path = self._scratch / digest(self._key, [(s.digest, s.reference) for s in samples])

@@ -1,6 +1,9 @@
-"""Loads a job's task and its baseline model."""
+"""Loads a checkpoint for a job: first its task and samples, and then its weights."""
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib import util
 from typing import Any
 
 import torch
@@ -9,8 +12,9 @@ import transformers
 from evalkit.data.sample import Sample
 from evalkit.data.selection import reserve, select_samples, shuffled
 from evalkit.errors import EvalkitError, summarize
-from evalkit.job import Job
+from evalkit.job import Job, Model
 from evalkit.measure.device import choose_device
+from evalkit.measure.memory import read_into_memory
 from evalkit.swaps.variant import call_with_options
 from evalkit.tasks.task import Setting, Task
 from evalkit.usercode import load_target
@@ -20,64 +24,119 @@ _UNUSED_WEIGHTS = ("masked_spec_embed",)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class Source:
+    """A checkpoint without its weights, and the samples as it takes them."""
+
+    job: Job
     task: Task
-    model: Any
     samples: list[Sample]
+    # For calibration.
     reserved: list[Sample]
 
+    def load_model(self) -> Any:
+        with _explained(self.job):
+            return self.adopt(_read_weights(self.job, self.task))
 
-def load(job: Job, model: Any = None) -> Loaded:
-    """With `model`, the caller's own object stands in for the checkpoint's weights."""
-    if model is None:
-        device = choose_device(job.model.device)
-        dtype = _choose_dtype(job, device)
-    else:
-        device, dtype = model.device, model.dtype
-    setting = Setting(job.model.folder, job.metric, device, dtype)
+    def adopt(self, model: Any) -> Any:
+        with _explained(self.job):
+            self.task.adapt(model.eval().requires_grad_(False))
+        return model
+
+
+def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> Source:
+    """`given` is the caller's own model. With `baseline`, the source must be comparable to it."""
     selection = select_samples(job.data, job.cache_dir)
     if selection.fingerprint != job.data.fingerprint:
         raise EvalkitError(f"{job.data.source} changed during the run: run it again")
-    try:
+    with _explained(job):
+        if given is not None:
+            device, dtype = given.device, given.dtype
+        else:
+            device = baseline.task.setting.device if baseline else choose_device(job.model.device)
+            dtype = _choose_dtype(job.model, device)
+        setting = Setting(job.model.folder, job.metric, device, dtype, job.model.has_code)
         task = call_with_options(load_target(job.task.source), setting, job.task.options)
         if not isinstance(task, Task):
             raise EvalkitError(f"{job.task.source} must be a subclass of evalkit.Task")
+        if baseline:
+            task.match(baseline.task)
         reserved = task.arrange(selection.reserved) if selection.reserved else []
         samples = task.arrange(selection.samples)  # last: the task notes what guessing scores
-        if job.data.answer == "stream":  # only the task knows its windows
-            samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
-            samples = samples[: job.data.limit]
-        model = _load_model(job, task) if model is None else model
-        task.adapt(model.eval().requires_grad_(False))
-    except (EvalkitError, MemoryError):
+    if job.data.answer == "stream":  # only the task knows its windows
+        samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
+        samples = samples[: job.data.limit]
+    return Source(job, task, samples, reserved)
+
+
+def read_variant_source(job: Job, baseline: Source) -> Source:
+    other = job.variant.checkpoint
+    if other is None:
+        return baseline
+    try:
+        source = read_source(replace(job, model=other), baseline=baseline)
+        ours, theirs = ([(s.id, s.digest) for s in side.samples] for side in (source, baseline))
+        if ours != theirs:
+            raise EvalkitError(
+                "its tokenizer or its context length cuts the data into other samples than the "
+                "baseline's: lower window, or use task=last_word, choice or generate"
+            )
+    except EvalkitError as error:
+        raise EvalkitError(f"checkpoint {other.name}: {error}") from error
+    return source
+
+
+@contextlib.contextmanager
+def _explained(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (EvalkitError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise EvalkitError(
+                f"{job.model.name} needs its own Python code: read it, and then allow it with "
+                "trust_remote_code=true"
+            ) from error
+        remedy = "check that its files are whole" + ", and model_args" * bool(job.model.model_args)
         raise EvalkitError(
-            f"model={job.model.name} cannot be loaded for task={job.task.name} "
-            f"({summarize(error)}): check that its files are whole"
+            f"{job.model.name} cannot be loaded for task={job.task.name} ({summarize(error)}): "
+            + ("install what it needs" if isinstance(error, ImportError) else remedy)
         ) from error
-    return Loaded(task, model, samples, reserved)
 
 
-def _choose_dtype(job: Job, device: torch.device) -> torch.dtype:
-    if job.model.dtype != "auto":
-        return getattr(torch, job.model.dtype)
+def _read_config(model: Model) -> Any:
+    return transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=model.has_code)
+
+
+def _choose_dtype(model: Model, device: torch.device) -> torch.dtype:
+    if model.dtype != "auto":
+        return getattr(torch, model.dtype)
     if device.type == "cpu":
         # Half precision is slow on most CPUs, and any variant would seem fast beside it.
         return torch.float32
-    return transformers.AutoConfig.from_pretrained(job.model.folder).dtype or torch.float32
+    return _read_config(model).dtype or torch.float32
 
 
-def _load_model(job: Job, task: Task) -> Any:
+def _read_weights(job: Job, task: Task) -> Any:
+    spec, device = job.model, task.setting.device
+    # Quantized weights often cannot be moved once they are loaded.
+    placed = hasattr(_read_config(spec), "quantization_config") and util.find_spec("accelerate")
     model, report = task.model_class.from_pretrained(
-        job.model.folder,
+        spec.folder,
         dtype=task.setting.dtype,
-        attn_implementation=job.model.attention,
+        attn_implementation=spec.attention,
+        trust_remote_code=spec.has_code,
         output_loading_info=True,
+        **({"device_map": device} if placed else {}),
+        **spec.model_args,
     )
-    if missing := sorted(k for k in report["missing_keys"] if not k.endswith(_UNUSED_WEIGHTS)):
+    missing = [key for key in report["missing_keys"] if not key.endswith(_UNUSED_WEIGHTS)]
+    missing += [entry[0] for entry in report["mismatched_keys"]]
+    if missing:
         raise EvalkitError(
-            f"model={job.model.name} lacks {len(missing)} weights, such as {missing[0]}, which "
-            f"would be random: use a checkpoint that was trained for task={job.task.name}"
+            f"{spec.name} lacks {len(missing)} weights, such as {min(missing)}, which would be "
+            f"random: use a checkpoint that was trained for task={job.task.name}"
         )
-    return model.to(task.setting.device)
+    if device.type == "cpu":
+        read_into_memory(model)
+    return model if placed else model.to(device)

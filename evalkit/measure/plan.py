@@ -1,10 +1,12 @@
 """The batches of a run, fixed by the seed before anything is measured."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from evalkit.data.sample import Sample
 from evalkit.files import digest
+from evalkit.gate.speed import MIN_PAIRS
 
 # Samples between looks: few at first, so that a ruinous variant costs little.
 _FIRST_LOOKS = (16, 16, 32)
@@ -17,11 +19,17 @@ class Batch:
     samples: list[Sample]
 
 
-def plan_looks(samples: list[Sample], batch_size: int, longest_batched: float) -> list[list[Batch]]:
-    """`samples` are in random order, and each look takes the next few."""
+def plan_looks(
+    samples: list[Sample], batch_size: int, longest_batched: float, blocks: int | None = None
+) -> list[list[Batch]]:
+    """`samples` are in random order, and each look takes the next few, or an equal share."""
     looks: list[list[Batch]] = []
     start, numbers = 0, itertools.count()
-    for wanted in itertools.chain(_FIRST_LOOKS, itertools.repeat(_LATER_LOOKS)):
+    sizes: Iterable[int] = itertools.chain(_FIRST_LOOKS, itertools.repeat(_LATER_LOOKS))
+    if blocks:
+        each, more = divmod(-(-len(samples) // batch_size), blocks)
+        sizes = [batch_size * (each + (number < more)) for number in range(blocks)]
+    for wanted in sizes:
         if start >= len(samples):
             break
         size = -(-wanted // batch_size) * batch_size
@@ -34,6 +42,11 @@ def plan_looks(samples: list[Sample], batch_size: int, longest_batched: float) -
         looks.append([Batch(next(numbers), group) for group in groups])
         start += size
     return looks
+
+
+def count_blocks(pairs: int) -> int:
+    """Pairs of blocks: an even number, with about four timed batches in each."""
+    return max(MIN_PAIRS, pairs // 8 * 2)
 
 
 def baseline_goes_first(pair: int) -> bool:

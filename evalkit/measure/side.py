@@ -1,7 +1,7 @@
-"""One of the two models, run on one batch at a time."""
+"""One model, run on one batch at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,14 +9,21 @@ import torch
 from evalkit.data.sample import Sample
 from evalkit.measure.clock import Clock, Timed
 from evalkit.measure.inputs import copy_to_device
-from evalkit.tasks.task import Prediction, Task
+from evalkit.measure.memory import working_bytes
+from evalkit.tasks.task import Prediction, Task, disguise
 
 
 @dataclass(frozen=True)
 class Outcome:
     predictions: list[Prediction]
     finite: bool
+    # Its output is always the scored call's, even where a workload was timed in its place.
     timed: Timed
+    work: float
+    # In decoding: the seconds to the first token, and the number of steps.
+    steps: tuple[float, int] | None = None
+    # Of a decoding workload's tokens: their losses when decoded, and in the scored pass.
+    losses: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -27,22 +34,55 @@ class Side:
     # Tells the parent that a call has ended, which restarts the timeout.
     beat: Callable[[], None]
 
-    def run(self, samples: list[Sample], batch: dict[str, Any]) -> Outcome:
+    def run(self, samples: list[Sample], batch: dict[str, Any], timed: bool = False) -> Outcome:
+        """`timed` adds the task's workload, if it has one."""
+        workload = self.task.workload if timed else None
+        decoded = self._watched(self._decode, batch, True) if workload else None
+        scored, finite, steps = self._watched(self.task.predict, batch, self.task.decodes)
+        predictions = self.task.read(samples, batch, scored.output)
+        finite = finite and all(p.finite for p in predictions)
+        if workload is None or decoded is None:
+            return Outcome(predictions, finite, scored, self.task.work(samples, predictions), steps)
+        timing, _, steps = decoded
+        losses = workload.losses(batch["input_ids"], timing.output)
+        finite = finite and bool(losses.isfinite().all())
+        both = losses, scored.output[0][-len(losses) :]
+        timing = replace(timing, output=scored.output)
+        return Outcome(predictions, finite, timing, len(losses), steps, both)
+
+    def warm_up(self, batch: dict[str, Any]) -> float:
+        """On other values. A workload goes last, and is the call that layers should settle for."""
+        seconds = self._time(self.task.warm_up, batch).seconds
+        if self.task.workload:
+            seconds += self._time(self._decode, disguise(batch)).seconds
+        return seconds
+
+    def working_bytes(self, batch: dict[str, Any]) -> int:
+        """Of the call that is timed."""
+        call = self._decode if self.task.workload else self.task.predict
+        return working_bytes(self.task.setting.device, lambda: self._time(call, batch))
+
+    def _decode(self, model: Any, batch: dict[str, Any]) -> Any:
+        assert self.task.workload is not None
+        return self.task.workload.run(model, batch["input_ids"])
+
+    def _watched(
+        self, call: Callable[[Any, Any], Any], batch: dict[str, Any], decodes: bool
+    ) -> tuple[Timed, bool, tuple[float, int] | None]:
         peaks: list[torch.Tensor] = []
+        first: list[float] = []
 
         def watch(_module: Any, _inputs: Any, output: Any) -> None:
             # An argmax would turn NaN into an ordinary token.
             if isinstance(logits := getattr(output, "logits", None), torch.Tensor):
                 peaks.append(logits.amax())
+                if decodes and not first:
+                    first.append(self.clock.elapsed())
 
         with self.model.register_forward_hook(watch):
-            timed = self._time(self.task.predict, batch)
-        predictions = self.task.read(samples, batch, timed.output)
+            timed = self._time(call, batch)
         finite = not peaks or bool(torch.stack(peaks).isfinite().all())
-        return Outcome(predictions, finite and all(p.finite for p in predictions), timed)
-
-    def warm_up(self, batch: dict[str, Any]) -> float:
-        return self._time(self.task.warm_up, batch).seconds
+        return timed, finite, (first[0], len(peaks)) if first else None
 
     def _time(self, call: Callable[[Any, Any], Any], batch: dict[str, Any]) -> Timed:
         own = copy_to_device(batch, self.task.setting.device, self.task.setting.dtype)

@@ -5,21 +5,30 @@ import sys
 from torch import nn
 
 from evalkit.guards.seals import ProcessSeal, WeightSeal
+from evalkit.measure.contender import Contender
 from evalkit.measure.interpreter import Launches, watch_interpreter
-from evalkit.swaps.backend import is_on_gpu
-from evalkit.swaps.swap import Coverage
 
 
 class Watch:
-    """Make it before the variant is applied."""
+    """Make it before any of the variant's code is imported."""
 
-    def __init__(self, baseline: nn.Module, has_user_code: bool) -> None:
+    def __init__(self, has_user_code: bool) -> None:
         watch_interpreter()
+        self.sides: list[Contender] = []
         self._launches = Launches.count
-        self._weights = WeightSeal(baseline)
-        self._process = ProcessSeal(baseline) if has_user_code else None
-        self.on_gpu = is_on_gpu(baseline)
-        self.coverages: list[Coverage] = []
+        self._weights: WeightSeal | None = None
+        self._seals = [ProcessSeal()] if has_user_code else []
+        self._met: set[type] = set()
+
+    def share(self, model: nn.Module) -> None:
+        """Seals the weights that both sides will use."""
+        self._weights = WeightSeal(model)
+
+    def meet(self, model: nn.Module) -> None:
+        """Seals the classes of a model that has just been loaded."""
+        if self._seals and type(model) not in self._met:
+            self._met.add(type(model))
+            self._seals.append(ProcessSeal(model))
 
     @property
     def interpreted(self) -> bool:
@@ -27,20 +36,21 @@ class Watch:
 
     @property
     def compiles(self) -> bool:
-        """May the variant stop to compile or tune when it meets a new shape?"""
-        if self._process and (self.on_gpu or _has_compiled()):
+        """May a side stop to compile or tune when it meets a new shape?"""
+        if self._seals and (self.sides[0].on_gpu or _has_compiled()):
             return True
-        return any(coverage.compiles for coverage in self.coverages)
+        return any(coverage.compiles for side in self.sides for coverage in side.coverages)
 
     def check_process(self) -> None:
         """Quick enough for every batch."""
-        if self._process:
-            self._process.check()
+        for seal in self._seals:
+            seal.check()
 
     def check(self) -> None:
         self.check_process()
-        self._weights.check()
-        for coverage in self.coverages:
+        if self._weights:
+            self._weights.check()
+        for coverage in (coverage for side in self.sides for coverage in side.coverages):
             for guard in coverage.guards:
                 guard.replay()
 

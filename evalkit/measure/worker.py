@@ -26,7 +26,7 @@ def explain_failure(error: BaseException) -> str:
         return f"it exited the process, with code {error.code}"
     text = str(error).lower()
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
-        return "it ran out of memory: lower batch_size"
+        return "it ran out of memory: lower batch_size, or set timing.resident=one"
     if "active drivers" in text:
         return "Triton found no GPU: name the kernel as file.py:name, and it is interpreted"
     return f"it raised {summarize(error)}"
@@ -52,12 +52,13 @@ def serve(
     def send(**event: Any) -> None:
         events.write(json.dumps(event) + "\n")
 
-    from evalkit.measure.device import keep_freed_memory
     from evalkit.measure.interpreter import interpret_without_gpu
 
-    keep_freed_memory()
     if triton_device:
         interpret_without_gpu(triton_device)
+    from evalkit.measure.memory import keep_freed_memory
+
+    keep_freed_memory()
     service = load_target(target)(send, Path(scratch))
     for line in os.fdopen(requests_fd):
         request = json.loads(line)

@@ -53,6 +53,7 @@ def conclude(folder: ResultFolder, budget: str | None = None, error: str | None 
             dtype=measured.setup["dtype"],
             threads=machine["threads"],
             samples_planned=measured.setup["samples"],
+            workload=measured.workload,
         )
     row = replace(row, samples=len(measured.samples), details=row.details | {"command": command})
     if error is not None:
@@ -76,6 +77,7 @@ def conclude(folder: ResultFolder, budget: str | None = None, error: str | None 
         speedup=speed.speedup,
         speedup_low=speed.low,
         speedup_high=speed.high,
+        memory=peaks[1] / peaks[0] if (peaks := measured.peak_bytes) else None,
         accuracy_verdict=accuracy.verdict,
         verdict=decision.verdict,
         reason=decision.reason,
@@ -95,12 +97,15 @@ def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:
         "task_options": job.task.options,
         "data_fingerprint": job.data.fingerprint,
         "model_fingerprint": job.model.fingerprint,
+        "model_args": job.model.model_args,
+        "attention": job.model.attention,
         "skipped_rows": job.data.skipped,
     }
     name = source if source.startswith("hf:") else Path(source).name
     return Row(
         id=result_id,
         variant=job.variant.label,
+        baseline_variant=job.baseline.label,
         model=job.model.name,
         task=job.task.name,
         data="demo (synthetic speech)" if job.data.synthetic else name,

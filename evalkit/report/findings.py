@@ -1,5 +1,6 @@
 """What stands beside a verdict: changed outputs, runaways, coverage, size and throughput."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -10,11 +11,12 @@ from evalkit.gate.metrics import Metric
 from evalkit.gate.speed import timing_warnings
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job
-from evalkit.store.journal import Measurements
+from evalkit.store.journal import Entry, Measurements
 
 _SIDES = ("baseline", "variant")
 _WORST_SAMPLES = 5
 _SHOWN_CHARACTERS = 400
+_SMALLER = 0.8
 
 
 def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
@@ -43,6 +45,9 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         "tokens": _total(measured, "tokens") if setup["decodes"] else None,
         "runaways": _total(measured, "runaway") if setup["decodes"] else None,
         "weight_bytes": dict(zip(_SIDES, setup["weight_bytes"], strict=True)),
+        "peak_bytes": measured.peak_bytes and dict(zip(_SIDES, measured.peak_bytes, strict=True)),
+        "resident": setup.get("resident", "both"),
+        "latency": {side: _latency(pairs, side) for side in _SIDES} if pairs else None,
         "timed_batches": len(pairs),
         "throughput": _throughput(measured) if pairs else None,
         "first_call_seconds": setup["first_call_seconds"]
@@ -73,7 +78,50 @@ def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[s
     queued = np.array([pair["queued_seconds"] for pair in measured.pairs])
     if len(pairs):
         notes += timing_warnings(pairs, queued / pairs.sum(axis=1))
-    return notes
+    if blocks := {pair["block"] for pair in measured.pairs if "block" in pair}:
+        notes.append(
+            f"timed one model at a time, in {len(blocks)} pairs of blocks: weaker than taking "
+            "each batch in turns, as the machine may change between blocks"
+        )
+    if (own := measured.setup.get("variant_dtype")) and own != measured.setup["dtype"]:
+        notes.append(f"the checkpoint runs in {own}, and the baseline in {measured.setup['dtype']}")
+    return notes + _advice_if_slow(job, measured, decision)
+
+
+def _advice_if_slow(job: Job, measured: Measurements, decision: Decision) -> list[str]:
+    high, criteria = decision.speed.high, job.criteria
+    if (
+        high is None
+        or high >= criteria.min_speedup
+        or decision.accuracy.verdict is Verdict.REJECTED
+    ):
+        return []
+    advice = []
+    kinds = [f"{step.swap} {step.options.get('config')}" for step in job.variant.steps]
+    weight_only = any(re.search(r":int8_weights|:int4|WeightOnly|:checkpoint", k) for k in kinds)
+    if weight_only and measured.setup.get("causal") and measured.workload == "forward":
+        keys = "task=perplexity " * (job.metric != "perplexity")
+        advice.append(
+            f"one forward pass was timed, and small weights pay in decoding: try {keys}"
+            "workload=decode"
+        )
+    before, after = measured.setup["weight_bytes"]
+    if after < _SMALLER * before and criteria.max_memory is None:
+        advice.append("to judge it on memory alone, set max_memory=SHARE min_speedup=0")
+    return advice
+
+
+def _latency(pairs: list[Entry], side: str) -> dict[str, float | None]:
+    """Seconds, of one batch. The tokens' figures are a median and a mean."""
+    seconds = [pair[f"{side}_seconds"] for pair in pairs]
+    steps = [(p[f"{side}_seconds"], *p[f"{side}_steps"]) for p in pairs if f"{side}_steps" in p]
+    later = sum(count - 1 for _, _, count in steps)
+    return {
+        "p50": float(np.quantile(seconds, 0.5)),
+        "p95": float(np.quantile(seconds, 0.95)),
+        "first_token": float(np.median([first for _, first, _ in steps])) if steps else None,
+        "per_token": sum(whole - first for whole, first, _ in steps) / later if later else None,
+    }
 
 
 def _total(measured: Measurements, field: str) -> dict[str, int]:

@@ -36,4 +36,7 @@ class Row:
     verdict: Verdict
     reason: str
     notes: list[str] = field(default_factory=list)
+    baseline_variant: str = "none"
+    workload: str | None = None
+    memory: float | None = None
     details: dict[str, Any] = field(default_factory=dict)

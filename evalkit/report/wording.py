@@ -14,7 +14,8 @@ def sections(rows: list[Row]) -> list[tuple[str, list[tuple[str, Row]]]]:
     groups = defaultdict(list)
     for row in rows:
         hashes = row.details["model_fingerprint"], row.details["data_fingerprint"]
-        groups[row.task, row.model, row.metric, row.reference, *hashes].append(row)
+        sides = row.model, row.baseline_variant
+        groups[row.task, *sides, row.metric, row.reference, *hashes].append(row)
     return [_section(group) for group in groups.values()]
 
 
@@ -66,8 +67,31 @@ def summary_line(row: Row) -> list[str]:
         line = "KL {kl:.2g}, top-1 agreement {top1:.1f}% on {tokens:,} tokens".format(**apart)
     if rate := details["throughput"]:
         line += f"; {_change(rate, ',.1f')} {rate['unit']}"
-    megabytes = {side: size / 1e6 for side, size in details["weight_bytes"].items()}
-    return [f"{line}; weights {_change(megabytes, ',.0f')} MB"]
+    memory = f"weights {_megabytes(details['weight_bytes'])}"
+    if peaks := details.get("peak_bytes"):
+        memory += f"; peak memory {_megabytes(peaks)} ({row.memory:.2f})"
+    return [line, *_latency_line(row), memory]
+
+
+def _latency_line(row: Row) -> list[str]:
+    if not (latency := row.details.get("latency")):
+        return []
+    titles = {"p50": "p50", "p95": "p95", "first_token": "first token", "per_token": "per token"}
+    figures = [
+        f"{title} {' -> '.join(_milliseconds(side[key]) for side in latency.values())}"
+        for key, title in titles.items()
+        if all(side[key] is not None for side in latency.values())
+    ]
+    what = "decoding" if row.workload == "decode" else "one forward pass"
+    return [f"{what}, batch of {row.batch_size}, in ms: {', '.join(figures)}"]
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
+
+
+def _megabytes(sides: dict[str, int]) -> str:
+    return f"{_change({side: size / 1e6 for side, size in sides.items()}, ',.0f')} MB"
 
 
 def detail_lines(row: Row) -> list[str]:
@@ -113,9 +137,11 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
     ]
     first = rows[0]
     skipped = first.details["skipped_rows"]
-    shared = [key for key in _HEADING_KEYS if key in values and key not in varying]
+    shared = [k for k in _HEADING_KEYS if values.get(k, {"None"}) != {"None"} and k not in varying]
     heading = (
-        f"{first.task}: {first.model} on {first.data}, {first.samples_planned:,} samples"
+        f"{first.task}: {first.model}"
+        f"{f' with {first.baseline_variant}' * (first.baseline_variant != 'none')}"
+        f" on {first.data}, {first.samples_planned:,} samples"
         f"{f' ({skipped:,} bad rows left out)' if skipped else ''}"
         f"{', scored against the baseline itself' * (first.reference == 'baseline')}\n"
         + " ".join(f"{key}={next(iter(values[key]))}" for key in shared)
@@ -123,7 +149,9 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
     return heading, list(zip(labels, rows, strict=True))
 
 
-_HEADING_KEYS = ("budget", "min_speedup", "rule", "device", "dtype", "threads", "batch_size")
+_HEADING_KEYS = (
+    "budget", "min_speedup", "max_memory", "rule", "device", "dtype", "threads", "batch_size",
+)  # fmt: skip
 
 
 def _settings(row: Row) -> dict[str, str]:
@@ -135,6 +163,7 @@ def _settings(row: Row) -> dict[str, str]:
         "backend": details.get("backend", "auto"),
         **{f"timing.{key}": value for key, value in details["timing"].items()},
         **details["task_options"],
+        **{key: details[key] for key in ("attention", "model_args") if key in details},
     }
     if row.dtype is not None:  # known only once the model has loaded
         settings |= {"device": row.device, "dtype": row.dtype, "threads": row.threads}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.files import digest, digest_files
-from evalkit.job import Job
+from evalkit.job import Job, Variant
 
 _LIBRARIES = (
     "torch",
@@ -37,13 +37,12 @@ _CPU_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_
 
 def result_id(job: Job) -> str:
     """Results that differ only in their criteria share the first part, and their measurements."""
-    steps = [(s.swap, s.options, s.user_code_hash) for s in job.variant.steps]
     code, data = (_source_hash("swaps", "guards", "measure"), _kernel_hash()), job.data
     measured = digest(
         baseline_id(job),
         code,
-        job.variant.label,
-        steps,
+        [job.variant.label, job.baseline.label],
+        _content(job.variant),
         [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
         data.calibration_fingerprint,
         [data.fingerprint, data.seed, data.reference, data.answer == "stream" and data.limit],
@@ -54,13 +53,20 @@ def result_id(job: Job) -> str:
 def baseline_id(job: Job) -> str:
     """Everything but the samples that decides the baseline's predictions."""
     model = job.model
+    swaps = [job.backend, job.data.calibration_fingerprint, _source_hash("swaps"), _kernel_hash()]
     return digest(
         asdict(job.task),
-        [model.fingerprint, model.dtype, model.device, model.attention],
+        [model.fingerprint, model.dtype, model.device, model.attention, model.model_args],
+        job.baseline.steps and [_content(job.baseline), swaps],
         job.threads or available_cores(),
         _source_hash("data", "tasks", "scoring"),
         machine(),
     )
+
+
+def _content(variant: Variant) -> list[Any]:
+    steps = [(s.swap, s.options, s.user_code_hash) for s in variant.steps]
+    return [steps, variant.checkpoint and variant.checkpoint.fingerprint]
 
 
 @functools.cache
@@ -111,4 +117,5 @@ def _source_hash(*packages: str) -> str:
 def _kernel_hash() -> str:
     spec = util.find_spec("evalkit_kernels")
     assert spec is not None and spec.origin is not None
-    return digest_files(Path(spec.origin).parent.rglob("*.py"))
+    files = Path(spec.origin).parent.rglob("*")
+    return digest_files(file for file in files if file.suffix in (".py", ".c"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from evalkit.files import FORMAT_VERSION, parse_json
 from evalkit.gate.decision import Evidence
+from evalkit.gate.decoded import Decoded
 from evalkit.gate.metrics import Metric, find_metric
 from evalkit.gate.whole_set import Scores
 
@@ -26,6 +28,8 @@ class Measurements:
     # For each swap, how often each module that it matched ran.
     calls: list[np.ndarray] = field(default_factory=list)
     scores: Scores | None = None
+    # Of the baseline and the variant, each as if alone.
+    peak_bytes: list[int] | None = None
     # Why earlier attempts ended in an error.
     failures: list[str] = field(default_factory=list)
 
@@ -34,6 +38,8 @@ class Measurements:
             self.failures.append(entry["failure"])
         if entry.get("restart"):
             self.samples, self.batches, self.calls, self.scores = [], {}, [], None
+            self.peak_bytes = None
+        self.peak_bytes = entry.get("peak_bytes", self.peak_bytes)
         if "setup" in entry:
             self.setup = entry["setup"]
         if "scores" in entry:
@@ -54,6 +60,10 @@ class Measurements:
         return [batch for batch in self.batches.values() if batch["baseline_seconds"] is not None]
 
     @property
+    def workload(self) -> str:
+        return self.setup.get("workload") or ("decode" if self.setup["decodes"] else "forward")
+
+    @property
     def ran_away(self) -> bool:
         return any(s["baseline"]["runaway"] or s["variant"]["runaway"] for s in self.samples)
 
@@ -69,7 +79,12 @@ class Measurements:
 
     def evidence(self) -> Evidence:
         groups = [sample["group"] for sample in self.samples]
-        pairs = [(batch["baseline_seconds"], batch["variant_seconds"]) for batch in self.pairs]
+        # Batches that shared a block share its luck, so they count as one pair.
+        pairs: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        for batch in self.pairs:
+            seconds = batch["baseline_seconds"], batch["variant_seconds"]
+            pairs[batch.get("block", batch["index"])] += seconds
+        checks = [batch["decoding"] for batch in self.pairs if "decoding" in batch]
         untimed = "timing.enabled=false left it untimed; time it, or set min_speedup=0"
         return Evidence(
             self.metric,
@@ -78,12 +93,14 @@ class Measurements:
             groups if any(groups) else None,
             self.setup["samples"],
             all(batch["finite"] for batch in self.batches.values()),
-            np.array(pairs, dtype=np.float64).reshape(-1, 2),
-            len(pairs) >= self.pairs_needed,
+            np.array([*pairs.values()], dtype=np.float64).reshape(-1, 2),
+            len(self.pairs) >= self.pairs_needed,
             None if self.setup["timed_batches"] else untimed,
             self.setup["interpreted"],
             self.setup["chance"],
             self.scores,
+            self.peak_bytes,
+            Decoded(**{k: sum(c[k] for c in checks) for k in checks[0]}) if checks else None,
         )
 
 

@@ -1,6 +1,7 @@
 """Linear layers, and the module that stands in for one."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class SwappedLinear(nn.Module):
         self.bias = layer.bias
         self._matmul, self._tally = matmul, tally
         self._holds_original = hasattr(matmul, "nbytes")
+        if self._holds_original and getattr(layer, "evalkit_was_called", False):
+            self._release()
 
     @property
     def packed_bytes(self) -> int:
@@ -53,6 +56,19 @@ class SwappedLinear(nn.Module):
         self.weight, self._holds_original = stand_in, False
 
 
+@contextlib.contextmanager
+def marking_called(model: nn.Module) -> Iterator[None]:
+    """A layer that runs meanwhile will give up its weight as soon as it is swapped."""
+    with contextlib.ExitStack() as hooks:
+        for layer in filter(is_linear, model.modules()):
+            hooks.enter_context(layer.register_forward_pre_hook(_mark))
+        yield
+
+
+def _mark(layer: Any, _inputs: Any) -> None:
+    layer.evalkit_was_called = True
+
+
 def swap_linears(
     model: nn.Module,
     choose: Callable[[nn.Module], Make],
@@ -62,7 +78,8 @@ def swap_linears(
     layers = find_modules(model, is_linear, "linear layer", include, exclude)
     sizes = {layer.weight.data_ptr(): layer.weight.numel() for layer in layers.values()}
     coverage = Coverage(weights=sum(sizes.values()))
-    for name, layer in layers.items():
+    for name in list(layers):
+        layer = layers.pop(name)  # so that its weight can be freed before the next is packed
         matmul = choose(layer)(weight_of(layer), layer.bias)
         model.set_submodule(name, SwappedLinear(layer, matmul, coverage.add(name)))
     return note_experts(coverage, model)

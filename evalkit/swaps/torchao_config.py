@@ -29,7 +29,10 @@ def quantize(
         settings.set_inductor_config = False
 
     coverage, sizes, skipped = Coverage(), {}, []
-    for name, layer in find_modules(model, is_linear, "linear layer", include, exclude).items():
+    layers = find_modules(model, is_linear, "linear layer", include, exclude)
+    places = {name: layer.weight.data_ptr() for name, layer in layers.items()}
+    for name in list(layers):
+        layer = layers.pop(name)  # so that its weight can be freed before the next is packed
         holder = nn.Sequential(own_linear(layer))
         quantization.quantize_(holder, copy.deepcopy(settings))
         # torchao leaves a layer alone, and only logs it, when its shape does not suit.
@@ -38,7 +41,7 @@ def quantize(
             continue
         model.set_submodule(name, holder[0])
         holder[0].register_forward_hook(coverage.add(name).count)
-        sizes[layer.weight.data_ptr()] = layer.weight.numel()
+        sizes[places[name]] = layer.weight.numel()
     coverage.weights = sum(sizes.values())
     if skipped:
         coverage.notes.append(f"not reached: torchao left {len(skipped)} alone ({skipped[0]})")

@@ -65,6 +65,7 @@ class ShortEncoder:
         self._encoder, self._stride, self._margin, self._tally = encoder, stride, margin, tally
         # Row i is the sum of the first i position embeddings.
         self._sums = F.pad(encoder.embed_positions.weight.double().cumsum(dim=0), (0, 0, 1, 0))
+        encoder.packed_bytes = self._sums.nbytes
 
     def __call__(self, input_features: torch.Tensor, *_: Any, **__: Any) -> BaseModelOutput:
         self._tally.count()

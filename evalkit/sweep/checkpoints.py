@@ -1,5 +1,6 @@
 """Finds a model's files, checks that it fits the task, and hashes it, all without torch."""
 
+import contextlib
 import json
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -23,6 +24,9 @@ def resolve_model(job: Job, with_weights: bool = True) -> Model:
         folder = _download(model, _SMALL_FILES)
     _check_architecture(job, folder)
     patterns = _SMALL_FILES
+    has_code = model.trust_remote_code and _names_code(model.name, folder)
+    if has_code and not local:
+        folder = _download(model, ["*.py"])
     if with_weights:
         for pattern in _WEIGHTS:
             if not local and not _has_all(folder, pattern):
@@ -31,14 +35,31 @@ def resolve_model(job: Job, with_weights: bool = True) -> Model:
                 break
         else:
             raise EvalkitError(
-                f"model={model.name} has no model.safetensors or pytorch_model.bin: "
+                f"the model {model.name} has no model.safetensors or pytorch_model.bin: "
                 "give a folder that save_pretrained wrote"
             )
         patterns = [*_SMALL_FILES, pattern]
     files = sorted({path for pattern in patterns for path in folder.glob(pattern)})
     with FileMemo(job.cache_dir, f"model {folder.resolve()}") as memo:
+        files += sorted(folder.rglob("*.py")) if has_code else []
         hashes = [(path.name, memo.get(path.resolve(), digest_file)) for path in files]
-    return replace(model, folder=str(folder.resolve()), fingerprint=digest(hashes))
+    place = str(folder.resolve())
+    return replace(model, folder=place, fingerprint=digest(hashes), has_code=has_code)
+
+
+def _names_code(name: str, folder: Path) -> bool:
+    """Do its configs name classes of its own? They must lie beside them, to be hashed."""
+    named = []
+    for path in folder.glob("*config.json"):
+        with contextlib.suppress(ValueError, AttributeError):
+            named += map(str, json.loads(path.read_bytes()).get("auto_map", {}).values())
+    for target in named:
+        if "--" in target:
+            raise EvalkitError(
+                f"{name} takes its code from another repository ({target}), which cannot be "
+                "hashed with it: copy that code into its folder, and name it in auto_map"
+            )
+    return bool(named)
 
 
 def guess_task(name: str, architectures: dict[str, list[str]]) -> str:
@@ -69,12 +90,12 @@ def _download(model: Model, patterns: list[str]) -> Path:
         return Path(snapshot_download(model.name, revision=model.revision, **options))  # type: ignore[call-overload]
     except HFValidationError:
         raise EvalkitError(
-            f"model={model.name} does not exist: give a folder or a Hub id"
+            f"the model {model.name} does not exist: give a folder or a Hub id"
         ) from None
     except Exception as error:
         at = f" at revision {model.revision}" if model.revision else ""
         raise EvalkitError(
-            f"model={model.name} is not a folder, and the Hub did not give it{at} "
+            f"the model {model.name} is not a folder, and the Hub did not give it{at} "
             f"({summarize(error).partition(':')[0]}): check the name, your login and the network"
         ) from None
 
@@ -84,7 +105,7 @@ def _check_architecture(job: Job, folder: Path) -> None:
     found = _read_architectures(name, folder)
     if found and not _fits(found, wanted):
         raise EvalkitError(
-            f"model={name} is a {found[0]}, and task={job.task.name} takes "
+            f"the model {name} is a {found[0]}, and task={job.task.name} takes "
             f"{' or '.join(wanted)}: choose another model or task (see `evalkit list`)"
         )
 
@@ -92,7 +113,7 @@ def _check_architecture(job: Job, folder: Path) -> None:
 def _read_architectures(name: str, folder: Path) -> list[str]:
     path = folder / "config.json"
     if not path.is_file():
-        raise EvalkitError(f"model={name} has no config.json: give the folder of a checkpoint")
+        raise EvalkitError(f"the model {name} has no config.json: give the folder of a checkpoint")
     try:
         return [str(kind) for kind in json.loads(path.read_bytes()).get("architectures") or []]
     except (ValueError, AttributeError, TypeError):

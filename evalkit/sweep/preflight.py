@@ -43,6 +43,10 @@ def check_jobs(
         for job in jobs
     ]
     jobs = [replace(job, model=once((job.model, job.task), resolve, job)) for job in jobs]
+    for number, job in enumerate(jobs):
+        if other := job.variant.checkpoint:
+            found = once((other, job.task), resolve_model, replace(job, model=other))
+            jobs[number] = replace(job, variant=replace(job.variant, checkpoint=found))
     for job in jobs:
         for warning in _size_warnings(job):
             warn_once(warning)

@@ -44,20 +44,20 @@ class Workers:
     def measure(self, job: Job, folder: ResultFolder) -> None:
         if not job.needs_own_process:
             _ask(self._shared, "measure", job, folder)
-        elif not self._measure_apart(
-            job, folder, job.has_user_code and not job.task.user_code_hash
+        elif plan := self._measure_apart(
+            job, folder, job.has_user_code and job.baseline_runs_clean
         ):
-            _ask(self._shared, "fill_cache", job, folder)
+            _ask(self._shared, "fill_cache", job, folder, **plan)
             self._measure_apart(job, folder, needs_cache=False)
 
     def stop(self) -> None:
         self._shared.stop()
 
-    def _measure_apart(self, job: Job, folder: ResultFolder, needs_cache: bool) -> bool:
+    def _measure_apart(self, job: Job, folder: ResultFolder, needs_cache: bool) -> Any:
         self._shared.stop()  # it holds a copy of the model
         fresh = self._start(triton_device=job.model.device)
         try:
-            return bool(_ask(fresh, "measure", job, folder, needs_cache=needs_cache))
+            return _ask(fresh, "measure", job, folder, needs_cache=needs_cache)
         finally:
             fresh.stop()
 

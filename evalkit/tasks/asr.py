@@ -17,7 +17,7 @@ Normalizer = Literal["auto", "general", "whisper_english", "none"]
 
 
 def transcribe(setting: Setting, language: str, normalizer: Normalizer) -> Task:
-    config = transformers.AutoConfig.from_pretrained(setting.folder)
+    config = setting.load(transformers.AutoConfig)
     if config.model_type != "whisper":
         return Ctc(setting, config, "general" if normalizer == "auto" else normalizer)
     if normalizer == "auto":
@@ -30,8 +30,8 @@ class Transcription(Task):
 
     def __init__(self, setting: Setting, normalizer: str) -> None:
         super().__init__(setting)
-        self.extractor = transformers.AutoFeatureExtractor.from_pretrained(setting.folder)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(setting.folder)
+        self.extractor = setting.load(transformers.AutoFeatureExtractor)
+        self.tokenizer = setting.load(transformers.AutoTokenizer)
         self.rate = self.extractor.sampling_rate
         self._normalizer = normalizer
         self.normalize = find_normalizer(normalizer, Path(setting.folder))

@@ -46,6 +46,15 @@ class Classify(TextTask):
         self.chance = guessing_score(self.setting.metric, labels)
         return [replace(s, reference=names[label_key(s.reference)]) for s in samples]
 
+    def match(self, baseline: Any) -> None:
+        spelled = {label_key(name): name for name in baseline.classes}
+        if {label_key(name) for name in self.classes} != spelled.keys():
+            raise EvalkitError(
+                f"its classes ({', '.join(self.classes[:10])}) are not the baseline's "
+                f"({', '.join(baseline.classes[:10])}): name both in order with labels=[...]"
+            )
+        self.classes = [spelled[label_key(name)] for name in self.classes]
+
     def adapt(self, model: Any) -> None:
         if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds its end by it
             model.config.pad_token_id = self.tokenizer.pad_token_id

@@ -10,19 +10,9 @@ from pydantic import Field
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.errors import EvalkitError
 from evalkit.scoring.normalizers import find_normalizer
+from evalkit.tasks.decoding import NEUTRAL
 from evalkit.tasks.task import Prediction, Setting, disguise
 from evalkit.tasks.text import TextTask, arrange_each, read_prompt, unescape
-
-# A checkpoint may ship other values for these, and they would outlive a fresh GenerationConfig.
-_NEUTRAL = {
-    "do_sample": False,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "length_penalty": 1.0,
-    "min_length": 0,
-    "num_return_sequences": 1,
-    "return_dict_in_generate": False,
-}
 
 
 class Generate(TextTask):
@@ -53,7 +43,7 @@ class Generate(TextTask):
         if stop == "auto":  # a base model never ends of its own accord
             stop = ["\n"] if self._causal and not self._chat else None
         self._stop = [unescape(text) for text in stop or [] if text]
-        self._decoding = _NEUTRAL | {"num_beams": beams, "max_new_tokens": max_new_tokens}
+        self._decoding = NEUTRAL | {"num_beams": beams, "max_new_tokens": max_new_tokens}
         # A causal model goes on from the last position, so the padding goes first.
         self.tokenizer.padding_side = "left" if self._causal else "right"
 

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from pydantic import Field
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
+from evalkit.tasks.decoding import Decoding
 from evalkit.tasks.task import Prediction, Setting
 from evalkit.tasks.text import TextTask, logits_at, pad_right, unescape
 
@@ -21,6 +22,8 @@ _ARTICLE = re.compile(r"^ ?= ([^=\n]+) = ?$", re.MULTILINE)  # as WikiText marks
 # Tokens at a time, so that no second tensor of the logits' size is needed.
 _CHUNK = 64
 _SHOWN_TOKENS = 24
+# A checkpoint may add or lack a few special tokens.
+_SHARED_VOCABULARY = 0.99
 
 
 class Perplexity(TextTask):
@@ -33,8 +36,13 @@ class Perplexity(TextTask):
         window: Annotated[int, Field(ge=2)],
         stride: Annotated[int, Field(ge=1)] | None,
         separator: str,
+        workload: Literal["forward", "decode"] = "forward",
+        prompt_tokens: Annotated[int, Field(ge=1)] = 64,
+        new_tokens: Annotated[int, Field(ge=2)] = 32,
     ) -> None:
         super().__init__(setting)
+        if workload == "decode":
+            self.workload, self.unit = Decoding(prompt_tokens, new_tokens), "generated tokens"
         self._window, self._separator = min(window, self.max_tokens), unescape(separator)
         if (stride or 0) > self._window:
             raise EvalkitError(f"stride={stride} would skip tokens: the window is {self._window}")
@@ -64,15 +72,27 @@ class Perplexity(TextTask):
             windows.append(Sample(name, content, shown, group, end - start, digest(content)))
         return windows
 
+    def match(self, baseline: Any) -> None:
+        ours, theirs = (task.tokenizer.get_vocab() for task in (self, baseline))
+        odd = [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]
+        if odd or len(ours.keys() & theirs.keys()) < _SHARED_VOCABULARY * len(theirs):
+            raise EvalkitError(
+                f"its tokenizer ({len(ours):,} tokens) is not the baseline's ({len(theirs):,}), "
+                "and perplexities over different tokens cannot be compared: use task=last_word, "
+                "choice or generate"
+            )
+
     def prepare(self, samples: list[Sample]) -> dict[str, Any]:
         tokens = pad_right([sample.input["tokens"] for sample in samples])
         ends = [row * tokens.shape[1] + len(s.input["tokens"]) for row, s in enumerate(samples)]
         sizes = [len(sample.input["targets"]) for sample in samples]
-        return {
-            "input_ids": tokens,
-            "places": torch.cat([torch.arange(e - n, e) for e, n in zip(ends, sizes, strict=True)]),
-            "targets": torch.tensor([t for sample in samples for t in sample.input["targets"]]),
-        }
+        places = [torch.arange(e - n, e) for e, n in zip(ends, sizes, strict=True)]
+        targets = [torch.tensor(sample.input["targets"]) for sample in samples]
+        if self.workload:  # last come the decoded tokens, which count only as a check
+            start, end = self.workload.split(width := tokens.shape[1])
+            places += [row * width + torch.arange(start - 1, end - 1) for row in range(len(tokens))]
+            targets.append(tokens[:, start:end].flatten())
+        return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
 
     def predict(self, model: Any, batch: dict[str, Any]) -> Any:
         logits = logits_at(model, batch["places"], input_ids=batch["input_ids"])
@@ -80,7 +100,8 @@ class Perplexity(TextTask):
         return torch.cat([F.cross_entropy(*c, reduction="none") for c in chunks]).cpu(), logits
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
-        parts = output[0].double().split([len(sample.input["targets"]) for sample in samples])
+        sizes = [len(sample.input["targets"]) for sample in samples]
+        parts = output[0][: sum(sizes)].double().split(sizes)
         return [
             Prediction([total := float(part.sum()), len(part)], finite=math.isfinite(total))
             for part in parts
@@ -91,8 +112,9 @@ class Perplexity(TextTask):
 
     def diverge(self, baseline: Any, variant: Any) -> dict[str, float]:
         kl = agreeing = 0.0
+        width = min(baseline[1].shape[1], variant[1].shape[1])  # checkpoints pad their heads
         for old, new in zip(baseline[1].split(_CHUNK), variant[1].split(_CHUNK), strict=True):
-            old, new = old.log_softmax(dim=-1), new.log_softmax(dim=-1)
+            old, new = (t[:, :width].to(new.device).log_softmax(dim=-1) for t in (old, new))
             kl += float((old.exp() * (old - new)).nansum(dim=-1).double().sum())
             agreeing += float((old.argmax(dim=-1) == new.argmax(dim=-1)).sum())
         return {"kl": min(kl, 1e300), "agreeing": agreeing, "tokens": len(baseline[1])}
@@ -101,7 +123,8 @@ class Perplexity(TextTask):
         return sum(sample.length for sample in samples)
 
     def describe(self) -> dict[str, Any]:
-        return {"window": self._window, "stride": self._stride}
+        timed = {"decoding": vars(self.workload)} if self.workload else {}
+        return {"window": self._window, "stride": self._stride} | timed
 
     def _groups(self, rows: list[Sample], text: str) -> tuple[list[int], list[str]]:
         """Where each document starts in the text, and its name."""

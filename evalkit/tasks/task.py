@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from evalkit.data.sample import Sample
+from evalkit.tasks.decoding import Decoding
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class Setting:
     metric: str
     device: torch.device
     dtype: torch.dtype
+    trust_remote_code: bool = False
+
+    def load(self, auto_class: Any) -> Any:
+        """The checkpoint's config, tokenizer or processor."""
+        return auto_class.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Task(ABC):
     score: Callable[..., list[float]] | None = None
     # (the baseline's output, the variant's) -> sums that say how far they lie apart.
     diverge: Callable[..., dict[str, float]] | None = None
+    # What is timed in place of `predict`, if anything.
+    workload: "Decoding | None" = None
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -72,6 +80,9 @@ class Task(ABC):
     def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
         """Runs the model on a batch's shapes but other values, so no answer can be remembered."""
         self.predict(model, disguise(batch))
+
+    def match(self, baseline: Any) -> None:  # noqa: B027
+        """On another checkpoint's task: falls in with the baseline's, or raises."""
 
     def plain(self, value: Any) -> Any:
         """A reference or a prediction as the `evaluate` library takes it."""

@@ -17,8 +17,8 @@ _UNLIMITED = 1 << 30
 class TextTask(Task):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self.config = transformers.AutoConfig.from_pretrained(setting.folder)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(setting.folder)
+        self.config = setting.load(transformers.AutoConfig)
+        self.tokenizer = setting.load(transformers.AutoTokenizer)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.tokenizer.padding_side = "right"

@@ -7,13 +7,24 @@ import torch.nn.functional as F
 
 # Of a token's activations. One short of 255 leaves room to put zero exactly on a level.
 TOKEN_LEVELS = 254
+_PIECE_WEIGHTS = 1 << 23
 
 
 def quantize_weight(weight: torch.Tensor, bits: int = 8) -> tuple[torch.Tensor, torch.Tensor]:
     """(out, in) floats to int8 codes and one scale per output channel."""
-    weight = weight.detach().float()
-    scales = weight.abs().amax(dim=1).clamp_min(1e-30) / (2 ** (bits - 1) - 1)
-    return (weight / scales[:, None]).round_().to(torch.int8).contiguous(), scales
+    codes = weight.new_empty(weight.shape, dtype=torch.int8)
+    scales = weight.new_empty(len(weight), dtype=torch.float32)
+    for rows in _pieces(weight):
+        piece = weight[rows].detach().float()
+        scales[rows] = piece.abs().amax(dim=1).clamp_min(1e-30) / (2 ** (bits - 1) - 1)
+        codes[rows] = (piece / scales[rows, None]).round_()
+    return codes, scales
+
+
+def _pieces(weight: torch.Tensor) -> list[slice]:
+    """A few rows at a time: float32 copies of a whole output head may not fit."""
+    step = max(1, _PIECE_WEIGHTS // weight.shape[1])
+    return [slice(start, start + step) for start in range(0, len(weight), step)]
 
 
 @dataclass(frozen=True)
@@ -41,12 +52,19 @@ class Int4Weight:
 
 def quantize_int4(weight: torch.Tensor, group: int, dtype: torch.dtype) -> Int4Weight:
     """`dtype` is that of the scales. The last group is padded with its own last value."""
-    width = weight.shape[1]
-    padded = F.pad(weight.detach().float(), (0, -width % group), mode="replicate")
+    parts = [_quantize_groups(weight[rows], group, dtype) for rows in _pieces(weight)]
+    packed, scales, middles = map(torch.cat, zip(*parts, strict=True))
+    return Int4Weight(packed.contiguous(), scales, middles, weight.shape[1])
+
+
+def _quantize_groups(
+    weight: torch.Tensor, group: int, dtype: torch.dtype
+) -> tuple[torch.Tensor, ...]:
+    padded = F.pad(weight.detach().float(), (0, -weight.shape[1] % group), mode="replicate")
     groups = padded.reshape(len(weight), -1, group)
     low, high = groups.amin(dim=2), groups.amax(dim=2)
     scales = ((high - low) / 15).clamp_min(1e-7).to(dtype)
     middles = (low + 8 * scales).to(dtype)
     levels = (groups - middles[..., None]) / scales[..., None]
     first, second = levels.round_().add_(8).clamp_(0, 15).to(torch.uint8).chunk(2, dim=2)
-    return Int4Weight((first | second << 4).contiguous(), scales, middles, width)
+    return first | second << 4, scales, middles

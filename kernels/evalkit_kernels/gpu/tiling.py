@@ -27,7 +27,7 @@ def tuned(
         triton.Config(dict(zip(blocks, sizes, strict=True)), num_warps=warps, num_stages=stages)
         for *sizes, warps, stages in configs
     ]
-    return triton.autotune(options, key, {"early_config_prune": _without_empty_rows})
+    return triton.autotune(options, key, {"early_config_prune": _worth_trying})
 
 
 def bucket(size: int) -> int:
@@ -80,6 +80,8 @@ def _covering(size: str) -> Callable[[Any], int]:
     return lambda given: max(16, min(INTERPRETED_SIDE, triton.next_power_of_2(given[size])))
 
 
-def _without_empty_rows(configs: list[Any], arguments: dict[str, Any], **_: Any) -> list[Any]:
+def _worth_trying(configs: list[Any], arguments: dict[str, Any], **_: Any) -> list[Any]:
     most = arguments.get("row_bucket", 4096)
+    if next(iter(arguments.values())).dtype == torch.float32:
+        most = min(most, 64)  # without tensor cores, a large tile spills and is slow to compile
     return [config for config in configs if config.kwargs.get("BLOCK_M", 0) <= most]

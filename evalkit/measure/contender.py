@@ -1,0 +1,146 @@
+"""One side of a job: a checkpoint and its swaps. Its weights may come and go."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from evalkit.job import Job, Variant
+from evalkit.measure.clock import Clock
+from evalkit.measure.inputs import Inputs
+from evalkit.measure.loading import Source
+from evalkit.measure.memory import Footprint, return_freed_memory
+from evalkit.measure.plan import Batch
+from evalkit.measure.side import Outcome, Side
+from evalkit.swaps.linears import marking_called
+from evalkit.swaps.swap import Context, Coverage
+from evalkit.swaps.variant import apply_variant, copy_sharing_weights, weight_bytes
+
+_MORE_WARM_UPS, _SHORT_CALL_SECONDS = 6, 0.3
+
+
+class Contender:
+    def __init__(
+        self,
+        job: Job,
+        variant: Variant,
+        source: Source,
+        inputs: Inputs,
+        report: Callable[..., None],
+    ) -> None:
+        self.variant, self.source, self.task = variant, source, source.task
+        self.coverages: list[Coverage] = []
+        self.first_call_seconds: float | None = None
+        self._backend, self._inputs, self._report = job.backend, inputs, report
+        self._clock = Clock(self.task.setting.device, job.timing.cache == "cold")
+        self._samples = {sample.id: sample for sample in source.samples}
+        self._side: Side | None = None
+        self._warm = False
+        self._trial_seconds = 0.0
+        self._weights = self._weight_bytes = self._held_bytes = 0
+        self._working_bytes: int | None = None
+
+    @property
+    def is_built(self) -> bool:
+        return self._side is not None
+
+    def build(self, shared: nn.Module | None, meet: Callable[[nn.Module], None]) -> None:
+        """On a copy of `shared`, or on weights of its own. `meet` sees the model unchanged."""
+        hidden = self.variant.has_user_code and not self._held_bytes
+        footprint = Footprint(self.task.setting.device, shared) if hidden else None
+        self._build(shared, meet)
+        if self.variant.has_user_code or (self._backend == "triton" and self.variant.steps):
+            # One sample: it shows whether the kernel is interpreted, and the guards probe it.
+            self._trial_seconds = self._warm_up(Batch(-1, self.source.samples[:1]))
+        if footprint:
+            self._held_bytes = footprint.measure()
+
+    def drop(self) -> None:
+        self._weight_bytes = self.weight_bytes if self._side else self._weight_bytes
+        self._side, self._warm = None, False
+        for coverage in self.coverages:
+            coverage.model, coverage.guards = None, []
+        return_freed_memory()
+
+    def run(self, batch: Batch, timed: bool) -> Outcome:
+        assert self._side is not None
+        samples = [self._samples[sample.id] for sample in batch.samples]
+        return self._side.run(samples, self._prepared(batch), timed)
+
+    def warm_up(self, batches: list[Batch]) -> None:
+        """On the fullest, so that the allocator has grown before any timing."""
+        if not self._warm:
+            self._report(stage="warming up")
+            seconds = self._warm_up(fullest(batches))
+            self.first_call_seconds = self.first_call_seconds or seconds + self._trial_seconds
+            # Short calls feel a one-off cost, such as int8 choosing its back end by shape.
+            for batch in batches[: _MORE_WARM_UPS * (seconds < _SHORT_CALL_SECONDS)]:
+                self._warm_up(batch)
+            self._warm = True
+
+    def rehearse(self, batch: Batch) -> float:
+        """Lets it compile or tune for a batch's shapes. A CUDA graph is recorded on call two."""
+        return sum(self._warm_up(batch) for _ in range(1 + self.on_gpu))
+
+    def take_calls(self) -> list[list[int]]:
+        return [coverage.take_calls() for coverage in self.coverages]
+
+    def peak_bytes(self, batches: list[Batch]) -> int:
+        """What it would need alone, on the fullest of these."""
+        assert self._side is not None
+        if self._working_bytes is None:
+            self._report(stage="measuring memory")
+            self._working_bytes = self._side.working_bytes(self._prepared(fullest(batches)))
+        return max(self.weight_bytes, self._held_bytes) + self._working_bytes
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.task.setting.device.type == "cuda"
+
+    @property
+    def weight_bytes(self) -> int:
+        return weight_bytes(self._side.model) if self._side else self._weight_bytes
+
+    def describe_coverage(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "modules": list(coverage.tallies),
+                "weight_share": coverage.weights and coverage.weights / self._weights,
+                "notes": coverage.notes,
+            }
+            for coverage in self.coverages
+        ]
+
+    def _build(self, shared: nn.Module | None, meet: Callable[[nn.Module], None]) -> None:
+        if shared is None:
+            self._report(stage="loading the model", patient=True)
+        model = self.source.load_model() if shared is None else shared
+        meet(model)
+        self._weights = sum(weight.numel() for weight in model.parameters())
+        if shared is not None and self.variant.steps:
+            model = copy_sharing_weights(model)
+        elif len(self.variant.steps) > (self.variant.checkpoint is not None):
+            with marking_called(model):
+                self._beside(model).warm_up(self.task.prepare(self.source.samples[:1]))
+        model, self.coverages = apply_variant(
+            model, self.variant, Context(self._backend, self._calibrate)
+        )
+        self._side = self._beside(model)
+
+    def _calibrate(self, model: nn.Module) -> None:
+        for sample in self.source.reserved:  # one by one, as padding would count as data
+            self._beside(model).run([sample], self.task.prepare([sample]))
+
+    def _beside(self, model: nn.Module) -> Side:
+        return Side(self.task, model, self._clock, self._report)
+
+    def _warm_up(self, batch: Batch) -> float:
+        assert self._side is not None
+        return self._side.warm_up(self._prepared(batch))
+
+    def _prepared(self, batch: Batch) -> dict[str, Any]:
+        return self._inputs.get([self._samples[sample.id] for sample in batch.samples])
+
+
+def fullest(batches: list[Batch]) -> Batch:
+    return max(batches, key=lambda batch: len(batch.samples) * batch.samples[-1].length)

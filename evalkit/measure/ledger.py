@@ -1,0 +1,211 @@
+"""Turns the two sides' outcomes into journal entries, and checks them before they are written."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from evalkit.errors import EvalkitError
+from evalkit.gate.decision import is_settled, running_figures
+from evalkit.job import Job
+from evalkit.measure.contender import Contender
+from evalkit.measure.device import describe_device
+from evalkit.measure.plan import Batch
+from evalkit.measure.scorer import Scorer
+from evalkit.measure.side import Outcome
+from evalkit.measure.watch import Watch
+from evalkit.store.baselines import BaselineCache
+from evalkit.store.journal import Entry, Journal
+from evalkit.tasks.task import Prediction
+
+# Rounding on a GPU may flip the odd output between runs; more than this is another model.
+_MISMATCH_SHARE = 0.02
+_MISMATCH_RELATIVE = 1e-3
+
+
+class Ledger:
+    def __init__(
+        self,
+        job: Job,
+        watch: Watch,
+        scorer: Scorer,
+        cache: BaselineCache,
+        journal: Journal,
+        report: Callable[..., None],
+    ) -> None:
+        self.job, self.watch, self.cache = job, watch, cache
+        self.baseline, self.variant = watch.sides
+        self._scorer, self._journal, self._report = scorer, journal, report
+        # What is written down, and that with the batches since.
+        self.stored, self.seen = journal.read(), journal.read()
+        self._compared = self._mismatched = 0
+        self._fresh: list[tuple[Batch, list[Prediction]]] = []
+        self._baseline_ran = False
+
+    def begin(self, batches: int, timed_batches: int, resident: str) -> None:
+        """Call it once both sides have been built."""
+        task, metric = self.baseline.task, self._scorer.metric
+        self._plan = {
+            "machine": describe_device(task.setting.device),
+            "dtype": _name(task.setting.dtype),
+            "variant_dtype": _name(self.variant.task.setting.dtype),
+            "task": task.describe(),
+            "unit": task.unit,
+            "decodes": task.decodes or self.variant.task.decodes,
+            "workload": "decode" if task.decodes or task.workload else "forward",
+            "causal": task.model_class.__name__.endswith("CausalLM"),
+            "resident": resident,
+            "metric": [metric.name, metric.higher_is_better],
+            "chance": self._scorer.chance,
+            "samples": len(self.baseline.source.samples),
+            "batches": batches,
+            "timed_batches": timed_batches,
+        }
+        self._write({})
+
+    def is_settled(self) -> bool:
+        return bool(self.stored.samples) and is_settled(self.stored.evidence(), self.job.criteria)
+
+    def run_baseline(self, batch: Batch, timed: bool) -> Outcome:
+        outcome = run_baseline(self.baseline, batch, timed)
+        if not self._baseline_ran:
+            _refuse_idle_swaps(self.baseline, self.baseline.take_calls(), "the baseline's ")
+            self._baseline_ran = True
+        return outcome
+
+    def run_variant(self, batch: Batch, timed: bool) -> Outcome:
+        outcome = self.variant.run(batch, timed)
+        self.watch.check_process()
+        return outcome
+
+    def score(self, batch: Batch, before: Outcome | None, after: Outcome) -> list[Entry]:
+        """With no `before`, the baseline's predictions come from the cache."""
+        cached = self.cache.get(batch.samples)
+        if before is None:
+            expected = [Prediction(**prediction) for prediction in cached or []]
+        else:
+            expected = before.predictions
+            if cached is None:
+                self._fresh.append((batch, expected))
+            else:
+                self._compare_with_cache(expected, cached)
+        if len(expected) != len(batch.samples):
+            raise EvalkitError("the baseline's cache was deleted during the run: run it again")
+        return list(map(self._scorer.entry, batch.samples, expected, after.predictions))
+
+    def show(self, entry: Entry) -> Entry:
+        self.seen.add(entry)
+        figures = running_figures(self.seen.evidence(), self.job.criteria)
+        stage = "" if "samples" in entry else f"timing every batch ({len(self.seen.pairs)})"
+        self._report(done=len(self.seen.samples), stage=stage, **figures)
+        return entry
+
+    def commit(self, entries: list[Entry], peaks: Callable[[], list[int]]) -> None:
+        """`peaks` is asked with the last samples: memory is measured on inputs already timed."""
+        entry: Entry = {
+            "samples": [sample for entry in entries for sample in entry.get("samples", [])],
+            "batches": [batch for entry in entries for batch in entry["batches"]],
+            "calls": self.variant.take_calls(),
+        }
+        everything = self.stored.samples + entry["samples"]
+        is_last = entry["samples"] and len(everything) == self._plan["samples"]
+        if is_last and self.seen.evidence().finite:
+            if self._scorer.metric.whole_set:
+                entry["scores"] = self._scorer.whole_set(everything)
+            if not self.watch.interpreted:
+                entry["peak_bytes"] = peaks()
+                self.variant.take_calls()
+        self.watch.check()
+        for batch, predictions in self._fresh:
+            self.cache.put(batch.samples, [asdict(prediction) for prediction in predictions])
+        self._fresh.clear()
+        if not self.stored.calls:
+            _refuse_idle_swaps(self.variant, entry["calls"], "")
+        self._write(entry)
+
+    def _write(self, entry: Entry) -> None:
+        """The setup goes with it if it has changed: packed layers shrink at their first call."""
+        sides, interpreted = self.watch.sides, self.watch.interpreted
+        first_calls = [side.first_call_seconds for side in sides]
+        setup = self._plan | {
+            "weight_bytes": [side.weight_bytes for side in sides],
+            "coverage": self.variant.describe_coverage(),
+            "interpreted": interpreted,
+            "timed_batches": 0 if interpreted else self._plan["timed_batches"],
+            "first_call_seconds": first_calls if all(first_calls) else None,
+        }
+        if setup != self.stored.setup:
+            entry["setup"] = self.seen.setup = setup
+        if entry:
+            self.stored.add(entry)
+            self._journal.append(entry)
+
+    def _compare_with_cache(self, live: list[Prediction], cached: list[Entry]) -> None:
+        self._compared += len(live)
+        self._mismatched += sum(
+            not _agree(now.value, then["value"]) for now, then in zip(live, cached, strict=True)
+        )
+        planned = min(self._plan["samples"], self.job.timing.pairs * self.job.batch_size)
+        if self._mismatched > max(1, _MISMATCH_SHARE * max(planned, self._compared)):
+            self.watch.check()
+            raise EvalkitError(
+                f"the baseline differs from its cached outputs on {self._mismatched} of "
+                f"{self._compared} samples: the variant disturbs it, or it is not deterministic "
+                f"(the cache is {self.cache.folder})"
+            )
+
+
+def run_baseline(baseline: Contender, batch: Batch, timed: bool) -> Outcome:
+    outcome = baseline.run(batch, timed)
+    if not outcome.finite:
+        raise EvalkitError("the baseline's own outputs are not finite: try dtype=float32")
+    return outcome
+
+
+def describe_batch(batch: Batch, before: Outcome | None, after: Outcome, **pairing: Any) -> Entry:
+    """With `before`, the batch is a timed pair, and `pairing` says how it was made."""
+    entry: Entry = {
+        "index": batch.index,
+        "finite": after.finite,
+        "baseline_seconds": None,
+        "variant_seconds": after.timed.seconds,
+    }
+    if before is None:
+        return entry
+    entry |= pairing | {"queued_seconds": before.timed.queued + after.timed.queued}
+    for name, side in (("baseline", before), ("variant", after)):
+        entry |= {f"{name}_seconds": side.timed.seconds, f"{name}_work": side.work}
+        entry |= {f"{name}_steps": side.steps} if side.steps else {}
+    if before.losses and after.losses and after.finite:
+        truth = before.losses[1].double()
+        losses = {
+            "baseline": before.losses[0],
+            "decoded": after.losses[0],
+            "scored": after.losses[1],
+        }
+        entry["decoding"] = {"tokens": len(truth)} | {
+            name: float((own - truth).square().sum()) for name, own in losses.items()
+        }
+    return entry
+
+
+def _refuse_idle_swaps(side: Contender, calls: list[list[int]], whose: str) -> None:
+    for step, coverage, counts in zip(side.variant.steps, side.coverages, calls, strict=True):
+        if not any(counts):
+            raise EvalkitError(
+                f"{whose}{step.name}: it never ran: the model does not call "
+                f"{next(iter(coverage.tallies))}{' or its other matches' * (len(counts) > 1)}; "
+                "aim it at other modules"
+            )
+
+
+def _agree(now: Any, then: Any) -> bool:
+    try:
+        return now == then or bool(np.allclose(now, then, rtol=_MISMATCH_RELATIVE, atol=0))
+    except (TypeError, ValueError):
+        return False
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,131 @@
+"""What a model holds, what one call needs on top, and what the device has left."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import itertools
+import mmap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from evalkit.swaps.variant import tensors
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class _HeapReport(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
+
+
+@functools.cache
+def _glibc() -> Any:
+    try:
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallinfo2.restype = _HeapReport
+    except (OSError, AttributeError):
+        return None
+    return libc
+
+
+def keep_freed_memory() -> None:
+    """Fresh pages cost up to a fifth of a forward pass, and fall unevenly on the two sides."""
+    with contextlib.suppress(OSError, AttributeError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def read_into_memory(model: nn.Module) -> None:
+    """transformers leaves weights as views of one mapped file, where none can be freed alone."""
+    libc, maps = _glibc(), Path("/proc/self/maps")
+    if not libc or not maps.exists():
+        return
+    lines = (line.split() for line in maps.read_text().splitlines())
+    mapped = [[int(end, 16) for end in line[0].split("-")] for line in lines if line[4] != "0"]
+    weights = [weight for weight in model.parameters() if type(weight) is nn.Parameter]
+    for weight in weights:
+        old = weight.data
+        start = old.data_ptr()
+        if old.is_contiguous() and any(low <= start < high for low, high in mapped):
+            weight.data = old.clone()
+            first = start + -start % mmap.PAGESIZE
+            size = max(0, start + old.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+            libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def free_bytes(device: torch.device) -> int:
+    """With what this process has freed and kept."""
+    if device.type == "cuda":
+        kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + kept
+    return_freed_memory()
+    free, own = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()) - own)
+    return free
+
+
+def working_bytes(device: torch.device, call: Callable[[], Any]) -> int:
+    """The most that torch has allocated during the call, beyond what it had before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    # The process's own size would not do, as it keeps freed memory.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        torch._C._autograd._enable_record_function(False)
+        try:
+            call()
+        finally:
+            torch._C._autograd._enable_record_function(True)
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+class Footprint:
+    """What a user's code holds, wherever it keeps it. Make this before that code runs."""
+
+    def __init__(self, device: torch.device, shared: nn.Module | None) -> None:
+        self._device = device
+        storages = [t.untyped_storage() for t in tensors(shared)] if shared is not None else []
+        self._shared = list({storage.data_ptr(): storage for storage in storages}.values())
+        self._before = self._in_use()
+        self._holders = [_holders(storage) for storage in self._shared]
+
+    def measure(self) -> int:
+        """What has been allocated since, and the shared weights that have gained a holder."""
+        grown = self._in_use() - self._before
+        pairs = zip(self._shared, self._holders, strict=True)
+        return grown + sum(storage.nbytes() for storage, then in pairs if _holders(storage) > then)
+
+    def _in_use(self) -> int:
+        gc.collect()
+        if self._device.type == "cuda":
+            return torch.cuda.memory_allocated(self._device)
+        if libc := _glibc():
+            heap = libc.mallinfo2()
+            return heap.uordblks + heap.hblkhd
+        return psutil.Process().memory_info().rss
+
+
+def _holders(storage: Any) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)

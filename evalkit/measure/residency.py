@@ -1,0 +1,67 @@
+"""Whether both sides fit on the device at once, judged before any weight is loaded."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from evalkit.errors import EvalkitError
+from evalkit.job import Job, Variant
+from evalkit.measure.loading import Source
+
+# Room for activations, caches and libraries: a share of the weights, and a fixed part.
+_WORKING_SHARE, _WORKING_BYTES = 0.2, 1 << 30
+# Bytes per weight in the copy that a swap makes. A user's code is taken to copy the model.
+_COPIES = {"int8": 1, "int8_weights": 1, "int4": 0.65, "quantize": 1, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes."""
+
+    largest_model: int
+    both: int
+
+
+def estimate_needs(job: Job, baseline: Source, variant: Source) -> Needs:
+    sizes = [_weight_bytes(source) for source in (baseline, variant)]
+    loaded = sizes[0] + sizes[1] * (variant is not baseline)
+    sides = zip((job.baseline, job.variant), (baseline, variant), sizes, strict=True)
+    copies = sum(size * _copied_share(swaps, source) for swaps, source, size in sides)
+    return Needs(max(sizes), int(loaded + copies + _WORKING_SHARE * max(sizes) + _WORKING_BYTES))
+
+
+def choose_residency(asked: str, needs: Needs, free: int) -> str:
+    if needs.largest_model > free:
+        raise EvalkitError(
+            f"the model's weights take {needs.largest_model / 1e9:.1f} GB, and the device has "
+            f"{free / 1e9:.1f} GB free: free some, or set a smaller dtype"
+        )
+    return asked if asked != "auto" else "both" if needs.both <= free else "one"
+
+
+def _copied_share(variant: Variant, source: Source) -> float:
+    size = source.task.setting.dtype.itemsize
+    each = [size if s.user_code else _COPIES.get(s.swap.split(":")[-1], 0) for s in variant.steps]
+    return max(each, default=0) / size
+
+
+def _weight_bytes(source: Source) -> int:
+    """Once loaded: floats take the run's dtype, and packed weights stay as they are."""
+    folder, size = Path(source.job.model.folder), source.task.setting.dtype.itemsize
+    files = [path for path in folder.glob("model*.safetensors") if ".fp" not in path.name]
+    if not files:  # a pickle does not say without being loaded; take it for float32
+        return sum(path.stat().st_size for path in folder.glob("pytorch_model*.bin")) * size // 4
+    total = 0
+    for path in files:
+        try:
+            with safe_open(path, "pt") as file:
+                for part in map(file.get_slice, file.keys()):
+                    kind = part.get_dtype()
+                    stored = {"I64": 8, "I32": 4, "I16": 2}.get(kind, 1)
+                    is_float = kind in ("F64", "F32", "F16", "BF16")
+                    total += math.prod(part.get_shape()) * (size if is_float else stored)
+        except SafetensorError:  # loading it will say what is wrong
+            continue
+    return total
