@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evalkit.api import plan_jobs
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.measure.clock import Clock
@@ -20,10 +19,11 @@ from evalkit.measure.memory import keep_freed_memory
 from evalkit.measure.plan import plan_looks
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Side
+from evalkit.sweep.planning import plan_jobs
 
 
 def open_source(*keys: str) -> Source:
-    return read_source(plan_jobs(Library(), parse_overrides([*keys]), None, lambda _: None)[0][0])
+    return read_source(plan_jobs(Library(), parse_overrides([*keys])).jobs[0])
 
 
 def run_baseline(source: Source, *other_metrics: str) -> list[dict[str, dict[str, Any]]]:

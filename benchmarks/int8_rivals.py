@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from harness import print_machine
 
-from evalkit.api import plan_jobs
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.measure.clock import Clock
@@ -23,6 +22,7 @@ from evalkit.swaps.linears import is_linear
 from evalkit.swaps.swap import Context
 from evalkit.swaps.torchao_config import own_linear
 from evalkit.swaps.variant import apply_variant, copy_sharing_weights
+from evalkit.sweep.planning import plan_jobs
 
 # The keys, the data, the samples at each batch size, and the batch sizes.
 MODELS = {
@@ -48,7 +48,7 @@ def quantize_dynamic(model: Any) -> Any:
 def race(name: str, data: Path, scale: float) -> None:
     keys, file, count, batch_sizes = MODELS[name]
     keys = [*keys, f"data={data / file}", f"limit={round(count * scale)}", "variant=int8,torchao"]
-    jobs = plan_jobs(Library(), parse_overrides([*keys, "device=cpu"]), None, lambda _: None)[0]
+    jobs = plan_jobs(Library(), parse_overrides([*keys, "device=cpu"])).jobs
     source = read_source(jobs[0])
     model = source.load_model()
     task, samples = source.task, sorted(source.samples, key=lambda sample: sample.length)

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import print_machine, print_table, run_command, run_evalkit
 
 from evalkit.data.selection import select_samples
-from evalkit.store.results import find_results
+from evalkit.store.results import ResultFolder
 
 VARIANTS = "int8,gelu_sigmoid,relu,drop_layers,crop_audio,merge_silence"
 
@@ -36,7 +36,7 @@ def main() -> None:
 
 
 def same_clips(out: Path) -> str:
-    job = find_results(out)[0].read_job()[2]
+    job = ResultFolder(min(out.rglob("job.json")).parent).read_job()[2]
     samples = select_samples(job.data, job.cache_dir).samples
     return json.dumps(
         [{"audio": s.input["audio"], "text": s.reference, "seconds": s.length} for s in samples]
@@ -51,7 +51,7 @@ def measure_overhead(out: Path, keys: list[str]) -> float:
             time.sleep(0.05)
         start = time.time()
         run.result()
-    folder = find_results(out)[0]
+    folder = ResultFolder(min(out.rglob("job.json")).parent)
     pairs = folder.journal.read().pairs
     calls = sum(pair["baseline_seconds"] + pair["variant_seconds"] for pair in pairs)
     return (folder.result.stat().st_mtime - start) / calls - 1

@@ -36,6 +36,12 @@ timing:
   pairs: 24
   cache: hot
   resident: auto
+search:
+  minutes: 20
+  share: 0.25
+explain:
+  tolerance: 0.01
+policy: null
 timeout: 600
 out: null
 cache_dir: null

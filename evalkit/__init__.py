@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from evalkit.api import run
+    from evalkit.api import apply, run
     from evalkit.errors import EvalkitError
     from evalkit.gate.accuracy import judge
     from evalkit.gate.verdict import Verdict
     from evalkit.tasks.task import Prediction, Task
 
-__all__ = ["EvalkitError", "Prediction", "Task", "Verdict", "judge", "run"]
+__all__ = ["EvalkitError", "Prediction", "Task", "Verdict", "apply", "judge", "run"]
 
 # Imported on first use, so that `evalkit --help` stays instant.
 _HOMES = {
@@ -18,6 +18,7 @@ _HOMES = {
     "Prediction": "evalkit.tasks.task",
     "Task": "evalkit.tasks.task",
     "Verdict": "evalkit.gate.verdict",
+    "apply": "evalkit.api",
     "judge": "evalkit.gate.accuracy",
     "run": "evalkit.api",
 }

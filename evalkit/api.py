@@ -1,24 +1,19 @@
-"""`evalkit.run`, and the sweep behind both it and the command."""
+"""`evalkit.run` and `evalkit.apply`."""
 
 import contextlib
 import os
-import shlex
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-from evalkit.config.compose import compose_sweep
-from evalkit.config.jobs import build_job
 from evalkit.config.library import Library
-from evalkit.config.overrides import SIDES, Sweeps, parse_stack, parse_values
+from evalkit.config.overrides import SIDES, flatten_keys, parse_stack, parse_values
+from evalkit.config.variants import expand_variants
 from evalkit.errors import UsageError
-from evalkit.job import Job
+from evalkit.job import CHECKPOINT_SWAP
 from evalkit.report.row import Row
 from evalkit.sweep.checkpoints import resolve_model
-from evalkit.sweep.preflight import check_jobs
+from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import Sweep, start_workers
+from evalkit.sweep.runner import Sweep
 from evalkit.usercode import hold_function
 
 
@@ -32,62 +27,40 @@ def run(*, config_dir: str | None = None, config_name: str | None = None, **keys
     for side in SIDES:
         if callable(keys.get(side)):
             keys |= {side: "custom", f"{side}.custom.kernel": keys[side]}
-    flat = dict(_flatten(keys))
+    flat = dict(flatten_keys(keys))
     in_process = model is not None or any(map(callable, flat.values()))
     with Progress() as progress, contextlib.ExitStack() as stack:
         sweeps = {key: _values(key, value, stack) for key, value in flat.items()}
-        executor: Any
+        refuse_keys_of_others(sweeps, "run")
+        executor, resolve = None, resolve_model
         if in_process:
             from evalkit.sweep.in_process import InProcess, checkpoint_of
 
             sweeps |= {} if model is None else {"model": [checkpoint_of(model)]}
             executor = InProcess(model, progress)
+            resolve = executor.resolve  # type: ignore[assignment]
+        plan = plan_jobs(Library(config_dir), sweeps, config_name, progress.warn, resolve)
+        sweep = Sweep(plan.jobs, plan.out, "")
+        if executor is None:
+            sweep.run_by(plan.launcher, progress)
+        elif plan.launcher:
+            raise UsageError("a launcher cannot reach an object in this process: name its file")
         else:
-            executor = stack.enter_context(start_workers(progress))
-        resolve = executor.resolve if in_process else resolve_model
-        sweep = plan_sweep(sweeps, config_dir, config_name, None, progress, resolve)
-        sweep.run(executor, progress)
+            sweep.run(executor, progress)
     return sweep.rows()
 
 
-def plan_sweep(
-    sweeps: Sweeps,
-    config_dir: str | None,
-    config_name: str | None,
-    words: list[str] | None,
-    progress: Progress,
-    resolve: Any = resolve_model,
-) -> Sweep:
-    """`words` are the command's arguments, stored so that a report can say how to resume."""
-    jobs, out = plan_jobs(Library(config_dir), sweeps, config_name, progress.warn, resolve)
-    if out is None:
-        out = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
-        words = words if words is None else [*words, f"out={out}"]
-    command = "" if words is None else shlex.join(["evalkit", "run", *words])
-    return Sweep(jobs, Path(out).expanduser(), command)
+def apply(model: Any, path: str | os.PathLike[str], *, config_dir: str | None = None) -> Any:
+    """Puts a variant into your own model, and returns it. `path` is its YAML file, or its name."""
+    from evalkit.swaps.swap import Context
+    from evalkit.swaps.variant import apply_variant, copy_sharing_weights
 
-
-def plan_jobs(
-    library: Library,
-    sweeps: Sweeps,
-    config_name: str | None,
-    warn: Callable[[str], None],
-    resolve: Any = resolve_model,
-) -> tuple[list[Job], str | None]:
-    """The checked jobs, and their `out`."""
-    choices = compose_sweep(library, sweeps, config_name)
-    jobs = [build_job(choice, library) for choice in choices]
-    if not jobs:
-        raise UsageError("the sweep is empty: give each key at least one value")
-    return check_jobs(jobs, warn, resolve), choices[0].values["out"]
-
-
-def _flatten(keys: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in keys.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{path}{key}.")
-        else:
-            yield f"{path}{key}", value
+    (variant,) = expand_variants(Library(config_dir), [parse_stack(os.fspath(path))], {}, {})
+    if any(step.swap == CHECKPOINT_SWAP for step in variant.steps):
+        raise UsageError("a checkpoint is another model: load it with from_pretrained")
+    # First on a copy, so that a variant which does not fit leaves the model as it was.
+    apply_variant(copy_sharing_weights(model), variant, Context())
+    return apply_variant(model.eval(), variant, Context())[0]
 
 
 def _values(key: str, value: Any, stack: contextlib.ExitStack) -> list[Any]:

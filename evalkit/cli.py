@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from evalkit.errors import EvalkitError
-from evalkit.report.text import printable
+from evalkit.report.text import complain, printable
 
 _RUN_EXAMPLES = """\
 examples:
@@ -16,9 +16,55 @@ examples:
   evalkit run task=asr model=openai/whisper-tiny data=LibriSpeech/test-clean \\
       variant=int8,merge_silence+int8 budget=1pp limit=400 out=runs/first
   evalkit run variant=drop_layers 'variant.drop_layers.layers=[1],[2]'
+  evalkit run variant=int8,relu timing.enabled=false hydra/launcher=joblib
+
+common keys:
+  task, model, data   what to run: a task, a Hub id or a folder, and a file or a folder
+  variant             what to try; variant.NAME.OPTION=VALUE sets its options
+  budget              the allowed loss, such as 1pp or 2%
+  limit, batch_size   how many samples, and how many at a time
+  out                 where results go
 
 Commas sweep, and + stacks variants. The same command with the same out resumes.
 `evalkit list` shows the tasks, the variants and every key.
+"""
+
+_SEARCH_EXAMPLES = """\
+examples:
+  evalkit search model=openai/whisper-tiny data=LibriSpeech/test-clean budget=2pp out=runs/fast
+  evalkit search task=sst2 budget=3pp search.minutes=10 variant=int8,drop_layers
+
+It takes the keys of `run`. variant= names what to mix: by default, all of `evalkit list`.
+"""
+
+_EXPLAIN_EXAMPLES = """\
+examples:
+  evalkit explain task=perplexity model=openai-community/gpt2 data=book.txt variant=int8
+
+It takes the keys of `run`, for one variant, and explain.tolerance=0.01.
+"""
+
+_APPROVE_EXAMPLES = """\
+examples:
+  evalkit approve task=sst2 data=reviews.csv variant=int8 budget=2pp out=runs/gate
+  evalkit approve variant=fast.yaml policy=policy.yaml out=runs/gate
+
+It takes the keys of `run`, for one variant, and writes approval.json, summary.md and junit.xml.
+Exits 0 for APPROVED, 3 for REJECTED, 4 for INCONCLUSIVE and 1 for an error.
+"""
+
+_VERIFY_EXAMPLES = """\
+examples:
+  evalkit verify approval.json
+  evalkit verify approval.json --strict --policy policy.yaml --output junit.xml
+
+Exits as `approve` did, 5 if the record is stale, and 1 if it was edited.
+"""
+
+_REPORT_EXAMPLES = """\
+examples:
+  evalkit report runs/first runs/second --output report.html
+  evalkit report runs --filter verdict=APPROVED --filter 'model=*whisper*' --sort loss
 """
 
 _CHECK_EXAMPLES = """\
@@ -49,15 +95,14 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return int(importlib.import_module(f"evalkit.commands.{arguments.command}").main(arguments))
     except EvalkitError as error:
-        message = "\n  ".join(map(printable, str(error).split("\n  ")))
-        print(f"evalkit: {message}", file=sys.stderr)
+        complain(str(error))
         return error.exit_code
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        print(f"evalkit: {printable(f'{place}{error.strerror or error}')}", file=sys.stderr)
+        complain(f"{place}{error.strerror or error}")
         return 1
     except KeyboardInterrupt:
         return 130
@@ -70,16 +115,27 @@ def _parse(words: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (_add_run, _add_report, _add_check, _add_compare, _add_list):
+    for add in (
+        _add_run,
+        _add_search,
+        _add_explain,
+        _add_approve,
+        _add_verify,
+        _add_merge,
+        _add_report,
+        _add_check,
+        _add_compare,
+        _add_list,
+    ):
         add(commands)
     if not words:
         parser.print_help()
         parser.exit(2)
     arguments, extra = parser.parse_known_args(words)
     # Flags may stand between keys.
-    if extra and (arguments.command != "run" or any(word.startswith("-") for word in extra)):
+    if extra and ("keys" not in arguments or any(word.startswith("-") for word in extra)):
         parser.error(f"unrecognized arguments: {printable(' '.join(extra))}")
-    if arguments.command == "run":
+    if "keys" in arguments:
         arguments.keys += extra
     arguments.words = words[1:]
     return arguments
@@ -93,21 +149,71 @@ def _command(commands: Any, name: str, summary: str, epilog: str | None = None) 
 
 
 def _add_run(commands: Any) -> None:
-    run = _command(commands, "run", "measure variants against the baseline", _RUN_EXAMPLES)
-    run.add_argument("keys", nargs="*", metavar="KEY=VALUE")
-    _add_config_dir(run)
-    run.add_argument("--config-name", "-cn", metavar="NAME", help="a config in that folder")
-    run.add_argument("--details", action="store_true", help="show the worst samples and more")
+    run = _keyed(commands, "run", "measure variants against the baseline", _RUN_EXAMPLES)
+    _add_details(run)
     run.add_argument("-m", "--multirun", action="store_true", help="optional: commas always sweep")
 
 
+def _add_search(commands: Any) -> None:
+    summary = "find the fastest mix of variants within the budget"
+    _add_details(_keyed(commands, "search", summary, _SEARCH_EXAMPLES))
+
+
+def _add_explain(commands: Any) -> None:
+    explain = _keyed(commands, "explain", "show where a variant's loss arises", _EXPLAIN_EXAMPLES)
+    explain.add_argument("--format", choices=["table", "json"], default="table")
+
+
+def _keyed(commands: Any, name: str, summary: str, examples: str) -> Any:
+    command = _command(commands, name, summary, examples)
+    command.add_argument("keys", nargs="*", metavar="KEY=VALUE")
+    _add_config_dir(command)
+    command.add_argument("--config-name", "-cn", metavar="NAME", help="a config in that folder")
+    return command
+
+
+def _add_details(command: Any) -> None:
+    command.add_argument("--details", action="store_true", help="show the worst samples and more")
+
+
+def _add_approve(commands: Any) -> None:
+    summary = "gate one variant, and write a record to commit"
+    _add_details(_keyed(commands, "approve", summary, _APPROVE_EXAMPLES))
+
+
+def _add_verify(commands: Any) -> None:
+    add = _command(
+        commands, "verify", "check that a record still holds", _VERIFY_EXAMPLES
+    ).add_argument
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add("record", metavar="RECORD", help="an approval.json")
+    add("--strict", action="store_true", help="fail if the data or the weights are not here")
+    add("--policy", metavar="FILE", help="it must have been made under this policy")
+    add("--device", metavar="KIND", help="it must have passed on this, such as H100", **many)
+    add("--project", metavar="DIR", help="by default, the git checkout that you stand in")
+    add("--look-in", metavar="DIR", help="holds data or weights from outside the project", **many)
+    add("--format", choices=["table", "md", "json", "junit"])
+    add("--output", metavar="FILE", help="write here; its suffix sets the format")
+
+
+def _add_merge(commands: Any) -> None:
+    add = _command(commands, "merge", "join the records of several machines").add_argument
+    add("records", nargs="+", metavar="RECORD")
+    add("--output", required=True, metavar="FILE", help="the merged record")
+
+
 def _add_report(commands: Any) -> None:
-    report = _command(commands, "report", "show stored results, or judge them again")
-    report.add_argument("folders", nargs="+", metavar="DIR", help="the out of a run")
-    report.add_argument("--format", choices=["table", "md", "csv", "json"])
+    summary = "show stored results, or judge them again"
+    report = _command(commands, "report", summary, _REPORT_EXAMPLES)
+    report.add_argument("folders", nargs="+", metavar="DIR", help="the out of a run, or of many")
+    report.add_argument("--format", choices=["table", "md", "csv", "json", "html", "junit"])
     report.add_argument("--output", metavar="FILE", help="write here; its suffix sets the format")
+    report.add_argument("--sort", choices=["speedup", "loss", "memory", "variant", "verdict"])
+    report.add_argument(
+        "--filter", action="append", default=[], metavar="KEY=GLOB", help="keep only such rows"
+    )
     report.add_argument("--budget", help="judge the stored counts against this, such as 0.5pp")
-    report.add_argument("--details", action="store_true", help="show the worst samples and more")
+    _add_details(report)
 
 
 def _add_check(commands: Any) -> None:

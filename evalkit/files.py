@@ -1,4 +1,4 @@
-"""Content hashes, and JSON files that are never half written."""
+"""Content hashes, and files that are never half written."""
 
 import contextlib
 import json
@@ -38,9 +38,13 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 def write_json(path: Path, content: dict[str, Any], indent: int | None = None) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent, allow_nan=False)
+    write_text(path, text + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(text + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from evalkit.gate.decision import Criteria
+from evalkit.usercode import source_hash
 
 Count = Annotated[int, Field(gt=0)]
 CHECKPOINT_SWAP = "evalkit.swaps.checkpoint:checkpoint"
@@ -25,6 +26,8 @@ class Step:
     # The user's code that this step runs, as `file.py:name` or a dotted path.
     user_code: str | None = None
     user_code_hash: str | None = None
+    # Of the file that its `peaks` option names.
+    peaks_hash: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Variant:
     def calibration(self) -> Any:
         """How many samples it wants for itself, kept apart from the verdict."""
         smoothed = (s.options for s in self.steps if s.options.get("smoothing") is not None)
-        return max((options.get("calibration") or 0 for options in smoothed), default=0)
+        return max((o.get("calibration") or 0 for o in smoothed if not o.get("peaks")), default=0)
 
 
 UNCHANGED = Variant("none", ())
@@ -88,6 +91,9 @@ class Data:
     skipped: int = 0
     calibration: Annotated[int, Field(ge=0)] = 0
     calibration_fingerprint: str = ""
+    # A search tries its candidates on this share of the samples, and confirms on the rest.
+    part: Literal["all", "search", "confirm"] = "all"
+    search_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,15 @@ class Job:
     metric_hash: str | None = None
     backend: Literal["auto", "torch", "triton"] = "auto"
     baseline: Variant = UNCHANGED
+    # Stands for the machines that a launcher may send it to. Empty for this one.
+    cluster: str = ""
+
+    def edited_code(self) -> str | None:
+        """A kernel that is no longer as it was when the job was made."""
+        steps = (step for step in (*self.baseline.steps, *self.variant.steps) if step.user_code)
+        return next(
+            (s.user_code for s in steps if source_hash(str(s.user_code)) != s.user_code_hash), None
+        )
 
     @property
     def has_user_code(self) -> bool:

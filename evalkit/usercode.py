@@ -74,12 +74,12 @@ def source_files(target: str) -> set[Path]:
         if not pending and where.partition(".")[0] not in sys.builtin_module_names:
             raise EvalkitError(f"no module {where} was found: install it, or write file.py:name")
     found: set[Path] = set()
-    own = {None, *map(_installed_package, pending)}
+    own = {None, *map(installed_package, pending)}
     while pending:
         path = pending.pop()
         if path not in found:
             found.add(path)
-            package = _installed_package(path)
+            package = installed_package(path)
             if package not in own and package is not None:
                 # Following its imports could take minutes. Its record lists its files' hashes.
                 found.update(package.parent.glob(f"{package.stem}-*.dist-info/RECORD"))
@@ -125,14 +125,14 @@ def _import_file(path: Path) -> Any:
     return sys.modules[name]
 
 
-def _installed_package(path: Path) -> Path | None:
+def installed_package(path: Path) -> Path | None:
     places = ("site-packages", "dist-packages")
     return next((inner for inner in (path, *path.parents) if inner.parent.name in places), None)
 
 
 def _is_library(path: Path) -> bool:
     """Is it part of Python, or of a library whose version the results record?"""
-    if package := _installed_package(path):
+    if package := installed_package(path):
         return package.name in {"torch", "triton", "transformers", "numpy", "scipy", "evalkit"}
     return any(
         map(path.is_relative_to, (Path(sysconfig.get_path("stdlib")), Path(__file__).parent))

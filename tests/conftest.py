@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from support import EVALKIT, SENTENCES, reviews
+from support import EVALKIT, SENTENCES, SameProcess, reviews
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -96,3 +96,10 @@ def small_model(tmp_path_factory):
     (folder / "text.txt").write_text("\n\n".join(SENTENCES[:40]))
     keys = ["task=perplexity", f"model={folder / 'model'}", f"data={folder / 'text.txt'}"]
     return [*keys, "window=24", "limit=12"]
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """Jobs run in this process, which saves seconds for each. Not for crashes or cheats."""
+    for module in ("sweep.runner", "search.trials", "commands.check"):
+        monkeypatch.setattr(f"evalkit.{module}.Worker", SameProcess)

@@ -4,9 +4,12 @@ import json
 import sys
 from pathlib import Path
 
-from evalkit.api import plan_jobs
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
+from evalkit.store.results import ResultFolder
+from evalkit.sweep.planning import plan_jobs
+from evalkit.sweep.supervisor import JobError
+from evalkit.usercode import load_target
 
 ROOT = Path(__file__).parents[1]
 EVALKIT = Path(sys.executable).with_name("evalkit")
@@ -36,7 +39,7 @@ def write_rows(name, rows):
 
 
 def plan(*keys, config_dir=None, config_name=None, warn=lambda warning: None):
-    return plan_jobs(Library(config_dir), parse_overrides(list(keys)), config_name, warn)[0]
+    return plan_jobs(Library(config_dir), parse_overrides(list(keys)), config_name, warn).jobs
 
 
 def predict(*keys):
@@ -56,3 +59,29 @@ def run_here(*keys):
     sweep, progress = Sweep(plan(*keys), Path("out"), ""), Progress(quiet=True)
     sweep.run(InProcess(None, progress), progress)
     return sweep.rows()
+
+
+def results(out):
+    return [ResultFolder(path.parent) for path in sorted(Path(out).rglob("job.json"))]
+
+
+class SameProcess:
+    """Stands in for a worker."""
+
+    def __init__(self, service, scratch, report, triton_device="", environment=None):
+        self._start = lambda: load_target(service)(lambda **event: None, scratch)
+        self._service = None
+
+    def ask(self, action, log, timeout, **arguments):
+        from evalkit.measure.worker import explain_failure
+
+        self._service = self._service or self._start()
+        log.touch()
+        try:
+            answer = getattr(self._service, action)(**json.loads(json.dumps(arguments)))
+        except Exception as error:
+            raise JobError(explain_failure(error)) from error
+        return json.loads(json.dumps(answer))
+
+    def stop(self):
+        self._service = None

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import GPT2, WHISPER, plan, run_here
+from support import GPT2, WHISPER, plan, results, run_here
 
 import evalkit
 from evalkit import EvalkitError
@@ -21,7 +21,6 @@ from evalkit.measure.loading import Source
 from evalkit.measure.memory import working_bytes
 from evalkit.measure.residency import Needs, choose_residency
 from evalkit.store.identity import baseline_id, result_id
-from evalkit.store.results import find_results
 from evalkit.swaps import linears
 
 
@@ -102,7 +101,7 @@ def test_one_at_a_time_gives_the_same_scores_and_never_holds_two_models(text, mo
     assert (one.value, one.baseline) == pytest.approx((both.value, both.baseline)), one.reason
     assert len(loaded) == 12 and "one model at a time" in " ".join(one.notes)
     assert one.details["peak_bytes"] == pytest.approx(both.details["peak_bytes"], rel=0.02)
-    (folder,) = [f for f in find_results(Path("out")) if f.read_job()[0] == one.id]
+    (folder,) = [f for f in results("out") if f.read_job()[0] == one.id]
     measured = folder.journal.read()
     order = [(pair["block"], pair["baseline_first"]) for pair in measured.pairs]
     assert sorted(set(order)) == [(n, n % 2 == 0) for n in range(6)] and len(order) > 6

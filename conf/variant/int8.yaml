@@ -3,5 +3,6 @@ int8:
   swap: evalkit.swaps.quantized:int8
   smoothing: null
   calibration: 16
+  peaks: null
   include: []
   exclude: []

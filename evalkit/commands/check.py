@@ -10,7 +10,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from evalkit.api import plan_jobs
 from evalkit.check.request import Finding, Request
 from evalkit.config.library import Library
 from evalkit.errors import UsageError
@@ -20,6 +19,7 @@ from evalkit.report.check import render_check
 from evalkit.report.terminal import show
 from evalkit.report.text import printable
 from evalkit.sweep.checkpoints import guess_task
+from evalkit.sweep.planning import plan_jobs
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.supervisor import JobError, Worker
 from evalkit.usercode import absolute_target, source_hash
@@ -72,7 +72,7 @@ def _capture_job(arguments: argparse.Namespace) -> Job | None:
     keys |= {"dtype": [arguments.dtype or "float32"], "limit": [3]}
     if "reference" in library.option("task", keys["task"][0]).get("columns", {}):
         keys["reference"] = ["baseline"]  # no labels are needed
-    return plan_jobs(library, keys, None, lambda warning: None)[0][0]
+    return plan_jobs(library, keys).jobs[0]
 
 
 def _examine(request: Request, timeout: float) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from evalkit.config.compose import TASK_FACTS
-from evalkit.config.library import BUILT_IN, Library, built_in, describe
+from evalkit.config.library import Library, built_in, describe
 from evalkit.report.terminal import show, wrap
 
 
@@ -18,16 +18,15 @@ def main(arguments: argparse.Namespace) -> int:
         lines.append(Text(f"{group}=", "bold underline"))
         for name, file in library.files(group).items():
             values = library.option(group, name)
-            lines += wrap(
-                name + ("" if file.is_relative_to(BUILT_IN) else " (yours)"), "  ", "bold"
-            )
+            lines += wrap(name + " (yours)" * library.is_users(group, name), "  ", "bold")
             lines += wrap(describe(file), "      ", "")
             lines += wrap(
                 _task_keys(values) if group == "task" else _options(values), "      ", "dim"
             )
         lines.append(Text())
     keys = {k: v for k, v in built_in("config").items() if k != "defaults" and "${" not in str(v)}
-    keys |= {f"timing.{key}": value for key, value in keys.pop("timing").items()}
+    for section in ("timing", "search", "explain"):
+        keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}
     lines += [
         Text("other keys", "bold underline"),
         *wrap(f"model= data= metric= budget= batch_size= {_pairs(keys)}", "  ", ""),

@@ -1,42 +1,37 @@
 """`evalkit report`."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.verdict import Verdict
-from evalkit.report.conclusion import read_row
 from evalkit.report.exports import EXPORTS
-from evalkit.report.terminal import render_table, show
-from evalkit.report.text import printable
-from evalkit.store.results import find_results
+from evalkit.report.gathering import gather
+from evalkit.report.output import choose_format, deliver
+from evalkit.report.ranking import filter_rows, mark_frontier, sort_rows
+from evalkit.report.terminal import render_table
+from evalkit.report.text import complain
+from evalkit.report.trials import render_pictures
 
 
 def main(arguments: argparse.Namespace) -> int:
-    folders = {f.path.resolve(): f for path in arguments.folders for f in find_results(Path(path))}
-    rows, damaged = [], False
-    for folder in folders.values():
-        try:
-            rows.append(read_row(folder, arguments.budget))
-        except UsageError:
-            raise
-        except (EvalkitError, OSError) as error:
-            print(f"evalkit: {printable(str(error))}", file=sys.stderr)
-            damaged = True
-    suffix = Path(arguments.output or "").suffix[1:]
-    export = EXPORTS.get(arguments.format or suffix)
-    if export is None and arguments.output is None:
-        show(render_table(rows, arguments.details))
+    kind = choose_format(arguments.format, arguments.output)
+    found = gather([Path(path) for path in arguments.folders], arguments.budget, kind == "html")
+    for problem in found.problems:
+        complain(problem)
+    rows = filter_rows(mark_frontier(found.rows), arguments.filter)
+    if found.rows and not rows:
+        complain(f"none of the {len(found.rows):,} results passes --filter")
+    # Programs get the stored order unless they ask for another.
+    if arguments.sort or kind not in ("json", "csv"):
+        rows = sort_rows(rows, arguments.sort or "speedup")
+    if kind == "html":
+        from evalkit.report.page import render_page
+
+        deliver(render_page(rows, found), arguments.output)
+    elif kind in EXPORTS:
+        deliver(EXPORTS[kind](rows, arguments.details), arguments.output)
+    elif rows or not found.explanations:
+        deliver(render_table(rows, arguments.details), arguments.output)
     else:
-        text = (
-            export(rows, arguments.details)
-            if export
-            else render_table(rows, arguments.details).plain
-        )
-        if arguments.output is None:
-            print(text)
-        else:
-            Path(arguments.output).parent.mkdir(parents=True, exist_ok=True)
-            Path(arguments.output).write_text(text + "\n", encoding="utf-8")
-    return int(damaged or any(row.verdict is Verdict.ERROR for row in rows))
+        deliver(render_pictures(found.explanations), arguments.output)
+    return int(bool(found.problems) or any(row.verdict is Verdict.ERROR for row in rows))

@@ -3,24 +3,25 @@
 import argparse
 import shlex
 
-from evalkit.api import plan_sweep
+from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.gate.verdict import Verdict
 from evalkit.report.terminal import render_table, show
+from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import start_workers
+from evalkit.sweep.runner import Sweep
 
 
 def main(arguments: argparse.Namespace) -> int:
     sweeps = parse_overrides(arguments.keys)
     progress = Progress()
-    sweep = plan_sweep(
-        sweeps, arguments.config_dir, arguments.config_name, arguments.words, progress
-    )
+    refuse_keys_of_others(sweeps, "run")
+    plan = plan_jobs(Library(arguments.config_dir), sweeps, arguments.config_name, progress.warn)
+    sweep = Sweep(plan.jobs, plan.out, plan.command("run", arguments.words))
     interrupted = False
     try:
-        with progress, start_workers(progress) as workers:
-            sweep.run(workers, progress)
+        with progress:
+            sweep.run_by(plan.launcher, progress)
     except KeyboardInterrupt:
         interrupted = True
     rows = sweep.rows()

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from evalkit.config.library import Library, built_in
-from evalkit.config.overrides import SIDES, Sweeps, parse_stack, parse_values
+from evalkit.config.overrides import SIDES, Sweeps, flatten_keys, parse_stack, parse_values
 from evalkit.config.variants import Entries, expand_variants
 from evalkit.errors import UsageError, suggest
 from evalkit.job import Variant
@@ -46,12 +46,17 @@ class Choice:
     values: dict[str, Any]
     variant: Variant
     baseline: Variant
+    # The keys that choose a launcher.
+    hydra: dict[str, Any]
 
 
 def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> list[Choice]:
-    has_own = library.user_folder and (library.user_folder / "config.yaml").is_file()
+    has_own = library.has_own_config
     written = library.config(config_name or "config") if config_name or has_own else {}
-    given = _written_sweeps(written) | sweeps
+    own = _written_sweeps(written)
+    if sweeps.get("hydra/launcher") not in (None, own.get("hydra/launcher")):
+        own = {key: values for key, values in own.items() if not key.startswith("hydra.")}
+    given = own | sweeps
     bare = "data" not in given and written.get("data", "${task.data}") == "${task.data}"
     if (
         bare
@@ -61,9 +66,12 @@ def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> 
         demo = built_in("demo")
         given = _written_sweeps(demo) | given
         written = demo | {k: v for k, v in written.items() if not str(v).startswith("${task.")}
+    launching = {key: given.pop(key) for key in list(given) if key.startswith(("hydra.", "hydra/"))}
+    for key in (key for key, values in launching.items() if len(values) > 1):
+        raise UsageError(f"{key} cannot be swept: give one value, in quotes if it has commas")
     variants, baselines = (_take_side(library, side, written, given) for side in SIDES)
     return [
-        Choice(values, variant, baseline)
+        Choice(values, variant, baseline, {key: one[0] for key, one in launching.items()})
         for task in given.pop("task", ["asr"])
         for values in _sweep_task(library, str(task), written, given)
         for baseline in baselines
@@ -94,6 +102,10 @@ def _written_sweeps(written: dict[str, Any]) -> Sweeps:
         elif variant:
             chosen = choices.get(side, "none")
             sweeps[side] = [parse_stack(list(variant) if chosen == "none" else chosen)]
+    if choices.get("hydra/launcher", "basic") != "basic":
+        sweeps["hydra/launcher"] = [choices["hydra/launcher"]]
+        own = flatten_keys(hydra["launcher"], "hydra.launcher.")
+        sweeps |= {key: [value] for key, value in own if not key.endswith("_target_")}
     for key, text in (hydra.get("sweeper", {}).get("params") or {}).items():
         sweeps[key.lstrip("+")] = parse_values(key.lstrip("+"), str(text))
     return sweeps

@@ -16,7 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from evalkit.config.overrides import is_text_key
+from evalkit.config.yaml_files import explain_yaml, keep_text
 from evalkit.errors import UsageError, suggest
 
 BUILT_IN = Path(str(resources.files("evalkit_conf")))
@@ -31,17 +31,30 @@ class Library:
         self._folders = [folder for folder in (self.user_folder, BUILT_IN) if folder]
         self._composed: dict[str, dict[str, Any]] = {}
 
+    @property
+    def has_own_config(self) -> bool:
+        return bool(self.user_folder and (self.user_folder / "config.yaml").is_file())
+
+    @property
+    def search_path(self) -> str:
+        """As an override for Hydra."""
+        folders = json.dumps([f"file://{f}" for f in self._folders], ensure_ascii=False)
+        return f"hydra.searchpath={folders}"
+
     def files(self, group: str) -> dict[str, Path]:
         """The YAML files of a group, such as `variant`, by name."""
         found = {p.stem: p for f in reversed(self._folders) for p in (f / group).glob("*.yaml")}
         return {name: found[name] for name in sorted(found) if not name.startswith(".")}
+
+    def is_users(self, group: str, name: str) -> bool:
+        return not self.files(group).get(name, Path()).is_relative_to(BUILT_IN)
 
     def option(self, group: str, name: str) -> dict[str, Any]:
         files = self.files(group)
         if name not in files:
             raise UsageError(f"{group}={name} is unknown: {suggest(name, files)}")
         values = self._compose({group: name}, files[name]).get(group) or {}
-        return _keep_text(values, files[name])
+        return keep_text(values, files[name])
 
     def architectures(self) -> dict[str, list[str]]:
         """The model classes that each plain task takes, the most telling task first."""
@@ -54,16 +67,15 @@ class Library:
         name = name.removesuffix(".yaml")
         if name not in files:
             raise UsageError(f"--config-name {name} was not found: {suggest(name, files)}")
-        return _keep_text(self._compose(name, files[name]), files[name])
+        return keep_text(self._compose(name, files[name]), files[name])
 
     def _compose(self, default: str | dict[str, str], file: Path) -> dict[str, Any]:
         if (key := str(default)) not in self._composed:
             # Only our own primary config lets a search path put the user's folder first.
             ConfigStore.instance().store(_PRIMARY, {"defaults": [default, "_self_"]})
-            search = json.dumps([f"file://{f}" for f in self._folders], ensure_ascii=False)
             try:
-                with _own_hydra():
-                    config = compose(_PRIMARY, [f"hydra.searchpath={search}"], True)
+                with own_hydra():
+                    config = compose(_PRIMARY, [self.search_path], True)
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
                 raise UsageError(f"{file} cannot be used: {explain_yaml(error)}") from None
             self._composed[key] = OmegaConf.to_container(config)  # type: ignore[assignment]
@@ -81,7 +93,7 @@ def describe(file: Path) -> str:
 
 
 @contextlib.contextmanager
-def _own_hydra() -> Iterator[None]:
+def own_hydra() -> Iterator[None]:
     """The caller of `evalkit.run` may be a Hydra application itself."""
     theirs = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
@@ -90,27 +102,3 @@ def _own_hydra() -> Iterator[None]:
             yield
     finally:
         GlobalHydra.instance().hydra = theirs
-
-
-def explain_yaml(error: Exception) -> str:
-    if isinstance(error, UnicodeError | yaml.reader.ReaderError):
-        return "save it as UTF-8"
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return str(error).strip().partition("\n")[0]
-
-
-def _keep_text(values: Any, file: Path) -> dict[str, Any]:
-    """Undoes YAML's reading of `language: no` as false, and of `1234e56` as a number."""
-
-    def restore(parsed: Any, written: Any, path: str) -> None:
-        if isinstance(parsed, dict) and isinstance(written, dict):
-            for key, value in parsed.items():
-                if isinstance(value, bool | int | float) and is_text_key(f"{path}{key}"):
-                    parsed[key] = written.get(key, str(value))
-                restore(value, written.get(key, {}), f"{path}{key}.")
-
-    if not isinstance(values, dict):
-        raise UsageError(f"{file} must hold keys and values")
-    restore(values, yaml.load(file.read_bytes(), yaml.BaseLoader) or {}, "")
-    return values

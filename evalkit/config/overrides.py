@@ -1,6 +1,7 @@
 """Command-line words to keys, each with the values that it sweeps."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from evalkit.errors import UsageError
 Sweeps = dict[str, list[Any]]
 
 # Hydra's grammar would refuse ordinary paths, and turn revision 1234e56 into a number.
-_PATH_KEYS = {"model", "data", "kernel", "metric", "path"}
-_SINGLE_KEYS = {"out", "cache_dir", "prompt", "separator"}
+_PATH_KEYS = {"model", "data", "kernel", "metric", "path", "peaks"}
+_SINGLE_KEYS = {"out", "cache_dir", "prompt", "separator", "policy"}
 _WORD_KEYS = {"task", "revision", "data_revision", "language", "budget", "device", "reference"}
 SIDES = ("variant", "baseline")
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -35,6 +36,14 @@ def parse_overrides(words: list[str]) -> Sweeps:
             raise UsageError(f"{word} is not key=value: write, for example, variant=int8")
         sweeps[match[1]] = parse_values(match[1], match[2])
     return sweeps
+
+
+def flatten_keys(keys: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            yield from flatten_keys(value, f"{path}{key}.")
+        else:
+            yield f"{path}{key}", value
 
 
 def parse_values(key: str, text: str) -> list[Any]:

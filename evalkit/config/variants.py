@@ -8,6 +8,7 @@ from evalkit.config.library import BUILT_IN, Library, built_in
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
 from evalkit.config.variant_files import read_variant_file
 from evalkit.errors import UsageError, suggest
+from evalkit.files import digest_file
 from evalkit.job import Step, Variant, is_built_in
 from evalkit.usercode import absolute_target, source_hash
 
@@ -82,7 +83,11 @@ def _build(
             changed = changes.get((name, key), {})
             steps.append(_step(library, key, entry, changed))
             prefix = f"{key}." if len(entries) > 1 else ""
-            shown += [_show(prefix + option, value) for option, value in changed.items()]
+            shown += [
+                _show(prefix + o, v)
+                for o, v in changed.items()
+                if (v, entry.get(o)) != (None, None)
+            ]
         name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
     return Variant("+".join(labels), tuple(steps))
@@ -109,6 +114,11 @@ def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str,
     defaults = {key: value for key, value in ours[swap][1].items() if key != "swap"}
     _refuse_unknown(name, options, defaults)
     options = defaults | options
+    if options.get("peaks"):
+        options["peaks"] = str(file := Path(str(options["peaks"])).expanduser().resolve())
+        if not file.is_file():
+            raise UsageError(f"{file} does not exist: keep it beside the variant that names it")
+        return Step(name, swap, options, peaks_hash=digest_file(file))
     if "kernel" not in options:
         return Step(name, swap, options)
     if not options["kernel"]:

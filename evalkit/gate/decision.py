@@ -16,6 +16,9 @@ from evalkit.gate.speed import Speed, estimate_speed, judge_speed
 from evalkit.gate.verdict import Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
 
+# Raise it with any change that could give stored counts and timings another verdict.
+METHOD_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Criteria:
@@ -54,6 +57,19 @@ class Decision:
     reason: str
     accuracy: Judgement
     speed: Speed
+    # The variant's peak over the baseline's.
+    memory: float | None = None
+
+    def figures(self) -> dict[str, Any]:
+        """By the names that rows and records give them."""
+        names = ("baseline", "value", "loss", "loss_low", "loss_high", "samples_needed")
+        return {name: getattr(self.accuracy, name) for name in names} | {
+            "speedup": self.speed.speedup,
+            "speedup_low": self.speed.low,
+            "speedup_high": self.speed.high,
+            "memory": self.memory,
+            "accuracy_verdict": self.accuracy.verdict,
+        }
 
 
 def decide(evidence: Evidence, criteria: Criteria) -> Decision:
@@ -62,19 +78,25 @@ def decide(evidence: Evidence, criteria: Criteria) -> Decision:
     costs = [_judge_speed(evidence, speed, criteria)]
     if criteria.max_memory is not None:
         costs.append(_judge_memory(evidence.peak_bytes, criteria.max_memory))
+    memory = peaks[1] / peaks[0] if (peaks := evidence.peak_bytes) else None
+    return Decision(*_weigh(accuracy, costs), accuracy, speed, memory)
+
+
+def _weigh(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> tuple[Verdict, str]:
     if accuracy.verdict is Verdict.REJECTED:
-        return Decision(Verdict.REJECTED, accuracy.reason, accuracy, speed)
+        return Verdict.REJECTED, accuracy.reason
     for verdict, reason in costs:
         if verdict is Verdict.REJECTED:
-            opening = "accurate enough, but " * (accuracy.verdict is Verdict.APPROVED)
-            return Decision(verdict, opening + reason, accuracy, speed)
+            return verdict, "accurate enough, but " * (
+                accuracy.verdict is Verdict.APPROVED
+            ) + reason
     if accuracy.verdict is Verdict.INCONCLUSIVE:
-        return Decision(Verdict.INCONCLUSIVE, accuracy.reason, accuracy, speed)
+        return Verdict.INCONCLUSIVE, accuracy.reason
     for verdict, reason in costs:
         if verdict is Verdict.INCONCLUSIVE:
-            return Decision(verdict, f"{accuracy.reason}, but {reason}", accuracy, speed)
+            return verdict, f"{accuracy.reason}, but {reason}"
     *others, last = accuracy.reason, *(reason for _, reason in costs)
-    return Decision(Verdict.APPROVED, f"{', '.join(others)}, and {last}", accuracy, speed)
+    return Verdict.APPROVED, f"{', '.join(others)}, and {last}"
 
 
 def is_settled(evidence: Evidence, criteria: Criteria) -> bool:

@@ -102,6 +102,17 @@ class Excess:
         needed = t**2 * (self._variance(toward) + room * self._jump(toward, over)) / room**2
         return max(math.ceil(needed), self.count + 1)
 
+    def spread(self, level: float) -> float:
+        """One sample's standard deviation, as a level."""
+        return math.sqrt(self._variance(self._at(level))) / float(self._weights.mean())
+
+    def margin(self, level: float, count: int, confidence: float) -> float:
+        """How far above the observed level the bound would lie, on `count` such samples."""
+        excess, t = self._at(level), float(stdtrit(max(count - 1, 1), confidence))
+        half = t**2 * self._jump(excess, rejecting=False) / (2 * count)
+        room = half + math.sqrt(half**2 + t**2 * self._variance(excess) / count)
+        return room / float(self._weights.mean())
+
     def _at(self, level: float) -> np.ndarray:
         return self._losses - level * self._weights
 

@@ -1,6 +1,7 @@
 """Turns jobs into journals, keeping the baseline loaded from one to the next."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from evalkit.files import digest
 from evalkit.job import UNCHANGED, Job
 from evalkit.measure.blocks import BlockPass
 from evalkit.measure.contender import Contender
-from evalkit.measure.device import hold_device, set_threads
+from evalkit.measure.device import describe_device, hold_device, set_threads
 from evalkit.measure.inputs import Inputs
 from evalkit.measure.ledger import Ledger, run_baseline
 from evalkit.measure.loading import Source, read_source, read_variant_source
@@ -25,7 +26,6 @@ from evalkit.store.baselines import BaselineCache
 from evalkit.store.identity import baseline_id
 from evalkit.store.results import ResultFolder
 from evalkit.swaps.variant import weight_bytes
-from evalkit.usercode import source_hash
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Bench:
             variant.build(self._model(kept), lambda model: None)
 
     def fill_cache(self, path: str, resident: str, longest_batched: float) -> None:
-        """Runs the baseline alone, for a variant whose own process may not write it down."""
+        """Runs the baseline alone, for a variant whose process may not write it, or for several."""
         job, kept = self._open(path)[1:]
         cache, baseline, done = BaselineCache(job, self._clean), self._baseline(job, kept), 0
         with self._hold(job, kept):
@@ -67,19 +67,31 @@ class Bench:
                 baseline.drop()
             if not baseline.is_built:
                 baseline.build(self._model(kept) if resident == "both" else None, lambda _: None)
-            for look in _plan(job, kept.source, resident, longest_batched):
-                for batch in look:
-                    if cache.get(batch.samples) is None:
-                        predictions = run_baseline(baseline, batch, False).predictions
-                        cache.put(batch.samples, [asdict(p) for p in predictions])
-                    done += len(batch.samples)
+            batches = [
+                b for look in _plan(job, kept.source, resident, longest_batched) for b in look
+            ]
+            # Workers side by side split the work: each first passes by what another has claimed.
+            while batches := [b for b in batches if cache.get(b.samples) is None]:
+                others = []
+                for batch in batches:
+                    with cache.claim(batch.samples) as ours:
+                        if not ours:
+                            others.append(batch)
+                        elif cache.get(batch.samples) is None:
+                            predictions = run_baseline(baseline, batch, False).predictions
+                            cache.put(batch.samples, [asdict(p) for p in predictions])
+                    done += len(batch.samples) * ours
                     self._report(done=done, total=len(kept.source.samples), stage="baseline")
+                batches = others
+                time.sleep(0.2 * bool(others))
 
     def measure(self, path: str, needs_cache: bool = False) -> dict[str, Any] | None:
         """With `needs_cache` and a baseline not cached, returns the arguments of `fill_cache`."""
         folder, job, kept = self._open(path)
         self._clean &= not job.has_user_code
-        _refuse_edited_code(job)
+        if edited := job.edited_code():  # the result is stored under its earlier hash
+            raise EvalkitError(f"{edited} was edited during the run: run it again")
+        _void_other_devices(folder, kept.source.task.setting.device)
         source, cache = kept.source, BaselineCache(job, self._clean)
         scorer = Scorer(job, source.task, source.samples)
         with self._hold(job, kept):
@@ -173,11 +185,12 @@ def _model_id(job: Job) -> str:
     return baseline_id(replace(job, baseline=UNCHANGED))
 
 
-def _refuse_edited_code(job: Job) -> None:
-    """The result is stored under the hash that the code had when the sweep began."""
-    for step in (*job.baseline.steps, *job.variant.steps):
-        if step.user_code and source_hash(step.user_code) != step.user_code_hash:
-            raise EvalkitError(f"{step.user_code} was edited during the run: run it again")
+def _void_other_devices(folder: ResultFolder, device: Any) -> None:
+    """A launcher may resume a job on another kind of machine, whose figures must not be mixed."""
+    earlier, now = folder.journal.read(), describe_device(device)
+    facts = ("device_name", "cpu_flags", "threads", "versions")
+    if earlier.samples and any(earlier.setup["machine"][fact] != now[fact] for fact in facts):
+        folder.journal.append({"restart": True})
 
 
 def _plan(job: Job, source: Source, resident: str, longest_batched: float) -> list[list[Batch]]:

@@ -62,10 +62,14 @@ class Contender:
             coverage.model, coverage.guards = None, []
         return_freed_memory()
 
-    def run(self, batch: Batch, timed: bool) -> Outcome:
+    @property
+    def side(self) -> Side:
         assert self._side is not None
+        return self._side
+
+    def run(self, batch: Batch, timed: bool) -> Outcome:
         samples = [self._samples[sample.id] for sample in batch.samples]
-        return self._side.run(samples, self._prepared(batch), timed)
+        return self.side.run(samples, self.prepared(batch), timed)
 
     def warm_up(self, batches: list[Batch]) -> None:
         """On the fullest, so that the allocator has grown before any timing."""
@@ -87,10 +91,9 @@ class Contender:
 
     def peak_bytes(self, batches: list[Batch]) -> int:
         """What it would need alone, on the fullest of these."""
-        assert self._side is not None
         if self._working_bytes is None:
             self._report(stage="measuring memory")
-            self._working_bytes = self._side.working_bytes(self._prepared(fullest(batches)))
+            self._working_bytes = self.side.working_bytes(self.prepared(fullest(batches)))
         return max(self.weight_bytes, self._held_bytes) + self._working_bytes
 
     @property
@@ -135,10 +138,9 @@ class Contender:
         return Side(self.task, model, self._clock, self._report)
 
     def _warm_up(self, batch: Batch) -> float:
-        assert self._side is not None
-        return self._side.warm_up(self._prepared(batch))
+        return self.side.warm_up(self.prepared(batch))
 
-    def _prepared(self, batch: Batch) -> dict[str, Any]:
+    def prepared(self, batch: Batch) -> dict[str, Any]:
         return self._inputs.get([self._samples[sample.id] for sample in batch.samples])
 
 

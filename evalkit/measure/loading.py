@@ -11,6 +11,7 @@ import transformers
 
 from evalkit.data.sample import Sample
 from evalkit.data.selection import reserve, select_samples, shuffled
+from evalkit.data.split import split_samples
 from evalkit.errors import EvalkitError, summarize
 from evalkit.job import Job, Model
 from evalkit.measure.device import choose_device
@@ -32,6 +33,8 @@ class Source:
     samples: list[Sample]
     # For calibration.
     reserved: list[Sample]
+    # The other part, where a search has split the data.
+    withheld: list[Sample]
 
     def load_model(self) -> Any:
         with _explained(self.job):
@@ -65,7 +68,10 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
     if job.data.answer == "stream":  # only the task knows its windows
         samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
         samples = samples[: job.data.limit]
-    return Source(job, task, samples, reserved)
+    if job.data.part == "all":
+        return Source(job, task, samples, reserved, [])
+    parts = split_samples(samples, job.data.search_share, job.data.seed)
+    return Source(job, task, parts.pop(job.data.part), reserved, *parts.values())
 
 
 def read_variant_source(job: Job, baseline: Source) -> Source:

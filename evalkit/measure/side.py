@@ -58,9 +58,11 @@ class Side:
         return seconds
 
     def working_bytes(self, batch: dict[str, Any]) -> int:
-        """Of the call that is timed."""
-        call = self._decode if self.task.workload else self.task.predict
-        return working_bytes(self.task.setting.device, lambda: self._time(call, batch))
+        return working_bytes(self.task.setting.device, lambda: self.call(batch))
+
+    def call(self, batch: dict[str, Any]) -> Timed:
+        """Just the call that a run times."""
+        return self._time(self._decode if self.task.workload else self.task.predict, batch)
 
     def _decode(self, model: Any, batch: dict[str, Any]) -> Any:
         assert self.task.workload is not None

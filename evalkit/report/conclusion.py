@@ -5,6 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from evalkit.errors import EvalkitError
 from evalkit.files import read_json
 from evalkit.gate.budget import parse_budget
@@ -15,6 +17,8 @@ from evalkit.job import Job
 from evalkit.report.findings import gather_details, gather_notes
 from evalkit.report.row import Row
 from evalkit.store.results import ResultFolder
+
+_ROW = pydantic.TypeAdapter(Row)
 
 
 def is_finished(folder: ResultFolder) -> bool:
@@ -29,11 +33,9 @@ def read_row(folder: ResultFolder, budget: str | None = None) -> Row:
     """The row that the run stored, or with `budget`, the same measurements judged again."""
     if not folder.result.exists():
         return conclude(folder, budget=budget)
-    stored = read_json(folder.result)
     try:
-        stored |= {key: Verdict(stored[key]) for key in ("verdict", "accuracy_verdict")}
-        row = Row(**stored)
-    except (KeyError, TypeError, ValueError):
+        row = _ROW.validate_python(read_json(folder.result))
+    except pydantic.ValidationError:
         raise EvalkitError(f"{folder.result} is damaged: remove it, and report again") from None
     if budget is None:
         return row
@@ -56,6 +58,8 @@ def conclude(folder: ResultFolder, budget: str | None = None, error: str | None 
             workload=measured.workload,
         )
     row = replace(row, samples=len(measured.samples), details=row.details | {"command": command})
+    if measured.setup:
+        row.details["machine"] = measured.setup["machine"]
     if error is not None:
         notes = [f"log: {folder.log}"] if folder.log.exists() else []
         return replace(row, reason=error, notes=notes, details=row.details | {"failure": error})
@@ -68,17 +72,10 @@ def conclude(folder: ResultFolder, budget: str | None = None, error: str | None 
         decision = decide(evidence, criteria)
     except EvalkitError as problem:
         return replace(row, reason=str(problem))
-    accuracy, speed = decision.accuracy, decision.speed
-    notes = [*accuracy.notes, *gather_notes(job, measured, decision)]
-    figures = ("baseline", "value", "loss", "loss_low", "loss_high", "samples_needed")
+    notes = [*decision.accuracy.notes, *gather_notes(job, measured, decision)]
     return replace(
         row,
-        **{name: getattr(accuracy, name) for name in figures},
-        speedup=speed.speedup,
-        speedup_low=speed.low,
-        speedup_high=speed.high,
-        memory=peaks[1] / peaks[0] if (peaks := measured.peak_bytes) else None,
-        accuracy_verdict=accuracy.verdict,
+        **decision.figures(),
         verdict=decision.verdict,
         reason=decision.reason,
         notes=notes + ([] if is_settled(evidence, criteria) else resume),
@@ -102,13 +99,17 @@ def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:
         "skipped_rows": job.data.skipped,
     }
     name = source if source.startswith("hf:") else Path(source).name
+    name = "demo (synthetic speech)" if job.data.synthetic else name
+    if job.data.part != "all":
+        name += " (held out)"
+        details["data_fingerprint"] += f"/{job.data.part}/{job.data.search_share}/{job.data.seed}"
     return Row(
         id=result_id,
         variant=job.variant.label,
         baseline_variant=job.baseline.label,
         model=job.model.name,
         task=job.task.name,
-        data="demo (synthetic speech)" if job.data.synthetic else name,
+        data=name,
         metric=job.metric,
         reference=job.data.reference,
         device=job.model.device,

@@ -1,4 +1,4 @@
-"""Rows as Markdown, CSV and JSON."""
+"""Rows as Markdown, CSV, JSON and JUnit XML."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict, fields
 
 from evalkit.report import wording
+from evalkit.report.junit import Case, render_cases
 from evalkit.report.row import Row
 from evalkit.report.text import markdown, spreadsheet
 
@@ -29,25 +30,48 @@ def render_markdown(rows: list[Row], details: bool = False) -> str:
     lines = []
     for heading, labelled in wording.sections(rows):
         title, settings = heading.rsplit("\n", 1)
-        header = [*wording.header(labelled[0][1]), "reason"]
+        header = [*map(markdown, wording.header(labelled[0][1])), "reason"]
         lines += [f"### {markdown(title)}", "", markdown(settings), ""]
-        lines += [_table_line(header), _table_line(["---"] * len(header))]
-        for label, row in labelled:
-            reason = " ".join(map(wording.sentence, [row.reason, *row.notes]))
-            lines.append(_table_line([markdown(label), *wording.cells(row), markdown(reason)]))
-        lines.append("")
+        table = [
+            [markdown(label), *wording.cells(row), markdown(_reasons(row))]
+            for label, row in labelled
+        ]
+        lines += [*markdown_table(header, table), ""]
         for label, row in labelled if details else []:
-            facts = wording.summary_line(row) + wording.coverage_lines(row)
             lines += [f"#### {markdown(label)}", ""]
-            for fact in facts + wording.detail_lines(row):
+            for fact in wording.facts(row, details):
                 lines.append(f"{'  ' * fact.startswith(' ')}- {markdown(fact.strip())}")
             lines.append("")
-    levels = {row.details["criteria"]["confidence"] for row in rows}
-    return "\n".join([*lines, wording.LEGEND.format(100 * min(levels))] if levels else lines)
+    return "\n".join([*lines, markdown(wording.legend(rows))] if rows else lines)
 
 
-def _table_line(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+def render_junit(rows: list[Row], details: bool = False) -> str:
+    cases = [
+        Case(
+            heading.replace("\n", "; "),
+            label.removesuffix(" *"),
+            row.verdict,
+            row.reason,
+            _figures(row),
+        )
+        for heading, labelled in wording.sections(rows)
+        for label, row in labelled
+    ]
+    return render_cases(cases)
 
 
-EXPORTS = {"md": render_markdown, "csv": render_csv, "json": render_json}
+def markdown_table(header: list[str], rows: list[list[str]]) -> list[str]:
+    """The cells are Markdown already."""
+    return [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)]
+
+
+def _reasons(row: Row) -> str:
+    return " ".join(map(wording.sentence, [row.reason, *row.notes]))
+
+
+def _figures(row: Row) -> str:
+    pairs = zip(wording.header(row)[1:-1], wording.cells(row), strict=False)
+    return "; ".join(f"{name} {cell}" for name, cell in pairs)
+
+
+EXPORTS = {"md": render_markdown, "csv": render_csv, "json": render_json, "junit": render_junit}

@@ -1,16 +1,15 @@
 """What stands beside a verdict: changed outputs, runaways, coverage, size and throughput."""
 
 import re
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from evalkit.gate.decision import Decision
-from evalkit.gate.metrics import Metric
 from evalkit.gate.speed import timing_warnings
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job
+from evalkit.report.breakdown import break_down
 from evalkit.store.journal import Entry, Measurements
 
 _SIDES = ("baseline", "variant")
@@ -30,6 +29,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
     # Under a formula, every sample's share moves a little with the others'.
     losses = np.nan_to_num(metric.losses(*map(measured.counts, _SIDES))) * differs
     worst = [i for i in np.argsort(-losses, kind="stable")[:_WORST_SAMPLES] if losses[i] > 0]
+    breakdown = break_down(measured)
     return {
         "changed": float(differs.mean()),
         "better": None if metric.whole_set else int((losses < 0).sum()),
@@ -41,7 +41,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
             | {side: _clip(samples[i][side]["value"]) for side in _SIDES}
             for i in worst
         ],
-        "worst_group": _worst_group(measured, metric),
+        "worst_group": next(({"group": g["name"]} | g for g in breakdown["groups"]), None),
         "tokens": _total(measured, "tokens") if setup["decodes"] else None,
         "runaways": _total(measured, "runaway") if setup["decodes"] else None,
         "weight_bytes": dict(zip(_SIDES, setup["weight_bytes"], strict=True)),
@@ -55,7 +55,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         "warm_up_seconds": sum(pair.get("warm_up_seconds", 0.0) for pair in pairs),
         "coverage": _coverage(job, measured),
         "task": setup["task"],
-        "machine": setup["machine"],
+        "breakdown": breakdown,
     }
 
 
@@ -142,23 +142,6 @@ def _throughput(measured: Measurements) -> dict[str, Any]:
         / sum(pair[f"{side}_seconds"] for pair in measured.pairs)
         for side in _SIDES
     }
-
-
-def _worst_group(measured: Measurements, metric: Metric) -> dict[str, Any] | None:
-    members = defaultdict(list)
-    for index, sample in enumerate(measured.samples):
-        if sample["group"] is not None:
-            members[sample["group"]].append(index)
-    counts = [measured.counts(side) for side in _SIDES]
-    scores = {name: [metric.score(c[rows]) for c in counts] for name, rows in members.items()}
-    scores = {name: pair for name, pair in scores.items() if np.isfinite(pair).all()}
-    if len(scores) < 2:
-        return None
-    sign = -1 if metric.higher_is_better else 1
-    name = max(scores, key=lambda name: sign * (scores[name][1] - scores[name][0]))
-    return {"group": name, "samples": len(members[name])} | dict(
-        zip(_SIDES, scores[name], strict=True)
-    )
 
 
 def _coverage(job: Job, measured: Measurements) -> list[dict[str, Any]]:

@@ -39,4 +39,6 @@ class Row:
     baseline_variant: str = "none"
     workload: str | None = None
     memory: float | None = None
+    # Set by a report, which sees its rivals.
+    frontier: bool | None = None
     details: dict[str, Any] = field(default_factory=dict)

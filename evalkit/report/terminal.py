@@ -15,7 +15,10 @@ COLOURS = {"APPROVED": "green", "REJECTED": "red", "INCONCLUSIVE": "yellow", "ER
 
 
 def show(text: Text) -> None:
-    Console(highlight=False).print(text, soft_wrap=True, end="")
+    if (console := Console(highlight=False)).is_terminal:
+        console.print(text, soft_wrap=True, end="")
+    else:  # far quicker
+        print(text.plain, end="")
     print(flush=True)
 
 
@@ -35,12 +38,10 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
             lines += wrap(wording.sentence(row.reason), "  ", "")
             for note in row.notes:
                 lines += wrap(f"! {note}", "  ", "yellow")
-            facts = wording.summary_line(row) + wording.coverage_lines(row)
-            for fact in facts + (wording.detail_lines(row) if details else []):
+            for fact in wording.facts(row, details):
                 lines += wrap(fact, "  ", "dim")
             lines.append(Text())
-    levels = {row.details["criteria"]["confidence"] for row in rows}
-    lines += [Text(wording.LEGEND.format(100 * min(levels)), "dim")] if levels else []
+    lines += wrap(wording.legend(rows), "", "dim") if rows else []
     return Text("\n").join(lines)
 
 
@@ -48,6 +49,20 @@ def wrap(text: str, indent: str, style: str) -> list[Text]:
     options = {"break_on_hyphens": False, "subsequent_indent": indent + "  " * (style != "")}
     lines = textwrap.wrap(printable(text), WIDTH, initial_indent=indent, **options)  # type: ignore[arg-type]
     return [Text(piece, style) for line in lines for piece in chop_cells(line, WIDTH)]
+
+
+def columns(table: list[list[str]]) -> list[Text]:
+    """A plain table under its header. The last column wraps."""
+    table = [[printable(cell) for cell in cells] for cells in table]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*table, strict=True)][:-1]
+    lines = []
+    for *cells, last in table:
+        start = "".join(c + " " * (w - cell_len(c)) for c, w in zip(cells, widths, strict=True))
+        style = "" if lines else "bold"
+        for piece in textwrap.wrap(last, max(20, WIDTH - sum(widths))) or [""]:
+            lines.append(Text((start + piece).rstrip(), style))
+            start = " " * sum(widths)
+    return lines
 
 
 def _line(cells: list[str], widths: list[int], style: str) -> list[Text]:

@@ -1,15 +1,23 @@
 """Users' text stays text: in a terminal, in Markdown and in a spreadsheet."""
 
 import re
+import sys
 
 # Control codes, line separators, direction overrides and lone surrogates.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 # An underscore inside a word starts no emphasis.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def complain(message: str) -> None:
+    """Only a line break before two spaces is ours: it starts the next item of a list."""
+    print("evalkit: " + "\n  ".join(map(printable, message.split("\n  "))), file=sys.stderr)
 
 
 def markdown(text: str) -> str:

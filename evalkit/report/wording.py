@@ -1,6 +1,6 @@
 """A row's figures as short text, shared by the terminal and Markdown tables."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from evalkit.gate.metrics import find_metric
@@ -9,13 +9,27 @@ from evalkit.report.row import Row
 LEGEND = "In brackets: one-sided {:g}% bounds. A positive loss is worse."
 
 
+def legend(rows: list[Row]) -> str:
+    level = min(row.details["criteria"]["confidence"] for row in rows)
+    frontier = " *: on the frontier of speed and loss." * _marks_frontier(rows)
+    return LEGEND.format(100 * level) + frontier
+
+
+def section_key(row: Row) -> tuple[Any, ...]:
+    """The last part is the device, which is unknown for a job that failed before it ran."""
+    details, machine = row.details, row.details.get("machine")
+    hashes = details["model_fingerprint"], details["data_fingerprint"]
+    device = machine and (machine["device"], machine["device_name"], *machine["cpu_flags"])
+    return row.task, row.model, row.baseline_variant, row.metric, row.reference, *hashes, device
+
+
 def sections(rows: list[Row]) -> list[tuple[str, list[tuple[str, Row]]]]:
-    """Rows that can be compared, under a heading, each with a label that tells it apart."""
+    """Rows of one model, data and device, under a heading, with labels that tell them apart."""
+    keys = [section_key(row) for row in rows]
+    homes = {key[:-1]: key for key in reversed(keys) if key[-1]}
     groups = defaultdict(list)
-    for row in rows:
-        hashes = row.details["model_fingerprint"], row.details["data_fingerprint"]
-        sides = row.model, row.baseline_variant
-        groups[row.task, *sides, row.metric, row.reference, *hashes].append(row)
+    for key, row in zip(keys, rows, strict=True):
+        groups[key if key[-1] else homes.get(key[:-1], key)].append(row)
     return [_section(group) for group in groups.values()]
 
 
@@ -26,10 +40,14 @@ def header(row: Row) -> list[str]:
 
 def cells(row: Row) -> list[str]:
     """All but the label."""
-    speedup = "-"
-    if row.speedup is not None:
-        speedup = f"{_number(row.speedup)}x{_bounds(row.speedup_low, row.speedup_high)}"
-    return [str(row.samples), *score_cells(vars(row)), speedup, str(row.verdict)]
+    return [str(row.samples), *score_cells(vars(row)), speed_cell(vars(row)), str(row.verdict)]
+
+
+def speed_cell(figures: dict[str, Any]) -> str:
+    if figures["speedup"] is None:
+        return "-"
+    bounds = _bounds(figures["speedup_low"], figures["speedup_high"])
+    return f"{_number(figures['speedup'])}x{bounds}"
 
 
 def score_cells(figures: dict[str, Any]) -> tuple[str, str]:
@@ -44,6 +62,11 @@ def score_cells(figures: dict[str, Any]) -> tuple[str, str]:
 def sentence(text: str) -> str:
     first = text.partition(" ")[0]
     return f"{text[:1].upper() if first.isalpha() else text[:1]}{text[1:]}."
+
+
+def facts(row: Row, details: bool) -> list[str]:
+    more = run_lines(row) + _worst_lines(row) if details else []
+    return summary_line(row) + coverage_lines(row) + more
 
 
 def coverage_lines(row: Row) -> list[str]:
@@ -94,7 +117,7 @@ def _megabytes(sides: dict[str, int]) -> str:
     return f"{_change({side: size / 1e6 for side, size in sides.items()}, ',.0f')} MB"
 
 
-def detail_lines(row: Row) -> list[str]:
+def run_lines(row: Row) -> list[str]:
     details, lines = row.details, []
     if "changed" not in details:
         return []
@@ -108,31 +131,43 @@ def detail_lines(row: Row) -> list[str]:
         )
     if seconds := details.get("warm_up_seconds"):
         lines.append(f"warming up on each timed shape, compiling included, took {seconds:.2f} s")
-    if group := details["worst_group"]:
+    machine = details["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    state = machine.get("clocks") or " ".join(machine["cpu_flags"])
+    return [*lines, f"{machine['device_name']} ({state}); {versions}"]
+
+
+def _worst_lines(row: Row) -> list[str]:
+    details, lines = row.details, []
+    if group := details.get("worst_group"):
         scores = f"{find_metric(row.metric).title} {_change(group, '.2f')}"
         size = f"{group['samples']} sample{'s' * (group['samples'] != 1)}"
         lines.append(f"worst group: {group['group']} ({size}), {scores}")
-    for sample in details["worst_samples"]:
+    for sample in details.get("worst_samples", []):
         lines.append(f"worse by {sample['loss']:.3g}: {sample['id']}")
         lines += [
             f"  {f'{side}:':<10} {sample[side]}" for side in ("reference", "baseline", "variant")
         ]
-    machine = details["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    facts = machine.get("clocks") or " ".join(machine["cpu_flags"])
-    return [*lines, f"{machine['device_name']} ({facts}); {versions}"]
+    return lines
+
+
+def _marks_frontier(rows: list[Row]) -> bool:
+    return len(rows) > 1 and any(row.frontier for row in rows)
 
 
 def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
     settings = [_settings(row) for row in rows]
-    values = {key: {own[key] for own in settings if key in own} for own in settings for key in own}
+    values: dict[str, set[str]] = defaultdict(set)
+    for key, value in (pair for own in settings for pair in own.items()):
+        values[key].add(value)
     varying = [key for key in values if len(values[key]) > 1]
     labels = [
         " ".join([row.variant, *(f"{key}={own[key]}" for key in varying if key in own)])
         for row, own in zip(rows, settings, strict=True)
     ]
+    uses, marks = Counter(labels), _marks_frontier(rows)
     labels = [
-        f"{label} #{row.id}" if labels.count(label) > 1 else label
+        label + f" #{row.id}" * (uses[label] > 1) + " *" * bool(marks and row.frontier)
         for label, row in zip(labels, rows, strict=True)
     ]
     first = rows[0]
@@ -146,6 +181,8 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
         f"{', scored against the baseline itself' * (first.reference == 'baseline')}\n"
         + " ".join(f"{key}={next(iter(values[key]))}" for key in shared)
     )
+    names = (row.details["machine"]["device_name"] for row in rows if "machine" in row.details)
+    heading += next((f" ({name})" for name in names), "")
     return heading, list(zip(labels, rows, strict=True))
 
 

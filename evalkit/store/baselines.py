@@ -1,8 +1,11 @@
-"""Baseline predictions by content. One file per batch, so runs can share it without a lock."""
+"""Baseline predictions by content. One file per batch, so that runs can share it."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
@@ -30,6 +33,18 @@ class BaselineCache:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 content = {"predictions": predictions, "digest": digest(predictions)}
                 write_json(self._path(batch), content)
+
+    @contextlib.contextmanager
+    def claim(self, batch: list[Sample]) -> Iterator[bool]:
+        """False while another worker is computing this batch."""
+        with contextlib.ExitStack() as held:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(filelock.FileLock(self._path(batch).with_suffix(".lock"), 0))
+                ours = True
+            except OSError as error:  # where no lock can be had, both compute it
+                ours = not isinstance(error, filelock.Timeout)
+            yield ours
 
     def _path(self, batch: list[Sample]) -> Path:
         # Keyed by the whole batch, as its neighbours can change a sample's rounding.

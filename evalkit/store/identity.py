@@ -37,14 +37,14 @@ _CPU_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_
 
 def result_id(job: Job) -> str:
     """Results that differ only in their criteria share the first part, and their measurements."""
-    code, data = (_source_hash("swaps", "guards", "measure"), _kernel_hash()), job.data
+    data = job.data
     measured = digest(
         baseline_id(job),
-        code,
+        [code_hash(), machine(), job.model.device, job.cluster],
         [job.variant.label, job.baseline.label],
         _content(job.variant),
         [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
-        data.calibration_fingerprint,
+        [data.calibration_fingerprint, data.part, data.search_share],
         [data.fingerprint, data.seed, data.reference, data.answer == "stream" and data.limit],
     )
     return f"{measured[:10]}-{digest(asdict(job.criteria))[:4]}"
@@ -53,19 +53,41 @@ def result_id(job: Job) -> str:
 def baseline_id(job: Job) -> str:
     """Everything but the samples that decides the baseline's predictions."""
     model = job.model
-    swaps = [job.backend, job.data.calibration_fingerprint, _source_hash("swaps"), _kernel_hash()]
+    swaps = [job.backend, job.data.calibration_fingerprint, swaps_hash()]
     return digest(
         asdict(job.task),
-        [model.fingerprint, model.dtype, model.device, model.attention, model.model_args],
+        [model.fingerprint, model.dtype, model.attention, model.model_args],
         job.baseline.steps and [_content(job.baseline), swaps],
         job.threads or available_cores(),
         _source_hash("data", "tasks", "scoring"),
-        machine(),
+        _kind_of_device(job),
     )
 
 
+def swaps_hash() -> str:
+    return digest(_source_hash("swaps"), _kernel_hash())
+
+
+def code_hash() -> str:
+    """Of all of evalkit that measures."""
+    parts = ("data", "tasks", "scoring", "guards", "measure", "lab")
+    return digest(swaps_hash(), _source_hash(*parts))
+
+
+def _kind_of_device(job: Job) -> list[Any]:
+    """Among equal GPUs it does not matter which one, so they share a baseline."""
+    facts, device = machine(), job.model.device
+    environment, gpus = dict(facts["environment"]), sorted(set(facts["gpus"]), key=str)
+    if len(gpus) == 1:
+        device = device.partition(":")[0]
+        environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if job.threads:
+        environment.pop("OMP_NUM_THREADS", None)
+    return [device, facts | {"environment": environment, "gpus": gpus}]
+
+
 def _content(variant: Variant) -> list[Any]:
-    steps = [(s.swap, s.options, s.user_code_hash) for s in variant.steps]
+    steps = [(s.swap, s.options, s.user_code_hash, s.peaks_hash) for s in variant.steps]
     return [steps, variant.checkpoint and variant.checkpoint.fingerprint]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from evalkit.errors import EvalkitError
 from evalkit.files import FORMAT_VERSION, parse_json
 from evalkit.gate.decision import Evidence
 from evalkit.gate.decoded import Decoded
@@ -110,9 +111,17 @@ class Journal:
 
     def read(self) -> Measurements:
         measurements = Measurements()
-        for line in self._whole_lines().splitlines():
-            measurements.add(parse_json(line, self.path))
+        try:
+            for entry in self.entries():
+                measurements.add(entry)
+        except (KeyError, TypeError, ValueError):
+            raise EvalkitError(
+                f"{self.path} is damaged: restore it, or remove its folder"
+            ) from None
         return measurements
+
+    def entries(self) -> list[Entry]:
+        return [parse_json(line, self.path) for line in self._whole_lines().splitlines()]
 
     def append(self, entry: Entry) -> None:
         line = json.dumps({"format_version": FORMAT_VERSION, **entry}, allow_nan=False) + "\n"

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import filelock
 import pydantic
 
 from evalkit.errors import EvalkitError
@@ -37,6 +38,10 @@ class ResultFolder:
         )
         self.adopt_journal()
 
+    def working(self) -> filelock.BaseFileLock:
+        """Held while it is measured: a cluster's worker may outlive the command that sent it."""
+        return filelock.FileLock(self.path / ".working")
+
     def adopt_journal(self) -> None:
         """Starts from the measurements of a result that differs only in its criteria."""
         stem = self.path.name.rpartition("-")[0]
@@ -52,12 +57,3 @@ class ResultFolder:
             return stored["id"], stored["command"], _JOB.validate_python(stored["job"])
         except (KeyError, pydantic.ValidationError):
             raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
-
-
-def find_results(path: Path) -> list[ResultFolder]:
-    if not path.is_dir():
-        raise EvalkitError(f"{path} is not a folder: give the `out` of a run")
-    found = [ResultFolder(file.parent) for file in sorted(path.rglob("job.json"))]
-    if not found:
-        raise EvalkitError(f"{path} holds no results: give the `out` of a run")
-    return found

@@ -9,7 +9,7 @@ from torch import nn
 from evalkit.errors import EvalkitError
 from evalkit.swaps.backend import is_on_gpu, load_kernels, note_backend, uses_triton
 from evalkit.swaps.linears import swap_linears
-from evalkit.swaps.smoothing import measure_peaks, smoothed
+from evalkit.swaps.smoothing import load_peaks, measure_peaks, smoothed
 from evalkit.swaps.swap import Context, Coverage, Globs
 from evalkit_kernels import int8_cpu, weight_only
 from evalkit_kernels.int8_passes import FusedPasses, best_passes
@@ -22,6 +22,7 @@ def int8(
     include: Globs,
     exclude: Globs,
     context: Context,
+    peaks: str | None = None,
 ) -> Coverage:
     backend, bits = context.backend, 8
     if uses_triton(model, backend):
@@ -33,11 +34,12 @@ def int8(
     if smoothing is None:
         coverage = swap_linears(model, lambda _: make, include, exclude)
     else:
-        peaks = measure_peaks(model, context)
+        found = load_peaks(model, peaks) if peaks else measure_peaks(model, context)
         coverage = swap_linears(
-            model, lambda layer: smoothed(make, peaks.pop(layer, None), smoothing), include, exclude
+            model, lambda layer: smoothed(make, found.pop(layer, None), smoothing), include, exclude
         )
-        coverage.notes.append(f"smoothed on {calibration} samples that the verdict does not use")
+        source = "saved peaks" if peaks else f"{calibration} samples that the verdict does not use"
+        coverage.notes.append(f"smoothed on {source}")
     why = "" if bits == 8 else ", as this CPU's int8 sums would saturate at 8"
     coverage.notes.append(f"{bits}-bit weights{why}")
     if make is int8_cpu.Int8Matmul and not isinstance(best_passes(), FusedPasses):

@@ -6,13 +6,17 @@ the two share the range that quantizing must cover.
 
 import contextlib
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import nn
 
 from evalkit.errors import EvalkitError
-from evalkit.swaps.linears import Make, is_linear
+from evalkit.files import FORMAT_VERSION, check_version
+from evalkit.swaps.linears import Make, is_linear, weight_of
 from evalkit.swaps.swap import Context
 
 # A channel that calibration found silent may not be so later.
@@ -22,7 +26,7 @@ _QUIETEST_SHARE = 0.1
 def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.Tensor]:
     """For each linear layer that ran, the largest input on each channel."""
     if context.calibrate is None:
-        raise EvalkitError("smoothing needs samples to calibrate on")
+        raise EvalkitError("smoothing has no samples here: give the peaks file that a search saves")
     peaks: dict[nn.Module, torch.Tensor] = {}
 
     def record(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -34,6 +38,24 @@ def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.T
             hooks.enter_context(layer.register_forward_pre_hook(record))
         context.calibrate(model)
     return peaks
+
+
+def save_peaks(model: nn.Module, peaks: dict[nn.Module, torch.Tensor], path: str) -> None:
+    named = {name: peaks[layer].cpu() for name, layer in model.named_modules() if layer in peaks}
+    save_file(named, path, {"format_version": str(FORMAT_VERSION)})
+
+
+def load_peaks(model: nn.Module, path: str) -> dict[nn.Module, torch.Tensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            check_version(int(file.metadata()["format_version"]), Path(path))
+            saved = {name: file.get_tensor(name) for name in list(file.keys())}
+    except (SafetensorError, OSError, TypeError, KeyError, ValueError):
+        raise EvalkitError(f"{path} is not a peaks file: restore it, or search again") from None
+    layers = {n: m for n, m in model.named_modules() if is_linear(m) and n in saved}
+    if not layers or any(saved[n].shape != weight_of(m).shape[1:] for n, m in layers.items()):
+        raise EvalkitError(f"{path} was made for another model: search again on this one")
+    return {layer: saved[name].to(weight_of(layer).device) for name, layer in layers.items()}
 
 
 def smoothed(make: Make, peaks: torch.Tensor | None, strength: float) -> Make:

@@ -23,7 +23,6 @@ def resolve_model(job: Job, with_weights: bool = True) -> Model:
     if not local:
         folder = _download(model, _SMALL_FILES)
     _check_architecture(job, folder)
-    patterns = _SMALL_FILES
     has_code = model.trust_remote_code and _names_code(model.name, folder)
     if has_code and not local:
         folder = _download(model, ["*.py"])
@@ -38,13 +37,24 @@ def resolve_model(job: Job, with_weights: bool = True) -> Model:
                 f"the model {model.name} has no model.safetensors or pytorch_model.bin: "
                 "give a folder that save_pretrained wrote"
             )
-        patterns = [*_SMALL_FILES, pattern]
-    files = sorted({path for pattern in patterns for path in folder.glob(pattern)})
-    with FileMemo(job.cache_dir, f"model {folder.resolve()}") as memo:
-        files += sorted(folder.rglob("*.py")) if has_code else []
-        hashes = [(path.name, memo.get(path.resolve(), digest_file)) for path in files]
+    hashes = list(hash_checkpoint(folder, has_code, job.cache_dir, with_weights).items())
     place = str(folder.resolve())
     return replace(model, folder=place, fingerprint=digest(hashes), has_code=has_code)
+
+
+def hash_checkpoint(
+    folder: Path, has_code: bool, cache_dir: str, with_weights: bool = True
+) -> dict[str, str]:
+    """Each file that loading it reads, by its name."""
+    weights = [pattern for pattern in _WEIGHTS if with_weights and any(folder.glob(pattern))][:1]
+    files = sorted({path for pattern in _SMALL_FILES + weights for path in folder.glob(pattern)})
+    files += sorted(folder.rglob("*.py")) if has_code else []
+    with FileMemo(cache_dir, f"model {folder.resolve()}") as memo:
+        return {str(p.relative_to(folder)): memo.get(p.resolve(), digest_file) for p in files}
+
+
+def is_weight_file(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _WEIGHTS)
 
 
 def _names_code(name: str, folder: Path) -> bool:

@@ -48,7 +48,7 @@ def check_jobs(
             found = once((other, job.task), resolve_model, replace(job, model=other))
             jobs[number] = replace(job, variant=replace(job.variant, checkpoint=found))
     for job in jobs:
-        for warning in _size_warnings(job):
+        for warning in size_warnings(job):
             warn_once(warning)
     return jobs
 
@@ -82,7 +82,7 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
     return replace(job, data=data, metric=metric, criteria=replace(job.criteria, budget=budget))
 
 
-def _size_warnings(job: Job) -> list[str]:
+def size_warnings(job: Job) -> list[str]:
     warnings: list[str] = []
     if job.data.answer == "stream":  # its windows are known only once it is tokenized
         return warnings

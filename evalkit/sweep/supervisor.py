@@ -28,8 +28,14 @@ class Worker:
     """With `triton_device`, it interprets Triton kernels unless that device is a GPU."""
 
     def __init__(
-        self, service: str, scratch: Path, report: Callable[..., None], triton_device: str = ""
+        self,
+        service: str,
+        scratch: Path,
+        report: Callable[..., None],
+        triton_device: str = "",
+        environment: dict[str, str] | None = None,
     ) -> None:
+        self._environment = environment or {}
         self._arguments, self._report = [str(scratch), service, triton_device], report
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -81,7 +87,7 @@ class Worker:
                 stderr=output,
                 pass_fds=theirs,
                 start_new_session=True,
-                env=os.environ | quiet | {MARK: self._mark},
+                env=os.environ | self._environment | quiet | {MARK: self._mark},
             )
         for descriptor in theirs:
             os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Approval records: making one, merging several, and telling whether one still holds."""

@@ -1,0 +1,77 @@
+"""Several checks to one verdict, and several machines' records to one record."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from evalkit.approval.pins import flatten
+from evalkit.approval.policy import Policy, is_of_kind
+from evalkit.approval.record import Check, Record
+from evalkit.errors import EvalkitError
+from evalkit.files import digest
+from evalkit.gate.verdict import Verdict
+
+_WORST_FIRST = (Verdict.ERROR, Verdict.REJECTED, Verdict.INCONCLUSIVE)
+_MACHINES_OWN = ("model.device", "checkpoint.device", "threads", "backend", "timing.")
+
+
+def missing(
+    checks: list[Check], policy: Policy | None, devices: Sequence[str] = ()
+) -> list[tuple[str, str]]:
+    """Each check and kind of device that has no result. `devices` are asked of every check."""
+    required = policy.required if policy else {check.name: [] for check in checks}
+    return [
+        (name, kind)
+        for name, kinds in required.items()
+        for kind in dict.fromkeys([*kinds, *devices] or [""])
+        if not any(c.name == name and (not kind or is_of_kind(c.machine, kind)) for c in checks)
+    ]
+
+
+def combine(
+    checks: list[Check], policy: Policy | None, devices: Sequence[str] = ()
+) -> tuple[Verdict, str]:
+    """All must pass, so the error rate needs no correction. A failure counts on any device."""
+    absent = missing(checks, policy, devices)
+    alone = len(checks) == 1
+    for verdict in _WORST_FIRST:
+        for check in (check for check in checks if check.verdict is verdict):
+            return verdict, f"{check.name} on {check.device}: " * (not alone) + check.reason
+    if absent:
+        name, kind = absent[0]
+        more = f" (and {len(absent) - 1} more)" * (len(absent) > 1)
+        where = kind or "any device"
+        reason = f"{name} has no result on {where}{more}: approve there, and merge the records"
+        return Verdict.INCONCLUSIVE, reason
+    return Verdict.APPROVED, checks[0].reason if alone else f"all {len(checks)} checks pass"
+
+
+def merge(records: list[Record]) -> Record:
+    """Every result is kept, so that a second try cannot replace a failure."""
+    first = records[0]
+    checks = list({digest(asdict(c)): c for record in records for c in record.checks}.values())
+    if len({record.policy and record.policy.digest for record in records}) > 1:
+        raise EvalkitError("the records follow different policies: approve all under one")
+    for check in checks:
+        twin = next(other for other in checks if other.name == check.name)
+        for ours, theirs in ((_variant(check), _variant(checks[0])), (_test(check), _test(twin))):
+            if odd := sorted(
+                k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k)
+            ):
+                raise EvalkitError(
+                    f"the records differ in {odd[0]}: approve one commit on every machine"
+                )
+    return Record(first.variant, *combine(checks, first.policy), first.policy, checks)
+
+
+def _variant(check: Check) -> dict[str, Any]:
+    return dict(flatten(check.config["variant"]["steps"], "variant.steps")) | check.kernel
+
+
+def _test(check: Check) -> dict[str, Any]:
+    settings = flatten(check.config | asdict(check.criteria))
+    return {key: value for key, value in settings if not any(w in key for w in _MACHINES_OWN)} | {
+        **check.other_code,
+        "the weights": [weights.files for weights in check.weights],
+        "the data": check.data.fingerprint,
+    }

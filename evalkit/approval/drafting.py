@@ -1,0 +1,111 @@
+"""From the keys of `approve` to its jobs, and from their results to a record."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from evalkit.approval import pins
+from evalkit.approval.combining import combine
+from evalkit.approval.evidence import derive, pack_evidence
+from evalkit.approval.policy import Policy, read_policy, with_command_line
+from evalkit.approval.project import Project
+from evalkit.approval.record import Asked, Check, Record
+from evalkit.config.library import Library
+from evalkit.config.overrides import Sweeps
+from evalkit.errors import EvalkitError, UsageError
+from evalkit.gate.decision import METHOD_VERSION
+from evalkit.gate.verdict import Verdict
+from evalkit.job import Job
+from evalkit.report.conclusion import read_row
+from evalkit.store.results import ResultFolder
+from evalkit.sweep.planning import Plan, check_plan, compose_plan
+
+T = TypeVar("T")
+_NOT_RECORDED = ("out", "cache_dir", "timeout", "hydra")
+_MACHINE_FACTS = ("device", "device_name", "threads", "cpu", "cpu_flags", "cuda", "versions")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """All that is hashed before the run, so that an edit during it leaves the record stale."""
+
+    plan: Plan
+    project: Project
+    policy: Policy | None
+    checks: list[Check]
+
+    def complete(self) -> Record:
+        folders = (ResultFolder.of(job, self.plan.out) for job in self.plan.jobs)
+        checks = list(map(self._with_result, self.checks, folders))
+        for check in checks:
+            self.project.remember(check.key)
+        label = self.project.scrub(self.plan.jobs[0].variant.label)
+        return Record(label, *combine(checks, self.policy), self.policy, checks)
+
+    def _with_result(self, check: Check, folder: ResultFolder) -> Check:
+        row, measured = read_row(folder), folder.journal.read()
+        machine = measured.setup.get("machine", {})
+        facts = {key: machine[key] for key in _MACHINE_FACTS if key in machine}
+        check = replace(check, machine=facts | {"dtype": row.dtype})
+        if row.verdict is Verdict.ERROR or not measured.samples:
+            return replace(check, reason=self.project.scrub(row.reason))
+        evidence = pack_evidence(measured.evidence(), self.project.pack(row.metric))
+        verdict, reason, figures = derive(evidence, check.criteria)
+        figures |= {"runaways": row.details["runaways"], "failed_attempts": len(measured.failures)}
+        return replace(check, verdict=verdict, reason=reason, figures=figures, evidence=evidence)
+
+
+def draft_approval(
+    library: Library, given: Sweeps, config_name: str | None, warn: Callable[[str], None]
+) -> Draft:
+    project, policy, keys = Project.here(), None, {"": given}
+    file = _only("policy", given.pop("policy", [None]))
+    if file is None and (config_name or library.has_own_config):
+        file = library.config(config_name or "config").get("policy")
+    if file:
+        policy, own = read_policy(Path(str(file)).expanduser())
+        policy = replace(policy, file=project.relative(policy.file))
+        keys = {name: with_command_line(sweeps, given) for name, sweeps in own.items()}
+    plans = [compose_plan(library, dict(sweeps), config_name) for sweeps in keys.values()]
+    composed = [_only("variant and one value for each key", plan.jobs) for plan in plans]
+    if any(job.variant.steps != composed[0].variant.steps for job in composed):
+        raise UsageError("the policy's checks have different variants: name one, for all")
+    plan = check_plan(replace(plans[0], jobs=composed), library, warn)
+    config_dir = library.user_folder and project.relative(library.user_folder)
+    checks = []
+    for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):
+        typed = {k: values[0] for k, values in sweeps.items() if not k.startswith(_NOT_RECORDED)}
+        where = project.relative(Path.cwd())
+        asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
+        checks.append(_pin(name, asked, plain, job, project))
+    return Draft(plan, project, policy, checks)
+
+
+def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:
+    weights = [pins.pin_weights(model, job.cache_dir, project) for model in pins.models_of(job)]
+    check = Check(
+        name=name or f"{job.task.name}: {weights[0].name}",
+        verdict=Verdict.ERROR,
+        reason="",
+        figures={},
+        criteria=plain.criteria,
+        method_version=METHOD_VERSION,
+        machine={},
+        kernel=pins.pin_kernel(job.variant, project),
+        other_code=pins.pin_other_code(job, project),
+        weights=weights,
+        data=pins.pin_data(job, project),
+        asked=asked,
+        config=pins.pin_config(plain, project),
+        evidence=None,
+    )
+    if edited := job.edited_code():
+        raise EvalkitError(f"{edited} was edited just now: approve again")
+    return check
+
+
+def _only(what: str, values: list[T]) -> T:
+    if len(values) != 1:
+        raise UsageError(f"approve takes exactly one {what}: compare several by `evalkit run`")
+    return values[0]

@@ -1,0 +1,45 @@
+"""A result's counts and timings, without its texts and names, and the verdict that they give."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from evalkit.gate.budget import parse_budget
+from evalkit.gate.decision import Criteria, Evidence, decide
+from evalkit.gate.decoded import Decoded
+from evalkit.gate.metrics import find_metric
+from evalkit.gate.verdict import Verdict
+from evalkit.gate.whole_set import Scores
+
+_TABLES = ("baseline", "variant", "pairs")
+
+
+def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
+    packed = {field.name: getattr(evidence, field.name) for field in fields(evidence)}
+    for name in _TABLES:
+        packed[name] = np.where(np.isfinite(packed[name]), packed[name], None).tolist()  # type: ignore[call-overload]
+    if evidence.groups is not None:  # a speaker's name may be private
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(evidence.groups))}
+        packed["groups"] = [None if name is None else numbers[name] for name in evidence.groups]
+    packed |= {name: packed[name] and asdict(packed[name]) for name in ("scores", "decoded")}
+    return packed | {"metric": [metric_name, evidence.metric.higher_is_better]}
+
+
+def derive(packed: dict[str, Any], criteria: Criteria) -> tuple[Verdict, str, dict[str, Any]]:
+    """The verdict, its reason and its figures."""
+    values = packed | {name: np.array(packed[name], dtype=np.float64) for name in _TABLES}
+    values |= {
+        "metric": find_metric(*packed["metric"]),
+        "pairs": values["pairs"].reshape(-1, 2),
+        "scores": packed["scores"] and Scores(**packed["scores"]),
+        "decoded": packed["decoded"] and Decoded(**packed["decoded"]),
+    }
+    evidence = Evidence(**values)
+    decision = decide(evidence, criteria)
+    figures = decision.figures() | {
+        "metric": evidence.metric.title,
+        "loss_unit": parse_budget(criteria.budget, evidence.metric).unit,
+        "samples": len(evidence.baseline),
+    }
+    return decision.verdict, decision.reason, figures

@@ -1,0 +1,48 @@
+"""Does a record say what its own counts and timings say?"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from evalkit.approval.combining import combine
+from evalkit.approval.evidence import derive
+from evalkit.approval.record import Check, Record, read_record
+from evalkit.errors import EvalkitError
+from evalkit.gate.decision import METHOD_VERSION
+from evalkit.gate.verdict import Verdict
+
+
+def open_record(path: Path) -> Record:
+    record, sealed = read_record(path)
+    if any(check.method_version > METHOD_VERSION for check in record.checks):
+        raise EvalkitError(f"{path} was judged by a newer method than this one: upgrade evalkit")
+    try:
+        faults = [fault for check in record.checks for fault in _faults(check)]
+        whole = combine(record.checks, record.policy)[0]
+    except (EvalkitError, ValueError, KeyError, TypeError, IndexError, ArithmeticError):
+        raise EvalkitError(f"{path} is damaged: restore it, or approve again") from None
+    if whole is not record.verdict:
+        faults.append(f"it says {record.verdict}, and its checks give {whole}")
+    if faults or not sealed:
+        why = faults[0] if faults else "its checksum does not fit"
+        raise EvalkitError(f"{path} was edited ({why}): restore it, or approve again")
+    return record
+
+
+def _faults(check: Check) -> list[str]:
+    if check.method_version < METHOD_VERSION:  # it is stale, whatever it says
+        return []
+    verdict = Verdict.ERROR
+    figures: dict[str, Any] = {}
+    if check.evidence is not None:
+        verdict, _, figures = derive(check.evidence, check.criteria)
+    if verdict is not check.verdict:
+        return [f"{check.name} says {check.verdict}, and its counts give {verdict}"]
+    odd = [name for name, value in figures.items() if not _same(value, check.figures.get(name))]
+    return [f"the {name} of {check.name} is not what its counts give" for name in odd]
+
+
+def _same(derived: Any, stored: Any) -> bool:
+    if isinstance(derived, float) and isinstance(stored, int | float):
+        return math.isclose(derived, stored, rel_tol=1e-5, abs_tol=1e-6)
+    return bool(derived == stored)

@@ -1,0 +1,128 @@
+"""What an approval rests on, as hashes and plain values that are the same in every checkout."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from evalkit.approval.project import Project, comparable
+from evalkit.files import digest_file
+from evalkit.gate.metrics import EVALUATE
+from evalkit.job import Job, Model, Variant
+from evalkit.scoring.users import split_evaluate
+from evalkit.store.identity import swaps_hash
+from evalkit.sweep.checkpoints import hash_checkpoint
+from evalkit.usercode import installed_package, source_files
+
+BUILT_IN = "evalkit's own kernels"
+_BINARY_SUFFIXES = {".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors", ".so"}
+# Found by hashing, or of no consequence for a verdict.
+_NOT_SETTINGS = {
+    "cache_dir", "timeout", "criteria", "label", "folder", "fingerprint", "has_code", "samples",
+    "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "peaks_hash",
+    "metric_hash", "architectures", "cluster",
+}  # fmt: skip
+_USERS_OWN = ("options", "model_args", "columns")
+
+
+@dataclass(frozen=True)
+class Weights:
+    # A Hub id, or a folder from the project's.
+    name: str
+    # The Hub's commit. None for a folder.
+    commit: str | None
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: str
+    fingerprint: str
+    # Of the source itself, if it is one file: a manifest may be there without its audio.
+    file: str | None
+
+
+def pin_config(job: Job, project: Project) -> dict[str, Any]:
+    """Of a job as it was composed, before its data and model were looked at."""
+    return project.pack(_settings(asdict(job)))
+
+
+def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """A config's leaves by their dotted names, in the form in which they can be compared."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from flatten(item, f"{path}.{key}".lstrip("."))
+    elif isinstance(value, list) and path.endswith(".steps"):
+        yield path, [step["name"] for step in value]
+        for number, step in enumerate(value):
+            yield from flatten(step, f"{path}.{number}")
+    else:
+        yield path, comparable(value)
+
+
+def pin_kernel(variant: Variant, project: Project) -> dict[str, str]:
+    files = {f for step in variant.steps if step.user_code for f in source_files(step.user_code)}
+    files |= {Path(step.options["peaks"]) for step in variant.steps if step.peaks_hash}
+    ours = any(not step.user_code for step in variant.steps[bool(variant.checkpoint) :])
+    return _hash_files(files, project) | ({BUILT_IN: swaps_hash()} if ours else {})
+
+
+def pin_other_code(job: Job, project: Project) -> dict[str, str]:
+    """The baseline's, the task's and the metric's."""
+    targets = [job.task.source] if job.task.user_code_hash else []
+    if job.metric.startswith(EVALUATE):
+        script = split_evaluate(job.metric)[0]
+        targets += [f"{script}:all"] * script.endswith(".py")
+    elif job.metric_hash:
+        targets.append(job.metric)
+    files = {file for target in targets for file in source_files(target)}
+    return _hash_files(files, project) | pin_kernel(job.baseline, project)
+
+
+def models_of(job: Job) -> list[Model]:
+    return [model for model in (job.model, job.variant.checkpoint) if model]
+
+
+def pin_weights(model: Model, cache_dir: str, project: Project) -> Weights:
+    files = hash_checkpoint(Path(model.folder), model.has_code, cache_dir)
+    if Path(model.name).expanduser().exists():
+        return Weights(project.relative(model.name), None, files)
+    return Weights(model.name, Path(model.folder).name, files)
+
+
+def pin_data(job: Job, project: Project) -> Dataset:
+    path = Path(job.data.source)
+    file = hash_file(path) if path.is_file() else None
+    return Dataset(project.pack(job.data.source), job.data.fingerprint, file)
+
+
+def hash_file(path: Path) -> str:
+    if path.suffix in _BINARY_SUFFIXES or path.stat().st_size > 1 << 26:
+        return digest_file(path)
+    content = path.read_bytes().replace(b"\r\n", b"\n")  # git may change line endings
+    if path.name == "RECORD":  # less what depends on where and how it was installed
+        lines = content.split(b"\n")
+        local = (b"../", b".pyc,", b".dist-info/")
+        content = b"\n".join(sorted(line for line in lines if not any(w in line for w in local)))
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def _hash_files(files: set[Path], project: Project) -> dict[str, str]:
+    hashes: dict[str, str] = {}
+    for path in sorted(files):
+        package = installed_package(path)
+        name = f"<installed>/{path.relative_to(package.parent)}" if package else ""
+        name = name or comparable(project.relative(path))
+        hashes[name] = hashes.get(name, "") + hash_file(path)  # outside, names may repeat
+    return hashes
+
+
+def _settings(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_settings(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if key not in _NOT_SETTINGS}
+    return {key: item if key in _USERS_OWN else _settings(item) for key, item in kept.items()}

@@ -1,0 +1,88 @@
+"""A policy: the checks that a variant must pass, and the kinds of device that must pass each."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalkit.config.overrides import SIDES, Sweeps, flatten_keys, parse_stack, parse_values
+from evalkit.config.yaml_files import read_yaml
+from evalkit.errors import UsageError
+from evalkit.files import digest
+
+# What a machine, or a kernel's author, may choose. Any other key could loosen the policy.
+_FREE_KEYS = (
+    "variant", "device", "threads", "backend", "timing", "timeout", "out", "cache_dir", "hydra",
+)  # fmt: skip
+_EXAMPLE = "as in `checks: {speech: {task: asr, model: M, data: D, budget: 1pp}}`"
+
+
+@dataclass(frozen=True)
+class Policy:
+    file: str
+    # Of what it says, so that a comment may change.
+    digest: str
+    # For each check, the kinds of device that must pass it. Any one will do if there is none.
+    required: dict[str, list[str]]
+
+
+def read_policy(path: Path) -> tuple[Policy, dict[str, Sweeps]]:
+    """With each check's keys. A path in it starts from its folder, if it is found there."""
+    written = read_yaml(path, "a policy")
+    shared = {key: value for key, value in written.items() if key != "checks"}
+    checks = _by_name(written.get("checks"), path)
+    required, keys = {}, {}
+    for name, own in checks.items():
+        values = dict(flatten_keys(shared)) | dict(flatten_keys(own))
+        devices = values.pop("devices", None) or []
+        required[name] = [str(d) for d in (devices if isinstance(devices, list) else [devices])]
+        if "budget" not in values:
+            raise UsageError(f"{path}: check {name} has no budget: give one, such as 1pp")
+        if not all(map(_words, required[name])):
+            raise UsageError(f"{path}: devices must be names, such as [cpu, H100]")
+        keys[name] = {key: _value(key, value, path.parent) for key, value in values.items()}
+    return Policy(str(path), digest(shared, checks), required), keys
+
+
+def with_command_line(own: Sweeps, given: Sweeps) -> Sweeps:
+    for key in given:
+        if key in own or re.split(r"[./]", key)[0] not in _FREE_KEYS:
+            raise UsageError(f"{key} is the policy's to set: change it there, or leave out policy=")
+    return own | given
+
+
+def is_of_kind(machine: dict[str, Any], kind: str) -> bool:
+    """`cpu`, `cuda`, words of the device's name such as `RTX 3090`, or a CPU's flag."""
+    wanted, device = _words(kind), machine.get("device")
+    flags = machine.get("cpu_flags", []) if device == "cpu" else []
+    if kind.lower() in (device, *flags, *["gpu"] * (device == "cuda")):
+        return True
+    is_type = wanted in ("cpu", "cuda", "gpu")  # a CPU's name may hold any of these words
+    return not is_type and f" {wanted} " in f" {_words(machine.get('device_name', ''))} "
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"[a-z0-9]+", text.lower()))
+
+
+def _by_name(checks: Any, path: Path) -> dict[str, dict[str, Any]]:
+    if isinstance(checks, list) and all(isinstance(check, dict) for check in checks):
+        names = [str(check.pop("name", f"check {n}")) for n, check in enumerate(checks, 1)]
+        if len(set(names)) < len(names):
+            raise UsageError(f"{path}: two checks have the same name: rename one")
+        checks = dict(zip(names, checks, strict=True))
+    is_table = isinstance(checks, dict) and all(isinstance(c, dict) for c in checks.values())
+    if not checks or not is_table:
+        raise UsageError(f"{path} must list its checks, {_EXAMPLE}")
+    return {str(name): check for name, check in checks.items()}
+
+
+def _value(key: str, value: Any, folder: Path) -> list[Any]:
+    if not isinstance(value, str):
+        return [parse_stack(value) if key in SIDES else value]
+    if key in ("data", "model", "task", "metric"):
+        file = value.rpartition(":")[0] if ".py:" in value else value
+        is_path = key in ("data", "model") or file != value
+        if is_path and (folder / file).exists():
+            return [str(folder.absolute() / value)]
+    return parse_values(key, value)

@@ -1,0 +1,114 @@
+"""Paths as a record holds them: from the project folder, and never absolute."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from evalkit.errors import EvalkitError
+from evalkit.files import default_cache_dir, read_json, write_json
+
+OUTSIDE, PROJECT = "<outside>/", "<project>/"
+HIDDEN = "<hidden>"
+# A path, with what may stand before and after it, as in `evaluate:/a/b.py:score`.
+_PATH = re.compile(r"(evaluate:|hf:)?((?:/|~/|\.\./|<outside>/|<project>/).+?)(:[\w\[\]%]+)?")
+_FOLDERS = re.compile(r"""(?<![\w.>:/~-])/(?:[^/\s'"]+/)+""")
+_SECRET_KEY = re.compile(r"(^|[._])(token|secret|password|api_key|proxies)($|\.)", re.IGNORECASE)
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+_PROSE_KEYS = ("prompt", "separator")
+
+
+def find_root(start: Path) -> Path | None:
+    return next((folder for folder in (start, *start.parents) if (folder / ".git").exists()), None)
+
+
+@dataclass
+class Project:
+    root: Path
+    # Folders that hold what lay outside the project, by its name.
+    look_in: list[Path] = field(default_factory=list)
+    # Where those things are on this machine, as far as is known.
+    places: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def here(cls) -> "Project":
+        return cls(find_root(Path.cwd()) or Path.cwd())
+
+    def relative(self, path: str | Path) -> str:
+        """What shares only the file system's root with the project keeps just its name."""
+        path = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links keep their names)
+        if not path.is_relative_to(self.root) and path.resolve().is_relative_to(self.root):
+            path = path.resolve()
+        if path.is_relative_to(self.root):
+            return path.relative_to(self.root).as_posix()
+        near = os.path.commonpath([path, self.root]) != path.anchor
+        name = os.path.relpath(path, self.root) if near else OUTSIDE + path.name
+        self.places[name] = str(path)
+        return name
+
+    def locate(self, name: str) -> Path:
+        """Where it is now, or else where it is missing."""
+        last = PurePosixPath(name).name
+        usual = Path("/absent", last) if name.startswith(OUTSIDE) else self.root / name
+        if not _lies_outside(name):
+            return usual
+        places = [*(f / last for f in self.look_in), usual, Path(self.places.get(name, usual))]
+        return next((place for place in places if place.exists()), usual)
+
+    def pack(self, value: Any, key: str = "", typed: bool = False) -> Any:
+        """Settings without absolute paths or secrets. `typed` ones can be unpacked again."""
+        if isinstance(value, dict):
+            return {name: self.pack(v, f"{key}.{name}", typed) for name, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.pack(item, key, typed) for item in value]
+        if not isinstance(value, str) or key.endswith(_PROSE_KEYS):
+            return value
+        if _SECRET_KEY.search(key) or _HUB_TOKEN.search(value):
+            return HIDDEN
+        if not (match := _PATH.fullmatch(value)):
+            return value
+        name = self.relative(match[2])
+        marked = PROJECT + name if typed and not name.startswith(OUTSIDE) else name
+        return f"{match[1] or ''}{marked}{match[3] or ''}"
+
+    def unpack(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: self.unpack(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.unpack(item) for item in value]
+        match = _PATH.fullmatch(value) if isinstance(value, str) else None
+        if not match or not match[2].startswith((OUTSIDE, PROJECT)):
+            return value
+        return f"{match[1] or ''}{self.locate(match[2].removeprefix(PROJECT))}{match[3] or ''}"
+
+    def scrub(self, text: str) -> str:
+        return _HUB_TOKEN.sub(HIDDEN, _FOLDERS.sub("", text.replace(f"{self.root}/", "")))
+
+    def remember(self, key: str) -> None:
+        """In this machine's cache, so that `verify` finds here what the record only names."""
+        with contextlib.suppress(OSError):
+            if self.places:
+                _memo(key).parent.mkdir(parents=True, exist_ok=True)
+                write_json(_memo(key), {"places": self.places})
+
+    def recall(self, key: str) -> None:
+        with contextlib.suppress(OSError, EvalkitError, KeyError):
+            self.places = read_json(_memo(key))["places"]
+
+
+def comparable(value: Any) -> Any:
+    """What lies outside the project may lie elsewhere on another machine: only its name counts."""
+    match = _PATH.fullmatch(value) if isinstance(value, str) else None
+    if not match or not _lies_outside(match[2]):
+        return value
+    return f"{match[1] or ''}{OUTSIDE}{PurePosixPath(match[2]).name}{match[3] or ''}"
+
+
+def _lies_outside(name: str) -> bool:
+    return name.startswith((OUTSIDE, "../"))
+
+
+def _memo(key: str) -> Path:
+    return Path(default_cache_dir(), "places", f"{key}.json")

@@ -1,0 +1,112 @@
+"""What `approval.json` holds, and how it is written and read. docs/formats.md describes it."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from evalkit.approval.pins import Dataset, Weights
+from evalkit.approval.policy import Policy
+from evalkit.errors import EvalkitError
+from evalkit.files import FORMAT_VERSION, check_version, digest, write_text
+from evalkit.gate.decision import Criteria
+from evalkit.gate.verdict import Verdict
+
+_MAX_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Asked:
+    """Enough to compose the job again."""
+
+    # Where the command ran.
+    folder: str
+    config_dir: str | None
+    config_name: str | None
+    keys: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One model and task, on one device."""
+
+    name: str
+    verdict: Verdict
+    reason: str
+    figures: dict[str, Any]
+    criteria: Criteria
+    method_version: int
+    machine: dict[str, Any]
+    kernel: dict[str, str]
+    other_code: dict[str, str]
+    weights: list[Weights]
+    data: Dataset
+    asked: Asked
+    config: dict[str, Any]
+    # None if the job failed.
+    evidence: dict[str, Any] | None
+
+    @property
+    def key(self) -> str:
+        return digest(self.name, self.kernel, asdict(self.data), [*map(asdict, self.weights)])
+
+    @property
+    def device(self) -> str:
+        return str(self.machine.get("device_name", "no device"))
+
+
+@dataclass(frozen=True)
+class Record:
+    variant: str
+    verdict: Verdict
+    reason: str
+    policy: Policy | None
+    checks: list[Check]
+
+
+def write_record(path: Path, record: Record) -> None:
+    content = _tidy(asdict(record))
+    sealed = {"format_version": FORMAT_VERSION, **content, "checksum": digest(content)}
+    write_text(path, _dump(sealed, "") + "\n")
+
+
+def read_record(path: Path) -> tuple[Record, bool]:
+    """And whether its checksum holds. Another layout or encoding of the same values does."""
+    if not path.is_file():
+        raise EvalkitError(f"{path} is not a file: give the approval.json that `approve` wrote")
+    if path.stat().st_size > _MAX_BYTES:
+        raise EvalkitError(f"{path} is over 256 MiB, so it is no approval record: give one")
+    try:
+        content = _tidy(json.loads(path.read_bytes()))
+        check_version(content.pop("format_version"), path)
+        checksum = content.pop("checksum", None)
+        record = pydantic.TypeAdapter(Record).validate_python(content)
+        if not record.checks:
+            raise ValueError
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise EvalkitError(
+            f"{path} is damaged, or is no approval record: restore it, or approve again"
+        ) from None
+    return record, checksum == digest(content)
+
+
+def _tidy(value: Any) -> Any:
+    """Whole numbers as integers: shorter, and what other JSON tools make of them."""
+    if isinstance(value, dict):
+        return {str(key): _tidy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_tidy(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _dump(value: Any, indent: str) -> str:
+    """Indented, for a readable diff, but with each table of numbers on one line."""
+    inner = f"{indent} "
+    if isinstance(value, dict) and value:
+        lines = [f"{inner}{json.dumps(key)}: {_dump(item, inner)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[\n" + ",\n".join(inner + _dump(item, inner) for item in value) + f"\n{indent}]"
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)

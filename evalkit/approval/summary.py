@@ -1,0 +1,132 @@
+"""A record's standing for a terminal, a pull request, a CI server and a program."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from rich.text import Text
+
+from evalkit.approval.combining import combine, missing
+from evalkit.approval.record import Check, Record
+from evalkit.approval.staleness import Changes
+from evalkit.gate.verdict import EXIT_CODES, Verdict
+from evalkit.report import wording
+from evalkit.report.exports import markdown_table
+from evalkit.report.junit import Case, render_cases
+from evalkit.report.terminal import COLOURS, wrap
+from evalkit.report.text import markdown
+
+STALE, STALE_EXIT_CODE = "STALE", 5
+_HEADER = ["check", "device", "samples", "score", "loss", "budget", "speedup", "verdict"]
+
+
+@dataclass(frozen=True)
+class Standing:
+    record: Record
+    changes: Changes = field(default_factory=Changes)
+    strict: bool = False
+    # Kinds of device that must have passed, beside the policy's.
+    devices: Sequence[str] = ()
+
+    @property
+    def outcome(self) -> tuple[str, str]:
+        """A verdict or STALE, and the reason."""
+        if self.changes.stale:
+            return STALE, f"it was {self.record.verdict}, but no longer holds: approve again"
+        verdict, reason = combine(self.record.checks, self.record.policy, self.devices)
+        if verdict is Verdict.APPROVED and self.strict and self.changes.unchecked:
+            return Verdict.INCONCLUSIVE, "--strict needs the data and the weights: bring them here"
+        return verdict, reason
+
+    @property
+    def exit_code(self) -> int:
+        status = self.outcome[0]
+        return STALE_EXIT_CODE if status == STALE else EXIT_CODES[Verdict(status)]
+
+    @property
+    def absent(self) -> list[tuple[str, str]]:
+        return missing(self.record.checks, self.record.policy, self.devices)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"stale: {change}" for change in self.changes.stale]
+        notes += [f"unchecked: {item}" for item in self.changes.unchecked]
+        notes += [f"missing: {name} on {kind or 'any device'}" for name, kind in self.absent]
+        for check in self.record.checks:
+            loops = check.figures.get("runaways") or {"variant": 0, "baseline": 0}
+            if loops["variant"] > loops["baseline"]:
+                notes.append(f"{check.name}: runaways {loops['baseline']} -> {loops['variant']}")
+            if check.figures.get("failed_attempts") and check.evidence:
+                notes.append(f"{check.name}: an earlier attempt failed")
+        return notes
+
+
+def render_text(standing: Standing) -> Text:
+    lines = wrap(standing.record.variant, "", "bold")
+    for check in standing.record.checks:
+        name, device, samples, score, loss, budget, speedup, verdict = _cells(check)
+        lines += wrap(f"{name}, on {device}: {verdict}", "  ", "")
+        figures = f"{samples} samples, {score}, loss {loss} of {budget}, speedup {speedup}"
+        lines += wrap(figures if check.evidence else check.reason, "    ", "dim")
+    return Text("\n").join([*lines, Text(), render_outcome(standing)])
+
+
+def render_outcome(standing: Standing) -> Text:
+    status, reason = standing.outcome
+    lines = [line for note in standing.notes for line in wrap(f"! {note}", "", "yellow")]
+    lines.append(Text(status, f"bold {COLOURS.get(status, 'red')}"))
+    return Text("\n").join([*lines, *wrap(wording.sentence(reason), "  ", "")])
+
+
+def render_markdown(standing: Standing) -> str:
+    (status, reason), record = standing.outcome, standing.record
+    lines = [
+        f"### {status}: {markdown(record.variant)}",
+        "",
+        markdown(wording.sentence(reason)),
+        "",
+    ]
+    rows = [[*map(markdown, _cells(check))] for check in record.checks]
+    lines += [*markdown_table(_HEADER, rows), ""]
+    lines += [*(f"- {markdown(note)}" for note in standing.notes), *[""] * bool(standing.notes)]
+    level = min(check.criteria.confidence for check in record.checks)
+    return "\n".join([*lines, wording.LEGEND.format(100 * level)])
+
+
+def render_junit(standing: Standing) -> str:
+    (status, reason), suite = standing.outcome, standing.record.variant
+    cases = [
+        Case(suite, f"{c.name} on {c.device}", c.verdict, c.reason, "; ".join(_cells(c)[2:-1]))
+        for c in standing.record.checks
+    ]
+    return render_cases(
+        [*cases, Case(suite, "approval", status, reason, "\n".join(standing.notes))]
+    )
+
+
+def render_json(standing: Standing) -> str:
+    (status, reason), record = standing.outcome, standing.record
+    checks = [
+        {"name": c.name, "device": c.device, "verdict": c.verdict, "reason": c.reason} | c.figures
+        for c in record.checks
+    ]
+    content = {"variant": record.variant, "verdict": status, "reason": reason}
+    content |= vars(standing.changes) | {"missing": standing.absent, "checks": checks}
+    return json.dumps(content, indent=1, allow_nan=False)
+
+
+def _cells(check: Check) -> list[str]:
+    figures, scores, speedup = check.figures, ["-", "-"], "-"
+    if check.evidence:
+        score, loss = wording.score_cells(figures)
+        scores, speedup = [f"{figures['metric']} {score}", loss], wording.speed_cell(figures)
+    budget = check.criteria.budget + " (exact)" * (check.criteria.rule == "exact")
+    samples = str(figures.get("samples", 0))
+    return [check.name, check.device, samples, *scores, budget, speedup, str(check.verdict)]
+
+
+FORMATS: dict[str, Callable[[Standing], str]] = {
+    "md": render_markdown,
+    "junit": render_junit,
+    "json": render_json,
+}

@@ -1,0 +1,41 @@
+"""`evalkit approve`."""
+
+import argparse
+import shlex
+
+from rich.text import Text
+
+from evalkit.approval.drafting import draft_approval
+from evalkit.approval.record import write_record
+from evalkit.approval.summary import Standing, render_junit, render_markdown, render_outcome
+from evalkit.config.library import Library
+from evalkit.config.overrides import parse_overrides
+from evalkit.files import write_text
+from evalkit.report.terminal import render_table, show
+from evalkit.sweep.planning import refuse_keys_of_others
+from evalkit.sweep.progress import Progress
+from evalkit.sweep.runner import Sweep
+
+
+def main(arguments: argparse.Namespace) -> int:
+    sweeps, progress = parse_overrides(arguments.keys), Progress()
+    refuse_keys_of_others(sweeps, "approve")
+    library = Library(arguments.config_dir)
+    draft = draft_approval(library, sweeps, arguments.config_name, progress.warn)
+    plan, out = draft.plan, draft.plan.out
+    sweep = Sweep(plan.jobs, out, command := plan.command("approve", arguments.words))
+    try:
+        with progress:
+            sweep.run_by(plan.launcher, progress)
+    except KeyboardInterrupt:
+        progress.say(f"Interrupted, and no record was written. To go on from here: {command}")
+        return 130
+    standing = Standing(draft.complete())
+    write_record(out / "approval.json", standing.record)
+    write_text(out / "summary.md", render_markdown(standing) + "\n")
+    write_text(out / "junit.xml", render_junit(standing) + "\n")
+    progress.say("")
+    table = render_table(sweep.rows(), arguments.details)
+    show(Text("\n\n").join([table, render_outcome(standing)]))
+    progress.say(f"To check it later: evalkit verify {shlex.quote(str(out / 'approval.json'))}")
+    return standing.exit_code

@@ -1,0 +1,90 @@
+"""`evalkit search`."""
+
+import argparse
+import shlex
+from dataclasses import replace
+
+from rich.text import Text
+
+from evalkit.config.library import Library
+from evalkit.config.overrides import Sweeps, parse_overrides
+from evalkit.errors import UsageError
+from evalkit.gate.verdict import Verdict
+from evalkit.job import UNCHANGED
+from evalkit.report.terminal import render_table, show, wrap
+from evalkit.report.text import printable
+from evalkit.report.trials import render_frontier
+from evalkit.search.race import confirmation_criteria
+from evalkit.search.search import Search
+from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
+from evalkit.sweep.preflight import size_warnings
+from evalkit.sweep.progress import Progress
+
+# Tried unless the command sets them.
+_OPTIONS: Sweeps = {
+    "merge_silence.stride": [4, 8, 16],
+    "merge_silence.margin": [1.0, 0.3],
+    "int8.smoothing": [None, 0.5],
+    "drop_layers.part": ["block", "attention", "mlp"],
+    "fast_exp.degree": [1],
+}
+
+
+def main(arguments: argparse.Namespace) -> int:
+    sweeps, library = parse_overrides(arguments.keys), Library(arguments.config_dir)
+    refuse_keys_of_others(sweeps, "search")
+    if any(len(values) > 1 for key, values in sweeps.items() if key.partition(".")[0] != "variant"):
+        raise UsageError("search sweeps variants only: give every other key one value")
+    progress = Progress()
+    job = (plain := plan_jobs(library, _without_variants(sweeps), arguments.config_name)).jobs[0]
+    jobs = plan_jobs(library, _with_ingredients(sweeps, library), arguments.config_name).jobs
+    if len(plain.jobs) > 1 or not job.timing.enabled or any(j.variant.checkpoint for j in jobs):
+        raise UsageError(
+            "search times swaps on one model: give no sweep, checkpoint or timing.enabled"
+        )
+    share = plain.number("search.share", below=1)
+    job = replace(job, variant=UNCHANGED, data=replace(job.data, search_share=share))
+    held = replace(job.data, samples=max(1, round(job.data.samples * (1 - share))))
+    for warning in size_warnings(
+        replace(job, data=held, criteria=confirmation_criteria(job.criteria))
+    ):
+        progress.warn(f"the held-out {warning}")
+    ingredients = [own.variant for own in jobs if own.variant.steps]
+    command, minutes = plain.command("search", arguments.words), plain.number("search.minutes")
+    try:
+        with progress:
+            summary, rows = Search(job, ingredients, minutes, plain.out, command, progress).run()
+    except KeyboardInterrupt:
+        progress.say(f"Interrupted. To go on from here: {command}")
+        return 130
+    lines = [render_frontier(summary)]
+    if rows:
+        lines += [Text("CONFIRMED on samples that the search never saw", "bold")]
+        lines += [render_table(rows, arguments.details), Text()]
+    if summary["winner"]:
+        path = printable(shlex.quote(str(plain.out / summary["winner"])))
+        lines += [Text(f"Winner: {path}", "bold green")]
+        lines += wrap("Use it as variant=FILE, or by evalkit.apply(model, FILE).", "", "")
+    else:
+        advice = "Try a looser budget, more data, or more search.minutes."
+        lines += wrap(f"Nothing passed, so there is no winner. {advice}", "", "bold yellow")
+    show(Text("\n").join(lines))
+    return int(any(row.verdict is Verdict.ERROR for row in rows))
+
+
+def _without_variants(sweeps: Sweeps) -> Sweeps:
+    others = {key: values for key, values in sweeps.items() if not key.startswith("variant.")}
+    return others | {"variant": [["none"]]}
+
+
+def _with_ingredients(sweeps: Sweeps, library: Library) -> Sweeps:
+    """Every variant that needs nothing more, unless `variant=` names some."""
+    needy = {"checkpoint"} | ({"custom"} - {key.split(".")[1] for key in sweeps if "." in key})
+    stacks = sweeps.get("variant") or [[n] for n in library.files("variant") if n not in needy]
+    alone = {
+        stack[0]
+        for stack in stacks
+        if len(stack) == 1 and not library.is_users("variant", stack[0])
+    }
+    options = {f"variant.{k}": v for k, v in _OPTIONS.items() if k.partition(".")[0] in alone}
+    return options | sweeps | {"variant": stacks}

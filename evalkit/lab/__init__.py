@@ -1,0 +1,1 @@
+"""Quick trials of candidate variants, in a worker. Shared by `explain` and `search`."""

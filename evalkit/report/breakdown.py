@@ -1,0 +1,46 @@
+"""Where a variant's loss lies, by group and by length, and its timings in order."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from evalkit.store.journal import Measurements
+
+_SIDES = ("baseline", "variant")
+_GROUPS, _LENGTH_BINS, _PAIRS = 12, 5, 200
+
+
+def break_down(measured: Measurements) -> dict[str, Any]:
+    """Groups come worst first. A part's loss is in points, or for perplexity in percent."""
+    samples = measured.samples
+    groups = defaultdict(list)
+    for number, sample in enumerate(samples):
+        if sample["group"] is not None:
+            groups[sample["group"]].append(number)
+    lengths = np.array([sample["length"] for sample in samples], dtype=float)
+    edges = np.unique(np.quantile(lengths, np.linspace(0, 1, _LENGTH_BINS + 1)[1:-1]))
+    bins = np.searchsorted(edges, lengths)
+    spans = [np.flatnonzero(bins == number) for number in np.unique(bins)]
+    by_length = {f"{lengths[s].min():.4g} to {lengths[s].max():.4g}": s for s in spans}
+    by_group = sorted(_parts(measured, groups), key=lambda part: -part["loss"])
+    return {
+        "groups": by_group[:_GROUPS] if len(by_group) > 1 else [],
+        "group_count": len(by_group),
+        "lengths": _parts(measured, by_length),
+        "pairs": [[p[f"{side}_seconds"] for side in _SIDES] for p in measured.pairs[:_PAIRS]],
+    }
+
+
+def _parts(measured: Measurements, members: dict[str, Any]) -> list[dict[str, Any]]:
+    metric, parts = measured.metric, []
+    counts = [measured.counts(side) for side in _SIDES]
+    for name, rows in members.items():
+        before, after = (metric.score(own[rows]) for own in counts)
+        loss = 100 * (after / before - 1) if metric.logarithmic else after - before
+        if math.isfinite(loss):
+            scores = {"baseline": before, "variant": after}
+            loss *= -1 if metric.higher_is_better else 1
+            parts.append({"name": name, "samples": len(rows), "loss": loss} | scores)
+    return parts

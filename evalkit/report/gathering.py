@@ -1,0 +1,79 @@
+"""Everything that some folders hold. What is damaged is named, and the rest is kept."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.errors import EvalkitError, UsageError
+from evalkit.files import read_json
+from evalkit.report import trials, wording
+from evalkit.report.conclusion import conclude, read_row
+from evalkit.report.row import Row
+from evalkit.store.results import ResultFolder
+
+_SHAPE_ERRORS = (KeyError, TypeError, ValueError, AttributeError, IndexError)
+
+
+@dataclass
+class Gathered:
+    rows: list[Row] = field(default_factory=list)
+    searches: list[dict[str, Any]] = field(default_factory=list)
+    explanations: list[dict[str, Any]] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gathered:
+    found, seen = Gathered(), set()
+
+    def add(path: Path, target: list[Any], read: Callable[[Path], Any]) -> None:
+        if (real := os.path.realpath(path)) in seen:
+            return
+        seen.add(real)
+        try:
+            target.append(read(path))
+        except UsageError as error:  # such as a budget in pp for a perplexity
+            refusals.append(error)
+            found.problems.append(f"{path}: {error}")
+        except (EvalkitError, OSError) as error:
+            found.problems.append(str(error))
+        except _SHAPE_ERRORS:
+            found.problems.append(f"{path} is damaged: restore it, or remove it")
+
+    refusals: list[UsageError] = []
+    for folder in folders:
+        files = sorted(folder.rglob("*.json")) if folder.is_dir() else []
+        results = dict.fromkeys(f.parent for f in files if f.name in ("job.json", "result.json"))
+        for path in results:
+            add(path, found.rows, lambda path: _read_result(path, budget, with_breakdown))
+        pictures = [f for f in files if f.name.startswith(("search-", "explain-"))]
+        for path in pictures:
+            is_search = path.name.startswith("search-")
+            add(path, found.searches if is_search else found.explanations, _read_picture)
+        if not results and not pictures:
+            cause = "holds no results" if folder.is_dir() else "is not a folder"
+            found.problems.append(f"{folder} {cause}: give the `out` of a run")
+    if refusals and not found.rows:
+        raise refusals[0]
+    if not seen:
+        raise EvalkitError("\n  ".join(found.problems))
+    return found
+
+
+def _read_result(path: Path, budget: str | None, with_breakdown: bool) -> Row:
+    row = read_row(folder := ResultFolder(path), budget)
+    if with_breakdown and "changed" in row.details and "breakdown" not in row.details:
+        breakdown = conclude(folder).details.get("breakdown")  # stored by an earlier release
+        row = replace(row, details=row.details | {"breakdown": breakdown})
+    # Whatever a table would trip over shows here, where it costs only this row.
+    wording.sections([row]), wording.cells(row), wording.facts(row, details=True)
+    return row
+
+
+def _read_picture(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    (trials.render_frontier if path.name.startswith("search-") else trials.render_explanation)(
+        content
+    )
+    return content

@@ -1,0 +1,116 @@
+"""The HTML report: one file that holds its plots' library, and asks the network for nothing."""
+
+import difflib
+import json
+from collections import defaultdict
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from evalkit.gate.metrics import find_metric
+from evalkit.gate.verdict import Verdict
+from evalkit.report import trials, wording
+from evalkit.report.gathering import Gathered
+from evalkit.report.ranking import rivals_key
+from evalkit.report.row import Row
+from evalkit.report.text import printable
+
+_PLOTTED = ("loss", "loss_low", "loss_high", "speedup", "speedup_low", "speedup_high", "frontier")
+
+
+def render_page(rows: list[Row], found: Gathered) -> str:
+    files = resources.files("evalkit.report") / "page_files"
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_printable, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["plot"] = lambda value: json.dumps(value, separators=(",", ":"))
+    rivals = defaultdict(list)
+    for row in rows:
+        rivals[rivals_key(row)].append(row)
+    page = environment.from_string((files / "page.html").read_text("utf-8")).render(
+        sections=[_section(own, number) for number, own in enumerate(rivals.values())],
+        searches=[s | {"table": trials.frontier_table(s)} for s in found.searches],
+        explanations=[_explanation(e) for e in found.explanations],
+        problems=found.problems,
+    )
+    # Plotly's Python package takes long to import, and only its JavaScript is used.
+    library = resources.files("plotly") / "package_data" / "plotly.min.js"
+    style, *scripts = (
+        f.read_text("utf-8") for f in (files / "page.css", library, files / "page.js")
+    )
+    tail = "".join(f"<script>{script}</script>\n" for script in scripts)
+    page = page.replace("<style></style>", f"<style>{style}</style>", 1)
+    page = page.encode("ascii", "xmlcharrefreplace").decode()
+    return f"{page}\n{tail}</body>\n</html>"
+
+
+def word_diff(before: str, after: str) -> list[tuple[str, str]]:
+    """Runs of words, each with the tag that shows it: span, del or ins."""
+    old, new = before.split(), after.split()
+    runs = []
+    for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        own = [("span", old[a:b])] if kind == "equal" else [("del", old[a:b]), ("ins", new[c:d])]
+        runs += [(tag, " ".join(words)) for tag, words in own if words]
+    return runs
+
+
+def _section(rows: list[Row], number: int) -> dict[str, Any]:
+    ((heading, labelled),) = wording.sections(rows)
+    title, settings = heading.rsplit("\n", 1)
+    variants = [_variant(label, row, f"v{number}-{n}") for n, (label, row) in enumerate(labelled)]
+    approved = [v for v in variants if v["row"].verdict is Verdict.APPROVED]
+    first = rows[0]
+    points = [
+        {"label": v["label"], "verdict": v["row"].verdict}
+        | {name: getattr(v["row"], name) for name in _PLOTTED}
+        for v in variants
+        if v["row"].loss is not None and v["row"].speedup is not None
+    ]
+    return {
+        "anchor": f"s{number}",
+        "title": title,
+        "settings": settings,
+        "header": wording.header(first),
+        "variants": variants,
+        "best": max(approved, key=lambda v: v["row"].speedup or 0, default=None),
+        "plot": points
+        and {
+            "points": points,
+            "budgets": sorted({row.budget for row in rows}),
+            "unit": first.loss_unit,
+            "metric": find_metric(first.metric).title,
+        },
+        "legend": wording.legend(rows),
+    }
+
+
+def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
+    details, metric = row.details, find_metric(row.metric)
+    has_words = not metric.logarithmic
+    return {
+        "label": label,
+        "anchor": anchor,
+        "row": row,
+        "cells": wording.cells(row),
+        "keys": [row.samples, row.value, row.loss, row.speedup, str(row.verdict)],
+        "reason": wording.sentence(row.reason),
+        "facts": wording.summary_line(row) + wording.run_lines(row),
+        "coverage": wording.coverage_lines(row),
+        "samples": [
+            s | {"diff": word_diff(s["baseline"], s["variant"]) if has_words else []}
+            for s in details.get("worst_samples", [])
+        ],
+        "breakdown": details.get("breakdown"),
+        "unit": "%" if metric.logarithmic else "pp",
+        "command": details.get("command"),
+    }
+
+
+def _explanation(found: dict[str, Any]) -> dict[str, Any]:
+    more = {"table": trials.explanation_table(found), "legend": trials.explanation_legend(found)}
+    return found | more | {"notes": trials.explanation_notes(found)}
+
+
+def _printable(value: Any) -> Any:
+    return printable(value) if type(value) is str else value

@@ -1,0 +1,165 @@
+"use strict";
+
+const LABELLED_POINTS = 12;
+
+function colour(name) {
+  // Plotly takes neither variables nor light-dark(), so the browser resolves them.
+  const probe = document.body.appendChild(document.createElement("i"));
+  probe.style.color = `var(--${name})`;
+  const resolved = getComputedStyle(probe).color;
+  probe.remove();
+  return resolved;
+}
+
+// Plotly reads a little HTML in every label.
+function plain(text, most = 80) {
+  const short = text.length > most ? `${text.slice(0, most - 1)}\u2026` : text;
+  return short.replace(/[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, "\ufffd")
+    .replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
+}
+
+function axis(title, more = {}) {
+  const line = colour("line");
+  return { title: { text: title, standoff: 6 }, gridcolor: line, zerolinecolor: line, automargin: true, ...more };
+}
+
+function upright(x, text) {
+  const line = { color: colour("dim"), width: 1.5, dash: "dash" };
+  const label = { text, textposition: "end", textangle: 0, xanchor: "right", yanchor: "top", font: { color: colour("dim") } };
+  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line, label };
+}
+
+function tradeoff({ points, budgets, unit, metric }, width) {
+  // One ruinous variant must not squeeze the others into a corner: it waits at the edge.
+  const edge = 4 * Math.max(...budgets, 0.25);
+  const place = (p) => Math.min(p.loss, edge);
+  const bars = (own, name, shown) => ({
+    symmetric: false, thickness: 1.2, width: 3,
+    array: own.map((p) => (shown(p) ? Math.min((p[`${name}_high`] ?? p[name]) - p[name], name === "loss" ? edge - p.loss : Infinity) : 0)),
+    arrayminus: own.map((p) => (shown(p) ? p[name] - (p[`${name}_low`] ?? p[name]) : 0)),
+  });
+  const frontier = points.filter((p) => p.frontier).sort((a, b) => a.loss - b.loss);
+  const traces = frontier.length < 2 ? [] : [{
+    name: "frontier", x: frontier.map(place), y: frontier.map((p) => p.speedup), mode: "lines",
+    line: { color: colour("dim"), width: 1, dash: "dot" }, hoverinfo: "skip",
+  }];
+  const symbols = { APPROVED: "circle", INCONCLUSIVE: "diamond", REJECTED: "x" };
+  for (const [verdict, symbol] of Object.entries(symbols)) {
+    const own = points.filter((p) => p.verdict === verdict);
+    const far = (p) => p.loss > edge;
+    const name = (p) => plain(p.label, width < 500 ? 16 : 40) + (far(p) ? ` (+${p.loss.toPrecision(3)})` : "");
+    if (own.length) traces.push({
+      name: verdict, x: own.map(place), y: own.map((p) => p.speedup), cliponaxis: false,
+      mode: points.length > LABELLED_POINTS ? "markers" : "markers+text",
+      text: own.map(name), textposition: own.map((p) => (place(p) > edge / 2 ? "top left" : "top right")),
+      marker: { color: colour(verdict), size: 10, symbol: own.map((p) => (far(p) ? "triangle-right" : symbol)) },
+      error_x: { ...bars(own, "loss", (p) => !far(p)), color: colour(verdict) },
+      error_y: { ...bars(own, "speedup", () => true), color: colour(verdict) },
+      hoverinfo: "text",
+      hovertext: own.map((p) => `${plain(p.label)}<br>${p.speedup.toFixed(2)}x, loss ${p.loss.toFixed(2)}${unit}`),
+    });
+  }
+  const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("dim"), width: 1 } };
+  return [traces, {
+    xaxis: axis(`loss in ${plain(metric)}, ${unit}`), yaxis: axis("speedup", { ticksuffix: "x" }),
+    shapes: [level, ...budgets.slice(0, 6).map((budget) => upright(budget, `budget ${budget}${unit} `))],
+    showlegend: true,
+  }];
+}
+
+function groups({ parts, unit }) {
+  const places = parts.map((_, number) => number);
+  const bar = {
+    type: "bar", orientation: "h", y: places, x: parts.map((p) => p.loss), hoverinfo: "text",
+    marker: { color: parts.map((p) => colour(p.loss > 0 ? "REJECTED" : "accent")) },
+    hovertext: parts.map((p) => `${plain(p.name)}: ${p.samples} samples<br>${p.baseline.toFixed(2)} to ${p.variant.toFixed(2)}`),
+  };
+  const names = { tickvals: places, ticktext: parts.map((p) => plain(p.name, 16)), autorange: "reversed", showgrid: false, zeroline: false };
+  return [[bar], { xaxis: axis(`loss, ${unit}`), yaxis: axis("", names) }];
+}
+
+function pairs(seconds) {
+  const side = (name, column, tone) => ({
+    name, x: seconds.map((_, number) => number + 1), y: seconds.map((pair) => 1e3 * pair[column]),
+    mode: "lines+markers", line: { color: colour(tone), width: 1 }, marker: { size: 5 },
+  });
+  const layout = { xaxis: axis("pair"), yaxis: axis("ms", { rangemode: "tozero" }), showlegend: true };
+  return [[side("baseline", 0, "dim"), side("variant", 1, "accent")], layout];
+}
+
+function ladder(rungs) {
+  const trace = (name, own, speed, style) => ({
+    name, x: own.map((r) => Math.max(r.kl, 1e-6)), y: own.map((r) => r[speed]), hoverinfo: "text",
+    hovertext: own.map((r) => plain(r.variant)), ...style,
+  });
+  const scored = rungs.filter((r) => r.speedup);
+  return [[
+    trace("sum of savings", rungs, "estimated_speedup", { mode: "lines+markers", line: { color: colour("dim"), dash: "dot", width: 1 } }),
+    trace("on the task", scored, "speedup", { mode: "markers", marker: { color: colour("accent"), size: 10 } }),
+  ], { xaxis: axis("KL divergence", { type: "log" }), yaxis: axis("speedup", { ticksuffix: "x" }), showlegend: true }];
+}
+
+function blocks({ blocks: rows, tolerance }) {
+  const own = rows.filter((row) => !row.error).slice(0, 20);
+  const places = own.map((_, number) => number);
+  const dots = (name, key, tone, symbol) => ({
+    name, y: places, x: own.map((row) => row[key] && Math.max(row[key], 1e-7)), mode: "markers",
+    marker: { color: colour(tone), size: 9, symbol },
+  });
+  const names = own.map((row) => plain(row.block.split(".").slice(-3).join("."), 24));
+  return [[dots("where it enters", "entry_error", "dim", "circle-open"), dots("at the output", "output_error", "accent", "circle")], {
+    xaxis: axis("relative error", { type: "log" }), showlegend: true,
+    yaxis: axis("", { tickvals: places, ticktext: names, autorange: "reversed", zeroline: false }),
+    shapes: [upright(tolerance, "per-op tolerance ")],
+  }];
+}
+
+const drawn = new Set();
+
+function draw(element) {
+  const make = { tradeoff, groups, pairs, ladder, blocks }[element.dataset.kind];
+  const [traces, layout] = make(JSON.parse(element.dataset.plot), element.clientWidth);
+  const clear = "rgba(0,0,0,0)";
+  Plotly.react(element, traces, {
+    paper_bgcolor: clear, plot_bgcolor: clear, showlegend: false, dragmode: false,
+    font: { color: colour("ink"), family: "system-ui, sans-serif" }, margin: { l: 10, r: 14, t: 14, b: 10 },
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" }, ...layout,
+  }, { responsive: true, displayModeBar: false });
+  drawn.add(element);
+}
+
+// A report may hold thousands of plots, so each is drawn when it comes near.
+const watcher = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) if (isIntersecting && !drawn.has(target)) draw(target);
+}, { rootMargin: "1500px" });
+for (const element of document.querySelectorAll(".plot")) watcher.observe(element);
+
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+prefersDark.addEventListener("change", () => drawn.forEach(draw));
+document.getElementById("theme").addEventListener("click", () => {
+  const style = document.documentElement.style;
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : prefersDark.matches;
+  style.colorScheme = isDark ? "light" : "dark";
+  drawn.forEach(draw);
+});
+
+function sortBy(header) {
+  const ascending = header.ariaSort !== "ascending";
+  const body = header.closest("table").tBodies[0];
+  const isText = header.cellIndex === 0 || !header.nextElementSibling;
+  const key = (row) => row.cells[header.cellIndex].dataset.key;
+  const compare = (a, b) => (isText ? a.localeCompare(b, undefined, { numeric: true }) : a - b);
+  for (const other of header.parentElement.cells) other.ariaSort = "none";
+  header.ariaSort = ascending ? "ascending" : "descending";
+  // What was not measured goes last, in either direction.
+  const rows = [...body.rows].sort((a, b) =>
+    (key(a) === "") - (key(b) === "") || compare(key(a), key(b)) * (ascending ? 1 : -1));
+  body.append(...rows);
+}
+
+document.addEventListener("click", ({ target }) => {
+  const header = target.closest(".sortable th");
+  const link = target.closest("a[href^='#v']");
+  if (header) sortBy(header);
+  if (link) document.getElementById(link.hash.slice(1)).open = true;
+});

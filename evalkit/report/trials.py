@@ -1,0 +1,106 @@
+"""What `explain` and `search` found, as text."""
+
+from typing import Any
+
+from rich.text import Text
+
+from evalkit.report.terminal import columns, wrap
+
+
+def render_pictures(explanations: list[dict[str, Any]]) -> Text:
+    return Text("\n\n").join(map(render_explanation, explanations))
+
+
+def render_explanation(found: dict[str, Any]) -> Text:
+    title = f"{found['variant']} on {found['model']}, one block at a time"
+    lines = [*wrap(f"{title}, on {found['samples']:,} samples", "", "bold"), Text()]
+    lines += [*columns(explanation_table(found)), Text()]
+    lines += [line for note in explanation_notes(found) for line in wrap(note, "", "yellow")]
+    return Text("\n").join([*lines, *wrap(explanation_legend(found), "", "dim")])
+
+
+def explanation_table(found: dict[str, Any]) -> list[list[str]]:
+    header = ["block", "enters", "at output", "KL", "top-1", "loss", "saves", "per-op", "task"]
+    rows = found["blocks"] + [found["together"]] * (len(found["blocks"]) > 1)
+    return [header, *(_block_cells(row, found["loss_unit"]) for row in rows)]
+
+
+def explanation_notes(found: dict[str, Any]) -> list[str]:
+    failed = {r["block"]: r["error"] for r in (*found["blocks"], found["together"]) if "error" in r}
+    notes = [f"! {block}: {error}" for block, error in failed.items()]
+    kinds = [(r["block"], r.get("passes_tolerance"), r.get("harmful")) for r in found["blocks"]]
+    for passes, harmful, text in (
+        (False, False, "A per-op tolerance would refuse these, and the task does not mind"),
+        (True, True, "A per-op tolerance would pass these, and they harm the task"),
+    ):
+        if names := [name for name, *kind in kinds if kind == [passes, harmful]]:
+            more = f" and {len(names) - 6} more" * (len(names) > 6)
+            notes.append(f"{text}: {', '.join(names[:6])}{more}.")
+    return notes
+
+
+def explanation_legend(found: dict[str, Any]) -> str:
+    return (
+        "enters, at output: relative error of the swapped layers, and of the logits. per-op: is "
+        f"the first within {found['tolerance']:g}? KL and top-1 are teacher-forced; loss is in "
+        f"{found['metric']}, running freely. task: harmed by a KL over {found['harmful_kl']:.2g}, "
+        f"a runaway, or a loss shown to be over {found['budget']:g}{found['loss_unit']}. saves: of "
+        "the baseline's time. None of this is a verdict."
+    )
+
+
+def frontier_table(summary: dict[str, Any]) -> list[list[str]]:
+    table = [["speedup", "KL", "samples", "loss", "mix"]]
+    before: list[str] = []
+    for rung in summary["unconfirmed"]:
+        speed = (
+            f"{rung['speedup']:.2f}x" if rung["speedup"] else f"~{rung['estimated_speedup']:.2f}x"
+        )
+        parts = rung["variant"].split("+")
+        added = "+".join(part for part in parts if part not in before)
+        mix = "+" * bool(before) + added + (f" ({rung['dropped']})" if rung["dropped"] else "")
+        loss = _signed(rung["loss"], summary["loss_unit"])
+        table.append([speed, f"{rung['kl']:.2g}", str(rung["samples"] or "-"), loss, mix])
+        before = parts
+    return table
+
+
+def render_frontier(summary: dict[str, Any]) -> Text:
+    title = (
+        f"UNCONFIRMED: the frontier from {summary['trials']:,} trials on the search's own "
+        f"{summary['samples']:,} samples"
+    )
+    table, lines = frontier_table(summary), [*wrap(title, "", "bold"), Text()]
+    if len(table) > 1:
+        legend = "Each mix adds to the one above. ~ is a sum of savings, not scored on the task."
+        lines += [*columns(table), Text(legend, "dim")]
+    else:
+        lines.append(Text("No variant saved time at a harm anywhere near the budget."))
+    for label, why in summary["unusable"].items():
+        if not any(usual in why for usual in ("matches no", "far slower")):
+            lines += wrap(f"! {label}: {why}", "", "yellow")
+    if summary["shares_groups"]:
+        note = "! too few speakers or documents to keep them apart: both parts share some"
+        lines += wrap(note, "", "yellow")
+    return Text("\n").join([*lines, Text()])
+
+
+def _block_cells(row: dict[str, Any], unit: str) -> list[str]:
+    if "error" in row:
+        return [row["block"], *["-"] * 7, "ERROR"]
+    return [
+        row["block"],
+        *(
+            "-" if row[key] is None else f"{row[key]:.2g}"
+            for key in ("entry_error", "output_error", "kl")
+        ),
+        f"{row['top1']:.1f}%",
+        _signed(row["loss"], unit),
+        "-" if row["time_saved"] is None else f"{100 * row['time_saved']:z.1f}%",
+        {None: "-", True: "passes", False: "fails"}[row["passes_tolerance"]],
+        "harmed" if row["harmful"] else "fine",
+    ]
+
+
+def _signed(loss: float | None, unit: str) -> str:
+    return "-" if loss is None else f"{loss:+z.2f}{unit}" if loss < 1e3 else f"{loss:+.0e}{unit}"

@@ -1,0 +1,159 @@
+"""Adds moves, the most time for the least harm first, to get a ladder of ever faster mixes."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from evalkit.gate.budget import Budget
+from evalkit.gate.metrics import Metric
+from evalkit.job import Variant
+from evalkit.search.moves import WHOLE, Mix, Move, Scopes, as_variant, first_moves, with_move
+from evalkit.search.trials import Answer, Trials
+
+# Shares of the time. Smaller savings cannot be told from noise.
+_LEAST_SAVING, _LEAST_BLOCK_SAVING = 0.02, 0.004
+# In allowances: what a whole stack's move may cost unsplit, and where the ladder ends.
+_CHEAP, _CEILING = 0.2, 6
+_SLOT_ORDER = ("padding", "precision", "linear")
+
+
+@dataclass(frozen=True)
+class Rung:
+    mix: Mix
+    variant: Variant
+    kl: float
+    speedup: float
+
+
+@dataclass(frozen=True)
+class _Gain:
+    move: Move
+    saving: float
+    # In allowances.
+    harm: float
+    probe: Answer
+    # The height of the ladder when it was measured.
+    height: int
+
+
+def allowance(budget: Budget, metric: Metric) -> float:
+    """The KL divergence that may use up the budget. But for perplexity, only a rough scale."""
+    if metric.logarithmic:
+        return max(math.log1p(budget.amount / 100), 1e-6)
+    errors = 0.1 if budget.unit == "%" and not metric.higher_is_better else 1
+    return max(2 * errors * budget.amount / 100, 1e-6)
+
+
+def saving(before: Answer, after: Answer, sites: tuple[str, ...]) -> float:
+    """As a share of the time. The untouched rest of the same call shows the machine's drift."""
+    if not all(site in before["sites"] and site in after["sites"] for site in sites):
+        return 1 - after["seconds"] / before["seconds"]
+    old, new = (sum(probe["sites"][site] for site in sites) for probe in (before, after))
+    rests = before["seconds"] - old, after["seconds"] - new
+    drift = rests[0] / rests[1] if rests[0] > before["seconds"] / 4 else 1
+    return (old - new * drift) / before["seconds"]
+
+
+class Climb:
+    def __init__(self, trials: Trials, scopes: Scopes, batches: int, allowed: float) -> None:
+        self._trials, self._scopes, self._batches, self._allowed = trials, scopes, batches, allowed
+        self._top = trials.ask("probe", [], batches=batches)
+        self.ladder = [Rung({}, as_variant({}, scopes), self._top["kl"], 1.0)]
+        # Why a variant was of no use, by its label.
+        self.failures: dict[str, str] = {}
+        self.on_trial = lambda label: None
+
+    def run(self, variants: list[Variant], until: float) -> list[Rung]:
+        """`until` is on the clock of the trials."""
+        moves = [move for variant in variants for move in first_moves(variant, self._scopes)]
+        drops = [one for move in moves if move.slot == "drop" for one in move.split()]
+        start = self._trials.seconds
+        coarse = [move for move in moves if move.slot not in ("drop", "compile")]
+        fine = self._take_cheap(coarse, start + 0.5 * (until - start)) + drops
+        gains = []
+        for move in sorted(fine, key=self._reach, reverse=True):
+            if self._trials.seconds < start + 0.8 * (until - start):
+                gains += self._useful(move, _LEAST_BLOCK_SAVING)
+        self._take_best_first(gains, until)
+        return self.ladder[1:]
+
+    def helps(self, rung: Rung, move: Move) -> bool:
+        """Does one more move, on the whole model, make that rung clearly faster?"""
+        before = self._probe(rung.mix, turn=2)
+        after = self._probe(with_move(rung.mix, move))
+        return "error" not in before | after and saving(before, after, (WHOLE,)) > 0.05
+
+    def _take_cheap(self, moves: list[Move], until: float) -> list[Move]:
+        """Takes the nearly harmless ones whole, and returns other useful ones, block by block."""
+
+        def place(move: Move) -> tuple[int, str, tuple[str, ...]]:
+            rank = _SLOT_ORDER.index(move.slot) if move.slot in _SLOT_ORDER else len(_SLOT_ORDER)
+            return rank, move.slot, move.sites
+
+        rest = []
+        for _, rivals in itertools.groupby(sorted(moves, key=place), place):
+            gains = [
+                gain
+                for move in rivals
+                if self._trials.seconds < until and self._reach(move) > _LEAST_SAVING
+                for gain in self._useful(move, _LEAST_SAVING)
+            ]
+            cheap = [gain for gain in gains if gain.harm <= _CHEAP]
+            best, taken = max(cheap, key=lambda g: g.saving - 0.2 * g.harm, default=None), 0.0
+            # Measured again, as the best of several noisy figures is too good.
+            for again in self._useful(best.move, _LEAST_SAVING, turn=1) if best else []:
+                taken = again.saving
+                self._take(again)
+            better = [gain.move for gain in gains if gain is not best and gain.saving > taken]
+            rest += [one for move in better for one in move.split()]
+        return rest
+
+    def _take_best_first(self, gains: list[_Gain], until: float) -> None:
+        while gains and self._trials.seconds < until:
+            gains.sort(key=lambda gain: gain.saving / gain.harm)
+            best = gains.pop()
+            if best.probe["kl"] > _CEILING * self._allowed:
+                continue
+            if best.height == len(self.ladder):
+                self._take(best)
+                continue
+            for fresh in self._useful(best.move, _LEAST_BLOCK_SAVING):
+                # Nearly as good will do: measuring every rival again would take all the time.
+                rival = gains[-1].saving / gains[-1].harm if gains else 0
+                fits = fresh.probe["kl"] <= _CEILING * self._allowed
+                if fits and fresh.saving / fresh.harm >= rival / 2:
+                    self._take(fresh)
+                else:
+                    gains.append(fresh)
+
+    def _useful(self, move: Move, least: float, turn: int = 0) -> list[_Gain]:
+        top, label = self.ladder[-1], move.variant.label
+        mix = with_move(top.mix, move)
+        if as_variant(mix, self._scopes) == top.variant:
+            return []
+        self.on_trial(label)
+        probe = self._probe(mix, turn, 1.5 * self._top["longest"] + 0.1)
+        if "error" in probe or probe["interpreted"]:
+            self.failures.setdefault(
+                label, probe.get("error", "it is interpreted: it has no speed")
+            )
+            return []
+        saved = saving(self._top, probe, move.sites)
+        harm = max((probe["kl"] - top.kl) / self._allowed, 0.01)
+        least *= 2 if move.sites == (WHOLE,) else 1
+        return [_Gain(move, saved, harm, probe, len(self.ladder))] if saved >= least else []
+
+    def _take(self, gain: _Gain) -> None:
+        top = self.ladder[-1]
+        mix, self._top = with_move(top.mix, gain.move), gain.probe
+        speedup = top.speedup / (1 - min(gain.saving, 0.99))
+        self.ladder.append(Rung(mix, as_variant(mix, self._scopes), gain.probe["kl"], speedup))
+
+    def _reach(self, move: Move) -> float:
+        """The share of the time that its sites take now."""
+        whole = self._top["seconds"]
+        return sum(self._top["sites"].get(site, whole) for site in move.sites) / whole
+
+    def _probe(self, mix: Mix, turn: int = 0, deadline: float | None = None) -> Answer:
+        steps = as_variant(mix, self._scopes).steps
+        return self._trials.ask("probe", steps, batches=self._batches, turn=turn, deadline=deadline)

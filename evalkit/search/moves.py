@@ -1,0 +1,127 @@
+"""A move is one variant at one place. A mix of moves becomes an ordinary list of swaps."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from evalkit.job import Step, Variant
+
+WHOLE = "the whole model"
+Scopes = dict[str, list[str]]
+
+# What a swap takes over. Two moves in one slot of one site exclude each other.
+_SLOTS = {
+    "whisper_padding": "padding",
+    "half": "precision",
+    "quantized": "linear",
+    "torchao_config": "linear",
+    "activations": "activation",
+    "norms": "norm",
+    "attention": "attention",
+    "drop_layers": "drop",
+    "compiled": "compile",
+}
+_KERNEL_SLOTS = {"gelu": "activation", "silu": "activation", "relu": "activation"} | {
+    "layernorm": "norm",
+    "rmsnorm": "norm",
+}
+_WHOLE_SLOTS = ("padding", "precision", "compile")
+
+
+@dataclass(frozen=True)
+class Move:
+    variant: Variant
+    sites: tuple[str, ...]
+
+    @property
+    def slot(self) -> str:
+        return slot_of(self.variant)
+
+    def split(self) -> list["Move"]:
+        return [replace(self, sites=(site,)) for site in self.sites]
+
+
+# By slot and site.
+Mix = dict[tuple[str, str], Variant]
+
+
+def slot_of(variant: Variant) -> str:
+    step, *more = variant.steps
+    if not more and (kind := step.options.get("replaces")):
+        return _KERNEL_SLOTS.get(kind, kind)
+    module = step.swap.partition(":")[0].removeprefix("evalkit.swaps.")
+    return variant.label if more else _SLOTS.get(module, variant.label)
+
+
+def can_aim(step: Step) -> bool:
+    """Does it take globs that name blocks, and mean the same swap by them?"""
+    is_function = "kernel" in step.options and not step.options["replaces"]
+    slot = slot_of(Variant(step.name, (step,)))
+    return "include" in step.options and not is_function and slot not in _WHOLE_SLOTS
+
+
+def first_moves(variant: Variant, scopes: Scopes) -> list[Move]:
+    """One for each stack and each other layer. A variant that its author aimed stays whole."""
+    step, *more = variant.steps
+    if more or not can_aim(step) or step.options["include"]:
+        return [Move(variant, (WHOLE,))]
+    wanted = [s for name, s in scopes.items() if s != [name] or slot_of(variant) == "linear"]
+    return [Move(variant, tuple(sites)) for sites in wanted]
+
+
+def with_move(mix: Mix, move: Move) -> Mix:
+    return mix | {(move.slot, site): move.variant for site in move.sites}
+
+
+def as_variant(mix: Mix, scopes: Scopes) -> Variant:
+    """Blocks are dropped last but for compiling, so every glob has the original numbers."""
+    drops = {
+        s: v.steps[0].options["part"] for (k, s), v in mix.items() if k == "drop" and s != WHOLE
+    }
+    placed: dict[str, list[str]] = defaultdict(list)
+    for (slot, site), variant in mix.items():
+        if slot == "drop" or drops.get(site) not in ("block", slot):
+            placed[variant.label].append(site)
+    variants = {variant.label: variant for variant in mix.values()}
+    steps: list[Step] = []
+    labels = []
+    for label in sorted(placed, key=lambda label: _order(variants[label], placed[label])):
+        variant, sites = variants[label], placed[label]
+        if sites == [WHOLE]:
+            steps += variant.steps
+            labels.append(label)
+        else:
+            steps += aim_step(variant.steps[0], sites, scopes)
+            labels.append(f"{label}[{_describe(sites, scopes)}]")
+    return Variant("+".join(labels) or "none", tuple(steps))
+
+
+def aim_step(step: Step, sites: list[str], scopes: Scopes) -> list[Step]:
+    own = {name: [s for s in scope if s in sites] for name, scope in scopes.items()}
+    if "layers" in step.options:
+        return [
+            replace(step, options=step.options | {"layers": _numbers(part), "include": [name]})
+            for name, part in own.items()
+            if part
+        ]
+    globs = [g for name, part in own.items() for g in ([name] if part == scopes[name] else part)]
+    return [replace(step, options=step.options | {"include": globs})]
+
+
+def _order(variant: Variant, sites: list[str]) -> tuple[int, str]:
+    slot, part = slot_of(variant), variant.steps[0].options.get("part")
+    rank = 4 if slot == "compile" else 3 if part == "block" else 1 if part else 2
+    return (0 if rank == 2 and sites == [WHOLE] else rank), variant.label
+
+
+def _describe(sites: list[str], scopes: Scopes) -> str:
+    parts = []
+    for name, scope in scopes.items():
+        if own := [site for site in scope if site in sites]:
+            words = name.split(".")
+            short = next((w for w in words if w in ("encoder", "decoder")), words[-1])
+            parts.append(short if own == scope else f"{short} {' '.join(map(str, _numbers(own)))}")
+    return ", ".join(parts)
+
+
+def _numbers(sites: list[str]) -> list[int]:
+    return [int(site.rpartition(".")[2]) for site in sites]

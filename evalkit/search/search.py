@@ -1,0 +1,180 @@
+"""One search, from its trials to a confirmed winner."""
+
+import itertools
+import math
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.config.variant_files import render_variant_file
+from evalkit.files import digest, digest_file, write_json
+from evalkit.gate.budget import parse_budget
+from evalkit.gate.metrics import find_metric
+from evalkit.gate.verdict import Verdict
+from evalkit.job import Job, Step, Variant
+from evalkit.report.row import Row
+from evalkit.search.climb import Climb, Rung, allowance
+from evalkit.search.moves import WHOLE, Move, as_variant, slot_of, with_move
+from evalkit.search.race import Race, Standing, confirmation_criteria
+from evalkit.search.trials import Trials, open_trials
+from evalkit.sweep.progress import Progress
+from evalkit.sweep.runner import Sweep, start_workers
+
+# A confirmation's cost in passes of the baseline over its data, and its start-up.
+_CONFIRMING_PASSES, _CONFIRMING_SECONDS = 1.8, 30
+_RACING_PASSES = 3
+_EXPECTED_PROBES = 100
+_COMPILING_SECONDS = 240
+# Rungs closer in speed than this are one candidate.
+_LEAST_STEP = 1.025
+
+
+@dataclass(frozen=True)
+class Search:
+    # With no variant of its own.
+    job: Job
+    ingredients: list[Variant]
+    minutes: float
+    out: Path
+    command: str
+    progress: Progress
+
+    def run(self) -> tuple[dict[str, Any], list[Row]]:
+        """What `search-ID.json` holds, and the confirmed rows."""
+        searched = replace(self.job, data=replace(self.job.data, part="search"))
+        with open_trials(searched, self.out, self.progress) as trials:
+            finalists, summary = self._find_finalists(trials)
+        rows = self._confirm(finalists, summary["withheld"])
+        summary |= {"confirmed": [row.id for row in rows], "winner": None}
+        if rows and rows[-1].verdict is Verdict.APPROVED:
+            summary["winner"] = self._save(finalists[len(rows) - 1], rows[-1]).name
+        asked = [trials.folder.name, asdict(self.job.criteria), self.minutes]
+        name = digest(asked, [asdict(variant) for variant in self.ingredients])[:10]
+        write_json(self.out / f"search-{name}.json", summary, indent=1)
+        return summary, rows
+
+    def _find_finalists(self, trials: Trials) -> tuple[list[Variant], dict[str, Any]]:
+        self.progress.begin("search", None)
+        survey, total = trials.ask("survey"), 60 * self.minutes
+        metric, scopes, each = (
+            find_metric(*survey["metric"]),
+            survey["scopes"],
+            survey["batch_seconds"],
+        )
+        held_batches = survey["withheld"] / self.job.batch_size
+        confirming = _CONFIRMING_PASSES * each * held_batches + _CONFIRMING_SECONDS
+        if confirming > 2 * total / 3:
+            self.progress.warn(
+                f"confirming alone may take {confirming / 60:.1f} minutes, so the search will pass "
+                f"search.minutes={self.minutes:g}: raise it, or lower limit"
+            )
+        limit = max(total - confirming, total / 3)
+        raced = max(1, min(survey["batches"], int(limit / 2 / _RACING_PASSES / each)))
+        climbing = limit - min(limit / 2, raced * each * _RACING_PASSES)
+        probed = max(1, min(survey["batches"], 16, round(climbing / _EXPECTED_PROBES / each)))
+
+        def show(stage: str) -> None:
+            self.progress.update(round(trials.seconds), stage, total=round(limit))
+
+        budget = parse_budget(self.job.criteria.budget, metric)
+        ingredients = self._with_peaks(trials)
+        climb = Climb(trials, scopes, probed, allowance(budget, metric))
+        climb.on_trial = lambda label: show(f"{climb.ladder[-1].speedup:.2f}x so far; {label}")
+        ladder = _thin(climb.run(ingredients, trials.seconds + climbing))
+
+        def score(number: int, start: int, stop: int) -> dict[str, Any]:
+            show(f"scoring a mix of {ladder[number].speedup:.2f}x")
+            return trials.ask("score", ladder[number].variant.steps, start=start, stop=stop)
+
+        kls = [rung.kl for rung in ladder]
+        race = Race(kls, score, raced, survey["withheld"], metric, self.job.criteria)
+        race.has_time = lambda: trials.seconds < limit or len(race.standings) < 3
+        numbers = race.run()
+        mixes = [ladder[number].mix for number in numbers]
+        for move in (Move(v, (WHOLE,)) for v in ingredients if slot_of(v) == "compile"):
+            if numbers and limit - trials.seconds > _COMPILING_SECONDS:
+                show("compiling the best mix")
+                if climb.helps(ladder[numbers[0]], move):
+                    mixes = [with_move(mix, move) for mix in mixes]
+        used = {v.label for rung in climb.ladder for v in rung.mix.values()}
+        summary = {key: survey[key] for key in ("samples", "withheld", "shares_groups")} | {
+            "model": self.job.model.name,
+            "metric": metric.title,
+            "budget": budget.amount,
+            "loss_unit": budget.unit,
+            "trials": trials.count,
+            "trial_seconds": trials.seconds,
+            "command": self.command,
+            "unconfirmed": [_describe(r, race.standings.get(n)) for n, r in enumerate(ladder)],
+            "unusable": {k: why for k, why in climb.failures.items() if k not in used},
+        }
+        return [as_variant(mix, scopes) for mix in mixes], summary
+
+    def _with_peaks(self, trials: Trials) -> list[Variant]:
+        """Smoothing calibrates once, on the search's samples, and the winner takes that along."""
+        if not any(variant.calibration for variant in self.ingredients):
+            return self.ingredients
+        path = (trials.folder / "peaks.safetensors").resolve()
+        trials.ask("calibrate", path=str(path))
+
+        def fixed(step: Step) -> Step:
+            if not Variant("", (step,)).calibration:
+                return step
+            options = step.options | {"peaks": str(path)}
+            return replace(step, options=options, peaks_hash=digest_file(path))
+
+        return [replace(v, steps=tuple(map(fixed, v.steps))) for v in self.ingredients]
+
+    def _confirm(self, finalists: list[Variant], samples: int) -> list[Row]:
+        data = replace(self.job.data, part="confirm", samples=samples)
+        job = replace(self.job, data=data, criteria=confirmation_criteria(self.job.criteria))
+        rows: list[Row] = []
+        with start_workers(self.progress) as workers:
+            for variant in finalists:
+                sweep = Sweep([replace(job, variant=variant)], self.out, self.command)
+                sweep.run(workers, self.progress)
+                rows += sweep.rows()
+                if rows[-1].verdict is Verdict.APPROVED:
+                    break
+        return rows
+
+    def _save(self, winner: Variant, row: Row) -> Path:
+        steps = []
+        for step in winner.steps:
+            if step.peaks_hash:
+                copy = self.out.resolve() / f"peaks-{step.peaks_hash[:8]}.safetensors"
+                if not copy.exists():
+                    shutil.copyfile(step.options["peaks"], copy)
+                step = replace(step, options=step.options | {"peaks": str(copy)})
+            steps.append(step)
+        facts = f"{row.dtype} on {row.device}, batch_size={row.batch_size}, result {row.id}"
+        text = f"# Approved within {self.job.criteria.budget}: {facts}.\n"
+        text += render_variant_file(steps, self.out)
+        names = (f"winner{f'-{number}' * (number > 1)}.yaml" for number in itertools.count(1))
+        paths = (self.out / name for name in names)
+        path = next(p for p in paths if not p.exists() or p.read_bytes() == text.encode())
+        path.write_text(text, encoding="utf-8")
+        return path
+
+
+def _thin(ladder: list[Rung]) -> list[Rung]:
+    """From the top down, so that each candidate is the fastest of those near it."""
+    kept: list[Rung] = []
+    for rung in reversed(ladder):
+        if not kept or (rung.speedup * _LEAST_STEP <= kept[-1].speedup and rung.kl <= kept[-1].kl):
+            kept.append(rung)
+    return kept[::-1]
+
+
+def _describe(rung: Rung, standing: Standing | None) -> dict[str, Any]:
+    standing = standing or Standing()
+    return {
+        "variant": rung.variant.label,
+        "kl": rung.kl,
+        "estimated_speedup": rung.speedup,
+        "speedup": standing.speedup,
+        "loss": standing.loss if math.isfinite(standing.loss or 0) else None,
+        "samples": standing.samples,
+        "dropped": standing.dropped,
+    }

@@ -1,0 +1,71 @@
+"""Asks the lab's worker, and remembers every answer, so that a search resumes by replaying."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from evalkit.errors import EvalkitError
+from evalkit.files import digest
+from evalkit.job import Job, Step
+from evalkit.store.identity import result_id
+from evalkit.store.journal import Journal
+from evalkit.sweep.progress import Progress
+from evalkit.sweep.runner import locked, scratch_folder
+from evalkit.sweep.supervisor import JobError, Worker
+
+_SERVICE = "evalkit.lab.service:Service"
+Answer = dict[str, Any]
+
+
+class Trials:
+    def __init__(self, folder: Path, ask: Callable[[str, Answer], Answer]) -> None:
+        self.folder, self._ask = folder, ask
+        self._journal = Journal(folder / "trials.jsonl")
+        self._known = {entry["key"]: entry for entry in self._journal.entries()}
+        self._charged: set[str] = set()
+        # What the answers so far took when they were first measured.
+        self.seconds = 0.0
+
+    @property
+    def count(self) -> int:
+        return len(self._charged)
+
+    def ask(self, question: str, steps: Sequence[Step] | None = None, **details: Any) -> Answer:
+        """A failure is an answer too, with the key `error`."""
+        details |= {} if steps is None else {"steps": [asdict(step) for step in steps]}
+        key = digest(question, {name: v for name, v in details.items() if name != "deadline"})
+        if key not in self._known:
+            start = time.monotonic()
+            try:
+                answer = self._ask(question, details)
+            except JobError as error:
+                if not steps:  # no candidate is to blame
+                    raise EvalkitError(f"{error} (log: {self.folder / 'log.txt'})") from None
+                answer = {"error": str(error)}
+            entry = {"key": key, "unconfirmed": True, "question": question, "asked": details}
+            self._known[key] = entry | {"answer": answer, "seconds": time.monotonic() - start}
+            self._journal.append(self._known[key])
+        if key not in self._charged:
+            self._charged.add(key)
+            self.seconds += self._known[key]["seconds"]
+        return self._known[key]["answer"]
+
+
+@contextlib.contextmanager
+def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
+    """Searches that differ only in their criteria share their trials."""
+    folder = out / f"trials-{result_id(job).partition('-')[0]}"
+    with locked([folder], out), scratch_folder() as scratch:
+        worker = Worker(_SERVICE, scratch, progress.update, triton_device=job.model.device)
+
+        def ask(question: str, details: Answer) -> Answer:
+            request = {"job": asdict(job), "question": question, "details": details}
+            return worker.ask("ask", folder / "log.txt", job.timeout, **request)
+
+        try:
+            yield Trials(folder, ask)
+        finally:
+            worker.stop()

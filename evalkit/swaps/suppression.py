@@ -1,0 +1,53 @@
+"""Suppresses tokens by index. transformers searches the vocabulary for them at every step."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    LogitsProcessorList,
+    SuppressTokensAtBeginLogitsProcessor,
+    SuppressTokensLogitsProcessor,
+)
+
+from evalkit.errors import EvalkitError
+from evalkit.swaps.swap import Coverage, Tally
+
+_LISTS = {
+    SuppressTokensLogitsProcessor: "suppress_tokens",
+    SuppressTokensAtBeginLogitsProcessor: "begin_suppress_tokens",
+}
+
+
+def quick_suppress(model: nn.Module) -> Coverage:
+    settings = getattr(model, "generation_config", None)
+    if not any(getattr(settings, name, None) for name in _LISTS.values()):
+        raise EvalkitError("it matches nothing: this model suppresses no tokens")
+    coverage = Coverage()
+    builder = _Builder(model, coverage.add("token suppression"))
+    model._get_logits_processor = builder  # type: ignore[assignment]
+    return coverage
+
+
+class _Builder:
+    def __init__(self, model: Any, tally: Tally) -> None:
+        self._model, self._tally = model, tally
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        usual = type(self._model)._get_logits_processor(self._model, *args, **kwargs)
+        return LogitsProcessorList(
+            _ByIndex(step, self._tally) if type(step) in _LISTS else step for step in usual
+        )
+
+
+class _ByIndex:
+    def __init__(self, original: Any, tally: Tally) -> None:
+        self._original, self._tally = original, tally
+        self._tokens = getattr(original, _LISTS[type(original)]).long()
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._tally.count()
+        if getattr(self._original, "begin_index", input_ids.shape[-1]) != input_ids.shape[-1]:
+            return scores
+        known = self._tokens[(self._tokens >= 0) & (self._tokens < scores.shape[-1])]
+        return scores.index_fill(-1, known.to(scores.device), -torch.inf)

@@ -1,0 +1,104 @@
+"""What a launcher runs, on whichever machine: one result folder, from its job to its row."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalkit.errors import EvalkitError
+from evalkit.job import Job
+from evalkit.report.conclusion import is_finished
+from evalkit.store.identity import code_hash
+from evalkit.store.results import ResultFolder
+from evalkit.sweep.progress import Progress
+from evalkit.sweep.runner import Workers, attempt, start_workers, store_row
+from evalkit.sweep.slots import find_slots, take_slot
+
+# Launchers set these to 1 in their workers, which would change every timing.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+# A launcher's process may serve several errands, and they share its worker, to save the start.
+_kept = contextlib.ExitStack()
+_workers: dict[str, Workers] = {}
+
+
+@dataclass(frozen=True)
+class Errand:
+    folders: list[str]
+    working_folder: str
+    thread_variables: dict[str, str]
+    code: str
+    exclusive: bool
+    keeps_worker: bool
+
+    def __call__(self, config: Any) -> str | None:
+        """Returns why it could not begin, if so: it may have no folder to write that in."""
+        folder = ResultFolder(Path(self.folders[config.folder]))
+        try:
+            job = self._open(folder)
+        except (EvalkitError, OSError) as error:
+            print(problem := f"on {socket.gethostname()}: {error}", file=sys.stderr)
+            return problem
+        with (
+            self._as_at_home(),
+            folder.working(),
+            take_slot(find_slots(job, self.exclusive)) as device,
+        ):
+            if is_finished(folder):  # by a worker that had been given up for lost
+                store_row(folder)
+                return None
+            try:
+                attempt(_workers_on(device).measure, job, folder, last=True)
+            finally:
+                if device or not self.keeps_worker:  # the next job may need that GPU's memory
+                    release_worker()
+        return None
+
+    def _open(self, folder: ResultFolder) -> Job:
+        if not (folder.path / "job.json").is_file():
+            raise EvalkitError(
+                f"the worker cannot see {folder.path.parent}: put out= in a folder that it shares"
+            )
+        if code_hash() != self.code:
+            raise EvalkitError("the worker has another version of evalkit: install the same one")
+        job = folder.read_job()[2]
+        for path in _needed_files(job):
+            if not Path(path).exists():
+                raise EvalkitError(
+                    f"the worker cannot see {path}: put it in a folder that it shares "
+                    "(for a Hub model, set HF_HOME)"
+                )
+        return job
+
+    @contextlib.contextmanager
+    def _as_at_home(self) -> Iterator[None]:
+        for name in THREAD_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(self.thread_variables)
+        with contextlib.chdir(self.working_folder if Path(self.working_folder).is_dir() else "."):
+            yield
+
+
+def release_worker() -> None:
+    _workers.clear()
+    _kept.close()
+
+
+def _workers_on(device: dict[str, str]) -> Workers:
+    if not _workers:
+        starting = start_workers(Progress(quiet=True), device, shares_baseline=True)
+        _workers["kept"] = _kept.enter_context(starting)
+    return _workers["kept"]
+
+
+def _needed_files(job: Job) -> list[str]:
+    steps = (*job.baseline.steps, *job.variant.steps)
+    targets = [job.task.source, job.metric, *(step.user_code or "" for step in steps)]
+    paths = [target.rpartition(":")[0] for target in targets] + [job.data.source, job.model.folder]
+    paths += [step.options["peaks"] for step in steps if step.peaks_hash]
+    paths += [job.variant.checkpoint.folder] if job.variant.checkpoint else []
+    return [path for path in paths if path.startswith("/")]

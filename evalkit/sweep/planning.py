@@ -1,0 +1,86 @@
+"""Keys to checked jobs, and where their results go."""
+
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.config.compose import compose_sweep
+from evalkit.config.jobs import build_job
+from evalkit.config.library import Library
+from evalkit.config.overrides import Sweeps
+from evalkit.errors import UsageError
+from evalkit.job import Job
+from evalkit.sweep.checkpoints import resolve_model
+from evalkit.sweep.launching import Launcher, choose_launcher
+from evalkit.sweep.preflight import check_jobs
+
+# Keys that only some commands read.
+_OWNERS = {
+    "search": ["search"],
+    "explain": ["explain"],
+    "policy": ["approve"],
+    "hydra": ["run", "approve"],
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    jobs: list[Job]
+    # Of the first job, for the keys that belong to no job.
+    values: dict[str, Any]
+    out: Path
+    hydra: dict[str, Any]
+    launcher: Launcher | None = None
+
+    def command(self, name: str, words: list[str]) -> str:
+        """Stored, so that a report can say how to resume."""
+        return shlex.join(
+            ["evalkit", name, *words, *[f"out={self.out}"] * (not self.values["out"])]
+        )
+
+    def number(self, key: str, below: float = float("inf")) -> float:
+        section, name = key.split(".")
+        value = self.values[section][name]
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < below:
+            raise UsageError(
+                f"{key}={value} must be above 0{f' and below {below:g}' * (below < 1e9)}"
+            )
+        return value
+
+
+def compose_plan(library: Library, sweeps: Sweeps, config_name: str | None = None) -> Plan:
+    """Its jobs' data and models have not been looked at."""
+    choices = compose_sweep(library, sweeps, config_name)
+    jobs = [build_job(choice, library) for choice in choices]
+    if not jobs:
+        raise UsageError("the sweep is empty: give each key at least one value")
+    out = choices[0].values["out"] or time.strftime("runs/%Y-%m-%d_%H-%M-%S")
+    return Plan(jobs, choices[0].values, Path(out).expanduser(), choices[0].hydra)
+
+
+def check_plan(
+    plan: Plan, library: Library, warn: Callable[[str], None], resolve: Any = resolve_model
+) -> Plan:
+    launcher = choose_launcher(plan.hydra, library)
+    jobs = check_jobs(plan.jobs, warn, resolve)
+    return replace(plan, jobs=launcher.fit(jobs) if launcher else jobs, launcher=launcher)
+
+
+def plan_jobs(
+    library: Library,
+    sweeps: Sweeps,
+    config_name: str | None = None,
+    warn: Callable[[str], None] = lambda warning: None,
+    resolve: Any = resolve_model,
+) -> Plan:
+    return check_plan(compose_plan(library, sweeps, config_name), library, warn, resolve)
+
+
+def refuse_keys_of_others(sweeps: Sweeps, command: str) -> None:
+    for key in sweeps:
+        owners = _OWNERS.get(key.replace("/", ".").partition(".")[0], [command])
+        if command not in owners:
+            raise UsageError(f"{key} is a key of `evalkit {owners[0]}`: leave it out here")

@@ -1,0 +1,62 @@
+"""Shares one machine's devices among the jobs that a launcher starts on it."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from evalkit.files import digest
+from evalkit.job import Job
+from evalkit.store.identity import available_cores
+
+# A lock's name, and the variables that send a worker to its device.
+Slots = dict[str, dict[str, str]]
+
+
+def find_slots(job: Job, exclusive: bool) -> Slots:
+    """An exclusive job has its device from start to end: loading a model disturbs a clock too."""
+    gpus = [] if job.model.device == "cpu" else _list_gpus()
+    asked = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = [*map(str, range(len(gpus)))] if asked is None else asked.split(",")
+    visible = [name for name in visible if gpus and name.strip() and not name.startswith("-")]
+    if visible and ":" in job.model.device:
+        number = int(job.model.device.partition(":")[2]) % len(visible)
+        return {f"gpu-{digest(gpus, visible[number])[:12]}": {}}
+    if visible:  # a scheduler may call each job's own GPU number 0, but then lists only that one
+        return {f"gpu-{digest(gpus, n)[:12]}": {"CUDA_VISIBLE_DEVICES": n} for n in visible}
+    first = min(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    count = 1 if exclusive else max(1, available_cores() // threads_of(job))
+    return {f"cpu{first}-{number}": {} for number in range(count)}
+
+
+def threads_of(job: Job) -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return job.threads or (int(asked) if asked.isdigit() else 0) or available_cores()
+
+
+@contextlib.contextmanager
+def take_slot(slots: Slots) -> Iterator[dict[str, str]]:
+    for turn, name in enumerate(itertools.cycle(slots), 1):
+        path = Path(tempfile.gettempdir(), f"evalkit-{os.getuid()}-job-{name}.lock")
+        try:
+            held = filelock.FileLock(path).acquire(timeout=0)
+        except filelock.Timeout:
+            time.sleep(0.5 * (turn % len(slots) == 0))
+            continue
+        with held:
+            yield slots[name]
+        return
+
+
+def _list_gpus() -> list[str]:
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True, timeout=30).split()
+    except (OSError, subprocess.SubprocessError):
+        return []

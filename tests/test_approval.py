@@ -1,0 +1,205 @@
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support import ROOT, SENTENCES
+
+from evalkit.approval.combining import combine
+from evalkit.approval.policy import is_of_kind
+from evalkit.approval.record import read_record, write_record
+
+KERNEL = "from shape import SLOPE\n\n\ndef silu(x):\n    return x * (SLOPE * x).sigmoid()\n"
+VARIANT = "fast: {swap: custom, kernel: silu.py:silu, replaces: silu}\n"
+KEYS = ["task=perplexity", "model=model", "data=text.txt", "window=24", "limit=12"]
+KEYS += ["variant=fast/fast.yaml", "budget=50%", "min_speedup=0", "timing.pairs=2", "out=gate"]
+POLICY = """\
+devices: [cpu, H100]
+min_speedup: 0
+task: perplexity
+model: ../model
+data: ../text.txt
+limit: 12
+checks:
+  short: {window: 16, budget: 50%}
+  long: {window: 24, budget: 60%, devices: [cpu]}
+"""
+RECORD = Path("gate/approval.json")
+
+
+def git(*words):
+    who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    subprocess.run(["git", *who, *map(str, words)], check=True, capture_output=True)
+
+
+def edit(path, old, new):
+    text = Path(path).read_text()
+    assert old in text
+    Path(path).write_text(text.replace(old, new))
+
+
+@pytest.fixture
+def project(small_model, no_workers, tmp_path, monkeypatch):
+    (tmp_path / "project" / "fast").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "project")
+    shutil.copytree(small_model[1].partition("=")[2], "model")
+    shutil.copy(small_model[2].partition("=")[2], "text.txt")
+    files = {"silu.py": KERNEL, "shape.py": "SLOPE = 1.01\n", "fast.yaml": VARIANT}
+    for name, text in (files | {"policy.yaml": POLICY}).items():
+        Path("fast", name).write_text(text)
+    Path(".gitignore").write_text("model/\ngate/*/\n")
+    git("init")
+    return Path.cwd()
+
+
+def test_a_kernel_authors_day(cli, project, monkeypatch):
+    cli("approve", *KEYS, f"data={project / 'text.txt'}")
+    text = RECORD.read_text()
+    assert len(text) < 8000 and '"/' not in text and str(project.parent) not in text
+    assert not any(sentence[:20] in text for sentence in SENTENCES[:40])
+    git("add", ".")
+    git("commit", "-m", "Add the kernel")
+    git("clone", "-c", "core.autocrlf=true", ".", "../clone")
+
+    monkeypatch.chdir("../clone/fast")
+    assert "unchecked: the weights" in cli("verify", ".." / RECORD).out
+    cli("verify", ".." / RECORD, "--strict", code=4)
+    monkeypatch.chdir("..")
+    shutil.copytree(project / "model", "model")
+    copy = shutil.copy(RECORD, project.parent / "copy.json")
+    assert "unchecked" not in cli("verify", copy, "--strict").out
+
+    edit("fast/shape.py", "1.01", "1.02")
+    assert "fast/shape.py changed" in cli("verify", RECORD, code=5).out
+    cli("approve", *KEYS)
+    cli("verify", RECORD, "--strict")
+    cli("verify", copy, code=5)
+
+
+def test_each_kind_of_change_is_named(cli, project):
+    cli("approve", *KEYS)
+    for file, old, new, said in [
+        ("fast/silu.py", "x * (", "x * 1 * (", "fast/silu.py changed"),
+        ("fast/silu.py", "def silu", "def silu(", "no longer works"),
+        ("fast/fast.yaml", "replaces: silu", "replaces: silu, include: [layers.0]", "include was"),
+        ("fast/fast.yaml", "silu}", "silu}\nmore: {swap: int8}", "variant.steps was"),
+        ("text.txt", SENTENCES[3], "Another line.", "the data text.txt changed"),
+        ("model/config.json", '"silu"', '"gelu"', "model/config.json changed"),
+    ]:
+        before = Path(file).read_bytes()
+        edit(file, old, new)
+        found = json.loads(cli("verify", RECORD, "--format=json", code=5).out)
+        assert found["verdict"] == "STALE" and said in found["stale"][0]
+        Path(file).write_bytes(before)
+    edit("fast/fast.yaml", "fast:", "# A comment changes nothing.\nfast:")
+    Path("text.txt").unlink()
+    assert "unchecked: the data" in cli("verify", RECORD).out
+    Path("fast/silu.py").unlink()
+    cli("verify", RECORD, code=5)
+
+
+def test_an_edited_record_fails_and_a_reformatted_one_does_not(cli, project):
+    cli("approve", *KEYS, "budget=0.001%", code=4)
+    good = RECORD.read_text()
+    RECORD.write_text(json.dumps(json.loads(good), indent=4, sort_keys=True), encoding="utf-16")
+    cli("verify", RECORD, code=4)
+    for text, said in [
+        (good.replace("INCONCLUSIVE", "APPROVED"), "its counts give INCONCLUSIVE"),
+        (good.replace("INCONCLUSIVE", "APPROVED", 1), "its checks give INCONCLUSIVE"),
+        (good.replace("0.001%", "50%").replace("INCONCLUSIVE", "APPROVED"), "was edited"),
+        (good.replace('"limit": 12', '"limit": 13'), "checksum"),
+        (good.replace('"format_version": 1', '"format_version": 2'), "upgrade evalkit"),
+        (good.replace('"method_version": 1', '"method_version": 2'), "upgrade evalkit"),
+        (good[:900], "damaged"),
+        ("[]", "damaged"),
+    ]:
+        RECORD.write_text(text)
+        assert said in cli("verify", RECORD, code=1).err
+
+
+def test_a_failure_replaces_an_earlier_approval_and_leaks_no_path(cli, project):
+    cli("approve", *KEYS)
+    edit("fast/silu.py", "    return", "    raise OSError(__file__)\n    return")
+    cli("approve", *KEYS, code=1)
+    assert "OSError: fast/silu.py" in RECORD.read_text() and str(project) not in RECORD.read_text()
+    assert ElementTree.parse("gate/junit.xml").getroot().get("errors") == "2"
+    assert Path("gate/summary.md").read_text().startswith("### ERROR")
+    cli("verify", RECORD, code=1)
+
+
+def test_data_outside_the_project_is_found_by_its_name(cli, project, monkeypatch):
+    shutil.move("text.txt", "../text.txt")
+    cli("approve", *KEYS, "data=../text.txt")
+    shutil.copytree(project, deeper := project.parent / "a" / "b")
+    monkeypatch.chdir(deeper)
+    cli("verify", RECORD, "--strict")
+    monkeypatch.setenv("EVALKIT_CACHE", "another-machine")
+    cli("verify", RECORD, "--strict", code=4)
+    cli("verify", RECORD, "--strict", "--look-in", project.parent)
+
+
+def test_a_policy_needs_every_check_on_every_kind_of_device(cli, project):
+    keys = ["variant=fast/fast.yaml", "policy=fast/policy.yaml", "timing.pairs=2", "out=gate"]
+    assert "the policy's to set" in cli("approve", *keys, "rule=exact", code=2).err
+    assert "short has no result on H100" in cli("approve", *keys, code=4).out
+    record = read_record(RECORD)[0]
+
+    def elsewhere(name, **changes):
+        machine = {"device": "cuda", "device_name": name}
+        checks = [replace(record.checks[0], machine=machine, **changes)]
+        write_record(
+            Path(name), replace(record, checks=checks, verdict=combine(checks, record.policy)[0])
+        )
+        return name
+
+    cli("merge", RECORD, elsewhere("NVIDIA A100"), "--output=all.json", code=4)
+    other = elsewhere("NVIDIA H100 PCIe", kernel={"fast/silu.py": "0"})
+    assert "differ in fast/" in cli("merge", RECORD, other, "--output=x", code=1).err
+    cli("merge", RECORD, RECORD, elsewhere("NVIDIA H100 PCIe"), "--output=all.json")
+    cli("verify", "all.json", "--policy=fast/policy.yaml", "--output=junit.xml")
+    assert len(ElementTree.parse("junit.xml").findall(".//testcase")) == 4
+    cli("verify", "all.json", "--device=RTX 3090", code=4)
+    edit("fast/policy.yaml", "60%", "70%")
+    assert "policy.yaml has changed" in cli("verify", "all.json", code=5).out
+    cli("approve", *KEYS)
+    assert "not made under" in cli("verify", RECORD, "--policy=fast/policy.yaml", code=5).out
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("checks: {a: {task: sst2}}", "has no budget"),
+        ("checks:\n  a: {budget: 1pp}\n  a: {budget: 9pp}", "line 3: a is there twice"),
+        ("devices: [cpu]", "must list its checks"),
+        ("device_kinds: [cpu]\nchecks: [{budget: 1pp}]", "device_kinds is not a key"),
+        ("checks: [{budget: '1pp,2pp'}]", "exactly one"),
+        ("a: &a [*a]", "aliases"),
+    ],
+)
+def test_a_faulty_policy_is_refused(cli, text, said):
+    Path("policy.yaml").write_text(text, encoding="utf-16")
+    assert said in cli("approve", "variant=int8", "policy=policy.yaml", code=2).err
+
+
+def test_a_kind_of_device_matches_whole_words():
+    gpu = {"device": "cuda", "device_name": "NVIDIA RTX A1000", "cpu_flags": ["avx2"]}
+    kinds = ["cuda", "rtx a1000", "A100", "cpu", "avx2"]
+    assert [is_of_kind(gpu, kind) for kind in kinds] == [True, True, False, False, False]
+
+
+def test_a_record_of_format_1_still_verifies(cli):
+    stored = ROOT / "tests" / "stored" / "format-1-approval"
+    assert "APPROVED" in cli("verify", stored / "approval.json", "--project", stored).out
+
+
+def test_the_workflow_in_the_docs_passes_actionlint():
+    if not (program := os.environ.get("ACTIONLINT") or shutil.which("actionlint")):
+        pytest.skip("actionlint is not installed")
+    workflow = (ROOT / "docs" / "approvals.md").read_text().split("```yaml\n# .github")[1]
+    Path("workflow.yml").write_text("#" + workflow.partition("```")[0])
+    done = subprocess.run([program, "workflow.yml"], capture_output=True, text=True)
+    assert done.returncode == 0 and "evalkit verify" in workflow, done.stdout

@@ -1,0 +1,135 @@
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support import ROOT
+
+from evalkit.report.page import word_diff
+
+STORED = next((ROOT / "tests" / "stored" / "format-1").rglob("job.json")).parent
+NASTY = "=1+1 <script>alert(1)</script><img src=//a.invalid> a|b [red] \x1b[31m %{x} $a$"
+
+
+def store(name, speedup, loss, verdict="APPROVED", device="one", folder="runs", **details):
+    """The stored result, with other figures."""
+    path = Path(shutil.copytree(STORED, Path(folder, f"r{len(list(Path().rglob('job.json')))}")))
+    row = json.loads((path / "result.json").read_text())
+    row |= {"variant": name, "id": path.name, "verdict": verdict, "loss": loss, "speedup": speedup}
+    row |= {"loss_low": loss - 1, "loss_high": loss + 1, "speedup_low": speedup - 0.1}
+    row["details"] |= details
+    row["details"]["machine"]["device_name"] = device
+    (path / "result.json").write_text(json.dumps(row))
+    return path
+
+
+@pytest.fixture
+def runs():
+    store("gentle", 1.5, 0.0)
+    store("beaten", 1.4, 2.0)
+    store("bold", 10.5, 3.0, folder="more")
+    store("ruinous", 12.0, 90.0, "REJECTED")
+    store("elsewhere", 1.1, 5.0, device="two")
+    return "runs", "more"
+
+
+@pytest.fixture
+def nasty():
+    sample = dict.fromkeys(("id", "reference", "variant"), NASTY) | {"baseline": "a", "loss": 1}
+    part = {"name": NASTY, "samples": 1, "loss": 1, "baseline": 1, "variant": 2}
+    breakdown = {"groups": [part], "group_count": 2, "lengths": [], "pairs": [[2, 1]]}
+    store(NASTY, 2.0, 1.0, worst_samples=[sample], breakdown=breakdown, command=NASTY)
+
+
+def test_the_frontier_and_the_order_never_cross_devices(cli, report, runs):
+    rows = report(*runs, "--sort=speedup")
+    assert [(row["variant"], row["frontier"]) for row in rows] == [
+        ("bold", True), ("gentle", True), ("beaten", False), ("ruinous", True), ("elsewhere", True),
+    ]  # fmt: skip
+    table = cli("report", *runs).out
+    assert table.index("bold *") < table.index("beaten  ") < table.index("(two)")
+    kept = report(*runs, "--filter=verdict=approved", "--filter=variant=b*", "--sort=loss")
+    assert [row["variant"] for row in kept] == ["beaten", "bold"]
+    assert "did you mean verdict" in cli("report", *runs, "--filter=verdic=x", code=2).err
+
+
+def test_a_damaged_result_is_named_and_the_rest_show(cli, runs):
+    (store("cut", 1, 1) / "result.json").write_text("{")
+    store("odd", 1, 1, criteria=None)
+    path = store("newer", 1, 1) / "result.json"
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 9'))
+    for kind in ("table", "html"):
+        done = cli("report", *runs, "absent", "--format", kind, code=1)
+        assert len(done.err.splitlines()) == 4 and "upgrade evalkit" in done.err
+        assert "gentle" in done.out
+
+
+def test_users_text_stays_text_in_every_format(cli, nasty):
+    def show(kind):
+        text = cli("report", "runs", "--details", "--format", kind).out
+        assert "\x1b" not in text
+        return text
+
+    shown = NASTY.replace("\x1b", r"\x1b")
+    assert shown in show("table")
+    assert json.loads(show("json"))[0]["variant"] == NASTY
+    assert next(csv.DictReader(io.StringIO(show("csv"))))["variant"] == f"'{shown}"
+    assert ElementTree.fromstring(show("junit")).find(".//testcase").get("name") == shown
+    assert r"\<script\>alert(1)\</script\>\<img src=//a.invalid\> a\|b \[red\]" in show("md")
+    assert "<script>" not in show("md") and "<script>alert" not in show("html")
+
+
+def test_junit_passes_only_what_is_approved(cli):
+    for verdict in ("APPROVED", "REJECTED", "INCONCLUSIVE", "ERROR"):
+        store(verdict, 2, 1, verdict)
+    cli("report", "runs", "--output=junit.xml", code=1)
+    counts = ElementTree.parse("junit.xml").getroot().attrib
+    assert (counts["tests"], counts["failures"], counts["errors"]) == ("4", "2", "1")
+
+
+def test_a_word_diff_marks_what_went_and_what_came():
+    runs = word_diff("the cat sat down", "the hat sat")
+    assert runs == [
+        ("span", "the"),
+        ("del", "cat"),
+        ("ins", "hat"),
+        ("span", "sat"),
+        ("del", "down"),
+    ]
+
+
+def test_the_page_works_offline_in_a_browser(cli, runs, nasty):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("chromium is not installed")
+    shutil.copytree(ROOT / "tests" / "stored" / "format-1-trials", "runs/trials")
+    cli("report", *runs, "--output=report.html")
+    address, trouble = Path("report.html").absolute().as_uri(), []
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=program).new_page(offline=True)
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(str(error)))
+        page.on("dialog", lambda dialog: trouble.append(dialog.message))
+        page.on("request", lambda request: request.url == address or trouble.append(request.url))
+        page.goto(address)
+        assert page.locator(".lead").first.inner_text().startswith("bold: 10.50x")
+        table = page.locator("table.sortable").first
+        for order in ("beaten gentle =1+1 bold ruinous", "ruinous bold =1+1 gentle beaten"):
+            table.get_by_role("button", name="speedup").click()
+            names = table.locator("td:first-child").all_inner_texts()
+            assert [name.split()[0] for name in names] == order.split()
+        page.set_viewport_size({"width": 375, "height": 20000})
+        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+        page.wait_for_function("() => !document.querySelector('.plot:not(.js-plotly-plot)')")
+        assert page.locator(".ladder .point").count() and page.locator(".blocks .point").count()
+        assert "<script>alert(1)</script>" in page.inner_text("body")
+        assert page.locator("img").count() == 0 and page.locator("script").count() == 2
+        background = "getComputedStyle(document.body).backgroundColor"
+        light = page.evaluate(background)
+        page.emulate_media(color_scheme="dark")
+        assert page.evaluate(background) != light
+        page.wait_for_function("() => document.documentElement.scrollWidth <= 375")
+    assert not trouble

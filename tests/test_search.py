@@ -1,0 +1,166 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support import SameProcess, results
+
+import evalkit
+from evalkit.data.sample import Sample
+from evalkit.data.split import split_samples
+from evalkit.gate.accuracy import judge
+from evalkit.gate.decision import Criteria
+from evalkit.gate.metrics import find_metric
+from evalkit.search.race import Race, confirmation_criteria
+
+FRAGILE = "model.layers.2"
+
+
+@pytest.fixture(scope="module")
+def fragile(small_model, tmp_path_factory):
+    """The same function, but with one huge channel in one block, which ruins int8 there."""
+    source, folder = small_model[1].partition("=")[2], tmp_path_factory.mktemp("fragile")
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
+    block = model.get_submodule(FRAGILE)
+    block.post_attention_layernorm.weight[0] *= 3000
+    for layer in (block.mlp.gate_proj, block.mlp.up_proj):
+        layer.weight[:, 0] /= 3000
+    model.save_pretrained(folder)
+    return [*small_model, f"model={folder}", "limit=null"]
+
+
+class Metered(SameProcess):
+    """A clock that cannot flake: each block takes a second, or half of one with int8."""
+
+    asked = []  # noqa: RUF012
+
+    def ask(self, action, log, timeout, **arguments):
+        answer, details = super().ask(action, log, timeout, **arguments), arguments["details"]
+        self.asked.append(arguments["question"])
+        if "sites" in answer:
+            globs = [f"{g}." for step in details["steps"] for g in step["options"]["include"]]
+            sites = {s: 1 - 0.5 * f"{s}.".startswith(tuple(globs)) for s in answer["sites"]}
+            answer |= {"sites": sites, "seconds": sum(sites.values()), "longest": 100}
+        return answer
+
+
+@pytest.fixture
+def search(cli, no_workers, monkeypatch, fragile):
+    monkeypatch.setattr("evalkit.search.trials.Worker", Metered)
+    keys = ["variant=int8", "min_speedup=0", "batch_size=4", "timing.pairs=1", "out=out"]
+    return lambda *more: cli("search", *fragile, *keys, *more).out
+
+
+def explain(cli, *keys):
+    return json.loads(cli("explain", *keys, "out=out", "--format=json").out)
+
+
+def test_explain_ranks_a_fragile_block_first(cli, no_workers, fragile):
+    first, *others = explain(cli, *fragile, "variant=int8", "budget=1%")["blocks"]
+    assert (first["block"], first["harmful"]) == (FRAGILE, True)
+    assert len(others) == 4 and not any(row["harmful"] for row in others)
+    assert first["kl"] > 10 * others[0]["kl"]
+    assert FRAGILE in cli("report", "out").out
+
+
+def test_explain_shows_an_error_that_the_next_norm_cancels_as_harmless(
+    cli, no_workers, small_model
+):
+    Path("loud.py").write_text("def loud(block, *a, **k):\n    return 3 * block(*a, **k)\n")
+    keys = ["variant.custom.kernel=loud.py:loud", "variant.custom.replaces=LlamaDecoderLayer"]
+    rows = {r["block"]: r for r in explain(cli, *small_model, "variant=custom", *keys)["blocks"]}
+    last, first = rows["model.layers.3"], rows["model.layers.0"]
+    assert last["entry_error"] == pytest.approx(2) == first["entry_error"]
+    assert last["output_error"] < 1e-3 and not last["passes_tolerance"] and not last["harmful"]
+    assert first["harmful"]
+
+
+def test_search_spares_the_fragile_block_and_its_winner_is_usable(search, cli, report, fragile):
+    keys = ["budget=2%", "variant.int8.smoothing=null"]
+    assert "Winner: out/winner.yaml" in search(*keys)
+    (row,) = report("out")
+    assert row["verdict"] == "APPROVED" and "held out" in row["data"]
+    assert row["details"]["criteria"]["confidence"] == 0.975
+    (folder,) = results("out")
+    swapped = folder.journal.read().setup["coverage"][0]["modules"]
+    assert any("layers.3" in n for n in swapped) and not any(FRAGILE in n for n in swapped)
+    Metered.asked.clear()
+    assert "Winner: out/winner.yaml" in search(*keys) and not Metered.asked
+    cli("approve", *fragile, "variant=out/winner.yaml", "min_speedup=0", "budget=2%", "out=gate")
+
+
+def test_a_looser_budget_gives_a_faster_mix_and_a_hopeless_one_no_winner(search, report):
+    assert "no winner" in search("budget=0.0001%", "variant.int8.smoothing=null")
+    assert not list(Path("out").glob("winner*"))
+    search("budget=90%", "variant.int8.smoothing=null")
+    (row,) = report("out", "--filter=verdict=APPROVED")
+    assert row["details"]["coverage"][0]["matched"] == 4 * 7 + 1
+
+
+def test_apply_in_a_fresh_process_gives_the_outputs_that_were_approved(search, fragile):
+    search("budget=2%", "variant.int8.smoothing=0.5")
+    approved = results("out")[0].journal.read().samples[0]
+    start, end = map(int, approved["id"].split()[1].split("-"))
+    folder, text = (key.partition("=")[2] for key in (fragile[-2], fragile[2]))
+    shutil.move("out", "elsewhere")
+    script = f"""
+import evalkit, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained({folder!r})
+tokens = transformers.AutoTokenizer.from_pretrained({folder!r})(open({text!r}).read()).input_ids
+evalkit.apply(model, "elsewhere/winner.yaml")
+logits = model(torch.tensor([tokens[max(0, {end} - 25) : {end} - 1]])).logits[0, {start - end}:]
+print(torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[{start}:{end}]), reduction="sum").item())
+"""
+    loss = float(subprocess.check_output([sys.executable, "-c", script]))
+    variant, baseline = (approved[side]["counts"][0] for side in ("variant", "baseline"))
+    assert abs(loss - variant) < abs(baseline - variant) / 20
+    assert list(Path("elsewhere").glob("peaks-*.safetensors"))
+
+
+def test_apply_leaves_the_model_alone_if_the_variant_does_not_fit(small_model):
+    model = transformers.AutoModelForCausalLM.from_pretrained(small_model[1].partition("=")[2])
+    with pytest.raises(evalkit.EvalkitError, match="no Whisper encoder"):
+        evalkit.apply(model, "int8+merge_silence")
+    assert type(model.lm_head) is torch.nn.Linear
+
+
+def test_the_split_keeps_groups_and_repeated_samples_on_one_side():
+    samples = [Sample(str(n), {}, "", f"g{n % 20}", 1, str(n % 190)) for n in range(200)]
+    parts = split_samples(samples, 0.25, 0)
+    for name in ("group", "digest"):
+        searched, held = ({getattr(s, name) for s in part} for part in parts.values())
+        assert searched and held and not searched & held
+    assert 40 <= len(parts["search"]) <= 60
+
+
+def test_fifty_candidates_just_over_the_budget_are_approved_in_at_most_5_percent_of_searches():
+    random, criteria = np.random.default_rng(0), Criteria("3pp", 0, "confident", 0.95, True)
+    runs, approved, lucky = 150, 0, 0
+
+    def draw(count):
+        """4.1% break and 1% heal: a true loss of 3.1pp."""
+        kinds = random.choice(4, count, p=[0.859, 0.041, 0.01, 0.09])
+        sides = kinds < 2, kinds % 2 == 0
+        return [np.stack([right, np.ones(count)], axis=1) for right in sides]
+
+    def score(candidate, start, stop):
+        before, after = draw(200 * (stop - start))
+        return {"baseline": [*before], "variant": [*after], "runaways": 0, "seconds": [2, 1]}
+
+    level = confirmation_criteria(criteria).confidence
+    for _ in range(runs):
+        race = Race([0.06] * 50, score, 1, 600, find_metric("accuracy"), criteria)
+        finalists = race.run()
+        assert 1 <= len(finalists) <= 2
+        verdicts = [
+            judge(*draw(600), metric="accuracy", budget="3pp", confidence=level) for _ in finalists
+        ]
+        approved += any(found.verdict == "APPROVED" for found in verdicts)
+        lucky += any(standing.loss <= 3 for standing in race.standings.values())
+    assert approved <= 0.05 * runs and lucky > 0.5 * runs
