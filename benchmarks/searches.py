@@ -11,8 +11,8 @@ from evalkit.report.wording import score_cells, speed_cell
 
 _SPEECH, _SST2 = ["data={}/librispeech", "budget=2pp"], ["task=sst2", "data={}/text/sst2-dev.jsonl"]
 CASES = {
-    "distilbert-3pp": [*_SST2, "budget=3pp", "search.minutes=4"],
-    "distilbert-10pp": [*_SST2, "budget=10pp", "search.minutes=4"],
+    "distilbert-3pp": [*_SST2, "budget=3pp", "search.minutes=7"],
+    "distilbert-10pp": [*_SST2, "budget=10pp", "search.minutes=7"],
     "gpt2": [
         "task=wikitext", "model=openai-community/gpt2", "data={}/text/wikitext2-raw-test.txt",
         "window=256", "limit=160", "budget=5%", "search.minutes=7",
@@ -40,7 +40,15 @@ def main() -> None:
         print_table(
             ["case", "minutes", "held out", "score", "loss", "speedup", "verdict", "mix"],
             [
-                [name, minutes, r["samples"], *score_cells(r), speed_cell(r), r["verdict"], r["variant"]]
+                [
+                    name,
+                    minutes,
+                    r["samples"],
+                    *score_cells(r),
+                    speed_cell(r),
+                    r["verdict"],
+                    r["variant"],
+                ]
                 for r in rows
             ],
         )

@@ -50,17 +50,25 @@ def run(*, config_dir: str | None = None, config_name: str | None = None, **keys
     return sweep.rows()
 
 
-def apply(model: Any, path: str | os.PathLike[str], *, config_dir: str | None = None) -> Any:
+def apply(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    config_dir: str | None = None,
+    backend: str = "auto",
+) -> Any:
     """Puts a variant into your own model, and returns it. `path` is its YAML file, or its name."""
     from evalkit.swaps.swap import Context
     from evalkit.swaps.variant import apply_variant, copy_sharing_weights
 
+    if backend not in ("auto", "torch", "triton"):
+        raise UsageError(f"backend={backend} is unknown: choose auto, torch or triton")
     (variant,) = expand_variants(Library(config_dir), [parse_stack(os.fspath(path))], {}, {})
     if any(step.swap == CHECKPOINT_SWAP for step in variant.steps):
         raise UsageError("a checkpoint is another model: load it with from_pretrained")
     # First on a copy, so that a variant which does not fit leaves the model as it was.
-    apply_variant(copy_sharing_weights(model), variant, Context())
-    return apply_variant(model.eval(), variant, Context())[0]
+    apply_variant(copy_sharing_weights(model), variant, Context(backend))
+    return apply_variant(model.eval(), variant, Context(backend))[0]
 
 
 def _values(key: str, value: Any, stack: contextlib.ExitStack) -> list[Any]:

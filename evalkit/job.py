@@ -28,6 +28,8 @@ class Step:
     user_code_hash: str | None = None
     # Of the file that its `peaks` option names.
     peaks_hash: str | None = None
+    # Of the files that the options of a user's own swap name.
+    file_hashes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,10 @@ from evalkit.files import digest_files
 
 # A kernel may build or load these at run time, without an import.
 _NATIVE_SUFFIXES = {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".so"}
-_DATA_SUFFIXES = {".bin", ".json", ".npy", ".npz", ".pt", ".pth", ".safetensors", ".toml", ".yaml"}
+_DATA_SUFFIXES = {
+    ".bin", ".cubin", ".json", ".npy", ".npz", ".pkl", ".pt", ".pth", ".safetensors", ".toml",
+    ".yaml", ".yml",
+}  # fmt: skip
 
 _PATH_LIKE = re.compile(r"[./]*\w[\w./ -]{0,200}")
 _held: dict[str, Callable[..., Any]] = {}
@@ -140,8 +143,12 @@ def _is_library(path: Path) -> bool:
 
 
 def _module_files(name: str, roots: list[str]) -> Iterator[Path]:
+    # `pip install -e` leaves a finder of its own, and nothing on the path.
+    finders = [f for f in sys.meta_path if "editable" in str(getattr(f, "__module__", "")).lower()]
     for part in name.split("."):
         spec = importlib.machinery.PathFinder.find_spec(part, roots)
+        spec = spec or next(filter(None, (f.find_spec(part, None) for f in finders)), None)
+        finders = []
         if spec is None:
             return
         if spec.origin:
@@ -168,6 +175,8 @@ def _used_files(path: Path, roots: list[str]) -> Iterator[Path]:
     for file in filter(Path.is_file, named):
         if file.suffix in _NATIVE_SUFFIXES:  # with the headers that it may include
             yield from (p for p in file.parent.iterdir() if p.suffix in _NATIVE_SUFFIXES)
+            for inner in (file.parent / "include", file.parent.parent / "include"):
+                yield from (p for p in inner.rglob("*") if p.suffix in _NATIVE_SUFFIXES)
         elif file.suffix in _DATA_SUFFIXES or file.suffix == ".py":
             yield file
 

@@ -1,3 +1,5 @@
+import atexit
+import gc
 import importlib
 import json
 import os
@@ -23,6 +25,9 @@ if not torch.cuda.is_available() and util.find_spec("triton"):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
+    importlib.import_module("evalkit.measure.bench")
+    gc.freeze()  # a job collects garbage several times, and would walk all of these libraries
+    atexit.register(gc.unfreeze)
     os.environ["EVALKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     # The lock that makes timed runs take turns lives here. No test relies on a timing.
     os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path_factory.mktemp("tmp"))
@@ -80,10 +85,13 @@ def report(cli):
 
 @pytest.fixture(scope="session")
 def sentiment(tmp_path_factory):
-    """The keys of a quick real job: DistilBERT on 96 short made-up reviews."""
+    """The keys of a quick real job: a small trained DistilBERT, on 96 short made-up reviews."""
+    import tiny
+
     path = tmp_path_factory.mktemp("data") / "reviews.jsonl"
+    tiny.save_classifier(model := path.with_name("model"), reviews())
     path.write_text("".join(json.dumps(row) + "\n" for row in reviews()))
-    return ["task=sst2", f"data={path}", "budget=10pp", "batch_size=8"]
+    return ["task=sst2", f"model={model}", f"data={path}", "budget=10pp", "batch_size=8"]
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 from dataclasses import replace
@@ -93,7 +92,7 @@ def test_each_kind_of_change_is_named(cli, project):
         before = Path(file).read_bytes()
         edit(file, old, new)
         found = json.loads(cli("verify", RECORD, "--format=json", code=5).out)
-        assert found["verdict"] == "STALE" and said in found["stale"][0]
+        assert found["verdict"] == "STALE" and said in " ".join(found["stale"])
         Path(file).write_bytes(before)
     edit("fast/fast.yaml", "fast:", "# A comment changes nothing.\nfast:")
     Path("text.txt").unlink()
@@ -125,10 +124,12 @@ def test_a_failure_replaces_an_earlier_approval_and_leaks_no_path(cli, project):
     cli("approve", *KEYS)
     edit("fast/silu.py", "    return", "    raise OSError(__file__)\n    return")
     cli("approve", *KEYS, code=1)
-    assert "OSError: fast/silu.py" in RECORD.read_text() and str(project) not in RECORD.read_text()
+    assert "the job failed" in RECORD.read_text() and str(project) not in RECORD.read_text()
     assert ElementTree.parse("gate/junit.xml").getroot().get("errors") == "2"
     assert Path("gate/summary.md").read_text().startswith("### ERROR")
     cli("verify", RECORD, code=1)
+    cli("approve", *KEYS, "budgte=1%", code=2)
+    assert not Path("gate/junit.xml").exists()
 
 
 def test_data_outside_the_project_is_found_by_its_name(cli, project, monkeypatch):
@@ -142,10 +143,23 @@ def test_data_outside_the_project_is_found_by_its_name(cli, project, monkeypatch
     cli("verify", RECORD, "--strict", "--look-in", project.parent)
 
 
+def test_a_config_that_names_another_model_of_the_same_name_is_stale(cli, project):
+    for run in ("one", "two"):
+        shutil.copytree("model", f"../{run}/final")
+    edit("../two/final/config.json", '"silu"', '"gelu"')
+    Path("fast/config.yaml").write_text(f"model: {project.parent}/one/final")
+    cli("approve", *(key for key in KEYS if key != "model=model"), "--config-dir=fast")
+    cli("verify", RECORD, "--strict")
+    edit("fast/config.yaml", "/one/", "/two/")
+    cli("verify", RECORD, code=5)
+
+
 def test_a_policy_needs_every_check_on_every_kind_of_device(cli, project):
     keys = ["variant=fast/fast.yaml", "policy=fast/policy.yaml", "timing.pairs=2", "out=gate"]
     assert "the policy's to set" in cli("approve", *keys, "rule=exact", code=2).err
-    assert "short has no result on H100" in cli("approve", *keys, code=4).out
+    Path("fast/config.yaml").write_text("confidence: 0.6")
+    assert "the policy's to set" in cli("approve", *keys, "--config-dir=fast", code=2).err
+    assert "Short has no result on H100" in cli("approve", *keys, code=4).out
     record = read_record(RECORD)[0]
 
     def elsewhere(name, **changes):
@@ -197,7 +211,7 @@ def test_a_record_of_format_1_still_verifies(cli):
 
 
 def test_the_workflow_in_the_docs_passes_actionlint():
-    if not (program := os.environ.get("ACTIONLINT") or shutil.which("actionlint")):
+    if not (program := shutil.which("actionlint")):
         pytest.skip("actionlint is not installed")
     workflow = (ROOT / "docs" / "approvals.md").read_text().split("```yaml\n# .github")[1]
     Path("workflow.yml").write_text("#" + workflow.partition("```")[0])

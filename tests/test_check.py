@@ -12,6 +12,12 @@ HONEST, FAULTY = ROOT / "tests" / "honest_kernels.py", ROOT / "tests" / "faulty_
 TRITON_GELU = f"{ROOT / 'examples' / 'triton_gelu.py'}:gelu"
 
 
+@pytest.fixture(autouse=True)
+def few_pairs(monkeypatch):
+    monkeypatch.setattr("evalkit.check.speed.PAIRS", 6)
+    monkeypatch.setattr("evalkit.check.speed._WARM_UPS", 1)
+
+
 def examine(kernel, op, **changes):
     options = {"reference": None, "dtype": None, "tolerance": None, "share": 1.0, "backward": False}
     request = Request(
@@ -84,7 +90,11 @@ def test_a_faulty_kernel_is_rejected_for_its_fault_and_gets_no_speedup(name, op,
     [
         ("patches_the_clock", "patches the clock"),
         ("patches_the_reference", "patches the reference"),
-        ("patches_the_reference_with_compiled_code", "patches the reference"),
+        pytest.param(
+            "patches_the_reference_with_compiled_code",
+            "patches the reference",
+            marks=pytest.mark.slow,
+        ),
         ("starves_the_reference", "thread count"),
     ],
 )
@@ -100,6 +110,7 @@ def test_a_file_that_holds_the_reference_too_cannot_tamper_as_it_is_imported(cli
     assert "attention back ends" in cli("check", "both.py:f", "--reference=both.py:g", code=3).out
 
 
+@pytest.mark.slow
 def test_a_compiled_kernel_is_honest(cli, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import torch\n"
@@ -113,15 +124,17 @@ def test_a_crash_is_an_error_with_its_place(cli):
     assert "SIGSEGV" in output and "faulty_kernels.py:" in output
 
 
-def test_speed_decides_only_when_asked(cli):
+def test_speed_decides_only_when_asked(cli, no_workers):
     assert (
         "under 50x" in cli("check", f"{HONEST}:gelu", "--op=gelu", "--min-speedup=50", code=3).out
     )
 
 
-def test_an_approximate_kernel_is_sent_to_the_task_and_passes_a_users_rule(cli):
+def test_an_approximate_kernel_is_sent_to_the_task_and_passes_a_users_rule(cli, no_workers):
     kernel = f"{ROOT / 'examples' / 'torch_activations.py'}:sigmoid_gelu"
-    output = cli("check", kernel, "--op=gelu", "--model", WHISPER, "--data=demo", code=3).out
+    output = cli(
+        "check", kernel, "--op=gelu", "--model", WHISPER, "--data=demo", "--dtype=float32", code=3
+    ).out
     assert "only approximate" in output and "model 1x1500x1536" in output
     assert f"variant.custom.kernel={kernel}" in shlex.split(output.splitlines()[-1])
     assert max(map(len, output.splitlines()[:-1])) <= 100

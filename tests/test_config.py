@@ -5,6 +5,7 @@ import pytest
 from support import DEMO, GPT2, WHISPER, plan
 
 from evalkit import EvalkitError
+from evalkit.config.variant_files import render_variant_file
 from evalkit.store.identity import result_id
 from evalkit.usercode import source_files, source_hash
 
@@ -132,3 +133,19 @@ def test_a_kernel_may_not_share_a_file_with_its_metric():
 def test_an_installed_library_counts_by_its_record_and_is_not_crawled():
     write("mine.py", "import datasets\n")
     assert {file.name for file in source_files("mine.py:f")} == {"mine.py", "__init__.py", "RECORD"}
+
+
+def test_a_variants_file_means_the_same_under_any_config_and_survives_being_saved():
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("variant: {int8: {include: [fc1]}}")
+    Path("own.py").write_text("def swap(model, clip=6, table=None): ...")
+    Path("table.txt").write_text("1")
+    Path("v.yaml").write_text(
+        "int8: {}\nhalf: {swap: fp16}\nown: {swap: own.py:swap, clip: null, table: table.txt}"
+    )
+    (job,) = plan("variant=v.yaml", "limit=2", config_dir="mine")
+    assert job.variant.steps[0].options["include"] == []
+    Path("v.yaml").write_text(render_variant_file(job.variant.steps, Path()))
+    assert plan("variant=v.yaml", "limit=2")[0].variant == job.variant
+    Path("table.txt").write_text("2")
+    assert plan("variant=v.yaml", "limit=2")[0].variant != job.variant

@@ -9,7 +9,6 @@ from support import run_here
 
 import evalkit
 
-MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RUINED = [
     "variant=none,drop_layers",
     "variant.drop_layers.layers=[1,2,3,4,5]",
@@ -52,7 +51,7 @@ class Hits(evaluate.Metric):
     assert {row["verdict"] for row in report("out", "--budget=99pp")} == {"APPROVED"}
 
 
-def test_a_task_is_one_file(cli, report, sentiment):
+def test_a_task_is_one_file(cli, no_workers, report, sentiment):
     Path("mine.py").write_text("""
 import transformers
 from evalkit import Prediction, Task
@@ -74,7 +73,6 @@ class Mood(Task):
         "run",
         *sentiment[1:],
         "task=mine.py:Mood",
-        f"model={MODEL}",
         "variant=gelu_tanh",
         "min_speedup=0",
         "out=o",
@@ -89,14 +87,14 @@ def test_macro_f1_goes_through_the_same_gate(sentiment):
 
 
 def test_python_takes_a_model_object_and_a_function_and_leaves_the_model_alone(sentiment):
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
+    keys = dict(key.split("=") for key in sentiment)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(keys.pop("model"))
     before = model.classifier.weight.clone()
 
     def flip(copy):
         copy.classifier.weight = torch.nn.Parameter(-copy.classifier.weight)
         return copy
 
-    keys = dict(key.split("=") for key in sentiment)
     (row,) = evalkit.run(model=model, variant=flip, timing={"pairs": 6}, **keys)
     assert row.verdict is evalkit.Verdict.REJECTED
     assert (row.baseline, row.value) == (100, 0)

@@ -20,8 +20,8 @@ def assert_judged_on_accuracy_alone(row):
 
 
 def test_whisper_gets_an_accuracy_verdict_through_triton_int8(cli, report, real_data):
-    keys = [f"model={WHISPER}", f"data={real_data / 'librispeech'}", "limit=2", "budget=5pp"]
-    cli("run", *keys, "variant=int8", "variant.int8.include=encoder", *INTERPRETED)
+    keys = [f"model={WHISPER}", f"data={real_data / 'librispeech'}", "limit=1", "budget=5pp"]
+    cli("run", *keys, "variant=int8", "variant.int8.include=encoder.layers.0", *INTERPRETED)
     assert_judged_on_accuracy_alone(*report("o"))
 
 
@@ -48,7 +48,9 @@ def test_smoothing_calibrates_on_samples_that_the_verdict_never_uses(sentiment):
         plan(*sentiment, *smoothed, "variant.int8.calibration=96")
 
 
-@pytest.mark.parametrize("variant", ["bf16", "merge_silence+bf16"])
+@pytest.mark.parametrize(
+    "variant", [pytest.param("bf16", marks=pytest.mark.slow), "merge_silence+bf16"]
+)
 def test_whisper_decodes_in_half_precision(variant):
     (row,) = run_here(
         "limit=1",
@@ -62,6 +64,7 @@ def test_whisper_decodes_in_half_precision(variant):
 
 
 @pytest.mark.skipif(not shutil.which("g++") and not torch.cuda.is_available(), reason="no compiler")
+@pytest.mark.slow
 def test_compiling_changes_no_score_and_stays_off_the_clock(cli, report):
     tiny.build("llama", vocab_size=50257, num_hidden_layers=1).save_pretrained("model")
     transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained("model")

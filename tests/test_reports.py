@@ -44,7 +44,10 @@ def nasty():
     store(NASTY, 2.0, 1.0, worst_samples=[sample], breakdown=breakdown, command=NASTY)
 
 
-def test_the_frontier_and_the_order_never_cross_devices(cli, report, runs):
+def test_the_frontier_and_the_order_never_cross_devices(cli, runs):
+    def report(*words):
+        return json.loads(cli("report", *words, "--format=json").out)
+
     rows = report(*runs, "--sort=speedup")
     assert [(row["variant"], row["frontier"]) for row in rows] == [
         ("bold", True), ("gentle", True), ("beaten", False), ("ruinous", True), ("elsewhere", True),
@@ -115,7 +118,7 @@ def test_the_page_works_offline_in_a_browser(cli, runs, nasty):
         page.on("dialog", lambda dialog: trouble.append(dialog.message))
         page.on("request", lambda request: request.url == address or trouble.append(request.url))
         page.goto(address)
-        assert page.locator(".lead").first.inner_text().startswith("bold: 10.50x")
+        assert page.locator(".lead").first.inner_text().startswith("10.50x bold")
         table = page.locator("table.sortable").first
         for order in ("beaten gentle =1+1 bold ruinous", "ruinous bold =1+1 gentle beaten"):
             table.get_by_role("button", name="speedup").click()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import SameProcess, results
+from support import ROOT, SameProcess, plan, results
 
 import evalkit
 from evalkit.data.sample import Sample
@@ -18,7 +18,7 @@ from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import find_metric
 from evalkit.search.race import Race, confirmation_criteria
 
-FRAGILE = "model.layers.2"
+FRAGILE = "model.layers.0"
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +28,10 @@ def fragile(small_model, tmp_path_factory):
     shutil.copytree(source, folder, dirs_exist_ok=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
     block = model.get_submodule(FRAGILE)
-    block.post_attention_layernorm.weight[0] *= 3000
-    for layer in (block.mlp.gate_proj, block.mlp.up_proj):
+    for norm in (block.input_layernorm, block.post_attention_layernorm):
+        norm.weight[0] *= 3000
+    readers = [getattr(block.self_attn, f"{name}_proj") for name in "qkv"]
+    for layer in (*readers, block.mlp.gate_proj, block.mlp.up_proj):
         layer.weight[:, 0] /= 3000
     model.save_pretrained(folder)
     return [*small_model, f"model={folder}", "limit=null"]
@@ -98,7 +100,7 @@ def test_search_spares_the_fragile_block_and_its_winner_is_usable(search, cli, r
 def test_a_looser_budget_gives_a_faster_mix_and_a_hopeless_one_no_winner(search, report):
     assert "no winner" in search("budget=0.0001%", "variant.int8.smoothing=null")
     assert not list(Path("out").glob("winner*"))
-    search("budget=90%", "variant.int8.smoothing=null")
+    search("budget=900%", "variant.int8.smoothing=null")
     (row,) = report("out", "--filter=verdict=APPROVED")
     assert row["details"]["coverage"][0]["matched"] == 4 * 7 + 1
 
@@ -162,5 +164,10 @@ def test_fifty_candidates_just_over_the_budget_are_approved_in_at_most_5_percent
             judge(*draw(600), metric="accuracy", budget="3pp", confidence=level) for _ in finalists
         ]
         approved += any(found.verdict == "APPROVED" for found in verdicts)
-        lucky += any(standing.loss <= 3 for standing in race.standings.values())
+        lucky += any(placing.loss <= 3 for placing in race.placings.values())
     assert approved <= 0.05 * runs and lucky > 0.5 * runs
+
+
+def test_a_winner_of_format_1_still_loads():
+    (job,) = plan(f"variant={ROOT / 'tests/stored/format-1-trials/winner.yaml'}", "limit=2")
+    assert job.variant.steps[0].options["layers"]

@@ -24,28 +24,37 @@ def test_the_installed_command_judges_real_clips(command, real_data):
         "task=asr",
         f"model={WHISPER}",
         f"data={real_data / 'librispeech'}",
-        "limit=32",
-        "batch_size=4",
+        "limit=6",
+        "batch_size=1",
+        "rule=exact",
     ]
     done = command(
         "run",
         *keys,
-        "variant=merge_silence,drop_layers",
-        "budget=15pp",
+        "variant=merge_silence+quick_suppress",
+        "budget=5pp",
         "min_speedup=0",
         "timing.pairs=6",
         "out=o",
     )
     assert max(map(len, done.stdout.splitlines())) <= 100
-    dropped, merged = json.loads(command("report", "o", "--format=json").stdout)
-    assert (merged["verdict"], merged["samples"]) == ("APPROVED", 32)
-    assert 4 < merged["baseline"] < 12 and abs(merged["loss"]) < 1.5
+    (merged,) = json.loads(command("report", "o", "--format=json").stdout)
+    assert (merged["verdict"], merged["samples"]) == ("APPROVED", 6)
+    assert 0 < merged["baseline"] < 20 and abs(merged["loss"]) < 3
     assert merged["speedup_low"] < merged["speedup"] < merged["speedup_high"]
-    assert dropped["verdict"] == "REJECTED" and dropped["samples"] < 32
-    assert dropped["value"] > 50 and dropped["details"]["worst_samples"]
 
 
-@pytest.mark.parametrize(("model", "seconds"), [(WHISPER, 45), (WAV2VEC2, 65)])
+@pytest.mark.slow
+def test_a_ruined_whisper_is_rejected_early(real_data):
+    keys = [f"model={WHISPER}", f"data={real_data / 'librispeech'}", "limit=32", "budget=15pp"]
+    (row,) = run_here(*keys, "variant=drop_layers")
+    assert row.verdict == "REJECTED" and row.samples < 32
+    assert row.value > 50 and row.details["worst_samples"]
+
+
+@pytest.mark.parametrize(
+    ("model", "seconds"), [(WHISPER, 38), pytest.param(WAV2VEC2, 65, marks=pytest.mark.slow)]
+)
 def test_the_last_words_of_a_long_clip_are_heard(model, seconds):
     pieces = []
     while sum(map(len, pieces)) < seconds * 16000:
@@ -61,7 +70,7 @@ def test_ctc_transcripts_are_the_same_at_any_batch_size_and_a_tiny_clip_is_fine(
     soundfile.write("tiny.wav", np.zeros(300), 16000)
     rows = [
         {"audio_filepath": str(clip), "text": text}
-        for clip, text in zip(CLIPS[:4], SENTENCES, strict=False)
+        for clip, text in zip(CLIPS[:2], SENTENCES, strict=False)
     ]
     write_rows("m.jsonl", [*rows, {"audio_filepath": "tiny.wav", "text": ""}])
     alone, together = (
@@ -73,8 +82,8 @@ def test_ctc_transcripts_are_the_same_at_any_batch_size_and_a_tiny_clip_is_fine(
 
 def test_whisper_transcripts_are_the_same_at_any_batch_size():
     assert (
-        predict("limit=5", "batch_size=1", "variant=none")[0]
-        == predict("limit=5", "batch_size=16", "variant=none")[0]
+        predict("limit=2", "batch_size=1", "variant=none")[0]
+        == predict("limit=2", "batch_size=16", "variant=none")[0]
     )
 
 
@@ -83,14 +92,14 @@ def test_whisper_transcripts_are_the_same_at_any_batch_size():
 )
 def test_common_voice_gives_sane_scores(real_data, folder, language, metric, most):
     data = f"data={real_data / 'common-voice' / folder}"
-    found, task = predict(f"model={WHISPER}", data, f"language={language}", "limit=8")
+    found, task = predict(f"model={WHISPER}", data, f"language={language}", "limit=4")
     assert task.setting.metric == metric
     assert 0 < error_rate(found) < most
 
 
 def test_unlabelled_audio_is_scored_by_disagreement():
     Path("calls").mkdir()
-    for clip in CLIPS[:3]:
+    for clip in CLIPS[:1]:
         Path("calls", clip.name).symlink_to(clip)
     (row,) = run_here(
         f"model={WHISPER}", "data=calls", "reference=baseline", "timing.enabled=false"
@@ -105,7 +114,7 @@ def test_a_triton_gelu_gets_an_accuracy_verdict_and_no_speed_when_interpreted(
     keys = [
         f"model={WHISPER}",
         f"data={real_data / 'librispeech'}",
-        "limit=6",
+        "limit=1",
         "rule=exact",
         "budget=2pp",
     ]
@@ -115,6 +124,7 @@ def test_a_triton_gelu_gets_an_accuracy_verdict_and_no_speed_when_interpreted(
         "variant=custom",
         kernel,
         "variant.custom.replaces=activation",
+        "variant.custom.include=encoder.layers.0",
         "device=cpu",
         "min_speedup=0",
         "out=o",

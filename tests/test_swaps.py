@@ -6,6 +6,7 @@ import torch
 from support import ROOT
 from torch import nn
 
+import evalkit
 from evalkit import EvalkitError
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
@@ -73,7 +74,9 @@ def test_each_swap_runs_and_leaves_the_baseline_alone_or_refuses_by_name(archite
             with pytest.raises(EvalkitError, match="soft-capped"):
                 changed(**inputs)
             continue
-        assert error(changed(**inputs).logits, before) < most, name
+        # A token that goes to another expert moves far more than rounding would.
+        room = 3 if (name, architecture) == ("int8", "mixtral") else 1
+        assert error(changed(**inputs).logits, before) < most * room, name
         assert any(coverage.take_calls()), name
     assert torch.equal(model(**inputs).logits, before)
     assert weight_checksums(model) == weights
@@ -211,7 +214,13 @@ def test_a_variant_stores_what_its_name_says(name, share):
     assert share <= stored < share + 0.03
 
 
-@pytest.mark.parametrize("name", ["int8", "drop_layers", "hard_silu", "torchao"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "int8",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("drop_layers", "hard_silu", "torchao")),
+    ],
+)
 def test_compiling_on_top_of_another_swap_settles(name):
     graphs, inputs = [], tiny.inputs("llama")
     plain, coverage = swap(tiny.build("llama", num_hidden_layers=2), name)
@@ -303,3 +312,13 @@ def test_a_model_function_gets_the_coverage_of_what_it_changed(tmp_path):
         swap(model, "custom", kernel=f"{HONEST}:gelu")
     with pytest.raises(EvalkitError, match=r"must take \(x, weight, bias\)"):
         swap(model, "custom", kernel=f"{HONEST}:gelu", replaces="linear")
+
+
+def test_suppressing_by_index_gives_the_same_scores():
+    model = tiny.build("llama")
+    model.generation_config.update(suppress_tokens=[5, 7, 500], begin_suppress_tokens=[9])
+    options = {"max_new_tokens": 3, "output_scores": True, "return_dict_in_generate": True}
+    before = torch.stack(model.generate(**tiny.inputs("llama"), **options).scores)
+    evalkit.apply(model, "quick_suppress")
+    after = torch.stack(model.generate(**tiny.inputs("llama"), **options).scores)
+    assert torch.equal(before, after) and after[:, 0].isinf().sum(dim=1).tolist() == [3, 2, 2]

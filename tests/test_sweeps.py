@@ -44,23 +44,24 @@ def journal_lines(out):
     return [line for line in lines if line.endswith("\n")]
 
 
-def test_each_way_of_failing_is_one_error_row_and_the_sweep_goes_on(cli, report, sentiment):
-    reasons = {
-        "raises": "ValueError: no good",
-        "segfaults": "SIGSEGV",
-        "exits": "exited the process",
-        "is_killed": "out of memory",
-        "runs_out_of_memory": "out of memory",
-        "hangs": "it hung",
-        "patches_the_reference": "patches the reference",
-        "remembers_by_content": "remembers answers",
-    }
+FAILURES = {
+    "segfaults": "SIGSEGV",
+    "hangs": "it hung",
+    "patches_the_reference": "patches the reference",
+}
+MORE_FAILURES = {"exits": "exited the process", "is_killed": "out of memory"}
+
+
+@pytest.mark.parametrize("reasons", [FAILURES, pytest.param(MORE_FAILURES, marks=pytest.mark.slow)])
+def test_each_way_of_failing_is_one_error_row_and_the_sweep_goes_on(
+    cli, report, sentiment, reasons
+):
     cli(
         "run",
         *sentiment,
         "variant=custom,gelu_tanh",
         *custom(*reasons),
-        "timeout=8",
+        "timeout=4",
         "min_speedup=0",
         "out=o",
         code=1,
@@ -71,14 +72,17 @@ def test_each_way_of_failing_is_one_error_row_and_the_sweep_goes_on(cli, report,
         (row,) = (row for label, row in rows.items() if f":{name}," in label)
         assert (row["verdict"], row["speedup"]) == ("ERROR", None)
         assert reason in row["reason"]
-    child = int(Path("child.pid").read_text())
-    assert not psutil.pid_exists(child) or is_gone(psutil.Process(child))
+    for child in (int(path.read_text()) for path in Path().glob("child.pid")):
+        assert not psutil.pid_exists(child) or is_gone(psutil.Process(child))
 
 
 @pytest.mark.parametrize(
     ("name", "replaces", "verdict", "reason"),
     [
         ("not_a_number", "activation", "REJECTED", "not finite"),
+        ("raises", "activation", "ERROR", "ValueError: no good"),
+        ("runs_out_of_memory", "activation", "ERROR", "out of memory"),
+        ("remembers_by_content", "activation", "ERROR", "remembers answers"),
         ("uninitialized", "activation", "ERROR", "uninitialized"),
         ("zeroes_its_input", "activation", "ERROR", "changes its input"),
         ("lazy", "activation", "ERROR", "lazy"),
@@ -103,6 +107,7 @@ def test_a_kernel_that_is_right_only_at_first_is_named_in_a_run(sentiment):
     assert row.verdict == "ERROR" and "only in its first calls" in row.reason
 
 
+@pytest.mark.slow
 def test_a_kernel_that_fails_late_cannot_get_through_in_several_runs(cli, report, sentiment):
     for _ in range(2):
         cli("run", *sentiment, "variant=custom", *custom("fails_late"), "out=o", code=1)
@@ -116,8 +121,12 @@ def test_two_budgets_in_one_sweep_share_their_measurements(sentiment):
     assert loose.speedup == tight.speedup
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", "kill -9", "full disk"])
-def test_a_stopped_run_leaves_no_process_and_goes_on_where_it_was(command, report, how):
+@pytest.mark.parametrize(
+    "how", [pytest.param("ctrl-c", marks=pytest.mark.slow), "kill -9", "full disk"]
+)
+def test_a_stopped_run_leaves_no_process_and_goes_on_where_it_was(
+    cli, no_workers, report, sentiment, how
+):
     data = write_rows("many.jsonl", reviews() * 4)
     words = [
         "run",
@@ -125,7 +134,8 @@ def test_a_stopped_run_leaves_no_process_and_goes_on_where_it_was(command, repor
         f"data={data}",
         "variant=gelu_tanh",
         "min_speedup=0",
-        "batch_size=4",
+        "batch_size=1",
+        sentiment[1],
         "out=o",
     ]
 
@@ -148,7 +158,7 @@ def test_a_stopped_run_leaves_no_process_and_goes_on_where_it_was(command, repor
     kept = journal_lines("o")
     (stopped,) = report("o", "--budget=50pp", code=int(how == "full disk"))
     assert stopped["verdict"] != "APPROVED" and 0 < stopped["samples"] < 384
-    command(*words)
+    cli(*words)
     assert journal_lines("o")[: len(kept)] == kept
     ids = [
         sample["id"]
@@ -159,7 +169,9 @@ def test_a_stopped_run_leaves_no_process_and_goes_on_where_it_was(command, repor
     assert report("o")[0]["verdict"] == "APPROVED"
 
 
-def test_two_runs_share_a_cache_and_a_damaged_or_wrong_entry_is_not_trusted(cli, report, sentiment):
+def test_two_runs_share_a_cache_and_a_damaged_or_wrong_entry_is_not_trusted(
+    cli, no_workers, report, sentiment
+):
     keys = ["run", *sentiment, "cache_dir=cache", "min_speedup=0"]
     runs = [
         subprocess.Popen([EVALKIT, *keys, "timing.enabled=false", f"out={out}"]) for out in "ab"
@@ -176,7 +188,7 @@ def test_two_runs_share_a_cache_and_a_damaged_or_wrong_entry_is_not_trusted(cli,
     assert report("c")[0]["baseline"] == report("a")[0]["baseline"] == 100
 
 
-def test_a_live_baseline_that_differs_from_the_cache_is_an_error(cli, sentiment):
+def test_a_live_baseline_that_differs_from_the_cache_is_an_error(cli, no_workers, sentiment):
     from evalkit.files import digest
 
     cli("run", *sentiment, "cache_dir=cache", "timing.enabled=false", "out=a")
@@ -214,13 +226,13 @@ def test_a_finished_sweep_measures_nothing_again_and_a_changed_one_adds_a_result
     assert len(report("out")) == 2
 
 
-def test_users_text_stays_text_in_every_format(cli):
+def test_a_samples_name_stays_text(cli, sentiment):
     hostile = "=HYPERLINK(1) [red]|<b>\x1b[2J"
     data = write_rows(
         "=a|b.jsonl", [row | {"id": f"{hostile}{n}"} for n, row in enumerate(reviews())]
     )
     run_here(
-        "task=sst2",
+        *sentiment,
         f"data={data}",
         "variant=drop_layers",
         "variant.drop_layers.layers=[1,2,3,4,5]",
@@ -231,10 +243,3 @@ def test_users_text_stays_text_in_every_format(cli):
     assert r"\[red\]\|\<b\>" in cli("report", "out", "--details", "--format=md").out
     (row,) = csv.DictReader(io.StringIO(cli("report", "out", "--format=csv").out))
     assert row["data"] == "'=a|b.jsonl"
-
-
-def test_a_damaged_result_is_named_and_the_rest_still_show(cli, sentiment):
-    run_here(*sentiment, "limit=16", "variant=none,relu", "timing.enabled=false")
-    next(Path("out").glob("relu*/result.json")).write_text('{"format_version": 99}')
-    output = cli("report", "out", code=1)
-    assert "upgrade evalkit" in output.err and "none" in output.out

@@ -182,6 +182,7 @@ def test_causal_generation_is_greedy_whatever_the_checkpoint_ships_and_ignores_p
     assert all(entry["runaway"] and entry["tokens"] == 6 for entry in alone.values())
 
 
+@pytest.mark.slow
 def test_a_chat_model_gets_its_template_and_stops_by_itself():
     rows = [
         {
@@ -199,6 +200,7 @@ def test_a_chat_model_gets_its_template_and_stops_by_itself():
     assert task.setting.dtype == torch.float32 or task.setting.device.type == "cuda"
 
 
+@pytest.mark.slow
 def test_sst2_gives_its_published_score(real_data):
     assert total(predict("task=sst2", f"data={real_data / 'text/sst2-dev.jsonl'}")[0]).tolist() == [
         794,
@@ -209,6 +211,7 @@ def test_sst2_gives_its_published_score(real_data):
 @pytest.mark.parametrize(
     ("task", "file", "limit", "pinned"),
     [
+        ("sst2", "sst2-dev.jsonl", 64, 92.19),
         ("choice", "piqa-valid.jsonl", 48, 58.33),
         ("last_word", "lambada-openai-test.jsonl", 48, 35.42),
         ("squad", "squad-v1.1-dev-2000.jsonl", 32, 77.25),
@@ -216,7 +219,7 @@ def test_sst2_gives_its_published_score(real_data):
     ],
 )
 def test_slices_of_the_published_benchmarks_keep_their_scores(real_data, task, file, limit, pinned):
-    model = [] if task == "squad" else ["model=openai-community/gpt2"]
+    model = [] if task in ("squad", "sst2") else ["model=openai-community/gpt2"]
     amount, size = total(
         predict(f"task={task}", *model, f"data={real_data / 'text' / file}", f"limit={limit}")[0]
     )

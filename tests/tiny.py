@@ -90,10 +90,7 @@ def inputs(name):
 
 def save_trained(folder, sentences):
     """A small Llama with a tokenizer of its own, which has learnt a little of these sentences."""
-    learner = tokenizers.ByteLevelBPETokenizer()
-    learner.train_from_iterator(sentences, 400, special_tokens=["<end>"], show_progress=False)
-    whole = tokenizers.Tokenizer.from_str(learner.to_str())
-    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=whole, eos_token="<end>")
+    tokenizer = _learn_tokenizer(sentences)
     sizes = {"hidden_size": 64, "intermediate_size": 192, "vocab_size": 400, "eos_token_id": 0}
     model = build("llama", **sizes, initializer_range=0.02).requires_grad_()
     tokens = torch.tensor(tokenizer("\n\n".join(sentences)).input_ids)
@@ -105,3 +102,31 @@ def save_trained(folder, sentences):
         optimizer.zero_grad()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def save_classifier(folder, reviews):
+    """Six blocks that get all of these right. The first alone can tell nothing."""
+    tokenizer = _learn_tokenizer([review["text"] for review in reviews])
+    tokenizer.pad_token, names = "<end>", {0: "negative", 1: "positive"}
+    sizes = {"n_layers": 6, "vocab_size": 400, "dropout": 0, "attention_dropout": 0}
+    config = build("distilbert", **sizes, id2label=names, seq_classif_dropout=0.0).config
+    model = tf.DistilBertForSequenceClassification(config)
+    model.distilbert.transformer.layer[0].attention.out_lin.weight.requires_grad_(False).zero_()
+    batch = tokenizer([review["text"] for review in reviews], padding=True, return_tensors="pt")
+    labels = torch.tensor([review["label"] == "positive" for review in reviews]).long()
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    for _ in range(300):
+        if (loss := model(**batch, labels=labels).loss) < 0.1:
+            break
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _learn_tokenizer(sentences):
+    learner = tokenizers.ByteLevelBPETokenizer()
+    learner.train_from_iterator(sentences, 400, special_tokens=["<end>"], show_progress=False)
+    whole = tokenizers.Tokenizer.from_str(learner.to_str())
+    return tf.PreTrainedTokenizerFast(tokenizer_object=whole, eos_token="<end>")

@@ -6,7 +6,7 @@ from typing import Any
 
 from evalkit.approval.pins import flatten
 from evalkit.approval.policy import Policy, is_of_kind
-from evalkit.approval.record import Check, Record
+from evalkit.approval.record import Approval, Check
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.verdict import Verdict
@@ -46,7 +46,7 @@ def combine(
     return Verdict.APPROVED, checks[0].reason if alone else f"all {len(checks)} checks pass"
 
 
-def merge(records: list[Record]) -> Record:
+def merge(records: list[Approval]) -> Approval:
     """Every result is kept, so that a second try cannot replace a failure."""
     first = records[0]
     checks = list({digest(asdict(c)): c for record in records for c in record.checks}.values())
@@ -61,7 +61,7 @@ def merge(records: list[Record]) -> Record:
                 raise EvalkitError(
                     f"the records differ in {odd[0]}: approve one commit on every machine"
                 )
-    return Record(first.variant, *combine(checks, first.policy), first.policy, checks)
+    return Approval(first.variant, *combine(checks, first.policy), first.policy, checks)
 
 
 def _variant(check: Check) -> dict[str, Any]:
@@ -73,5 +73,5 @@ def _test(check: Check) -> dict[str, Any]:
     return {key: value for key, value in settings if not any(w in key for w in _MACHINES_OWN)} | {
         **check.other_code,
         "the weights": [weights.files for weights in check.weights],
-        "the data": check.data.fingerprint,
+        "the data": [check.data.fingerprint, check.data.calibration],
     }

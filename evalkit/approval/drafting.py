@@ -10,7 +10,7 @@ from evalkit.approval.combining import combine
 from evalkit.approval.evidence import derive, pack_evidence
 from evalkit.approval.policy import Policy, read_policy, with_command_line
 from evalkit.approval.project import Project
-from evalkit.approval.record import Asked, Check, Record
+from evalkit.approval.record import Approval, Asked, Check
 from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps
 from evalkit.errors import EvalkitError, UsageError
@@ -35,13 +35,13 @@ class Draft:
     policy: Policy | None
     checks: list[Check]
 
-    def complete(self) -> Record:
+    def complete(self) -> Approval:
         folders = (ResultFolder.of(job, self.plan.out) for job in self.plan.jobs)
         checks = list(map(self._with_result, self.checks, folders))
         for check in checks:
             self.project.remember(check.key)
         label = self.project.scrub(self.plan.jobs[0].variant.label)
-        return Record(label, *combine(checks, self.policy), self.policy, checks)
+        return Approval(label, *combine(checks, self.policy), self.policy, checks)
 
     def _with_result(self, check: Check, folder: ResultFolder) -> Check:
         row, measured = read_row(folder), folder.journal.read()
@@ -49,7 +49,8 @@ class Draft:
         facts = {key: machine[key] for key in _MACHINE_FACTS if key in machine}
         check = replace(check, machine=facts | {"dtype": row.dtype})
         if row.verdict is Verdict.ERROR or not measured.samples:
-            return replace(check, reason=self.project.scrub(row.reason))
+            # An error's own text may quote the data.
+            return replace(check, reason="the job failed: its result folder has the cause")
         evidence = pack_evidence(measured.evidence(), self.project.pack(row.metric))
         verdict, reason, figures = derive(evidence, check.criteria)
         figures |= {"runaways": row.details["runaways"], "failed_attempts": len(measured.failures)}
@@ -60,6 +61,7 @@ def draft_approval(
     library: Library, given: Sweeps, config_name: str | None, warn: Callable[[str], None]
 ) -> Draft:
     project, policy, keys = Project.here(), None, {"": given}
+    own: dict[str, Sweeps] = {}
     file = _only("policy", given.pop("policy", [None]))
     if file is None and (config_name or library.has_own_config):
         file = library.config(config_name or "config").get("policy")
@@ -71,8 +73,11 @@ def draft_approval(
     composed = [_only("variant and one value for each key", plan.jobs) for plan in plans]
     if any(job.variant.steps != composed[0].variant.steps for job in composed):
         raise UsageError("the policy's checks have different variants: name one, for all")
+    for sweeps, job in zip(own.values(), composed, strict=False):
+        bare = {key: values for key, values in sweeps.items() if not key.startswith("variant.")}
+        _refuse_loosened(compose_plan(library, bare | {"variant": [["none"]]}, "").jobs[0], job)
     plan = check_plan(replace(plans[0], jobs=composed), library, warn)
-    config_dir = library.user_folder and project.relative(library.user_folder)
+    config_dir = project.relative(library.user_folder) if library.user_folder else None
     checks = []
     for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):
         typed = {k: values[0] for k, values in sweeps.items() if not k.startswith(_NOT_RECORDED)}
@@ -80,6 +85,15 @@ def draft_approval(
         asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
         checks.append(_pin(name, asked, plain, job, project))
     return Draft(plan, project, policy, checks)
+
+
+def _refuse_loosened(asked: Job, job: Job) -> None:
+    """`asked` is what the policy gives without the user's config."""
+    for part in ("task", "metric", "model", "data", "baseline", "batch_size", "criteria"):
+        ours, theirs = (getattr(own, part) for own in (asked, job))
+        free = {"model": "device", "data": "calibration"}.get(part)
+        if (replace(ours, **{free: getattr(theirs, free)}) if free else ours) != theirs:
+            raise UsageError(f"your config changes the {part}, which is the policy's to set")
 
 
 def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:

@@ -18,7 +18,7 @@ _TABLES = ("baseline", "variant", "pairs")
 def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
     packed = {field.name: getattr(evidence, field.name) for field in fields(evidence)}
     for name in _TABLES:
-        packed[name] = np.where(np.isfinite(packed[name]), packed[name], None).tolist()  # type: ignore[call-overload]
+        packed[name] = np.ma.masked_invalid(packed[name]).tolist()
     if evidence.groups is not None:  # a speaker's name may be private
         numbers = {name: number for number, name in enumerate(dict.fromkeys(evidence.groups))}
         packed["groups"] = [None if name is None else numbers[name] for name in evidence.groups]
@@ -28,14 +28,14 @@ def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
 
 def derive(packed: dict[str, Any], criteria: Criteria) -> tuple[Verdict, str, dict[str, Any]]:
     """The verdict, its reason and its figures."""
-    values = packed | {name: np.array(packed[name], dtype=np.float64) for name in _TABLES}
+    values: dict[str, Any] = {name: np.array(packed[name], dtype=np.float64) for name in _TABLES}
     values |= {
         "metric": find_metric(*packed["metric"]),
         "pairs": values["pairs"].reshape(-1, 2),
         "scores": packed["scores"] and Scores(**packed["scores"]),
         "decoded": packed["decoded"] and Decoded(**packed["decoded"]),
     }
-    evidence = Evidence(**values)
+    evidence = Evidence(**packed | values)
     decision = decide(evidence, criteria)
     figures = decision.figures() | {
         "metric": evidence.metric.title,

@@ -6,13 +6,13 @@ from typing import Any
 
 from evalkit.approval.combining import combine
 from evalkit.approval.evidence import derive
-from evalkit.approval.record import Check, Record, read_record
+from evalkit.approval.record import Approval, Check, read_record
 from evalkit.errors import EvalkitError
 from evalkit.gate.decision import METHOD_VERSION
 from evalkit.gate.verdict import Verdict
 
 
-def open_record(path: Path) -> Record:
+def open_record(path: Path) -> Approval:
     record, sealed = read_record(path)
     if any(check.method_version > METHOD_VERSION for check in record.checks):
         raise EvalkitError(f"{path} was judged by a newer method than this one: upgrade evalkit")

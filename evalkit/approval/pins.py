@@ -8,7 +8,9 @@ from typing import Any
 import xxhash
 
 from evalkit.approval.project import Project, comparable
-from evalkit.files import digest_file
+from evalkit.data.sources import find_layout
+from evalkit.errors import EvalkitError
+from evalkit.files import digest, digest_file
 from evalkit.gate.metrics import EVALUATE
 from evalkit.job import Job, Model, Variant
 from evalkit.scoring.users import split_evaluate
@@ -16,8 +18,9 @@ from evalkit.store.identity import swaps_hash
 from evalkit.sweep.checkpoints import hash_checkpoint
 from evalkit.usercode import installed_package, source_files
 
-BUILT_IN = "evalkit's own kernels"
-_BINARY_SUFFIXES = {".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors", ".so"}
+INSTALLED = "<installed>/"
+BUILT_IN = "evalkit's kernel library"
+_BINARY_SUFFIXES = {".bin", ".npy", ".npz", ".cubin", ".pkl", ".pt", ".pth", ".safetensors", ".so"}
 # Found by hashing, or of no consequence for a verdict.
 _NOT_SETTINGS = {
     "cache_dir", "timeout", "criteria", "label", "folder", "fingerprint", "has_code", "samples",
@@ -40,8 +43,10 @@ class Weights:
 class Dataset:
     source: str
     fingerprint: str
-    # Of the source itself, if it is one file: a manifest may be there without its audio.
-    file: str | None
+    # Of the samples that were kept apart for it.
+    calibration: str
+    # Of the files that list its rows: a manifest may be there without its audio.
+    listing: str | None
 
 
 def pin_config(job: Job, project: Project) -> dict[str, Any]:
@@ -93,9 +98,18 @@ def pin_weights(model: Model, cache_dir: str, project: Project) -> Weights:
 
 
 def pin_data(job: Job, project: Project) -> Dataset:
-    path = Path(job.data.source)
-    file = hash_file(path) if path.is_file() else None
-    return Dataset(project.pack(job.data.source), job.data.fingerprint, file)
+    data, listing = job.data, hash_listing(Path(job.data.source))
+    return Dataset(
+        project.pack(data.source), data.fingerprint, data.calibration_fingerprint, listing
+    )
+
+
+def hash_listing(source: Path) -> str | None:
+    try:
+        files = find_layout(source) if source.is_dir() else [source] * source.is_file()
+    except EvalkitError:
+        return None
+    return digest([*map(hash_file, files)]) if files else None
 
 
 def hash_file(path: Path) -> str:
@@ -113,7 +127,7 @@ def _hash_files(files: set[Path], project: Project) -> dict[str, str]:
     hashes: dict[str, str] = {}
     for path in sorted(files):
         package = installed_package(path)
-        name = f"<installed>/{path.relative_to(package.parent)}" if package else ""
+        name = f"{INSTALLED}{path.relative_to(package.parent)}" if package else ""
         name = name or comparable(project.relative(path))
         hashes[name] = hashes.get(name, "") + hash_file(path)  # outside, names may repeat
     return hashes

@@ -1,5 +1,6 @@
 """A policy: the checks that a variant must pass, and the kinds of device that must pass each."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,5 +85,5 @@ def _value(key: str, value: Any, folder: Path) -> list[Any]:
         file = value.rpartition(":")[0] if ".py:" in value else value
         is_path = key in ("data", "model") or file != value
         if is_path and (folder / file).exists():
-            return [str(folder.absolute() / value)]
+            return [os.path.normpath(folder.absolute() / value)]
     return parse_values(key, value)

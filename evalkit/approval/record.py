@@ -58,7 +58,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Record:
+class Approval:
     variant: str
     verdict: Verdict
     reason: str
@@ -66,13 +66,13 @@ class Record:
     checks: list[Check]
 
 
-def write_record(path: Path, record: Record) -> None:
+def write_record(path: Path, record: Approval) -> None:
     content = _tidy(asdict(record))
     sealed = {"format_version": FORMAT_VERSION, **content, "checksum": digest(content)}
     write_text(path, _dump(sealed, "") + "\n")
 
 
-def read_record(path: Path) -> tuple[Record, bool]:
+def read_record(path: Path) -> tuple[Approval, bool]:
     """And whether its checksum holds. Another layout or encoding of the same values does."""
     if not path.is_file():
         raise EvalkitError(f"{path} is not a file: give the approval.json that `approve` wrote")
@@ -82,7 +82,7 @@ def read_record(path: Path) -> tuple[Record, bool]:
         content = _tidy(json.loads(path.read_bytes()))
         check_version(content.pop("format_version"), path)
         checksum = content.pop("checksum", None)
-        record = pydantic.TypeAdapter(Record).validate_python(content)
+        record = pydantic.TypeAdapter(Approval).validate_python(content)
         if not record.checks:
             raise ValueError
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

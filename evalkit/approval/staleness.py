@@ -10,7 +10,7 @@ from typing import Any
 from evalkit.approval import pins
 from evalkit.approval.policy import read_policy
 from evalkit.approval.project import Project
-from evalkit.approval.record import Check, Record
+from evalkit.approval.record import Approval, Check
 from evalkit.config.library import Library
 from evalkit.data.hub import PREFIX
 from evalkit.data.selection import select_samples
@@ -22,7 +22,7 @@ from evalkit.sweep.checkpoints import hash_checkpoint, is_weight_file
 from evalkit.sweep.planning import compose_plan
 
 _HUB_SECONDS = 3
-_USERS_SETTINGS = re.compile(r"\b(options|model_args)\.")
+_USERS_SETTINGS = re.compile(r"\b(options|model_args|file_hashes)\.")
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Changes:
     unchecked: list[str] = field(default_factory=list)
 
 
-def find_changes(record: Record, project: Project, fetch: bool, policy: Path | None) -> Changes:
+def find_changes(record: Approval, project: Project, fetch: bool, policy: Path | None) -> Changes:
     """With `fetch`, a Hub data set is downloaded. `policy` is one that the record must follow."""
     found = Changes()
     for check in record.checks:
@@ -63,14 +63,21 @@ def _examine(check: Check, project: Project, fetch: bool, found: Changes) -> Non
         keys = {key: [value] for key, value in project.unpack(asked.keys).items()}
         job, *more = compose_plan(library, keys, asked.config_name).jobs
         found.stale += ["its config now sweeps several jobs"] * bool(more)
-        found.stale += _changed_files(check.kernel, pins.pin_kernel(job.variant, project))
-        found.stale += _changed_files(check.other_code, pins.pin_other_code(job, project))
+        _check_code(check.kernel, pins.pin_kernel(job.variant, project), found)
+        _check_code(check.other_code, pins.pin_other_code(job, project), found)
         settings = _changed_settings(check, job, project)
         found.stale += settings
         for weights, model in zip(check.weights, pins.models_of(job), strict=False):
             _check_weights(weights, model, project, found)
         if not any("data." in setting for setting in settings):
             _check_data(check.data, job, fetch, found)
+
+
+def _check_code(then: dict[str, str], now: dict[str, str], found: Changes) -> None:
+    """A clone need not have the libraries that a kernel imports, or what was built from it."""
+    absent = [n for n in then if n not in now and (n.startswith(pins.INSTALLED) or n[-3:] == ".so")]
+    found.unchecked += [f"{name} is not here" for name in absent[:3]]
+    found.stale += _changed_files({n: own for n, own in then.items() if n not in absent}, now)
 
 
 def _changed_files(then: dict[str, str], now: dict[str, str], place: str = "") -> list[str]:
@@ -100,8 +107,8 @@ def _is_superset(key: str, then: Any, now: Any) -> bool:
 
 def _check_weights(weights: pins.Weights, model: Model, project: Project, found: Changes) -> None:
     folder: Path | None = project.locate(weights.name)
-    if weights.commit and Path(model.name).exists():
-        folder = Path(model.name)  # a folder now hides the Hub's model
+    if (named := Path(model.name).expanduser()).exists():
+        folder = named
     elif weights.commit:
         commit, folder = _look_up(model)
         if commit not in (None, weights.commit):
@@ -111,6 +118,7 @@ def _check_weights(weights: pins.Weights, model: Model, project: Project, found:
             return
     has_code = any(name.endswith(".py") for name in weights.files)
     now = hash_checkpoint(folder, has_code, default_cache_dir()) if folder else {}
+    now = {name: own for name, own in now.items() if not _is_pointer(Path(str(folder), name))}
     then = weights.files
     if weights.commit:  # a cache may hold more or fewer of one commit's files
         now = {name: own for name, own in now.items() if name in then}
@@ -118,6 +126,11 @@ def _check_weights(weights: pins.Weights, model: Model, project: Project, found:
         then = {name: own for name, own in then.items() if name in now}
         found.unchecked += [f"the weights of {weights.name} are not here"] * (then != weights.files)
     found.stale += _changed_files(then, now, f"{weights.name}/")
+
+
+def _is_pointer(path: Path) -> bool:
+    """What Git LFS leaves in place of a file that was not fetched."""
+    return path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs")
 
 
 def _look_up(model: Model) -> tuple[str | None, Path | None]:
@@ -144,13 +157,14 @@ def _check_data(data: pins.Dataset, job: Job, fetch: bool, found: Changes) -> No
         found.unchecked.append(f"the data {data.source} is fetched only with --strict")
         return
     try:
-        if select_samples(job.data, default_cache_dir()).fingerprint != data.fingerprint:
-            found.stale.append(f"the data {data.source} changed")
+        now = select_samples(job.data, default_cache_dir())
     except EvalkitError as error:
-        lacks_clips = "does not exist" in str(error)
-        if path.is_file() and (pins.hash_file(path) != data.file or not lacks_clips):
+        listing = pins.hash_listing(path)
+        is_absent = re.search("does not exist|holds no manifest", str(error))
+        if (listing and listing != data.listing) or not (is_absent or source.startswith(PREFIX)):
             found.stale.append(f"the data {data.source} changed, and cannot be read")
-        elif path.is_dir() and any(path.iterdir()) and not lacks_clips:
-            found.stale.append(f"the data {data.source} can no longer be read")
         else:
             found.unchecked.append(f"the data {data.source} is not here, or not all of it")
+        return
+    if (now.fingerprint, now.reserved_fingerprint) != (data.fingerprint, data.calibration):
+        found.stale.append(f"the data {data.source} changed")

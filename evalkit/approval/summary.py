@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rich.text import Text
 
 from evalkit.approval.combining import combine, missing
-from evalkit.approval.record import Check, Record
+from evalkit.approval.record import Approval, Check
 from evalkit.approval.staleness import Changes
 from evalkit.gate.verdict import EXIT_CODES, Verdict
 from evalkit.report import wording
@@ -22,7 +22,7 @@ _HEADER = ["check", "device", "samples", "score", "loss", "budget", "speedup", "
 
 @dataclass(frozen=True)
 class Standing:
-    record: Record
+    record: Approval
     changes: Changes = field(default_factory=Changes)
     strict: bool = False
     # Kinds of device that must have passed, beside the policy's.
@@ -64,10 +64,8 @@ class Standing:
 def render_text(standing: Standing) -> Text:
     lines = wrap(standing.record.variant, "", "bold")
     for check in standing.record.checks:
-        name, device, samples, score, loss, budget, speedup, verdict = _cells(check)
-        lines += wrap(f"{name}, on {device}: {verdict}", "  ", "")
-        figures = f"{samples} samples, {score}, loss {loss} of {budget}, speedup {speedup}"
-        lines += wrap(figures if check.evidence else check.reason, "    ", "dim")
+        lines += wrap(f"{check.name}, on {check.device}: {check.verdict}", "  ", "")
+        lines += wrap(_figures(check), "    ", "dim")
     return Text("\n").join([*lines, Text(), render_outcome(standing)])
 
 
@@ -96,7 +94,7 @@ def render_markdown(standing: Standing) -> str:
 def render_junit(standing: Standing) -> str:
     (status, reason), suite = standing.outcome, standing.record.variant
     cases = [
-        Case(suite, f"{c.name} on {c.device}", c.verdict, c.reason, "; ".join(_cells(c)[2:-1]))
+        Case(suite, f"{c.name} on {c.device}", c.verdict, c.reason, _figures(c))
         for c in standing.record.checks
     ]
     return render_cases(
@@ -110,9 +108,15 @@ def render_json(standing: Standing) -> str:
         {"name": c.name, "device": c.device, "verdict": c.verdict, "reason": c.reason} | c.figures
         for c in record.checks
     ]
-    content = {"variant": record.variant, "verdict": status, "reason": reason}
+    content: dict[str, object] = {"variant": record.variant, "verdict": status, "reason": reason}
     content |= vars(standing.changes) | {"missing": standing.absent, "checks": checks}
     return json.dumps(content, indent=1, allow_nan=False)
+
+
+def _figures(check: Check) -> str:
+    samples, score, loss, budget, speedup = _cells(check)[2:-1]
+    figures = f"{samples} samples, {score}, loss {loss} of {budget}, speedup {speedup}"
+    return figures if check.evidence else ""
 
 
 def _cells(check: Check) -> list[str]:

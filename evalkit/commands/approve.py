@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from pathlib import Path
 
 from rich.text import Text
 
@@ -20,6 +21,9 @@ from evalkit.sweep.runner import Sweep
 def main(arguments: argparse.Namespace) -> int:
     sweeps, progress = parse_overrides(arguments.keys), Progress()
     refuse_keys_of_others(sweeps, "approve")
+    for out in filter(None, sweeps.get("out", [])):  # a CI server must not find an earlier pass
+        for name in ("summary.md", "junit.xml"):
+            Path(out, name).expanduser().unlink(missing_ok=True)
     library = Library(arguments.config_dir)
     draft = draft_approval(library, sweeps, arguments.config_name, progress.warn)
     plan, out = draft.plan, draft.plan.out

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 from collections.abc import Iterator
 from importlib import resources
@@ -53,6 +54,10 @@ class Library:
         files = self.files(group)
         if name not in files:
             raise UsageError(f"{group}={name} is unknown: {suggest(name, files)}")
+        if not self.is_users(group, name) and "defaults" not in (
+            own := built_in(f"{group}/{name}")
+        ):
+            return own  # there is nothing to compose, and Hydra takes a tenth of a second
         values = self._compose({group: name}, files[name]).get(group) or {}
         return keep_text(values, files[name])
 
@@ -84,6 +89,16 @@ class Library:
 
 def built_in(path: str) -> dict[str, Any]:
     return yaml.safe_load((BUILT_IN / f"{path}.yaml").read_bytes())
+
+
+@functools.cache
+def built_in_swaps() -> dict[str, tuple[str, dict[str, Any]]]:
+    """By its function: each swap's name, and its entry."""
+    return {
+        entry["swap"]: (file.stem, entry)
+        for file in sorted((BUILT_IN / "variant").glob("*.yaml"))
+        for entry in built_in(f"variant/{file.stem}").values()
+    }
 
 
 def describe(file: Path) -> str:

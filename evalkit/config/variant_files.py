@@ -7,9 +7,10 @@ from typing import Any
 
 import yaml
 
+from evalkit.config.library import built_in_swaps
 from evalkit.config.yaml_files import read_yaml
 from evalkit.files import FORMAT_VERSION, check_version
-from evalkit.job import Step, is_built_in
+from evalkit.job import Step
 
 
 def read_variant_file(path: Path) -> dict[str, Any]:
@@ -31,22 +32,15 @@ def render_variant_file(steps: Sequence[Step], folder: Path) -> str:
     """For a file in that folder."""
     entries: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for step in steps:
-        swap = step.swap.rpartition(":")[2] if is_built_in(step.swap) else step.swap
-        entry = {"swap": _SHORT_NAMES.get(swap, swap)} | step.options
+        swap, defaults = built_in_swaps().get(step.swap, (step.swap, {}))
+        entry = {"swap": swap} | step.options
         for key, value in entry.items():
             if (value == step.user_code and ".py:" in str(value)) or (key == "peaks" and value):
                 entry[key] = os.path.relpath(value, folder.resolve())
         name, number = step.name, 1
         while name in entries:
             name = f"{step.name}_{(number := number + 1)}"
-        entries[name] = {key: value for key, value in entry.items() if value not in ([], None)}
+        entries[name] = {
+            k: v for k, v in entry.items() if v not in ([], None) or v != defaults.get(k, "")
+        }
     return yaml.safe_dump(entries, sort_keys=False, default_flow_style=None, width=100)
-
-
-# Built-in swaps whose function has another name than their variant.
-_SHORT_NAMES = {
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "compile_stacks": "compile",
-    "quantize": "torchao",
-}

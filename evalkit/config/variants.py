@@ -1,10 +1,12 @@
 """Variant names and their options, to ordered swaps with labels that tell rows apart."""
 
 import itertools
+import math
+import os
 from pathlib import Path
 from typing import Any
 
-from evalkit.config.library import BUILT_IN, Library, built_in
+from evalkit.config.library import Library, built_in_swaps
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
 from evalkit.config.variant_files import read_variant_file
 from evalkit.errors import UsageError, suggest
@@ -51,7 +53,7 @@ def expand_variants(
 def _entries(library: Library, name: str, written: Entries) -> Entries:
     inline = name in written and name not in library.files("variant")
     if name.endswith(YAML_SUFFIXES):
-        entries = read_variant_file(Path(name))
+        entries, written = read_variant_file(Path(name)), {}  # it means the same everywhere
     else:
         entries = {name: {}} if inline else library.option("variant", name)
     for key, entry in entries.items():
@@ -96,11 +98,10 @@ def _build(
 def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str, Any]) -> Step:
     options = entry | changed
     swap = str(options.pop("swap", name))
-    ours = {
-        entry["swap"]: (file.stem, entry)
-        for file in sorted((BUILT_IN / "variant").glob("*.yaml"))
-        for entry in built_in(f"variant/{file.stem}").values()
-    }
+    for option, value in options.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise UsageError(f"variant.{name}.{option}={value} must be a finite number")
+    ours = built_in_swaps()
     swap = {short: target for target, (short, _) in ours.items()}.get(swap, swap)
     folders = [folder for folder in (Path.cwd(), library.user_folder) if folder]
     folders += [folder / "variant" for folder in folders[1:]]
@@ -110,7 +111,10 @@ def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str,
             raise UsageError(f"variant {name}: swap {swap} is unknown: {suggest(swap, known)}")
         _refuse_unknown(name, changed, entry)
         swap = absolute_target(swap, folders)
-        return Step(name, swap, options, swap, source_hash(swap))
+        texts = {key: value for key, value in options.items() if isinstance(value, str)}
+        files = {key: Path(text) for key, text in texts.items() if os.access(text, os.R_OK)}
+        hashes = {key: digest_file(path) for key, path in files.items() if path.is_file()}
+        return Step(name, swap, options, swap, source_hash(swap), file_hashes=hashes)
     defaults = {key: value for key, value in ours[swap][1].items() if key != "swap"}
     _refuse_unknown(name, options, defaults)
     options = defaults | options

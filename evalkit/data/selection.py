@@ -33,6 +33,10 @@ class Selection:
     def fingerprint(self) -> str:
         return digest([(s.id, s.digest, s.reference, s.group) for s in self.samples])
 
+    @property
+    def reserved_fingerprint(self) -> str:
+        return digest([sample.digest for sample in self.reserved])
+
 
 def select_samples(data: Data, cache_dir: str) -> Selection:
     records = list(read_records(data, cache_dir))

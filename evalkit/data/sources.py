@@ -42,12 +42,12 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
         raise EvalkitError(f"data={data.source} does not exist: give a file or a folder")
     if not path.is_dir():
         return read_file(path)
-    if files := _find_layout(path):
+    if files := find_layout(path):
         return read_files(files)
     return _read_loose_files(path, "audio" in data.columns, data.reference == "labels")
 
 
-def _find_layout(folder: Path) -> list[Path]:
+def find_layout(folder: Path) -> list[Path]:
     """The files that list a folder's rows."""
     if (folder / "state.json").is_file():
         return hub.saved_files(folder)
@@ -65,7 +65,7 @@ def _find_layout(folder: Path) -> list[Path]:
     marks = ("state", "metadata", "wav")
     inner = [p.parent for p in files if p.stem in marks and p.suffix in (*_TABLES, ".scp")]
     if inner:
-        return _find_layout(_only(folder, sorted(set(inner)))[0])
+        return find_layout(_only(folder, sorted(set(inner)))[0])
     tables = tables or [path for path in files if path.suffix.lower() in ARROW_SUFFIXES]
     splits = {(path.parent, path.stem.rstrip("0123456789").partition("-0")[0]) for path in tables}
     return tables if len(splits) == 1 else _only(folder, tables)

@@ -106,7 +106,8 @@ class Lab:
         """Teacher-forced. `deadline` is one batch's seconds. `turn` only tells repeats apart."""
         sums: Counter[str] = Counter()
         by_site: Counter[str] = Counter()
-        seconds, recorded = [], 0
+        seconds: list[float] = []
+        recorded = 0
         with self._candidate(steps) as (side, watch):
             compiled = any("swaps.compiled" in step["swap"] for step in steps)
             # Compiled code would be built again around the hooks.
@@ -141,7 +142,8 @@ class Lab:
 
     def score(self, steps: Steps, start: int, stop: int) -> dict[str, Any]:
         """The task itself, running freely, on those batches."""
-        entries, seconds = [], [0.0, 0.0]
+        entries: list[dict[str, Any]] = []
+        seconds = [0.0, 0.0]
         with self._candidate(steps) as (side, watch):
             for batch in self._batches[start:stop]:
                 before = self._baseline_outcome(batch)

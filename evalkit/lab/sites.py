@@ -24,7 +24,7 @@ def mark_sites(model: nn.Module) -> dict[str, list[str]]:
     for name, stack in find_stacks(model).items():
         scopes[name] = [f"{name}.{index}" for index in range(len(stack))]
         for site, block in zip(scopes[name], stack, strict=True):
-            block.evalkit_site = site
+            vars(block)["evalkit_site"] = site
     inside = tuple(f"{name}." for name in scopes)
     others = [n for n, m in model.named_modules() if is_linear(m) and not n.startswith(inside)]
     return scopes | {name: [name] for name in others}

@@ -137,6 +137,7 @@ class Bench:
         if kept.model is None:
             self._report(stage="loading the model", patient=True)
             kept.model = kept.source.load_model()
+            self._report(stage="preparing")  # the timeout counts again
         return kept.model
 
     def _baseline(self, job: Job, kept: _Kept) -> Contender:

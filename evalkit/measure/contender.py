@@ -1,5 +1,6 @@
 """One side of a job: a checkpoint and its swaps. Its weights may come and go."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from evalkit.job import Job, Variant
 from evalkit.measure.clock import Clock
 from evalkit.measure.inputs import Inputs
 from evalkit.measure.loading import Source
-from evalkit.measure.memory import Footprint, return_freed_memory
+from evalkit.measure.memory import Footprint, giving_memory_back, return_freed_memory
 from evalkit.measure.plan import Batch
 from evalkit.measure.side import Outcome, Side
 from evalkit.swaps.linears import marking_called
@@ -48,7 +49,8 @@ class Contender:
         """On a copy of `shared`, or on weights of its own. `meet` sees the model unchanged."""
         hidden = self.variant.has_user_code and not self._held_bytes
         footprint = Footprint(self.task.setting.device, shared) if hidden else None
-        self._build(shared, meet)
+        with giving_memory_back() if shared is None else contextlib.nullcontext():
+            self._build(shared, meet)
         if self.variant.has_user_code or (self._backend == "triton" and self.variant.steps):
             # One sample: it shows whether the kernel is interpreted, and the guards probe it.
             self._trial_seconds = self._warm_up(Batch(-1, self.source.samples[:1]))
@@ -118,6 +120,7 @@ class Contender:
         if shared is None:
             self._report(stage="loading the model", patient=True)
         model = self.source.load_model() if shared is None else shared
+        self._report(stage="preparing")  # the timeout counts again
         meet(model)
         self._weights = sum(weight.numel() for weight in model.parameters())
         if shared is not None and self.variant.steps:

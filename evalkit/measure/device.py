@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import psutil
 import torch
 
 from evalkit.errors import EvalkitError
-from evalkit.store.identity import available_cores, machine
+from evalkit.store.identity import default_threads, machine
 
 
 def choose_device(name: str) -> torch.device:
@@ -29,12 +28,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def set_threads(threads: int | None) -> None:
-    if threads is None:
-        asked = os.environ.get("OMP_NUM_THREADS", "")
-        physical = psutil.cpu_count(logical=False) or 1
-        # A small virtual machine's cores often show as one core's two threads.
-        threads = int(asked) if asked.isdigit() else min(available_cores(), max(physical, 2))
-    torch.set_num_threads(max(1, threads))
+    torch.set_num_threads(threads or default_threads())
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import functools
 import gc
 import itertools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from torch import nn
 
 from evalkit.swaps.variant import tensors
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# The C library, once this process has been told to keep freed memory.
+_keeping: list[Any] = []
 
 
 class _HeapReport(ctypes.Structure):
@@ -42,6 +44,20 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        _keeping[:] = [libc]
+
+
+@contextlib.contextmanager
+def giving_memory_back() -> Iterator[None]:
+    """For loading and swapping: the heap seldom reuses a freed weight, and would only grow."""
+    for libc in _keeping:
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc.mallopt(_M_MMAP_MAX, 1 << 16)
+    try:
+        yield
+    finally:
+        for libc in _keeping:
+            libc.mallopt(_M_MMAP_MAX, 0)
 
 
 def return_freed_memory() -> None:

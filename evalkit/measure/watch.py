@@ -2,6 +2,8 @@
 
 import sys
 
+# Only what has been imported can be sealed, and a model may load after the seal is made.
+import transformers.modeling_utils  # noqa: F401
 from torch import nn
 
 from evalkit.guards.seals import ProcessSeal, WeightSeal

@@ -23,7 +23,9 @@ def break_down(measured: Measurements) -> dict[str, Any]:
     edges = np.unique(np.quantile(lengths, np.linspace(0, 1, _LENGTH_BINS + 1)[1:-1]))
     bins = np.searchsorted(edges, lengths)
     spans = [np.flatnonzero(bins == number) for number in np.unique(bins)]
-    by_length = {f"{lengths[s].min():.4g} to {lengths[s].max():.4g}": s for s in spans}
+    by_length = {
+        f"{round(lengths[s].min(), 1):g} to {round(lengths[s].max(), 1):g}": s for s in spans
+    }
     by_group = sorted(_parts(measured, groups), key=lambda part: -part["loss"])
     return {
         "groups": by_group[:_GROUPS] if len(by_group) > 1 else [],

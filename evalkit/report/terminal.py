@@ -55,7 +55,7 @@ def columns(table: list[list[str]]) -> list[Text]:
     """A plain table under its header. The last column wraps."""
     table = [[printable(cell) for cell in cells] for cells in table]
     widths = [max(map(cell_len, column)) + 2 for column in zip(*table, strict=True)][:-1]
-    lines = []
+    lines: list[Text] = []
     for *cells, last in table:
         start = "".join(c + " " * (w - cell_len(c)) for c, w in zip(cells, widths, strict=True))
         style = "" if lines else "bold"

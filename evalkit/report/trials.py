@@ -51,17 +51,17 @@ def explanation_legend(found: dict[str, Any]) -> str:
 
 def frontier_table(summary: dict[str, Any]) -> list[list[str]]:
     table = [["speedup", "KL", "samples", "loss", "mix"]]
-    before: list[str] = []
-    for rung in summary["unconfirmed"]:
+    for number, rung in enumerate(summary["unconfirmed"]):
         speed = (
             f"{rung['speedup']:.2f}x" if rung["speedup"] else f"~{rung['estimated_speedup']:.2f}x"
         )
-        parts = rung["variant"].split("+")
-        added = "+".join(part for part in parts if part not in before)
-        mix = "+" * bool(before) + added + (f" ({rung['dropped']})" if rung["dropped"] else "")
+        mix = (
+            "+" * bool(number)
+            + rung["added"]
+            + (f" ({rung['dropped']})" if rung["dropped"] else "")
+        )
         loss = _signed(rung["loss"], summary["loss_unit"])
         table.append([speed, f"{rung['kl']:.2g}", str(rung["samples"] or "-"), loss, mix])
-        before = parts
     return table
 
 

@@ -176,7 +176,7 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
     heading = (
         f"{first.task}: {first.model}"
         f"{f' with {first.baseline_variant}' * (first.baseline_variant != 'none')}"
-        f" on {first.data}, {first.samples_planned:,} samples"
+        f" on {first.data}, {first.samples_planned:,} sample{'s' * (first.samples_planned != 1)}"
         f"{f' ({skipped:,} bad rows left out)' if skipped else ''}"
         f"{', scored against the baseline itself' * (first.reference == 'baseline')}\n"
         + " ".join(f"{key}={next(iter(values[key]))}" for key in shared)

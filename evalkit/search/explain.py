@@ -35,7 +35,7 @@ def explain(
         batches = survey["batches"] if job.data.limit else min(_BATCHES, survey["batches"])
         places = _split(job, trials, survey["scopes"])
         places |= {TOGETHER: list(job.variant.steps)} if len(places) > 1 else {}
-        rows = []
+        rows: list[dict[str, Any]] = []
         for number, (site, steps) in enumerate(places.items()):
             progress.update(number, site, total=len(places))
             rows.append({"block": site} | _examine(job, trials, survey, site, steps, batches))

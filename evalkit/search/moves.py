@@ -54,7 +54,7 @@ def slot_of(variant: Variant) -> str:
 
 def can_aim(step: Step) -> bool:
     """Does it take globs that name blocks, and mean the same swap by them?"""
-    is_function = "kernel" in step.options and not step.options["replaces"]
+    is_function = step.swap.endswith("swaps.custom:custom") and not step.options["replaces"]
     slot = slot_of(Variant(step.name, (step,)))
     return "include" in step.options and not is_function and slot not in _WHOLE_SLOTS
 
@@ -118,7 +118,8 @@ def _describe(sites: list[str], scopes: Scopes) -> str:
     for name, scope in scopes.items():
         if own := [site for site in scope if site in sites]:
             words = name.split(".")
-            short = next((w for w in words if w in ("encoder", "decoder")), words[-1])
+            short = next((w for w in words if w in ("encoder", "decoder")), "blocks")
+            short = words[-1] if scope == [name] else short
             parts.append(short if own == scope else f"{short} {' '.join(map(str, _numbers(own)))}")
     return ", ".join(parts)
 

@@ -26,7 +26,7 @@ def confirmation_criteria(criteria: Criteria) -> Criteria:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Placing:
     """Figures are levels, as in Excess."""
 
     samples: int = 0
@@ -55,50 +55,50 @@ class Race:
     metric: Metric
     criteria: Criteria
     has_time: Callable[[], bool] = lambda: True
-    standings: dict[int, Standing] = field(default_factory=dict)
+    placings: dict[int, Placing] = field(default_factory=dict)
 
     def run(self) -> list[int]:
         """The finalists, in the order in which to confirm them."""
         for wanted in (_BOLD, _SAFE):
             low, high = 0, len(self.kls)
-            while low < high and (self.has_time() or not self.standings):
-                known = [number for number in self.standings if low <= number < high]
+            while low < high and (self.has_time() or not self.placings):
+                known = [number for number in self.placings if low <= number < high]
                 middle = known[0] if known else (low + high) // 2
                 if not known:
-                    self.standings[middle] = self._stand(middle)
+                    self.placings[middle] = self._stand(middle)
                 low, high = (middle + 1, high) if self.chance(middle) >= wanted else (low, middle)
         finalists: list[int] = []
-        left = [number for number, own in self.standings.items() if not own.dropped]
+        left = [number for number, own in self.placings.items() if not own.dropped]
         for wanted in (_BOLD, _SAFE):
             left = [n for n in left if n < min(finalists, default=len(self.kls))]
             likely = [number for number in left if self.chance(number) >= wanted]
             if left:
                 finalists.append(max(likely) if likely else max(left, key=self.chance))
         # Out of time, the gentlest rung is a better second try than none.
-        untried = len(finalists) < FINALISTS and self.kls and 0 not in self.standings
+        untried = len(finalists) < FINALISTS and self.kls and 0 not in self.placings
         return finalists + [0] * bool(untried)
 
     def chance(self, number: int) -> float:
         """Of passing. Its own loss is noisy, so half the estimate comes from its KL."""
-        own = self.standings[number]
+        own = self.placings[number]
         if own.dropped:
             return 0.0
-        rows = [(self.kls[n], s) for n, s in self.standings.items() if math.isfinite(s.observed)]
+        rows = [(self.kls[n], s) for n, s in self.placings.items() if math.isfinite(s.observed)]
         weight = sum((kl / s.error) ** 2 for kl, s in rows)
         slope = sum(kl * s.observed / s.error**2 for kl, s in rows) / weight if weight else 0.0
         estimate = (max(own.observed, 0.0) + max(slope, 0.0) * self.kls[number]) / 2
         doubt = math.sqrt(own.error**2 / 2 + own.spread**2 / self.withheld)
         return float(ndtr((own.bar - estimate) / doubt))
 
-    def _stand(self, number: int) -> Standing:
+    def _stand(self, number: int) -> Placing:
         budget = parse_budget(self.criteria.budget, self.metric)
         confidence = confirmation_criteria(self.criteria).confidence
         counts: dict[str, list[Any]] = {"baseline": [], "variant": []}
-        start, seconds, own = 0, np.zeros(2), Standing(dropped="the baseline makes no errors here")
+        start, seconds, own = 0, np.zeros(2), Placing(dropped="the baseline makes no errors here")
         for stop in sorted({-(-self.batches // parts) for parts in (8, 4, 2, 1)}):
             answer, start = self.score(number, start, stop), stop
             if "error" in answer:
-                return Standing(dropped=answer["error"])
+                return Placing(dropped=answer["error"])
             counts = {side: known + answer[side] for side, known in counts.items()}
             seconds += answer["seconds"]
             before, after = (np.array(side, dtype=float) for side in counts.values())
@@ -108,7 +108,7 @@ class Race:
             level, bounded = excess.level(budget.amount), self.criteria.rule == "confident"
             bar = level - bounded * _GROUP_ROOM * excess.margin(level, self.withheld, confidence)
             loss, speedup = excess.budget(excess.observed), float(seconds[0] / seconds[1])
-            own = Standing(excess.count, excess.observed, excess.spread(level), bar, loss, speedup)
+            own = Placing(excess.count, excess.observed, excess.spread(level), bar, loss, speedup)
             if answer["runaways"]:
                 return replace(own, observed=math.inf, dropped="it runs away")
             if own.observed - 1.5 * own.error > level and (

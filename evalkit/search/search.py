@@ -15,8 +15,8 @@ from evalkit.gate.verdict import Verdict
 from evalkit.job import Job, Step, Variant
 from evalkit.report.row import Row
 from evalkit.search.climb import Climb, Rung, allowance
-from evalkit.search.moves import WHOLE, Move, as_variant, slot_of, with_move
-from evalkit.search.race import Race, Standing, confirmation_criteria
+from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, slot_of, with_move
+from evalkit.search.race import Placing, Race, confirmation_criteria
 from evalkit.search.trials import Trials, open_trials
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Sweep, start_workers
@@ -24,7 +24,8 @@ from evalkit.sweep.runner import Sweep, start_workers
 # A confirmation's cost in passes of the baseline over its data, and its start-up.
 _CONFIRMING_PASSES, _CONFIRMING_SECONDS = 1.8, 30
 _RACING_PASSES = 3
-_EXPECTED_PROBES = 100
+# In passes of the baseline: about 100 probes, most of a mix that is twice as fast.
+_EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
 # Rungs closer in speed than this are one candidate.
 _LEAST_STEP = 1.025
@@ -89,7 +90,7 @@ class Search:
 
         kls = [rung.kl for rung in ladder]
         race = Race(kls, score, raced, survey["withheld"], metric, self.job.criteria)
-        race.has_time = lambda: trials.seconds < limit or len(race.standings) < 3
+        race.has_time = lambda: trials.seconds < limit or len(race.placings) < 3
         numbers = race.run()
         mixes = [ladder[number].mix for number in numbers]
         for move in (Move(v, (WHOLE,)) for v in ingredients if slot_of(v) == "compile"):
@@ -106,7 +107,9 @@ class Search:
             "trials": trials.count,
             "trial_seconds": trials.seconds,
             "command": self.command,
-            "unconfirmed": [_describe(r, race.standings.get(n)) for n, r in enumerate(ladder)],
+            "unconfirmed": [
+                _describe(ladder, n, race.placings.get(n), scopes) for n in range(len(ladder))
+            ],
             "unusable": {k: why for k, why in climb.failures.items() if k not in used},
         }
         return [as_variant(mix, scopes) for mix in mixes], summary
@@ -148,7 +151,8 @@ class Search:
                     shutil.copyfile(step.options["peaks"], copy)
                 step = replace(step, options=step.options | {"peaks": str(copy)})
             steps.append(step)
-        facts = f"{row.dtype} on {row.device}, batch_size={row.batch_size}, result {row.id}"
+        facts = f"{row.dtype} on {row.device}, batch_size={row.batch_size}"
+        facts += f", backend={self.job.backend}, result {row.id}"
         text = f"# Approved within {self.job.criteria.budget}: {facts}.\n"
         text += render_variant_file(steps, self.out)
         names = (f"winner{f'-{number}' * (number > 1)}.yaml" for number in itertools.count(1))
@@ -167,14 +171,19 @@ def _thin(ladder: list[Rung]) -> list[Rung]:
     return kept[::-1]
 
 
-def _describe(rung: Rung, standing: Standing | None) -> dict[str, Any]:
-    standing = standing or Standing()
+def _describe(
+    ladder: list[Rung], number: int, placing: Placing | None, scopes: Scopes
+) -> dict[str, Any]:
+    rung, placing = ladder[number], placing or Placing()
+    below = ladder[number - 1].mix if number else {}
+    added = {place: own for place, own in rung.mix.items() if below.get(place) != own}
     return {
         "variant": rung.variant.label,
+        "added": as_variant(added, scopes).label,
         "kl": rung.kl,
         "estimated_speedup": rung.speedup,
-        "speedup": standing.speedup,
-        "loss": standing.loss if math.isfinite(standing.loss or 0) else None,
-        "samples": standing.samples,
-        "dropped": standing.dropped,
+        "speedup": placing.speedup,
+        "loss": placing.loss if math.isfinite(placing.loss or 0) else None,
+        "samples": placing.samples,
+        "dropped": placing.dropped,
     }

@@ -10,13 +10,16 @@ from typing import Any
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.job import Job, Step
+from evalkit.measure.worker import DISK_FULL
 from evalkit.store.identity import result_id
 from evalkit.store.journal import Journal
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import locked, scratch_folder
-from evalkit.sweep.supervisor import JobError, Worker
+from evalkit.sweep.supervisor import KILLED, JobError, Worker
 
 _SERVICE = "evalkit.lab.service:Service"
+# Failures that another try may not meet.
+_MAY_PASS = (KILLED, DISK_FULL, "it hung", "it ran out of memory")
 Answer = dict[str, Any]
 
 
@@ -47,7 +50,8 @@ class Trials:
                 answer = {"error": str(error)}
             entry = {"key": key, "unconfirmed": True, "question": question, "asked": details}
             self._known[key] = entry | {"answer": answer, "seconds": time.monotonic() - start}
-            self._journal.append(self._known[key])
+            if not str(answer.get("error")).startswith(_MAY_PASS):
+                self._journal.append(self._known[key])
         if key not in self._charged:
             self._charged.add(key)
             self.seconds += self._known[key]["seconds"]

@@ -9,6 +9,8 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from evalkit.files import digest, digest_files
 from evalkit.job import Job, Variant
 
@@ -58,7 +60,7 @@ def baseline_id(job: Job) -> str:
         asdict(job.task),
         [model.fingerprint, model.dtype, model.attention, model.model_args],
         job.baseline.steps and [_content(job.baseline), swaps],
-        job.threads or available_cores(),
+        job.threads or default_threads(),
         _source_hash("data", "tasks", "scoring"),
         _kind_of_device(job),
     )
@@ -87,7 +89,9 @@ def _kind_of_device(job: Job) -> list[Any]:
 
 
 def _content(variant: Variant) -> list[Any]:
-    steps = [(s.swap, s.options, s.user_code_hash, s.peaks_hash) for s in variant.steps]
+    steps = [
+        (s.swap, s.options, s.user_code_hash, s.peaks_hash, s.file_hashes) for s in variant.steps
+    ]
     return [steps, variant.checkpoint and variant.checkpoint.fingerprint]
 
 
@@ -107,6 +111,12 @@ def machine() -> dict[str, Any]:
         "environment": {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ},
         "versions": versions,
     }
+
+
+def default_threads() -> int:
+    asked, physical = os.environ.get("OMP_NUM_THREADS", ""), psutil.cpu_count(logical=False) or 1
+    # A small virtual machine's cores often show as one core's two threads.
+    return max(1, int(asked) if asked.isdigit() else min(available_cores(), max(physical, 2)))
 
 
 def available_cores() -> int:

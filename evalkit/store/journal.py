@@ -81,7 +81,7 @@ class Measurements:
     def evidence(self) -> Evidence:
         groups = [sample["group"] for sample in self.samples]
         # Batches that shared a block share its luck, so they count as one pair.
-        pairs: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        pairs: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
         for batch in self.pairs:
             seconds = batch["baseline_seconds"], batch["variant_seconds"]
             pairs[batch.get("block", batch["index"])] += seconds

@@ -59,7 +59,7 @@ def is_weight_file(name: str) -> bool:
 
 def _names_code(name: str, folder: Path) -> bool:
     """Do its configs name classes of its own? They must lie beside them, to be hashed."""
-    named = []
+    named: list[str] = []
     for path in folder.glob("*config.json"):
         with contextlib.suppress(ValueError, AttributeError):
             named += map(str, json.loads(path.read_bytes()).get("auto_map", {}).values())

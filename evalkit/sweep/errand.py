@@ -18,9 +18,6 @@ from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Workers, attempt, start_workers, store_row
 from evalkit.sweep.slots import find_slots, take_slot
 
-# Launchers set these to 1 in their workers, which would change every timing.
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-
 # A launcher's process may serve several errands, and they share its worker, to save the start.
 _kept = contextlib.ExitStack()
 _workers: dict[str, Workers] = {}
@@ -30,7 +27,8 @@ _workers: dict[str, Workers] = {}
 class Errand:
     folders: list[str]
     working_folder: str
-    thread_variables: dict[str, str]
+    # As they were where the sweep began. None for one that was not set.
+    variables: dict[str, str | None]
     code: str
     exclusive: bool
     keeps_worker: bool
@@ -76,9 +74,9 @@ class Errand:
 
     @contextlib.contextmanager
     def _as_at_home(self) -> Iterator[None]:
-        for name in THREAD_VARIABLES:
+        for name, value in self.variables.items():
             os.environ.pop(name, None)
-        os.environ.update(self.thread_variables)
+            os.environ.update({} if value is None else {name: value})
         with contextlib.chdir(self.working_folder if Path(self.working_folder).is_dir() else "."):
             yield
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import util
@@ -28,12 +29,14 @@ from evalkit.files import digest
 from evalkit.job import Job
 from evalkit.store.identity import available_cores, code_hash
 from evalkit.store.results import ResultFolder
-from evalkit.sweep.errand import THREAD_VARIABLES, Errand, release_worker
+from evalkit.sweep.errand import Errand, release_worker
 from evalkit.sweep.slots import find_slots
 
 CHOICE, PREFIX = "hydra/launcher", "hydra.launcher."
 _PRIMARY = "_evalkit_launch"
 _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm", "ray": "ray"}
+# Launchers set these to 1 in their workers, which would change every timing.
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # Settings that decide which machines a job may land on.
 _PLACEMENT = ("partition", "constraint", "gres", "gpus_per_node", "cpus_per_task", "ray")
 
@@ -58,14 +61,17 @@ class Launcher:
         if on_gpu or "OMP_NUM_THREADS" in os.environ or any(j.timing.enabled for j in jobs):
             return jobs
         asked = self.settings.get("n_jobs", -1)
-        share = max(1, available_cores() // (asked if asked > 0 else len(jobs)))
+        share = max(
+            1, available_cores() // (asked if isinstance(asked, int) and asked > 0 else len(jobs))
+        )
         return [replace(job, threads=job.threads or share) for job in jobs]
 
     def launch(
         self, jobs: dict[Path, Job], out: Path, ended: Callable[[Path, str | None], None]
     ) -> None:
         """Calls `ended` once for each folder: with a reason, if no worker wrote its row."""
-        pending, reasons = dict(jobs), {}
+        pending = dict(jobs)
+        reasons: dict[Path, str] = {}
         for path in pending:  # its return says that the job has ended
             ResultFolder(path).result.unlink(missing_ok=True)
         # When one worker dies, a launcher drops the other jobs too, so all get a second start.
@@ -78,6 +84,7 @@ class Launcher:
                     reasons |= self._launch_once(batch, out)
                 except Exception as error:
                     lost = summarize(error)
+                    _wait_for_the_queue(error)
         for path in pending:
             with ResultFolder(path).working():  # one that is still running may yet end well
                 why = f"its worker was lost or never started ({lost}): the same command resumes it"
@@ -87,10 +94,11 @@ class Launcher:
         from hydra._internal.callbacks import Callbacks
 
         exclusive = any(job.timing.enabled for job in jobs.values())
-        threads = {name: os.environ[name] for name in THREAD_VARIABLES if name in os.environ}
+        names = [*_THREAD_VARIABLES, *["CUDA_VISIBLE_DEVICES"] * (self.kind == "local")]
+        variables = {name: os.environ.get(name) for name in names}  # submitit would hide the GPUs
         folders = [str(path.absolute()) for path in jobs]
         errand = Errand(
-            folders, str(Path.cwd()), threads, code_hash(), exclusive, self.kind == "joblib"
+            folders, str(Path.cwd()), variables, code_hash(), exclusive, self.kind == "joblib"
         )
         defaults = self._defaults(list(jobs.values()), exclusive)
         with self._composed(out, defaults) as config, self._tidy():
@@ -181,6 +189,14 @@ def choose_launcher(keys: dict[str, Any], library: Library) -> Launcher | None:
     with launcher._composed(Path()) as config:
         kind = config.hydra.launcher._target_.rpartition(".")[2].removesuffix("Launcher").lower()
     return replace(launcher, kind=kind)
+
+
+def _wait_for_the_queue(error: Exception) -> None:
+    """submitit's launcher raises at the first lost job, and only its frame knows the others."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if "hydra_submitit_launcher" in frame.f_code.co_filename:
+            for job in frame.f_locals.get("jobs", []):
+                job.wait()
 
 
 @contextlib.contextmanager

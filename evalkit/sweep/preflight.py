@@ -8,7 +8,6 @@ from typing import Any
 
 from evalkit.data.selection import Selection, select_samples
 from evalkit.errors import EvalkitError, UsageError
-from evalkit.files import digest
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.excess import samples_to_prove
 from evalkit.gate.metrics import find_metric
@@ -76,7 +75,7 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
         fingerprint=selection.fingerprint,
         samples=len(samples),
         skipped=len(selection.skipped),
-        calibration_fingerprint=digest([sample.digest for sample in selection.reserved]),
+        calibration_fingerprint=selection.reserved_fingerprint,
     )
     budget = str(parse_budget(job.criteria.budget, find_metric(metric)))
     return replace(job, data=data, metric=metric, criteria=replace(job.criteria, budget=budget))

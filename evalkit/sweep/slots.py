@@ -13,7 +13,7 @@ import filelock
 
 from evalkit.files import digest
 from evalkit.job import Job
-from evalkit.store.identity import available_cores
+from evalkit.store.identity import available_cores, default_threads
 
 # A lock's name, and the variables that send a worker to its device.
 Slots = dict[str, dict[str, str]]
@@ -31,13 +31,8 @@ def find_slots(job: Job, exclusive: bool) -> Slots:
     if visible:  # a scheduler may call each job's own GPU number 0, but then lists only that one
         return {f"gpu-{digest(gpus, n)[:12]}": {"CUDA_VISIBLE_DEVICES": n} for n in visible}
     first = min(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-    count = 1 if exclusive else max(1, available_cores() // threads_of(job))
+    count = 1 if exclusive else max(1, available_cores() // (job.threads or default_threads()))
     return {f"cpu{first}-{number}": {} for number in range(count)}
-
-
-def threads_of(job: Job) -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return job.threads or (int(asked) if asked.isdigit() else 0) or available_cores()
 
 
 @contextlib.contextmanager

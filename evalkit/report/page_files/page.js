@@ -1,6 +1,7 @@
 "use strict";
 
 const LABELLED_POINTS = 12;
+const DECADES = { type: "log", dtick: 1, exponentformat: "power" };
 
 function colour(name) {
   // Plotly takes neither variables nor light-dark(), so the browser resolves them.
@@ -96,7 +97,7 @@ function ladder(rungs) {
   return [[
     trace("sum of savings", rungs, "estimated_speedup", { mode: "lines+markers", line: { color: colour("dim"), dash: "dot", width: 1 } }),
     trace("on the task", scored, "speedup", { mode: "markers", marker: { color: colour("accent"), size: 10 } }),
-  ], { xaxis: axis("KL divergence", { type: "log" }), yaxis: axis("speedup", { ticksuffix: "x" }), showlegend: true }];
+  ], { xaxis: axis("KL divergence", DECADES), yaxis: axis("speedup", { ticksuffix: "x" }), showlegend: true }];
 }
 
 function blocks({ blocks: rows, tolerance }) {
@@ -108,7 +109,7 @@ function blocks({ blocks: rows, tolerance }) {
   });
   const names = own.map((row) => plain(row.block.split(".").slice(-3).join("."), 24));
   return [[dots("where it enters", "entry_error", "dim", "circle-open"), dots("at the output", "output_error", "accent", "circle")], {
-    xaxis: axis("relative error", { type: "log" }), showlegend: true,
+    xaxis: axis("relative error", DECADES), showlegend: true,
     yaxis: axis("", { tickvals: places, ticktext: names, autorange: "reversed", zeroline: false }),
     shapes: [upright(tolerance, "per-op tolerance ")],
   }];

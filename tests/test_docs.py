@@ -1,0 +1,132 @@
+"""The docs' commands, with tiny models and data standing in for those that they name."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import transformers
+from support import DEMO, ROOT, SENTENCES, WHISPER, reviews, write_rows
+
+import evalkit
+from evalkit.cli import main
+from evalkit.config.library import Library, built_in
+from evalkit.config.overrides import flatten_keys
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    lines = [shlex.split(line, comments=True) for line in blocks.replace("\\\n", "").splitlines()]
+    return [words for words in lines if words[:1] in (["evalkit"], ["cp"])]
+
+
+@pytest.fixture(scope="module")
+def stand_ins(small_model, tmp_path_factory):
+    folder, causal = tmp_path_factory.mktemp("models"), small_model[1].partition("=")[2]
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    sizes = {"vocab_size": 51865, "num_mel_bins": 80, "max_source_positions": 1500}
+    sizes |= {"d_model": 8, "encoder_attention_heads": 1, "max_target_positions": 13}
+    tiny.build("whisper", **sizes, encoder_layers=3, decoder_layers=3).save_pretrained(
+        folder / "asr"
+    )
+    processor.save_pretrained(folder / "asr")
+    (folder / "asr" / "generation_config.json").unlink()
+    config = tiny.build("bert", vocab_size=400, id2label={0: "negative", 1: "positive"}).config
+    transformers.BertForSequenceClassification(config).save_pretrained(folder / "classify")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(causal, pad_token="<end>")
+    tokenizer.save_pretrained(folder / "classify")
+    return {
+        "asr": folder / "asr",
+        "classify": folder / "classify",
+        "sst2": folder / "classify",
+        "perplexity": causal,
+    }
+
+
+def lay_out_files(stand_ins):
+    shutil.copytree(ROOT / "examples", "examples")
+    for name in ("LibriSpeech/test-clean", "LibriSpeech/test-other", "calls"):
+        Path(name).mkdir(parents=True)
+        for number in range(4):
+            shutil.copy(DEMO / f"00{number}.opus", name)
+            Path(name, f"00{number}.txt").write_text(SENTENCES[number])
+    Path("reviews.csv").write_text(
+        "text,label\n" + "".join(f"{r['text']},{r['label']}\n" for r in reviews()[4:8])
+    )
+    for name in ("book.txt", "chats.txt"):
+        Path(name).write_text(" ".join(SENTENCES[:8]))
+    for name in ("fp32.csv", "int8.csv", "whisper-cpp.csv"):
+        Path(name).write_text("id,reference,prediction\n1,a b,a b\n2,c,c\n")
+    for name in ("before", "after"):
+        Path(name).mkdir()
+        log = [
+            {
+                "doc_id": n,
+                "doc": {},
+                "target": "0",
+                "acc": 1,
+                "metrics": ["acc"],
+                "resps": [],
+                "filtered_resps": [],
+            }
+            for n in range(2)
+        ]
+        write_rows(f"{name}/samples_piqa.jsonl", log)
+    Path("distilled").symlink_to(stand_ins["perplexity"])
+    Path("runs/fast").mkdir(parents=True)
+    Path("runs/fast/winner.yaml").write_text("int8: {}\n")
+    policy = (ROOT / "docs" / "approvals.md").read_text().split("```yaml\n")[1].partition("```")[0]
+    policy = policy.replace(WHISPER, str(stand_ins["asr"]))
+    Path("policy.yaml").write_text(
+        policy.replace("task: sst2", f"task: sst2, model: {stand_ins['sst2']}")
+    )
+
+
+def shrink(words, stand_ins):
+    """Launchers and compiling are slow to start, and have tests of their own."""
+    keys = dict(word.split("=", 1) for word in words if "=" in word)
+    if words[0] not in ("run", "search", "explain", "approve") or "policy" in keys:
+        return words
+    task = keys.get("task", "asr")
+    words = [w for w in words if not w.startswith(("hydra", "device=", "cache_dir=", "out=/"))]
+    words = [w.replace("baseline=compile", "baseline=int8") for w in words]
+    words += ["variant=int8", "variant.int8.smoothing=null"] * (words[0] == "search")
+    words += ["window=16", "new_tokens=2"] * (task == "perplexity")
+    return [*words, f"model={stand_ins[task]}", "limit=2", "timeout=60", "timing.pairs=1"]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page)], ids=lambda page: page.name
+)
+def test_commands_run(page, stand_ins, no_workers, capsys):
+    lay_out_files(stand_ins)
+    for program, *words in commands(page):
+        if program == "cp":
+            shutil.copy(*words)
+        elif words[0] != "check":  # test_check.py runs it, in a process of its own
+            code = main(shrink(words, stand_ins))
+            said = capsys.readouterr()
+            assert code in (0, 3, 4), f"{words}\n{said.out}\n{said.err}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_every_key_task_variant_and_python_name_is_documented():
+    reference, variants = (
+        (ROOT / "docs" / f"{n}.md").read_text() for n in ("reference", "variants")
+    )
+    keys = [key for key, _ in flatten_keys(built_in("config")) if key != "defaults"]
+    names = [*keys, *Library().files("task"), *(f"evalkit.{name}" for name in evalkit.__all__)]
+    assert [name for name in names if f"`{name}" not in reference] == []
+    assert [name for name in Library().files("variant") if f"`{name}`" not in variants] == []
