@@ -15,7 +15,7 @@ CASES = {
     "distilbert-10pp": [*_SST2, "budget=10pp", "search.minutes=7"],
     "gpt2": [
         "task=wikitext", "model=openai-community/gpt2", "data={}/text/wikitext2-raw-test.txt",
-        "window=256", "limit=160", "budget=5%", "search.minutes=7",
+        "window=256", "limit=160", "budget=5%", "search.minutes=8",
     ],
     "whisper-tiny": ["model=openai/whisper-tiny", *_SPEECH, "search.minutes=17"],
     "whisper-base": [

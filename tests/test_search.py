@@ -16,6 +16,7 @@ from evalkit.data.split import split_samples
 from evalkit.gate.accuracy import judge
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import find_metric
+from evalkit.search.climb import Rung, thin
 from evalkit.search.race import Race, confirmation_criteria
 
 FRAGILE = "model.layers.0"
@@ -171,3 +172,9 @@ def test_fifty_candidates_just_over_the_budget_are_approved_in_at_most_5_percent
 def test_a_winner_of_format_1_still_loads():
     (job,) = plan(f"variant={ROOT / 'tests/stored/format-1-trials/winner.yaml'}", "limit=2")
     assert job.variant.steps[0].options["layers"]
+
+
+def test_a_rung_that_is_barely_faster_and_far_more_harmful_does_not_hide_the_one_below():
+    figures = [(0.007, 1.4), (0.0071, 1.5), (0.04, 2.0), (0.08, 2.02), (0.2, 2.4)]
+    kept = thin([Rung({}, None, kl, speedup) for kl, speedup in figures])
+    assert [rung.speedup for rung in kept] == [1.5, 2.0, 2.4]

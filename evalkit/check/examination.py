@@ -211,7 +211,7 @@ class Examination:
             worst[:] = [self._judge(output, truth, True) | {"error": error}]
 
         timings = []
-        with hold_device(self._device, lambda: self._report(stage="waiting for another timed run")):
+        with hold_device(self._device, self._report):
             for graphs in (False, True) if self._device.type == "cuda" else (False,):
                 try:
                     timings += [

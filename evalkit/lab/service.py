@@ -1,7 +1,6 @@
 """What the parent may ask of a worker about a candidate. Nothing measured here is a verdict."""
 
 import contextlib
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -29,6 +28,7 @@ from evalkit.swaps.swap import Context
 
 _MAX_RECORDED_BYTES = 1 << 29
 _CALIBRATION_SAMPLES = 16
+_FIRST_CALL_SECONDS = 1
 Steps = list[dict[str, Any]]
 
 
@@ -44,8 +44,7 @@ class Service:
             self._lab = Lab(
                 pydantic.TypeAdapter(Job).validate_python(job), self._report, self._scratch
             )
-        waiting = functools.partial(self._report, stage="waiting for another timed run")
-        with hold_device(self._lab.device, waiting):
+        with hold_device(self._lab.device, self._report):
             return getattr(self._lab, question)(**details)
 
 
@@ -114,11 +113,12 @@ class Lab:
             names = [] if compiled else [s for scope in self._scopes.values() for s in scope]
             for batch in self._batches[:batches]:
                 calls = self._recorded(batch)
+                limit = math.inf if watch.interpreted else deadline or math.inf
                 if watch.compiles and not watch.interpreted:
                     side.rehearse(batch)
                 elif not seconds:
-                    side.side.warm_up(side.prepared(self._one))
-                limit = math.inf if watch.interpreted else deadline or math.inf
+                    with sites.timing_sites(side.side, names, limit + _FIRST_CALL_SECONDS):
+                        side.side.warm_up(side.prepared(self._one))
                 with sites.timing_sites(side.side, names, limit) as spent:
                     took, own = forcing.follow(side.side, side.prepared(batch), calls)
                 seconds.append(took)

@@ -179,7 +179,7 @@ class Bench:
         if not job.timing.enabled:
             return contextlib.nullcontext()
         device = kept.source.task.setting.device
-        return hold_device(device, lambda: self._report(stage="waiting for another timed run"))
+        return hold_device(device, self._report)
 
 
 def _model_id(job: Job) -> str:

@@ -12,6 +12,7 @@ import filelock
 import torch
 
 from evalkit.errors import EvalkitError
+from evalkit.measure.worker import WAITING, WAITING_SECONDS
 from evalkit.store.identity import default_threads, machine
 
 
@@ -32,7 +33,7 @@ def set_threads(threads: int | None) -> None:
 
 
 @contextlib.contextmanager
-def hold_device(device: torch.device, waiting: Callable[[], None]) -> Iterator[None]:
+def hold_device(device: torch.device, report: Callable[..., None]) -> Iterator[None]:
     """Keeps this user's other timed jobs off the device."""
     if device.type == "cuda":
         name = str(torch.cuda.get_device_properties(device).uuid)
@@ -42,9 +43,9 @@ def hold_device(device: torch.device, waiting: Callable[[], None]) -> Iterator[N
     lock = filelock.FileLock(Path(tempfile.gettempdir(), f"evalkit-{os.getuid()}-{name}.lock"))
     while not lock.is_locked:
         try:
-            lock.acquire(timeout=1)
+            lock.acquire(timeout=WAITING_SECONDS)
         except filelock.Timeout:
-            waiting()
+            report(stage=WAITING)
     try:
         yield
     finally:

@@ -15,6 +15,8 @@ from evalkit.measure.family import start_watchdog
 from evalkit.usercode import load_target
 
 DISK_FULL = "the disk is full: free some space, and the same command goes on from here"
+# The stage that a worker reports, this often, while another run has its device.
+WAITING, WAITING_SECONDS = "waiting for another timed run", 1
 
 
 def explain_failure(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evalkit.gate.budget import Budget
 from evalkit.gate.metrics import Metric
@@ -14,7 +14,10 @@ from evalkit.search.trials import Answer, Trials
 _LEAST_SAVING, _LEAST_BLOCK_SAVING = 0.02, 0.004
 # In allowances: what a whole stack's move may cost unsplit, and where the ladder ends.
 _CHEAP, _CEILING = 0.2, 6
-_SLOT_ORDER = ("padding", "precision", "linear")
+# Rungs closer than this in speed, or in harm, are one candidate.
+_LEAST_STEP, _SAME_HARM = 1.025, 1.15
+# The likeliest gains first, as time may run out. Any other slot, such as a user's, comes at 3.
+_RANKS = {"padding": 0, "precision": 1, "linear": 2, "activation": 4, "attention": 4, "norm": 4}
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,18 @@ def saving(before: Answer, after: Answer, sites: tuple[str, ...]) -> float:
     return (old - new * drift) / before["seconds"]
 
 
+def thin(ladder: list[Rung]) -> list[Rung]:
+    """Of rungs with about equal harm it keeps the fastest, and of equally fast the gentlest."""
+    kept, anchor = ladder[:1], ladder[0].kl if ladder else 0.0
+    for rung in ladder[1:]:
+        if rung.kl <= anchor * _SAME_HARM:
+            kept[-1] = rung
+        elif rung.speedup >= kept[-1].speedup * _LEAST_STEP:
+            kept.append(rung)
+            anchor = rung.kl
+    return kept
+
+
 class Climb:
     def __init__(self, trials: Trials, scopes: Scopes, batches: int, allowed: float) -> None:
         self._trials, self._scopes, self._batches, self._allowed = trials, scopes, batches, allowed
@@ -69,10 +84,10 @@ class Climb:
         drops = [one for move in moves if move.slot == "drop" for one in move.split()]
         start = self._trials.seconds
         coarse = [move for move in moves if move.slot not in ("drop", "compile")]
-        fine = self._take_cheap(coarse, start + 0.5 * (until - start)) + drops
+        fine = self._take_cheap(coarse, start + 0.7 * (until - start)) + drops
         gains = []
         for move in sorted(fine, key=self._reach, reverse=True):
-            if self._trials.seconds < start + 0.8 * (until - start):
+            if self._trials.seconds < start + 0.85 * (until - start):
                 gains += self._useful(move, _LEAST_BLOCK_SAVING)
         self._take_best_first(gains, until)
         return self.ladder[1:]
@@ -87,8 +102,7 @@ class Climb:
         """Takes the nearly harmless ones whole, and returns other useful ones, block by block."""
 
         def place(move: Move) -> tuple[int, str, tuple[str, ...]]:
-            rank = _SLOT_ORDER.index(move.slot) if move.slot in _SLOT_ORDER else len(_SLOT_ORDER)
-            return rank, move.slot, move.sites
+            return _RANKS.get(move.slot, 3), move.slot, move.sites
 
         rest = []
         for _, rivals in itertools.groupby(sorted(moves, key=place), place):
@@ -100,13 +114,18 @@ class Climb:
             ]
             cheap = [gain for gain in gains if gain.harm <= _CHEAP]
             best, taken = max(cheap, key=lambda g: g.saving - 0.2 * g.harm, default=None), 0.0
-            # Measured again, as the best of several noisy figures is too good.
-            for again in self._useful(best.move, _LEAST_SAVING, turn=1) if best else []:
-                taken = again.saving
-                self._take(again)
+            if best and (steadier := self._again(best)).saving >= _LEAST_SAVING:
+                taken = steadier.saving
+                self._take(steadier)
             better = [gain.move for gain in gains if gain is not best and gain.saving > taken]
             rest += [one for move in better for one in move.split()]
         return rest
+
+    def _again(self, gain: _Gain) -> _Gain:
+        """The best of several noisy figures is too good, so a second one counts double."""
+        for second in self._useful(gain.move, -math.inf, turn=1):
+            return replace(second, saving=(gain.saving + 2 * second.saving) / 3)
+        return replace(gain, saving=0.0)
 
     def _take_best_first(self, gains: list[_Gain], until: float) -> None:
         while gains and self._trials.seconds < until:

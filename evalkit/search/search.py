@@ -14,7 +14,7 @@ from evalkit.gate.metrics import find_metric
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job, Step, Variant
 from evalkit.report.row import Row
-from evalkit.search.climb import Climb, Rung, allowance
+from evalkit.search.climb import Climb, Rung, allowance, thin
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, slot_of, with_move
 from evalkit.search.race import Placing, Race, confirmation_criteria
 from evalkit.search.trials import Trials, open_trials
@@ -27,8 +27,6 @@ _RACING_PASSES = 3
 # In passes of the baseline: about 100 probes, most of a mix that is twice as fast.
 _EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
-# Rungs closer in speed than this are one candidate.
-_LEAST_STEP = 1.025
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ class Search:
         ingredients = self._with_peaks(trials)
         climb = Climb(trials, scopes, probed, allowance(budget, metric))
         climb.on_trial = lambda label: show(f"{climb.ladder[-1].speedup:.2f}x so far; {label}")
-        ladder = _thin(climb.run(ingredients, trials.seconds + climbing))
+        ladder = thin(climb.run(ingredients, trials.seconds + climbing))
 
         def score(number: int, start: int, stop: int) -> dict[str, Any]:
             show(f"scoring a mix of {ladder[number].speedup:.2f}x")
@@ -160,15 +158,6 @@ class Search:
         path = next(p for p in paths if not p.exists() or p.read_bytes() == text.encode())
         path.write_text(text, encoding="utf-8")
         return path
-
-
-def _thin(ladder: list[Rung]) -> list[Rung]:
-    """From the top down, so that each candidate is the fastest of those near it."""
-    kept: list[Rung] = []
-    for rung in reversed(ladder):
-        if not kept or (rung.speedup * _LEAST_STEP <= kept[-1].speedup and rung.kl <= kept[-1].kl):
-            kept.append(rung)
-    return kept[::-1]
 
 
 def _describe(

@@ -10,7 +10,7 @@ from typing import Any
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.job import Job, Step
-from evalkit.measure.worker import DISK_FULL
+from evalkit.measure.worker import DISK_FULL, WAITING, WAITING_SECONDS
 from evalkit.store.identity import result_id
 from evalkit.store.journal import Journal
 from evalkit.sweep.progress import Progress
@@ -24,8 +24,10 @@ Answer = dict[str, Any]
 
 
 class Trials:
-    def __init__(self, folder: Path, ask: Callable[[str, Answer], Answer]) -> None:
-        self.folder, self._ask = folder, ask
+    def __init__(
+        self, folder: Path, ask: Callable[[str, Answer], Answer], clock: Callable[[], float]
+    ) -> None:
+        self.folder, self._ask, self._clock = folder, ask, clock
         self._journal = Journal(folder / "trials.jsonl")
         self._known = {entry["key"]: entry for entry in self._journal.entries()}
         self._charged: set[str] = set()
@@ -41,7 +43,7 @@ class Trials:
         details |= {} if steps is None else {"steps": [asdict(step) for step in steps]}
         key = digest(question, {name: v for name, v in details.items() if name != "deadline"})
         if key not in self._known:
-            start = time.monotonic()
+            start = self._clock()
             try:
                 answer = self._ask(question, details)
             except JobError as error:
@@ -49,7 +51,7 @@ class Trials:
                     raise EvalkitError(f"{error} (log: {self.folder / 'log.txt'})") from None
                 answer = {"error": str(error)}
             entry = {"key": key, "unconfirmed": True, "question": question, "asked": details}
-            self._known[key] = entry | {"answer": answer, "seconds": time.monotonic() - start}
+            self._known[key] = entry | {"answer": answer, "seconds": self._clock() - start}
             if not str(answer.get("error")).startswith(_MAY_PASS):
                 self._journal.append(self._known[key])
         if key not in self._charged:
@@ -63,13 +65,20 @@ def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
     """Searches that differ only in their criteria share their trials."""
     folder = out / f"trials-{result_id(job).partition('-')[0]}"
     with locked([folder], out), scratch_folder() as scratch:
-        worker = Worker(_SERVICE, scratch, progress.update, triton_device=job.model.device)
+        waited = 0.0
+
+        def report(**event: Any) -> None:
+            nonlocal waited  # for another run's device, which is not the search's time
+            waited += WAITING_SECONDS * (event.get("stage") == WAITING)
+            progress.update(**event)
+
+        worker = Worker(_SERVICE, scratch, report, triton_device=job.model.device)
 
         def ask(question: str, details: Answer) -> Answer:
             request = {"job": asdict(job), "question": question, "details": details}
             return worker.ask("ask", folder / "log.txt", job.timeout, **request)
 
         try:
-            yield Trials(folder, ask)
+            yield Trials(folder, ask, lambda: time.monotonic() - waited)
         finally:
             worker.stop()
