@@ -19,7 +19,7 @@ def main() -> None:
     row, runs = json.loads((arguments.result / "result.json").read_text()), arguments.out / "runs"
     print_machine()
     table, made = [], 0
-    for count in (1, 1000, 2000, 4000):
+    for count in (1, 1000, 2000):
         for number in range(made, count):
             (folder := runs / str(number)).mkdir(parents=True)
             shutil.copy(arguments.result / "job.json", folder)

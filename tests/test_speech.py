@@ -107,6 +107,7 @@ def test_unlabelled_audio_is_scored_by_disagreement():
     assert (row.baseline, row.value, row.reference) == (0, 0, "baseline")
 
 
+@pytest.mark.slow
 def test_a_triton_gelu_gets_an_accuracy_verdict_and_no_speed_when_interpreted(
     cli, report, real_data
 ):

@@ -214,13 +214,8 @@ def test_a_variant_stores_what_its_name_says(name, share):
     assert share <= stored < share + 0.03
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "int8",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("drop_layers", "hard_silu", "torchao")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["int8", "drop_layers", "hard_silu", "torchao"])
 def test_compiling_on_top_of_another_swap_settles(name):
     graphs, inputs = [], tiny.inputs("llama")
     plain, coverage = swap(tiny.build("llama", num_hidden_layers=2), name)

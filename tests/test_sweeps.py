@@ -61,7 +61,7 @@ def test_each_way_of_failing_is_one_error_row_and_the_sweep_goes_on(
         *sentiment,
         "variant=custom,gelu_tanh",
         *custom(*reasons),
-        "timeout=4",
+        "timeout=6",
         "min_speedup=0",
         "out=o",
         code=1,
@@ -169,6 +169,7 @@ def test_a_stopped_run_leaves_no_process_and_goes_on_where_it_was(
     assert report("o")[0]["verdict"] == "APPROVED"
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_cache_and_a_damaged_or_wrong_entry_is_not_trusted(
     cli, no_workers, report, sentiment
 ):

@@ -1,6 +1,7 @@
 """`evalkit report`."""
 
 import argparse
+import gc
 from pathlib import Path
 
 from evalkit.gate.verdict import Verdict
@@ -14,6 +15,14 @@ from evalkit.report.trials import render_pictures
 
 
 def main(arguments: argparse.Namespace) -> int:
+    gc.disable()  # it would walk every row again and again, and find nothing
+    try:
+        return _report(arguments)
+    finally:
+        gc.enable()
+
+
+def _report(arguments: argparse.Namespace) -> int:
     kind = choose_format(arguments.format, arguments.output)
     found = gather([Path(path) for path in arguments.folders], arguments.budget, kind == "html")
     for problem in found.problems:

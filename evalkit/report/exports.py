@@ -3,16 +3,21 @@
 import csv
 import io
 import json
-from dataclasses import asdict, fields
+from dataclasses import fields
 
 from evalkit.report import wording
 from evalkit.report.junit import Case, render_cases
 from evalkit.report.row import Row
 from evalkit.report.text import markdown, spreadsheet
 
+# Past this many, each row takes one line: indenting is several times slower.
+_INDENTED_ROWS = 100
+
 
 def render_json(rows: list[Row], details: bool = False) -> str:
-    return json.dumps([asdict(row) for row in rows], indent=1, allow_nan=False)
+    if len(rows) <= _INDENTED_ROWS:
+        return json.dumps([vars(row) for row in rows], indent=1, allow_nan=False)
+    return "[\n" + ",\n".join(json.dumps(vars(row), allow_nan=False) for row in rows) + "\n]"
 
 
 def render_csv(rows: list[Row], details: bool = False) -> str:

@@ -48,11 +48,19 @@ def render_page(rows: list[Row], found: Gathered) -> str:
 def word_diff(before: str, after: str) -> list[tuple[str, str]]:
     """Runs of words, each with the tag that shows it: span, del or ins."""
     old, new = before.split(), after.split()
-    runs = []
+    # Most words agree at both ends, and difflib is slow.
+    start = _shared_start(old, new)
+    end = _shared_start(old[start:][::-1], new[start:][::-1])
+    runs, tail = [("span", old[:start])], old[len(old) - end :]
+    old, new = old[start : len(old) - end], new[start : len(new) - end]
     for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        own = [("span", old[a:b])] if kind == "equal" else [("del", old[a:b]), ("ins", new[c:d])]
-        runs += [(tag, " ".join(words)) for tag, words in own if words]
-    return runs
+        runs += [("span", old[a:b])] if kind == "equal" else [("del", old[a:b]), ("ins", new[c:d])]
+    return [(tag, " ".join(words)) for tag, words in [*runs, ("span", tail)] if words]
+
+
+def _shared_start(old: list[str], new: list[str]) -> int:
+    most = min(len(old), len(new))
+    return next((place for place in range(most) if old[place] != new[place]), most)
 
 
 def _section(rows: list[Row], number: int) -> dict[str, Any]:

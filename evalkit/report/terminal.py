@@ -46,9 +46,15 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
 
 
 def wrap(text: str, indent: str, style: str) -> list[Text]:
+    if text.isascii() and text.isprintable() and 0 < len(text) <= WIDTH - len(indent):
+        return [Text(indent + text, style)]
     options = {"break_on_hyphens": False, "subsequent_indent": indent + "  " * (style != "")}
     lines = textwrap.wrap(printable(text), WIDTH, initial_indent=indent, **options)  # type: ignore[arg-type]
-    return [Text(piece, style) for line in lines for piece in chop_cells(line, WIDTH)]
+    return [
+        Text(piece, style)
+        for line in lines
+        for piece in ([line] if line.isascii() else chop_cells(line, WIDTH))
+    ]
 
 
 def columns(table: list[list[str]]) -> list[Text]:
