@@ -77,6 +77,7 @@ def main() -> None:
                     for s in map(json.loads, log)
                 )
         table.append([size, round(theirs.cpu_seconds), round(ours.cpu_seconds), agreeing])
+        print(table[-1], file=sys.stderr)
     print_table(["batch size", "harness, CPU s", "our baseline, CPU s", "items that agree"], table)
     print(f"best against best: {min(r[2] for r in table) / min(r[1] for r in table):.2f}")
 

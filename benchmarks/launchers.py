@@ -14,14 +14,15 @@ from evalkit.store.results import ResultFolder
 VARIANTS = "variant=int8,int8_weights,gelu_sigmoid,relu,fused_norm,drop_layers"
 # Ray probes outside addresses to learn its own, so it gets a network with nothing on it.
 LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-_TWO = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
-RUNS = {
-    "basic": [],
-    "joblib, 2 workers": _TWO,
-    "joblib, one killed": _TWO,
-    "submitit_local, one killed": ["hydra/launcher=submitit_local"],
-    "ray, one killed": ["hydra/launcher=ray"],
-}
+_JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+ONE, TWO = "basic", "joblib, 2 workers"
+RUNS = [
+    # In the order A, B, B, A, so that the machine's drift favours neither.
+    *[(ONE, []), (TWO, _JOBLIB), (TWO, _JOBLIB), (ONE, [])],
+    ("joblib, one killed", _JOBLIB),
+    ("submitit_local, one killed", ["hydra/launcher=submitit_local"]),
+    ("ray, one killed", ["hydra/launcher=ray"]),
+]
 
 
 def kill_a_launchers_worker(command: psutil.Popen, out: Path) -> None:
@@ -46,7 +47,7 @@ def main() -> None:
     keys += ["budget=3pp", "threads=1", "timing.enabled=false", "min_speedup=0", "early_stop=false"]
     print_machine()
     table, first = [], None
-    for number, (name, launcher) in enumerate(RUNS.items()):
+    for number, (name, launcher) in enumerate(RUNS):
         out, start = arguments.out / str(number), time.perf_counter()
         words = [sys.executable, "-P", "-m", "evalkit", "run", *keys, *launcher, f"out={out}"]
         words = LOOPBACK_ONLY * name.startswith("ray") + [*words, f"cache_dir={out}/cache"]
@@ -60,9 +61,11 @@ def main() -> None:
             for f in folders
         ]
         first = first or counts
-        table.append([name, code, len(folders), counts == first, f"{seconds:.0f}"])
+        table.append([name, code, len(folders), counts == first, round(seconds)])
         print(table[-1], file=sys.stderr)
     print_table(["launcher", "exit code", "rows", "counts equal", "seconds"], table)
+    one, two = (sum(row[-1] for row in table if row[0] == name) for name in (ONE, TWO))
+    print(f"two workers against one: {one / two:.2f}x")
 
 
 if __name__ == "__main__":

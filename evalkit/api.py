@@ -5,10 +5,10 @@ import os
 from typing import Any
 
 from evalkit.config.library import Library
-from evalkit.config.overrides import SIDES, flatten_keys, parse_stack, parse_values
+from evalkit.config.overrides import flatten_keys, parse_stack, parse_values
 from evalkit.config.variants import expand_variants
 from evalkit.errors import UsageError
-from evalkit.job import CHECKPOINT_SWAP
+from evalkit.job import CHECKPOINT_SWAP, SIDES
 from evalkit.report.row import Row
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others

@@ -9,6 +9,7 @@ from evalkit.gate.decision import Criteria
 from evalkit.usercode import source_hash
 
 Count = Annotated[int, Field(gt=0)]
+SIDES = ("baseline", "variant")
 CHECKPOINT_SWAP = "evalkit.swaps.checkpoint:checkpoint"
 
 
@@ -61,9 +62,12 @@ class Variant:
         return brings_code or any(step.user_code for step in self.steps)
 
     @property
+    def is_compiled(self) -> bool:
+        return any(step.swap.startswith("evalkit.swaps.compiled") for step in self.steps)
+
+    @property
     def marks_its_process(self) -> bool:
-        compiled = any(step.swap.startswith("evalkit.swaps.compiled") for step in self.steps)
-        return compiled or self.has_user_code
+        return self.is_compiled or self.has_user_code
 
     @property
     def calibration(self) -> Any:

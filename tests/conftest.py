@@ -109,5 +109,5 @@ def small_model(tmp_path_factory):
 @pytest.fixture
 def no_workers(monkeypatch):
     """Jobs run in this process, which saves seconds for each. Not for crashes or cheats."""
-    for module in ("sweep.runner", "search.trials", "commands.check"):
+    for module in ("sweep.workers", "search.trials", "commands.check"):
         monkeypatch.setattr(f"evalkit.{module}.Worker", SameProcess)

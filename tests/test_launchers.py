@@ -103,6 +103,13 @@ def test_a_lost_job_is_a_row_that_a_second_run_resumes(cli, keys, no_workers, mo
     assert "Launching 1" in cli(*words).err
 
 
+def test_two_budgets_share_one_measurement(cli, keys, no_workers, report):
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"]
+    said = cli("run", *keys, "variant=int8", "budget=50%,60%", *launcher, "out=out").err
+    assert said.count("Launching") == 1 and "Launching 1" in said
+    assert sorted((r["budget"], r["samples"]) for r in report("out")) == [(50, 12), (60, 12)]
+
+
 def test_a_worker_that_cannot_see_the_files_says_so(keys):
     from evalkit.store.results import ResultFolder
 

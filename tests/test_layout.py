@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ def imports(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
@@ -27,6 +29,14 @@ def test_imports_point_one_way():
         for name in imports(path):
             if name.startswith("evalkit.") and not own.startswith("__"):
                 assert ORDER.index(name.split(".")[1]) <= ORDER.index(own), f"{path}: {name}"
+
+
+def test_no_modules_import_each_other():
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): set(imports(path))
+        for path in (ROOT / "evalkit").rglob("*.py")
+    }
+    assert "evalkit.cli" in graphlib.TopologicalSorter(modules).static_order()  # a cycle raises
 
 
 def test_kernels_stand_alone_and_do_not_shadow_the_kernels_package():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from evalkit.approval.pins import flatten
+from evalkit.approval.pins import comparable_settings
 from evalkit.approval.policy import Policy, is_of_kind
 from evalkit.approval.record import Approval, Check
 from evalkit.errors import EvalkitError
@@ -65,11 +65,11 @@ def merge(records: list[Approval]) -> Approval:
 
 
 def _variant(check: Check) -> dict[str, Any]:
-    return dict(flatten(check.config["variant"]["steps"], "variant.steps")) | check.kernel
+    return comparable_settings({"variant.steps": check.config["variant"]["steps"]}) | check.kernel
 
 
 def _test(check: Check) -> dict[str, Any]:
-    settings = flatten(check.config | asdict(check.criteria))
+    settings = comparable_settings(check.config | asdict(check.criteria)).items()
     return {key: value for key, value in settings if not any(w in key for w in _MACHINES_OWN)} | {
         **check.other_code,
         "the weights": [weights.files for weights in check.weights],

@@ -1,6 +1,5 @@
 """What an approval rests on, as hashes and plain values that are the same in every checkout."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import xxhash
 
 from evalkit.approval.project import Project, comparable
+from evalkit.config.overrides import flatten_keys
 from evalkit.data.sources import find_layout
 from evalkit.errors import EvalkitError
 from evalkit.files import digest, digest_file
@@ -54,17 +54,16 @@ def pin_config(job: Job, project: Project) -> dict[str, Any]:
     return project.pack(_settings(asdict(job)))
 
 
-def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A config's leaves by their dotted names, in the form in which they can be compared."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from flatten(item, f"{path}.{key}".lstrip("."))
-    elif isinstance(value, list) and path.endswith(".steps"):
-        yield path, [step["name"] for step in value]
-        for number, step in enumerate(value):
-            yield from flatten(step, f"{path}.{number}")
-    else:
-        yield path, comparable(value)
+def comparable_settings(config: dict[str, Any], path: str = "") -> dict[str, Any]:
+    """A config's values by their dotted names, in a form that is the same in every checkout."""
+    settings = {}
+    for key, value in flatten_keys(config, path):
+        if key.endswith(".steps") and isinstance(value, list):
+            settings[key] = [step["name"] for step in value]
+            settings |= comparable_settings({str(n): s for n, s in enumerate(value)}, f"{key}.")
+        else:
+            settings[key] = comparable(value)
+    return settings
 
 
 def pin_kernel(variant: Variant, project: Project) -> dict[str, str]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalkit.config.overrides import SIDES, Sweeps, flatten_keys, parse_stack, parse_values
+from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_values
 from evalkit.config.yaml_files import read_yaml
 from evalkit.errors import UsageError
 from evalkit.files import digest
+from evalkit.job import SIDES
 
 # What a machine, or a kernel's author, may choose. Any other key could loosen the policy.
 _FREE_KEYS = (

@@ -89,8 +89,8 @@ def _changed_files(then: dict[str, str], now: dict[str, str], place: str = "") -
 
 
 def _changed_settings(check: Check, job: Job, project: Project) -> list[str]:
-    then = dict(pins.flatten(check.config | asdict(check.criteria)))
-    now = dict(pins.flatten(pins.pin_config(job, project) | asdict(job.criteria)))
+    then = pins.comparable_settings(check.config | asdict(check.criteria))
+    now = pins.comparable_settings(pins.pin_config(job, project) | asdict(job.criteria))
     # A later evalkit may have more keys of its own, and other column names to try.
     keys = [*then, *(key for key in now if key not in then and _USERS_SETTINGS.search(key))]
     return [

@@ -5,7 +5,6 @@ import json
 import math
 import re
 import shlex
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from evalkit.report.text import printable
 from evalkit.sweep.checkpoints import guess_task
 from evalkit.sweep.planning import plan_jobs
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.supervisor import JobError, Worker
+from evalkit.sweep.supervisor import JobError, Worker, scratch_folder
 from evalkit.usercode import absolute_target, source_hash
 
 _SERVICE = "evalkit.check.examination:Examiner"
@@ -76,10 +75,10 @@ def _capture_job(arguments: argparse.Namespace) -> Job | None:
 
 
 def _examine(request: Request, timeout: float) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="evalkit-") as scratch, Progress() as progress:
+    with scratch_folder() as scratch, Progress() as progress:
         progress.begin(Path(request.kernel).name, None)
-        worker = Worker(_SERVICE, Path(scratch), progress.update, triton_device=request.device)
-        log = Path(scratch, "log.txt")
+        worker = Worker(_SERVICE, scratch, progress.update, triton_device=request.device)
+        log = scratch / "log.txt"
         try:
             finding = worker.ask("examine", log, timeout, request=asdict(request))
             if finding["accuracy_verdict"] == Verdict.APPROVED:

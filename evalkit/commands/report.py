@@ -11,7 +11,7 @@ from evalkit.report.output import choose_format, deliver
 from evalkit.report.ranking import filter_rows, mark_frontier, sort_rows
 from evalkit.report.terminal import render_table
 from evalkit.report.text import complain
-from evalkit.report.trials import render_pictures
+from evalkit.report.trials import render_explanations
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -42,5 +42,5 @@ def _report(arguments: argparse.Namespace) -> int:
     elif rows or not found.explanations:
         deliver(render_table(rows, arguments.details), arguments.output)
     else:
-        deliver(render_pictures(found.explanations), arguments.output)
+        deliver(render_explanations(found.explanations), arguments.output)
     return int(bool(found.problems) or any(row.verdict is Verdict.ERROR for row in rows))

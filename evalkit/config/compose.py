@@ -9,10 +9,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from evalkit.config.library import Library, built_in
-from evalkit.config.overrides import SIDES, Sweeps, flatten_keys, parse_stack, parse_values
+from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_values
 from evalkit.config.variants import Entries, expand_variants
 from evalkit.errors import UsageError, suggest
-from evalkit.job import Variant
+from evalkit.job import SIDES, Variant
 
 # What a task's YAML says about itself. Its other keys are its options.
 TASK_FACTS: dict[str, Any] = {
@@ -70,7 +70,7 @@ def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> 
     launching = {key: given.pop(key) for key in list(given) if key.startswith(("hydra.", "hydra/"))}
     for key in (key for key, values in launching.items() if len(values) > 1):
         raise UsageError(f"{key} cannot be swept: give one value, in quotes if it has commas")
-    variants, baselines = (_take_side(library, side, written, given) for side in SIDES)
+    baselines, variants = (_take_side(library, side, written, given) for side in SIDES)
     return [
         Choice(values, variant, baseline, {key: one[0] for key, one in launching.items()})
         for task in given.pop("task", ["asr"])
@@ -123,7 +123,7 @@ def _sweep_task(
     section = written.get("task")
     if isinstance(section, dict) and section.get("name", task["name"]) == task["name"]:
         own["task"] = section
-    for key, value in _flatten(own, known):
+    for key, value in flatten_keys(own, whole=lambda key, inner: key in known or not inner):
         OmegaConf.update(base, _path_of(key, known), value, merge=False)
     paths = [_path_of(key, known) for key in sweeps]
     for values in itertools.product(*sweeps.values()):
@@ -151,16 +151,9 @@ def _task_values(library: Library, name: str) -> dict[str, Any]:
 
 def _key_paths(defaults: dict[str, Any], task: dict[str, Any]) -> dict[str, str]:
     """Each key that may be set, and where it lands. A task's options need no `task.` before."""
-    paths = {key: key for key, _ in _flatten(defaults | {"task": task}, {})}
+    leaves = flatten_keys(defaults | {"task": task}, whole=lambda _, inner: not inner)
+    paths = {key: key for key, _ in leaves}
     return {path.removeprefix("task."): path for path in paths} | paths
-
-
-def _flatten(values: dict[str, Any], known: dict[str, str], path: str = "") -> Iterator[Any]:
-    for key, value in values.items():
-        if isinstance(value, dict) and value and f"{path}{key}" not in known:
-            yield from _flatten(value, known, f"{path}{key}.")
-        else:
-            yield f"{path}{key}", value
 
 
 def _path_of(key: str, known: dict[str, str]) -> str:

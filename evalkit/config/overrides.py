@@ -1,7 +1,7 @@
 """Command-line words to keys, each with the values that it sweeps."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from evalkit.errors import UsageError
+from evalkit.job import SIDES
 
 Sweeps = dict[str, list[Any]]
 
@@ -16,7 +17,6 @@ Sweeps = dict[str, list[Any]]
 _PATH_KEYS = {"model", "data", "kernel", "metric", "path", "peaks"}
 _SINGLE_KEYS = {"out", "cache_dir", "prompt", "separator", "policy"}
 _WORD_KEYS = {"task", "revision", "data_revision", "language", "budget", "device", "reference"}
-SIDES = ("variant", "baseline")
 YAML_SUFFIXES = (".yaml", ".yml")
 _SETTING = re.compile(r"\+{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
 
@@ -38,10 +38,13 @@ def parse_overrides(words: list[str]) -> Sweeps:
     return sweeps
 
 
-def flatten_keys(keys: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+def flatten_keys(
+    keys: dict[str, Any], path: str = "", whole: Callable[[str, Any], bool] = lambda *_: False
+) -> Iterator[tuple[str, Any]]:
+    """Nested values by their dotted names. `whole` picks the dicts that count as one value."""
     for key, value in keys.items():
-        if isinstance(value, dict):
-            yield from flatten_keys(value, f"{path}{key}.")
+        if isinstance(value, dict) and not whole(f"{path}{key}", value):
+            yield from flatten_keys(value, f"{path}{key}.", whole)
         else:
             yield f"{path}{key}", value
 

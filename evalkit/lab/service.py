@@ -11,7 +11,7 @@ from typing import Any
 import pydantic
 
 from evalkit.errors import EvalkitError
-from evalkit.job import UNCHANGED, Job, Step, Variant
+from evalkit.job import SIDES, UNCHANGED, Job, Step, Variant
 from evalkit.lab import forcing, sites
 from evalkit.measure.contender import Contender
 from evalkit.measure.device import describe_device, hold_device, set_threads
@@ -108,7 +108,7 @@ class Lab:
         seconds: list[float] = []
         recorded = 0
         with self._candidate(steps) as (side, watch):
-            compiled = any("swaps.compiled" in step["swap"] for step in steps)
+            compiled = side.variant.is_compiled
             # Compiled code would be built again around the hooks.
             names = [] if compiled else [s for scope in self._scopes.values() for s in scope]
             for batch in self._batches[:batches]:
@@ -157,7 +157,7 @@ class Lab:
                 )
                 seconds = [seconds[0] + before.timed.seconds, seconds[1] + after.timed.seconds]
         return {
-            **{name: [e[name]["counts"] for e in entries] for name in ("baseline", "variant")},
+            **{name: [e[name]["counts"] for e in entries] for name in SIDES},
             "runaways": sum(e["variant"]["runaway"] > e["baseline"]["runaway"] for e in entries),
             "seconds": seconds,
         }

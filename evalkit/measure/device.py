@@ -1,17 +1,15 @@
 """Picks the device, sets the process up for steady timing, and describes both."""
 
 import contextlib
-import os
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import filelock
 import torch
 
 from evalkit.errors import EvalkitError
+from evalkit.measure.locks import cpu_name, device_lock
 from evalkit.measure.worker import WAITING, WAITING_SECONDS
 from evalkit.store.identity import default_threads, machine
 
@@ -35,12 +33,9 @@ def set_threads(threads: int | None) -> None:
 @contextlib.contextmanager
 def hold_device(device: torch.device, report: Callable[..., None]) -> Iterator[None]:
     """Keeps this user's other timed jobs off the device."""
-    if device.type == "cuda":
-        name = str(torch.cuda.get_device_properties(device).uuid)
-    else:
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        name = f"cpu{min(cores)}"
-    lock = filelock.FileLock(Path(tempfile.gettempdir(), f"evalkit-{os.getuid()}-{name}.lock"))
+    on_gpu = device.type == "cuda"
+    name = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else cpu_name()
+    lock = device_lock("timing", name)
     while not lock.is_locked:
         try:
             lock.acquire(timeout=WAITING_SECONDS)

@@ -7,7 +7,7 @@ from typing import Any
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.gate.metrics import find_metric, is_users_metric
-from evalkit.job import Job
+from evalkit.job import SIDES, Job
 from evalkit.scoring.counters import find_counter, guessing_score
 from evalkit.scoring.users import EvaluateMetric, FunctionMetric
 from evalkit.store.journal import Entry
@@ -55,8 +55,7 @@ class Scorer:
         references = [entry["reference"] for entry in entries]
         wanted = [self._task.plain(reference) for reference in references]
         said = {
-            side: [self._task.plain(entry[side]["value"]) for entry in entries]
-            for side in ("baseline", "variant")
+            side: [self._task.plain(entry[side]["value"]) for entry in entries] for side in SIDES
         }
         said["blind"] = said["baseline"][1:] + said["baseline"][:1]
         scores = {side: self._whole(wanted, values) for side, values in said.items()}

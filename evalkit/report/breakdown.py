@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from evalkit.job import SIDES
 from evalkit.store.journal import Measurements
 
-_SIDES = ("baseline", "variant")
 _GROUPS, _LENGTH_BINS, _PAIRS = 12, 5, 200
 
 
@@ -31,13 +31,13 @@ def break_down(measured: Measurements) -> dict[str, Any]:
         "groups": by_group[:_GROUPS] if len(by_group) > 1 else [],
         "group_count": len(by_group),
         "lengths": _parts(measured, by_length),
-        "pairs": [[p[f"{side}_seconds"] for side in _SIDES] for p in measured.pairs[:_PAIRS]],
+        "pairs": [[p[f"{side}_seconds"] for side in SIDES] for p in measured.pairs[:_PAIRS]],
     }
 
 
 def _parts(measured: Measurements, members: dict[str, Any]) -> list[dict[str, Any]]:
     metric, parts = measured.metric, []
-    counts = [measured.counts(side) for side in _SIDES]
+    counts = [measured.counts(side) for side in SIDES]
     for name, rows in members.items():
         before, after = (metric.score(own[rows]) for own in counts)
         loss = 100 * (after / before - 1) if metric.logarithmic else after - before

@@ -8,11 +8,10 @@ import numpy as np
 from evalkit.gate.decision import Decision
 from evalkit.gate.speed import timing_warnings
 from evalkit.gate.verdict import Verdict
-from evalkit.job import Job
+from evalkit.job import SIDES, Job
 from evalkit.report.breakdown import break_down
 from evalkit.store.journal import Entry, Measurements
 
-_SIDES = ("baseline", "variant")
 _WORST_SAMPLES = 5
 _SHOWN_CHARACTERS = 400
 _SMALLER = 0.8
@@ -27,7 +26,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
     )
     differs = np.array([s["baseline"]["value"] != s["variant"]["value"] for s in samples])
     # Under a formula, every sample's share moves a little with the others'.
-    losses = np.nan_to_num(metric.losses(*map(measured.counts, _SIDES))) * differs
+    losses = np.nan_to_num(metric.losses(*map(measured.counts, SIDES))) * differs
     worst = [i for i in np.argsort(-losses, kind="stable")[:_WORST_SAMPLES] if losses[i] > 0]
     breakdown = break_down(measured)
     return {
@@ -38,20 +37,20 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         "worst_samples": [
             {"id": samples[i]["id"], "loss": losses[i].item()}
             | {"reference": _clip(samples[i]["reference"])}
-            | {side: _clip(samples[i][side]["value"]) for side in _SIDES}
+            | {side: _clip(samples[i][side]["value"]) for side in SIDES}
             for i in worst
         ],
         "worst_group": next(({"group": g["name"]} | g for g in breakdown["groups"]), None),
         "tokens": _total(measured, "tokens") if setup["decodes"] else None,
         "runaways": _total(measured, "runaway") if setup["decodes"] else None,
-        "weight_bytes": dict(zip(_SIDES, setup["weight_bytes"], strict=True)),
-        "peak_bytes": measured.peak_bytes and dict(zip(_SIDES, measured.peak_bytes, strict=True)),
+        "weight_bytes": dict(zip(SIDES, setup["weight_bytes"], strict=True)),
+        "peak_bytes": measured.peak_bytes and dict(zip(SIDES, measured.peak_bytes, strict=True)),
         "resident": setup.get("resident", "both"),
-        "latency": {side: _latency(pairs, side) for side in _SIDES} if pairs else None,
+        "latency": {side: _latency(pairs, side) for side in SIDES} if pairs else None,
         "timed_batches": len(pairs),
         "throughput": _throughput(measured) if pairs else None,
         "first_call_seconds": setup["first_call_seconds"]
-        and dict(zip(_SIDES, setup["first_call_seconds"], strict=True)),
+        and dict(zip(SIDES, setup["first_call_seconds"], strict=True)),
         "warm_up_seconds": sum(pair.get("warm_up_seconds", 0.0) for pair in pairs),
         "coverage": _coverage(job, measured),
         "task": setup["task"],
@@ -74,7 +73,7 @@ def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[s
     for swap in _coverage(job, measured):
         if idle := swap["never_ran"]:
             notes.append(f"{swap['swap']}: {len(idle)} of its matches never ran ({idle[0]})")
-    pairs = np.array([[p[f"{side}_seconds"] for side in _SIDES] for p in measured.pairs])
+    pairs = np.array([[p[f"{side}_seconds"] for side in SIDES] for p in measured.pairs])
     queued = np.array([pair["queued_seconds"] for pair in measured.pairs])
     if len(pairs):
         notes += timing_warnings(pairs, queued / pairs.sum(axis=1))
@@ -125,7 +124,7 @@ def _latency(pairs: list[Entry], side: str) -> dict[str, float | None]:
 
 
 def _total(measured: Measurements, field: str) -> dict[str, int]:
-    return {side: sum(sample[side][field] for sample in measured.samples) for side in _SIDES}
+    return {side: sum(sample[side][field] for sample in measured.samples) for side in SIDES}
 
 
 def _divergence(measured: Measurements) -> dict[str, float] | None:
@@ -140,7 +139,7 @@ def _throughput(measured: Measurements) -> dict[str, Any]:
     return {"unit": f"{measured.setup['unit']}/s"} | {
         side: sum(pair[f"{side}_work"] for pair in measured.pairs)
         / sum(pair[f"{side}_seconds"] for pair in measured.pairs)
-        for side in _SIDES
+        for side in SIDES
     }
 
 

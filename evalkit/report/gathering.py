@@ -47,11 +47,13 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
         results = dict.fromkeys(f.parent for f in files if f.name in ("job.json", "result.json"))
         for path in results:
             add(path, found.rows, lambda path: _read_result(path, budget, with_breakdown))
-        pictures = [f for f in files if f.name.startswith(("search-", "explain-"))]
-        for path in pictures:
-            is_search = path.name.startswith("search-")
-            add(path, found.searches if is_search else found.explanations, _read_picture)
-        if not results and not pictures:
+        searches = [file for file in files if file.name.startswith("search-")]
+        for path in searches:
+            add(path, found.searches, lambda path: _read_shown(path, trials.render_frontier))
+        explanations = [file for file in files if file.name.startswith("explain-")]
+        for path in explanations:
+            add(path, found.explanations, lambda path: _read_shown(path, trials.render_explanation))
+        if not (results or searches or explanations):
             cause = "holds no results" if folder.is_dir() else "is not a folder"
             found.problems.append(f"{folder} {cause}: give the `out` of a run")
     if refusals and not found.rows:
@@ -71,9 +73,7 @@ def _read_result(path: Path, budget: str | None, with_breakdown: bool) -> Row:
     return row
 
 
-def _read_picture(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    (trials.render_frontier if path.name.startswith("search-") else trials.render_explanation)(
-        content
-    )
+def _read_shown(path: Path, render: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+    """Rendered once, so that damage shows here."""
+    render(content := read_json(path))
     return content

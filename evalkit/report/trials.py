@@ -7,7 +7,7 @@ from rich.text import Text
 from evalkit.report.terminal import columns, wrap
 
 
-def render_pictures(explanations: list[dict[str, Any]]) -> Text:
+def render_explanations(explanations: list[dict[str, Any]]) -> Text:
     return Text("\n\n").join(map(render_explanation, explanations))
 
 

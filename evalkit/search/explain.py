@@ -12,7 +12,7 @@ from evalkit.files import write_json
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import find_metric
-from evalkit.job import UNCHANGED, Job, Step
+from evalkit.job import SIDES, UNCHANGED, Job, Step
 from evalkit.search.climb import allowance, saving
 from evalkit.search.moves import WHOLE, Scopes, aim_step, can_aim
 from evalkit.search.trials import Trials, open_trials
@@ -98,7 +98,7 @@ def _examine(
         return scored
     metric = find_metric(*survey["metric"])
     budget = parse_budget(job.criteria.budget, metric)
-    before, after = (np.array(scored[side], dtype=float) for side in ("baseline", "variant"))
+    before, after = (np.array(scored[side], dtype=float) for side in SIDES)
     excess = Excess(before, after, metric, budget.unit)
     low = excess.lower_level(job.criteria.confidence)
     shown = low is not None and low > excess.level(budget.amount)

@@ -19,7 +19,8 @@ from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, slot_of, with_
 from evalkit.search.race import Placing, Race, confirmation_criteria
 from evalkit.search.trials import Trials, open_trials
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import Sweep, start_workers
+from evalkit.sweep.runner import Sweep
+from evalkit.sweep.workers import start_workers
 
 # A confirmation's cost in passes of the baseline over its data, and its start-up.
 _CONFIRMING_PASSES, _CONFIRMING_SECONDS = 1.8, 30

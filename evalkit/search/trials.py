@@ -14,8 +14,8 @@ from evalkit.measure.worker import DISK_FULL, WAITING, WAITING_SECONDS
 from evalkit.store.identity import result_id
 from evalkit.store.journal import Journal
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import locked, scratch_folder
-from evalkit.sweep.supervisor import KILLED, JobError, Worker
+from evalkit.sweep.runner import locked
+from evalkit.sweep.supervisor import KILLED, JobError, Worker, scratch_folder
 
 _SERVICE = "evalkit.lab.service:Service"
 # Failures that another try may not meet.

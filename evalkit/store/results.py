@@ -23,6 +23,8 @@ class ResultFolder:
         self.journal = Journal(path / "journal.jsonl")
         self.result = path / "result.json"
         self.log = path / "log.txt"
+        # Shared by the results that differ only in their criteria.
+        self.stem = path.name.rpartition("-")[0]
 
     @classmethod
     def of(cls, job: Job, out: Path) -> "ResultFolder":
@@ -36,7 +38,6 @@ class ResultFolder:
             {"id": result_id(job), "command": command, "job": asdict(job)},
             1,
         )
-        self.adopt_journal()
 
     def working(self) -> filelock.BaseFileLock:
         """Held while it is measured: a cluster's worker may outlive the command that sent it."""
@@ -44,8 +45,7 @@ class ResultFolder:
 
     def adopt_journal(self) -> None:
         """Starts from the measurements of a result that differs only in its criteria."""
-        stem = self.path.name.rpartition("-")[0]
-        journals = list(self.path.parent.glob(f"{stem}-????/{self.journal.path.name}"))
+        journals = list(self.path.parent.glob(f"{self.stem}-????/{self.journal.path.name}"))
         if journals and not self.journal.path.exists():
             shutil.copyfile(max(journals, key=lambda path: path.stat().st_size), self.journal.path)
 

@@ -15,8 +15,8 @@ from evalkit.report.conclusion import is_finished
 from evalkit.store.identity import code_hash
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import Workers, attempt, start_workers, store_row
 from evalkit.sweep.slots import find_slots, take_slot
+from evalkit.sweep.workers import Workers, attempt, start_workers, store_row
 
 # A launcher's process may serve several errands, and they share its worker, to save the start.
 _kept = contextlib.ExitStack()

@@ -1,103 +1,21 @@
 """Runs a sweep's jobs, in turn or by a launcher. Each leaves a row, whatever happens to it."""
 
 import contextlib
-import functools
 import itertools
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
 
 import filelock
 
 from evalkit.errors import EvalkitError
-from evalkit.files import write_json
 from evalkit.job import Job
-from evalkit.measure.worker import DISK_FULL
 from evalkit.report.conclusion import conclude, is_finished, read_row
 from evalkit.report.row import Row
 from evalkit.store.identity import baseline_id
 from evalkit.store.results import ResultFolder
+from evalkit.sweep.launching import Launcher
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.supervisor import KILLED, JobError, Worker
-
-_SERVICE = "evalkit.measure.bench:Bench"
-
-
-class Executor(Protocol):
-    def try_variant(self, job: Job, folder: ResultFolder) -> None: ...
-    def measure(self, job: Job, folder: ResultFolder) -> None: ...
-
-
-class Dispatcher(Protocol):
-    def launch(
-        self, jobs: dict[Path, Job], out: Path, ended: Callable[[Path, str | None], None]
-    ) -> None: ...
-
-
-class Workers:
-    """Built-in variants share a worker, to save its start. A user's code gets a fresh one."""
-
-    def __init__(
-        self, scratch: Path, progress: Progress, environment: dict[str, str], shares_baseline: bool
-    ) -> None:
-        self._start = functools.partial(
-            Worker, _SERVICE, scratch, progress.update, environment=environment
-        )
-        self._shares_baseline = shares_baseline
-        self._shared = self._start()
-
-    def try_variant(self, job: Job, folder: ResultFolder) -> None:
-        if not job.needs_own_process:
-            _ask(self._shared, "try_variant", job, folder)
-
-    def measure(self, job: Job, folder: ResultFolder) -> None:
-        if not job.needs_own_process:
-            if plan := _ask(
-                self._shared, "measure", job, folder, needs_cache=self._shares_baseline
-            ):
-                _ask(self._shared, "fill_cache", job, folder, **plan)
-                _ask(self._shared, "measure", job, folder)
-        elif plan := self._measure_apart(
-            job, folder, (job.has_user_code or self._shares_baseline) and job.baseline_runs_clean
-        ):
-            _ask(self._shared, "fill_cache", job, folder, **plan)
-            self._measure_apart(job, folder, needs_cache=False)
-
-    def stop(self) -> None:
-        self._shared.stop()
-
-    def _measure_apart(self, job: Job, folder: ResultFolder, needs_cache: bool) -> Any:
-        self._shared.stop()  # it holds a copy of the model
-        fresh = self._start(triton_device=job.model.device)
-        try:
-            return _ask(fresh, "measure", job, folder, needs_cache=needs_cache)
-        finally:
-            fresh.stop()
-
-
-def _ask(worker: Worker, action: str, job: Job, folder: ResultFolder, **options: Any) -> Any:
-    return worker.ask(action, folder.log, job.timeout, path=str(folder.path.absolute()), **options)
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="evalkit-", ignore_cleanup_errors=True) as scratch:
-        yield Path(scratch)
-
-
-@contextlib.contextmanager
-def start_workers(
-    progress: Progress, environment: dict[str, str] | None = None, shares_baseline: bool = False
-) -> Iterator[Workers]:
-    """With `shares_baseline`, other workers run beside these, and all fill its cache together."""
-    with scratch_folder() as scratch:
-        workers = Workers(scratch, progress, environment or {}, shares_baseline)
-        try:
-            yield workers
-        finally:
-            workers.stop()
+from evalkit.sweep.workers import Action, Executor, attempt, start_workers, store_row
 
 
 class Sweep:
@@ -106,7 +24,7 @@ class Sweep:
         self._jobs = {ResultFolder.of(job, out).path: job for job in jobs}
         self._rows: dict[Path, Row] = {}
 
-    def run_by(self, launcher: Dispatcher | None, progress: Progress) -> None:
+    def run_by(self, launcher: Launcher | None, progress: Progress) -> None:
         if launcher is None:
             with start_workers(progress) as workers:
                 return self.run(workers, progress)
@@ -117,13 +35,17 @@ class Sweep:
             self._begin(path, progress)
             progress.finish(self._rows[path])
 
-        with self._pending() as pending:
-            if pending:
-                progress.say(f"Launching {len(pending)}. Each has its log.txt under {self.out}.")
-                launcher.launch({path: self._jobs[path] for path in pending}, self.out, ended)
+        with self._started():
+            while pending := self._pending():
+                # Jobs that differ only in their criteria wait for the first one's measurements.
+                firsts = {ResultFolder(path).stem: path for path in reversed(pending)}.values()
+                jobs = {path: self._jobs[path] for path in pending if path in firsts}
+                progress.say(f"Launching {len(jobs)}. Each has its log.txt under {self.out}.")
+                launcher.launch(jobs, self.out, ended)
 
     def run(self, executor: Executor, progress: Progress) -> None:
-        with self._pending() as pending:
+        with self._started():
+            pending = self._pending()
             for _, group in itertools.groupby(pending, lambda path: baseline_id(self._jobs[path])):
                 paths = list(group)
                 # The first is about to be tried anyway.
@@ -143,45 +65,30 @@ class Sweep:
         ]
 
     @contextlib.contextmanager
-    def _pending(self) -> Iterator[list[Path]]:
+    def _started(self) -> Iterator[None]:
         with locked(self._jobs, self.out):
             for path, job in self._jobs.items():
                 ResultFolder(path).start(job, self._command)
-                if is_finished(ResultFolder(path)):
-                    self._rows[path] = store_row(ResultFolder(path))
-            yield [path for path in self._jobs if path not in self._rows]
+            yield
+
+    def _pending(self) -> list[Path]:
+        """The jobs that have no row yet, and cannot get one from stored measurements."""
+        for folder in (ResultFolder(path) for path in self._jobs if path not in self._rows):
+            folder.adopt_journal()
+            if is_finished(folder):
+                self._rows[folder.path] = store_row(folder)
+        return [path for path in self._jobs if path not in self._rows]
 
     def _begin(self, path: Path, progress: Progress) -> None:
         job, place = self._jobs[path], f"[{list(self._jobs).index(path) + 1}/{len(self._jobs)}]"
         progress.begin(f"{place} {job.variant.label}", job.data.samples)
 
-    def _attempt(self, action: Any, path: Path, progress: Progress, last: bool) -> None:
+    def _attempt(self, action: Action, path: Path, progress: Progress, last: bool) -> None:
         self._begin(path, progress)
         with (folder := ResultFolder(path)).working():
             if row := attempt(action, self._jobs[path], folder, last):
                 self._rows[path] = row
                 progress.finish(row)
-
-
-def attempt(action: Any, job: Job, folder: ResultFolder, last: bool) -> Row | None:
-    """The job's row, if this action ends it: by failing, or by being the last."""
-    try:
-        action(job, folder)
-    except JobError as error:
-        row = store_row(folder, reason := str(error))
-        if row.samples and reason != DISK_FULL:
-            # A kernel that fails after many calls must not get through in several short runs.
-            with contextlib.suppress(OSError):
-                folder.journal.append({"failure": reason, "restart": reason != KILLED})
-        return row
-    return store_row(folder) if last else None
-
-
-def store_row(folder: ResultFolder, error: str | None = None) -> Row:
-    row = conclude(folder, error=error)
-    with contextlib.suppress(OSError):  # on a full disk, the journal still gives the row
-        write_json(folder.result, asdict(row), indent=1)
-    return row
 
 
 @contextlib.contextmanager

@@ -4,15 +4,14 @@ import contextlib
 import itertools
 import os
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import filelock
 
 from evalkit.files import digest
 from evalkit.job import Job
+from evalkit.measure.locks import cpu_name, device_lock
 from evalkit.store.identity import available_cores, default_threads
 
 # A lock's name, and the variables that send a worker to its device.
@@ -30,17 +29,15 @@ def find_slots(job: Job, exclusive: bool) -> Slots:
         return {f"gpu-{digest(gpus, visible[number])[:12]}": {}}
     if visible:  # a scheduler may call each job's own GPU number 0, but then lists only that one
         return {f"gpu-{digest(gpus, n)[:12]}": {"CUDA_VISIBLE_DEVICES": n} for n in visible}
-    first = min(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
     count = 1 if exclusive else max(1, available_cores() // (job.threads or default_threads()))
-    return {f"cpu{first}-{number}": {} for number in range(count)}
+    return {f"{cpu_name()}-{number}": {} for number in range(count)}
 
 
 @contextlib.contextmanager
 def take_slot(slots: Slots) -> Iterator[dict[str, str]]:
     for turn, name in enumerate(itertools.cycle(slots), 1):
-        path = Path(tempfile.gettempdir(), f"evalkit-{os.getuid()}-job-{name}.lock")
         try:
-            held = filelock.FileLock(path).acquire(timeout=0)
+            held = device_lock("job", name).acquire(timeout=0)
         except filelock.Timeout:
             time.sleep(0.5 * (turn % len(slots) == 0))
             continue

@@ -7,9 +7,10 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,12 @@ KILLED = "it was killed, most likely for running out of memory: lower batch_size
 
 class JobError(Exception):
     """The job failed. The message is the reason on its ERROR row."""
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="evalkit-", ignore_cleanup_errors=True) as scratch:
+        yield Path(scratch)
 
 
 class Worker:

@@ -1,0 +1,104 @@
+"""Takes one result folder from its job to its row, in the workers that it needs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Protocol
+
+from evalkit.files import write_json
+from evalkit.job import Job
+from evalkit.measure.worker import DISK_FULL
+from evalkit.report.conclusion import conclude
+from evalkit.report.row import Row
+from evalkit.store.results import ResultFolder
+from evalkit.sweep.progress import Progress
+from evalkit.sweep.supervisor import KILLED, JobError, Worker, scratch_folder
+
+_SERVICE = "evalkit.measure.bench:Bench"
+Action = Callable[[Job, ResultFolder], None]
+
+
+class Executor(Protocol):
+    def try_variant(self, job: Job, folder: ResultFolder) -> None: ...
+    def measure(self, job: Job, folder: ResultFolder) -> None: ...
+
+
+class Workers:
+    """Built-in variants share a worker, to save its start. A user's code gets a fresh one."""
+
+    def __init__(
+        self, scratch: Path, progress: Progress, environment: dict[str, str], shares_baseline: bool
+    ) -> None:
+        self._start = functools.partial(
+            Worker, _SERVICE, scratch, progress.update, environment=environment
+        )
+        self._shares_baseline = shares_baseline
+        self._shared = self._start()
+
+    def try_variant(self, job: Job, folder: ResultFolder) -> None:
+        if not job.needs_own_process:
+            _ask(self._shared, "try_variant", job, folder)
+
+    def measure(self, job: Job, folder: ResultFolder) -> None:
+        if not job.needs_own_process:
+            if plan := _ask(
+                self._shared, "measure", job, folder, needs_cache=self._shares_baseline
+            ):
+                _ask(self._shared, "fill_cache", job, folder, **plan)
+                _ask(self._shared, "measure", job, folder)
+        elif plan := self._measure_apart(
+            job, folder, (job.has_user_code or self._shares_baseline) and job.baseline_runs_clean
+        ):
+            _ask(self._shared, "fill_cache", job, folder, **plan)
+            self._measure_apart(job, folder, needs_cache=False)
+
+    def stop(self) -> None:
+        self._shared.stop()
+
+    def _measure_apart(self, job: Job, folder: ResultFolder, needs_cache: bool) -> Any:
+        self._shared.stop()  # it holds a copy of the model
+        fresh = self._start(triton_device=job.model.device)
+        try:
+            return _ask(fresh, "measure", job, folder, needs_cache=needs_cache)
+        finally:
+            fresh.stop()
+
+
+def _ask(worker: Worker, action: str, job: Job, folder: ResultFolder, **options: Any) -> Any:
+    return worker.ask(action, folder.log, job.timeout, path=str(folder.path.absolute()), **options)
+
+
+@contextlib.contextmanager
+def start_workers(
+    progress: Progress, environment: dict[str, str] | None = None, shares_baseline: bool = False
+) -> Iterator[Workers]:
+    """With `shares_baseline`, other workers run beside these, and all fill its cache together."""
+    with scratch_folder() as scratch:
+        workers = Workers(scratch, progress, environment or {}, shares_baseline)
+        try:
+            yield workers
+        finally:
+            workers.stop()
+
+
+def attempt(action: Action, job: Job, folder: ResultFolder, last: bool) -> Row | None:
+    """The job's row, if this action ends it: by failing, or by being the last."""
+    try:
+        action(job, folder)
+    except JobError as error:
+        row = store_row(folder, reason := str(error))
+        if row.samples and reason != DISK_FULL:
+            # A kernel that fails after many calls must not get through in several short runs.
+            with contextlib.suppress(OSError):
+                folder.journal.append({"failure": reason, "restart": reason != KILLED})
+        return row
+    return store_row(folder) if last else None
+
+
+def store_row(folder: ResultFolder, error: str | None = None) -> Row:
+    row = conclude(folder, error=error)
+    with contextlib.suppress(OSError):  # on a full disk, the journal still gives the row
+        write_json(folder.result, asdict(row), indent=1)
+    return row
