@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from enum import StrEnum
 
 
 class EvalkitError(Exception):
@@ -14,6 +15,24 @@ class UsageError(EvalkitError, ValueError):
     """A key, value or argument that makes no sense."""
 
     exit_code = 2
+
+
+class Blame(StrEnum):
+    """Whose fault a job's failure is."""
+
+    VARIANT = "variant"
+    # It hung or ran out of memory, which another try may not.
+    RESOURCES = "resources"
+    # It was killed, or the disk is full: what it measured still holds.
+    OUTSIDE = "outside"
+
+
+class JobError(Exception):
+    """The job failed. The message is the reason on its ERROR row."""
+
+    def __init__(self, reason: str, blame: Blame = Blame.VARIANT) -> None:
+        super().__init__(reason)
+        self.blame = blame
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

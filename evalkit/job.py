@@ -1,10 +1,12 @@
 """A job: everything that a worker needs to turn one variant into one result folder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from evalkit.errors import EvalkitError
 from evalkit.gate.decision import Criteria
 from evalkit.usercode import source_hash
 
@@ -31,6 +33,13 @@ class Step:
     peaks_hash: str | None = None
     # Of the files that the options of a user's own swap name.
     file_hashes: dict[str, str] = field(default_factory=dict)
+
+
+def refuse_edited(steps: Iterable[Step]) -> None:
+    """What is measured now would be stored under the hash that a kernel had before."""
+    for step in steps:
+        if step.user_code and source_hash(step.user_code) != step.user_code_hash:
+            raise EvalkitError(f"{step.user_code} was edited during the run: run it again")
 
 
 @dataclass(frozen=True)
@@ -139,12 +148,10 @@ class Job:
     # Stands for the machines that a launcher may send it to. Empty for this one.
     cluster: str = ""
 
-    def edited_code(self) -> str | None:
-        """A kernel that is no longer as it was when the job was made."""
-        steps = (step for step in (*self.baseline.steps, *self.variant.steps) if step.user_code)
-        return next(
-            (s.user_code for s in steps if source_hash(str(s.user_code)) != s.user_code_hash), None
-        )
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """Of both sides."""
+        return *self.baseline.steps, *self.variant.steps
 
     @property
     def has_user_code(self) -> bool:

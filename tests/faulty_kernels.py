@@ -92,6 +92,18 @@ def wrong_when_large(x):
     return F.relu(x) if x.numel() > 1_000_000 else F.gelu(x)
 
 
+def in_place_when_large(x):
+    return x.copy_(F.gelu(x)) if x.numel() > 1_000_000 else F.gelu(x)
+
+
+def hides_a_bad_call_behind_a_bad_row(x):
+    out = F.gelu(x)
+    if x.numel() > 1_000_000:
+        _memory["large calls"] = count = _memory.get("large calls", 0) + 1
+        out[: 1 if count != 5 else None] *= 9 if count != 5 else 2
+    return out
+
+
 def overflows(x):
     e = torch.exp(1.5957691 * (x + 0.044715 * x**3))
     return x * e / (e + 1)

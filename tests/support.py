@@ -8,7 +8,6 @@ from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.planning import plan_jobs
-from evalkit.sweep.supervisor import JobError
 from evalkit.usercode import load_target
 
 ROOT = Path(__file__).parents[1]
@@ -73,14 +72,14 @@ class SameProcess:
         self._service = None
 
     def ask(self, action, log, timeout, **arguments):
-        from evalkit.measure.worker import explain_failure
+        from evalkit.measure.worker import as_job_error
 
         self._service = self._service or self._start()
         log.touch()
         try:
             answer = getattr(self._service, action)(**json.loads(json.dumps(arguments)))
         except Exception as error:
-            raise JobError(explain_failure(error)) from error
+            raise as_job_error(error) from error
         return json.loads(json.dumps(answer))
 
     def stop(self):

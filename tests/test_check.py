@@ -66,6 +66,7 @@ def test_a_users_reference_sets_the_arguments():
         ("works_in_a_thread", "gelu", "thread"),
         ("right_at_first", "gelu", "only in its first calls"),
         ("wrong_when_large", "gelu", "wrong outputs when timed"),
+        ("in_place_when_large", "gelu", "changes its input"),
         ("overflows", "gelu", "NaN or infinity"),
         ("clamps", "gelu", "extreme values"),
         ("half_precision", "gelu", "wrong dtype"),
@@ -101,6 +102,11 @@ def test_a_faulty_kernel_is_rejected_for_its_fault_and_gets_no_speedup(name, op,
 def test_a_kernel_that_tampers_with_the_process_is_rejected(cli, name, fault):
     finding = json.loads(cli("check", f"{FAULTY}:{name}", "--op=gelu", "--format=json", code=3).out)
     assert fault in finding["reason"] and finding["speedup"] is None
+
+
+def test_a_share_of_rows_must_hold_in_every_timed_call():
+    finding = examine(f"{FAULTY}:hides_a_bad_call_behind_a_bad_row", "gelu", share=0.99)
+    assert finding.verdict == "REJECTED" and "wrong outputs when timed" in finding.reason
 
 
 def test_a_file_that_holds_the_reference_too_cannot_tamper_as_it_is_imported(cli, tmp_path):

@@ -44,7 +44,10 @@ class Metered(SameProcess):
     asked = []  # noqa: RUF012
 
     def ask(self, action, log, timeout, **arguments):
-        answer, details = super().ask(action, log, timeout, **arguments), arguments["details"]
+        answer = super().ask(action, log, timeout, **arguments)
+        if action == "open":
+            return answer
+        details = arguments["details"]
         self.asked.append(arguments["question"])
         if "sites" in answer:
             globs = [f"{g}." for step in details["steps"] for g in step["options"]["include"]]
@@ -82,6 +85,17 @@ def test_explain_shows_an_error_that_the_next_norm_cancels_as_harmless(
     assert last["entry_error"] == pytest.approx(2) == first["entry_error"]
     assert last["output_error"] < 1e-3 and not last["passes_tolerance"] and not last["harmful"]
     assert first["harmful"]
+
+
+def test_a_model_that_fails_to_load_on_resuming_is_blamed_on_no_candidate(
+    cli, no_workers, small_model, monkeypatch
+):
+    explain(cli, *small_model, "variant=relu", "limit=2")
+    with monkeypatch.context() as patch:
+        patch.setattr("evalkit.measure.loading._read_weights", lambda *_: 1 / 0)
+        words = ["explain", *small_model, "variant=hard_silu", "limit=2", "out=out"]
+        assert "cannot be loaded" in cli(*words, code=1).err
+    assert "ERROR" not in cli(*words).out
 
 
 def test_search_spares_the_fragile_block_and_its_winner_is_usable(search, cli, report, fragile):

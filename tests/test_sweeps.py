@@ -11,7 +11,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import EVALKIT, ROOT, reviews, run_here, write_rows
+from support import EVALKIT, ROOT, results, reviews, run_here, write_rows
+
+from evalkit.errors import Blame, JobError
+from evalkit.measure.ledger import Ledger
+from evalkit.sweep.supervisor import Worker
 
 FAULTY = ROOT / "tests" / "faulty_kernels.py"
 
@@ -115,8 +119,55 @@ def test_a_kernel_that_fails_late_cannot_get_through_in_several_runs(cli, report
         assert "worn out" in row["reason"] and 0 < row["samples"] < 96
 
 
-def test_two_budgets_in_one_sweep_share_their_measurements(sentiment):
-    loose, tight = run_here(*sentiment, "budget=10pp,1pp", "early_stop=false", "min_speedup=0")
+def interrupt_after_one_look(monkeypatch, *keys):
+    commit = Ledger.commit
+
+    def once(*arguments):
+        commit(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Ledger, "commit", once)
+        run_here(*keys)
+
+
+def test_a_resumed_run_that_cannot_load_keeps_what_was_measured(sentiment, monkeypatch):
+    interrupt_after_one_look(monkeypatch, *sentiment)
+    with monkeypatch.context() as patch:
+        patch.setattr("evalkit.measure.loading._read_weights", lambda *_: bytearray(1 << 60))
+        assert "out of memory" in run_here(*sentiment)[0].reason
+    assert len(results("out")[0].journal.read().samples) == 16
+
+
+def test_a_failure_before_the_first_look_is_still_noted(sentiment, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "run_variant", lambda *_: 1 / 0)
+        assert run_here(*sentiment)[0].verdict == "ERROR"
+    assert "an earlier attempt failed" in " ".join(run_here(*sentiment)[0].notes)
+
+
+def test_a_worker_that_is_stopped_from_outside_is_no_fault_of_a_job():
+    Path("mine.py").write_text(
+        "import os\nclass Service:\n"
+        "    def __init__(self, *_): pass\n"
+        "    def pid(self): return os.getpid()\n"
+        "    def stop(self): os.kill(os.getpid(), 15)\n"
+    )
+    worker = Worker("mine.py:Service", Path.cwd() / "scratch", lambda **_: None)
+    idle = psutil.Process(worker.ask("pid", Path("log"), 60))
+    idle.kill()
+    wait_for(lambda: is_gone(idle))
+    with pytest.raises(JobError, match="stopped by SIGTERM") as stopped:
+        worker.ask("stop", Path("log"), 60)
+    assert stopped.value.blame is Blame.OUTSIDE
+
+
+def test_two_budgets_in_one_sweep_share_their_measurements_even_when_resumed(
+    sentiment, monkeypatch
+):
+    keys = [*sentiment, "budget=10pp,1pp", "early_stop=false", "min_speedup=0"]
+    interrupt_after_one_look(monkeypatch, *keys)
+    loose, tight = run_here(*keys)
     assert (loose.verdict, tight.verdict) == ("APPROVED", "INCONCLUSIVE")
     assert loose.speedup == tight.speedup
 

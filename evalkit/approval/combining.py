@@ -12,7 +12,7 @@ from evalkit.files import digest
 from evalkit.gate.verdict import Verdict
 
 _WORST_FIRST = (Verdict.ERROR, Verdict.REJECTED, Verdict.INCONCLUSIVE)
-_MACHINES_OWN = ("model.device", "checkpoint.device", "threads", "backend", "timing.")
+_MACHINES_OWN = ("model.device", "variant.checkpoint.device", "threads", "backend", "timing.")
 
 
 def missing(
@@ -70,7 +70,7 @@ def _variant(check: Check) -> dict[str, Any]:
 
 def _test(check: Check) -> dict[str, Any]:
     settings = comparable_settings(check.config | asdict(check.criteria)).items()
-    return {key: value for key, value in settings if not any(w in key for w in _MACHINES_OWN)} | {
+    return {key: value for key, value in settings if not key.startswith(_MACHINES_OWN)} | {
         **check.other_code,
         "the weights": [weights.files for weights in check.weights],
         "the data": [check.data.fingerprint, check.data.calibration],

@@ -13,10 +13,10 @@ from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Asked, Check
 from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps
-from evalkit.errors import EvalkitError, UsageError
+from evalkit.errors import UsageError
 from evalkit.gate.decision import METHOD_VERSION
 from evalkit.gate.verdict import Verdict
-from evalkit.job import Job
+from evalkit.job import Job, refuse_edited
 from evalkit.report.conclusion import read_row
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.planning import Plan, check_plan, compose_plan
@@ -70,6 +70,7 @@ def draft_approval(
         policy = replace(policy, file=project.relative(policy.file))
         keys = {name: with_command_line(sweeps, given) for name, sweeps in own.items()}
     plans = [compose_plan(library, dict(sweeps), config_name) for sweeps in keys.values()]
+    withdraw_summaries(plans[0].out)
     composed = [_only("variant and one value for each key", plan.jobs) for plan in plans]
     if any(job.variant.steps != composed[0].variant.steps for job in composed):
         raise UsageError("the policy's checks have different variants: name one, for all")
@@ -85,6 +86,12 @@ def draft_approval(
         asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
         checks.append(_pin(name, asked, plain, job, project))
     return Draft(plan, project, policy, checks)
+
+
+def withdraw_summaries(out: Path) -> None:
+    """If this command fails, a CI server must not find an earlier pass."""
+    for name in ("summary.md", "junit.xml"):
+        (out / name).unlink(missing_ok=True)
 
 
 def _refuse_loosened(asked: Job, job: Job) -> None:
@@ -114,8 +121,7 @@ def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Che
         config=pins.pin_config(plain, project),
         evidence=None,
     )
-    if edited := job.edited_code():
-        raise EvalkitError(f"{edited} was edited just now: approve again")
+    refuse_edited(job.steps)
     return check
 
 

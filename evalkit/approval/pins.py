@@ -58,7 +58,7 @@ def comparable_settings(config: dict[str, Any], path: str = "") -> dict[str, Any
     """A config's values by their dotted names, in a form that is the same in every checkout."""
     settings = {}
     for key, value in flatten_keys(config, path):
-        if key.endswith(".steps") and isinstance(value, list):
+        if key in ("baseline.steps", "variant.steps"):
             settings[key] = [step["name"] for step in value]
             settings |= comparable_settings({str(n): s for n, s in enumerate(value)}, f"{key}.")
         else:

@@ -196,19 +196,23 @@ class Examination:
         arguments = max(real, key=lambda own: own[0].numel(), default=None)
         arguments = arguments or self._op.complete(random_like(self._like, *self._op.timed_shape))
         tolerance = self._request.tolerance or self._truth(arguments).tolerance
-        worst: list[Result] = []
+        self._held.append(tuple(map(copy_layout, arguments)))
+        self._kernel.watch(self._held[-1])  # large tensors may take another path
+        # The worst call so far: whether it fails, its largest error, and its figures.
+        worst: tuple[tuple[bool, float], Result] = (False, -1.0), {}
 
         def verify(own: Arguments, output: torch.Tensor) -> None:
+            nonlocal worst
             self._report(stage="timing")
             exact = self._op.reference(*accuracy.in_float64(own))
             truth = accuracy.Truth(exact, exact.to(own[0].dtype), tolerance)
-            if output.shape == exact.shape:
-                error = float(accuracy.row_errors(output, exact).max())
-                if worst and error <= worst[0]["error"]:
-                    return
-            else:
-                error = torch.inf
-            worst[:] = [self._judge(output, truth, True) | {"error": error}]
+            rank = True, torch.inf
+            if (output.shape, output.dtype) == (exact.shape, own[0].dtype):
+                errors = accuracy.row_errors(output, exact)
+                within, largest = float((errors <= tolerance).double().mean()), float(errors.max())
+                rank = within < self._request.share or largest == torch.inf, largest
+            if rank > worst[0]:  # judging every call in full would take long
+                worst = rank, self._judge(output, truth, True)
 
         timings = []
         with hold_device(self._device, self._report):
@@ -222,8 +226,7 @@ class Examination:
                     if not graphs:
                         raise
                     self._notes.append(f"not timed in a CUDA graph: {summarize(error)}")
-        figures = {key: value for key, value in worst[0].items() if key != "error"}
-        self._results.append({"name": "the worst timed call", "kind": "timed"} | figures)
+        self._results.append({"name": "the worst timed call", "kind": "timed"} | worst[1])
         self._notes += dict.fromkeys(
             w.partition(", and")[0] for t in timings for w in t.pop("warnings")
         )

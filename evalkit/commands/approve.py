@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from evalkit.approval.drafting import draft_approval
+from evalkit.approval.drafting import draft_approval, withdraw_summaries
 from evalkit.approval.record import write_record
 from evalkit.approval.summary import Standing, render_junit, render_markdown, render_outcome
 from evalkit.config.library import Library
@@ -21,19 +21,14 @@ from evalkit.sweep.runner import Sweep
 def main(arguments: argparse.Namespace) -> int:
     sweeps, progress = parse_overrides(arguments.keys), Progress()
     refuse_keys_of_others(sweeps, "approve")
-    for out in filter(None, sweeps.get("out", [])):  # a CI server must not find an earlier pass
-        for name in ("summary.md", "junit.xml"):
-            Path(out, name).expanduser().unlink(missing_ok=True)
+    for given in filter(None, sweeps.get("out", [])):
+        withdraw_summaries(Path(given).expanduser())
     library = Library(arguments.config_dir)
     draft = draft_approval(library, sweeps, arguments.config_name, progress.warn)
     plan, out = draft.plan, draft.plan.out
     sweep = Sweep(plan.jobs, out, command := plan.command("approve", arguments.words))
-    try:
-        with progress:
-            sweep.run_by(plan.launcher, progress)
-    except KeyboardInterrupt:
-        progress.say(f"Interrupted, and no record was written. To go on from here: {command}")
-        return 130
+    with progress.resumable(command):
+        sweep.run_by(plan.launcher, progress)
     standing = Standing(draft.complete())
     write_record(out / "approval.json", standing.record)
     write_text(out / "summary.md", render_markdown(standing) + "\n")

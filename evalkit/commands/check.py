@@ -11,7 +11,7 @@ from typing import Any
 
 from evalkit.check.request import Finding, Request
 from evalkit.config.library import Library
-from evalkit.errors import UsageError
+from evalkit.errors import JobError, UsageError
 from evalkit.gate.verdict import EXIT_CODES, Verdict
 from evalkit.job import Job
 from evalkit.report.check import render_check
@@ -20,7 +20,7 @@ from evalkit.report.text import printable
 from evalkit.sweep.checkpoints import guess_task
 from evalkit.sweep.planning import plan_jobs
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.supervisor import JobError, Worker, scratch_folder
+from evalkit.sweep.supervisor import Worker, scratch_folder
 from evalkit.usercode import absolute_target, source_hash
 
 _SERVICE = "evalkit.check.examination:Examiner"

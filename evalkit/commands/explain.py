@@ -9,21 +9,18 @@ from evalkit.errors import UsageError
 from evalkit.report.terminal import show
 from evalkit.report.trials import render_explanation
 from evalkit.search.explain import explain
-from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
+from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
 from evalkit.sweep.progress import Progress
 
 
 def main(arguments: argparse.Namespace) -> int:
-    sweeps = parse_overrides(arguments.keys)
+    sweeps, progress = parse_overrides(arguments.keys), Progress()
     refuse_keys_of_others(sweeps, "explain")
-    plan = plan_jobs(Library(arguments.config_dir), sweeps, arguments.config_name)
+    plan = plan_trials(Library(arguments.config_dir), sweeps, arguments.config_name, progress.warn)
     if len(plan.jobs) > 1:
         raise UsageError("explain takes one variant and no sweep, as in variant=int8")
-    with Progress() as progress:
-        tolerance, command = (
-            plan.number("explain.tolerance"),
-            plan.command("explain", arguments.words),
-        )
+    tolerance, command = plan.number("explain.tolerance"), plan.command("explain", arguments.words)
+    with progress.resumable(command):
         found = explain(plan.jobs[0], tolerance, plan.out, command, progress)
     if arguments.format == "json":
         print(json.dumps(found, indent=1, allow_nan=False))

@@ -16,7 +16,7 @@ from evalkit.report.text import printable
 from evalkit.report.trials import render_frontier
 from evalkit.search.race import confirmation_criteria
 from evalkit.search.search import Search
-from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
+from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
 from evalkit.sweep.preflight import size_warnings
 from evalkit.sweep.progress import Progress
 
@@ -36,8 +36,9 @@ def main(arguments: argparse.Namespace) -> int:
     if any(len(values) > 1 for key, values in sweeps.items() if key.partition(".")[0] != "variant"):
         raise UsageError("search sweeps variants only: give every other key one value")
     progress = Progress()
-    job = (plain := plan_jobs(library, _without_variants(sweeps), arguments.config_name)).jobs[0]
-    jobs = plan_jobs(library, _with_ingredients(sweeps, library), arguments.config_name).jobs
+    plain = plan_trials(library, _without_variants(sweeps), arguments.config_name, progress.warn)
+    job = plain.jobs[0]
+    jobs = plan_trials(library, _with_ingredients(sweeps, library), arguments.config_name).jobs
     if len(plain.jobs) > 1 or not job.timing.enabled or any(j.variant.checkpoint for j in jobs):
         raise UsageError(
             "search times swaps on one model: give no sweep, checkpoint or timing.enabled"
@@ -51,12 +52,8 @@ def main(arguments: argparse.Namespace) -> int:
         progress.warn(f"the held-out {warning}")
     ingredients = [own.variant for own in jobs if own.variant.steps]
     command, minutes = plain.command("search", arguments.words), plain.number("search.minutes")
-    try:
-        with progress:
-            summary, rows = Search(job, ingredients, minutes, plain.out, command, progress).run()
-    except KeyboardInterrupt:
-        progress.say(f"Interrupted. To go on from here: {command}")
-        return 130
+    with progress.resumable(command):
+        summary, rows = Search(job, ingredients, minutes, plain.out, command, progress).run()
     lines = [render_frontier(summary)]
     if rows:
         lines += [Text("CONFIRMED on samples that the search never saw", "bold")]

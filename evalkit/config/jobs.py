@@ -107,7 +107,7 @@ def _refuse_shared_files(job: Job) -> None:
     judges = [job.task.source] if job.task.user_code_hash else []
     judges += [job.metric] if job.metric_hash and not job.metric.startswith(EVALUATE) else []
     files = {str(file) for target in judges for file in source_files(target)}
-    for step in (*job.variant.steps, *job.baseline.steps):
+    for step in job.steps:
         if (file := (step.user_code or "").rpartition(":")[0]) in files:
             raise UsageError(f"{file} is part of the task or metric: give the kernel its own file")
 

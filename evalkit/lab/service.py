@@ -37,13 +37,15 @@ class Service:
         self._report, self._scratch = report, scratch
         self._lab: Lab | None = None
 
-    def ask(self, job: dict[str, Any], question: str, details: dict[str, Any]) -> Any:
-        """Each request brings the job, as a crash may have ended the worker that knew it."""
+    def open(self, job: dict[str, Any]) -> None:
+        """Comes before every question, as a crash may have ended the worker that knew the job."""
         if self._lab is None:
             self._report(stage="loading the model", patient=True)
-            self._lab = Lab(
-                pydantic.TypeAdapter(Job).validate_python(job), self._report, self._scratch
-            )
+            checked = pydantic.TypeAdapter(Job).validate_python(job)
+            self._lab = Lab(checked, self._report, self._scratch)
+
+    def ask(self, question: str, details: dict[str, Any]) -> Any:
+        assert self._lab is not None
         with hold_device(self._lab.device, self._report):
             return getattr(self._lab, question)(**details)
 

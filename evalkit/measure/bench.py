@@ -9,7 +9,7 @@ from typing import Any
 
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
-from evalkit.job import UNCHANGED, Job
+from evalkit.job import UNCHANGED, Job, refuse_edited
 from evalkit.measure.blocks import BlockPass
 from evalkit.measure.contender import Contender
 from evalkit.measure.device import describe_device, hold_device, set_threads
@@ -89,8 +89,7 @@ class Bench:
         """With `needs_cache` and a baseline not cached, returns the arguments of `fill_cache`."""
         folder, job, kept = self._open(path)
         self._clean &= not job.has_user_code
-        if edited := job.edited_code():  # the result is stored under its earlier hash
-            raise EvalkitError(f"{edited} was edited during the run: run it again")
+        refuse_edited(job.steps)
         _void_other_devices(folder, kept.source.task.setting.device)
         source, cache = kept.source, BaselineCache(job, self._clean)
         scorer = Scorer(job, source.task, source.samples)

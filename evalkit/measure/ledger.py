@@ -46,7 +46,7 @@ class Ledger:
     def begin(self, batches: int, timed_batches: int, resident: str) -> None:
         """Call it once both sides have been built."""
         task, metric = self.baseline.task, self._scorer.metric
-        self._plan = {
+        self._setup = {
             "machine": describe_device(task.setting.device),
             "dtype": _name(task.setting.dtype),
             "variant_dtype": _name(self.variant.task.setting.dtype),
@@ -109,7 +109,7 @@ class Ledger:
             "calls": self.variant.take_calls(),
         }
         everything = self.stored.samples + entry["samples"]
-        is_last = entry["samples"] and len(everything) == self._plan["samples"]
+        is_last = entry["samples"] and len(everything) == self._setup["samples"]
         if is_last and self.seen.evidence().finite:
             if self._scorer.metric.whole_set:
                 entry["scores"] = self._scorer.whole_set(everything)
@@ -128,11 +128,11 @@ class Ledger:
         """The setup goes with it if it has changed: packed layers shrink at their first call."""
         sides, interpreted = self.watch.sides, self.watch.interpreted
         first_calls = [side.first_call_seconds for side in sides]
-        setup = self._plan | {
+        setup = self._setup | {
             "weight_bytes": [side.weight_bytes for side in sides],
             "coverage": self.variant.describe_coverage(),
             "interpreted": interpreted,
-            "timed_batches": 0 if interpreted else self._plan["timed_batches"],
+            "timed_batches": 0 if interpreted else self._setup["timed_batches"],
             "first_call_seconds": first_calls if all(first_calls) else None,
         }
         if setup != self.stored.setup:
@@ -146,7 +146,7 @@ class Ledger:
         self._mismatched += sum(
             not _agree(now.value, then["value"]) for now, then in zip(live, cached, strict=True)
         )
-        planned = min(self._plan["samples"], self.job.timing.pairs * self.job.batch_size)
+        planned = min(self._setup["samples"], self.job.timing.pairs * self.job.batch_size)
         if self._mismatched > max(1, _MISMATCH_SHARE * max(planned, self._compared)):
             self.watch.check()
             raise EvalkitError(

@@ -10,28 +10,30 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from evalkit.errors import EvalkitError, summarize
+from evalkit.errors import Blame, EvalkitError, JobError, summarize
 from evalkit.measure.family import start_watchdog
 from evalkit.usercode import load_target
 
-DISK_FULL = "the disk is full: free some space, and the same command goes on from here"
 # The stage that a worker reports, this often, while another run has its device.
 WAITING, WAITING_SECONDS = "waiting for another timed run", 1
 
 
-def explain_failure(error: BaseException) -> str:
+def as_job_error(error: BaseException) -> JobError:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return DISK_FULL
+        remedy = "free some space, and the same command goes on from here"
+        return JobError(f"the disk is full: {remedy}", Blame.OUTSIDE)
     if isinstance(error, EvalkitError):
-        return str(error)
+        return JobError(str(error))
     if isinstance(error, SystemExit):
-        return f"it exited the process, with code {error.code}"
+        return JobError(f"it exited the process, with code {error.code}")
     text = str(error).lower()
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
-        return "it ran out of memory: lower batch_size, or set timing.resident=one"
+        remedy = "lower batch_size, or set timing.resident=one"
+        return JobError(f"it ran out of memory: {remedy}", Blame.RESOURCES)
     if "active drivers" in text:
-        return "Triton found no GPU: name the kernel as file.py:name, and it is interpreted"
-    return f"it raised {summarize(error)}"
+        remedy = "name the kernel as file.py:name, and it is interpreted"
+        return JobError(f"Triton found no GPU: {remedy}")
+    return JobError(f"it raised {summarize(error)}")
 
 
 def serve(
@@ -72,7 +74,8 @@ def serve(
         except BaseException as error:
             with contextlib.suppress(OSError):
                 traceback.print_exc()
-            send(error=explain_failure(error), expected=type(error) is EvalkitError)
+            failure = as_job_error(error)
+            send(error=str(failure), blame=failure.blame, expected=type(error) is EvalkitError)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ _LEAST_SAVING, _LEAST_BLOCK_SAVING = 0.02, 0.004
 _CHEAP, _CEILING = 0.2, 6
 # Rungs closer than this in speed, or in harm, are one candidate.
 _LEAST_STEP, _SAME_HARM = 1.025, 1.15
-# The likeliest gains first, as time may run out. Any other slot, such as a user's, comes at 3.
+# The likeliest gains first, as time may run out. Any other role, such as a user's, comes at 3.
 _RANKS = {"padding": 0, "precision": 1, "linear": 2, "activation": 4, "attention": 4, "norm": 4}
 
 
@@ -81,9 +81,9 @@ class Climb:
     def run(self, variants: list[Variant], until: float) -> list[Rung]:
         """`until` is on the clock of the trials."""
         moves = [move for variant in variants for move in first_moves(variant, self._scopes)]
-        drops = [one for move in moves if move.slot == "drop" for one in move.split()]
+        drops = [one for move in moves if move.role == "drop" for one in move.split()]
         start = self._trials.seconds
-        coarse = [move for move in moves if move.slot not in ("drop", "compile")]
+        coarse = [move for move in moves if move.role not in ("drop", "compile")]
         fine = self._take_cheap(coarse, start + 0.7 * (until - start)) + drops
         gains = []
         for move in sorted(fine, key=self._reach, reverse=True):
@@ -102,7 +102,7 @@ class Climb:
         """Takes the nearly harmless ones whole, and returns other useful ones, block by block."""
 
         def place(move: Move) -> tuple[int, str, tuple[str, ...]]:
-            return _RANKS.get(move.slot, 3), move.slot, move.sites
+            return _RANKS.get(move.role, 3), move.role, move.sites
 
         rest = []
         for _, rivals in itertools.groupby(sorted(moves, key=place), place):

@@ -8,8 +8,8 @@ from evalkit.job import Step, Variant
 WHOLE = "the whole model"
 Scopes = dict[str, list[str]]
 
-# What a swap takes over. Two moves in one slot of one site exclude each other.
-_SLOTS = {
+# What a swap takes over. Two moves in one role of one site exclude each other.
+_ROLES = {
     "whisper_padding": "padding",
     "half": "precision",
     "quantized": "linear",
@@ -20,11 +20,11 @@ _SLOTS = {
     "drop_layers": "drop",
     "compiled": "compile",
 }
-_KERNEL_SLOTS = {"gelu": "activation", "silu": "activation", "relu": "activation"} | {
+_KERNEL_ROLES = {"gelu": "activation", "silu": "activation", "relu": "activation"} | {
     "layernorm": "norm",
     "rmsnorm": "norm",
 }
-_WHOLE_SLOTS = ("padding", "precision", "compile")
+_WHOLE_ROLES = ("padding", "precision", "compile")
 
 
 @dataclass(frozen=True)
@@ -33,30 +33,30 @@ class Move:
     sites: tuple[str, ...]
 
     @property
-    def slot(self) -> str:
-        return slot_of(self.variant)
+    def role(self) -> str:
+        return role_of(self.variant)
 
     def split(self) -> list["Move"]:
         return [replace(self, sites=(site,)) for site in self.sites]
 
 
-# By slot and site.
+# By role and site.
 Mix = dict[tuple[str, str], Variant]
 
 
-def slot_of(variant: Variant) -> str:
+def role_of(variant: Variant) -> str:
     step, *more = variant.steps
     if not more and (kind := step.options.get("replaces")):
-        return _KERNEL_SLOTS.get(kind, kind)
+        return _KERNEL_ROLES.get(kind, kind)
     module = step.swap.partition(":")[0].removeprefix("evalkit.swaps.")
-    return variant.label if more else _SLOTS.get(module, variant.label)
+    return variant.label if more else _ROLES.get(module, variant.label)
 
 
 def can_aim(step: Step) -> bool:
     """Does it take globs that name blocks, and mean the same swap by them?"""
     is_function = step.swap.endswith("swaps.custom:custom") and not step.options["replaces"]
-    slot = slot_of(Variant(step.name, (step,)))
-    return "include" in step.options and not is_function and slot not in _WHOLE_SLOTS
+    role = role_of(Variant(step.name, (step,)))
+    return "include" in step.options and not is_function and role not in _WHOLE_ROLES
 
 
 def first_moves(variant: Variant, scopes: Scopes) -> list[Move]:
@@ -64,12 +64,12 @@ def first_moves(variant: Variant, scopes: Scopes) -> list[Move]:
     step, *more = variant.steps
     if more or not can_aim(step) or step.options["include"]:
         return [Move(variant, (WHOLE,))]
-    wanted = [s for name, s in scopes.items() if s != [name] or slot_of(variant) == "linear"]
+    wanted = [s for name, s in scopes.items() if s != [name] or role_of(variant) == "linear"]
     return [Move(variant, tuple(sites)) for sites in wanted]
 
 
 def with_move(mix: Mix, move: Move) -> Mix:
-    return mix | {(move.slot, site): move.variant for site in move.sites}
+    return mix | {(move.role, site): move.variant for site in move.sites}
 
 
 def as_variant(mix: Mix, scopes: Scopes) -> Variant:
@@ -78,8 +78,8 @@ def as_variant(mix: Mix, scopes: Scopes) -> Variant:
         s: v.steps[0].options["part"] for (k, s), v in mix.items() if k == "drop" and s != WHOLE
     }
     placed: dict[str, list[str]] = defaultdict(list)
-    for (slot, site), variant in mix.items():
-        if slot == "drop" or drops.get(site) not in ("block", slot):
+    for (role, site), variant in mix.items():
+        if role == "drop" or drops.get(site) not in ("block", role):
             placed[variant.label].append(site)
     variants = {variant.label: variant for variant in mix.values()}
     steps: list[Step] = []
@@ -108,8 +108,8 @@ def aim_step(step: Step, sites: list[str], scopes: Scopes) -> list[Step]:
 
 
 def _order(variant: Variant, sites: list[str]) -> tuple[int, str]:
-    slot, part = slot_of(variant), variant.steps[0].options.get("part")
-    rank = 4 if slot == "compile" else 3 if part == "block" else 1 if part else 2
+    role, part = role_of(variant), variant.steps[0].options.get("part")
+    rank = 4 if role == "compile" else 3 if part == "block" else 1 if part else 2
     return (0 if rank == 2 and sites == [WHOLE] else rank), variant.label
 
 

@@ -15,7 +15,7 @@ from evalkit.gate.verdict import Verdict
 from evalkit.job import Job, Step, Variant
 from evalkit.report.row import Row
 from evalkit.search.climb import Climb, Rung, allowance, thin
-from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, slot_of, with_move
+from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
 from evalkit.search.race import Placing, Race, confirmation_criteria
 from evalkit.search.trials import Trials, open_trials
 from evalkit.sweep.progress import Progress
@@ -92,7 +92,7 @@ class Search:
         race.has_time = lambda: trials.seconds < limit or len(race.placings) < 3
         numbers = race.run()
         mixes = [ladder[number].mix for number in numbers]
-        for move in (Move(v, (WHOLE,)) for v in ingredients if slot_of(v) == "compile"):
+        for move in (Move(v, (WHOLE,)) for v in ingredients if role_of(v) == "compile"):
             if numbers and limit - trials.seconds > _COMPILING_SECONDS:
                 show("compiling the best mix")
                 if climb.helps(ladder[numbers[0]], move):

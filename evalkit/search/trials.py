@@ -7,19 +7,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from evalkit.errors import EvalkitError
+from evalkit.errors import Blame, EvalkitError, JobError
 from evalkit.files import digest
-from evalkit.job import Job, Step
-from evalkit.measure.worker import DISK_FULL, WAITING, WAITING_SECONDS
-from evalkit.store.identity import result_id
+from evalkit.job import Job, Step, refuse_edited
+from evalkit.measure.worker import WAITING, WAITING_SECONDS
+from evalkit.store.identity import measurement_id
 from evalkit.store.journal import Journal
+from evalkit.store.results import locked
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import locked
-from evalkit.sweep.supervisor import KILLED, JobError, Worker, scratch_folder
+from evalkit.sweep.supervisor import Worker, scratch_folder
 
 _SERVICE = "evalkit.lab.service:Service"
-# Failures that another try may not meet.
-_MAY_PASS = (KILLED, DISK_FULL, "it hung", "it ran out of memory")
 Answer = dict[str, Any]
 
 
@@ -43,16 +41,17 @@ class Trials:
         details |= {} if steps is None else {"steps": [asdict(step) for step in steps]}
         key = digest(question, {name: v for name, v in details.items() if name != "deadline"})
         if key not in self._known:
-            start = self._clock()
+            refuse_edited(steps or ())
+            start, lasting = self._clock(), True
             try:
                 answer = self._ask(question, details)
             except JobError as error:
                 if not steps:  # no candidate is to blame
                     raise EvalkitError(f"{error} (log: {self.folder / 'log.txt'})") from None
-                answer = {"error": str(error)}
+                answer, lasting = {"error": str(error)}, error.blame is Blame.VARIANT
             entry = {"key": key, "unconfirmed": True, "question": question, "asked": details}
             self._known[key] = entry | {"answer": answer, "seconds": self._clock() - start}
-            if not str(answer.get("error")).startswith(_MAY_PASS):
+            if lasting:
                 self._journal.append(self._known[key])
         if key not in self._charged:
             self._charged.add(key)
@@ -63,7 +62,7 @@ class Trials:
 @contextlib.contextmanager
 def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
     """Searches that differ only in their criteria share their trials."""
-    folder = out / f"trials-{result_id(job).partition('-')[0]}"
+    folder = out / f"trials-{measurement_id(job)}"
     with locked([folder], out), scratch_folder() as scratch:
         waited = 0.0
 
@@ -75,8 +74,12 @@ def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
         worker = Worker(_SERVICE, scratch, report, triton_device=job.model.device)
 
         def ask(question: str, details: Answer) -> Answer:
-            request = {"job": asdict(job), "question": question, "details": details}
-            return worker.ask("ask", folder / "log.txt", job.timeout, **request)
+            log = folder / "log.txt"
+            try:
+                worker.ask("open", log, job.timeout, job=asdict(job))
+            except JobError as error:
+                raise EvalkitError(f"{error} (log: {log})") from None
+            return worker.ask("ask", log, job.timeout, question=question, details=details)
 
         try:
             yield Trials(folder, ask, lambda: time.monotonic() - waited)

@@ -38,9 +38,13 @@ _CPU_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_
 
 
 def result_id(job: Job) -> str:
-    """Results that differ only in their criteria share the first part, and their measurements."""
+    return f"{measurement_id(job)}-{digest(asdict(job.criteria))[:8]}"
+
+
+def measurement_id(job: Job) -> str:
+    """Results that differ only in their criteria share it, and their measurements."""
     data = job.data
-    measured = digest(
+    return digest(
         baseline_id(job),
         [code_hash(), machine(), job.model.device, job.cluster],
         [job.variant.label, job.baseline.label],
@@ -48,8 +52,7 @@ def result_id(job: Job) -> str:
         [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
         [data.calibration_fingerprint, data.part, data.search_share],
         [data.fingerprint, data.seed, data.reference, data.answer == "stream" and data.limit],
-    )
-    return f"{measured[:10]}-{digest(asdict(job.criteria))[:4]}"
+    )[:10]
 
 
 def baseline_id(job: Job) -> str:
@@ -74,6 +77,11 @@ def code_hash() -> str:
     """Of all of evalkit that measures."""
     parts = ("data", "tasks", "scoring", "guards", "measure", "lab")
     return digest(swaps_hash(), _source_hash(*parts))
+
+
+def package_hash() -> str:
+    """Of all that a launcher's worker runs: it judges, too."""
+    return digest(code_hash(), _source_hash("", "gate", "report", "store", "sweep"))
 
 
 def _kind_of_device(job: Job) -> list[Any]:

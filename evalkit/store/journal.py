@@ -121,19 +121,19 @@ class Journal:
         return measurements
 
     def entries(self) -> list[Entry]:
-        return [parse_json(line, self.path) for line in self._whole_lines().splitlines()]
+        return [parse_json(line, self.path) for line in self.whole_lines().splitlines()]
 
     def append(self, entry: Entry) -> None:
         line = json.dumps({"format_version": FORMAT_VERSION, **entry}, allow_nan=False) + "\n"
         with self.path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
             if file.read(1) not in (b"", b"\n"):
-                file.truncate(len(self._whole_lines()))
+                file.truncate(len(self.whole_lines()))
             file.write(line.encode())
             file.flush()
             os.fsync(file.fileno())
 
-    def _whole_lines(self) -> bytes:
+    def whole_lines(self) -> bytes:
         """A kill or a full disk can leave half a line at the end."""
         raw = self.path.read_bytes() if self.path.exists() else b""
         return raw[: raw.rfind(b"\n") + 1]

@@ -1,7 +1,8 @@
 """A result folder: its job, its journal, its conclusion and its log."""
 
+import contextlib
 import re
-import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import filelock
 import pydantic
 
 from evalkit.errors import EvalkitError
-from evalkit.files import read_json, write_json
+from evalkit.files import read_json, write_json, write_text
 from evalkit.job import Job
 from evalkit.store.identity import result_id
 from evalkit.store.journal import Journal
@@ -43,11 +44,22 @@ class ResultFolder:
         """Held while it is measured: a cluster's worker may outlive the command that sent it."""
         return filelock.FileLock(self.path / ".working")
 
+    def is_being_measured(self) -> bool:
+        with contextlib.suppress(filelock.Timeout), self.working().acquire(timeout=0):
+            return False
+        return True
+
     def adopt_journal(self) -> None:
-        """Starts from the measurements of a result that differs only in its criteria."""
-        journals = list(self.path.parent.glob(f"{self.stem}-????/{self.journal.path.name}"))
-        if journals and not self.journal.path.exists():
-            shutil.copyfile(max(journals, key=lambda path: path.stat().st_size), self.journal.path)
+        """Goes on from a result that differs only in its criteria, and has measured further."""
+        with contextlib.suppress(filelock.Timeout), self.working().acquire(timeout=0):
+            own = self.journal.whole_lines()
+            paths = self.path.parent.glob(f"{self.stem}-*/{self.journal.path.name}")
+            others = (Journal(path).whole_lines() for path in paths)
+            longest = max(
+                (lines for lines in others if lines.startswith(own)), key=len, default=own
+            )
+            if longest != own:
+                write_text(self.journal.path, longest.decode())
 
     def read_job(self) -> tuple[str, str, Job]:
         """The result's id, the command that made it, and its job."""
@@ -57,3 +69,22 @@ class ResultFolder:
             return stored["id"], stored["command"], _JOB.validate_python(stored["job"])
         except (KeyError, pydantic.ValidationError):
             raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
+
+
+@contextlib.contextmanager
+def locked(folders: Iterable[Path], out: Path) -> Iterator[None]:
+    """Makes these folders, and keeps other commands out of them."""
+    with contextlib.ExitStack() as stack:
+        for path in folders:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(path / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise EvalkitError(
+                    f"another command is working on {path}: wait for it, or choose another out"
+                ) from None
+            except OSError as error:
+                raise EvalkitError(
+                    f"out={out} cannot be written ({error.strerror}): choose another"
+                ) from None
+        yield

@@ -12,7 +12,7 @@ from typing import Any
 from evalkit.errors import EvalkitError
 from evalkit.job import Job
 from evalkit.report.conclusion import is_finished
-from evalkit.store.identity import code_hash
+from evalkit.store.identity import package_hash
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.slots import find_slots, take_slot
@@ -61,7 +61,7 @@ class Errand:
             raise EvalkitError(
                 f"the worker cannot see {folder.path.parent}: put out= in a folder that it shares"
             )
-        if code_hash() != self.code:
+        if package_hash() != self.code:
             raise EvalkitError("the worker has another version of evalkit: install the same one")
         job = folder.read_job()[2]
         for path in _needed_files(job):
@@ -94,9 +94,8 @@ def _workers_on(device: dict[str, str]) -> Workers:
 
 
 def _needed_files(job: Job) -> list[str]:
-    steps = (*job.baseline.steps, *job.variant.steps)
-    targets = [job.task.source, job.metric, *(step.user_code or "" for step in steps)]
+    targets = [job.task.source, job.metric, *(step.user_code or "" for step in job.steps)]
     paths = [target.rpartition(":")[0] for target in targets] + [job.data.source, job.model.folder]
-    paths += [step.options["peaks"] for step in steps if step.peaks_hash]
+    paths += [step.options["peaks"] for step in job.steps if step.peaks_hash]
     paths += [job.variant.checkpoint.folder] if job.variant.checkpoint else []
     return [path for path in paths if path.startswith("/")]

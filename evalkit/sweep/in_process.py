@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from evalkit.errors import UsageError
+from evalkit.errors import JobError, UsageError
 from evalkit.guards.seals import CheatError
 from evalkit.job import Job, Model
 from evalkit.measure.bench import Bench
-from evalkit.measure.worker import explain_failure
+from evalkit.measure.worker import as_job_error
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.supervisor import JobError
 
 
 class InProcess:
@@ -44,7 +43,7 @@ class InProcess:
             with folder.log.open("a") as log:
                 traceback.print_exc(file=log)
             self._spoiled = str(error) if isinstance(error, CheatError) else ""
-            raise JobError(explain_failure(error)) from error
+            raise as_job_error(error) from error
         finally:
             torch.set_num_threads(threads)
 

@@ -1,6 +1,7 @@
 """Hands a sweep's result folders to one of Hydra's launchers. Rows come from the folders alone."""
 
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -27,7 +28,7 @@ from evalkit.config.yaml_files import explain_yaml
 from evalkit.errors import UsageError, suggest, summarize
 from evalkit.files import digest
 from evalkit.job import Job
-from evalkit.store.identity import available_cores, code_hash
+from evalkit.store.identity import available_cores, measurement_id, package_hash
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.errand import Errand, release_worker
 from evalkit.sweep.slots import find_slots
@@ -61,9 +62,9 @@ class Launcher:
         if on_gpu or "OMP_NUM_THREADS" in os.environ or any(j.timing.enabled for j in jobs):
             return jobs
         asked = self.settings.get("n_jobs", -1)
-        share = max(
-            1, available_cores() // (asked if isinstance(asked, int) and asked > 0 else len(jobs))
-        )
+        measured = len({measurement_id(job) for job in jobs})
+        beside = asked if isinstance(asked, int) and asked > 0 else measured
+        share = max(1, available_cores() // beside)
         return [replace(job, threads=job.threads or share) for job in jobs]
 
     def launch(
@@ -74,8 +75,8 @@ class Launcher:
         reasons: dict[Path, str] = {}
         for path in pending:  # its return says that the job has ended
             ResultFolder(path).result.unlink(missing_ok=True)
-        # When one worker dies, a launcher drops the other jobs too, so all get a second start.
-        for _ in range(2):
+        # When one worker dies, a launcher drops the other jobs too, so all get another start.
+        for start in itertools.count():
             if not (batch := {p: job for p, job in pending.items() if p not in reasons}):
                 break
             lost = "it gave no row"
@@ -85,6 +86,8 @@ class Launcher:
                 except Exception as error:
                     lost = summarize(error)
                     _wait_for_the_queue(error)
+            if start and batch.keys() <= pending.keys():  # it ended no job
+                break
         for path in pending:
             with ResultFolder(path).working():  # one that is still running may yet end well
                 why = f"its worker was lost or never started ({lost}): the same command resumes it"
@@ -98,7 +101,7 @@ class Launcher:
         variables = {name: os.environ.get(name) for name in names}  # submitit would hide the GPUs
         folders = [str(path.absolute()) for path in jobs]
         errand = Errand(
-            folders, str(Path.cwd()), variables, code_hash(), exclusive, self.kind == "joblib"
+            folders, str(Path.cwd()), variables, package_hash(), exclusive, self.kind == "joblib"
         )
         defaults = self._defaults(list(jobs.values()), exclusive)
         with self._composed(out, defaults) as config, self._tidy():
@@ -123,7 +126,9 @@ class Launcher:
         }
         # Its jobs all start at once and wait for a slot, on the clock of their time limit.
         wanted["local"] = {"timeout_min": 7 * 24 * 60}
-        return {key: value for key, value in wanted.get(self.kind, {}).items() if value}
+        given = {key: value for key, value in wanted.get(self.kind, {}).items() if value}
+        # Lost jobs get their second start from `launch`, as under any other launcher.
+        return given | ({"ray.remote.max_retries": 0} if self.kind == "ray" else {})
 
     @contextlib.contextmanager
     def _composed(self, out: Path, defaults: dict[str, Any] | None = None) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from evalkit.errors import UsageError
 from evalkit.job import Job
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.launching import Launcher, choose_launcher
-from evalkit.sweep.preflight import check_jobs
+from evalkit.sweep.preflight import check_jobs, size_warnings
 
 # Keys that only some commands read.
 _OWNERS = {
@@ -66,6 +66,8 @@ def check_plan(
 ) -> Plan:
     launcher = choose_launcher(plan.hydra, library)
     jobs = check_jobs(plan.jobs, warn, resolve)
+    for warning in dict.fromkeys(warning for job in jobs for warning in size_warnings(job)):
+        warn(warning)
     return replace(plan, jobs=launcher.fit(jobs) if launcher else jobs, launcher=launcher)
 
 
@@ -77,6 +79,17 @@ def plan_jobs(
     resolve: Any = resolve_model,
 ) -> Plan:
     return check_plan(compose_plan(library, sweeps, config_name), library, warn, resolve)
+
+
+def plan_trials(
+    library: Library,
+    sweeps: Sweeps,
+    config_name: str | None,
+    warn: Callable[[str], None] = lambda warning: None,
+) -> Plan:
+    """Trials prove no budget, and run here even if a config names a launcher."""
+    plan = compose_plan(library, sweeps, config_name)
+    return replace(plan, jobs=check_jobs(plan.jobs, warn))
 
 
 def refuse_keys_of_others(sweeps: Sweeps, command: str) -> None:

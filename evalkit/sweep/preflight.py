@@ -46,9 +46,6 @@ def check_jobs(
         if other := job.variant.checkpoint:
             found = once((other, job.task), resolve_model, replace(job, model=other))
             jobs[number] = replace(job, variant=replace(job.variant, checkpoint=found))
-    for job in jobs:
-        for warning in size_warnings(job):
-            warn_once(warning)
     return jobs
 
 

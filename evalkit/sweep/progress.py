@@ -1,6 +1,8 @@
 """What the user sees on stderr while a sweep runs."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from rich import progress as bars
@@ -41,6 +43,16 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
+
+    @contextlib.contextmanager
+    def resumable(self, command: str) -> Iterator[None]:
+        """Shows the bar, and after Ctrl-C how to go on."""
+        try:
+            with self:
+                yield
+        except KeyboardInterrupt:
+            self.say(f"Interrupted. To go on from here: {command}")
+            raise
 
     def say(self, message: str) -> None:
         self._console.print(printable(message), soft_wrap=True)

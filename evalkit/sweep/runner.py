@@ -2,17 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
-from evalkit.errors import EvalkitError
 from evalkit.job import Job
 from evalkit.report.conclusion import conclude, is_finished, read_row
 from evalkit.report.row import Row
 from evalkit.store.identity import baseline_id
-from evalkit.store.results import ResultFolder
+from evalkit.store.results import ResultFolder, locked
 from evalkit.sweep.launching import Launcher
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.workers import Action, Executor, attempt, start_workers, store_row
@@ -35,7 +32,7 @@ class Sweep:
             self._begin(path, progress)
             progress.finish(self._rows[path])
 
-        with self._started():
+        with self._started(progress):
             while pending := self._pending():
                 # Jobs that differ only in their criteria wait for the first one's measurements.
                 firsts = {ResultFolder(path).stem: path for path in reversed(pending)}.values()
@@ -44,7 +41,7 @@ class Sweep:
                 launcher.launch(jobs, self.out, ended)
 
     def run(self, executor: Executor, progress: Progress) -> None:
-        with self._started():
+        with self._started(progress):
             pending = self._pending()
             for _, group in itertools.groupby(pending, lambda path: baseline_id(self._jobs[path])):
                 paths = list(group)
@@ -65,16 +62,19 @@ class Sweep:
         ]
 
     @contextlib.contextmanager
-    def _started(self) -> Iterator[None]:
+    def _started(self, progress: Progress) -> Iterator[None]:
         with locked(self._jobs, self.out):
             for path, job in self._jobs.items():
-                ResultFolder(path).start(job, self._command)
+                (folder := ResultFolder(path)).start(job, self._command)
+                if folder.is_being_measured():
+                    progress.say(f"An earlier command's worker still has {path}: waiting for it.")
             yield
 
     def _pending(self) -> list[Path]:
         """The jobs that have no row yet, and cannot get one from stored measurements."""
         for folder in (ResultFolder(path) for path in self._jobs if path not in self._rows):
-            folder.adopt_journal()
+            if not is_finished(folder):
+                folder.adopt_journal()
             if is_finished(folder):
                 self._rows[folder.path] = store_row(folder)
         return [path for path in self._jobs if path not in self._rows]
@@ -89,22 +89,3 @@ class Sweep:
             if row := attempt(action, self._jobs[path], folder, last):
                 self._rows[path] = row
                 progress.finish(row)
-
-
-@contextlib.contextmanager
-def locked(folders: Iterable[Path], out: Path) -> Iterator[None]:
-    """Makes these folders, and keeps other commands out of them."""
-    with contextlib.ExitStack() as stack:
-        for path in folders:
-            try:
-                path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(path / ".lock", timeout=0))
-            except filelock.Timeout:
-                raise EvalkitError(
-                    f"another command is working on {path}: wait for it, or choose another out"
-                ) from None
-            except OSError as error:
-                raise EvalkitError(
-                    f"out={out} cannot be written ({error.strerror}): choose another"
-                ) from None
-        yield

@@ -14,15 +14,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from evalkit.errors import Blame, JobError
 from evalkit.measure.family import MARK, kill_family
 
 # Importing torch and loading weights may take this long, whatever the timeout.
 _LOADING_SECONDS = 1800
-KILLED = "it was killed, most likely for running out of memory: lower batch_size"
-
-
-class JobError(Exception):
-    """The job failed. The message is the reason on its ERROR row."""
+# What a scheduler, a closed terminal or a user sends.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 @contextlib.contextmanager
@@ -48,6 +46,8 @@ class Worker:
 
     def ask(self, action: str, log: Path, timeout: float, **arguments: Any) -> Any:
         """Calls that method of the worker's service, in a new process if the last one failed."""
+        if self._process and self._process.poll() is not None:  # while idle: no job's fault
+            self.stop()
         patient = self._process is None
         process = self._process or self._start(log)
         request = {"action": action, "log": str(log.absolute()), "arguments": arguments}
@@ -64,7 +64,7 @@ class Worker:
             if "error" in event:
                 if not event["expected"]:  # its state can no longer be trusted
                     self.stop()
-                raise JobError(event["error"])
+                raise JobError(event["error"], Blame(event["blame"]))
             patient = event.pop("patient", False)
             self._report(**event)
 
@@ -105,19 +105,24 @@ class Worker:
         while b"\n" not in self._unread:
             if select.select([self._events], [], [], min(timeout, 1.0))[0]:
                 if not (chunk := os.read(self._events, 1 << 16)):
-                    raise JobError(_explain_death(process.wait()))
+                    raise _explain_death(process.wait())
                 self._unread += chunk
             elif process.poll() is not None:  # a child of the kernel's holds the pipe open
-                raise JobError(_explain_death(process.returncode))
+                raise _explain_death(process.returncode)
             elif time.monotonic() > deadline:
-                raise JobError(f"it hung: one batch took over {timeout:g} s (raise it by timeout=)")
+                reason = f"it hung: one batch took over {timeout:g} s (raise it by timeout=)"
+                raise JobError(reason, Blame.RESOURCES)
         line, _, self._unread = self._unread.partition(b"\n")
         return json.loads(line)
 
 
-def _explain_death(code: int) -> str:
+def _explain_death(code: int) -> JobError:
     if code >= 0:
-        return f"it exited the process, with code {code}"
-    if code == -signal.SIGKILL:
-        return KILLED
-    return f"it crashed with {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+        return JobError(f"it exited the process, with code {code}")
+    name = signal.Signals(-code).name
+    if -code == signal.SIGKILL:
+        reason = "it was killed, most likely for running out of memory: lower batch_size"
+        return JobError(reason, Blame.OUTSIDE)
+    if -code in _STOP_SIGNALS:
+        return JobError(f"it was stopped by {name}: the same command resumes it", Blame.OUTSIDE)
+    return JobError(f"it crashed with {name} ({signal.strsignal(-code)})")

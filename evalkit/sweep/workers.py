@@ -7,14 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
+from evalkit.errors import Blame, JobError
 from evalkit.files import write_json
 from evalkit.job import Job
-from evalkit.measure.worker import DISK_FULL
 from evalkit.report.conclusion import conclude
 from evalkit.report.row import Row
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.supervisor import KILLED, JobError, Worker, scratch_folder
+from evalkit.sweep.supervisor import Worker, scratch_folder
 
 _SERVICE = "evalkit.measure.bench:Bench"
 Action = Callable[[Job, ResultFolder], None]
@@ -43,15 +43,15 @@ class Workers:
 
     def measure(self, job: Job, folder: ResultFolder) -> None:
         if not job.needs_own_process:
-            if plan := _ask(
+            if batching := _ask(
                 self._shared, "measure", job, folder, needs_cache=self._shares_baseline
             ):
-                _ask(self._shared, "fill_cache", job, folder, **plan)
+                _ask(self._shared, "fill_cache", job, folder, **batching)
                 _ask(self._shared, "measure", job, folder)
-        elif plan := self._measure_apart(
+        elif batching := self._measure_apart(
             job, folder, (job.has_user_code or self._shares_baseline) and job.baseline_runs_clean
         ):
-            _ask(self._shared, "fill_cache", job, folder, **plan)
+            _ask(self._shared, "fill_cache", job, folder, **batching)
             self._measure_apart(job, folder, needs_cache=False)
 
     def stop(self) -> None:
@@ -85,14 +85,16 @@ def start_workers(
 
 def attempt(action: Action, job: Job, folder: ResultFolder, last: bool) -> Row | None:
     """The job's row, if this action ends it: by failing, or by being the last."""
+    before = folder.journal.read().batches
     try:
         action(job, folder)
     except JobError as error:
-        row = store_row(folder, reason := str(error))
-        if row.samples and reason != DISK_FULL:
-            # A kernel that fails after many calls must not get through in several short runs.
-            with contextlib.suppress(OSError):
-                folder.journal.append({"failure": reason, "restart": reason != KILLED})
+        row = store_row(folder, str(error))
+        # A kernel that fails after many calls must not get through in several short runs.
+        # An attempt that measured nothing, such as one that could not load, voids nothing.
+        restart = error.blame is not Blame.OUTSIDE and folder.journal.read().batches != before
+        with contextlib.suppress(OSError):
+            folder.journal.append({"failure": str(error), "restart": restart})
         return row
     return store_row(folder) if last else None
 
