@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="the folder of the two JSONL files")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--lm-eval", default="lm_eval", help="the harness's command")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 8, 16])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32])
     arguments = parser.parse_args()
     out = arguments.out.absolute()
     (out / "tasks").mkdir(parents=True)

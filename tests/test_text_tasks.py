@@ -7,9 +7,12 @@ import pytest
 import tiny
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from support import GPT2, SENTENCES, SMOL, predict, reviews, run_here, write_rows
 
 from evalkit import EvalkitError
+from evalkit.tasks.likelihood import fill_rows
 
 T5 = "google-t5/t5-small"
 CAPITALS = {
@@ -127,11 +130,21 @@ def test_a_shared_prefix_gives_the_plain_likelihoods_or_is_not_used(architecture
         for text in (" It is so", " It is not so", " It")
     ]
     batch = task._pack([scored, scored[:2]])
+    assert len(batch["input_ids"]) == 1 or not shares
     sums = torch.zeros(5).index_add_(0, batch["owners"], task.predict(model, batch))
     for ours, (tokens, size) in zip(sums, scored + scored[:2], strict=True):
         logits = model(torch.tensor([tokens[:-1]])).logits[0, -size:]
         plain = logits.log_softmax(-1)[range(size), tokens[-size:]].sum()
         assert float(ours) == pytest.approx(float(plain), rel=1e-5)
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.sampled_from([0, 64, 256]))
+def test_sharing_rows_keeps_every_piece_and_never_adds_padding(sizes, width):
+    rows = fill_rows(sizes, width)
+    totals = [sum(sizes[n] for n in row) for row in rows]
+    assert sorted(n for row in rows for n in row) == [*range(len(sizes))]
+    assert all(total <= width or len(row) == 1 for total, row in zip(totals, rows, strict=True))
+    assert len(rows) * max(totals) <= len(sizes) * max(sizes)
 
 
 def test_an_answer_past_the_first_window_is_found():

@@ -1,5 +1,6 @@
 """Tasks that a causal model answers by log-likelihood, tokenized as lm-evaluation-harness does."""
 
+import heapq
 import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,8 @@ from evalkit.tasks.text import TextTask, arrange_each, logits_at, pad_right, rea
 # A sequence's tokens, and how many at its end are the continuation.
 Scored = tuple[list[int], int]
 _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
+# Short items share a row up to this many tokens. Past it, attention costs what padding did.
+_SHARED_ROW_TOKENS = 256
 
 
 class Likelihood(TextTask):
@@ -65,13 +68,13 @@ class LastWord(Likelihood):
 
 
 @dataclass
-class _Row:
-    """One model input: a shared trunk (branch 0), then what is left of each choice."""
+class _Piece:
+    """A part of a row: a shared trunk (branch 0), then what is left of each choice."""
 
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     branches: list[int] = field(default_factory=list)
-    # (place in the row, the token to score there, the choice)
+    # (place in the piece, the token to score there, the choice)
     picks: list[tuple[int, int, int]] = field(default_factory=list)
 
 
@@ -80,6 +83,9 @@ class Choice(Likelihood):
         super().__init__(setting)
         self._prompt, self._per_character = read_prompt(prompt, "question"), per_character
         self._shares_prefix, self._longest = True, 0
+        self._reach = min(
+            getattr(self.config, name, None) or self.max_tokens for name in _LOCAL_ATTENTION
+        )
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         arranged = arrange_each(samples, self._arrange)
@@ -89,7 +95,7 @@ class Choice(Likelihood):
 
     def adapt(self, model: Any) -> None:
         """Sharing needs a model that follows a given mask and positions. Not all do."""
-        toy = [[([5, 6, 7, 8, 9], 3), ([5, 6, 11, 12, 13, 14], 4)]]
+        toy = [[([5, 6, 7, 8, 9], 3), ([5, 6, 11, 12, 13, 14], 4)], [([3, 4], 1), ([3, 2, 7], 2)]]
         results = []
         for self._shares_prefix in (False, True):
             batch = {name: t.to(model.device) for name, t in self._pack(toy).items()}
@@ -98,11 +104,8 @@ class Choice(Likelihood):
                     results.append(self.predict(model, batch))
             except (RuntimeError, TypeError, ValueError, IndexError):
                 results.append(torch.tensor(torch.nan))
-        reach = min(
-            getattr(self.config, name, None) or self.max_tokens for name in _LOCAL_ATTENTION
-        )
         rounding = max(1e-4, torch.finfo(model.dtype).eps)
-        self._shares_prefix = self._longest <= reach and bool(
+        self._shares_prefix = self._longest <= self._reach and bool(
             ((results[0] - results[1]).abs() <= rounding * results[0].abs()).all()
         )
 
@@ -142,50 +145,76 @@ class Choice(Likelihood):
             sample,
             input={"choices": choices, "scored": scored},
             reference=None if sample.reference is None else _name(sample.reference, choices),
-            length=len(self._rows(scored)[0].tokens),
+            length=len(self._pieces(scored)[0].tokens),
         )
 
-    def _rows(self, scored: list[Scored]) -> list[_Row]:
+    def _pieces(self, scored: list[Scored]) -> list[_Piece]:
         columns = zip(*(tokens for tokens, _ in scored), strict=False)
         common = sum(1 for _ in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
         trunk = min(common, *(len(tokens) - 1 for tokens, _ in scored)) * self._shares_prefix
         # What all choices have in common adds the same to each, unless lengths divide it.
         alike = len({len(tokens) - size for tokens, size in scored}) == 1
         settled = min(common, len(scored[0][0]) - 1) if alike and not self._per_character else 0
-        rows = [_Row(scored[0][0][:trunk], list(range(trunk)), [0] * trunk)]
+        pieces = [_Piece(scored[0][0][:trunk], list(range(trunk)), [0] * trunk)]
         for choice, (tokens, size) in enumerate(scored):
             if choice and not self._shares_prefix:
-                rows.append(_Row())
-            row, shift = rows[-1], len(rows[-1].tokens) - trunk
+                pieces.append(_Piece())
+            piece, shift = pieces[-1], len(pieces[-1].tokens) - trunk
             for index in range(max(len(tokens) - size, settled), len(tokens)):
                 place = index - 1 if index - 1 < trunk else index - 1 + shift
-                row.picks.append((place, tokens[index], choice))
-            row.tokens += tokens[trunk:-1]
-            row.positions += range(trunk, len(tokens) - 1)
-            row.branches += [choice + 1] * (len(tokens) - 1 - trunk)
-        return rows
+                piece.picks.append((place, tokens[index], choice))
+            piece.tokens += tokens[trunk:-1]
+            piece.positions += range(trunk, len(tokens) - 1)
+            piece.branches += [choice + 1] * (len(tokens) - 1 - trunk)
+        return pieces
 
     def _pack(self, items: list[list[Scored]]) -> dict[str, torch.Tensor]:
-        rows, firsts, count = [], [], 0
+        pieces, firsts, count = [], [], 0
         for scored in items:
-            rows += (own := self._rows(scored))
+            pieces += (own := self._pieces(scored))
             firsts += [count] * len(own)
             count += len(scored)
-        tokens = pad_right([row.tokens for row in rows])
+        sizes = [len(piece.tokens) for piece in pieces]
+        rows = fill_rows(sizes, min(_SHARED_ROW_TOKENS, self._reach) * self._shares_prefix)
+
+        def lay_out(parts: list[list[int]], padding: int = 0) -> torch.Tensor:
+            return pad_right([[value for n in row for value in parts[n]] for row in rows], padding)
+
+        tokens = lay_out([piece.tokens for piece in pieces])
+        starts: dict[int, int] = {}
+        for number, row in enumerate(rows):
+            ends = itertools.accumulate((sizes[n] for n in row), initial=number * tokens.shape[1])
+            starts.update(zip(row, ends, strict=False))
         places, targets, owners = torch.tensor(
             [
-                (number * tokens.shape[1] + place, target, firsts[number] + choice)
-                for number, row in enumerate(rows)
-                for place, target, choice in row.picks
+                (starts[number] + place, target, firsts[number] + choice)
+                for number, piece in enumerate(pieces)
+                for place, target, choice in piece.picks
             ]
         ).unbind(dim=1)
         places, picks = places.unique(return_inverse=True)
         batch = {"input_ids": tokens, "places": places, "picks": picks}
         if self._shares_prefix:
-            branch = pad_right([row.branches for row in rows], -1)[:, None, None, :]
-            batch["visible"] = ((branch == 0) | (branch == branch.mT)).tril()
-            batch["position_ids"] = pad_right([row.positions for row in rows])
+            branch = lay_out([piece.branches for piece in pieces])[:, None, None, :]
+            item = lay_out([[n] * size for n, size in enumerate(sizes)], -1)[:, None, None, :]
+            batch["visible"] = ((item == item.mT) & ((branch == 0) | (branch == branch.mT))).tril()
+            batch["position_ids"] = lay_out([piece.positions for piece in pieces])
         return batch | {"targets": targets, "owners": owners}
+
+
+def fill_rows(sizes: list[int], width: int) -> list[list[int]]:
+    """Which pieces share a row, for the least padding. Only one piece alone may pass `width`."""
+    best, least = [[number] for number in range(len(sizes))], len(sizes) * max(sizes)
+    longest_first = sorted(range(len(sizes)), key=lambda number: -sizes[number])
+    for count in reversed(range(1, len(sizes) if width else 0)):
+        rows: list[tuple[int, list[int]]] = [(0, [])] * count
+        for number in longest_first:  # each joins the emptiest row
+            heapq.heapreplace(rows, (rows[0][0] + sizes[number], [*rows[0][1], number]))
+        if any(size > width and len(row) > 1 for size, row in rows):
+            break
+        if (padded := count * max(rows)[0]) < least:
+            best, least = [row for _, row in rows], padded
+    return best
 
 
 def _name(index: int, choices: list[str]) -> str:
