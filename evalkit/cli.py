@@ -134,7 +134,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
     arguments, extra = parser.parse_known_args(words)
     # Flags may stand between keys.
     if extra and ("keys" not in arguments or any(word.startswith("-") for word in extra)):
-        parser.error(f"unrecognized arguments: {printable(' '.join(extra))}")
+        hint = "keys are written as in task=generate, with no dashes"
+        if "keys" not in arguments:
+            hint = "it takes flags as in --format json, and no keys"
+        hint += f" (see evalkit {arguments.command} --help)"
+        parser.error(f"unrecognized arguments: {printable(' '.join(extra))}: {hint}")
     if "keys" in arguments:
         arguments.keys += extra
     arguments.words = words[1:]
@@ -241,7 +245,10 @@ def _add_compare(commands: Any) -> None:
     add = _command(commands, "compare", summary, _COMPARE_EXAMPLES).add_argument
     add("baseline", metavar="BASELINE")
     add("variant", metavar="VARIANT")
-    add("--metric", help="wer, cer, accuracy, macro_f1, exact_match, f1, bleu or chrf")
+    add(
+        "--metric",
+        help="accuracy or macro_f1 for classes; wer, cer, exact_match, f1, bleu or chrf for text",
+    )
     add("--budget", help="the allowed loss: 1pp by default, or 2%% for perplexity")
     add("--rule", choices=["confident", "exact"], default="confident")
     add("--confidence", type=float, default=0.95)

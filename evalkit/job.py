@@ -109,6 +109,8 @@ class Data:
     # A search tries its candidates on this share of the samples, and confirms on the rest.
     part: Literal["all", "search", "confirm"] = "all"
     search_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    columns_found: dict[str, str] = field(default_factory=dict)
+    columns_unused: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

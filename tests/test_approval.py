@@ -112,7 +112,7 @@ def test_an_edited_record_fails_and_a_reformatted_one_does_not(cli, project):
         (good.replace("0.001%", "50%").replace("INCONCLUSIVE", "APPROVED"), "was edited"),
         (good.replace('"limit": 12', '"limit": 13'), "checksum"),
         (good.replace('"format_version": 1', '"format_version": 2'), "upgrade evalkit"),
-        (good.replace('"method_version": 1', '"method_version": 2'), "upgrade evalkit"),
+        (good.replace('"method_version": 2', '"method_version": 3'), "upgrade evalkit"),
         (good[:900], "damaged"),
         ("[]", "damaged"),
     ]:
@@ -217,3 +217,15 @@ def test_the_workflow_in_the_docs_passes_actionlint():
     Path("workflow.yml").write_text("#" + workflow.partition("```")[0])
     done = subprocess.run([program, "workflow.yml"], capture_output=True, text=True)
     assert done.returncode == 0 and "evalkit verify" in workflow, done.stdout
+
+
+def test_an_older_method_s_record_is_stale_only_if_it_would_now_be_judged_otherwise(cli, project):
+    cli("approve", *KEYS)
+    record = read_record(RECORD)[0]
+    older = replace(record.checks[0], method_version=1)
+    write_record(RECORD, replace(record, checks=[older]))
+    cli("verify", RECORD)
+    older = replace(older, figures=older.figures | {"loss_high": 0.0})
+    write_record(RECORD, replace(record, checks=[older]))
+    assert "method has changed" in cli("verify", RECORD, code=5).out
+    assert "is stale" in cli("merge", RECORD, "--output", "both.json", code=1).err

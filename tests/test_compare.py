@@ -82,3 +82,12 @@ def test_a_classifier_that_only_guesses_is_not_approved(cli):
         [{"id": n, "reference": int(n % 10 > 0), "prediction": "1.0"} for n in range(900)],
     )
     assert "baseline itself fails" in cli("compare", path, path, "--metric=accuracy", code=4).out
+
+
+def test_word_f1_does_not_take_opposite_classes_for_the_same(cli):
+    for name, sign in (("a.jsonl", 1), ("b.jsonl", -1)):
+        labels = enumerate([1, -1] * 200)
+        write_rows(name, [{"id": n, "reference": y, "prediction": sign * y} for n, y in labels])
+    assert "macro_f1" in cli("compare", "a.jsonl", "b.jsonl", "--metric=f1", code=2).err
+    flags = "--metric=f1", "--normalizer=none"
+    assert "macro_f1" in cli("compare", "a.jsonl", "b.jsonl", *flags, code=3).out

@@ -279,3 +279,27 @@ def test_a_hub_layout_gives_one_config_and_reads_only_its_split(tmp_path, monkey
     assert [(s.input["text"], s.reference) for s in read(f"hf:{tmp_path}/repo/en:test")] == ROWS
     with pytest.raises(EvalkitError, match="has no split tset: did you mean test"):
         select(f"hf:{tmp_path}/repo/en:tset")
+
+
+RAG = [
+    ("Context", "Question", "Answer", "Asked at"),
+    ("Emma is a baker.", "What is Emma?", "a fine old baker", "2026-01-01 12:00"),
+]
+
+
+def test_prose_that_the_model_never_sees_is_found_and_can_be_joined():
+    write({"rag.csv": table([*RAG, ("", "Who is it?", "Emma", "")])})
+    assert select("rag.csv", "generate").unused_columns == ["context"]
+    assert select("rag.csv", "generate", "reference=baseline").unused_columns == ["context"]
+    joined = "rag.csv", "generate", "columns.input=Context + question"
+    assert select(*joined).unused_columns == []
+    inputs = [sample.input["input"] for sample in read(*joined)]
+    assert inputs == ["Emma is a baker.\n\nWhat is Emma?", "Who is it?"]
+    with pytest.raises(EvalkitError, match="no column for the input"):
+        select("rag.csv", "generate", "columns.input=passage+question")
+
+
+def test_gathered_choices_and_a_column_with_a_plus_are_used():
+    write({"a.csv": "a+b,sol1,sol2,label\nhow to do it,in this way,in that way,0\n"})
+    chosen = select("a.csv", "choice", "columns.question=a+b")
+    assert chosen.unused_columns == [] and chosen.samples[0].input["question"] == "how to do it"

@@ -44,6 +44,7 @@ def stand_ins(small_model, tmp_path_factory):
         "classify": folder / "classify",
         "sst2": folder / "classify",
         "perplexity": causal,
+        "generate": causal,
     }
 
 
@@ -57,6 +58,7 @@ def lay_out_files(stand_ins):
     Path("reviews.csv").write_text(
         "text,label\n" + "".join(f"{r['text']},{r['label']}\n" for r in reviews()[4:8])
     )
+    Path("questions.csv").write_text("context,question,answer\n" + "a b,c,d\n" * 2)
     for name in ("book.txt", "chats.txt"):
         Path(name).write_text(" ".join(SENTENCES[:8]))
     for name in ("fp32.csv", "int8.csv", "whisper-cpp.csv"):
@@ -96,6 +98,7 @@ def shrink(words, stand_ins):
     words = [w.replace("baseline=compile", "baseline=int8") for w in words]
     words += ["variant=int8", "variant.int8.smoothing=null"] * (words[0] == "search")
     words += ["window=16", "new_tokens=2"] * (task == "perplexity")
+    words += ["max_new_tokens=2"] * (task == "generate")
     return [*words, f"model={stand_ins[task]}", "limit=2", "timeout=60", "timing.pairs=1"]
 
 

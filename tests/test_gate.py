@@ -15,6 +15,7 @@ from evalkit.gate.excess import samples_to_prove
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.speed import estimate_speed, timing_warnings
 from evalkit.gate.whole_set import Scores, judge_scores
+from evalkit.scoring.counters import find_counter
 
 CRITERIA = Criteria("1pp", 1.02, "confident", 0.95, True)
 
@@ -179,3 +180,31 @@ def test_early_looks_do_not_reject_for_the_luck_of_a_few_speakers():
 
 def test_with_room_the_gate_usually_approves():
     assert simulate(WITHIN_REACH["whisper-merge8"](), 800, 100, room=1.0)["APPROVED"] >= 88
+
+
+def hits(right, samples=1000):
+    return counts([1] * right + [0] * (samples - right), 1)
+
+
+@pytest.mark.parametrize("rule", ["confident", "exact"])
+def test_a_variant_that_fails_the_task_is_not_approved_by_a_wide_budget(rule):
+    def judge(after, budget="10pp"):
+        return evalkit.judge(hits(72), hits(after), metric="exact_match", budget=budget, rule=rule)
+
+    assert judge(0).verdict == "INCONCLUSIVE" and "too wide" in judge(0).reason
+    assert judge(60).verdict == "APPROVED" and "so wide" in judge(60).notes[0]
+    assert judge(70, "2pp").verdict == "APPROVED" and not judge(70, "2pp").notes
+    silent = evalkit.judge(counts([2] * 400), counts([20] * 400), budget="99pp", rule=rule)
+    assert silent.verdict == "INCONCLUSIVE"
+    blind = judge_scores(Scores(0.8, 0.5, 1.0, 0.5), Budget(40, "pp"), "accuracy")
+    assert blind.verdict == "INCONCLUSIVE"
+
+
+def test_bleu_on_short_answers_warns_and_nothing_beats_a_perfect_baseline():
+    count = find_counter("bleu", [], str, [])
+    answers = ["Paris", "New York", "the old red barn by the river", "Rome", "Oslo"] * 4
+    before = np.array([count(text, text) for text in answers])
+    after = np.array([count(text, text if n % 3 else "no") for n, text in enumerate(answers)])
+    assert "four words" in evalkit.judge(before, after, metric="bleu").notes[0]
+    losses = find_metric("bleu").own_losses(before, after)
+    assert (losses[::3] > 0).all() and np.count_nonzero(losses) == len(losses[::3])

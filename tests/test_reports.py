@@ -136,3 +136,17 @@ def test_the_page_works_offline_in_a_browser(cli, runs, nasty):
         assert page.evaluate(background) != light
         page.wait_for_function("() => document.documentElement.scrollWidth <= 375")
     assert not trouble
+
+
+def test_the_page_leads_with_an_approval_and_keeps_an_early_error_with_its_rivals(cli):
+    store("ruinous", 2.0, 90.0, "REJECTED", device="two")
+    store("gentle", 1.5, 0.0, data_fingerprint="other")
+    path = store("broken", 1.0, 0.0, "ERROR", data_fingerprint="other") / "result.json"
+    row = json.loads(path.read_text()) | {"dtype": None, "threads": None}
+    row["details"] = {k: v for k, v in row["details"].items() if k not in ("machine", "changed")}
+    path.write_text(json.dumps(row))
+    assert "ERROR in 1" in cli("report", "runs", "--output", "r.html", code=1).err
+    page = Path("r.html").read_text()
+    assert page.count("No variant is approved") == 1
+    assert page.index("Fastest approved") < page.index("No variant is approved")
+    assert "plain text" in cli("report", "runs", "--output", "r.pdf", code=1).err

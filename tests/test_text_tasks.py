@@ -238,3 +238,18 @@ def test_slices_of_the_published_benchmarks_keep_their_scores(real_data, task, f
     )
     score = math.exp(amount / size) if task == "perplexity" else 100 * amount / size
     assert score == pytest.approx(pinned, abs=0.01)
+
+
+def test_a_classifier_that_looks_for_its_end_token_is_timed(cli, sentiment, no_workers, report):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sentiment[1].partition("=")[2])
+    tokenizer.add_special_tokens({"pad_token": "<pad>", "eos_token": "<eos>"})
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = tiny.build("bart", vocab_size=len(tokenizer), num_labels=2, **ids).config
+    transformers.BartForSequenceClassification(config).save_pretrained("bart")
+    tokenizer.save_pretrained("bart")
+    rows = [{"text": f"fine {n}<eos>", "claim": "it is all true", "label": n % 2} for n in range(4)]
+    keys = ["task=classify", "model=bart", f"data={write_rows('nli.jsonl', rows)}", "variant=none"]
+    said = cli("run", *keys, "out=out").err
+    (row,) = report("out")
+    assert row["speedup"] > 0
+    assert "columns.pair=claim" in said and any("columns.pair=claim" in n for n in row["notes"])

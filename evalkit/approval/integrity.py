@@ -17,10 +17,12 @@ def open_record(path: Path) -> Approval:
     if any(check.method_version > METHOD_VERSION for check in record.checks):
         raise EvalkitError(f"{path} was judged by a newer method than this one: upgrade evalkit")
     try:
-        faults = [fault for check in record.checks for fault in _faults(check)]
+        found = [(check, _faults(check)) for check in record.checks]
         whole = combine(record.checks, record.policy)[0]
     except (EvalkitError, ValueError, KeyError, TypeError, IndexError, ArithmeticError):
         raise EvalkitError(f"{path} is damaged: restore it, or approve again") from None
+    # Under an older method, a fault is no edit: the record is stale.
+    faults = [f for check, own in found if check.method_version == METHOD_VERSION for f in own]
     if whole is not record.verdict:
         faults.append(f"it says {record.verdict}, and its checks give {whole}")
     if faults or not sealed:
@@ -29,9 +31,14 @@ def open_record(path: Path) -> Approval:
     return record
 
 
+def outdated(record: Approval) -> list[str]:
+    """A record of an older method holds for as long as today's draws the same from it."""
+    older = [check for check in record.checks if check.method_version < METHOD_VERSION]
+    return [f"the gate's method has changed: {f}" for check in older for f in _faults(check)[:1]]
+
+
 def _faults(check: Check) -> list[str]:
-    if check.method_version < METHOD_VERSION:  # it is stale, whatever it says
-        return []
+    """Where it differs from what today's method makes of its counts and timings."""
     verdict = Verdict.ERROR
     figures: dict[str, Any] = {}
     if check.evidence is not None:

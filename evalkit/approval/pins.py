@@ -25,7 +25,7 @@ _BINARY_SUFFIXES = {".bin", ".npy", ".npz", ".cubin", ".pkl", ".pt", ".pth", ".s
 _NOT_SETTINGS = {
     "cache_dir", "timeout", "criteria", "label", "folder", "fingerprint", "has_code", "samples",
     "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "peaks_hash",
-    "metric_hash", "architectures", "cluster",
+    "metric_hash", "architectures", "cluster", "columns_found", "columns_unused",
 }  # fmt: skip
 _USERS_OWN = ("options", "model_args", "columns")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.approval import pins
+from evalkit.approval.integrity import outdated
 from evalkit.approval.policy import read_policy
 from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Check
@@ -16,7 +17,6 @@ from evalkit.data.hub import PREFIX
 from evalkit.data.selection import select_samples
 from evalkit.errors import EvalkitError
 from evalkit.files import default_cache_dir
-from evalkit.gate.decision import METHOD_VERSION
 from evalkit.job import Job, Model
 from evalkit.sweep.checkpoints import hash_checkpoint, is_weight_file
 from evalkit.sweep.planning import compose_plan
@@ -33,11 +33,9 @@ class Changes:
 
 def find_changes(record: Approval, project: Project, fetch: bool, policy: Path | None) -> Changes:
     """With `fetch`, a Hub data set is downloaded. `policy` is one that the record must follow."""
-    found = Changes()
+    found = Changes(stale=outdated(record))
     for check in record.checks:
         project.recall(check.key)
-        if check.method_version != METHOD_VERSION:
-            found.stale.append("the gate's method has changed")
         try:
             _examine(check, project, fetch, found)
         except (EvalkitError, OSError) as error:

@@ -23,6 +23,8 @@ from evalkit.scoring.counters import find_counter, guessing_score
 from evalkit.scoring.normalizers import find_normalizer, is_unspaced
 
 _NORMALIZERS = {"wer": "general", "cer": "general", "f1": "squad"}
+_F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
+_MOST_CLASSES, _SAMPLES_PER_CLASS = 20, 3
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -34,6 +36,9 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("give one built-in --metric that both files can be scored by")
     budget = parse_budget(arguments.budget or ("2%" if metric.logarithmic else "1pp"), metric)
     pairs = _pair(before, after)
+    labels = _class_labels(pairs) if found == "f1" else set()
+    if labels and not arguments.normalizer:
+        _refuse_merged(labels)
     old, new = _count(pairs, metric, arguments.normalizer)
     chance = sum(a.chance for a, _ in pairs) / len(pairs)
     if found in ("accuracy", "macro_f1") and pairs[0][0].counts is None:
@@ -52,6 +57,8 @@ def main(arguments: argparse.Namespace) -> int:
     }
     if found == "wer" and is_unspaced(str(a.reference) for a, _ in pairs[:200]):
         result["notes"] += ("the references have no spaces between words: use --metric cer",)
+    if labels:
+        result["notes"] += (_F1_IS_FOR_TEXT,)
     if arguments.format == "json":
         print(json.dumps(result, indent=1, allow_nan=False))
     else:
@@ -81,6 +88,23 @@ def _pair(
 
 def _tidy(reference: list[Any]) -> list[str]:
     return [" ".join(str(text).split()) for text in reference]
+
+
+def _class_labels(pairs: list[tuple[Predicted, Predicted]]) -> set[str]:
+    """The references, if they are few and repeat as classes do."""
+    if pairs[0][0].counts is not None:
+        return set()
+    labels = {label_key(text).rstrip(".!") for a, _ in pairs for text in a.reference[:1]}
+    return labels if len(labels) <= min(_MOST_CLASSES, len(pairs) / _SAMPLES_PER_CLASS) else set()
+
+
+def _refuse_merged(labels: set[str]) -> None:
+    normalize, seen = find_normalizer(_NORMALIZERS["f1"]), dict[str, str]()
+    for label in sorted(labels):
+        if (twin := seen.setdefault(normalize(label), label)) != label:
+            raise UsageError(
+                f"{twin[:40]} and {label[:40]} would count as one, as {_F1_IS_FOR_TEXT}"
+            )
 
 
 def _count(pairs: list[tuple[Predicted, Predicted]], metric: Metric, normalizer: str | None) -> Any:

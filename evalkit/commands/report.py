@@ -24,6 +24,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _report(arguments: argparse.Namespace) -> int:
     kind = choose_format(arguments.format, arguments.output)
+    if kind not in (*EXPORTS, "html", "table", "", "txt", "log"):
+        complain(
+            f"{arguments.output} gets plain text: the other formats are html, {', '.join(EXPORTS)}"
+        )
     found = gather([Path(path) for path in arguments.folders], arguments.budget, kind == "html")
     for problem in found.problems:
         complain(problem)
@@ -43,4 +47,7 @@ def _report(arguments: argparse.Namespace) -> int:
         deliver(render_table(rows, arguments.details), arguments.output)
     else:
         deliver(render_explanations(found.explanations), arguments.output)
-    return int(bool(found.problems) or any(row.verdict is Verdict.ERROR for row in rows))
+    failed = sum(row.verdict is Verdict.ERROR for row in rows)
+    if failed and arguments.output:
+        complain(f"{arguments.output} is written, but with ERROR in {failed:,} of its rows")
+    return int(bool(found.problems or failed))

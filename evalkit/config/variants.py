@@ -52,6 +52,11 @@ def expand_variants(
 
 def _entries(library: Library, name: str, written: Entries) -> Entries:
     inline = name in written and name not in library.files("variant")
+    if not inline and (name.endswith(".py") or ".py:" in name):
+        raise UsageError(
+            f"{name} is code, and no variant: write variant=custom "
+            "variant.custom.kernel=FILE.py:NAME variant.custom.replaces=OP"
+        )
     if name.endswith(YAML_SUFFIXES):
         entries, written = read_variant_file(Path(name)), {}  # it means the same everywhere
     else:

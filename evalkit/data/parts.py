@@ -23,12 +23,16 @@ def spread_fields(fields: dict[str, Any], gather_choices: bool) -> dict[str, Any
         if isinstance(value, dict):
             spread |= {f"{name}.{column_key(key)}": item for key, item in value.items()}
     if gather_choices and "choices" not in spread:
-        names = [name for name in spread if _CHOICE_COLUMN.fullmatch(name) and name != "answers"]
+        names = [name for name in spread if is_choice_column(name)]
         choices = [spread[name] for name in sorted(names, key=lambda name: (len(name), name))]
         while choices and choices[-1] in (None, ""):
             choices.pop()
         spread |= {"choices": choices} if len(names) > 1 else {}
     return spread
+
+
+def is_choice_column(name: str) -> bool:
+    return bool(_CHOICE_COLUMN.fullmatch(name)) and name != "answers"
 
 
 def read_text_part(value: Any, column: str) -> str:

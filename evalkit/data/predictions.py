@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.data import parts
+from evalkit.data.columns import find_columns
 from evalkit.data.sample import BadRowError, Record
-from evalkit.data.selection import describe_problems, find_columns
+from evalkit.data.selection import describe_problems
 from evalkit.data.tables import read_table
 from evalkit.errors import EvalkitError, UsageError, suggest
 

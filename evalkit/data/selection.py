@@ -7,13 +7,13 @@ from typing import Any
 
 from evalkit.data import parts
 from evalkit.data.audio import probe_audio
-from evalkit.data.sample import BadRowError, Record, Sample, column_key
+from evalkit.data.columns import find_columns, find_unused, read_cell
+from evalkit.data.sample import BadRowError, Record, Sample
 from evalkit.data.sources import read_records
 from evalkit.errors import EvalkitError
 from evalkit.files import FileMemo, digest
 from evalkit.job import Data
 
-_OPTIONAL = {"id", "group", "pair", "target"}
 _REFERENCES: dict[str, Any] = {
     "text": parts.read_text_part,
     "texts": parts.read_texts,
@@ -28,6 +28,8 @@ class Selection:
     skipped: list[str]
     # For calibration, and never for the verdict.
     reserved: list[Sample]
+    columns: dict[str, str]
+    unused_columns: list[str]
 
     @property
     def fingerprint(self) -> str:
@@ -69,7 +71,8 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
     if listed and not (data.skip_bad_rows and samples):
         raise EvalkitError(describe_problems(listed, "or leave them out with skip_bad_rows=true"))
     used, reserved = (samples, []) if is_stream else reserve(samples, data.calibration)
-    return Selection(used, listed, reserved)
+    unused = find_unused(cells, columns, data.columns.get("reference", []) * unlabelled)
+    return Selection(used, listed, reserved, columns, unused)
 
 
 def reserve(samples: list[Sample], count: int) -> tuple[list[Sample], list[Sample]]:
@@ -102,34 +105,12 @@ def describe_problems(problems: list[str], remedy: str) -> str:
     return "\n  ".join([f"{count} in the data; fix them, {remedy}".removesuffix(", "), *shown])
 
 
-def find_columns(
-    rows: list[dict[str, Any]], wanted: dict[str, list[str]], source: str, advise: bool = True
-) -> dict[str, str]:
-    """For each part of a sample, the first of its usual names that the data has."""
-    present = dict.fromkeys(name for row in rows for name in row)
-    columns: dict[str, str] = {}
-    # A column that the user named is not up for another part's guess.
-    for part, names in sorted(wanted.items(), key=lambda entry: len(entry[1]) > 1):
-        free = [key for key in map(column_key, names) if key not in columns.values()]
-        if found := [key for key in free if key in present]:
-            columns[part] = found[0]
-        elif present and (part not in _OPTIONAL or len(names) == 1):
-            remedy = f"name it with columns.{part}=NAME" if advise else "rename it"
-            if advise and part == "reference":
-                remedy += ", or do without labels by reference=baseline"
-            raise EvalkitError(
-                f"{source} has no column for the {part} (looked for {', '.join(names)}; it has "
-                f"{', '.join(name[:30] for name in list(present)[:20])}): {remedy}"
-            )
-    return columns
-
-
 def _read_row(
     record: Record, fields: dict[str, Any], columns: dict[str, str], data: Data, number: int
 ) -> Sample:
     if record.problem:
         raise BadRowError(record.problem)
-    cells = {part: fields.get(column) for part, column in columns.items()}
+    cells = {part: read_cell(fields, column) for part, column in columns.items()}
     for part, value in cells.items():
         if value is None and part not in ("id", "group"):
             raise BadRowError(f"no {columns[part]}")

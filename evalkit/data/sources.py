@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evalkit.data import corpora, hub
 from evalkit.data.audio import AUDIO_SUFFIXES
+from evalkit.data.columns import joined_names
 from evalkit.data.sample import Record, column_key
 from evalkit.data.tables import ARROW_SUFFIXES, DELIMITED_SUFFIXES, JSON_SUFFIXES, read_table
 from evalkit.data.textfile import read_text
@@ -20,6 +21,7 @@ _MANIFESTS = ("manifest", "metadata", "test", "validated")
 
 def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
     names = {column_key(name) for names in data.columns.values() for name in names}
+    names |= {name for column in names for name in joined_names(column)}
 
     def read_files(paths: list[Path]) -> Iterator[Record]:
         return itertools.chain.from_iterable(map(read_file, paths))

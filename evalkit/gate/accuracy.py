@@ -10,11 +10,16 @@ from numpy.typing import ArrayLike
 from evalkit.errors import UsageError
 from evalkit.gate.budget import Budget, parse_budget
 from evalkit.gate.excess import Excess
-from evalkit.gate.metrics import ERROR_RATE_FLOOR, Metric, find_metric, is_users_metric
+from evalkit.gate.metrics import Metric, find_metric, is_users_metric
 from evalkit.gate.verdict import Verdict
 
 RULES = ("confident", "exact")
 NOT_FINITE = "the variant gave an output that is not finite"
+VARIANT_FAILS = "the variant fails this task ({}), and budget={} is too wide to show it; tighten it"
+_TOO_SHORT_FOR_BLEU = (
+    "BLEU counts runs of four words, and most references are shorter: "
+    "choose the metric exact_match, f1 or chrf"
+)
 
 
 @dataclass(frozen=True)
@@ -103,16 +108,39 @@ def judge_counts(
     if rule == "confident" and groups is not None and not excess.by_group:
         note = f"too few groups ({len(set(groups))}) to speak for others: the verdict covers these"
         judgement = replace(judgement, notes=(f"{note} speakers or documents only",))
-    if judgement.verdict is not Verdict.REJECTED and _cannot_fall(baseline, metric, chance):
-        return replace(
-            judgement,
-            verdict=Verdict.INCONCLUSIVE,
-            exact_verdict=Verdict.INCONCLUSIVE,
-            samples_needed=None,
-            reason=f"the baseline itself fails this task ({metric.title} {scores.baseline:.1f}), "
-            "so no loss can show; check the model, the references and the metric",
+    if metric.name == "bleu" and np.median(baseline[:, -1]) < 4:
+        judgement = replace(judgement, notes=(*judgement.notes, _TOO_SHORT_FOR_BLEU))
+    return _heed_the_floor(judgement, baseline, variant, metric, budget, chance)
+
+
+def _heed_the_floor(
+    judgement: Judgement,
+    baseline: np.ndarray,
+    variant: np.ndarray,
+    metric: Metric,
+    budget: Budget,
+    chance: float,
+) -> Judgement:
+    """A model that cannot do the task is not approved, however wide the budget."""
+    if judgement.verdict is Verdict.REJECTED:
+        return judgement
+    if metric.is_floor(metric.rate(baseline), chance, len(baseline)):
+        reason = (
+            f"the baseline itself fails this task ({metric.title} {judgement.baseline:.1f}), so no "
+            "loss can show; check the model, the metric, and the data's columns and labels"
         )
-    return judgement
+    elif judgement.exact_verdict is not Verdict.APPROVED:
+        return judgement
+    elif metric.is_floor(metric.rate(variant), chance):
+        reason = VARIANT_FAILS.format(f"{metric.title} {judgement.value:.1f}", budget)
+    else:
+        note = f"budget={budget} is so wide that a model that ignores its input would be within it"
+        too_wide = metric.is_floor(budget.worst_rate(metric.rate(baseline), metric), chance)
+        return replace(judgement, notes=judgement.notes + (note,) * too_wide)
+    unsettled = Verdict.INCONCLUSIVE
+    return replace(
+        judgement, verdict=unsettled, exact_verdict=unsettled, samples_needed=None, reason=reason
+    )
 
 
 def _judge_whole(
@@ -157,17 +185,6 @@ def _judge_part(
         return replace(scores, verdict=Verdict.REJECTED, reason=reason, loss_low=low)
     reason = f"the run stopped after {seen}, and an approval needs them all; resume it"
     return replace(scores, reason=reason, loss_low=low, samples_needed=planned)
-
-
-def _cannot_fall(baseline: np.ndarray, metric: Metric, chance: float) -> bool:
-    """Is the baseline at the floor, or not shown to beat guessing?"""
-    rate = metric.rate(baseline)
-    if metric.logarithmic:
-        return chance > 0 and rate >= -ERROR_RATE_FLOOR * math.log(chance)
-    if not metric.higher_is_better:
-        return rate >= ERROR_RATE_FLOOR
-    luck = 1.645 * math.sqrt(chance * (1 - chance) / len(baseline))
-    return rate <= max(chance + luck, metric.floor)
 
 
 def _check_baseline(baseline: np.ndarray, metric: Metric) -> None:

@@ -1,5 +1,6 @@
 """The allowed loss, with its scale."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -16,6 +17,13 @@ class Budget:
 
     def __str__(self) -> str:
         return f"{self.amount:g}{self.unit}"
+
+    def worst_rate(self, baseline: float, metric: Metric) -> float:
+        """The rate at which the budget is just used up."""
+        if metric.logarithmic:
+            return baseline + math.log1p(self.amount / 100)
+        allowed = self.amount / 100 * (baseline if self.unit == "%" else 1)
+        return baseline - allowed if metric.higher_is_better else baseline + allowed
 
 
 def parse_budget(text: object, metric: Metric) -> Budget:

@@ -45,6 +45,15 @@ class Metric:
         rate = self.rate(counts)
         return math.exp(min(rate, 700.0)) if self.logarithmic else 100 * rate
 
+    def is_floor(self, rate: float, chance: float, samples: float = math.inf) -> bool:
+        """Is it no better than ignoring the input? With `samples`: not shown to be better."""
+        if self.logarithmic:
+            return chance > 0 and rate >= -ERROR_RATE_FLOOR * math.log(chance)
+        if not self.higher_is_better:
+            return rate >= ERROR_RATE_FLOOR
+        luck = 1.645 * math.sqrt(chance * (1 - chance) / samples)
+        return rate <= max(chance + luck, self.floor)
+
     def linear(self, counts: np.ndarray) -> np.ndarray:
         """(amount, size) with the same rate. For a formula, the jackknife's pseudo-values."""
         if self.whole_set:
@@ -67,6 +76,14 @@ class Metric:
         """How much worse each sample got, in the unit of its amount."""
         change = self.linear(variant)[:, 0] - self.linear(baseline)[:, 0]
         return -change if self.higher_is_better else change
+
+    def own_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
+        """As `losses`, were that sample alone to change: a pseudo-value moves with the others."""
+        if not self.formula:
+            return self.losses(baseline, variant)
+        sums = baseline.sum(axis=0)
+        with_each = self.formula(sums - baseline + variant)
+        return (len(baseline) * (self.formula(sums) - with_each)).round(9)
 
 
 METRICS = {

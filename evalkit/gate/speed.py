@@ -51,7 +51,7 @@ def judge_speed(speed: Speed, min_speedup: float) -> tuple[Verdict, str]:
         return Verdict.REJECTED, f"the speedup is at most {speed.high:.3f}x, under {min_speedup:g}x"
     return Verdict.INCONCLUSIVE, (
         f"the speedup ({speed.low:.2f} to {speed.high:.2f}x) may be under {min_speedup:g}x; "
-        "more timing.pairs would narrow it"
+        "more timing.pairs would narrow it, or a smaller batch_size if all batches were timed"
     )
 
 

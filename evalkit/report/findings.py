@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from evalkit.data.columns import describe_unused
 from evalkit.gate.decision import Decision
 from evalkit.gate.speed import timing_warnings
 from evalkit.gate.verdict import Verdict
@@ -25,8 +26,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         measured.metric,
     )
     differs = np.array([s["baseline"]["value"] != s["variant"]["value"] for s in samples])
-    # Under a formula, every sample's share moves a little with the others'.
-    losses = np.nan_to_num(metric.losses(*map(measured.counts, SIDES))) * differs
+    losses = np.nan_to_num(metric.own_losses(*map(measured.counts, SIDES))) * differs
     worst = [i for i in np.argsort(-losses, kind="stable")[:_WORST_SAMPLES] if losses[i] > 0]
     breakdown = break_down(measured)
     return {
@@ -54,6 +54,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         "warm_up_seconds": sum(pair.get("warm_up_seconds", 0.0) for pair in pairs),
         "coverage": _coverage(job, measured),
         "task": setup["task"],
+        "columns": job.data.columns_found,
         "breakdown": breakdown,
     }
 
@@ -62,10 +63,11 @@ def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[s
     """What a reader of the verdict must not miss."""
     samples = measured.samples
     notes = [f"an earlier attempt failed: {why}" for why in dict.fromkeys(measured.failures)]
+    notes += describe_unused(job.data)
     new = [s["id"] for s in samples if s["variant"]["runaway"] and not s["baseline"]["runaway"]]
     if new:
         count = f"{len(new)} sample{'s' * (len(new) > 1)}"
-        notes.append(f"it runs away on {count} where the baseline does not ({new[0]})")
+        notes.append(f"it runs away on {count} where the baseline does not ({', '.join(new[:5])})")
     elif measured.setup["decodes"] and decision.accuracy.verdict is Verdict.APPROVED:
         rate = 1 - (1 - job.criteria.confidence) ** (1 / len(samples))
         shown = f"they are shown to be rarer than 1 in {int(1 / rate):,}"

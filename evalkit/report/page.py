@@ -2,7 +2,6 @@
 
 import difflib
 import json
-from collections import defaultdict
 from importlib import resources
 from typing import Any
 
@@ -12,7 +11,7 @@ from evalkit.gate.metrics import find_metric
 from evalkit.gate.verdict import Verdict
 from evalkit.report import trials, wording
 from evalkit.report.gathering import Gathered
-from evalkit.report.ranking import rivals_key
+from evalkit.report.ranking import group_rivals
 from evalkit.report.row import Row
 from evalkit.report.text import printable
 
@@ -25,11 +24,8 @@ def render_page(rows: list[Row], found: Gathered) -> str:
         autoescape=True, finalize=_printable, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["plot"] = lambda value: json.dumps(value, separators=(",", ":"))
-    rivals = defaultdict(list)
-    for row in rows:
-        rivals[rivals_key(row)].append(row)
     page = environment.from_string((files / "page.html").read_text("utf-8")).render(
-        sections=[_section(own, number) for number, own in enumerate(rivals.values())],
+        sections=[_section(own, number) for number, own in enumerate(group_rivals(rows))],
         searches=[s | {"table": trials.frontier_table(s)} for s in found.searches],
         explanations=[_explanation(e) for e in found.explanations],
         problems=found.problems,
@@ -106,7 +102,9 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "facts": wording.summary_line(row) + wording.run_lines(row),
         "coverage": wording.coverage_lines(row),
         "samples": [
-            s | {"diff": word_diff(s["baseline"], s["variant"]) if has_words else []}
+            s
+            | {"worse_by": wording.worse_by(row, s)}
+            | {"diff": word_diff(s["baseline"], s["variant"]) if has_words else []}
             for s in details.get("worst_samples", [])
         ],
         "breakdown": details.get("breakdown"),

@@ -33,6 +33,17 @@ def rivals_key(row: Row) -> tuple[Any, ...]:
     return (*section_key(row), *run, row.loss_unit, row.samples_planned, repr(settings))
 
 
+def group_rivals(rows: list[Row]) -> list[list[Row]]:
+    """A job that failed before it met a device joins the others of its model and data."""
+    ran = [row for row in reversed(rows) if row.dtype]
+    homes = {section_key(row)[:-1]: row for row in ran} if len(ran) < len(rows) else {}
+    groups = defaultdict(list)
+    for row in rows:
+        home = row if row.dtype else homes.get(section_key(row)[:-1], row)
+        groups[rivals_key(home)].append(row)
+    return list(groups.values())
+
+
 def mark_frontier(rows: list[Row]) -> list[Row]:
     """On it is a row that is faster than the baseline, and that no rival beats on both counts."""
     rivals = defaultdict(list)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from evalkit.gate.metrics import find_metric
+from evalkit.gate.metrics import METRICS, find_metric
 from evalkit.report.row import Row
 
 LEGEND = "In brackets: one-sided {:g}% bounds. A positive loss is worse."
@@ -131,10 +131,22 @@ def run_lines(row: Row) -> list[str]:
         )
     if seconds := details.get("warm_up_seconds"):
         lines.append(f"warming up on each timed shape, compiling included, took {seconds:.2f} s")
+    if columns := details.get("columns"):
+        lines.append(f"columns: {', '.join(f'{part}={name}' for part, name in columns.items())}")
     machine = details["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     state = machine.get("clocks") or " ".join(machine["cpu_flags"])
     return [*lines, f"{machine['device_name']} ({state}); {versions}"]
+
+
+def worse_by(row: Row, sample: dict[str, Any]) -> str:
+    loss = sample["loss"]
+    if row.metric in ("wer", "cer"):
+        return f"worse by {loss:.3g} error{'s' * (loss != 1)}"
+    if row.metric == "perplexity":
+        return f"worse by {loss:.3g} nats"
+    share = f" ({100 * loss / row.samples:.2g}pp of the score)" * (row.metric in METRICS)
+    return f"worse by {loss:.3g}{share}"
 
 
 def _worst_lines(row: Row) -> list[str]:
@@ -144,7 +156,7 @@ def _worst_lines(row: Row) -> list[str]:
         size = f"{group['samples']} sample{'s' * (group['samples'] != 1)}"
         lines.append(f"worst group: {group['group']} ({size}), {scores}")
     for sample in details.get("worst_samples", []):
-        lines.append(f"worse by {sample['loss']:.3g}: {sample['id']}")
+        lines.append(f"{worse_by(row, sample)}: {sample['id']}")
         lines += [
             f"  {f'{side}:':<10} {sample[side]}" for side in ("reference", "baseline", "variant")
         ]
@@ -188,6 +200,7 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
 
 _HEADING_KEYS = (
     "budget", "min_speedup", "max_memory", "rule", "device", "dtype", "threads", "batch_size",
+    "language",
 )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from evalkit.data.columns import describe_unused
 from evalkit.data.selection import Selection, select_samples
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.budget import parse_budget
@@ -17,6 +18,7 @@ from evalkit.scoring.normalizers import is_unspaced
 from evalkit.sweep.checkpoints import resolve_model
 
 _UNSPACED_LANGUAGES = ("zh", "yue", "ja", "th", "lo", "km", "my", "bo")
+_WIDEST_ADVICE = 50  # pp
 
 
 def check_jobs(
@@ -73,7 +75,11 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
         samples=len(samples),
         skipped=len(selection.skipped),
         calibration_fingerprint=selection.reserved_fingerprint,
+        columns_found=selection.columns,
+        columns_unused=selection.unused_columns,
     )
+    for warning in describe_unused(data):
+        warn(warning)
     budget = str(parse_budget(job.criteria.budget, find_metric(metric)))
     return replace(job, data=data, metric=metric, criteria=replace(job.criteria, budget=budget))
 
@@ -94,9 +100,10 @@ def size_warnings(job: Job) -> list[str]:
             if samples_to_prove(amount / 1000, criteria.confidence) <= max(count, 2)
         )
         more = "" if math.isinf(needed) else f"{needed:,.0f} samples or more, "
+        wider = f"a budget of {looser:g}pp or more, " * (looser <= _WIDEST_ADVICE)
         warnings.append(
             f"{count:,} samples cannot prove budget={budget}, even for a variant that changes "
-            f"nothing: use {more}a budget of {looser:g}pp or more, or rule=exact"
+            f"nothing: use {more}{wider}{'or ' * bool(more or wider)}rule=exact"
         )
     pairs = min(job.timing.pairs, math.ceil(count / job.batch_size))
     if job.timing.enabled and criteria.min_speedup > 0 and pairs < MIN_PAIRS:

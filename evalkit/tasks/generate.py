@@ -72,7 +72,8 @@ class Generate(TextTask):
         return tokens[:, start:].cpu()
 
     def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
-        self.predict(model, disguise(batch), max_new_tokens=min(8, self._limit))
+        other = disguise(batch, self.special_tokens)
+        self.predict(model, other, max_new_tokens=min(8, self._limit))
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
         predictions = []

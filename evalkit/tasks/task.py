@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,8 @@ class Task(ABC):
     score: Callable[..., list[float]] | None = None
     # (the baseline's output, the variant's) -> sums that say how far they lie apart.
     diverge: Callable[..., dict[str, float]] | None = None
+    # A model may find its way by these, so a warm-up leaves them in place.
+    special_tokens: Sequence[int] = ()
     # What is timed in place of `predict`, if anything.
     workload: "Decoding | None" = None
 
@@ -79,7 +81,7 @@ class Task(ABC):
 
     def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
         """Runs the model on a batch's shapes but other values, so no answer can be remembered."""
-        self.predict(model, disguise(batch))
+        self.predict(model, disguise(batch, self.special_tokens))
 
     def match(self, baseline: Any) -> None:  # noqa: B027
         """On another checkpoint's task: falls in with the baseline's, or raises."""
@@ -98,13 +100,16 @@ class Task(ABC):
         return {}
 
 
-def disguise(value: Any, name: str = "") -> Any:
+def disguise(value: Any, special_tokens: Sequence[int] = (), name: str = "") -> Any:
     if isinstance(value, dict):
-        return {key: disguise(item, key) for key, item in value.items()}
+        return {key: disguise(item, special_tokens, key) for key, item in value.items()}
     if isinstance(value, list):
-        return [disguise(item, name) for item in value]
+        return [disguise(item, special_tokens, name) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     if value.is_floating_point():
         return value * 0.9 + 0.01
-    return (value - 1).abs() if name == "input_ids" else value
+    if name != "input_ids":
+        return value
+    special, other = value.new_tensor(special_tokens), (value - 1).abs()
+    return torch.where(torch.isin(value, special) | torch.isin(other, special), value, other)

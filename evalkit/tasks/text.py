@@ -23,6 +23,7 @@ class TextTask(Task):
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.tokenizer.padding_side = "right"
         self.max_tokens: int = getattr(self.config, "max_position_embeddings", None) or _UNLIMITED
+        self.special_tokens = self.tokenizer.all_special_ids
         bos = self.tokenizer.bos_token_id
         # What this model expects before any text.
         self.opening = [bos] if self.tokenizer("a").input_ids[0] == bos else []
@@ -50,7 +51,10 @@ def unescape(text: str) -> str:
 
 def read_prompt(prompt: str, slot: str) -> Callable[[str], str]:
     if f"{{{slot}}}" not in prompt:
-        raise EvalkitError(f"prompt must hold {{{slot}}}, where each sample's text goes")
+        raise EvalkitError(
+            f"prompt must hold {{{slot}}}, where each sample's text goes; "
+            f"to fill it from several columns, write columns.{slot}=FIRST+SECOND"
+        )
     return lambda text: unescape(prompt).replace(f"{{{slot}}}", text)
 
 

@@ -1,0 +1,96 @@
+"""Which of the data's columns give each part of a sample, and which are passed over."""
+
+from typing import Any
+
+from evalkit.data.parts import is_choice_column, read_text_part
+from evalkit.data.sample import BadRowError, column_key
+from evalkit.errors import EvalkitError
+from evalkit.job import Data
+from evalkit.scoring.normalizers import is_unspaced
+
+Cells = dict[str, Any]
+_OPTIONAL = {"id", "group", "pair", "target"}
+_NOT_INPUTS = {"id", "group", "reference"}
+# Fewer words than this in a row are a tag or a date.
+_PROSE_WORDS = 3
+_ROWS_LOOKED_AT = 200
+
+
+def find_columns(
+    rows: list[Cells], wanted: dict[str, list[str]], source: str, advise: bool = True
+) -> dict[str, str]:
+    """For each part of a sample, the first of its usual names that the data has."""
+    present = dict.fromkeys(name for row in rows for name in row)
+    columns: dict[str, str] = {}
+    # A column that the user named is not up for another part's guess.
+    for part, names in sorted(wanted.items(), key=lambda entry: len(entry[1]) > 1):
+        free = [key for key in map(column_key, names) if key not in columns.values()]
+        if found := [k for k in free if k in present or set(joined_names(k)) <= present.keys()]:
+            columns[part] = found[0]
+        elif present and (part not in _OPTIONAL or len(names) == 1):
+            remedy = _remedy(part, "audio" in wanted) if advise else "rename it"
+            raise EvalkitError(
+                f"{source} has no column for the {part} (looked for {', '.join(names)}; it has "
+                f"{', '.join(name[:30] for name in list(present)[:20])}): {remedy}"
+            )
+    return columns
+
+
+def joined_names(column: str) -> list[str]:
+    return [name.strip("_") for name in column.split("+")]
+
+
+def read_cell(row: Cells, column: str) -> Any:
+    """`first+second` joins the texts of several columns, with a blank line between."""
+    if column in row or "+" not in column:
+        return row.get(column)
+    for name in (names := joined_names(column)):
+        if row.get(name) is None:
+            raise BadRowError(f"no {name}")
+    texts = (read_text_part(row[name], name) for name in names)
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def find_unused(rows: list[Cells], columns: dict[str, str], references: list[str]) -> list[str]:
+    """Columns of prose that nothing reads. They may hold half of what the model should see."""
+    if "audio" in columns or not columns.keys() - _NOT_INPUTS:  # such a task gets all of them
+        return []
+    known = {name for column in columns.values() for name in (column, *joined_names(column))}
+    known |= set(map(column_key, references))
+    texts: dict[str, list[str]] = {}
+    for row in rows[:: -(-len(rows) // _ROWS_LOOKED_AT)]:
+        for name, cell in row.items():
+            if name not in known and isinstance(cell, str) and cell.strip():
+                texts.setdefault(name, []).append(cell[:200])
+    gathered = columns.get("choices") == "choices"
+    return [
+        n for n, own in texts.items() if _is_prose(own) and not (gathered and is_choice_column(n))
+    ]
+
+
+def describe_unused(data: Data) -> list[str]:
+    columns, unused = data.columns_found, data.columns_unused
+    if not unused:
+        return []
+    inputs = [part for part in columns if part not in _NOT_INPUTS]
+    part = next((part for part in inputs if part not in _OPTIONAL), inputs[0])
+    key = f"columns.{part}={unused[0]}+{columns[part]}"
+    if "pair" in data.columns and "pair" not in columns:
+        key = f"columns.pair={unused[0]}"
+    seen, others = (", ".join(names[:5]) for names in ([columns[p] for p in inputs], unused))
+    return [f"the model is given {seen}, and not the column {others}: if it needs that, set {key}"]
+
+
+def _is_prose(texts: list[str]) -> bool:
+    words = len if is_unspaced(texts) else lambda text: len(text.split())
+    return sum(map(words, texts)) >= _PROSE_WORDS * len(texts)
+
+
+def _remedy(part: str, is_speech: bool) -> str:
+    remedy = f"name it with columns.{part}=NAME"
+    if part == "audio":
+        return f"{remedy}; if it is not speech, set task= (the default is asr)"
+    if part != "reference":
+        return remedy
+    beside = ", put a .txt beside each loose clip" * is_speech
+    return f"{remedy}{beside}, or do without labels by reference=baseline"
