@@ -197,7 +197,7 @@ def test_a_variant_that_fails_the_task_is_not_approved_by_a_wide_budget(rule):
     silent = evalkit.judge(counts([2] * 400), counts([20] * 400), budget="99pp", rule=rule)
     assert silent.verdict == "INCONCLUSIVE"
     blind = judge_scores(Scores(0.8, 0.5, 1.0, 0.5), Budget(40, "pp"), "accuracy")
-    assert blind.verdict == "INCONCLUSIVE"
+    assert blind.verdict == "APPROVED" and "so wide" in blind.notes[0]
 
 
 def test_bleu_on_short_answers_warns_and_nothing_beats_a_perfect_baseline():

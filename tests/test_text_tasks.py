@@ -244,7 +244,8 @@ def test_a_classifier_that_looks_for_its_end_token_is_timed(cli, sentiment, no_w
     tokenizer = transformers.AutoTokenizer.from_pretrained(sentiment[1].partition("=")[2])
     tokenizer.add_special_tokens({"pad_token": "<pad>", "eos_token": "<eos>"})
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = tiny.build("bart", vocab_size=len(tokenizer), num_labels=2, **ids).config
+    config = tiny.build("bart", vocab_size=len(tokenizer), **ids).config
+    config.id2label = {0: "no", 1: "yes"}
     transformers.BartForSequenceClassification(config).save_pretrained("bart")
     tokenizer.save_pretrained("bart")
     rows = [{"text": f"fine {n}<eos>", "claim": "it is all true", "label": n % 2} for n in range(4)]

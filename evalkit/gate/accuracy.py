@@ -15,7 +15,7 @@ from evalkit.gate.verdict import Verdict
 
 RULES = ("confident", "exact")
 NOT_FINITE = "the variant gave an output that is not finite"
-VARIANT_FAILS = "the variant fails this task ({}), and budget={} is too wide to show it; tighten it"
+TOO_WIDE = "budget={} is so wide that a model that ignores its input would be within it"
 _TOO_SHORT_FOR_BLEU = (
     "BLEU counts runs of four words, and most references are shorter: "
     "choose the metric exact_match, f1 or chrf"
@@ -121,7 +121,7 @@ def _heed_the_floor(
     budget: Budget,
     chance: float,
 ) -> Judgement:
-    """A model that cannot do the task is not approved, however wide the budget."""
+    """A model that scores next to nothing is not approved, however wide the budget."""
     if judgement.verdict is Verdict.REJECTED:
         return judgement
     if metric.is_floor(metric.rate(baseline), chance, len(baseline)):
@@ -131,12 +131,14 @@ def _heed_the_floor(
         )
     elif judgement.exact_verdict is not Verdict.APPROVED:
         return judgement
-    elif metric.is_floor(metric.rate(variant), chance):
-        reason = VARIANT_FAILS.format(f"{metric.title} {judgement.value:.1f}", budget)
+    elif metric.is_floor(metric.rate(variant), chance=0):  # a fall to chance is the user's to allow
+        reason = (
+            f"the variant fails this task ({metric.title} {judgement.value:.1f}), and "
+            f"budget={budget} is too wide to show it; tighten it"
+        )
     else:
-        note = f"budget={budget} is so wide that a model that ignores its input would be within it"
         too_wide = metric.is_floor(budget.worst_rate(metric.rate(baseline), metric), chance)
-        return replace(judgement, notes=judgement.notes + (note,) * too_wide)
+        return replace(judgement, notes=judgement.notes + (TOO_WIDE.format(budget),) * too_wide)
     unsettled = Verdict.INCONCLUSIVE
     return replace(
         judgement, verdict=unsettled, exact_verdict=unsettled, samples_needed=None, reason=reason

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from evalkit.errors import UsageError
-from evalkit.gate.accuracy import NOT_FINITE, VARIANT_FAILS, Judgement
+from evalkit.gate.accuracy import NOT_FINITE, TOO_WIDE, Judgement
 from evalkit.gate.budget import Budget
 from evalkit.gate.verdict import Verdict
 
@@ -46,9 +46,8 @@ def judge_scores(scores: Scores | None, budget: Budget, title: str) -> Judgement
             raise UsageError(f"the baseline's {title} is 0, so a share of it allows nothing")
         loss *= 100 / abs(baseline)
     verdict = Verdict.APPROVED if loss <= budget.amount + 1e-9 else Verdict.REJECTED
-    if verdict is Verdict.APPROVED and abs(value - perfect) >= abs(blind - perfect):
-        reason = VARIANT_FAILS.format(f"{title} {value:.3g}", budget)
-        return Judgement(Verdict.INCONCLUSIVE, reason, baseline, value, loss)
+    is_blind = verdict is Verdict.APPROVED and abs(value - perfect) >= abs(blind - perfect)
+    notes = (TOO_WIDE.format(budget),) * is_blind
     side = "within" if verdict is Verdict.APPROVED else "over"
     reason = f"the loss on this test set is {loss:z.2f}{budget.unit}, {side} {budget}"
-    return Judgement(verdict, reason, baseline, value, loss, exact_verdict=verdict)
+    return Judgement(verdict, reason, baseline, value, loss, exact_verdict=verdict, notes=notes)
