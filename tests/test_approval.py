@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import ROOT, SENTENCES
+from support import ROOT, SENTENCES, reviews, write_rows
 
 from evalkit.approval.combining import combine
 from evalkit.approval.policy import is_of_kind
@@ -229,3 +229,11 @@ def test_an_older_method_s_record_is_stale_only_if_it_would_now_be_judged_otherw
     write_record(RECORD, replace(record, checks=[older]))
     assert "method has changed" in cli("verify", RECORD, code=5).out
     assert "is stale" in cli("merge", RECORD, "--output", "both.json", code=1).err
+
+
+def test_the_record_keeps_the_warnings_that_make_it_doubtful(cli, sentiment, no_workers):
+    write_rows("rows.jsonl", [row | {"claim": "this one is true"} for row in reviews()])
+    keys = ["task=classify", "data=rows.jsonl", "variant=int8", "budget=60pp", "min_speedup=0"]
+    cli("approve", *sentiment, *keys, "timing.enabled=false", "out=gate")
+    for said in (cli("verify", RECORD, "--format=md").out, Path("gate/summary.md").read_text()):
+        assert "so wide" in said and "not the column claim" in said

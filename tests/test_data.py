@@ -303,3 +303,19 @@ def test_gathered_choices_and_a_column_with_a_plus_are_used():
     write({"a.csv": "a+b,sol1,sol2,label\nhow to do it,in this way,in that way,0\n"})
     chosen = select("a.csv", "choice", "columns.question=a+b")
     assert chosen.unused_columns == [] and chosen.samples[0].input["question"] == "how to do it"
+
+
+def test_tags_dates_answers_and_parts_of_the_input_are_no_missing_input():
+    row = {"question": "so it all began, and then?", "start": "so it all began", "answer": "yes"}
+    row |= {"date": "March 3, 2025 10:00 UTC", "city": "北京市", "solution": "we add them all up"}
+    write_rows("a.jsonl", [row | {"passage": "今天天气很好，我们去公园"}])
+    assert select("a.jsonl", "generate").unused_columns == ["passage"]
+
+
+def test_a_named_column_is_taken_as_written_and_only_once():
+    write_rows("a.jsonl", [{"premise": "a", "hypothesis": "b", "label": 1, "doc": "c"}])
+    assert read("a.jsonl", "classify", "columns.text=premise+hypothesis")[0].input == {
+        "text": "a\n\nb"
+    }
+    with pytest.raises(EvalkitError, match="no column for the group"):
+        select("a.jsonl", "classify", "columns.group=_doc")

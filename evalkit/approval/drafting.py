@@ -13,7 +13,9 @@ from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Asked, Check
 from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps
+from evalkit.data.columns import describe_unused
 from evalkit.errors import UsageError
+from evalkit.gate.accuracy import TOO_WIDE
 from evalkit.gate.decision import METHOD_VERSION
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job, refuse_edited
@@ -54,6 +56,10 @@ class Draft:
         evidence = pack_evidence(measured.evidence(), self.project.pack(row.metric))
         verdict, reason, figures = derive(evidence, check.criteria)
         figures |= {"runaways": row.details["runaways"], "failed_attempts": len(measured.failures)}
+        job = folder.read_job()[2]
+        doubts = [*describe_unused(job.data), TOO_WIDE.format(job.criteria.budget)]
+        doubts = [doubt for doubt in doubts if doubt in row.notes]  # other notes may quote the data
+        figures |= {"warnings": doubts} if doubts else {}
         return replace(check, verdict=verdict, reason=reason, figures=figures, evidence=evidence)
 
 

@@ -53,6 +53,7 @@ class Standing:
         notes += [f"unchecked: {item}" for item in self.changes.unchecked]
         notes += [f"missing: {name} on {kind or 'any device'}" for name, kind in self.absent]
         for check in self.record.checks:
+            notes += [f"{check.name}: {warning}" for warning in check.figures.get("warnings", [])]
             loops = check.figures.get("runaways") or {"variant": 0, "baseline": 0}
             if loops["variant"] > loops["baseline"]:
                 notes.append(f"{check.name}: runaways {loops['baseline']} -> {loops['variant']}")

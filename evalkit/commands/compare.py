@@ -36,9 +36,9 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("give one built-in --metric that both files can be scored by")
     budget = parse_budget(arguments.budget or ("2%" if metric.logarithmic else "1pp"), metric)
     pairs = _pair(before, after)
-    labels = _class_labels(pairs) if found == "f1" else set()
-    if labels and not arguments.normalizer:
-        _refuse_merged(labels)
+    by_words = found == "f1" and pairs[0][0].counts is None
+    if by_words and not arguments.normalizer:
+        _refuse_lost_signs(pairs)
     old, new = _count(pairs, metric, arguments.normalizer)
     chance = sum(a.chance for a, _ in pairs) / len(pairs)
     if found in ("accuracy", "macro_f1") and pairs[0][0].counts is None:
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
     }
     if found == "wer" and is_unspaced(str(a.reference) for a, _ in pairs[:200]):
         result["notes"] += ("the references have no spaces between words: use --metric cer",)
-    if labels:
+    if by_words and _has_classes(pairs):
         result["notes"] += (_F1_IS_FOR_TEXT,)
     if arguments.format == "json":
         print(json.dumps(result, indent=1, allow_nan=False))
@@ -90,20 +90,23 @@ def _tidy(reference: list[Any]) -> list[str]:
     return [" ".join(str(text).split()) for text in reference]
 
 
-def _class_labels(pairs: list[tuple[Predicted, Predicted]]) -> set[str]:
-    """The references, if they are few and repeat as classes do."""
-    if pairs[0][0].counts is not None:
-        return set()
-    labels = {label_key(text).rstrip(".!") for a, _ in pairs for text in a.reference[:1]}
-    return labels if len(labels) <= min(_MOST_CLASSES, len(pairs) / _SAMPLES_PER_CLASS) else set()
+def _has_classes(pairs: list[tuple[Predicted, Predicted]]) -> bool:
+    labels = {label_key(text) for a, _ in pairs for text in a.reference[:1]}
+    is_word = all(len(label.split()) == 1 for label in labels)
+    return is_word and len(labels) <= min(_MOST_CLASSES, len(pairs) / _SAMPLES_PER_CLASS)
 
 
-def _refuse_merged(labels: set[str]) -> None:
-    normalize, seen = find_normalizer(_NORMALIZERS["f1"]), dict[str, str]()
-    for label in sorted(labels):
-        if (twin := seen.setdefault(normalize(label), label)) != label:
+def _refuse_lost_signs(pairs: list[tuple[Predicted, Predicted]]) -> None:
+    """SQuAD's normalizer drops a minus, which is all that tells some answers apart."""
+    texts = {label_key(text) for a, _ in pairs for text in a.reference}
+    if any(character.isalpha() for text in texts for character in text):
+        return
+    texts |= {label_key(side.prediction) for pair in pairs for side in pair}
+    for text in sorted(texts):
+        if text.startswith("-") and (twins := {text[1:], f"+{text[1:]}"} & texts - {""}):
             raise UsageError(
-                f"{twin[:40]} and {label[:40]} would count as one, as {_F1_IS_FOR_TEXT}"
+                f"--metric f1 would take {text[:40]} for {min(twins)[:40]}: for classes, use "
+                "--metric macro_f1 or accuracy; for numbers, add --normalizer none"
             )
 
 

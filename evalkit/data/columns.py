@@ -1,5 +1,6 @@
 """Which of the data's columns give each part of a sample, and which are passed over."""
 
+import re
 from typing import Any
 
 from evalkit.data.parts import is_choice_column, read_text_part
@@ -11,6 +12,8 @@ from evalkit.scoring.normalizers import is_unspaced
 Cells = dict[str, Any]
 _OPTIONAL = {"id", "group", "pair", "target"}
 _NOT_INPUTS = {"id", "group", "reference"}
+# Columns whose names begin so are no input.
+_ANSWERS = ("reference", "label", "answer", "solution", "rationale", "explanation")
 # Fewer words than this in a row are a tag or a date.
 _PROSE_WORDS = 3
 _ROWS_LOOKED_AT = 200
@@ -24,7 +27,8 @@ def find_columns(
     columns: dict[str, str] = {}
     # A column that the user named is not up for another part's guess.
     for part, names in sorted(wanted.items(), key=lambda entry: len(entry[1]) > 1):
-        free = [key for key in map(column_key, names) if key not in columns.values()]
+        taken = _taken(columns)
+        free = [key for key in map(column_key, names) if key not in taken]
         if found := [k for k in free if k in present or set(joined_names(k)) <= present.keys()]:
             columns[part] = found[0]
         elif present and (part not in _OPTIONAL or len(names) == 1):
@@ -37,7 +41,7 @@ def find_columns(
 
 
 def joined_names(column: str) -> list[str]:
-    return [name.strip("_") for name in column.split("+")]
+    return [name.strip("_") for name in column.split("+")] if "+" in column else [column]
 
 
 def read_cell(row: Cells, column: str) -> Any:
@@ -53,15 +57,16 @@ def read_cell(row: Cells, column: str) -> Any:
 
 def find_unused(rows: list[Cells], columns: dict[str, str], references: list[str]) -> list[str]:
     """Columns of prose that nothing reads. They may hold half of what the model should see."""
-    if "audio" in columns or not columns.keys() - _NOT_INPUTS:  # such a task gets all of them
+    inputs = [column for part, column in columns.items() if part not in _NOT_INPUTS]
+    if "audio" in columns or not inputs:  # a task that names no inputs gets every column
         return []
-    known = {name for column in columns.values() for name in (column, *joined_names(column))}
-    known |= set(map(column_key, references))
+    taken = _taken(columns) | set(map(column_key, references))
     texts: dict[str, list[str]] = {}
     for row in rows[:: -(-len(rows) // _ROWS_LOOKED_AT)]:
+        given = " ".join(str(row.get(name)) for name in inputs)
         for name, cell in row.items():
-            if name not in known and isinstance(cell, str) and cell.strip():
-                texts.setdefault(name, []).append(cell[:200])
+            if isinstance(cell, str) and name not in taken and not name.startswith(_ANSWERS):
+                texts.setdefault(name, []).extend([cell[:200]] * (cell[:200].strip() not in given))
     gathered = columns.get("choices") == "choices"
     return [
         n for n, own in texts.items() if _is_prose(own) and not (gathered and is_choice_column(n))
@@ -74,16 +79,22 @@ def describe_unused(data: Data) -> list[str]:
         return []
     inputs = [part for part in columns if part not in _NOT_INPUTS]
     part = next((part for part in inputs if part not in _OPTIONAL), inputs[0])
-    key = f"columns.{part}={unused[0]}+{columns[part]}"
+    advice = f"set columns.{part}={unused[0]}+{columns[part]}"
     if "pair" in data.columns and "pair" not in columns:
-        key = f"columns.pair={unused[0]}"
+        advice = f"set columns.pair={unused[0]}"
+    elif columns[part] == "messages":
+        advice = "make it one of the messages"
     seen, others = (", ".join(names[:5]) for names in ([columns[p] for p in inputs], unused))
-    return [f"the model is given {seen}, and not the column {others}: if it needs that, set {key}"]
+    return [f"the model is given {seen}, and not the column {others}: if that is input, {advice}"]
+
+
+def _taken(columns: dict[str, str]) -> set[str]:
+    return {name for column in columns.values() for name in (column, *joined_names(column))}
 
 
 def _is_prose(texts: list[str]) -> bool:
-    words = len if is_unspaced(texts) else lambda text: len(text.split())
-    return sum(map(words, texts)) >= _PROSE_WORDS * len(texts)
+    word = r"[^\W\d_]{2}" if is_unspaced(texts) else r"(?<!\S)[^\W\d_]"
+    return len(re.findall(word, " ".join(texts))) >= _PROSE_WORDS * max(1, len(texts))
 
 
 def _remedy(part: str, is_speech: bool) -> str:

@@ -71,7 +71,7 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
     if listed and not (data.skip_bad_rows and samples):
         raise EvalkitError(describe_problems(listed, "or leave them out with skip_bad_rows=true"))
     used, reserved = (samples, []) if is_stream else reserve(samples, data.calibration)
-    unused = find_unused(cells, columns, data.columns.get("reference", []) * unlabelled)
+    unused = find_unused(cells, columns, data.columns.get("reference", []))
     return Selection(used, listed, reserved, columns, unused)
 
 

@@ -15,6 +15,7 @@ from evalkit.gate.verdict import Verdict
 
 RULES = ("confident", "exact")
 NOT_FINITE = "the variant gave an output that is not finite"
+VARIANT_FAILS = "the variant fails this task ({}), and budget={} is too wide to show it; tighten it"
 TOO_WIDE = "budget={} is so wide that a model that ignores its input would be within it"
 _TOO_SHORT_FOR_BLEU = (
     "BLEU counts runs of four words, and most references are shorter: "
@@ -129,13 +130,10 @@ def _heed_the_floor(
             f"the baseline itself fails this task ({metric.title} {judgement.baseline:.1f}), so no "
             "loss can show; check the model, the metric, and the data's columns and labels"
         )
-    elif judgement.exact_verdict is not Verdict.APPROVED:
-        return judgement
+    elif judgement.exact_verdict is not Verdict.APPROVED or is_users_metric(metric.name):
+        return judgement  # a user's metric may have any scale
     elif metric.is_floor(metric.rate(variant), chance=0):  # a fall to chance is the user's to allow
-        reason = (
-            f"the variant fails this task ({metric.title} {judgement.value:.1f}), and "
-            f"budget={budget} is too wide to show it; tighten it"
-        )
+        reason = VARIANT_FAILS.format(f"{metric.title} {judgement.value:.1f}", budget)
     else:
         too_wide = metric.is_floor(budget.worst_rate(metric.rate(baseline), metric), chance)
         return replace(judgement, notes=judgement.notes + (TOO_WIDE.format(budget),) * too_wide)

@@ -91,7 +91,7 @@ METRICS = {
     for metric in [
         Metric("wer", "WER"),
         Metric("cer", "CER"),
-        Metric("accuracy", "accuracy", True),
+        Metric("accuracy", "accuracy", True, floor=0.01),
         Metric("exact_match", "exact match", True, floor=0.01),
         Metric("f1", "F1", True, floor=0.1),
         Metric("perplexity", "perplexity", logarithmic=True),

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 
 from evalkit.errors import UsageError
-from evalkit.gate.accuracy import NOT_FINITE, TOO_WIDE, Judgement
+from evalkit.gate.accuracy import NOT_FINITE, TOO_WIDE, VARIANT_FAILS, Judgement
 from evalkit.gate.budget import Budget
 from evalkit.gate.verdict import Verdict
 
 # A baseline this far from perfect, as a share of a blind model's distance, has nothing to lose.
 _BLIND_SHARE = 0.9
+_FLOOR = 1  # of 100
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,12 @@ def judge_scores(scores: Scores | None, budget: Budget, title: str) -> Judgement
             raise UsageError(f"the baseline's {title} is 0, so a share of it allows nothing")
         loss *= 100 / abs(baseline)
     verdict = Verdict.APPROVED if loss <= budget.amount + 1e-9 else Verdict.REJECTED
-    is_blind = verdict is Verdict.APPROVED and abs(value - perfect) >= abs(blind - perfect)
-    notes = (TOO_WIDE.format(budget),) * is_blind
+    if verdict is Verdict.APPROVED and in_percent and value <= _FLOOR:
+        reason = VARIANT_FAILS.format(f"{title} {value:.3g}", budget)
+        return Judgement(Verdict.INCONCLUSIVE, reason, baseline, value, loss)
+    allowed = budget.amount * (abs(baseline) / 100 if budget.unit == "%" else 1)
+    too_wide = abs(baseline - perfect) + allowed >= abs(blind - perfect)
+    notes = (TOO_WIDE.format(budget),) * (too_wide and verdict is Verdict.APPROVED)
     side = "within" if verdict is Verdict.APPROVED else "over"
     reason = f"the loss on this test set is {loss:z.2f}{budget.unit}, {side} {budget}"
     return Judgement(verdict, reason, baseline, value, loss, exact_verdict=verdict, notes=notes)

@@ -72,7 +72,7 @@ class Generate(TextTask):
         return tokens[:, start:].cpu()
 
     def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
-        other = disguise(batch, self.special_tokens)
+        other = disguise(batch, self._undisguised)
         self.predict(model, other, max_new_tokens=min(8, self._limit))
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:

@@ -50,8 +50,8 @@ class Task(ABC):
     score: Callable[..., list[float]] | None = None
     # (the baseline's output, the variant's) -> sums that say how far they lie apart.
     diverge: Callable[..., dict[str, float]] | None = None
-    # A model may find its way by these, so a warm-up leaves them in place.
-    special_tokens: Sequence[int] = ()
+    # A model may find its way by special tokens, so a warm-up leaves them in place.
+    _undisguised: Sequence[int] = ()
     # What is timed in place of `predict`, if anything.
     workload: "Decoding | None" = None
 
@@ -81,7 +81,7 @@ class Task(ABC):
 
     def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
         """Runs the model on a batch's shapes but other values, so no answer can be remembered."""
-        self.predict(model, disguise(batch, self.special_tokens))
+        self.predict(model, disguise(batch, self._undisguised))
 
     def match(self, baseline: Any) -> None:  # noqa: B027
         """On another checkpoint's task: falls in with the baseline's, or raises."""

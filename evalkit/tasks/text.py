@@ -23,7 +23,7 @@ class TextTask(Task):
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.tokenizer.padding_side = "right"
         self.max_tokens: int = getattr(self.config, "max_position_embeddings", None) or _UNLIMITED
-        self.special_tokens = self.tokenizer.all_special_ids
+        self._undisguised = self.tokenizer.all_special_ids
         bos = self.tokenizer.bos_token_id
         # What this model expects before any text.
         self.opening = [bos] if self.tokenizer("a").input_ids[0] == bos else []
