@@ -136,7 +136,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     if extra and ("keys" not in arguments or any(word.startswith("-") for word in extra)):
         hint = "keys are written as in task=generate, with no dashes"
         if "keys" not in arguments:
-            hint = "it takes flags as in --format json, and no keys"
+            hint = "it takes flags written as --name VALUE, and no keys"
         hint += f" (see evalkit {arguments.command} --help)"
         parser.error(f"unrecognized arguments: {printable(' '.join(extra))}: {hint}")
     if "keys" in arguments:

@@ -38,14 +38,14 @@ class Draft:
     checks: list[Check]
 
     def complete(self) -> Approval:
-        folders = (ResultFolder.of(job, self.plan.out) for job in self.plan.jobs)
-        checks = list(map(self._with_result, self.checks, folders))
+        checks = list(map(self._with_result, self.checks, self.plan.jobs))
         for check in checks:
             self.project.remember(check.key)
         label = self.project.scrub(self.plan.jobs[0].variant.label)
         return Approval(label, *combine(checks, self.policy), self.policy, checks)
 
-    def _with_result(self, check: Check, folder: ResultFolder) -> Check:
+    def _with_result(self, check: Check, job: Job) -> Check:
+        folder = ResultFolder.of(job, self.plan.out)
         row, measured = read_row(folder), folder.journal.read()
         machine = measured.setup.get("machine", {})
         facts = {key: machine[key] for key in _MACHINE_FACTS if key in machine}
@@ -56,9 +56,8 @@ class Draft:
         evidence = pack_evidence(measured.evidence(), self.project.pack(row.metric))
         verdict, reason, figures = derive(evidence, check.criteria)
         figures |= {"runaways": row.details["runaways"], "failed_attempts": len(measured.failures)}
-        job = folder.read_job()[2]
-        doubts = [*describe_unused(job.data), TOO_WIDE.format(job.criteria.budget)]
-        doubts = [doubt for doubt in doubts if doubt in row.notes]  # other notes may quote the data
+        too_wide = TOO_WIDE.format(job.criteria.budget)  # the row's other notes may quote the data
+        doubts = describe_unused(job.data) + [note for note in row.notes if note == too_wide]
         figures |= {"warnings": doubts} if doubts else {}
         return replace(check, verdict=verdict, reason=reason, figures=figures, evidence=evidence)
 

@@ -103,8 +103,10 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "coverage": wording.coverage_lines(row),
         "samples": [
             s
-            | {"worse_by": wording.worse_by(row, s)}
-            | {"diff": word_diff(s["baseline"], s["variant"]) if has_words else []}
+            | {
+                "worse_by": wording.worse_by(row, s),
+                "diff": word_diff(s["baseline"], s["variant"]) if has_words else [],
+            }
             for s in details.get("worst_samples", [])
         ],
         "breakdown": details.get("breakdown"),
