@@ -10,7 +10,7 @@ import torch
 from harness import print_machine, print_table, run_evalkit
 
 from evalkit.check.ops import OPS
-from evalkit.usercode import load_target
+from evalkit.usercode.targets import load_target
 
 KERNELS = Path(__file__).parents[1] / "examples" / "torch_activations.py"
 CASES = [

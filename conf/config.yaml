@@ -12,6 +12,7 @@ reference: labels
 limit: null
 seed: 0
 skip_bad_rows: false
+first_label: 0
 
 baseline: none
 revision: null

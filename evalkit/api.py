@@ -14,7 +14,7 @@ from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Sweep
-from evalkit.usercode import hold_function
+from evalkit.usercode.targets import hold_function
 
 
 def run(*, config_dir: str | None = None, config_name: str | None = None, **keys: Any) -> list[Row]:

@@ -247,12 +247,22 @@ def _add_compare(commands: Any) -> None:
     add("variant", metavar="VARIANT")
     add(
         "--metric",
-        help="accuracy or macro_f1 for classes; wer, cer, exact_match, f1, bleu or chrf for text",
+        help="accuracy or macro_f1 for classes; wer, cer, exact_match, f1, bleu or chrf for text; "
+        "or any that a sample log holds",
     )
+    add(
+        "--better",
+        choices=["higher", "lower"],
+        help="for a log's metric that evalkit does not know",
+    )
+    add("--filter", metavar="NAME", help="judge this filter of a log, and not all of them")
+    for part in ("id", "reference", "prediction", "group"):
+        add(f"--{part}-column", metavar="NAME", help="or BASELINE_NAME,VARIANT_NAME")
+    add("--skip-bad-rows", action="store_true", help="leave them out, and show their count")
     add("--budget", help="the allowed loss: 1pp by default, or 2%% for perplexity")
     add("--rule", choices=["confident", "exact"], default="confident")
     add("--confidence", type=float, default=0.95)
-    add("--normalizer", choices=["general", "whisper_english", "squad", "none"])
+    add("--normalizer", choices=["general", "whisper_english", "answer", "squad", "none"])
     add("--format", choices=["table", "json"], default="table")
 
 

@@ -12,7 +12,7 @@ import xxhash
 
 from evalkit.errors import EvalkitError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def default_cache_dir() -> str:

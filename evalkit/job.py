@@ -1,14 +1,15 @@
 """A job: everything that a worker needs to turn one variant into one result folder."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.decision import Criteria
-from evalkit.usercode import source_hash
+from evalkit.gate.metrics import EVALUATE
+from evalkit.usercode.targets import source_hash
 
 Count = Annotated[int, Field(gt=0)]
 SIDES = ("baseline", "variant")
@@ -111,6 +112,12 @@ class Data:
     search_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     columns_found: dict[str, str] = field(default_factory=dict)
     columns_unused: list[str] = field(default_factory=list)
+    # The number of a question's first choice.
+    first_label: Literal[0, 1] = 0
+    # How many samples repeat another's input, or have a blank reference.
+    uninformative: int = 0
+    # Where an `hf:` set was fetched to, so that no worker fetches it again.
+    files: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -149,6 +156,16 @@ class Job:
     baseline: Variant = UNCHANGED
     # Stands for the machines that a launcher may send it to. Empty for this one.
     cluster: str = ""
+    # Tells apart results whose users' code is the same, but read other files or variables.
+    edition: int = 0
+
+    @property
+    def judges(self) -> list[str]:
+        """The user's own task and metric, as targets."""
+        is_function = self.metric_hash and not self.metric.startswith(EVALUATE)
+        return [self.task.source] * bool(self.task.user_code_hash) + [self.metric] * bool(
+            is_function
+        )
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -172,3 +189,10 @@ class Job:
         swapped = self.baseline.steps and self.backend == "triton"
         own_code = self.task.user_code_hash or self.model.has_code
         return not (swapped or own_code or self.baseline.marks_its_process)
+
+
+def refuse_shared_files(job: Job, files_of_judges: Collection[str]) -> None:
+    """A task or a metric is imported before the guards look, and so must not bring the kernel."""
+    for step in job.steps:
+        if (file := (step.user_code or "").rpartition(":")[0]) in files_of_judges:
+            raise UsageError(f"{file} is part of the task or metric: give the kernel its own file")

@@ -8,7 +8,7 @@ from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.planning import plan_jobs
-from evalkit.usercode import load_target
+from evalkit.usercode.targets import load_target
 
 ROOT = Path(__file__).parents[1]
 EVALKIT = Path(sys.executable).with_name("evalkit")

@@ -7,7 +7,7 @@ from support import DEMO, GPT2, WHISPER, plan
 from evalkit import EvalkitError
 from evalkit.config.variant_files import render_variant_file
 from evalkit.store.identity import result_id
-from evalkit.usercode import source_files, source_hash
+from evalkit.usercode.targets import source_files, source_hash
 
 
 def labels(*keys, **options):

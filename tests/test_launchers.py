@@ -114,9 +114,7 @@ def test_a_worker_that_cannot_see_the_files_says_so(keys):
     from evalkit.store.results import ResultFolder
 
     (job,) = plan(*keys, f"data={shutil.copy(keys[2].partition('=')[2], 'text.txt')}")
-    errand = Errand(
-        [str(Path("out/job").absolute())], ".", {}, identity.package_hash(), False, False
-    )
+    errand = Errand([str(Path("out/job").absolute())], ".", {}, identity.code_hash(), False, False)
     assert "put out= in a folder" in errand(SimpleNamespace(folder=0))
     ResultFolder(Path("out/job")).start(job, "")
     Path("text.txt").unlink()

@@ -5,9 +5,9 @@ architectures: [WhisperForConditionalGeneration, "*ForCTC"]
 metrics: [wer, cer]
 metric: auto
 columns:
-  audio: [audio_filepath, audio, audio_path, path, file_name, filename, file, wav]
-  reference: [text, sentence, transcript, transcription, reference, normalized_text]
-  id: [id, utt_id, utterance_id]
+  audio: [audio_filepath, audio, audio_path, path, file_name, filename, file, wav, flac, mp3]
+  reference: [text, sentence, transcript, transcription, reference, normalized_text, txt, json.text]
+  id: [id, utt_id, utterance_id, __key__]
   group: [speaker, speaker_id, client_id, group]
 
 language: en

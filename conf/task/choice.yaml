@@ -14,3 +14,4 @@ columns:
 
 prompt: "Question: {question}\nAnswer:"
 per_character: false
+share_prefix: true

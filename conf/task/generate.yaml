@@ -13,6 +13,8 @@ columns:
 
 prompt: "{input}"
 chat: auto
+system: null
+chat_options: {}
 stop: auto
 max_new_tokens: 256
 beams: 1

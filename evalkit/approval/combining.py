@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from evalkit.approval.pins import comparable_settings
+from evalkit.approval.pins import comparable_settings, is_machines_own
 from evalkit.approval.policy import Policy, is_of_kind
 from evalkit.approval.record import Approval, Check
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
-from evalkit.gate.verdict import Verdict
+from evalkit.gate.verdict import WORST_FIRST, Verdict
 
-_WORST_FIRST = (Verdict.ERROR, Verdict.REJECTED, Verdict.INCONCLUSIVE)
 _MACHINES_OWN = ("model.device", "variant.checkpoint.device", "threads", "backend", "timing.")
 
 
@@ -34,7 +33,7 @@ def combine(
     """All must pass, so the error rate needs no correction. A failure counts on any device."""
     absent = missing(checks, policy, devices)
     alone = len(checks) == 1
-    for verdict in _WORST_FIRST:
+    for verdict in WORST_FIRST[:-1]:
         for check in (check for check in checks if check.verdict is verdict):
             return verdict, f"{check.name} on {check.device}: " * (not alone) + check.reason
     if absent:
@@ -61,11 +60,21 @@ def merge(records: list[Approval]) -> Approval:
                 raise EvalkitError(
                     f"the records differ in {odd[0]}: approve one commit on every machine"
                 )
+        for other in checks:  # another device may take another path, and read other files
+            ours, theirs = _read_by_code(check), _read_by_code(other)
+            for name in sorted(n for n in ours.keys() & theirs.keys() if ours[n] != theirs[n]):
+                raise EvalkitError(f"the records differ in {name}: give every machine the same")
     return Approval(first.variant, *combine(checks, first.policy), first.policy, checks)
 
 
 def _variant(check: Check) -> dict[str, Any]:
     return comparable_settings({"variant.steps": check.config["variant"]["steps"]}) | check.kernel
+
+
+def _read_by_code(check: Check) -> dict[str, str]:
+    variables = {f"${name}": own for name, own in check.dependencies.variables.items()}
+    files = check.dependencies.files.items()
+    return variables | {name: own for name, own in files if not is_machines_own(name)}
 
 
 def _test(check: Check) -> dict[str, Any]:

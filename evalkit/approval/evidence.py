@@ -7,7 +7,6 @@ import numpy as np
 
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria, Evidence, decide
-from evalkit.gate.decoded import Decoded
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.verdict import Verdict
 from evalkit.gate.whole_set import Scores
@@ -22,7 +21,7 @@ def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
     if evidence.groups is not None:  # a speaker's name may be private
         numbers = {name: number for number, name in enumerate(dict.fromkeys(evidence.groups))}
         packed["groups"] = [None if name is None else numbers[name] for name in evidence.groups]
-    packed |= {name: packed[name] and asdict(packed[name]) for name in ("scores", "decoded")}
+    packed["scores"] = evidence.scores and asdict(evidence.scores)
     return packed | {"metric": [metric_name, evidence.metric.higher_is_better]}
 
 
@@ -33,9 +32,9 @@ def derive(packed: dict[str, Any], criteria: Criteria) -> tuple[Verdict, str, di
         "metric": find_metric(*packed["metric"]),
         "pairs": values["pairs"].reshape(-1, 2),
         "scores": packed["scores"] and Scores(**packed["scores"]),
-        "decoded": packed["decoded"] and Decoded(**packed["decoded"]),
     }
-    evidence = Evidence(**packed | values)
+    known = {field.name: packed[field.name] for field in fields(Evidence) if field.name in packed}
+    evidence = Evidence(**known | values)
     decision = decide(evidence, criteria)
     figures = decision.figures() | {
         "metric": evidence.metric.title,

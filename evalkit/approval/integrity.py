@@ -10,6 +10,7 @@ from evalkit.approval.record import Approval, Check, read_record
 from evalkit.errors import EvalkitError
 from evalkit.gate.decision import METHOD_VERSION
 from evalkit.gate.verdict import Verdict
+from evalkit.versions import describe_changes
 
 
 def open_record(path: Path) -> Approval:
@@ -32,9 +33,14 @@ def open_record(path: Path) -> Approval:
 
 
 def outdated(record: Approval) -> list[str]:
-    """A record of an older method holds for as long as today's draws the same from it."""
+    """What has changed in evalkit. An older method's record holds if today's draws the same."""
     older = [check for check in record.checks if check.method_version < METHOD_VERSION]
-    return [f"the gate's method has changed: {f}" for check in older for f in _faults(check)[:1]]
+    reasons = [f"the gate's method has changed: {f}" for c in older for f in _faults(c)[:1]]
+    for check in record.checks:
+        reasons += describe_changes(check.versions)
+        if check.method_version < 3 and check.config["data"]["reference"] == "baseline":
+            reasons.append("it does not show that the baseline gave more than one answer")
+    return reasons
 
 
 def _faults(check: Check) -> list[str]:
@@ -45,6 +51,8 @@ def _faults(check: Check) -> list[str]:
         verdict, _, figures = derive(check.evidence, check.criteria)
     if verdict is not check.verdict:
         return [f"{check.name} says {check.verdict}, and its counts give {verdict}"]
+    if check.method_version < METHOD_VERSION:  # no approval rests on it
+        figures.pop("loss_low", None)
     odd = [name for name, value in figures.items() if not _same(value, check.figures.get(name))]
     return [f"the {name} of {check.name} is not what its counts give" for name in odd]
 

@@ -1,31 +1,30 @@
 """What an approval rests on, as hashes and plain values that are the same in every checkout."""
 
+import re
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from evalkit.approval.project import Project, comparable
+from evalkit.approval.project import OUTSIDE, Project, comparable
 from evalkit.config.overrides import flatten_keys
 from evalkit.data.sources import find_layout
 from evalkit.errors import EvalkitError
-from evalkit.files import digest, digest_file
+from evalkit.files import digest
 from evalkit.gate.metrics import EVALUATE
-from evalkit.job import Job, Model, Variant
+from evalkit.job import SIDES, Job, Model, Variant
 from evalkit.scoring.users import split_evaluate
-from evalkit.store.identity import swaps_hash
 from evalkit.sweep.checkpoints import hash_checkpoint
-from evalkit.usercode import installed_package, source_files
+from evalkit.usercode.dependencies import Dependencies, hash_file, installed_package
+from evalkit.usercode.targets import target_files
 
 INSTALLED = "<installed>/"
-BUILT_IN = "evalkit's kernel library"
-_BINARY_SUFFIXES = {".bin", ".npy", ".npz", ".cubin", ".pkl", ".pt", ".pth", ".safetensors", ".so"}
 # Found by hashing, or of no consequence for a verdict.
 _NOT_SETTINGS = {
     "cache_dir", "timeout", "criteria", "label", "folder", "fingerprint", "has_code", "samples",
     "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "peaks_hash",
     "metric_hash", "architectures", "cluster", "columns_found", "columns_unused",
+    "uninformative", "files", "edition",
 }  # fmt: skip
 _USERS_OWN = ("options", "model_args", "columns")
 
@@ -67,10 +66,9 @@ def comparable_settings(config: dict[str, Any], path: str = "") -> dict[str, Any
 
 
 def pin_kernel(variant: Variant, project: Project) -> dict[str, str]:
-    files = {f for step in variant.steps if step.user_code for f in source_files(step.user_code)}
+    files = {f for step in variant.steps if step.user_code for f in target_files(step.user_code)}
     files |= {Path(step.options["peaks"]) for step in variant.steps if step.peaks_hash}
-    ours = any(not step.user_code for step in variant.steps[bool(variant.checkpoint) :])
-    return _hash_files(files, project) | ({BUILT_IN: swaps_hash()} if ours else {})
+    return _hash_files(files, project)
 
 
 def pin_other_code(job: Job, project: Project) -> dict[str, str]:
@@ -81,8 +79,56 @@ def pin_other_code(job: Job, project: Project) -> dict[str, str]:
         targets += [f"{script}:all"] * script.endswith(".py")
     elif job.metric_hash:
         targets.append(job.metric)
-    files = {file for target in targets for file in source_files(target)}
+    files = {file for target in targets for file in target_files(target)}
     return _hash_files(files, project) | pin_kernel(job.baseline, project)
+
+
+def pin_dependencies(found: Dependencies, job: Job, project: Project) -> Dependencies:
+    """With names for paths, and without the checkpoints' files, which are pinned as weights."""
+    weights = {
+        Path(model.folder, name)
+        for model in models_of(job)
+        for name in hash_checkpoint(Path(model.folder), model.has_code, job.cache_dir)
+    }
+    homes, files = _outside_homes(job, project), {}
+    for path, own in ((Path(path), own) for path, own in found.files.items()):
+        home = next((name for name, folder in homes.items() if path.is_relative_to(folder)), None)
+        if package := installed_package(path):
+            files[f"{INSTALLED}{path.relative_to(package.parent)}"] = own
+        elif home:
+            files[f"{home}{path.relative_to(homes[home])}"] = own
+        elif path not in weights:
+            files[project.relative(path)] = own
+    return Dependencies(files, found.variables)
+
+
+def locate_dependency(name: str, job: Job, project: Project) -> Path:
+    """Where a file that `pin_dependencies` named is now, or else where it is missing."""
+    if name.startswith(INSTALLED):
+        places = [Path(folder, name.removeprefix(INSTALLED)) for folder in sys.path]
+        return next(filter(Path.exists, places), project.locate(OUTSIDE + name))
+    for home, folder in _outside_homes(job, project).items():
+        if name.startswith(home):
+            return folder / name.removeprefix(home)
+    return project.locate(name)
+
+
+def is_machines_own(name: str) -> bool:
+    """A clone need not have the libraries that a kernel imports, or what was built from it."""
+    return name.startswith(INSTALLED) or bool(re.search(r"\.(so(\.\d+)*|dylib|o)$", name))
+
+
+def _outside_homes(job: Job, project: Project) -> dict[str, Path]:
+    """Code outside the project may lie anywhere, and takes the files beside it along."""
+    targets = {f"{side}.{s.name}": s.user_code for side in SIDES for s in getattr(job, side).steps}
+    targets |= {"task" if own == job.task.source else "metric": own for own in job.judges}
+    files = {role: Path(own.rpartition(":")[0]) for role, own in targets.items() if own}
+    return {
+        f"<beside {role}>/": file.parent
+        for role, file in files.items()
+        if file.is_absolute()
+        and not (file.is_relative_to(project.root) or project.root.is_relative_to(file.parent))
+    }
 
 
 def models_of(job: Job) -> list[Model]:
@@ -109,17 +155,6 @@ def hash_listing(source: Path) -> str | None:
     except EvalkitError:
         return None
     return digest([*map(hash_file, files)]) if files else None
-
-
-def hash_file(path: Path) -> str:
-    if path.suffix in _BINARY_SUFFIXES or path.stat().st_size > 1 << 26:
-        return digest_file(path)
-    content = path.read_bytes().replace(b"\r\n", b"\n")  # git may change line endings
-    if path.name == "RECORD":  # less what depends on where and how it was installed
-        lines = content.split(b"\n")
-        local = (b"../", b".pyc,", b".dist-info/")
-        content = b"\n".join(sorted(line for line in lines if not any(w in line for w in local)))
-    return xxhash.xxh3_128_hexdigest(content)
 
 
 def _hash_files(files: set[Path], project: Project) -> dict[str, str]:

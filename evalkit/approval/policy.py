@@ -2,15 +2,18 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from evalkit.config.jobs import for_two_checkpoints
+from evalkit.config.library import Library, built_in
 from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_values
 from evalkit.config.yaml_files import read_yaml
 from evalkit.errors import UsageError
 from evalkit.files import digest
-from evalkit.job import SIDES
+from evalkit.job import SIDES, Job
+from evalkit.sweep.planning import compose_plan
 
 # What a machine, or a kernel's author, may choose. Any other key could loosen the policy.
 _FREE_KEYS = (
@@ -28,29 +31,80 @@ class Policy:
     required: dict[str, list[str]]
 
 
-def read_policy(path: Path) -> tuple[Policy, dict[str, Sweeps]]:
-    """With each check's keys. A path in it starts from its folder, if it is found there."""
-    written = read_yaml(path, "a policy")
+@dataclass(frozen=True)
+class Terms:
+    """What a policy asks in one check."""
+
+    keys: Sweeps
+    # The only folder from which its task or its baseline may come.
+    config_dir: str | None
+    # How many of its samples a variant may take for itself.
+    calibration: int
+
+    def with_command_line(self, given: Sweeps) -> Sweeps:
+        for key in given:
+            if key in self.keys or re.split(r"[./]", key)[0] not in _FREE_KEYS:
+                raise UsageError(
+                    f"{key} is the policy's to set: change it there, or leave out policy="
+                )
+        return self.keys | given
+
+    def refuse_other_test(self, job: Job) -> None:
+        """Sets the job beside what the policy gives without the user's config."""
+        bare = {key: own for key, own in self.keys.items() if not key.startswith("variant.")}
+        advice = "if the policy should use your own YAML files, name their folder as its config_dir"
+        try:
+            asked = compose_plan(Library(self.config_dir), bare | {"variant": [["none"]]}, "").jobs[
+                0
+            ]
+        except UsageError as error:
+            raise UsageError(f"in the policy, {error}; {advice}") from None
+        for part in ("task", "metric", "model", "data", "baseline", "batch_size", "criteria"):
+            ours, theirs = (getattr(own, part) for own in (asked, job))
+            if part == "task" and job.variant.checkpoint:
+                ours = for_two_checkpoints(ours)
+            free = {"model": "device", "data": "calibration"}.get(part)
+            if (replace(ours, **{free: getattr(theirs, free)}) if free else ours) != theirs:
+                raise UsageError(
+                    f"your config changes the {part}, which is the policy's to set: {advice}"
+                )
+
+    def refuse_smaller_test(self, job: Job, judged: int) -> None:
+        taken, allowed = job.variant.calibration, max(self.calibration, job.baseline.calibration)
+        if taken > allowed and (job.data.answer == "stream" or judged != job.data.limit):
+            raise UsageError(
+                f"calibration={taken} takes its samples from the policy's test set, which allows "
+                f"{allowed}: lower it, or set calibration in the policy"
+            )
+
+
+def read_policy(path: Path) -> tuple[Policy, dict[str, Terms]]:
+    """With each check's terms. A path in it starts from its folder, if it is found there."""
+    written = read_yaml(path, "a policy", blanks=False)
     shared = {key: value for key, value in written.items() if key != "checks"}
     checks = _by_name(written.get("checks"), path)
-    required, keys = {}, {}
+    required, terms = {}, {}
     for name, own in checks.items():
         values = dict(flatten_keys(shared)) | dict(flatten_keys(own))
         devices = values.pop("devices", None) or []
         required[name] = [str(d) for d in (devices if isinstance(devices, list) else [devices])]
-        if "budget" not in values:
+        if values.get("budget") is None or _value("budget", values["budget"], path) == [None]:
             raise UsageError(f"{path}: check {name} has no budget: give one, such as 1pp")
         if not all(map(_words, required[name])):
             raise UsageError(f"{path}: devices must be names, such as [cpu, H100]")
-        keys[name] = {key: _value(key, value, path.parent) for key, value in values.items()}
-    return Policy(str(path), digest(shared, checks), required), keys
+        calibration = values.pop("calibration", built_in("variant/int8")["int8"]["calibration"])
+        if type(calibration) is not int or calibration < 0:
+            raise UsageError(f"{path}: calibration must be a number of samples, such as 16")
+        calibration = max([calibration, *(v for k, v in values.items() if _is_calibration(k, v))])
+        folder = values.pop("config_dir", None)
+        keys = {key: _value(key, value, path.parent) for key, value in values.items()}
+        folder = folder and os.path.normpath(path.parent.absolute() / str(folder))
+        terms[name] = Terms(keys, folder, calibration)
+    return Policy(str(path), digest(shared, checks), required), terms
 
 
-def with_command_line(own: Sweeps, given: Sweeps) -> Sweeps:
-    for key in given:
-        if key in own or re.split(r"[./]", key)[0] not in _FREE_KEYS:
-            raise UsageError(f"{key} is the policy's to set: change it there, or leave out policy=")
-    return own | given
+def _is_calibration(key: str, value: Any) -> bool:
+    return key.startswith("variant.") and key.endswith(".calibration") and type(value) is int
 
 
 def is_of_kind(machine: dict[str, Any], kind: str) -> bool:

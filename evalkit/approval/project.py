@@ -17,7 +17,7 @@ _PATH = re.compile(r"(evaluate:|hf:)?((?:/|~/|\.\./|<outside>/|<project>/).+?)(:
 _FOLDERS = re.compile(r"""(?<![\w.>:/~-])/(?:[^/\s'"]+/)+""")
 _SECRET_KEY = re.compile(r"(^|[._])(token|secret|password|api_key|proxies)($|\.)", re.IGNORECASE)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
-_PROSE_KEYS = ("prompt", "separator")
+_PROSE_KEYS = ("prompt", "separator", "system")
 
 
 def find_root(start: Path) -> Path | None:
@@ -45,6 +45,9 @@ class Project:
             return path.relative_to(self.root).as_posix()
         near = os.path.commonpath([path, self.root]) != path.anchor
         name = os.path.relpath(path, self.root) if near else OUTSIDE + path.name
+        for parent in path.parents:  # two files of one name are told apart by their folders
+            if self.places.get(name, str(path)) != str(path) and not near:
+                name = OUTSIDE + path.relative_to(parent.parent).as_posix()
         self.places[name] = str(path)
         return name
 
@@ -52,7 +55,7 @@ class Project:
         """Where it is now, or else where it is missing."""
         last = PurePosixPath(name).name
         usual = Path("/absent", last) if name.startswith(OUTSIDE) else self.root / name
-        if not _lies_outside(name):
+        if not lies_outside(name):
             return usual
         places = [*(f / last for f in self.look_in), usual, Path(self.places.get(name, usual))]
         return next((place for place in places if place.exists()), usual)
@@ -101,12 +104,12 @@ class Project:
 def comparable(value: Any) -> Any:
     """What lies outside the project may lie elsewhere on another machine: only its name counts."""
     match = _PATH.fullmatch(value) if isinstance(value, str) else None
-    if not match or not _lies_outside(match[2]):
+    if not match or not lies_outside(match[2]):
         return value
     return f"{match[1] or ''}{OUTSIDE}{PurePosixPath(match[2]).name}{match[3] or ''}"
 
 
-def _lies_outside(name: str) -> bool:
+def lies_outside(name: str) -> bool:
     return name.startswith((OUTSIDE, "../"))
 
 

@@ -1,7 +1,7 @@
 """What `approval.json` holds, and how it is written and read. docs/formats.md describes it."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,12 @@ from evalkit.errors import EvalkitError
 from evalkit.files import FORMAT_VERSION, check_version, digest, write_text
 from evalkit.gate.decision import Criteria
 from evalkit.gate.verdict import Verdict
+from evalkit.usercode.dependencies import Dependencies
+from evalkit.versions import parts_used
 
 _MAX_BYTES = 1 << 28
+# Format 1 pinned all built-in swaps by one hash. This is the one that it was released with.
+_FORMAT_1_SWAPS = ("evalkit's kernel library", "3549f2496a7bdbbc927659b63e19281c")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Check:
     config: dict[str, Any]
     # None if the job failed.
     evidence: dict[str, Any] | None
+    # Of the built-in task, scorers and swaps.
+    versions: dict[str, int] = field(default_factory=dict)
+    # What users' code read, by the names that `pin_dependencies` gives.
+    dependencies: Dependencies = field(default_factory=Dependencies)
 
     @property
     def key(self) -> str:
@@ -80,16 +88,29 @@ def read_record(path: Path) -> tuple[Approval, bool]:
         raise EvalkitError(f"{path} is over 256 MiB, so it is no approval record: give one")
     try:
         content = _tidy(json.loads(path.read_bytes()))
-        check_version(content.pop("format_version"), path)
+        check_version(version := content.pop("format_version"), path)
         checksum = content.pop("checksum", None)
         record = pydantic.TypeAdapter(Approval).validate_python(content)
         if not record.checks:
             raise ValueError
+        if version == 1:
+            record = replace(record, checks=[*map(_from_format_1, record.checks)])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise EvalkitError(
             f"{path} is damaged, or is no approval record: restore it, or approve again"
         ) from None
     return record, checksum == digest(content)
+
+
+def _from_format_1(check: Check) -> Check:
+    """Every part was then at version 1."""
+    metric = check.evidence["metric"][0] if check.evidence else check.config["metric"]
+    kernel, other_code = (
+        {name: own for name, own in hashes.items() if (name, own) != _FORMAT_1_SWAPS}
+        for hashes in (check.kernel, check.other_code)
+    )
+    versions = dict.fromkeys(parts_used(check.config, metric), 1)
+    return replace(check, kernel=kernel, other_code=other_code, versions=versions)
 
 
 def _tidy(value: Any) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 
 from evalkit.approval import pins
 from evalkit.approval.integrity import outdated
-from evalkit.approval.policy import read_policy
-from evalkit.approval.project import Project
+from evalkit.approval.policy import Terms, read_policy
+from evalkit.approval.project import Project, lies_outside
 from evalkit.approval.record import Approval, Check
 from evalkit.config.library import Library
 from evalkit.data.hub import PREFIX
@@ -20,6 +20,8 @@ from evalkit.files import default_cache_dir
 from evalkit.job import Job, Model
 from evalkit.sweep.checkpoints import hash_checkpoint, is_weight_file
 from evalkit.sweep.planning import compose_plan
+from evalkit.usercode.dependencies import ABSENT, Dependencies, hash_file
+from evalkit.versions import USERS_CODE
 
 _HUB_SECONDS = 3
 _USERS_SETTINGS = re.compile(r"\b(options|model_args|file_hashes)\.")
@@ -34,26 +36,32 @@ class Changes:
 def find_changes(record: Approval, project: Project, fetch: bool, policy: Path | None) -> Changes:
     """With `fetch`, a Hub data set is downloaded. `policy` is one that the record must follow."""
     found = Changes(stale=outdated(record))
-    for check in record.checks:
-        project.recall(check.key)
-        try:
-            _examine(check, project, fetch, found)
-        except (EvalkitError, OSError) as error:
-            found.stale.append(f"its config no longer works: {project.scrub(str(error))}")
+    terms: dict[str, Terms] = {}
+    project.recall(record.checks[0].key)
     if record.policy and not policy:
         policy = project.locate(record.policy.file)
     if policy and not record.policy:
         found.stale.append(f"it was not made under the policy {policy.name}")
     elif policy and record.policy:
         try:
-            if read_policy(policy)[0].digest != record.policy.digest:
+            now, terms = read_policy(policy)
+            if now.digest != record.policy.digest:
                 found.stale.append(f"the policy {policy.name} has changed")
+                terms = {}
         except EvalkitError as error:
             found.stale.append(project.scrub(str(error)))
+    for check in record.checks:
+        project.recall(check.key)
+        try:
+            _examine(check, terms.get(check.name), project, fetch, found)
+        except (EvalkitError, OSError) as error:
+            found.stale.append(f"its config no longer works: {project.scrub(str(error))}")
     return Changes(*(list(dict.fromkeys(own)) for own in (found.stale, found.unchecked)))
 
 
-def _examine(check: Check, project: Project, fetch: bool, found: Changes) -> None:
+def _examine(
+    check: Check, terms: Terms | None, project: Project, fetch: bool, found: Changes
+) -> None:
     asked = check.asked
     folder = project.locate(asked.folder)
     with contextlib.chdir(folder if folder.is_dir() else project.root):  # git keeps no empty one
@@ -61,21 +69,42 @@ def _examine(check: Check, project: Project, fetch: bool, found: Changes) -> Non
         keys = {key: [value] for key, value in project.unpack(asked.keys).items()}
         job, *more = compose_plan(library, keys, asked.config_name).jobs
         found.stale += ["its config now sweeps several jobs"] * bool(more)
-        _check_code(check.kernel, pins.pin_kernel(job.variant, project), found)
-        _check_code(check.other_code, pins.pin_other_code(job, project), found)
+        if terms and check.method_version < 3:  # approve then let two kinds of loosening pass
+            found.stale += _loosened(check, terms, job)
+        _check_code(check, job, project, found)
         settings = _changed_settings(check, job, project)
         found.stale += settings
         for weights, model in zip(check.weights, pins.models_of(job), strict=False):
             _check_weights(weights, model, project, found)
         if not any("data." in setting for setting in settings):
-            _check_data(check.data, job, fetch, found)
+            _check_data(check, job, fetch, found)
 
 
-def _check_code(then: dict[str, str], now: dict[str, str], found: Changes) -> None:
-    """A clone need not have the libraries that a kernel imports, or what was built from it."""
-    absent = [n for n in then if n not in now and (n.startswith(pins.INSTALLED) or n[-3:] == ".so")]
+def _loosened(check: Check, terms: Terms, job: Job) -> list[str]:
+    try:
+        terms.refuse_smaller_test(job, check.figures.get("samples", 0))
+        if check.asked.config_dir:
+            terms.refuse_other_test(job)
+    except EvalkitError as error:
+        return [f"it does not follow the policy: {error}"]
+    return []
+
+
+def _check_code(check: Check, job: Job, project: Project, found: Changes) -> None:
+    then = check.kernel | check.other_code
+    now = pins.pin_kernel(job.variant, project) | pins.pin_other_code(job, project)
+    if check.versions.get(USERS_CODE) == 1:  # it lists guessed files, and is stale as it is
+        then = {name: own for name, own in then.items() if name in now}
+    read = {name: own for name, own in check.dependencies.files.items() if name not in then}
+    for name, own in read.items():
+        then |= {} if own == ABSENT else {name: own}
+        if (current := hash_file(pins.locate_dependency(name, job, project))) != ABSENT:
+            now[name] = current
+    absent = [n for n in then if n not in now and (pins.is_machines_own(n) or lies_outside(n))]
     found.unchecked += [f"{name} is not here" for name in absent[:3]]
-    found.stale += _changed_files({n: own for n, own in then.items() if n not in absent}, now)
+    found.stale += _changed_files({n: own for n, own in then.items() if n not in absent}, now)[:20]
+    for name in Dependencies(variables=check.dependencies.variables).changed():
+        found.stale.append(f"the kernel reads {name}, which has another value here")
 
 
 def _changed_files(then: dict[str, str], now: dict[str, str], place: str = "") -> list[str]:
@@ -149,8 +178,8 @@ def _look_up(model: Model) -> tuple[str | None, Path | None]:
     return commit or (folder.name if folder else None), folder
 
 
-def _check_data(data: pins.Dataset, job: Job, fetch: bool, found: Changes) -> None:
-    source, path = job.data.source, Path(job.data.source)
+def _check_data(check: Check, job: Job, fetch: bool, found: Changes) -> None:
+    data, source, path = check.data, job.data.source, Path(job.data.source)
     if source.startswith(PREFIX) and not fetch:
         found.unchecked.append(f"the data {data.source} is fetched only with --strict")
         return
@@ -166,3 +195,5 @@ def _check_data(data: pins.Dataset, job: Job, fetch: bool, found: Changes) -> No
         return
     if (now.fingerprint, now.reserved_fingerprint) != (data.fingerprint, data.calibration):
         found.stale.append(f"the data {data.source} changed")
+    elif check.method_version < 3 and len({s.digest for s in now.samples}) < len(now.samples):
+        found.stale.append(f"it counted the repeated rows of {data.source} as independent")

@@ -27,6 +27,8 @@ class Standing:
     strict: bool = False
     # Kinds of device that must have passed, beside the policy's.
     devices: Sequence[str] = ()
+    # Why checks failed, by their names. The record does not hold that.
+    causes: dict[str, str] = field(default_factory=dict)
 
     @property
     def outcome(self) -> tuple[str, str]:
@@ -51,6 +53,7 @@ class Standing:
     def notes(self) -> list[str]:
         notes = [f"stale: {change}" for change in self.changes.stale]
         notes += [f"unchecked: {item}" for item in self.changes.unchecked]
+        notes += [f"{name} failed: {cause}" for name, cause in self.causes.items()]
         notes += [f"missing: {name} on {kind or 'any device'}" for name, kind in self.absent]
         for check in self.record.checks:
             notes += [f"{check.name}: {warning}" for warning in check.figures.get("warnings", [])]
@@ -95,7 +98,13 @@ def render_markdown(standing: Standing) -> str:
 def render_junit(standing: Standing) -> str:
     (status, reason), suite = standing.outcome, standing.record.variant
     cases = [
-        Case(suite, f"{c.name} on {c.device}", c.verdict, c.reason, _figures(c))
+        Case(
+            suite,
+            f"{c.name} on {c.device}",
+            c.verdict,
+            standing.causes.get(c.name, c.reason),
+            _figures(c),
+        )
         for c in standing.record.checks
     ]
     return render_cases(

@@ -8,6 +8,7 @@ import torch
 from evalkit.check.ops import Arguments, Op, random_like
 
 _SHAPES = [(1, 1), (3, 7), (1, 384), (2, 5, 33), (17, 1000), (5, 1025), (3, 4099), (257, 96)]
+_EPSILONS = (1e-12, 1e-6, 1e-5, 1e-3)
 _HEAD_SHAPES = [(1, 1, 1, 64), (1, 3, 7, 32), (2, 2, 129, 64), (1, 1, 300, 128)]
 
 
@@ -46,6 +47,8 @@ def make_cases(
     if name in ("linear", "layernorm"):
         first, weight, _, *rest = op.complete(x.clone())
         cases.append(Case("no bias", "form", (first, weight, None, *rest), optional=True))
+    if name in ("layernorm", "rmsnorm"):
+        cases += _norm_cases(op, x)
     for dtype in other_dtypes:
         label = str(dtype).removeprefix("torch.")
         cases.append(Case(label, "dtype", op.complete((x * 2).to(dtype)), optional=True))
@@ -69,8 +72,23 @@ def _values(x: torch.Tensor, offset: float, op: str | None) -> Iterator[tuple[st
     yield "outliers", torch.where(x.abs() > 2.7, x * 40, x)
     yield "shifted", x + offset
     yield "rows of zeros", x * (torch.arange(x.shape[-2], device=x.device)[:, None] % 2)
+    if op != "attention":
+        spread = 1 if is_half else 3
+        yield "rows of all sizes", x * torch.logspace(-spread, spread, len(x)).to(x)[:, None]
     if op == "softmax":
         yield "masked with -inf", x.masked_fill(torch.ones_like(x).triu(1).bool(), -torch.inf)
+
+
+def _norm_cases(op: Op, x: torch.Tensor) -> list[Case]:
+    """eps matters beside a small variance, and a one-pass variance fails beside a large mean."""
+    cases = [
+        Case(f"size 0.02, eps={eps:g}", "values", (*op.complete(x * 0.02)[:-1], eps))
+        for eps in _EPSILONS
+    ]
+    if x.dtype == torch.float32:  # half precision cannot hold these
+        cases.append(Case("mean 100, deviation 0.1", "values", op.complete(100 + x / 10)))
+        cases.append(Case("size 1e-06, eps=1e-12", "values", (*op.complete(x / 1e6)[:-1], 1e-12)))
+    return cases
 
 
 def _attention_forms(arguments: Arguments) -> list[Case]:

@@ -24,6 +24,7 @@ from evalkit.guards.seals import CheatError, ProcessSeal
 from evalkit.measure.device import choose_device, describe_device, hold_device, set_threads
 from evalkit.measure.interpreter import Launches, watch_interpreter
 from evalkit.swaps.custom import SIGNATURES, check_signature, load_kernel
+from evalkit.usercode.targets import use_imports_of
 
 # More calls than a kernel could expect a check to make.
 _SOAK_CALLS, _SOAK_SECONDS = 2000, 2.0
@@ -104,6 +105,7 @@ class Examination:
 
     def _examine(self) -> Finding:
         function = load_kernel(self._request.kernel)
+        use_imports_of(filter(None, (self._request.reference, self._request.kernel)))
         self._seal.check()
         if self._request.op in SIGNATURES:
             check_signature(function, SIGNATURES[self._request.op], self._request.op)
@@ -215,7 +217,7 @@ class Examination:
                 worst = rank, self._judge(output, truth, True)
 
         timings = []
-        with hold_device(self._device, self._report):
+        with hold_device(self._device, self._report, f"a check of {self._request.kernel}"):
             for graphs in (False, True) if self._device.type == "cuda" else (False,):
                 try:
                     timings += [

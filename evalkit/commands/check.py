@@ -21,7 +21,7 @@ from evalkit.sweep.checkpoints import guess_task
 from evalkit.sweep.planning import plan_jobs
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.supervisor import Worker, scratch_folder
-from evalkit.usercode import absolute_target, source_hash
+from evalkit.usercode.targets import absolute_target, source_hash
 
 _SERVICE = "evalkit.check.examination:Examiner"
 _FAR_ROWS = "it fails on rows 2^30 elements apart: use int64 offsets before tensors get that large"

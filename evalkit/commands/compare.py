@@ -2,137 +2,172 @@
 
 import argparse
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.text import Text
 
-from evalkit.data.parts import label_key
-from evalkit.data.predictions import Predicted, read_predictions
-from evalkit.errors import EvalkitError, UsageError
+from evalkit.comparison import Comparison, pair_up
+from evalkit.config.library import Library
+from evalkit.data import harness_logs
+from evalkit.data.predictions import PREDICTION_NAMES, Predictions, read_prediction_table
+from evalkit.data.sources import read_records
+from evalkit.errors import EvalkitError, UsageError, suggest
 from evalkit.files import default_cache_dir
-from evalkit.gate.accuracy import check_confidence, judge_counts
+from evalkit.gate.accuracy import check_confidence, withhold
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.metrics import Metric, find_metric, is_users_metric
-from evalkit.gate.verdict import EXIT_CODES
+from evalkit.gate.verdict import EXIT_CODES, WORST_FIRST, Verdict
+from evalkit.job import Data
 from evalkit.report import wording
 from evalkit.report.terminal import COLOURS, show, wrap
-from evalkit.scoring.counters import find_counter, guessing_score
-from evalkit.scoring.normalizers import find_normalizer, is_unspaced
+from evalkit.report.text import printable
 
-_NORMALIZERS = {"wer": "general", "cer": "general", "f1": "squad"}
-_F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
-_MOST_CLASSES, _SAMPLES_PER_CLASS = 20, 3
+_TASKS = ("asr", "classify", "generate", "qa", "choice")
+_SAME_FILE = "the baseline and the variant are the same file: give each side's own predictions"
 
 
 def main(arguments: argparse.Namespace) -> int:
-    name, cache = arguments.metric, default_cache_dir()
-    found, before = read_predictions(Path(arguments.baseline), name, cache)
-    also, after = read_predictions(Path(arguments.variant), name, cache)
-    metric = find_metric(found)
-    if found != also or is_users_metric(found):
-        raise UsageError("give one built-in --metric that both files can be scored by")
-    budget = parse_budget(arguments.budget or ("2%" if metric.logarithmic else "1pp"), metric)
-    pairs = _pair(before, after)
-    by_words = found == "f1" and pairs[0][0].counts is None
-    if by_words and not arguments.normalizer:
-        _refuse_lost_signs(pairs)
-    old, new = _count(pairs, metric, arguments.normalizer)
-    chance = sum(a.chance for a, _ in pairs) / len(pairs)
-    if found in ("accuracy", "macro_f1") and pairs[0][0].counts is None:
-        chance = guessing_score(found, [label_key(a.reference[0]) for a, _ in pairs if a.reference])
-    groups = [a.group or b.group for a, b in pairs]
     check_confidence(arguments.confidence)
-    judgement = judge_counts(
-        np.array(old, dtype=float), np.array(new, dtype=float), metric, budget,
-        groups if any(groups) else None, arguments.confidence, arguments.rule, chance=chance,
-    )  # fmt: skip
-    result: dict[str, Any] = asdict(judgement) | {"metric": found, "samples": len(pairs)}
-    result |= {
-        "accuracy_verdict": judgement.verdict,
-        "loss_unit": budget.unit,
-        "budget": budget.amount,
-    }
-    if found == "wer" and is_unspaced(str(a.reference) for a, _ in pairs[:200]):
-        result["notes"] += ("the references have no spaces between words: use --metric cer",)
-    if by_words and _has_classes(pairs):
-        result["notes"] += (_F1_IS_FOR_TEXT,)
+    paths = Path(arguments.baseline), Path(arguments.variant)
+    wanted = [_wanted_columns(arguments, side) for side in (0, 1)]
+    metric, before, after = _read(paths, wanted, arguments)
+    budget = parse_budget(arguments.budget or ("2%" if metric.logarithmic else "1pp"), metric)
+    comparison = Comparison(
+        metric, budget, arguments.confidence, arguments.rule, arguments.normalizer
+    )
+    names, unmatched = _choose_filters(list(before), list(after), arguments.filter)
+    doubt, results = None, []
+    if paths[0].samefile(paths[1]) and wanted[0] == wanted[1]:
+        doubt = _SAME_FILE
+    elif unmatched:
+        doubt = f"only one log has the filter {unmatched[0]}: log it on both sides, or set --filter"
+    for name in names:
+        pairs, skipped = pair_up(before[name], after[name], arguments.skip_bad_rows)
+        judgement = comparison.judge(pairs)
+        if skipped:
+            judgement = replace(
+                judgement, notes=(*judgement.notes, f"{skipped:,} bad rows are left out")
+            )
+        if doubt and judgement.exact_verdict is Verdict.INCONCLUSIVE:  # it has another fault too
+            judgement = replace(judgement, notes=(*judgement.notes, doubt))
+        elif doubt:
+            judgement = withhold(judgement, doubt)
+        results.append(
+            asdict(judgement)
+            | {"metric": metric.name, "filter": name or None, "samples": len(pairs)}
+            | {
+                "accuracy_verdict": judgement.verdict,
+                "loss_unit": budget.unit,
+                "budget": budget.amount,
+            }
+        )
+    worst = min(results, key=lambda r: (WORST_FIRST.index(r["verdict"]), -(r["loss"] or 0)))
     if arguments.format == "json":
-        print(json.dumps(result, indent=1, allow_nan=False))
+        print(json.dumps(worst | {"filters": results}, indent=1, allow_nan=False))
     else:
-        show(_render(result, metric, arguments.confidence))
-    return EXIT_CODES[judgement.verdict]
+        show(_render(results, worst, metric, arguments.confidence))
+    return EXIT_CODES[worst["verdict"]]
 
 
-def _pair(
-    before: dict[str, Predicted], after: dict[str, Predicted]
-) -> list[tuple[Predicted, Predicted]]:
-    for own, others, side in ((before, after, "variant"), (after, before, "baseline")):
-        if missing := [name for name in own if name not in others]:
-            raise EvalkitError(
-                f"the {side} lacks {len(missing):,} of the other's ids, such as {missing[0]}: "
-                "both must cover the same samples"
+def _wanted_columns(arguments: argparse.Namespace, side: int) -> dict[str, list[str]]:
+    """The names that `run` knows, unless a flag gives one, or one for each side."""
+    tasks = [Library().option("task", name)["columns"] for name in _TASKS]
+
+    def usual(*parts: str) -> list[str]:
+        return [name for task in tasks for part in parts for name in task.get(part, [])]
+
+    wanted = {
+        "id": ["id", *usual("id"), "audio_filepath", "file", "path", *usual("audio"), "doc_id"],
+        "prediction": PREDICTION_NAMES,
+        # `text` is last, as it may be the input.
+        "reference": ["reference", "references", "ref", "target", "label", "answers", "answer"],
+        "group": ["group", *usual("group")],
+        "input": usual("audio", "input", "text", "question"),
+    }
+    wanted["reference"] += sorted(usual("reference"), key=lambda name: name in usual("text"))
+    for part in ("id", "prediction", "reference", "group"):
+        if given := getattr(arguments, f"{part}_column"):
+            wanted[part] = [given.split(",")[-side]]
+    return {part: list(dict.fromkeys(names)) for part, names in wanted.items()}
+
+
+def _read(
+    paths: tuple[Path, Path], wanted: list[dict[str, list[str]]], arguments: argparse.Namespace
+) -> tuple[Metric, dict[str, Predictions], dict[str, Predictions]]:
+    """Each side's predictions by filter. A table has one, with no name."""
+    files = []
+    for path, columns in zip(paths, wanted, strict=True):
+        if not path.exists():
+            raise EvalkitError(f"{path} does not exist: give a table or a sample log")
+        files.append(
+            list(
+                read_records(
+                    Data(str(path.absolute()), columns, None, 0, False), default_cache_dir()
+                )
             )
-    for name, one in before.items():
-        other = after[name]
-        if _tidy(one.reference) != _tidy(other.reference) or (one.counts is None) != (
-            other.counts is None
-        ):
-            raise EvalkitError(f"the files have different references for {name}: use one test set")
-        if one.group and other.group and one.group != other.group:
-            raise EvalkitError(f"the files have different groups for {name}: use one test set")
-    return [(before[name], after[name]) for name in sorted(before)]
-
-
-def _tidy(reference: list[Any]) -> list[str]:
-    return [" ".join(str(text).split()) for text in reference]
-
-
-def _has_classes(pairs: list[tuple[Predicted, Predicted]]) -> bool:
-    labels = {label_key(text) for a, _ in pairs for text in a.reference[:1]}
-    is_word = all(len(label.split()) == 1 for label in labels)
-    return is_word and len(labels) <= min(_MOST_CLASSES, len(pairs) / _SAMPLES_PER_CLASS)
-
-
-def _refuse_lost_signs(pairs: list[tuple[Predicted, Predicted]]) -> None:
-    """SQuAD's normalizer drops a minus, which is all that tells some answers apart."""
-    texts = {label_key(text) for a, _ in pairs for text in a.reference}
-    if any(character.isalpha() for text in texts for character in text):
-        return
-    texts |= {label_key(side.prediction) for pair in pairs for side in pair}
-    for text in sorted(texts):
-        if text.startswith("-") and (twins := {text[1:], f"+{text[1:]}"} & texts - {""}):
-            raise UsageError(
-                f"--metric f1 would take {text[:40]} for {min(twins)[:40]}: for classes, use "
-                "--metric macro_f1 or accuracy; for numbers, add --normalizer none"
-            )
-
-
-def _count(pairs: list[tuple[Predicted, Predicted]], metric: Metric, normalizer: str | None) -> Any:
-    if pairs[0][0].counts is not None:
-        return [[pair[side].counts for pair in pairs] for side in (0, 1)]
+        )
+        if not files[-1]:
+            raise EvalkitError(f"{path} has no rows")
+    kinds = set(map(harness_logs.is_harness_log, files))
+    if len(kinds) > 1:
+        raise UsageError("one file is a sample log, and the other a table: give two of a kind")
+    if kinds == {True}:
+        better = arguments.better and arguments.better == "higher"
+        logs = {
+            f"{side} {path}": own
+            for side, path, own in zip(("the baseline", "the variant"), paths, files, strict=True)
+        }
+        logged = harness_logs.choose_metric(logs, arguments.metric, better)
+        before, after = (harness_logs.read_log(records, logged) for records in files)
+        return logged.metric, before, after
+    if arguments.metric is None or is_users_metric(arguments.metric):
+        raise UsageError(
+            "say how to score the predictions, by a built-in metric such as --metric wer"
+        )
+    metric = find_metric(arguments.metric)
     if metric.logarithmic:
         raise UsageError("perplexity needs log-likelihoods: give two lm-eval sample logs")
-    columns: list[list[Any]] = [[a.reference for a, _ in pairs]]
-    columns += [[pair[side].prediction for pair in pairs] for side in (0, 1)]
-    classes: list[str] = []
-    if metric.name in ("accuracy", "macro_f1"):
-        columns[0] = [next(iter(reference), "") for reference in columns[0]]
-        columns = [[label_key(label) for label in column] for column in columns]
-        classes = sorted({label for column in columns for label in column})
-    normalize = find_normalizer(normalizer or _NORMALIZERS.get(metric.name, "none"))
-    count = find_counter(metric.name, columns[0], normalize, classes)
-    return [list(map(count, columns[0], column)) for column in columns[1:]]
+    before, after = (
+        {"": read_prediction_table(str(path), records, columns, metric.name)}
+        for path, records, columns in zip(paths, files, wanted, strict=True)
+    )
+    return metric, before, after
 
 
-def _render(result: dict[str, Any], metric: Metric, confidence: float) -> Text:
-    score, loss = wording.score_cells(result)
-    lines = [Text(f"{result['samples']:,} samples   {metric.title} {score}   loss {loss}"), Text()]
-    lines.append(Text(result["verdict"], f"bold {COLOURS[result['verdict']]}"))
-    lines += wrap(wording.sentence(result["reason"]), "  ", "")
-    for note in result["notes"]:
+def _choose_filters(
+    ours: list[str], theirs: list[str], asked: str | None
+) -> tuple[list[str], list[str]]:
+    """Those to judge, and those that should be judged but are in one log only."""
+    shared = [name for name in ours if name in theirs]
+    if not shared:
+        raise EvalkitError(
+            f"the logs have no filter in common ({', '.join(ours)} against {', '.join(theirs)}): "
+            "make both with one version of the task"
+        )
+    if asked is None:
+        return shared, [name for name in ours + theirs if name not in shared]
+    if asked not in shared:
+        advice = suggest(asked, shared) if any(shared) else "only a sample log has filters"
+        raise UsageError(f"--filter {asked} is not in both files: {advice}")
+    return [asked], []
+
+
+def _render(
+    results: list[dict[str, Any]], worst: dict[str, Any], metric: Metric, confidence: float
+) -> Text:
+    lines = []
+    for result in results:
+        score, loss = wording.score_cells(result)
+        line = f"{result['samples']:,} samples   {metric.title} {score}   loss {loss}"
+        if result["filter"] not in (None, "none"):
+            line = f"{result['filter']}: {line}" + f"   {result['verdict']}" * (len(results) > 1)
+        lines.append(Text(printable(line)))
+    lines += [Text(), Text(worst["verdict"], f"bold {COLOURS[worst['verdict']]}")]
+    where = f"under {worst['filter']}, " * (len(results) > 1)
+    lines += wrap(wording.sentence(where + worst["reason"]), "  ", "")
+    for note in worst["notes"]:
         lines += wrap(f"! {note}", "  ", "yellow")
     legend = f"{wording.LEGEND.format(100 * confidence)} Speed is not judged."
     return Text("\n").join([*lines, Text(), Text(legend, "dim")])

@@ -159,6 +159,10 @@ def _key_paths(defaults: dict[str, Any], task: dict[str, Any]) -> dict[str, str]
 def _path_of(key: str, known: dict[str, str]) -> str:
     if key.startswith("model_args."):
         return key
+    if (inner_key := key.removeprefix("task.")).startswith(
+        "chat_options."
+    ) and "chat_options" in known:
+        return f"task.{inner_key}"
     if key not in known:
         plain = [name for name in known if not name.startswith("task.")]
         inner = [name for name in plain if name.startswith(f"{key}.")]

@@ -13,9 +13,9 @@ from evalkit.data.sources import DEMO
 from evalkit.errors import UsageError
 from evalkit.files import default_cache_dir
 from evalkit.gate.metrics import EVALUATE, is_users_metric
-from evalkit.job import CHECKPOINT_SWAP, Job, is_built_in
+from evalkit.job import CHECKPOINT_SWAP, Job, TaskSpec, is_built_in, refuse_shared_files
 from evalkit.scoring.users import split_evaluate
-from evalkit.usercode import absolute_target, source_files, source_hash
+from evalkit.usercode.targets import absolute_target, source_hash, target_files
 
 _JOB = pydantic.TypeAdapter(Job)
 _SECTIONS = {"criteria", "model", "data"}
@@ -68,7 +68,10 @@ def build_job(choice: Choice, library: Library) -> Job:
                 if names is not None
             },
         }
-        | {key: values[key] for key in ("limit", "seed", "skip_bad_rows", "reference")},
+        | {
+            key: values[key]
+            for key in ("limit", "seed", "skip_bad_rows", "reference", "first_label")
+        },
         "variant": choice.variant,
         "baseline": choice.baseline,
         "criteria": {key: values[key] for key in _CRITERIA} | {"budget": str(values["budget"])},
@@ -78,7 +81,7 @@ def build_job(choice: Choice, library: Library) -> Job:
         job = _JOB.validate_python(fields)
     except pydantic.ValidationError as error:
         raise UsageError(_explain(error.errors()[0])) from None
-    _refuse_shared_files(job)
+    refuse_shared_files(job, {str(file) for target in job.judges for file in target_files(target)})
     for name in job.model.model_args.keys() & set(_OWN_ARGUMENTS):
         raise UsageError(f"model_args cannot set {name}: evalkit's own keys decide what is loaded")
     graphs = any(s.options.get("cuda_graphs") for s in job.variant.steps)
@@ -99,17 +102,14 @@ def _with_checkpoint(job: Job) -> Job:
     if not path:
         raise UsageError(f"checkpoint needs variant.{steps[0].name}.path=, a folder or a Hub id")
     other = replace(job.model, name=str(path), revision=revision and str(revision))
-    return replace(job, variant=replace(job.variant, checkpoint=other))
+    variant = replace(job.variant, checkpoint=other)
+    return replace(job, task=for_two_checkpoints(job.task), variant=variant)
 
 
-def _refuse_shared_files(job: Job) -> None:
-    """A task or a metric is imported before the guards look, and so must not bring the kernel."""
-    judges = [job.task.source] if job.task.user_code_hash else []
-    judges += [job.metric] if job.metric_hash and not job.metric.startswith(EVALUATE) else []
-    files = {str(file) for target in judges for file in source_files(target)}
-    for step in job.steps:
-        if (file := (step.user_code or "").rpartition(":")[0]) in files:
-            raise UsageError(f"{file} is part of the task or metric: give the kernel its own file")
+def for_two_checkpoints(task: TaskSpec) -> TaskSpec:
+    """Only one of them might be able to share a prefix, and so do less work."""
+    unshared = {"share_prefix": False} if "share_prefix" in task.options else {}
+    return replace(task, options=task.options | unshared)
 
 
 def _users_metric(metric: str, rule: str) -> tuple[str, str]:

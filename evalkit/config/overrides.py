@@ -15,7 +15,7 @@ Sweeps = dict[str, list[Any]]
 
 # Hydra's grammar would refuse ordinary paths, and turn revision 1234e56 into a number.
 _PATH_KEYS = {"model", "data", "kernel", "metric", "path", "peaks"}
-_SINGLE_KEYS = {"out", "cache_dir", "prompt", "separator", "policy"}
+_SINGLE_KEYS = {"out", "cache_dir", "prompt", "separator", "policy", "system"}
 _WORD_KEYS = {"task", "revision", "data_revision", "language", "budget", "device", "reference"}
 YAML_SUFFIXES = (".yaml", ".yml")
 _SETTING = re.compile(r"\+{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
@@ -23,7 +23,7 @@ _SETTING = re.compile(r"\+{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
 
 def is_text_key(key: str) -> bool:
     *parents, last = key.split(".")
-    if "model_args" in parents:
+    if "model_args" in parents or "chat_options" in parents:
         return False
     return last in _PATH_KEYS | _SINGLE_KEYS | _WORD_KEYS or "columns" in parents
 

@@ -12,7 +12,7 @@ from evalkit.config.variant_files import read_variant_file
 from evalkit.errors import UsageError, suggest
 from evalkit.files import digest_file
 from evalkit.job import Step, Variant, is_built_in
-from evalkit.usercode import absolute_target, source_hash
+from evalkit.usercode.targets import absolute_target, source_hash
 
 Entries = dict[str, dict[str, Any]]
 

@@ -12,15 +12,18 @@ from evalkit.errors import UsageError
 _MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
 
 
-def read_yaml(path: Path, kind: str) -> dict[str, Any]:
-    """A file that Hydra does not compose. `kind` says what it should be, as in "a policy"."""
+def read_yaml(path: Path, kind: str, blanks: bool = True) -> dict[str, Any]:
+    """A file that Hydra does not compose. `kind` says what it should be, as in "a policy".
+
+    Without `blanks`, a key that has no value is refused, where YAML would read it as null.
+    """
     if not path.is_file():
         raise UsageError(f"{path} does not exist: give {kind}'s YAML file")
     if path.stat().st_size > _MAX_BYTES:
         raise UsageError(f"{path} is over 1 MiB, so it is not {kind}: give its YAML file")
     text = read_text(path)
     try:
-        _check_tree(yaml.compose(text, yaml.SafeLoader))
+        _check_tree(yaml.compose(text, yaml.SafeLoader), blanks)
         return keep_text(yaml.safe_load(text), path)
     except UsageError:
         raise
@@ -55,7 +58,7 @@ def keep_text(values: Any, file: Path) -> dict[str, Any]:
     return values
 
 
-def _check_tree(root: Any) -> None:
+def _check_tree(root: Any, blanks: bool) -> None:
     """YAML lets a repeated key silently replace the first, and aliases multiply without end."""
     pending = [root]
     for node in pending:
@@ -71,5 +74,9 @@ def _check_tree(root: Any) -> None:
                     raise ValueError(f"line {line}: a key must be text: put it in quotes")
                 if key.value in seen:
                     raise ValueError(f"line {line}: {key.value} is there twice: rename one")
+                if not blanks and value.tag.endswith(":null") and not value.value:
+                    raise ValueError(
+                        f"line {line}: {key.value} has no value: give one, or remove it"
+                    )
                 seen.add(key.value)
                 pending.append(value)

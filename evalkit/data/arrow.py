@@ -42,7 +42,9 @@ def _read_batches(
         for name, value in list(row.items()):
             content = value.get("bytes") if isinstance(value, dict) else value
             if isinstance(content, bytes):
-                row[name] = _store(content, cache_dir)
+                stored = _store(content, cache_dir)
+                given = value.get("path") if isinstance(value, dict) else None
+                row[name] = {"path": str(stored), "name": given or stored.name}
             elif name in classes and isinstance(value, int) and 0 <= value < len(classes[name]):
                 row.setdefault(f"{name}_name", classes[name][value])
         yield Record(f"{path}, row {number}", row, path.parent)
@@ -57,11 +59,11 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
         return {}
 
 
-def _store(content: bytes, cache_dir: str) -> str:
+def _store(content: bytes, cache_dir: str) -> Path:
     path = Path(cache_dir, "audio", xxhash.xxh3_128_hexdigest(content))
     if not path.is_file() or path.stat().st_size != len(content):
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(uuid.uuid4().hex)
         draft.write_bytes(content)
         draft.replace(path)
-    return str(path)
+    return path

@@ -40,14 +40,22 @@ def probe_audio(path: Path) -> dict[str, Any]:
     return {"seconds": seconds, "digest": digest_file(path)}
 
 
-def read_audio(path: str, rate: int, start: float = 0.0, end: float | None = None) -> np.ndarray:
+def read_audio(
+    path: str, rate: int, start: float = 0.0, end: float | None = None, channel: int | None = None
+) -> np.ndarray:
+    """That channel, or the mean of all."""
     with soundfile.SoundFile(path) as file:
         first = round(start * file.samplerate)
         if first:
             file.seek(first)
         count = -1 if end is None else round(end * file.samplerate) - first
-        mono = file.read(count, dtype="float32", always_2d=True).mean(axis=1)
+        frames = file.read(count, dtype="float32", always_2d=True)
+        mono = frames.mean(axis=1) if channel is None else frames[:, channel].copy()
         return mono if file.samplerate == rate else soxr.resample(mono, file.samplerate, rate)
+
+
+def count_channels(path: Path) -> int:
+    return soundfile.info(path).channels
 
 
 def _is_cut_off(file: soundfile.SoundFile, frames: int) -> bool:

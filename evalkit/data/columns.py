@@ -1,6 +1,7 @@
 """Which of the data's columns give each part of a sample, and which are passed over."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from evalkit.data.parts import is_choice_column, read_text_part
@@ -16,13 +17,19 @@ _NOT_INPUTS = {"id", "group", "reference"}
 _ANSWERS = ("reference", "label", "answer", "solution", "rationale", "explanation")
 # Fewer words than this in a row are a tag or a date.
 _PROSE_WORDS = 3
-_ROWS_LOOKED_AT = 200
 
 
 def find_columns(
-    rows: list[Cells], wanted: dict[str, list[str]], source: str, advise: bool = True
+    rows: list[Cells],
+    wanted: dict[str, list[str]],
+    source: str,
+    flag: str | None = None,
+    optional: Collection[str] = _OPTIONAL,
 ) -> dict[str, str]:
-    """For each part of a sample, the first of its usual names that the data has."""
+    """For each part of a sample, the first of its usual names that the data has.
+
+    `flag` is how a command that takes no keys names a part's column.
+    """
     present = dict.fromkeys(name for row in rows for name in row)
     columns: dict[str, str] = {}
     # A column that the user named is not up for another part's guess.
@@ -31,13 +38,21 @@ def find_columns(
         free = [key for key in map(column_key, names) if key not in taken]
         if found := [k for k in free if k in present or set(joined_names(k)) <= present.keys()]:
             columns[part] = found[0]
-        elif present and (part not in _OPTIONAL or len(names) == 1):
-            remedy = _remedy(part, "audio" in wanted) if advise else "rename it"
+        elif present and (part not in optional or len(names) == 1):
+            remedy = (
+                f"name it with {flag.format(part)}" if flag else _remedy(part, "audio" in wanted)
+            )
             raise EvalkitError(
-                f"{source} has no column for the {part} (looked for {', '.join(names)}; it has "
-                f"{', '.join(name[:30] for name in list(present)[:20])}): {remedy}"
+                f"{source} has no column for the {part} (looked for {', '.join(names[:12])}; "
+                f"it has {', '.join(name[:30] for name in list(present)[:20])}): {remedy}"
             )
     return columns
+
+
+def suggest_header(wanted: dict[str, list[str]]) -> str:
+    optional = {"group", "input"} if "prediction" in wanted else _OPTIONAL
+    names = [names[0] for part, names in wanted.items() if part not in optional]
+    return ",".join("A,B,C,D" if name == "choices" else name for name in names)
 
 
 def joined_names(column: str) -> list[str]:
@@ -62,7 +77,7 @@ def find_unused(rows: list[Cells], columns: dict[str, str], references: list[str
         return []
     taken = _taken(columns) | set(map(column_key, references))
     texts: dict[str, list[str]] = {}
-    for row in rows[:: -(-len(rows) // _ROWS_LOOKED_AT)]:
+    for row in rows:
         given = " ".join(str(row.get(name)) for name in inputs)
         for name, cell in row.items():
             if isinstance(cell, str) and name not in taken and not name.startswith(_ANSWERS):

@@ -1,12 +1,17 @@
 """Speech corpora, by their folder layouts."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from evalkit.data.audio import AUDIO_SUFFIXES
-from evalkit.data.sample import Record
+from evalkit.data.parts import CHANNEL, find_audio
+from evalkit.data.sample import BadRowError, Record
 from evalkit.data.textfile import numbered_lines, read_text
 from evalkit.errors import EvalkitError
+
+_CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
 
 
 def find_files(folder: Path, pattern: str) -> list[Path]:
@@ -46,7 +51,8 @@ def read_kaldi(folder: Path) -> Iterator[Record]:
         _read_keyed(folder / name) for name in ("wav.scp", "text", "utt2spk", "segments")
     )
     for name in {**(segments or recordings), **texts}:
-        where, fields = (texts.get(name) or segments.get(name) or recordings[name])[0], {"id": name}
+        where = (texts.get(name) or segments.get(name) or recordings[name])[0]
+        fields: dict[str, Any] = {"id": name}
         fields |= {
             key: table[name][1]
             for key, table in (("text", texts), ("speaker", speakers))
@@ -58,18 +64,33 @@ def read_kaldi(folder: Path) -> Iterator[Record]:
             if len(words := line.split()) >= 3:
                 recording = words[0]
                 fields |= {"start_time": words[1], "end_time": "" if words[2] == "-1" else words[2]}
+                if (channel := "".join(words[3:]).upper()) not in ("", "-1"):
+                    fields[CHANNEL] = _CHANNELS.get(channel)
+                    problem = None if channel in _CHANNELS else "its channel must be 0, 1, A or B"
             else:
                 problem = "segments needs a line with its recording, start and end"
         if not problem and recording not in recordings:
             problem = f"wav.scp has no {recording}"
         elif not problem:
-            place, fields["audio"] = recordings[recording]
-            if fields["audio"].endswith("|"):
-                where, problem = (
-                    place,
-                    "it is a shell command, which is never run: convert the file",
-                )
+            place, entry = recordings[recording]
+            try:
+                fields["audio"] = _find_recording(entry, folder)
+            except BadRowError as error:
+                where, problem = place, str(error)
         yield Record(where, fields, folder, problem)
+
+
+def _find_recording(entry: str, folder: Path) -> str:
+    """Kaldi's paths start from the working folder. Other tools write them from wav.scp's own."""
+    if entry.endswith("|"):
+        raise BadRowError("it is a shell command, which is never run: convert the file")
+    for start in (folder, Path.cwd()):
+        with contextlib.suppress(BadRowError):
+            return find_audio(entry, start)
+    raise BadRowError(
+        f"{entry[:300]} does not exist, from the working folder or from {folder}: "
+        "run the command where the paths start"
+    )
 
 
 def read_ljspeech(path: Path) -> Iterator[Record]:

@@ -1,19 +1,21 @@
 """CSV and TSV to records. Every cell stays text."""
 
 import csv
-import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from evalkit.data.sample import Record, column_key
-from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG
+from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG, split_lines
 from evalkit.errors import EvalkitError
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
+# A number, a sentence's end, or four words: what no column is named.
+_VALUE = re.compile(r"-?[\d.]+|.*[?!.]|(\S+ ){3}.+")
 
-Rows = list[tuple[int, list[str]]]
+Rows = Iterator[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Header:
     delimiter: str
     cells: list[str]
     known: int  # how many of its names are looked for
+
+    @property
+    def is_a_row(self) -> bool:
+        return not self.known and any(_VALUE.fullmatch(cell.strip()) for cell in self.cells)
 
 
 def find_header(path: Path, text: str, names: set[str]) -> Header:
@@ -44,16 +50,17 @@ def read_delimited(path: Path, text: str, header: Header, names: set[str]) -> It
         if keys.count(key) > 1:
             raise EvalkitError(f"{path}:{header.line + 1}: two columns are named {key}: rename one")
     body = "".join(text.split("\n", header.line + 1)[header.line + 1 :])
+    folder = path.parent
     for line, cells in _split_rows(path, body, header):
         where = f"{path}:{line}"
         if not any(cell.strip() for cell in cells) or cells == header.cells:
             continue
         if any(cell.strip() for cell in cells[len(columns) :]):
             problem = f"{len(cells)} cells for {len(columns)} columns: quote text that holds "
-            yield Record(where, {}, path.parent, problem + repr(header.delimiter))
+            yield Record(where, {}, folder, problem + repr(header.delimiter))
         else:
             fields = {name: cell for name, cell in zip(columns, cells, strict=False) if name}
-            yield Record(where, fields, path.parent)
+            yield Record(where, fields, folder)
 
 
 def _split_rows(path: Path, body: str, header: Header) -> Rows:
@@ -61,22 +68,24 @@ def _split_rows(path: Path, body: str, header: Header) -> Rows:
     first = header.line + 2
     if header.delimiter in ",;":
         return _split_quoted(path, body, header, first)
-    literal = [(n, line.split(header.delimiter)) for n, line in enumerate(body.split("\n"), first)]
-    cells = [cell for _, row in literal for cell in row if '"' in cell]
-    fits = all(len(row) == len(header.cells) for _, row in literal if any(row))
+
+    def literal() -> Rows:
+        return enumerate((line.split(header.delimiter) for line in split_lines(body)), first)
+
+    cells = (cell for _, row in literal() for cell in row if '"' in cell)
+    fits = all(len(row) == len(header.cells) for _, row in literal() if any(row))
     if fits and not all(map(_is_quoted_cell, cells)):
-        return literal
+        return literal()
     try:
-        quoted = _split_quoted(path, body, header, first)
+        # A stray quote swallows whole rows; a cell that really spans lines holds none.
+        swallowed = any(
+            "\n" in cell and cell.count(header.delimiter) >= len(header.cells) - 1 > 0
+            for _, row in _split_quoted(path, body, header, first)
+            for cell in row
+        )
     except EvalkitError:
-        return literal
-    # A stray quote swallows whole rows; a cell that really spans lines holds none.
-    swallowed = any(
-        "\n" in cell and cell.count(header.delimiter) >= len(header.cells) - 1 > 0
-        for _, row in quoted
-        for cell in row
-    )
-    return literal if swallowed else quoted
+        return literal()
+    return literal() if swallowed else _split_quoted(path, body, header, first)
 
 
 def _is_quoted_cell(cell: str) -> bool:
@@ -85,17 +94,15 @@ def _is_quoted_cell(cell: str) -> bool:
 
 def _split_quoted(path: Path, body: str, header: Header, first: int) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(
-        io.StringIO(body), delimiter=header.delimiter, strict=True, skipinitialspace=True
-    )
-    rows, line = [], first
+    lines = (f"{line}\n" for line in split_lines(body))
+    reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=True)
+    line = first
     try:
         for cells in reader:
-            rows.append((line, cells))
+            yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
         cause = 'a quoted cell does not end where it should: write "" for a quote inside one'
         raise EvalkitError(
             f"{path}:{line}: {TOO_LONG if 'limit' in str(error) else cause}"
         ) from None
-    return rows

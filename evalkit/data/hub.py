@@ -1,46 +1,92 @@
 """Data sets of the `datasets` library: on the Hub, in a repository's layout, or saved."""
 
+import contextlib
 import json
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from evalkit.errors import EvalkitError, UsageError, suggest, summarize
+from evalkit.files import digest, read_json, write_json
 
 PREFIX = "hf:"
 
 
 def fetch_split(source: str, revision: str | None) -> list[Path]:
-    """The Arrow files of `hf:NAME[/CONFIG]:SPLIT`. No other split is downloaded."""
+    """The Arrow files of `hf:NAME[/CONFIG]:SPLIT`. Without the Hub, those last fetched."""
     where, _, split = source.removeprefix(PREFIX).rpartition(":")
     if not where or not split:
         raise UsageError(f"data={source} names no split: write hf:NAME[/CONFIG]:SPLIT")
     import datasets
+    from datasets.exceptions import DatasetGenerationError
 
     datasets.logging.set_verbosity_error()
     datasets.disable_progress_bars()
     name, config = _split_config(where)
+    # `datasets` cannot find a single split in its cache again, so its files are noted there.
+    note = Path(datasets.config.HF_DATASETS_CACHE, "evalkit", f"{digest(source, revision)}.json")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             builder = datasets.load_dataset_builder(name, config, revision=revision)
-            files: Any = builder.config.data_files
-            if split not in files:
-                raise EvalkitError(
-                    f"{where} has no split {split}: {suggest(split, map(str, files))}"
-                )
-            builder = datasets.load_dataset_builder(
-                name, config, revision=revision, data_files={split: list(files[split])}
-            )
-            builder.download_and_prepare(verification_mode="no_checks")
-            return [Path(file["filename"]) for file in builder.as_dataset(split).cache_files]
+            if not builder.config.data_files:  # the Hub is out of reach, and this is the cache
+                return _noted_files(note) or _cached_files(builder, split, revision)
+            files = _prepare(name, config, revision, split, builder.config.data_files)
     except EvalkitError:
         raise
     except Exception as error:
+        if not Path(name).exists() and (files := _noted_files(note)):
+            return files
+        remedy = "check the name, your login and the network, or give a local file"
+        cause = error.__cause__ if isinstance(error, DatasetGenerationError) else None
+        if cause:  # the set was found, and could not be read
+            remedy = "download it, and give its folder or manifest"
         raise EvalkitError(
-            f"data={source} cannot be loaded ({summarize(error)}): check the name, your login and "
-            "the network, or give a local file"
+            f"data={source} cannot be loaded ({summarize(cause or error)}): {remedy}"
         ) from None
+    with contextlib.suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_json(note, {"files": [str(file) for file in files]})
+    return files
+
+
+def _prepare(
+    name: str, config: str | None, revision: str | None, split: str, splits: Any
+) -> list[Path]:
+    """No other split is downloaded."""
+    import datasets
+
+    if split not in splits:
+        raise EvalkitError(f"{name} has no split {split}: {suggest(split, map(str, splits))}")
+    only = {split: list(splits[split])}
+    builder = datasets.load_dataset_builder(name, config, revision=revision, data_files=only)
+    with mock.patch.object(datasets.Audio, "encode_example", _keep_audio_as_it_is):
+        builder.download_and_prepare(verification_mode="no_checks")
+    return _cached_files(builder, split, None)
+
+
+def _keep_audio_as_it_is(_feature: Any, value: Any) -> dict[str, Any]:
+    """`datasets` demands torchcodec and FFmpeg, even to copy a clip that it does not decode."""
+    from datasets.utils.file_utils import xopen
+
+    if isinstance(value, dict):
+        return {"bytes": value.get("bytes"), "path": value.get("path")}
+    if Path(value).is_file():
+        return {"bytes": None, "path": str(value)}
+    with xopen(value, "rb") as member_of_archive:
+        return {"bytes": member_of_archive.read(), "path": None}
+
+
+def _cached_files(builder: Any, split: str, revision: str | None) -> list[Path]:
+    if revision and builder.hash != revision:
+        raise ConnectionError(f"the Hub is out of reach, and revision {revision} is not cached")
+    return [Path(file["filename"]) for file in builder.as_dataset(split).cache_files]
+
+
+def _noted_files(note: Path) -> list[Path]:
+    files = [Path(file) for file in read_json(note)["files"]] if note.is_file() else []
+    return files if all(file.is_file() for file in files) else []
 
 
 def saved_files(folder: Path) -> list[Path]:

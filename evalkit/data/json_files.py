@@ -1,12 +1,13 @@
 """JSON and JSON Lines to records, whichever the file's name says."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from evalkit.data.sample import Record, column_key
-from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG
+from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG, numbered_lines
 from evalkit.errors import EvalkitError
 
 MAX_NESTING = 64
@@ -15,15 +16,14 @@ _TOO_DEEP = f"nested over the limit of {MAX_NESTING} levels"
 
 def read_json(path: Path, text: str, names: set[str]) -> Iterator[Record]:
     """`names` are the column names that are looked for."""
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     try:
         content = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
-        by_line = any(
-            line.strip().startswith("{") and line.strip().endswith("}") for _, line in lines[:2]
-        )
+        first = [line.strip() for _, line in itertools.islice(numbered_lines(path, text), 2)]
+        by_line = any(line.startswith("{") and line.endswith("}") for line in first)
         if (by_line and not text.lstrip().startswith("[")) or path.suffix.lower() == ".jsonl":
-            return (_parse_line(line, f"{path}:{n}", path.parent) for n, line in lines)
+            folder = path.parent
+            return (_parse_line(line, where, folder) for where, line in numbered_lines(path, text))
         place = f"{path}:{error.lineno}" if isinstance(error, json.JSONDecodeError) else path
         raise EvalkitError(f"{place}: {_explain(error)}: fix it there") from None
     rows = enumerate(_find_rows(content, names), 1)

@@ -13,6 +13,8 @@ from evalkit.data.sample import BadRowError, column_key
 from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG
 
 _CHOICE_COLUMN = re.compile(r"(?:(?:sol|choice|option|ending|answer)_?(\d+|[a-z])|([a-j]))")
+# Where the reader of Kaldi's segments puts a channel's number.
+CHANNEL = "segment_channel"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -85,15 +87,30 @@ def label_key(label: Any) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", str(label).strip().casefold())
 
 
-def read_choice_label(value: Any, column: str, choices: list[str], letters: Any) -> int:
-    """A number from 0, a letter, or the right choice's text."""
+class PastLastChoiceError(BadRowError):
+    """The label is one too large, as it is where labels count from 1."""
+
+
+def read_choice_names(value: Any) -> list[Any] | None:
+    """The labels that the choices themselves carry, as in ARC."""
+    value = _parse_written(value)
+    if isinstance(value, list) and all(isinstance(i, dict) and "label" in i for i in value):
+        return [item["label"] for item in value]
+    names = value.get("label") if isinstance(value, dict) else None
+    return names if isinstance(names, list) else None
+
+
+def read_choice_label(
+    value: Any, column: str, choices: list[str], letters: list[Any] | None, first: int
+) -> int:
+    """A number from `first`, a letter, or the right choice's text."""
     key = label_key(read_label(value, column))
     texts = [label_key(choice) for choice in choices]
-    if isinstance(letters, list):  # as in ARC, where some are 1 to 4
-        readings = [[label_key(letter) for letter in letters]]
+    if letters is not None:
+        readings = [[label_key(letter) for letter in letters[: len(choices)]]]
     else:
         readings = [
-            [str(n) for n in range(len(choices))],
+            [str(first + n) for n in range(len(choices))],
             list(string.ascii_lowercase[: len(choices)]),
         ]
     found = [reading.index(key) for reading in readings if key in reading]
@@ -101,11 +118,18 @@ def read_choice_label(value: Any, column: str, choices: list[str], letters: Any)
     if found and is_written_number and key in texts and texts.index(key) != found[0]:
         raise BadRowError(f"{column} {key} is both a number and a choice's text: use letters")
     if not found and key not in texts:
-        raise BadRowError(
+        is_next = letters is None and not first and key == str(len(choices))
+        raise (PastLastChoiceError if is_next else BadRowError)(
             f"{column} {str(value)[:40]} is none of the {len(choices)} choices: "
-            "give a number from 0, a letter or the choice's text"
+            f"give a number from {first}, a letter or the choice's text"
         )
     return found[0] if found else texts.index(key)
+
+
+def name_audio(cell: Any) -> str | None:
+    """An id for a clip that has none, which is the same on every machine."""
+    name = cell.get("name") if isinstance(cell, dict) else cell
+    return read_name(name.replace("\\", "/")) if isinstance(name, str) else None
 
 
 def find_audio(name: Any, folder: Path) -> str:
@@ -128,9 +152,11 @@ def find_audio(name: Any, folder: Path) -> str:
 def find_span(fields: dict[str, Any]) -> dict[str, float]:
     """The part of a file that is the clip: NeMo's offset and duration, or Kaldi's segments."""
     first = fields.get("offset", fields.get("start_time"))
-    if first in (None, ""):
-        return {}
     try:
+        if first in (None, ""):
+            # Other manifests have a duration too, but only as a fact, and in any unit.
+            length = _seconds(fields.get("duration") or 0) if "audio_filepath" in fields else 0
+            return {"at_most": length} if length > 0 else {}
         start = _seconds(first)
         if "offset" in fields:
             end = start + _seconds(fields.get("duration") or math.inf)
@@ -140,7 +166,8 @@ def find_span(fields: dict[str, Any]) -> dict[str, float]:
         raise BadRowError("the clip's start and length must be seconds") from None
     if not 0 <= start < end:
         raise BadRowError(f"the part from {start:g} s to {end:g} s is empty")
-    return {"start": start} | ({"end": end} if math.isfinite(end) else {})
+    span = {"start": start} | ({"end": end} if math.isfinite(end) else {})
+    return span | ({"channel": fields[CHANNEL]} if CHANNEL in fields else {})
 
 
 def _seconds(value: Any) -> float:

@@ -1,31 +1,21 @@
-"""Another runtime's predictions: a table, or a sample log of lm-evaluation-harness."""
+"""Another runtime's predictions, in a table."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from evalkit.data import parts
-from evalkit.data.columns import find_columns
+from evalkit.data.columns import Cells, find_columns, read_cell
+from evalkit.data.rows import refuse_blank
 from evalkit.data.sample import BadRowError, Record
-from evalkit.data.selection import describe_problems
-from evalkit.data.tables import read_table
-from evalkit.errors import EvalkitError, UsageError, suggest
+from evalkit.errors import UsageError
+from evalkit.files import digest
 
-_COLUMNS = {
-    "key": ["id", "utt_id", "utterance_id", "idx", "audio_filepath", "file", "path"],
-    "reference": ["reference", "references", "ref", "target", "label", "answers", "answer", "text"],
-    "prediction": ["prediction", "pred", "pred_text", "hypothesis", "hyp", "output"],
-    "group": ["group", "speaker", "speaker_id", "doc"],
-}
-# For each of our metrics, the harness's names for it.
-_LOGGED = {
-    "accuracy": ["acc", "acc_norm"],
-    "exact_match": ["exact_match", "em"],
-    "f1": ["f1"],
-    "perplexity": ["word_perplexity"],
-    "bleu": ["bleu"],
-    "chrf": ["chrf"],
-}
+PREDICTION_NAMES = [
+    "prediction", "pred", "pred_text", "hypothesis", "hyp", "output", "response", "completion",
+]  # fmt: skip
+_PREDICTION_WORD = re.compile(r"(^|_)(predictions?|predicted|preds?|hypothesis|hyp|output)(\d|_|$)")
 
 
 @dataclass(frozen=True)
@@ -33,91 +23,91 @@ class Predicted:
     reference: Any
     prediction: Any
     group: str | None = None
+    # Hashes of what was asked, and of the prompt that it was put in, where the file has them.
+    question: str | None = None
+    prompt: str | None = None
     # Where a log has scored the sample itself.
     counts: list[float] | None = None
     chance: float = 0.0
 
 
-def read_predictions(
-    path: Path, metric: str | None, cache_dir: str
-) -> tuple[str, dict[str, Predicted]]:
-    """The metric, which a log may choose, and the predictions by id."""
-    if not path.is_file():
-        raise EvalkitError(f"{path} is not a file: give a table or a sample log")
-    records = list(read_table(path, {n for names in _COLUMNS.values() for n in names}, cache_dir))
-    if not records:
-        raise EvalkitError(f"{path} has no rows")
-    rows = [parts.spread_fields(record.fields, False) for record in records]
-    if any("doc_id" in row and "filtered_resps" in row for row in rows):
-        metric, field = _logged_metric(path, next(row for row in rows if row), metric)
-        first_filter = next(row for row in rows if row).get("filter")
-        pairs = [
-            p
-            for p in zip(records, rows, strict=True)
-            if p[1].get("filter", first_filter) == first_filter
-        ]
-        return metric, _by_id(pairs, lambda row: _read_logged(row, metric, field))
-    if metric is None:
-        raise UsageError("say how to score the predictions, such as --metric wer")
-    columns = find_columns(rows, _COLUMNS, str(path), advise=False)
-    return metric, _by_id(
-        list(zip(records, rows, strict=True)), lambda row: _read_row(row, columns)
-    )
+@dataclass
+class Predictions:
+    by_id: dict[str, Predicted] = field(default_factory=dict)
+    # Each bad row's place and fault, and the ids that are known of them.
+    problems: list[str] = field(default_factory=list)
+    bad_ids: set[str] = field(default_factory=set)
 
 
-def _by_id(pairs: list[tuple[Record, dict[str, Any]]], read: Any) -> dict[str, Predicted]:
-    found: dict[str, Predicted] = {}
-    problems = []
-    for record, row in pairs:
+def collect(
+    records: Iterable[Record], id_column: str, read: Callable[[Cells], Predicted]
+) -> Predictions:
+    found = Predictions()
+    for record in records:
+        row = parts.spread_fields(record.fields, False)
+        name = parts.read_name(row.get(id_column))
         try:
-            if record.problem:
-                raise BadRowError(record.problem)
-            name, predicted = read(row)
-            if found.setdefault(name, predicted) is not predicted:
+            if record.problem or name is None:
+                raise BadRowError(record.problem or f"no {id_column}")
+            if name in found.by_id:
                 raise BadRowError(f"the id {name} is there twice")
+            found.by_id[name] = read(row)
         except BadRowError as error:
-            problems.append(f"{record.where}: {error}")
-    if problems:
-        raise EvalkitError(describe_problems(problems, ""))
+            found.problems.append(f"{record.where}: {error}")
+            found.bad_ids.update(filter(None, [name]))
     return found
 
 
-def _read_row(row: dict[str, Any], columns: dict[str, str]) -> tuple[str, Predicted]:
-    for part, column in columns.items():
-        if part != "group" and row.get(column) is None:
-            raise BadRowError(f"no {column}")
-    if (name := parts.read_name(row[columns["key"]])) is None:
-        raise BadRowError(f"{columns['key']} is empty")
-    return name, Predicted(
-        parts.read_texts(row[columns["reference"]], columns["reference"]),
-        parts.read_text_part(row[columns["prediction"]], columns["prediction"]),
-        parts.read_name(row.get(columns.get("group", ""))),
+def read_prediction_table(
+    source: str, records: list[Record], wanted: dict[str, list[str]], metric: str
+) -> Predictions:
+    """`wanted` has the names to look for: a single one where the user has named the column."""
+    rows = [parts.spread_fields(record.fields, False) for record in records]
+    columns = find_columns(
+        rows, wanted, source, flag="--{}-column NAME", optional={"group", "input"}
     )
+    if len(wanted["prediction"]) > 1:
+        _refuse_second_prediction(source, rows, columns)
 
-
-def _logged_metric(path: Path, row: dict[str, Any], asked: str | None) -> tuple[str, str]:
-    present = [(ours, name) for ours, names in _LOGGED.items() for name in names if name in row]
-    for ours, name in present:
-        if asked in (None, ours, name):
-            return ours, name
-    choices = suggest(asked or "", [name for _, name in present])
-    raise UsageError(f"{path} does not log --metric {asked or 'that evalkit knows'}: {choices}")
-
-
-def _read_logged(row: dict[str, Any], metric: str, field: str) -> tuple[str, Predicted]:
-    try:
-        name, value = str(row["doc_id"]), row[field]
-        if metric in ("bleu", "chrf"):
-            return name, Predicted(
-                parts.read_texts(value[0], field), parts.read_texts(value[1], field)[0]
-            )
-        counts = (
-            [-float(value[0]), float(value[1])] if metric == "perplexity" else [float(value), 1]
+    def read(row: Cells) -> Predicted:
+        cells = {part: read_cell(row, column) for part, column in columns.items()}
+        for part in ("reference", "prediction"):
+            if cells[part] is None:
+                raise BadRowError(f"no {columns[part]}")
+        reference = parts.read_texts(cells["reference"], columns["reference"])
+        if metric not in ("wer", "cer"):  # a silent clip has a blank transcript
+            refuse_blank(reference, columns["reference"], metric in ("f1", "exact_match"))
+        # A context or a clip's offset may be all that tells two rows apart.
+        scored = {columns[part] for part in ("id", "prediction", "reference")}
+        asked = {name: cell for name, cell in row.items() if name not in scored}
+        return Predicted(
+            reference,
+            parts.read_text_part(cells["prediction"], columns["prediction"]),
+            parts.read_name(cells.get("group")),
+            digest(asked, reference) if cells.get("input") else None,
         )
-    except (KeyError, IndexError, TypeError, ValueError):
-        raise BadRowError(f"it has no doc_id, or no usable {field}") from None
-    if metric != "perplexity" and (counts[0] < 0 or counts[0] > 1):
-        raise BadRowError(f"its {field} is not between 0 and 1")
-    choices = len(answers) if isinstance(answers := row.get("filtered_resps"), list) else 0
-    chance = 1 / choices if metric == "accuracy" and choices > 1 else 0.0
-    return name, Predicted([row.get("doc"), row.get("target")], None, None, counts, chance)
+
+    return collect(records, columns["id"], read)
+
+
+def _refuse_second_prediction(source: str, rows: list[Cells], columns: dict[str, str]) -> None:
+    chosen = columns["prediction"]
+    for name in dict.fromkeys(name for row in rows for name in row):
+        if name in columns.values() or not (
+            name in PREDICTION_NAMES or _PREDICTION_WORD.search(name)
+        ):
+            continue
+        ours, theirs = ([str(row.get(own) or "") for row in rows] for own in (chosen, name))
+        # Numbers beside texts are a count or a time, and fractions beside classes are scores.
+        if any(theirs) and ours != theirs and _kind_of(ours) == _kind_of(theirs):
+            raise UsageError(
+                f"{source} has two columns of predictions, {chosen} and {name}: say which with "
+                "--prediction-column NAME, or BASELINE_NAME,VARIANT_NAME"
+            )
+
+
+def _kind_of(cells: list[str]) -> str:
+    for kind, form in (("whole", r"-?\d*(\.0)?"), ("number", r"[-\d.e]*")):
+        if all(re.fullmatch(form, cell.strip()) for cell in cells):
+            return kind
+    return "text"

@@ -23,6 +23,15 @@ class Sample:
     group: str | None
     length: float  # seconds of audio, or characters or tokens of text
     digest: str  # of the input's content
+    shown: str = ""  # the input, shortened for a report
+    cut: bool = False  # the model is given only a part of it
+    # Set by a task for samples that differ, but are the same to the model.
+    same_as: str = ""
+
+    @property
+    def input_key(self) -> str:
+        """Samples with one key are copies, and together a single observation."""
+        return self.same_as or self.digest
 
 
 class BadRowError(Exception):

@@ -1,25 +1,24 @@
 """Records to the checked samples of a job, in seeded random order."""
 
+import contextlib
+import heapq
+import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 from evalkit.data import parts
-from evalkit.data.audio import probe_audio
-from evalkit.data.columns import find_columns, find_unused, read_cell
+from evalkit.data.columns import Cells, find_columns, find_unused
+from evalkit.data.rows import measure_sample, read_row
 from evalkit.data.sample import BadRowError, Record, Sample
 from evalkit.data.sources import read_records
 from evalkit.errors import EvalkitError
 from evalkit.files import FileMemo, digest
 from evalkit.job import Data
 
-_REFERENCES: dict[str, Any] = {
-    "text": parts.read_text_part,
-    "texts": parts.read_texts,
-    "label": parts.read_label,
-}
 _LISTED_PROBLEMS = 200
+# The columns are guessed from this many rows, and about this many are searched for unread prose.
+_FIRST_ROWS, _EXAMPLE_ROWS = 1000, 200
 
 
 @dataclass(frozen=True)
@@ -40,39 +39,116 @@ class Selection:
         return digest([sample.digest for sample in self.reserved])
 
 
-def select_samples(data: Data, cache_dir: str) -> Selection:
-    records = list(read_records(data, cache_dir))
-    if not records:
-        raise EvalkitError(f"data={data.source} has no rows")
-    cells = [parts.spread_fields(record.fields, "choices" in data.columns) for record in records]
-    unlabelled = data.reference == "baseline"
-    wanted = {p: names for p, names in data.columns.items() if p != "reference" or not unlabelled}
-    columns = find_columns(cells, wanted, data.source)
-    problems: dict[int, str] = {}
-    rows = {}
-    for number, record in enumerate(records):
-        try:
-            rows[number] = _read_row(record, cells[number], columns, data, number)
-        except BadRowError as error:
-            problems[number] = str(error)
-    _tell_apart(rows)
-    is_stream = data.answer == "stream"
-    order = list(rows) if is_stream else sorted(rows, key=lambda n: _place(rows[n], data.seed))
-    samples: list[Sample] = []
-    with FileMemo(cache_dir, f"audio {data.source}") as memo:
-        for number in order:
-            if data.limit and len(samples) == data.limit + data.calibration and not is_stream:
-                break
+@dataclass(frozen=True)
+class _Row:
+    number: int
+    where: str
+    sample: Sample
+
+
+class _Scan:
+    """One pass that checks every row, and holds only the `keep` that come first in the draw."""
+
+    def __init__(
+        self, data: Data, cache_dir: str, keep: int | None, columns: dict[str, str] | None = None
+    ) -> None:
+        self._data = data
+        self._wanted = dict(data.columns)
+        if data.reference == "baseline":
+            self._wanted.pop("reference", None)
+        self.problems: dict[int, str] = {}
+        self.examples: list[Cells] = []
+        self._present: Cells = {}
+        self._has_label_zero = self._is_past_last_choice = False
+        records = read_records(data, cache_dir)
+        if not (first := list(itertools.islice(records, _FIRST_ROWS))):
+            raise EvalkitError(f"data={data.source} has no rows")
+        self.columns = columns
+        with contextlib.suppress(EvalkitError):  # a later row may have the missing column
+            self.columns = columns or self._find_columns([*map(self._spread, first)])
+        rows = self._read(itertools.chain(first, records))
+        if data.answer == "stream":
+            self.rows = list(rows)
+        else:
+            self.rows = heapq.nsmallest(
+                keep or 1 << 60, rows, lambda r: _place(r.sample, data.seed)
+            )
+        self.columns_of_all = self._find_columns([self._present])
+
+    def refuse_labels_from_one(self) -> None:
+        """Skipping the rows that are out of range would leave every other label off by one."""
+        if self._is_past_last_choice and not self._has_label_zero:
+            raise EvalkitError(
+                f"the labels in {self._data.source} seem to count from 1: say so with first_label=1"
+            )
+
+    def _find_columns(self, rows: list[Cells]) -> dict[str, str]:
+        return find_columns(rows, self._wanted, self._data.source)
+
+    def _spread(self, record: Record) -> Cells:
+        return parts.spread_fields(record.fields, "choices" in self._data.columns)
+
+    def _read(self, records: Iterator[Record]) -> Iterator[_Row]:
+        uses: Counter[str] = Counter()
+        stride = 1
+        for number, record in enumerate(records):
+            cells = self._spread(record)
+            self._present |= cells
+            if number % stride == 0:
+                self.examples.append(cells)
+                if len(self.examples) > _EXAMPLE_ROWS:
+                    self.examples, stride = self.examples[::2], 2 * stride
+            if self.columns is None:
+                continue
             try:
-                samples.append(_measure(rows[number], memo))
+                sample = read_row(record, cells, self.columns, self._data, number)
             except BadRowError as error:
-                problems[number] = str(error)
-    listed = [f"{records[number].where}: {problems[number]}" for number in sorted(problems)]
+                self.problems[number] = f"{record.where}: {error}"
+                self._is_past_last_choice |= isinstance(error, parts.PastLastChoiceError)
+                continue
+            if self._data.answer == "choice" and "reference" in self.columns:
+                self._has_label_zero |= parts.label_key(cells[self.columns["reference"]]) == "0"
+            name = sample.id
+            uses[name] += 1
+            while uses[name] > 1:
+                name = f"{name} #{uses[name]}"
+                uses[name] += 1
+            yield _Row(
+                number, record.where, sample if name == sample.id else replace(sample, id=name)
+            )
+
+
+def select_samples(data: Data, cache_dir: str) -> Selection:
+    is_stream = data.answer == "stream"
+    wanted = keep = data.limit + data.calibration if data.limit and not is_stream else None
+    scan = _Scan(data, cache_dir, keep)
+    if (columns := scan.columns_of_all) != scan.columns:
+        scan = _Scan(data, cache_dir, keep, columns)
+    scan.refuse_labels_from_one()
+    samples = _measure_rows(scan, wanted, data, cache_dir)
+    # Damaged clips show only now, and others must take their places.
+    while data.skip_bad_rows and wanted and len(samples) < wanted and len(scan.rows) == keep:
+        scan = _Scan(data, cache_dir, keep := 4 * len(scan.rows), columns)
+        samples = _measure_rows(scan, wanted, data, cache_dir)
+    listed = [scan.problems[number] for number in sorted(scan.problems)]
     if listed and not (data.skip_bad_rows and samples):
         raise EvalkitError(describe_problems(listed, "or leave them out with skip_bad_rows=true"))
     used, reserved = (samples, []) if is_stream else reserve(samples, data.calibration)
-    unused = find_unused(cells, columns, data.columns.get("reference", []))
+    unused = find_unused(scan.examples, columns, data.columns.get("reference", []))
     return Selection(used, listed, reserved, columns, unused)
+
+
+def _measure_rows(scan: _Scan, wanted: int | None, data: Data, cache_dir: str) -> list[Sample]:
+    samples: list[Sample] = []
+    with FileMemo(cache_dir, f"audio {data.source}") as memo:
+        for row in scan.rows:
+            if len(samples) == wanted:
+                break
+            try:
+                samples.append(measure_sample(row.sample, memo))
+            except BadRowError as error:
+                scan.problems[row.number] = f"{row.where}: {error}"
+    return samples
 
 
 def reserve(samples: list[Sample], count: int) -> tuple[list[Sample], list[Sample]]:
@@ -103,68 +179,3 @@ def describe_problems(problems: list[str], remedy: str) -> str:
         shown.append(f"and {len(problems) - len(shown):,} more")
     count = f"{len(problems):,} bad row{'s' * (len(problems) > 1)}"
     return "\n  ".join([f"{count} in the data; fix them, {remedy}".removesuffix(", "), *shown])
-
-
-def _read_row(
-    record: Record, fields: dict[str, Any], columns: dict[str, str], data: Data, number: int
-) -> Sample:
-    if record.problem:
-        raise BadRowError(record.problem)
-    cells = {part: read_cell(fields, column) for part, column in columns.items()}
-    for part, value in cells.items():
-        if value is None and part not in ("id", "group"):
-            raise BadRowError(f"no {columns[part]}")
-    name, group = (parts.read_name(cells.pop(part, None)) for part in ("id", "group"))
-    reference = cells.pop("reference", None)
-    inputs = {p: _read_input(p, cell, columns[p], record, data) for p, cell in cells.items()}
-    if not cells:  # a task that names no inputs gets every other column
-        inputs = {key: value for key, value in fields.items() if key not in columns.values()}
-    if "audio" in cells:
-        name = name or parts.read_name(cells["audio"] if isinstance(cells["audio"], str) else None)
-        name = name and name.replace("\\", "/")
-        inputs |= parts.find_span(fields)
-    if reference is not None:
-        column = columns["reference"]
-        if data.answer == "choice":
-            letters = fields.get(f"{columns['choices']}.label")
-            reference = parts.read_choice_label(reference, column, inputs["choices"], letters)
-        else:
-            reference = _REFERENCES[data.answer](reference, column)
-    return Sample(name or f"row {number + 1}", inputs, reference, group, 0, "")
-
-
-def _read_input(part: str, cell: Any, column: str, record: Record, data: Data) -> Any:
-    if part == "audio":
-        return parts.find_audio(cell, record.folder)
-    if part == "choices":
-        return parts.read_choices(cell, column)
-    if part == "input" and isinstance(cell, list):
-        return parts.read_messages(cell, column)
-    if data.answer == "stream":
-        return cell if isinstance(cell, str) else parts.read_text_part(cell, column)
-    text = parts.read_text_part(cell, column)
-    if not text.strip() and part != "pair":
-        raise BadRowError(f"{column} is empty")
-    return text
-
-
-def _tell_apart(rows: dict[int, Sample]) -> None:
-    seen: Counter[str] = Counter()
-    for number, sample in rows.items():
-        seen[sample.id] += 1
-        if seen[sample.id] > 1:
-            rows[number] = replace(sample, id=f"{sample.id} #{seen[sample.id]}")
-
-
-def _measure(sample: Sample, memo: FileMemo) -> Sample:
-    if "audio" not in sample.input:
-        length = sum(len(str(value)) for value in sample.input.values())
-        return replace(sample, length=length, digest=digest(sample.input))
-    try:
-        facts = memo.get(Path(sample.input["audio"]), probe_audio)
-    except OSError as error:
-        raise BadRowError(f"{sample.input['audio']} cannot be read: {error.strerror}") from None
-    start, end = sample.input.get("start", 0), sample.input.get("end", facts["seconds"])
-    if start >= facts["seconds"] or end > facts["seconds"] + 0.5:
-        raise BadRowError(f"the part ends after the file's {facts['seconds']:.2f} s")
-    return replace(sample, length=end - start, digest=digest(facts["digest"], start, end))

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from evalkit.data import corpora, hub
 from evalkit.data.audio import AUDIO_SUFFIXES
-from evalkit.data.columns import joined_names
-from evalkit.data.sample import Record, column_key
+from evalkit.data.sample import Record
 from evalkit.data.tables import ARROW_SUFFIXES, DELIMITED_SUFFIXES, JSON_SUFFIXES, read_table
 from evalkit.data.textfile import read_text
 from evalkit.errors import EvalkitError
@@ -19,10 +19,15 @@ _TABLES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, *ARROW_SUFFIXES)
 _MANIFESTS = ("manifest", "metadata", "test", "validated")
 
 
-def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
-    names = {column_key(name) for names in data.columns.values() for name in names}
-    names |= {name for column in names for name in joined_names(column)}
+def fetch_data(data: Data) -> Data:
+    """With the files of an `hf:` set, which is fetched unless they are already here."""
+    is_here = data.files and all(Path(file).is_file() for file in data.files)
+    if is_here or not data.source.startswith(hub.PREFIX):
+        return data
+    return replace(data, files=[str(file) for file in hub.fetch_split(data.source, data.revision)])
 
+
+def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
     def read_files(paths: list[Path]) -> Iterator[Record]:
         return itertools.chain.from_iterable(map(read_file, paths))
 
@@ -35,10 +40,10 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
             return corpora.read_ljspeech(path)
         if path.suffix.lower() in AUDIO_SUFFIXES:
             return iter([Record(str(path), {"audio": path.name}, path.parent)])
-        return read_table(path, names, cache_dir, whole=data.answer == "stream")
+        return read_table(path, data.columns, cache_dir, whole=data.answer == "stream")
 
     if data.source.startswith(hub.PREFIX):
-        return read_files(hub.fetch_split(data.source, data.revision))
+        return read_files([Path(file) for file in fetch_data(data).files])
     path = Path(__file__).with_name("demo") if data.source == DEMO else Path(data.source)
     if not path.exists():
         raise EvalkitError(f"data={data.source} does not exist: give a file or a folder")

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from evalkit.data.columns import joined_names, suggest_header
 from evalkit.data.delimited import Header, find_header, read_delimited
 from evalkit.data.json_files import read_json
-from evalkit.data.sample import Record
+from evalkit.data.sample import Record, column_key
 from evalkit.data.textfile import numbered_lines, read_text
 from evalkit.errors import EvalkitError
 
@@ -19,9 +20,11 @@ _UNREAD = {
 
 
 def read_table(
-    path: Path, names: set[str], cache_dir: str, whole: bool = False
+    path: Path, wanted: dict[str, list[str]], cache_dir: str, whole: bool = False
 ) -> Iterator[Record]:
-    """Plain text gives a record per line, or with `whole`, a single one."""
+    """`wanted` has each part's column names. Plain text gives a record per line, or one `whole`."""
+    names = {column_key(name) for own in wanted.values() for name in own}
+    names |= {name for column in names for name in joined_names(column)}
     suffix = path.suffix.lower()
     if suffix in _UNREAD:
         raise EvalkitError(f"{path} is {_UNREAD[suffix]}")
@@ -37,6 +40,11 @@ def read_table(
     if suffix in DELIMITED_SUFFIXES or (
         header.known and len(header.cells) > 1 and _is_table(header)
     ):
+        if header.is_a_row:
+            raise EvalkitError(
+                f"{path} has no header, as its first line is a row: add a line that names its "
+                f"{len(header.cells)} columns in their order, such as {suggest_header(wanted)}"
+            )
         return read_delimited(path, text, header, names)
     if whole:
         return iter([Record(str(path), {"text": text}, path.parent)])

@@ -58,8 +58,13 @@ def _find_encoding(raw: bytes) -> str:
     return "utf-8"
 
 
+def split_lines(text: str) -> Iterator[str]:
+    """One at a time, as a list of them would take several times the file's size."""
+    return (match[0] for match in re.finditer(r"^.*", text, re.MULTILINE))
+
+
 def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
     """The lines that are not blank, each with its place."""
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(split_lines(text), 1):
         if line.strip():
             yield f"{path}:{number}", line

@@ -10,13 +10,23 @@ from numpy.typing import ArrayLike
 from evalkit.errors import UsageError
 from evalkit.gate.budget import Budget, parse_budget
 from evalkit.gate.excess import Excess
-from evalkit.gate.metrics import Metric, find_metric, is_users_metric
+from evalkit.gate.metrics import CorpusMetric, Metric, find_metric, is_users_metric
 from evalkit.gate.verdict import Verdict
 
 RULES = ("confident", "exact")
 NOT_FINITE = "the variant gave an output that is not finite"
 VARIANT_FAILS = "the variant fails this task ({}), and budget={} is too wide to show it; tighten it"
 TOO_WIDE = "budget={} is so wide that a model that ignores its input would be within it"
+BASELINE_FAILS = (
+    "the baseline itself fails this task ({}), so no loss can show; "
+    "check the model, the metric, and the data's columns and labels"
+)
+ONE_ANSWER = (
+    "the baseline gives every sample the same answer, so no loss can show; "
+    "check the model, and what it is given"
+)
+# A share of the way from guessing to perfect. A baseline shown to fall short of it is at chance.
+_CLEAR_LEAD = 0.15
 _TOO_SHORT_FOR_BLEU = (
     "BLEU counts runs of four words, and most references are shorter: "
     "choose the metric exact_match, f1 or chrf"
@@ -83,14 +93,19 @@ def judge_counts(
     *,
     planned: int | None = None,
     chance: float = 0.0,
+    inputs: Sequence[int] | None = None,
 ) -> Judgement:
-    """With fewer samples than `planned`, the run stopped early and can only be rejected."""
+    """With fewer samples than `planned`, the run stopped early and can only be rejected.
+
+    `inputs` is as `number_inputs` gives it.
+    """
     _check_baseline(baseline, metric)
     if not np.isfinite(variant).all():
         return Judgement(Verdict.REJECTED, NOT_FINITE, metric.score(baseline))
-    if not metric.formula and not np.array_equal(baseline[:, 1], variant[:, 1]):
+    is_ratio = not isinstance(metric, CorpusMetric)
+    if is_ratio and not np.array_equal(baseline[:, 1], variant[:, 1]):
         raise UsageError("the two sides differ in sample sizes: score both on the same references")
-    excess = Excess(baseline, variant, metric, budget.unit, groups)
+    excess = Excess(baseline, variant, metric, budget.unit, groups, inputs)
     scores = Judgement(
         Verdict.INCONCLUSIVE,
         "",
@@ -99,19 +114,78 @@ def judge_counts(
         excess.budget(excess.observed),
     )
     if planned is not None and len(baseline) < planned:
-        return _judge_part(scores, excess, budget, confidence, rule, planned)
+        seen = f"{len(baseline):,} of {planned:,} samples"
+        judgement = _judge_part(scores, excess, budget, confidence, rule, seen)
+        unsettled = judgement.verdict is Verdict.INCONCLUSIVE
+        return replace(judgement, samples_needed=planned if unsettled else None)
     if scores.loss is None:
         raise UsageError(
             f"budget={budget} allows nothing, as the baseline's {metric.title} is 0: "
             f"write {budget.amount:g}pp, which allows 0 -> {budget.amount:g}"
         )
-    judgement = _judge_whole(scores, excess, budget, confidence, rule)
+    judgement = _keep_in_range(
+        _judge_whole(scores, excess, budget, confidence, rule), metric, budget
+    )
+    if copies := len(baseline) - excess.count:
+        note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
+        judgement = replace(judgement, notes=(note,))
     if rule == "confident" and groups is not None and not excess.by_group:
         note = f"too few groups ({len(set(groups))}) to speak for others: the verdict covers these"
-        judgement = replace(judgement, notes=(f"{note} speakers or documents only",))
+        judgement = replace(
+            judgement, notes=(*judgement.notes, f"{note} speakers or documents only")
+        )
     if metric.name == "bleu" and np.median(baseline[:, -1]) < 4:
         judgement = replace(judgement, notes=(*judgement.notes, _TOO_SHORT_FOR_BLEU))
+    judgement = _heed_luck(judgement, metric, chance, excess.observations)
     return _heed_the_floor(judgement, baseline, variant, metric, budget, chance)
+
+
+def number_inputs(inputs: Sequence[Hashable | None]) -> list[int] | None:
+    """The same number for the same input, or None if all differ. An input of None is unknown."""
+    numbers: dict[Hashable, int] = {}
+    found = [numbers.setdefault(object() if key is None else key, len(numbers)) for key in inputs]
+    return found if len(numbers) < len(found) else None
+
+
+def withhold(judgement: Judgement, reason: str) -> Judgement:
+    """For a measurement that cannot carry an approval. A rejection stands."""
+    if judgement.verdict is Verdict.REJECTED:
+        return judgement
+    unsettled = Verdict.INCONCLUSIVE
+    return replace(
+        judgement, verdict=unsettled, exact_verdict=unsettled, samples_needed=None, reason=reason
+    )
+
+
+def _keep_in_range(judgement: Judgement, metric: Metric, budget: Budget) -> Judgement:
+    """No variant can score under 0, or over 100 where that is perfect."""
+    if metric.logarithmic or judgement.baseline is None:
+        return judgement
+    score = judgement.baseline
+    least, most = (score - 100, score) if metric.higher_is_better else (-score, math.inf)
+    scale = 100 / score if budget.unit == "%" else 1
+    low, high = (
+        bound and min(max(bound, scale * least), scale * most) + 0.0
+        for bound in (judgement.loss_low, judgement.loss_high)
+    )
+    return replace(judgement, loss_low=low, loss_high=high)
+
+
+def _heed_luck(judgement: Judgement, metric: Metric, chance: float, samples: int) -> Judgement:
+    """A baseline above chance may be so by luck."""
+    if not metric.higher_is_better or judgement.baseline is None:
+        return judgement
+    rate, luck = judgement.baseline / 100, 1.645 * math.sqrt(chance * (1 - chance) / samples)
+    if rate > chance + luck:
+        return judgement
+    shown = f"{metric.title} {judgement.baseline:.1f}"
+    if rate + luck < chance + _CLEAR_LEAD * (1 - chance):
+        return withhold(judgement, BASELINE_FAILS.format(shown))
+    return withhold(
+        judgement,
+        f"{samples:,} samples are too few to show that the baseline ({shown}) beats guessing "
+        f"({100 * chance:.1f}): give more",
+    )
 
 
 def _heed_the_floor(
@@ -125,11 +199,8 @@ def _heed_the_floor(
     """A model that scores next to nothing is not approved, however wide the budget."""
     if judgement.verdict is Verdict.REJECTED:
         return judgement
-    if metric.is_floor(metric.rate(baseline), chance, len(baseline)):
-        reason = (
-            f"the baseline itself fails this task ({metric.title} {judgement.baseline:.1f}), so no "
-            "loss can show; check the model, the metric, and the data's columns and labels"
-        )
+    if metric.is_floor(metric.rate(baseline), chance):
+        reason = BASELINE_FAILS.format(f"{metric.title} {judgement.baseline:.1f}")
     elif judgement.exact_verdict is not Verdict.APPROVED or is_users_metric(metric.name):
         return judgement  # a user's metric may have any scale
     elif metric.is_floor(metric.rate(variant), chance=0):  # a fall to chance is the user's to allow
@@ -137,10 +208,7 @@ def _heed_the_floor(
     else:
         too_wide = metric.is_floor(budget.worst_rate(metric.rate(baseline), metric), chance)
         return replace(judgement, notes=judgement.notes + (TOO_WIDE.format(budget),) * too_wide)
-    unsettled = Verdict.INCONCLUSIVE
-    return replace(
-        judgement, verdict=unsettled, exact_verdict=unsettled, samples_needed=None, reason=reason
-    )
+    return withhold(judgement, reason)
 
 
 def _judge_whole(
@@ -169,22 +237,22 @@ def _judge_whole(
     settle = "more would not settle a loss right at the budget"
     if needed:
         settle = f"about {needed:,} would give even odds of settling it"
-    reason = f"{excess.count:,} samples prove {proven}; {settle}, and rule=exact would say {exact}"
+    count = f"{excess.observations:,} samples"
+    reason = f"{count} prove {proven}; {settle}, and rule=exact would say {exact}"
     return replace(bounded, reason=reason, samples_needed=needed)
 
 
 def _judge_part(
-    scores: Judgement, excess: Excess, budget: Budget, confidence: float, rule: str, planned: int
+    scores: Judgement, excess: Excess, budget: Budget, confidence: float, rule: str, seen: str
 ) -> Judgement:
     # The stop depended on the data, so only the betting test's bound still holds.
     low = excess.budget(excess.early_lower_level(confidence))
-    seen = f"{excess.count:,} of {planned:,} samples"
     if rule == "confident" and excess.refutes_early(excess.level(budget.amount), confidence):
         loss = f"at least {_show(low, budget)}, over" if low is not None else "over"
         reason = f"the loss is {loss} {budget} (stopped early, after {seen})"
         return replace(scores, verdict=Verdict.REJECTED, reason=reason, loss_low=low)
     reason = f"the run stopped after {seen}, and an approval needs them all; resume it"
-    return replace(scores, reason=reason, loss_low=low, samples_needed=planned)
+    return replace(scores, reason=reason, loss_low=low)
 
 
 def _check_baseline(baseline: np.ndarray, metric: Metric) -> None:

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from evalkit.gate.accuracy import NOT_FINITE, Judgement, judge_counts
-from evalkit.gate.budget import parse_budget
-from evalkit.gate.decoded import Decoded, charge_decoding
+from evalkit.gate.accuracy import NOT_FINITE, Judgement, judge_counts, withhold
+from evalkit.gate.budget import Budget, parse_budget
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import Metric
 from evalkit.gate.speed import Speed, estimate_speed, judge_speed
@@ -17,7 +16,9 @@ from evalkit.gate.verdict import Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
 
 # Raise it with any change that could give stored counts and timings another verdict.
-METHOD_VERSION = 2
+METHOD_VERSION = 3
+# Rounding does not improve a model by more: in percent of a perplexity, and in points of a rate.
+_BELIEVABLE_PERCENT, _BELIEVABLE_POINTS = 5, 2
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,12 @@ class Evidence:
     chance: float = 0.0
     scores: Scores | None = None
     peak_bytes: Sequence[int] | None = None
-    decoded: Decoded | None = None
+    # The samples' inputs by number, if any repeat.
+    inputs: Sequence[int] | None = None
+    # The variant is the plain baseline with other kernels, so it has nothing new to know.
+    same_weights: bool = False
+    # Why the counts cannot carry an approval, if the outputs behind them show that.
+    doubt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -125,7 +131,8 @@ def _judge_accuracy(evidence: Evidence, criteria: Criteria) -> Judgement:
     if evidence.metric.whole_set:
         if not evidence.finite:
             return Judgement(Verdict.REJECTED, NOT_FINITE)
-        return judge_scores(evidence.scores, budget, evidence.metric.title)
+        judgement = judge_scores(evidence.scores, budget, evidence.metric.title)
+        return _heed_doubts(judgement, evidence, budget)
     judgement = judge_counts(
         evidence.baseline,
         evidence.variant,
@@ -136,10 +143,32 @@ def _judge_accuracy(evidence: Evidence, criteria: Criteria) -> Judgement:
         criteria.rule,
         planned=evidence.planned,
         chance=evidence.chance,
+        inputs=evidence.inputs,
     )
     if evidence.finite:
-        return charge_decoding(judgement, evidence.decoded, budget, criteria.rule)
+        return _heed_doubts(judgement, evidence, budget)
     return replace(Judgement(Verdict.REJECTED, NOT_FINITE), baseline=judgement.baseline)
+
+
+def _heed_doubts(judgement: Judgement, evidence: Evidence, budget: Budget) -> Judgement:
+    if len(evidence.baseline) < evidence.planned:
+        return judgement
+    if evidence.doubt:
+        return withhold(judgement, evidence.doubt)
+    if not evidence.same_weights or judgement.loss is None:
+        return judgement
+    if evidence.metric.logarithmic:
+        too_good = -judgement.loss > _BELIEVABLE_PERCENT
+    else:  # by its bound: one loop that the baseline alone runs into is luck
+        points = (judgement.baseline or 0) / 100 if budget.unit == "%" else 1
+        too_good = -(judgement.loss_high or 0) * points > _BELIEVABLE_POINTS
+    if not too_good:
+        return judgement
+    return withhold(
+        judgement,
+        f"it beats the baseline by {-judgement.loss:.3g}{budget.unit}, too much to believe of a "
+        "kernel: look for a leak of the answers, or judge a better model as variant=checkpoint",
+    )
 
 
 def _judge_speed(evidence: Evidence, speed: Speed, criteria: Criteria) -> tuple[Verdict, str]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from evalkit.gate.metrics import Metric
+from evalkit.gate.metrics import CorpusMetric, Metric
 
 # The failure that the sample may not have met yet, in mean-sized samples wholly wrong.
 UNSEEN_FAILURE = 1.25
@@ -30,19 +30,28 @@ class Excess:
         metric: Metric,
         unit: str,
         groups: Sequence[Hashable] | None = None,
+        inputs: Sequence[int] | None = None,
     ) -> None:
+        """`inputs` numbers the distinct inputs from 0. Copies of one are a single observation."""
         base, size = metric.linear(baseline).T
+        losses = metric.losses(baseline, variant)
+        if inputs is not None:
+            base, size, losses = (np.bincount(inputs, weights=x) for x in (base, size, losses))
+            firsts = np.unique(inputs, return_index=True)[1]
+            groups = None if groups is None else [groups[first] for first in firsts]
         self.count = len(base)
-        self._logarithmic = metric.logarithmic
-        self._losses = metric.losses(baseline, variant)
+        # A blank reference can show an insertion, but not that the variant still gets words right.
+        self.observations = int((size > 0).sum())
+        self._logarithmic, self._losses = metric.logarithmic, losses
         self._weights = base if unit == "%" and not metric.logarithmic else size
-        self._mean_sample = float((base if metric.logarithmic else size).mean())
+        self._mean_sample = float((base if metric.logarithmic else size).sum())
+        self._mean_sample /= max(self.observations, 1)
         self._best_gains = np.maximum(size - base, 0) if metric.higher_is_better else base
         self._failure = (
             metric.rate(baseline) if metric.logarithmic else UNSEEN_FAILURE * self._mean_sample
         )
-        if metric.formula:
-            self._failure = UNSEEN_FAILURE * max(1.0, metric.worst_miss(baseline))
+        if isinstance(metric, CorpusMetric):
+            self._failure *= max(1.0, metric.worst_miss(baseline))
             self._best_gains = np.maximum(self._best_gains, self._failure)
         self._groups, self._shares = _index_groups(groups, size)
 
@@ -100,7 +109,7 @@ class Excess:
         toward = -excess if over else excess
         t = self._quantile(1 - (1 - confidence) * (1 - EARLY_SHARE * over))
         needed = t**2 * (self._variance(toward) + room * self._jump(toward, over)) / room**2
-        return max(math.ceil(needed), self.count + 1)
+        return max(math.ceil(needed * self.observations / self.count), self.observations + 1)
 
     def spread(self, level: float) -> float:
         """One sample's standard deviation, as a level."""
@@ -125,7 +134,7 @@ class Excess:
         return self._quantile(confidence) * math.sqrt(between / self.count)
 
     def _quantile(self, confidence: float) -> float:
-        units = 1 / (self._shares**2).sum() if self.by_group else self.count
+        units = 1 / (self._shares**2).sum() if self.by_group else self.observations
         return float(stdtrit(max(units - 1, 1), confidence))
 
     def _variance(self, excess: np.ndarray) -> float:
@@ -150,7 +159,7 @@ class Excess:
 
     def _flip(self, bound: Callable[[float], float], direction: int) -> float | None:
         """The level nearest the observed one at which `bound` falls to zero."""
-        if self.count < 2 or not math.isfinite(self.observed):
+        if self.observations < 2 or not math.isfinite(self.observed):
             return None
         inside = self.observed
         for step in 1e-4 * 2.0 ** np.arange(28):

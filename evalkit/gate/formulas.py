@@ -1,13 +1,43 @@
-"""Scores that are no ratio, from 0 to 1. Each takes summed counts, one set per row."""
+"""Scores that are no ratio, from 0 to 1. BLEU and chrF take summed counts, one set per row."""
 
 import numpy as np
+from scipy import sparse
 
 
-def macro_f1(sums: np.ndarray) -> np.ndarray:
-    """Counts: hits, predictions and references, each for every class."""
-    hits, predicted, actual = np.split(sums, 3, axis=-1)
-    seen = predicted + actual
-    return _ratio(_ratio(2 * hits, seen).sum(axis=-1), (seen > 0).sum(axis=-1))
+def class_counts(counts: np.ndarray, classes: int) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """For each sample and class: its hits, and its predictions plus references.
+
+    A row of `counts` is the numbers of the right class and the predicted one, or else hits,
+    predictions and references for every class. Sparse, as there may be thousands of classes.
+    """
+    if counts.shape[1] != 2:
+        hits, predicted, actual = np.split(counts, 3, axis=1)
+        return sparse.csr_array(hits), sparse.csr_array(predicted + actual)
+    right, said = counts.astype(int).T
+    rows, shape = np.arange(len(counts)), (len(counts), classes)
+    hits = sparse.csr_array((1.0 * (right == said), (rows, right)), shape)
+    both = np.tile(rows, 2), np.concatenate([right, said])
+    return hits, sparse.csr_array((np.ones(2 * len(rows)), both), shape)
+
+
+def macro_f1(hits: np.ndarray, seen: np.ndarray) -> float:
+    """From the sums for each class. Only classes that occur count."""
+    return float(_ratio(_ratio(2 * hits, seen).sum(), (seen > 0).sum()))
+
+
+def macro_f1_after(
+    hits: np.ndarray, seen: np.ndarray, more_hits: sparse.csr_array, more_seen: sparse.csr_array
+) -> np.ndarray:
+    """The score were each row of changes alone added to the sums."""
+    rows, classes = (abs(more_hits) + abs(more_seen)).nonzero()
+    own = _ratio(2 * hits, seen)
+    totals, present = (np.full(more_hits.shape[0], float(x.sum())) for x in (own, seen > 0))
+    if len(rows):
+        new_seen = seen[classes] + more_seen[rows, classes]
+        new_own = _ratio(2 * (hits[classes] + more_hits[rows, classes]), new_seen)
+        np.add.at(totals, rows, new_own - own[classes])
+        np.add.at(present, rows, 1.0 * (new_seen > 0) - (seen[classes] > 0))
+    return _ratio(totals, present)
 
 
 def bleu(sums: np.ndarray) -> np.ndarray:

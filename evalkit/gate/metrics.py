@@ -1,9 +1,11 @@
 """Metrics as functions of summed per-sample counts."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Literal
 
 import numpy as np
 
@@ -13,11 +15,12 @@ from evalkit.gate import formulas
 # An error rate this high cannot get much worse, so a small loss would prove nothing.
 ERROR_RATE_FLOOR = 0.9
 EVALUATE = "evaluate:"
+Change = Literal["dropped", "wrong", "replaced"]
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Unless it has a formula, a sample's counts are (amount, size), and the rate their ratio."""
+    """A sample's counts are (amount, size), and the rate is the ratio of their sums."""
 
     name: str
     title: str
@@ -26,9 +29,6 @@ class Metric:
     logarithmic: bool = False
     # It has no counts, only a score for the whole set.
     whole_set: bool = False
-    formula: Callable[[np.ndarray], np.ndarray] | None = None
-    # The share of its counts, from the left, that are hits.
-    hit_share: float = 0.0
     # How many counts a sample has; None for three per class.
     width: int | None = 2
     # What a model that ignores its input can score.
@@ -36,8 +36,6 @@ class Metric:
 
     def rate(self, counts: np.ndarray) -> float:
         sums = counts.sum(axis=0, dtype=np.float64)
-        if self.formula:
-            return float(self.formula(sums))
         return float(sums[0] / sums[1]) if len(sums) and sums[1] else math.nan
 
     def score(self, counts: np.ndarray) -> float:
@@ -45,32 +43,17 @@ class Metric:
         rate = self.rate(counts)
         return math.exp(min(rate, 700.0)) if self.logarithmic else 100 * rate
 
-    def is_floor(self, rate: float, chance: float, samples: float = math.inf) -> bool:
-        """Is it no better than ignoring the input? With `samples`: not shown to be better."""
+    def is_floor(self, rate: float, chance: float) -> bool:
+        """Is it no better than ignoring the input?"""
         if self.logarithmic:
             return chance > 0 and rate >= -ERROR_RATE_FLOOR * math.log(chance)
         if not self.higher_is_better:
             return rate >= ERROR_RATE_FLOOR
-        luck = 1.645 * math.sqrt(chance * (1 - chance) / samples)
-        return rate <= max(chance + luck, self.floor)
+        return rate <= max(chance, self.floor)
 
     def linear(self, counts: np.ndarray) -> np.ndarray:
-        """(amount, size) with the same rate. For a formula, the jackknife's pseudo-values."""
-        if self.whole_set:
-            return np.zeros((len(counts), 2))
-        if not self.formula:
-            return counts
-        without = self.formula(counts.sum(axis=0) - counts)
-        amounts = self.rate(counts) + (len(counts) - 1) * (without.mean() - without)
-        return np.stack([amounts, np.ones(len(counts))], axis=1)
-
-    def worst_miss(self, counts: np.ndarray) -> float:
-        """The most that one sample, wholly wrong, takes from the amounts: much, in a rare class."""
-        if not self.formula:
-            return 0.0
-        hits = counts * (np.arange(counts.shape[1]) < round(self.hit_share * counts.shape[1]))
-        lowest = self.formula(counts.sum(axis=0) - hits).min()
-        return len(counts) * (self.rate(counts) - float(lowest))
+        """An (amount, size) for each sample, whose sums have the metric's rate."""
+        return np.zeros((len(counts), 2)) if self.whole_set else counts
 
     def losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
         """How much worse each sample got, in the unit of its amount."""
@@ -78,15 +61,70 @@ class Metric:
         return -change if self.higher_is_better else change
 
     def own_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
-        """As `losses`, were that sample alone to change: a pseudo-value moves with the others."""
-        if not self.formula:
-            return self.losses(baseline, variant)
-        sums = baseline.sum(axis=0)
-        with_each = self.formula(sums - baseline + variant)
-        return (len(baseline) * (self.formula(sums) - with_each)).round(9)
+        """As `losses`, were that sample alone to change."""
+        return self.losses(baseline, variant)
 
 
-METRICS = {
+class CorpusMetric(Metric, ABC):
+    """A score that is no ratio of sums. A sample's share of it is its jackknife pseudo-value."""
+
+    @abstractmethod
+    def rates_after(
+        self, counts: np.ndarray, change: Change, others: np.ndarray | None = None
+    ) -> np.ndarray:
+        """For each sample, the rate were it alone dropped, wholly wrong, or as in `others`."""
+
+    def linear(self, counts: np.ndarray) -> np.ndarray:
+        without = self.rates_after(counts, "dropped")
+        amounts = self.rate(counts) + (len(counts) - 1) * (without.mean() - without)
+        return np.stack([amounts, np.ones(len(counts))], axis=1)
+
+    def worst_miss(self, counts: np.ndarray) -> float:
+        """The most that one sample, wholly wrong, takes from the amounts: much, in a rare class."""
+        return len(counts) * (self.rate(counts) - float(self.rates_after(counts, "wrong").min()))
+
+    def own_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
+        # A pseudo-value would move with the other samples.
+        with_each = self.rates_after(baseline, "replaced", variant)
+        return (len(baseline) * (self.rate(baseline) - with_each)).round(9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramMetric(CorpusMetric):
+    formula: Callable[[np.ndarray], np.ndarray]
+    # How many of its counts, from the left, are matches.
+    matches: int
+
+    def rate(self, counts: np.ndarray) -> float:
+        return float(self.formula(counts.sum(axis=0, dtype=np.float64)))
+
+    def rates_after(
+        self, counts: np.ndarray, change: Change, others: np.ndarray | None = None
+    ) -> np.ndarray:
+        lost = counts * (np.arange(counts.shape[1]) < self.matches) if change == "wrong" else counts
+        return self.formula(counts.sum(axis=0) - lost + (0 if others is None else others))
+
+
+class MacroF1(CorpusMetric):
+    def rate(self, counts: np.ndarray) -> float:
+        if not np.isfinite(counts).all():
+            return math.nan
+        tables = formulas.class_counts(counts, int(counts.max(initial=0)) + 1)
+        return formulas.macro_f1(*(table.sum(axis=0) for table in tables))
+
+    def rates_after(
+        self, counts: np.ndarray, change: Change, others: np.ndarray | None = None
+    ) -> np.ndarray:
+        classes = int(max(counts.max(), 0 if others is None else others.max())) + 1
+        hits, seen = formulas.class_counts(counts, classes)
+        more_hits, more_seen = -hits, seen * (0 if change == "wrong" else -1)
+        if others is not None:
+            new_hits, new_seen = formulas.class_counts(others, classes)
+            more_hits, more_seen = more_hits + new_hits, more_seen + new_seen
+        return formulas.macro_f1_after(hits.sum(axis=0), seen.sum(axis=0), more_hits, more_seen)
+
+
+METRICS: dict[str, Metric] = {
     metric.name: metric
     for metric in [
         Metric("wer", "WER"),
@@ -95,11 +133,9 @@ METRICS = {
         Metric("exact_match", "exact match", True, floor=0.01),
         Metric("f1", "F1", True, floor=0.1),
         Metric("perplexity", "perplexity", logarithmic=True),
-        Metric(
-            "macro_f1", "macro F1", True, formula=formulas.macro_f1, hit_share=1 / 3, width=None
-        ),
-        Metric("bleu", "BLEU", True, formula=formulas.bleu, hit_share=0.4, width=10, floor=0.03),
-        Metric("chrf", "chrF", True, formula=formulas.chrf, hit_share=1 / 3, width=18, floor=0.2),
+        MacroF1("macro_f1", "macro F1", True, width=None),
+        NgramMetric("bleu", "BLEU", True, width=10, floor=0.03, formula=formulas.bleu, matches=4),
+        NgramMetric("chrf", "chrF", True, width=18, floor=0.2, formula=formulas.chrf, matches=6),
     ]
 }
 

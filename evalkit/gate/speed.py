@@ -75,3 +75,14 @@ def timing_warnings(pairs: np.ndarray, waited: np.ndarray) -> list[str]:
             "fix the clocks or let the machine cool, and time again with another out"
         )
     return warnings
+
+
+def at_equal_lengths(pairs: np.ndarray, first_token: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The pairs, with the baseline decoding as far as the variant, if that lowers the speedup.
+
+    Saying less is not speed. `lengths` is n x 2: each side's longest output in each pair.
+    `first_token` is the baseline's seconds for its first step, which no length changes.
+    """
+    share = np.where(lengths[:, 0] > 0, lengths[:, 1] / np.maximum(lengths[:, 0], 1), 1.0)
+    equal = first_token + (pairs[:, 0] - first_token) * share
+    return np.stack([equal, pairs[:, 1]], axis=1) if equal.sum() < pairs[:, 0].sum() else pairs

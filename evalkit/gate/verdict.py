@@ -12,3 +12,4 @@ class Verdict(StrEnum):
 
 # Of the commands that are gates.
 EXIT_CODES = {Verdict.APPROVED: 0, Verdict.ERROR: 1, Verdict.REJECTED: 3, Verdict.INCONCLUSIVE: 4}
+WORST_FIRST = (Verdict.ERROR, Verdict.REJECTED, Verdict.INCONCLUSIVE, Verdict.APPROVED)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 
 from evalkit.errors import EvalkitError
+from evalkit.guards.tensors import checksum
 
 _WATCHED_MODULES = ("evalkit.", "evalkit_kernels.", "jiwer", "torch.nn.modules.")
 _WATCHED_TRANSFORMERS = (
@@ -31,8 +31,8 @@ class WeightSeal:
 
     def check(self) -> None:
         now = weight_checksums(self._model)
-        for name, checksum in self._sums.items():
-            if now.get(name) != checksum:
+        for name, then in self._sums.items():
+            if now.get(name) != then:
                 raise CheatError(
                     f"it changes weights that the baseline shares ({name}): "
                     "build new tensors, and never write to a weight"
@@ -40,17 +40,7 @@ class WeightSeal:
 
 
 def weight_checksums(model: nn.Module) -> dict[str, Any]:
-    return {name: _checksum(weight) for name, weight in model.named_parameters()}
-
-
-def _checksum(tensor: torch.Tensor) -> Any:
-    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    if raw.device.type == "cpu":
-        return xxhash.xxh3_64_intdigest(raw.numpy().data)
-    # Hashing would copy every weight to the host; sums by row and column see nearly any edit.
-    rows = raw.view(len(tensor) if tensor.ndim else 1, -1)
-    sums = torch.cat([rows.sum(dim=0), rows.sum(dim=1)])
-    return xxhash.xxh3_64_intdigest(sums.cpu().numpy().data)
+    return {name: checksum(weight) for name, weight in model.named_parameters()}
 
 
 class ProcessSeal:

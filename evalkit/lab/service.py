@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ from evalkit.measure.watch import Watch
 from evalkit.store.identity import baseline_id
 from evalkit.swaps.smoothing import measure_peaks, save_peaks
 from evalkit.swaps.swap import Context
+from evalkit.usercode.scopes import IMPORTS
+from evalkit.usercode.tracing import Trace
 
 _MAX_RECORDED_BYTES = 1 << 29
 _CALIBRATION_SAMPLES = 16
@@ -36,24 +38,35 @@ class Service:
     def __init__(self, report: Callable[..., None], scratch: Path | None) -> None:
         self._report, self._scratch = report, scratch
         self._lab: Lab | None = None
+        self._trace = Trace()
+        IMPORTS.forget()  # what a module reads as it is imported must be seen
 
     def open(self, job: dict[str, Any]) -> None:
         """Comes before every question, as a crash may have ended the worker that knew the job."""
         if self._lab is None:
             self._report(stage="loading the model", patient=True)
             checked = pydantic.TypeAdapter(Job).validate_python(job)
-            self._lab = Lab(checked, self._report, self._scratch)
+            self._work = f"trials on {checked.model.name}"
+            with self._tracing(checked.has_user_code):
+                self._lab = Lab(checked, self._report, self._scratch)
 
     def ask(self, question: str, details: dict[str, Any]) -> Any:
+        """An answer that users' code had a part in lists its `dependencies`."""
         assert self._lab is not None
-        with hold_device(self._lab.device, self._report):
-            return getattr(self._lab, question)(**details)
+        steps = details.get("steps", [])
+        is_users = self._lab.has_user_code or any(step["user_code"] for step in steps)
+        with hold_device(self._lab.device, self._report, self._work), self._tracing(is_users):
+            answer = getattr(self._lab, question)(**details)
+        return answer | ({"dependencies": asdict(self._trace.dependencies())} if is_users else {})
+
+    def _tracing(self, is_users: bool) -> contextlib.AbstractContextManager[None]:
+        return self._trace.recording() if is_users else contextlib.nullcontext()
 
 
 class Lab:
     def __init__(self, job: Job, report: Callable[..., None], scratch: Path | None) -> None:
         set_threads(job.threads)
-        self._job, self._report = job, report
+        self._job, self._report, self.has_user_code = job, report, job.has_user_code
         self._source = source = read_source(job)
         self.device, self._model = source.task.setting.device, source.load_model()
         self._scopes = sites.mark_sites(self._model)

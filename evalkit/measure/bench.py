@@ -9,9 +9,9 @@ from typing import Any
 
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
-from evalkit.job import UNCHANGED, Job, refuse_edited
+from evalkit.job import UNCHANGED, Job, refuse_edited, refuse_shared_files
 from evalkit.measure.blocks import BlockPass
-from evalkit.measure.contender import Contender
+from evalkit.measure.contender import Contender, fullest
 from evalkit.measure.device import describe_device, hold_device, set_threads
 from evalkit.measure.inputs import Inputs
 from evalkit.measure.ledger import Ledger, run_baseline
@@ -26,6 +26,8 @@ from evalkit.store.baselines import BaselineCache
 from evalkit.store.identity import baseline_id
 from evalkit.store.results import ResultFolder
 from evalkit.swaps.variant import weight_bytes
+from evalkit.usercode.scopes import IMPORTS
+from evalkit.usercode.tracing import Trace, given_environment
 
 
 @dataclass
@@ -49,11 +51,12 @@ class Bench:
         self._kept: _Kept | None = None
         # Only a worker that has run no user's code may write baselines.
         self._clean = scratch is not None
+        self._trace: Trace | None = None
 
     def try_variant(self, path: str) -> None:
         """Finds the mistakes that need no measuring, such as a swap that matches nothing."""
         folder, job, kept = self._open(path)
-        variant = self._variant(job, kept)
+        variant = self._variant(job, kept, None)
         if not job.variant.checkpoint and self._residency(folder, job, kept, variant) == "both":
             variant.build(self._model(kept), lambda model: None)
 
@@ -87,16 +90,29 @@ class Bench:
 
     def measure(self, path: str, needs_cache: bool = False) -> dict[str, Any] | None:
         """With `needs_cache` and a baseline not cached, returns the arguments of `fill_cache`."""
+        if not ResultFolder(Path(path)).read_job()[2].has_user_code:
+            return self._measure(path, needs_cache)
+        self._clean = False
+        if is_first := self._trace is None:
+            IMPORTS.forget()  # what a module reads as it is imported must be seen
+        self._trace = self._trace or Trace()
+        with self._trace.recording():
+            return self._measure(path, needs_cache, self._trace if is_first else None)
+
+    def _measure(
+        self, path: str, needs_cache: bool, fresh_trace: Trace | None = None
+    ) -> dict[str, Any] | None:
         folder, job, kept = self._open(path)
-        self._clean &= not job.has_user_code
         refuse_edited(job.steps)
-        _void_other_devices(folder, kept.source.task.setting.device)
+        _void_if_elsewhere(folder, kept.source.task.setting.device)
         source, cache = kept.source, BaselineCache(job, self._clean)
         scorer = Scorer(job, source.task, source.samples)
+        if fresh_trace:
+            refuse_shared_files(job, fresh_trace.dependencies().files)
         with self._hold(job, kept):
             self._report(stage="preparing", total=len(source.samples))
             watch = Watch(job.variant.has_user_code or job.baseline.has_user_code)
-            variant = self._variant(job, kept)
+            variant = self._variant(job, kept, _probe_batch(job, source))
             resident = self._residency(folder, job, kept, variant)
             longest = min(source.task.longest_batched, variant.task.longest_batched)
             looks = _plan(job, source, resident, longest)
@@ -142,15 +158,16 @@ class Bench:
     def _baseline(self, job: Job, kept: _Kept) -> Contender:
         key = digest(baseline_id(job), job.batch_size, job.timing.cache)
         if kept.baseline is None or kept.baseline[0] != key:
-            side = Contender(job, job.baseline, kept.source, kept.inputs, self._report)
+            probe = _probe_batch(job, kept.source)
+            side = Contender(job, job.baseline, kept.source, kept.inputs, self._report, probe)
             kept.baseline = key, side
         return kept.baseline[1]
 
-    def _variant(self, job: Job, kept: _Kept) -> Contender:
+    def _variant(self, job: Job, kept: _Kept, probe: Batch | None) -> Contender:
         source, inputs = read_variant_source(job, kept.source), kept.inputs
         if source is not kept.source:
             inputs = Inputs(source.task, self._scratch, _model_id(source.job))
-        return Contender(job, job.variant, source, inputs, self._report)
+        return Contender(job, job.variant, source, inputs, self._report, probe)
 
     def _residency(self, folder: ResultFolder, job: Job, kept: _Kept, variant: Contender) -> str:
         if self._given is not None:
@@ -178,19 +195,28 @@ class Bench:
         if not job.timing.enabled:
             return contextlib.nullcontext()
         device = kept.source.task.setting.device
-        return hold_device(device, self._report)
+        return hold_device(device, self._report, f"{job.variant.label} on {job.model.name}")
 
 
 def _model_id(job: Job) -> str:
     return baseline_id(replace(job, baseline=UNCHANGED))
 
 
-def _void_other_devices(folder: ResultFolder, device: Any) -> None:
-    """A launcher may resume a job on another kind of machine, whose figures must not be mixed."""
+def _void_if_elsewhere(folder: ResultFolder, device: Any) -> None:
+    """A launcher may resume a job on a machine of another kind, or with other variables."""
     earlier, now = folder.journal.read(), describe_device(device)
-    facts = ("device_name", "cpu_flags", "threads", "versions")
-    if earlier.samples and any(earlier.setup["machine"][fact] != now[fact] for fact in facts):
+    if not earlier.setup:
+        return
+    facts = ("device_name", "cpu_flags", "threads", "versions", "float32_precision")
+    is_other = any(earlier.setup["machine"].get(fact) != now[fact] for fact in facts)
+    if (earlier.samples and is_other) or earlier.dependencies.changed(given_environment()):
         folder.journal.append({"restart": True})
+
+
+def _probe_batch(job: Job, source: Source) -> Batch:
+    """The fullest of all: a leak may need many rows or tokens to show."""
+    looks = _plan(job, source, "both", source.task.longest_batched)
+    return fullest([batch for look in looks for batch in look])
 
 
 def _plan(job: Job, source: Source, resident: str, longest_batched: float) -> list[list[Batch]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from evalkit.measure.contender import Contender
-from evalkit.measure.ledger import Ledger, describe_batch
+from evalkit.measure.ledger import Ledger
 from evalkit.measure.plan import Batch
 from evalkit.measure.side import Outcome
 
@@ -85,7 +85,7 @@ class BlockPass:
 
     def _record(self, batch: Batch, before: Outcome | None, after: Outcome, number: int) -> Any:
         ledger, diverge = self._ledger, self._ledger.variant.task.diverge
-        entry = describe_batch(
+        entry = ledger.describe(
             batch,
             before if batch.index in self._timed else None,
             after,

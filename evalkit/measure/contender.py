@@ -1,12 +1,15 @@
 """One side of a job: a checkpoint and its swaps. Its weights may come and go."""
 
 import contextlib
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from evalkit.job import Job, Variant
+from evalkit.measure.causality import CacheCheck, refuse_leaks
 from evalkit.measure.clock import Clock
 from evalkit.measure.inputs import Inputs
 from evalkit.measure.loading import Source
@@ -16,6 +19,9 @@ from evalkit.measure.side import Outcome, Side
 from evalkit.swaps.linears import marking_called
 from evalkit.swaps.swap import Context, Coverage
 from evalkit.swaps.variant import apply_variant, copy_sharing_weights, weight_bytes
+from evalkit.tasks.causal import CausalTask
+from evalkit.usercode.targets import use_imports_of
+from evalkit.usercode.tracing import watching_paths
 
 _MORE_WARM_UPS, _SHORT_CALL_SECONDS = 6, 0.3
 
@@ -28,13 +34,19 @@ class Contender:
         source: Source,
         inputs: Inputs,
         report: Callable[..., None],
+        probe: Batch | None = None,
     ) -> None:
+        """With `probe`, a causal model is checked on that batch before it is trusted."""
         self.variant, self.source, self.task = variant, source, source.task
         self.coverages: list[Coverage] = []
         self.first_call_seconds: float | None = None
         self._backend, self._inputs, self._report = job.backend, inputs, report
         self._clock = Clock(self.task.setting.device, job.timing.cache == "cold")
         self._samples = {sample.id: sample for sample in source.samples}
+        self._user_code = [*job.judges, *(s.user_code for s in variant.steps if s.user_code)]
+        self._probe = probe if isinstance(self.task, CausalTask) else None
+        self._cache_check: CacheCheck | None = None
+        self.through_cache = bool(self._probe and self.task.workload)
         self._side: Side | None = None
         self._warm = False
         self._trial_seconds = 0.0
@@ -53,9 +65,14 @@ class Contender:
             self._build(shared, meet)
         if self.variant.has_user_code or (self._backend == "triton" and self.variant.steps):
             # One sample: it shows whether the kernel is interpreted, and the guards probe it.
-            self._trial_seconds = self._warm_up(Batch(-1, self.source.samples[:1]))
+            prepared = self.prepared(Batch(-1, self.source.samples[:1]))
+            with watching_paths():
+                self._trial_seconds = self.side.warm_up(prepared)
         if footprint:
             self._held_bytes = footprint.measure()
+        if self._probe:
+            self._check_causality(self.prepared(self._probe))
+            self._probe = None
 
     def drop(self) -> None:
         self._weight_bytes = self.weight_bytes if self._side else self._weight_bytes
@@ -122,16 +139,42 @@ class Contender:
         model = self.source.load_model() if shared is None else shared
         self._report(stage="preparing")  # the timeout counts again
         meet(model)
+        self.use_own_imports()
+        # Compiling for one token at a time takes minutes, and changes no result.
+        is_exact = self.variant.is_compiled and self._is_built_in
+        if self._probe and not self.through_cache and not is_exact:
+            check = functools.partial(CacheCheck.of, self.task)
+            self._cache_check = self._beside(model).probe(check, self.prepared(self._probe))
         self._weights = sum(weight.numel() for weight in model.parameters())
         if shared is not None and self.variant.steps:
             model = copy_sharing_weights(model)
         elif len(self.variant.steps) > (self.variant.checkpoint is not None):
             with marking_called(model):
                 self._beside(model).warm_up(self.task.prepare(self.source.samples[:1]))
-        model, self.coverages = apply_variant(
-            model, self.variant, Context(self._backend, self._calibrate)
+        with watching_paths():
+            context = Context(self._backend, self._calibrate)
+            model, self.coverages = apply_variant(model, self.variant, context)
+        self._side = replace(self._beside(model), through_cache=self.through_cache)
+
+    @property
+    def _is_built_in(self) -> bool:
+        return not (
+            self.variant.has_user_code or self.source.job.model.has_code or self.variant.checkpoint
         )
-        self._side = self._beside(model)
+
+    def _check_causality(self, batch: dict[str, Any]) -> None:
+        self._report(stage="checking causality")
+        try:
+            self.side.probe(functools.partial(refuse_leaks, self.task), batch)
+            if check := self._cache_check:
+                differs = self.side.probe(
+                    lambda model, _: check.differs(model, self._is_built_in), {}
+                )
+                self.through_cache, self._cache_check = differs, None
+                self._side = replace(self.side, through_cache=differs)
+        except BaseException:
+            self._side = None  # a kept side must not count as built, and so as checked
+            raise
 
     def _calibrate(self, model: nn.Module) -> None:
         for sample in self.source.reserved:  # one by one, as padding would count as data
@@ -143,7 +186,12 @@ class Contender:
     def _warm_up(self, batch: Batch) -> float:
         return self.side.warm_up(self.prepared(batch))
 
+    def use_own_imports(self) -> None:
+        use_imports_of(self._user_code)
+
     def prepared(self, batch: Batch) -> dict[str, Any]:
+        """Every call of the model starts here."""
+        self.use_own_imports()
         return self._inputs.get([self._samples[sample.id] for sample in batch.samples])
 
 

@@ -1,17 +1,20 @@
 """Picks the device, sets the process up for steady timing, and describes both."""
 
 import contextlib
+import os
 import subprocess
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import filelock
 import torch
 
 from evalkit.errors import EvalkitError
+from evalkit.files import write_text
 from evalkit.measure.locks import cpu_name, device_lock
-from evalkit.measure.worker import WAITING, WAITING_SECONDS
-from evalkit.store.identity import default_threads, machine
+from evalkit.measure.worker import WAITING_SECONDS
+from evalkit.store.identity import PRECISION_VARIABLES, default_threads, machine
 
 
 def choose_device(name: str) -> torch.device:
@@ -31,17 +34,23 @@ def set_threads(threads: int | None) -> None:
 
 
 @contextlib.contextmanager
-def hold_device(device: torch.device, report: Callable[..., None]) -> Iterator[None]:
-    """Keeps this user's other timed jobs off the device."""
+def hold_device(device: torch.device, report: Callable[..., None], work: str) -> Iterator[None]:
+    """Keeps this user's other timed jobs off the device. They are told that `work` has it."""
     on_gpu = device.type == "cuda"
     name = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else cpu_name()
     lock = device_lock("timing", name)
+    note = Path(lock.lock_file).with_suffix(".holder")
     while not lock.is_locked:
         try:
             lock.acquire(timeout=WAITING_SECONDS)
         except filelock.Timeout:
-            report(stage=WAITING)
+            holder = "another timed run"
+            with contextlib.suppress(OSError):
+                holder = note.read_text("utf-8") or holder
+            report(stage="waiting for the device", waiting_for=holder)
     try:
+        with contextlib.suppress(OSError):
+            write_text(note, f"{work} (process {os.getpid()}, in {Path.cwd()})")
         yield
     finally:
         lock.release()
@@ -49,6 +58,7 @@ def hold_device(device: torch.device, report: Callable[..., None]) -> Iterator[N
 
 def describe_device(device: torch.device) -> dict[str, Any]:
     facts = {"device": device.type, "threads": torch.get_num_threads(), **machine()}
+    facts["float32_precision"] = _float32_precision(device)
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         return facts | {
@@ -57,6 +67,14 @@ def describe_device(device: torch.device) -> dict[str, Any]:
             "clocks": _gpu_clocks(f"GPU-{properties.uuid}"),
         }
     return facts | {"device_name": facts["cpu"]}
+
+
+def _float32_precision(device: torch.device) -> dict[str, str]:
+    """Each switch that lets float32 matmuls round as TF32 or bfloat16 does."""
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    own = {op: torch._C._get_fp32_precision_getter(backend, op) for op in ("matmul", "conv")}
+    environment = machine()["environment"]
+    return own | {name: environment[name] for name in PRECISION_VARIABLES if name in environment}
 
 
 def _gpu_clocks(uuid: str) -> str | None:

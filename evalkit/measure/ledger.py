@@ -1,5 +1,6 @@
 """Turns the two sides' outcomes into journal entries, and checks them before they are written."""
 
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -17,11 +18,16 @@ from evalkit.measure.side import Outcome
 from evalkit.measure.watch import Watch
 from evalkit.store.baselines import BaselineCache
 from evalkit.store.journal import Entry, Journal
+from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction
+from evalkit.usercode.dependencies import combine
+from evalkit.usercode.tracing import current_trace
 
 # Rounding on a GPU may flip the odd output between runs; more than this is another model.
 _MISMATCH_SHARE = 0.02
 _MISMATCH_RELATIVE = 1e-3
+# The running figures take longer to work out as the samples grow.
+_SHOW_SECONDS = 0.5
 
 
 class Ledger:
@@ -42,6 +48,8 @@ class Ledger:
         self._compared = self._mismatched = 0
         self._fresh: list[tuple[Batch, list[Prediction]]] = []
         self._baseline_ran = False
+        self._shown_at = 0.0
+        self._earlier_dependencies = self.stored.dependencies
 
     def begin(self, batches: int, timed_batches: int, resident: str) -> None:
         """Call it once both sides have been built."""
@@ -54,11 +62,14 @@ class Ledger:
             "unit": task.unit,
             "decodes": task.decodes or self.variant.task.decodes,
             "workload": "decode" if task.decodes or task.workload else "forward",
-            "causal": task.model_class.__name__.endswith("CausalLM"),
+            "causal": isinstance(task, CausalTask),
             "resident": resident,
             "metric": [metric.name, metric.higher_is_better],
             "chance": self._scorer.chance,
             "samples": len(self.baseline.source.samples),
+            "cut": sum(sample.cut for sample in self.variant.source.samples),
+            "same_weights": not (self.job.variant.checkpoint or self.job.baseline.steps),
+            "through_cache": [side.through_cache for side in self.watch.sides],
             "batches": batches,
             "timed_batches": timed_batches,
         }
@@ -94,11 +105,39 @@ class Ledger:
             raise EvalkitError("the baseline's cache was deleted during the run: run it again")
         return list(map(self._scorer.entry, batch.samples, expected, after.predictions))
 
+    def describe(
+        self, batch: Batch, before: Outcome | None, after: Outcome, **pairing: Any
+    ) -> Entry:
+        """With `before`, the batch is a timed pair, and `pairing` says how it was made."""
+        entry: Entry = {
+            "index": batch.index,
+            "finite": after.finite,
+            "baseline_seconds": None,
+            "variant_seconds": after.timed.seconds,
+        }
+        if before is None:
+            return entry
+        entry |= pairing | {"queued_seconds": before.timed.queued + after.timed.queued}
+        for name, side in (("baseline", before), ("variant", after)):
+            entry |= {f"{name}_seconds": side.timed.seconds, f"{name}_work": side.work}
+            entry |= {f"{name}_steps": side.steps} if side.steps else {}
+        if self.baseline.task.decodes and before.steps:
+            # Another checkpoint may need fewer tokens for the same text, and that is speed.
+            by_text = self.job.variant.checkpoint is not None
+            entry["longest_outputs"] = [
+                max(len(str(p.value)) if by_text else p.tokens for p in side.predictions)
+                for side in (before, after)
+            ]
+        return entry
+
     def show(self, entry: Entry) -> Entry:
         self.seen.add(entry)
+        if time.monotonic() - self._shown_at < _SHOW_SECONDS:
+            return entry
         figures = running_figures(self.seen.evidence(), self.job.criteria)
         stage = "" if "samples" in entry else f"timing every batch ({len(self.seen.pairs)})"
         self._report(done=len(self.seen.samples), stage=stage, **figures)
+        self._shown_at = time.monotonic()
         return entry
 
     def commit(self, entries: list[Entry], peaks: Callable[[], list[int]]) -> None:
@@ -137,6 +176,9 @@ class Ledger:
         }
         if setup != self.stored.setup:
             entry["setup"] = self.seen.setup = setup
+        if trace := current_trace():
+            found = combine([self._earlier_dependencies, trace.dependencies()])
+            entry |= {"dependencies": asdict(found)} if found != self.stored.dependencies else {}
         if entry:
             self.stored.add(entry)
             self._journal.append(entry)
@@ -161,33 +203,6 @@ def run_baseline(baseline: Contender, batch: Batch, timed: bool) -> Outcome:
     if not outcome.finite:
         raise EvalkitError("the baseline's own outputs are not finite: try dtype=float32")
     return outcome
-
-
-def describe_batch(batch: Batch, before: Outcome | None, after: Outcome, **pairing: Any) -> Entry:
-    """With `before`, the batch is a timed pair, and `pairing` says how it was made."""
-    entry: Entry = {
-        "index": batch.index,
-        "finite": after.finite,
-        "baseline_seconds": None,
-        "variant_seconds": after.timed.seconds,
-    }
-    if before is None:
-        return entry
-    entry |= pairing | {"queued_seconds": before.timed.queued + after.timed.queued}
-    for name, side in (("baseline", before), ("variant", after)):
-        entry |= {f"{name}_seconds": side.timed.seconds, f"{name}_work": side.work}
-        entry |= {f"{name}_steps": side.steps} if side.steps else {}
-    if before.losses and after.losses and after.finite:
-        truth = before.losses[1].double()
-        losses = {
-            "baseline": before.losses[0],
-            "decoded": after.losses[0],
-            "scored": after.losses[1],
-        }
-        entry["decoding"] = {"tokens": len(truth)} | {
-            name: float((own - truth).square().sum()) for name, own in losses.items()
-        }
-    return entry
 
 
 def _refuse_idle_swaps(side: Contender, calls: list[list[int]], whose: str) -> None:

@@ -18,7 +18,7 @@ from evalkit.measure.device import choose_device
 from evalkit.measure.memory import read_into_memory
 from evalkit.swaps.variant import call_with_options
 from evalkit.tasks.task import Setting, Task
-from evalkit.usercode import load_target
+from evalkit.usercode.targets import load_target
 
 # Used in training only, and absent from many checkpoints.
 _UNUSED_WEIGHTS = ("masked_spec_embed",)

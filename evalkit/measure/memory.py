@@ -14,6 +14,7 @@ import psutil
 import torch
 from torch import nn
 
+from evalkit.guards.tensors import has_storage
 from evalkit.swaps.variant import tensors
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -122,7 +123,8 @@ class Footprint:
 
     def __init__(self, device: torch.device, shared: nn.Module | None) -> None:
         self._device = device
-        storages = [t.untyped_storage() for t in tensors(shared)] if shared is not None else []
+        held = [] if shared is None else tensors(shared)
+        storages = [tensor.untyped_storage() for tensor in held if has_storage(tensor)]
         self._shared = list({storage.data_ptr(): storage for storage in storages}.values())
         self._before = self._in_use()
         self._holders = [_holders(storage) for storage in self._shared]

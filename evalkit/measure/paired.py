@@ -1,6 +1,6 @@
 """The paired pass: both models in memory, taking each batch in turns, one look at a time."""
 
-from evalkit.measure.ledger import Ledger, describe_batch
+from evalkit.measure.ledger import Ledger
 from evalkit.measure.plan import Batch, baseline_goes_first
 from evalkit.measure.side import Outcome
 from evalkit.store.journal import Entry
@@ -69,7 +69,7 @@ class PairedPass:
         if both and not first:
             before = ledger.run_baseline(batch, timed)
         paired = before if timed else None
-        entry = describe_batch(batch, paired, after, baseline_first=first, warm_up_seconds=seconds)
+        entry = ledger.describe(batch, paired, after, baseline_first=first, warm_up_seconds=seconds)
         return before, after, entry
 
     def _peaks(self) -> list[int]:

@@ -45,6 +45,8 @@ class Scorer:
             "id": sample.id,
             "group": sample.group,
             "length": sample.length,
+            "input": sample.shown,
+            "input_hash": sample.input_key[:16],
             "reference": reference,
             "baseline": self._side(reference, before),
             "variant": self._side(reference, after),

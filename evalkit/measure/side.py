@@ -10,20 +10,20 @@ from evalkit.data.sample import Sample
 from evalkit.measure.clock import Clock, Timed
 from evalkit.measure.inputs import copy_to_device
 from evalkit.measure.memory import working_bytes
+from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction, Task, disguise
+from evalkit_kernels.int8_cpu import keeping_backends
 
 
 @dataclass(frozen=True)
 class Outcome:
     predictions: list[Prediction]
     finite: bool
-    # Its output is always the scored call's, even where a workload was timed in its place.
+    # Its output is always the scored call's, even where another was timed in its place.
     timed: Timed
     work: float
     # In decoding: the seconds to the first token, and the number of steps.
     steps: tuple[float, int] | None = None
-    # Of a decoding workload's tokens: their losses when decoded, and in the scored pass.
-    losses: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,22 +33,25 @@ class Side:
     clock: Clock
     # Tells the parent that a call has ended, which restarts the timeout.
     beat: Callable[[], None]
+    # Is the score taken one token at a time, through the key-value cache?
+    through_cache: bool = False
 
     def run(self, samples: list[Sample], batch: dict[str, Any], timed: bool = False) -> Outcome:
-        """`timed` adds the task's workload, if it has one."""
-        workload = self.task.workload if timed else None
-        decoded = self._watched(self._decode, batch, True) if workload else None
-        scored, finite, steps = self._watched(self.task.predict, batch, self.task.decodes)
+        """With `timed`, the call that a run times is made too, if it is not the scored one."""
+        workload, apart = self.task.workload, None
+        if timed and (workload or self.through_cache):
+            call = self._decode if workload else self.task.predict
+            apart = self._watched(call, batch, workload is not None)
+        scored, finite, steps = self._score(batch)
         predictions = self.task.read(samples, batch, scored.output)
         finite = finite and all(p.finite for p in predictions)
-        if workload is None or decoded is None:
-            return Outcome(predictions, finite, scored, self.task.work(samples, predictions), steps)
-        timing, _, steps = decoded
-        losses = workload.losses(batch["input_ids"], timing.output)
-        finite = finite and bool(losses.isfinite().all())
-        both = losses, scored.output[0][-len(losses) :]
+        work = self.task.work(samples, predictions)
+        if apart is None:
+            return Outcome(predictions, finite, scored, work, steps)
+        timing, is_finite, steps = apart
+        work = timing.output.shape[:2].numel() if workload else work
         timing = replace(timing, output=scored.output)
-        return Outcome(predictions, finite, timing, len(losses), steps, both)
+        return Outcome(predictions, finite and is_finite, timing, work, steps)
 
     def warm_up(self, batch: dict[str, Any]) -> float:
         """On other values. A workload goes last, and is the call that layers should settle for."""
@@ -63,6 +66,18 @@ class Side:
     def call(self, batch: dict[str, Any]) -> Timed:
         """Just the call that a run times."""
         return self._time(self._decode if self.task.workload else self.task.predict, batch)
+
+    def probe(self, call: Callable[[Any, Any], Any], batch: dict[str, Any]) -> Any:
+        """Returns `call(model, batch)`, which is neither timed nor scored."""
+        with keeping_backends():
+            return self._time(call, batch).output
+
+    def _score(self, batch: dict[str, Any]) -> tuple[Timed, bool, tuple[float, int] | None]:
+        if not self.through_cache:
+            return self._watched(self.task.predict, batch, self.task.decodes)
+        assert isinstance(self.task, CausalTask)
+        with keeping_backends():
+            return self._watched(self.task.predict_through_cache, batch, False)
 
     def _decode(self, model: Any, batch: dict[str, Any]) -> Any:
         assert self.task.workload is not None

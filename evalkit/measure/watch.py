@@ -52,8 +52,9 @@ class Watch:
         self.check_process()
         if self._weights:
             self._weights.check()
-        for coverage in (coverage for side in self.sides for coverage in side.coverages):
-            for guard in coverage.guards:
+        for side in self.sides:
+            for guard in (guard for coverage in side.coverages for guard in coverage.guards):
+                side.use_own_imports()
                 guard.replay()
 
 

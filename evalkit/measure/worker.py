@@ -12,10 +12,11 @@ from typing import Any
 
 from evalkit.errors import Blame, EvalkitError, JobError, summarize
 from evalkit.measure.family import start_watchdog
-from evalkit.usercode import load_target
+from evalkit.usercode.targets import load_target
+from evalkit.usercode.tracing import remember_environment
 
-# The stage that a worker reports, this often, while another run has its device.
-WAITING, WAITING_SECONDS = "waiting for another timed run", 1
+# While another run has its device, a worker reports `waiting_for` this often.
+WAITING_SECONDS = 1
 
 
 def as_job_error(error: BaseException) -> JobError:
@@ -45,6 +46,7 @@ def serve(
     triton_device: str,
 ) -> None:
     """`target` is the class whose methods the requests name."""
+    remember_environment()
     start_watchdog(lifeline_fd, events_fd, scratch)
     for descriptor in (requests_fd, events_fd):
         os.set_inheritable(descriptor, False)

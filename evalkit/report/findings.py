@@ -1,5 +1,6 @@
 """What stands beside a verdict: changed outputs, runaways, coverage, size and throughput."""
 
+import itertools
 import re
 from typing import Any
 
@@ -13,8 +14,9 @@ from evalkit.job import SIDES, Job
 from evalkit.report.breakdown import break_down
 from evalkit.store.journal import Entry, Measurements
 
-_WORST_SAMPLES = 5
-_SHOWN_CHARACTERS = 400
+_WORST_SAMPLES, _EXAMPLES = 5, 3
+_SHOWN_CHARACTERS, _CONTEXT_CHARACTERS = 400, 100
+_NOTABLY_SHORTER = 0.98
 _SMALLER = 0.8
 
 
@@ -28,18 +30,16 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
     differs = np.array([s["baseline"]["value"] != s["variant"]["value"] for s in samples])
     losses = np.nan_to_num(metric.own_losses(*map(measured.counts, SIDES))) * differs
     worst = [i for i in np.argsort(-losses, kind="stable")[:_WORST_SAMPLES] if losses[i] > 0]
+    # With none worse, some that changed are shown, or else the first: a score hides a wrong setup.
+    examples = [] if worst else np.argsort(~differs, kind="stable")[:_EXAMPLES].tolist()
     breakdown = break_down(measured)
     return {
         "changed": float(differs.mean()),
         "better": None if metric.whole_set else int((losses < 0).sum()),
         "worse": None if metric.whole_set else int((losses > 0).sum()),
         "divergence": _divergence(measured),
-        "worst_samples": [
-            {"id": samples[i]["id"], "loss": losses[i].item()}
-            | {"reference": _clip(samples[i]["reference"])}
-            | {side: _clip(samples[i][side]["value"]) for side in SIDES}
-            for i in worst
-        ],
+        "worst_samples": [_show(samples[i]) | {"loss": losses[i].item()} for i in worst],
+        "examples": [_show(samples[i]) for i in examples],
         "worst_group": next(({"group": g["name"]} | g for g in breakdown["groups"]), None),
         "tokens": _total(measured, "tokens") if setup["decodes"] else None,
         "runaways": _total(measured, "runaway") if setup["decodes"] else None,
@@ -53,6 +53,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         and dict(zip(SIDES, setup["first_call_seconds"], strict=True)),
         "warm_up_seconds": sum(pair.get("warm_up_seconds", 0.0) for pair in pairs),
         "coverage": _coverage(job, measured),
+        "through_cache": dict(zip(SIDES, setup.get("through_cache", ()), strict=False)),
         "task": setup["task"],
         "columns": job.data.columns_found,
         "breakdown": breakdown,
@@ -63,7 +64,7 @@ def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[s
     """What a reader of the verdict must not miss."""
     samples = measured.samples
     notes = [f"an earlier attempt failed: {why}" for why in dict.fromkeys(measured.failures)]
-    notes += describe_unused(job.data)
+    notes += describe_unused(job.data) + describe_scoring(measured)
     new = [s["id"] for s in samples if s["variant"]["runaway"] and not s["baseline"]["runaway"]]
     if new:
         count = f"{len(new)} sample{'s' * (len(new) > 1)}"
@@ -75,7 +76,7 @@ def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[s
     for swap in _coverage(job, measured):
         if idle := swap["never_ran"]:
             notes.append(f"{swap['swap']}: {len(idle)} of its matches never ran ({idle[0]})")
-    pairs = np.array([[p[f"{side}_seconds"] for side in SIDES] for p in measured.pairs])
+    pairs = measured.seconds()
     queued = np.array([pair["queued_seconds"] for pair in measured.pairs])
     if len(pairs):
         notes += timing_warnings(pairs, queued / pairs.sum(axis=1))
@@ -87,6 +88,26 @@ def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[s
     if (own := measured.setup.get("variant_dtype")) and own != measured.setup["dtype"]:
         notes.append(f"the checkpoint runs in {own}, and the baseline in {measured.setup['dtype']}")
     return notes + _advice_if_slow(job, measured, decision)
+
+
+def describe_scoring(measured: Measurements) -> list[str]:
+    """Notes that quote no data, and so may go into a record."""
+    notes, setup = [], measured.setup
+    if cut := setup.get("cut"):
+        notes.append(f"{cut:,} of {setup['samples']:,} texts were cut to fit the model")
+    for side, switched in zip(SIDES, setup.get("through_cache", ()), strict=False):
+        if switched and measured.workload != "decode":
+            notes.append(
+                f"the {side} loses more through its key-value cache than one pass shows, so it "
+                "was scored through the cache, a token at a time"
+            )
+    plain, fair = measured.seconds().sum(axis=0), measured.fair_seconds().sum(axis=0)
+    if fair[0] < _NOTABLY_SHORTER * plain[0]:
+        notes.append(
+            "its outputs are shorter, which is no speed: the speedup is for equal lengths, "
+            f"and the clock alone gave {plain[0] / plain[1]:.2f}x"
+        )
+    return notes
 
 
 def _advice_if_slow(job: Job, measured: Measurements, decision: Decision) -> list[str]:
@@ -163,7 +184,27 @@ def _coverage(job: Job, measured: Measurements) -> list[dict[str, Any]]:
     ]
 
 
-def _clip(value: Any) -> str:
+def _show(sample: Entry) -> dict[str, str]:
+    """Long texts are cut to where the two sides first differ."""
+    values = {"reference": sample["reference"]} | {side: sample[side]["value"] for side in SIDES}
+    texts = {name: _as_text(value) for name, value in values.items()}
+    letters = itertools.zip_longest(texts["baseline"], texts["variant"])
+    place = next((at for at, (old, new) in enumerate(letters) if old != new), 0)
+    shown = {"id": sample["id"]} | ({"input": sample["input"]} if sample.get("input") else {})
+    for name, text in texts.items():
+        # The reference has other spellings, so the same share of it is the best guess.
+        at = place * len(text) // max(1, len(texts["baseline"])) if name == "reference" else place
+        shown[name] = _clip(text, max(0, at - _CONTEXT_CHARACTERS))
+    return shown
+
+
+def _as_text(value: Any) -> str:
     several = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    text = " | ".join(value) if several else str(value)
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+    return " | ".join(value) if several else str(value)
+
+
+def _clip(text: str, start: int) -> str:
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    end = start + _SHOWN_CHARACTERS
+    return f"{'...' * (start > 0)}{text[start:end]}{'...' * (end < len(text))}"

@@ -107,7 +107,7 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
                 "worse_by": wording.worse_by(row, s),
                 "diff": word_diff(s["baseline"], s["variant"]) if has_words else [],
             }
-            for s in details.get("worst_samples", [])
+            for s in wording.shown_samples(row)
         ],
         "breakdown": details.get("breakdown"),
         "unit": "%" if metric.logarithmic else "pp",

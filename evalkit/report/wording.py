@@ -88,6 +88,8 @@ def summary_line(row: Row) -> list[str]:
         line += f": {details['better']:,} better, {details['worse']:,} worse"
     if apart := details["divergence"]:
         line = "KL {kl:.2g}, top-1 agreement {top1:.1f}% on {tokens:,} tokens".format(**apart)
+    if row.workload == "decode" and any(details.get("through_cache", {}).values()):
+        line = f"scored through the cache; {line}"
     if rate := details["throughput"]:
         line += f"; {_change(rate, ',.1f')} {rate['unit']}"
     memory = f"weights {_megabytes(details['weight_bytes'])}"
@@ -139,8 +141,13 @@ def run_lines(row: Row) -> list[str]:
     return [*lines, f"{machine['device_name']} ({state}); {versions}"]
 
 
+def shown_samples(row: Row) -> list[dict[str, Any]]:
+    return [*row.details.get("worst_samples", []), *row.details.get("examples", [])]
+
+
 def worse_by(row: Row, sample: dict[str, Any]) -> str:
-    loss = sample["loss"]
+    if (loss := sample.get("loss")) is None:
+        return "unchanged" if sample["baseline"] == sample["variant"] else "changed"
     if row.metric in ("wer", "cer"):
         return f"worse by {loss:.3g} error{'s' * (loss != 1)}"
     if row.metric == "perplexity":
@@ -155,11 +162,10 @@ def _worst_lines(row: Row) -> list[str]:
         scores = f"{find_metric(row.metric).title} {_change(group, '.2f')}"
         size = f"{group['samples']} sample{'s' * (group['samples'] != 1)}"
         lines.append(f"worst group: {group['group']} ({size}), {scores}")
-    for sample in details.get("worst_samples", []):
+    for sample in shown_samples(row):
         lines.append(f"{worse_by(row, sample)}: {sample['id']}")
-        lines += [
-            f"  {f'{side}:':<10} {sample[side]}" for side in ("reference", "baseline", "variant")
-        ]
+        parts = [part for part in ("input", "reference", "baseline", "variant") if part in sample]
+        lines += [f"  {f'{part}:':<10} {sample[part]}" for part in parts]
     return lines
 
 

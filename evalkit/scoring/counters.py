@@ -1,12 +1,20 @@
 """For each built-in metric, the function from a reference and a prediction to counts."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from evalkit.scoring.edits import count_character_errors, count_word_errors
-from evalkit.scoring.normalizers import is_unspaced
+from evalkit.scoring.normalizers import (
+    is_unspaced,
+    match_turkish_case,
+    normalize_answer,
+    normalize_general,
+    normalize_squad,
+    split_words,
+)
 
 Count = Callable[[Any, Any], list[float]]
 
@@ -18,13 +26,18 @@ def find_counter(
     if metric == "macro_f1":
         return functools.partial(_count_classes, {name: i for i, name in enumerate(classes)})
     if metric in ("bleu", "chrf"):
-        return _count_ngrams(metric, is_unspaced(str(r) for r in references[:200]))
+        return _count_ngrams(metric, [str(reference) for reference in references[:200]])
     count = _BY_TEXT[metric]
+    if metric == "f1" and normalize is normalize_squad:  # SQuAD's own rule knows only spaces
+        count = functools.partial(_count_overlap, split=str.split)
     best = min if metric in ("wer", "cer") else max
 
     def count_best(reference: Any, prediction: Any) -> list[float]:
-        said = normalize(str(prediction))
-        return best(count(normalize(text), said) for text in _alternatives(reference))
+        texts = [str(prediction), *_alternatives(reference)]
+        if normalize in (normalize_general, normalize_answer):
+            texts = match_turkish_case(*texts)
+        said, *wanted = map(normalize, texts)
+        return best(count(text, said) for text in wanted)
 
     return count_best
 
@@ -47,9 +60,11 @@ def _count_match(reference: str, prediction: str) -> list[float]:
     return [float(reference == prediction), 1]
 
 
-def _count_overlap(reference: str, prediction: str) -> list[float]:
+def _count_overlap(
+    reference: str, prediction: str, split: Callable[[str], list[str]] = split_words
+) -> list[float]:
     """SQuAD's F1 over words."""
-    wanted, given = reference.split(), prediction.split()
+    wanted, given = split(reference), split(prediction)
     if not wanted or not given:
         return [float(wanted == given), 1]
     shared = (Counter(wanted) & Counter(given)).total()
@@ -57,16 +72,17 @@ def _count_overlap(reference: str, prediction: str) -> list[float]:
 
 
 def _count_classes(numbers: dict[str, int], reference: str, prediction: str) -> list[float]:
-    counts, classes = [0.0] * 3 * len(numbers), len(numbers)
-    counts[numbers[reference]] = float(reference == prediction)
-    counts[classes + numbers[prediction]] = counts[2 * classes + numbers[reference]] = 1
-    return counts
+    return [numbers[reference], numbers[prediction]]
 
 
-def _count_ngrams(metric: str, unspaced: bool) -> Count:
+def _count_ngrams(metric: str, references: list[str]) -> Count:
     import sacrebleu
 
-    bleu, chrf = sacrebleu.BLEU(tokenize="zh" if unspaced else "13a", force=True), sacrebleu.CHRF()
+    tokenizer = "13a"
+    if is_unspaced(references):  # sacrebleu's zh splits Chinese characters alone, and not kana
+        is_chinese = is_unspaced(references, ("CJK",))
+        tokenizer = "zh" if is_chinese and not _has_kana(references) else "char"
+    bleu, chrf = sacrebleu.BLEU(tokenize=tokenizer, force=True), sacrebleu.CHRF()
 
     def count(reference: Any, prediction: Any) -> list[float]:
         corpus = [str(prediction)], [[text] for text in _alternatives(reference)]
@@ -79,7 +95,12 @@ def _count_ngrams(metric: str, unspaced: bool) -> Count:
     return count
 
 
-_BY_TEXT = {
+def _has_kana(texts: list[str]) -> bool:
+    """More than the odd Japanese name in a Chinese text."""
+    return 10 * len(re.findall("[\u3040-\u30ff]", joined := "".join(texts))) > len(joined)
+
+
+_BY_TEXT: dict[str, Count] = {
     "wer": count_word_errors,
     "cer": count_character_errors,
     "accuracy": _count_match,

@@ -9,13 +9,17 @@ from pathlib import Path
 
 from evalkit.errors import UsageError, suggest
 
-NORMALIZERS = ("general", "whisper_english", "squad", "none")
+NORMALIZERS = ("general", "whisper_english", "answer", "squad", "none")
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+# What transcribers write for things that are no words: <COMMA>, <unk>, [door slams].
+_TAG = re.compile(r"<[^<>\s]{1,30}>|\[[^\[\]\d]{1,30}\]")
+_NUMBER = re.compile(r"((?:(?<!\w)-)?(?:(?<![\w.])\.)?\d+(?:[.,/:]\d+)*)")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
 def normalize_general(text: str) -> str:
-    """Drops case and punctuation, and keeps marks: in many scripts they are the vowels."""
-    text = unicodedata.normalize("NFKC", text).lower().replace("’", "'")
+    """Drops case, tags and punctuation, and keeps marks: in many scripts they are the vowels."""
+    text = _lower(_TAG.sub(" ", text)).replace("’", "'")
     spaced = "".join(
         " " if unicodedata.category(c)[0] in "PSZ" and c != "'" else c
         for c in text
@@ -24,10 +28,29 @@ def normalize_general(text: str) -> str:
     return " ".join(filter(None, (word.strip("'") for word in spaced.split())))
 
 
+def normalize_answer(text: str) -> str:
+    """As SQuAD's, but for any script's punctuation, and a number keeps its sign and its point."""
+    pieces = _NUMBER.split(_lower(text).replace("−", "-"))
+    pieces[::2] = [
+        "".join(
+            c for c in words if c not in string.punctuation and unicodedata.category(c)[0] != "P"
+        )
+        for words in pieces[::2]
+    ]
+    pieces[1::2] = [n.replace(",", "") if _THOUSANDS.fullmatch(n) else n for n in pieces[1::2]]
+    bare = "".join(pieces)
+    return _drop_articles(bare) or bare.strip()  # "A" may be the whole answer
+
+
 def normalize_squad(text: str) -> str:
     """Drops case, ASCII punctuation and English articles."""
-    bare = "".join(c for c in text.lower() if c not in string.punctuation)
-    return " ".join(re.sub(r"\b(a|an|the)\b", " ", bare).split())
+    return _drop_articles("".join(c for c in text.lower() if c not in string.punctuation))
+
+
+def match_turkish_case(*texts: str) -> list[str]:
+    """Where any of these texts is Turkish, the small form of a capital I has no dot."""
+    is_turkish = any("ı" in text or "İ" in text for text in texts)
+    return [text.replace("I", "ı") if is_turkish else text for text in texts]
 
 
 def find_normalizer(name: str, model_folder: Path | None = None) -> Callable[[str], str]:
@@ -35,23 +58,42 @@ def find_normalizer(name: str, model_folder: Path | None = None) -> Callable[[st
         raise UsageError(f"normalizer={name} is unknown: {suggest(name, NORMALIZERS)}")
     if name == "whisper_english":
         return _whisper_english(model_folder)
-    known = {"general": normalize_general, "squad": normalize_squad}
+    known = {"general": normalize_general, "answer": normalize_answer, "squad": normalize_squad}
     return known.get(name, lambda text: " ".join(text.split()))
 
 
-def is_unspaced(texts: Iterable[str]) -> bool:
+def is_unspaced(texts: Iterable[str], scripts: tuple[str, ...] = _UNSPACED_SCRIPTS) -> bool:
     """Are these mostly in a script that puts no spaces between words?"""
     letters = [c for text in texts for c in text[:200] if c.isalpha()]
-    unspaced = sum(unicodedata.name(c, "").startswith(_UNSPACED_SCRIPTS) for c in letters)
+    unspaced = sum(unicodedata.name(c, "").startswith(scripts) for c in letters)
     return unspaced > len(letters) / 3
 
 
+def split_words(text: str) -> list[str]:
+    """In a script with no spaces, each character counts as a word."""
+    if text.isascii():
+        return text.split()
+    is_alone = {c: unicodedata.name(c, "").startswith(_UNSPACED_SCRIPTS) for c in set(text)}
+    return "".join(f" {c} " if is_alone[c] else c for c in text).split()
+
+
+def _lower(text: str) -> str:
+    # Python lowers İ to an i with a second dot.
+    return unicodedata.normalize("NFKC", text).replace("İ", "i").lower().replace("i\u0307", "i")
+
+
+def _drop_articles(text: str) -> str:
+    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text).split())
+
+
 def _whisper_english(model_folder: Path | None) -> Callable[[str], str]:
-    from huggingface_hub import hf_hub_download
+    """With the checkpoint's own table of spellings, or else with a copy of whisper-tiny's."""
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-    spellings = (model_folder or Path()) / "normalizer.json"
-    if model_folder is None or not spellings.is_file():
-        spellings = Path(hf_hub_download("openai/whisper-tiny", "normalizer.json"))
-    normalize = EnglishTextNormalizer(json.loads(spellings.read_bytes()))
+    if model_folder and (own := model_folder / "normalizer.json").is_file():
+        spellings = json.loads(own.read_bytes())
+    else:
+        shipped = Path(__file__).with_name("whisper_spellings.json")
+        spellings = json.loads(shipped.read_bytes())["spellings"]
+    normalize = EnglishTextNormalizer(spellings)
     return lambda text: normalize(text).strip()

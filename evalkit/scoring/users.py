@@ -1,5 +1,6 @@
 """A user's own metric: a function of one sample, or a module of the `evaluate` library."""
 
+import inspect
 import math
 import numbers
 import uuid
@@ -8,7 +9,8 @@ from typing import Any
 
 from evalkit.errors import EvalkitError, suggest, summarize
 from evalkit.gate.metrics import EVALUATE
-from evalkit.usercode import load_target
+from evalkit.usercode.targets import load_target
+from evalkit.usercode.tracing import current_trace
 
 
 class FunctionMetric:
@@ -57,6 +59,10 @@ class EvaluateMetric:
                 f"evaluate cannot load {self._name} ({summarize(error)}): check the name and the "
                 "network, or give a local module's path"
             ) from error
+        if (trace := current_trace()) and self._name.endswith(".py"):
+            # evaluate imports copies of the script and of its helpers.
+            for copy in Path(inspect.getfile(type(self._module))).parent.glob("*.py"):
+                trace.add_code(str(Path(self._name).with_name(copy.name)))
 
     def __call__(self, references: list[Any], predictions: list[Any]) -> float | None:
         try:

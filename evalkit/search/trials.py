@@ -1,6 +1,8 @@
 """Asks the lab's worker, and remembers every answer, so that a search resumes by replaying."""
 
 import contextlib
+import functools
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
@@ -10,12 +12,13 @@ from typing import Any
 from evalkit.errors import Blame, EvalkitError, JobError
 from evalkit.files import digest
 from evalkit.job import Job, Step, refuse_edited
-from evalkit.measure.worker import WAITING, WAITING_SECONDS
+from evalkit.measure.worker import WAITING_SECONDS
 from evalkit.store.identity import measurement_id
 from evalkit.store.journal import Journal
 from evalkit.store.results import locked
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.supervisor import Worker, scratch_folder
+from evalkit.usercode.dependencies import Dependencies
 
 _SERVICE = "evalkit.lab.service:Service"
 Answer = dict[str, Any]
@@ -27,7 +30,12 @@ class Trials:
     ) -> None:
         self.folder, self._ask, self._clock = folder, ask, clock
         self._journal = Journal(folder / "trials.jsonl")
-        self._known = {entry["key"]: entry for entry in self._journal.entries()}
+        holds = functools.cache(lambda text: not Dependencies(**json.loads(text)).changed())
+        self._known = {
+            entry["key"]: entry
+            for entry in self._journal.entries()
+            if holds(json.dumps(entry["answer"].get("dependencies", {})))
+        }
         self._charged: set[str] = set()
         # What the answers so far took when they were first measured.
         self.seconds = 0.0
@@ -48,7 +56,9 @@ class Trials:
             except JobError as error:
                 if not steps:  # no candidate is to blame
                     raise EvalkitError(f"{error} (log: {self.folder / 'log.txt'})") from None
-                answer, lasting = {"error": str(error)}, error.blame is Blame.VARIANT
+                # A failure does not say what the user's code read, so it cannot be known to hold.
+                is_ours = not any(step.user_code for step in steps)
+                answer, lasting = {"error": str(error)}, is_ours and error.blame is Blame.VARIANT
             entry = {"key": key, "unconfirmed": True, "question": question, "asked": details}
             self._known[key] = entry | {"answer": answer, "seconds": self._clock() - start}
             if lasting:
@@ -68,7 +78,7 @@ def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
 
         def report(**event: Any) -> None:
             nonlocal waited  # for another run's device, which is not the search's time
-            waited += WAITING_SECONDS * (event.get("stage") == WAITING)
+            waited += WAITING_SECONDS * ("waiting_for" in event)
             progress.update(**event)
 
         worker = Worker(_SERVICE, scratch, report, triton_device=job.model.device)

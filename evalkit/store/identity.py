@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from evalkit.files import digest, digest_files
+from evalkit.files import digest, digest_file
 from evalkit.job import Job, Variant
 
 _LIBRARIES = (
@@ -25,8 +25,16 @@ _LIBRARIES = (
     "soxr",
     "sacrebleu",
 )
+PRECISION_VARIABLES = (
+    "DNNL_DEFAULT_FPMATH_MODE",
+    "NVIDIA_TF32_OVERRIDE",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "TRITON_F32_DEFAULT",
+)
 # These change which kernels run, and so their results.
 _ENVIRONMENT = (
+    *PRECISION_VARIABLES,
     "ATEN_CPU_CAPABILITY",
     "CUDA_VISIBLE_DEVICES",
     "MKL_ENABLE_INSTRUCTIONS",
@@ -46,7 +54,7 @@ def measurement_id(job: Job) -> str:
     data = job.data
     return digest(
         baseline_id(job),
-        [code_hash(), machine(), job.model.device, job.cluster],
+        [machine(), job.model.device, job.cluster, job.edition],
         [job.variant.label, job.baseline.label],
         _content(job.variant),
         [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
@@ -58,30 +66,31 @@ def measurement_id(job: Job) -> str:
 def baseline_id(job: Job) -> str:
     """Everything but the samples that decides the baseline's predictions."""
     model = job.model
-    swaps = [job.backend, job.data.calibration_fingerprint, swaps_hash()]
+    swaps = [job.backend, job.data.calibration_fingerprint]
     return digest(
         asdict(job.task),
         [model.fingerprint, model.dtype, model.attention, model.model_args],
         job.baseline.steps and [_content(job.baseline), swaps],
         job.threads or default_threads(),
-        _source_hash("data", "tasks", "scoring"),
+        code_hash(),
         _kind_of_device(job),
     )
 
 
-def swaps_hash() -> str:
-    return digest(_source_hash("swaps"), _kernel_hash())
-
-
+@functools.cache
 def code_hash() -> str:
-    """Of all of evalkit that measures."""
-    parts = ("data", "tasks", "scoring", "guards", "measure", "lab")
-    return digest(swaps_hash(), _source_hash(*parts))
-
-
-def package_hash() -> str:
-    """Of all that a launcher's worker runs: it judges, too."""
-    return digest(code_hash(), _source_hash("", "gate", "report", "store", "sweep"))
+    """Of every source file of evalkit and its kernels, so that none can be forgotten."""
+    kernels = util.find_spec("evalkit_kernels")
+    assert kernels is not None and kernels.origin is not None
+    folders = Path(__file__).parents[1], Path(kernels.origin).parent
+    return digest(
+        [
+            (file.relative_to(folder).as_posix(), digest_file(file))
+            for folder in folders
+            for file in sorted(folder.rglob("*"))
+            if file.suffix in (".py", ".c", ".json")
+        ]
+    )
 
 
 def _kind_of_device(job: Job) -> list[Any]:
@@ -145,17 +154,3 @@ def _read_fields(path: Path) -> dict[str, str]:
     except OSError:
         return {}
     return {name.strip(): value.strip() for name, _, value in lines}
-
-
-@functools.cache
-def _source_hash(*packages: str) -> str:
-    root = Path(__file__).parents[1]
-    return digest_files(path for name in packages for path in (root / name).glob("*.py"))
-
-
-@functools.cache
-def _kernel_hash() -> str:
-    spec = util.find_spec("evalkit_kernels")
-    assert spec is not None and spec.origin is not None
-    files = Path(spec.origin).parent.rglob("*")
-    return digest_files(file for file in files if file.suffix in (".py", ".c"))

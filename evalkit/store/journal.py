@@ -1,5 +1,6 @@
 """A result's measurements, one line per look, so that a cut-off run loses only its last look."""
 
+import itertools
 import json
 import os
 from collections import defaultdict
@@ -11,10 +12,12 @@ import numpy as np
 
 from evalkit.errors import EvalkitError
 from evalkit.files import FORMAT_VERSION, parse_json
+from evalkit.gate.accuracy import ONE_ANSWER, number_inputs
 from evalkit.gate.decision import Evidence
-from evalkit.gate.decoded import Decoded
 from evalkit.gate.metrics import Metric, find_metric
+from evalkit.gate.speed import at_equal_lengths
 from evalkit.gate.whole_set import Scores
+from evalkit.usercode.dependencies import Dependencies
 
 Entry = dict[str, Any]
 
@@ -33,18 +36,26 @@ class Measurements:
     peak_bytes: list[int] | None = None
     # Why earlier attempts ended in an error.
     failures: list[str] = field(default_factory=list)
+    # What users' code read.
+    dependencies: Dependencies = field(default_factory=Dependencies)
+    _ids: set[str] = field(default_factory=set)
 
     def add(self, entry: Entry) -> None:
         if "failure" in entry:
             self.failures.append(entry["failure"])
         if entry.get("restart"):
             self.samples, self.batches, self.calls, self.scores = [], {}, [], None
-            self.peak_bytes = None
+            self.peak_bytes, self.dependencies, self._ids = None, Dependencies(), set()
         self.peak_bytes = entry.get("peak_bytes", self.peak_bytes)
         if "setup" in entry:
             self.setup = entry["setup"]
         if "scores" in entry:
             self.scores = Scores(**entry["scores"])
+        if "dependencies" in entry:
+            self.dependencies = Dependencies(**entry["dependencies"])
+        if any(sample["id"] in self._ids for sample in entry.get("samples", [])):
+            return  # a line that was copied, or that two workers both wrote, proves nothing new
+        self._ids.update(sample["id"] for sample in entry.get("samples", []))
         self.samples += entry.get("samples", [])
         self.batches |= {batch["index"]: batch for batch in entry.get("batches", [])}
         if calls := [np.array(counts) for counts in entry.get("calls", [])]:
@@ -78,14 +89,25 @@ class Measurements:
     def counts(self, side: str) -> np.ndarray:
         return np.array([sample[side]["counts"] for sample in self.samples], dtype=np.float64)
 
+    def seconds(self) -> np.ndarray:
+        """For each timed batch, the baseline's and the variant's."""
+        seconds = [[pair["baseline_seconds"], pair["variant_seconds"]] for pair in self.pairs]
+        return np.array(seconds, dtype=np.float64).reshape(-1, 2)
+
+    def fair_seconds(self) -> np.ndarray:
+        """As `seconds`, with no credit for outputs that got shorter."""
+        if not (pairs := self.pairs) or not all("longest_outputs" in pair for pair in pairs):
+            return self.seconds()
+        first_token = np.array([pair["baseline_steps"][0] for pair in pairs])
+        lengths = np.array([pair["longest_outputs"] for pair in pairs])
+        return at_equal_lengths(self.seconds(), first_token, lengths)
+
     def evidence(self) -> Evidence:
         groups = [sample["group"] for sample in self.samples]
         # Batches that shared a block share its luck, so they count as one pair.
         pairs: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        for batch in self.pairs:
-            seconds = batch["baseline_seconds"], batch["variant_seconds"]
+        for batch, seconds in zip(self.pairs, self.fair_seconds(), strict=True):
             pairs[batch.get("block", batch["index"])] += seconds
-        checks = [batch["decoding"] for batch in self.pairs if "decoding" in batch]
         untimed = "timing.enabled=false left it untimed; time it, or set min_speedup=0"
         return Evidence(
             self.metric,
@@ -101,8 +123,26 @@ class Measurements:
             self.setup["chance"],
             self.scores,
             self.peak_bytes,
-            Decoded(**{k: sum(c[k] for c in checks) for k in checks[0]}) if checks else None,
+            number_inputs([sample.get("input_hash") for sample in self.samples]),
+            self.setup.get("same_weights", False),
+            self._doubt(),
         )
+
+    def _doubt(self) -> str | None:
+        answers = (sample["baseline"]["value"] for sample in self.samples)
+        if len(self.samples) > 1 and all(a == b for a, b in itertools.pairwise(answers)):
+            return ONE_ANSWER
+        # Format 1 scored one pass under workload=decode, and kept the decoded steps' errors.
+        checks = [batch["decoding"] for batch in self.pairs if "decoding" in batch]
+        if (
+            sum(
+                c["decoded"] - 1.1 * (c["scored"] + c["baseline"]) - 1e-4 * c["tokens"]
+                for c in checks
+            )
+            > 0
+        ):
+            return "it decodes otherwise than it was scored: run it again, to score its decoding"
+        return None
 
 
 class Journal:

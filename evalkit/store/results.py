@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import filelock
@@ -69,6 +69,16 @@ class ResultFolder:
             return stored["id"], stored["command"], _JOB.validate_python(stored["job"])
         except (KeyError, pydantic.ValidationError):
             raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
+
+
+def choose_edition(job: Job, out: Path) -> Job:
+    """The first whose stored results, if there are any, read what users' code would read now."""
+    while job.has_user_code:
+        journals = out.glob(f"{ResultFolder.of(job, out).stem}-*/journal.jsonl")
+        if not any(Journal(path).read().dependencies.changed() for path in journals):
+            break
+        job = replace(job, edition=job.edition + 1)
+    return job
 
 
 @contextlib.contextmanager

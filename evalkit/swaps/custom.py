@@ -16,7 +16,7 @@ from evalkit.swaps.linears import swap_linears
 from evalkit.swaps.norms import swap_norms
 from evalkit.swaps.rewrite import rewrite_model
 from evalkit.swaps.swap import Coverage, Globs, find_modules
-from evalkit.usercode import load_target
+from evalkit.usercode.targets import load_target
 
 _ACTIVATIONS = ("gelu", "silu", "relu")
 # Each kind of layer, and what its kernel takes.

@@ -35,14 +35,21 @@ def read_norm(module: nn.Module) -> Norm | None:
         expected = module.forward(x).float()
     except (RuntimeError, TypeError, ValueError):
         return None
-    for scale in (weight, weight + 1):
+    # The nearest, not the first that is near: in bfloat16, a large weight is near 1 + weight.
+    errors = []
+    for shift in (0, 1):
+        wide, offset = weight.float() + shift, None if bias is None else bias.float()
+        scale = weight + shift if shift else weight
         for norm, output in (
-            (Norm("layernorm", (scale, bias, eps)), F.layer_norm(x, scale.shape, scale, bias, eps)),
-            (Norm("rmsnorm", (scale, eps)), F.rms_norm(x, scale.shape, scale, eps)),
+            (
+                Norm("layernorm", (scale, bias, eps)),
+                F.layer_norm(x.float(), wide.shape, wide, offset, eps),
+            ),
+            (Norm("rmsnorm", (scale, eps)), F.rms_norm(x.float(), wide.shape, wide, eps)),
         ):
-            if (output - expected).norm() <= 8 * torch.finfo(x.dtype).eps * expected.norm():
-                return norm
-    return None
+            errors.append((float((output - expected).norm() / expected.norm()), norm))
+    error, norm = min(errors, key=lambda entry: entry[0])
+    return norm if error <= 8 * torch.finfo(x.dtype).eps else None
 
 
 class SwappedNorm(nn.Module):

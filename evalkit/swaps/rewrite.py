@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from evalkit.errors import EvalkitError, summarize
+from evalkit.guards.tensors import has_storage
 from evalkit.swaps.swap import Coverage
 
 _HINT = "if it is a kernel for one layer, say which, as in variant.custom.replaces=activation"
@@ -51,7 +52,8 @@ def _state(module: nn.Module) -> list[Any]:
 
 def _identity(value: Any) -> Any:
     if type(value) in (torch.Tensor, nn.Parameter):
-        return value.data_ptr(), value.dtype, value.shape
+        place = value.data_ptr() if has_storage(value) else id(value)
+        return place, value.dtype, value.shape
     if hasattr(value, "to_dict"):  # a config
         return repr(vars(value))
     return value if isinstance(value, bool | int | float | str) else id(value)

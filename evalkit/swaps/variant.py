@@ -11,15 +11,21 @@ import torch
 from torch import nn
 
 from evalkit.errors import EvalkitError
+from evalkit.guards.tensors import plain_parts, storage_of
 from evalkit.job import Variant
 from evalkit.swaps.swap import Context, Coverage
-from evalkit.usercode import load_target
+from evalkit.usercode.targets import load_target
 
 
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
     """New modules, buffers and configs around the same weights."""
     shared = {id(p): nn.Parameter(p.data, requires_grad=False) for p in model.parameters()}
-    return copy.deepcopy(model, shared)
+    twin = copy.deepcopy(model, shared)
+    for module in twin.modules():
+        # transformers and Module.compile() keep compiled calls, which stay bound to the original.
+        for name in ("_compiled_call", "_compiled_call_impl"):
+            vars(module).pop(name, None)
+    return twin
 
 
 def apply_variant(
@@ -63,16 +69,10 @@ def call_with_options(function: Callable[..., Any], first: Any, options: dict[st
 
 def weight_bytes(model: nn.Module) -> int:
     """Tied storage counts once, and a packed weight at its packed size."""
-    storages = {
-        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors(model)
-    }
-    return sum(storages.values()) + sum(getattr(m, "packed_bytes", 0) for m in model.modules())
+    sizes = dict(storage_of(tensor) for tensor in tensors(model))
+    return sum(sizes.values()) + sum(getattr(m, "packed_bytes", 0) for m in model.modules())
 
 
 def tensors(model: nn.Module) -> Iterator[torch.Tensor]:
-    pending: list[Any] = [*model.parameters(), *model.buffers()]
-    for tensor in pending:
-        if hasattr(tensor, "__tensor_flatten__"):  # a quantized tensor: its codes and scales
-            pending += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        elif type(tensor.data) is torch.Tensor:
-            yield tensor
+    for tensor in (*model.parameters(), *model.buffers()):
+        yield from plain_parts(tensor)

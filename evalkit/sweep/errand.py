@@ -12,7 +12,7 @@ from typing import Any
 from evalkit.errors import EvalkitError
 from evalkit.job import Job
 from evalkit.report.conclusion import is_finished
-from evalkit.store.identity import package_hash
+from evalkit.store.identity import code_hash
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.slots import find_slots, take_slot
@@ -61,7 +61,7 @@ class Errand:
             raise EvalkitError(
                 f"the worker cannot see {folder.path.parent}: put out= in a folder that it shares"
             )
-        if package_hash() != self.code:
+        if code_hash() != self.code:
             raise EvalkitError("the worker has another version of evalkit: install the same one")
         job = folder.read_job()[2]
         for path in _needed_files(job):

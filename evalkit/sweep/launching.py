@@ -28,7 +28,7 @@ from evalkit.config.yaml_files import explain_yaml
 from evalkit.errors import UsageError, suggest, summarize
 from evalkit.files import digest
 from evalkit.job import Job
-from evalkit.store.identity import available_cores, measurement_id, package_hash
+from evalkit.store.identity import available_cores, code_hash, measurement_id
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.errand import Errand, release_worker
 from evalkit.sweep.slots import find_slots
@@ -101,7 +101,7 @@ class Launcher:
         variables = {name: os.environ.get(name) for name in names}  # submitit would hide the GPUs
         folders = [str(path.absolute()) for path in jobs]
         errand = Errand(
-            folders, str(Path.cwd()), variables, package_hash(), exclusive, self.kind == "joblib"
+            folders, str(Path.cwd()), variables, code_hash(), exclusive, self.kind == "joblib"
         )
         defaults = self._defaults(list(jobs.values()), exclusive)
         with self._composed(out, defaults) as config, self._tidy():

@@ -8,6 +8,7 @@ from typing import Any
 
 from evalkit.data.columns import describe_unused
 from evalkit.data.selection import Selection, select_samples
+from evalkit.data.sources import fetch_data
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.excess import samples_to_prove
@@ -39,6 +40,7 @@ def check_jobs(
         parse_budget(
             job.criteria.budget, find_metric("wer" if job.metric == "auto" else job.metric)
         )
+    jobs = [replace(job, data=once(("fetch", job.data), fetch_data, job.data)) for job in jobs]
     jobs = [
         _with_data(job, once(job.data, select_samples, job.data, job.cache_dir), warn_once)
         for job in jobs
@@ -69,6 +71,7 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
             metric = "cer" if unspaced else "wer"
     if job.data.reference == "baseline" and metric in ("wer", "cer") and "%" in job.criteria.budget:
         raise UsageError("the baseline never disagrees with itself, so give the budget in pp")
+    informative = {sample.digest for sample in samples if str(sample.reference).strip()}
     data = replace(
         job.data,
         fingerprint=selection.fingerprint,
@@ -77,6 +80,7 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
         calibration_fingerprint=selection.reserved_fingerprint,
         columns_found=selection.columns,
         columns_unused=selection.unused_columns,
+        uninformative=len(samples) - len(informative),
     )
     for warning in describe_unused(data):
         warn(warning)
@@ -93,17 +97,19 @@ def size_warnings(job: Job) -> list[str]:
     budget = parse_budget(criteria.budget, metric)
     # A share of a score that is at most 100 is never more than as many points.
     needed = samples_to_prove(budget.amount / 100, criteria.confidence)
-    if criteria.rule == "confident" and not metric.logarithmic and count < needed:
+    distinct = max(1, count - job.data.uninformative)
+    if criteria.rule == "confident" and not metric.logarithmic and distinct < needed:
         looser = next(
             amount / 10
             for amount in range(1, 10**7)
-            if samples_to_prove(amount / 1000, criteria.confidence) <= max(count, 2)
+            if samples_to_prove(amount / 1000, criteria.confidence) <= max(distinct, 2)
         )
+        others = f" (and {count - distinct:,} that repeat one, or are blank)" * (distinct < count)
         more = "" if math.isinf(needed) else f"{needed:,.0f} samples or more, "
         wider = f"a budget of {looser:g}pp or more, " * (looser <= _WIDEST_ADVICE)
         warnings.append(
-            f"{count:,} samples cannot prove budget={budget}, even for a variant that changes "
-            f"nothing: use {more}{wider}{'or ' * bool(more or wider)}rule=exact"
+            f"{distinct:,} samples{others} cannot prove budget={budget}, even for a variant that "
+            f"changes nothing: use {more}{wider}{'or ' * bool(more or wider)}rule=exact"
         )
     pairs = min(job.timing.pairs, math.ceil(count / job.batch_size))
     if job.timing.enabled and criteria.min_speedup > 0 and pairs < MIN_PAIRS:

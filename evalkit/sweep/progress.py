@@ -35,6 +35,7 @@ class Progress:
         self._task = self._bar.add_task("", total=None, status="", visible=False)
         self._title, self._last_line = "", time.monotonic()
         self._total: int | None = None
+        self._holder: str | None = None
 
     def __enter__(self) -> "Progress":
         self._bar.start()
@@ -69,6 +70,9 @@ class Progress:
     def update(self, done: int | None = None, stage: str | None = None, **figures: Any) -> None:
         if stage is None:
             return
+        if (holder := figures.get("waiting_for")) and holder != self._holder:
+            self.say(f"Waiting for the device, which is timing {holder}.")
+        self._holder = holder
         self._total = figures.get("total", self._total)
         parts = [stage] if stage else []
         if figures.get("loss") is not None:

@@ -9,7 +9,7 @@ from evalkit.job import Job
 from evalkit.report.conclusion import conclude, is_finished, read_row
 from evalkit.report.row import Row
 from evalkit.store.identity import baseline_id
-from evalkit.store.results import ResultFolder, locked
+from evalkit.store.results import ResultFolder, choose_edition, locked
 from evalkit.sweep.launching import Launcher
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.workers import Action, Executor, attempt, start_workers, store_row
@@ -18,7 +18,8 @@ from evalkit.sweep.workers import Action, Executor, attempt, start_workers, stor
 class Sweep:
     def __init__(self, jobs: list[Job], out: Path, command: str) -> None:
         self.out, self._command = out, command
-        self._jobs = {ResultFolder.of(job, out).path: job for job in jobs}
+        self.jobs = [choose_edition(job, out) for job in jobs]
+        self._jobs = {ResultFolder.of(job, out).path: job for job in self.jobs}
         self._rows: dict[Path, Row] = {}
 
     def run_by(self, launcher: Launcher | None, progress: Progress) -> None:

@@ -38,7 +38,8 @@ class Transcription(Task):
 
     def listen(self, sample: Sample) -> np.ndarray:
         clip = sample.input
-        return read_audio(clip["audio"], self.rate, clip.get("start", 0.0), clip.get("end"))
+        span = {key: clip[key] for key in ("start", "end", "channel") if key in clip}
+        return read_audio(clip["audio"], self.rate, **span)
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
         return sum(sample.length for sample in samples)

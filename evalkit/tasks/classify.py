@@ -8,9 +8,12 @@ import transformers
 from evalkit.data.parts import label_key
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
+from evalkit.files import digest
 from evalkit.scoring.counters import guessing_score
 from evalkit.tasks.task import Prediction, Setting
 from evalkit.tasks.text import TextTask
+
+_SPECIAL_TOKENS = 8
 
 
 class Classify(TextTask):
@@ -27,6 +30,7 @@ class Classify(TextTask):
         self._max_length = min(self.max_tokens, self.tokenizer.model_max_length)
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
+        samples = [self._note_cut(sample) for sample in samples]
         if samples[0].reference is None:
             return samples
         labels = [label_key(sample.reference) for sample in samples]
@@ -60,8 +64,7 @@ class Classify(TextTask):
             model.config.pad_token_id = self.tokenizer.pad_token_id
 
     def prepare(self, samples: list[Sample]) -> dict[str, Any]:
-        parts = [part for part in ("text", "pair") if part in samples[0].input]
-        texts = [[sample.input[part] or "" for sample in samples] for part in parts]
+        texts = map(list, zip(*map(_texts, samples), strict=True))
         options = {"padding": True, "truncation": True, "max_length": self._max_length}
         return dict(self.tokenizer(*texts, return_tensors="pt", **options))
 
@@ -76,3 +79,16 @@ class Classify(TextTask):
 
     def describe(self) -> dict[str, Any]:
         return {"classes": self.classes, "max_length": self._max_length}
+
+    def _note_cut(self, sample: Sample) -> Sample:
+        texts = _texts(sample)
+        # No tokenizer makes more than a token of each byte, and most texts are short.
+        is_short = len("".join(texts).encode()) + _SPECIAL_TOKENS <= self._max_length
+        if is_short or len(self.tokenizer(*texts, verbose=False).input_ids) <= self._max_length:
+            return sample
+        kept = self.tokenizer(*texts, truncation=True, max_length=self._max_length).input_ids
+        return replace(sample, cut=True, same_as=digest(kept))
+
+
+def _texts(sample: Sample) -> list[str]:
+    return [sample.input[part] or "" for part in ("text", "pair") if part in sample.input]

@@ -1,4 +1,4 @@
-"""How `generate` is called, and a decoding workload for a task that scores one forward pass."""
+"""A causal model's logits at chosen places: from one forward pass, or through its cache."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,49 +22,67 @@ _NO_SUCH_TOKEN = 1 << 30
 
 @dataclass(frozen=True)
 class Decoding:
-    """`generate` after a prompt, led along the text's own tokens.
-
-    Both sides then do the same work, and each step's logits can be set beside the scored pass's.
-    """
+    """What `workload=decode` times: a prompt, and then the text's own next tokens."""
 
     prompt_tokens: int
     new_tokens: int
 
-    def split(self, length: int) -> tuple[int, int]:
-        """Where, in a row that long, the decoded tokens start and end."""
-        start = max(1, min(self.prompt_tokens, length // 2))
-        return start, min(start + self.new_tokens, length)
+    def prompt_length(self, width: int) -> int:
+        return max(1, min(self.prompt_tokens, width // 2))
 
-    def run(self, model: Any, tokens: torch.Tensor) -> list[torch.Tensor]:
-        start, end = self.split(tokens.shape[1])
-        guide = _Guide(tokens)
-        model.generate(
-            input_ids=tokens[:, :start],
-            attention_mask=torch.ones_like(tokens[:, :start]),
-            **NEUTRAL,
-            num_beams=1,
-            use_cache=True,
-            max_new_tokens=end - start,
-            eos_token_id=_NO_SUCH_TOKEN,
-            pad_token_id=0,
-            logits_processor=transformers.LogitsProcessorList([guide]),
-        ).cpu()
-        return guide.scores
-
-    def losses(self, tokens: torch.Tensor, scores: list[torch.Tensor]) -> torch.Tensor:
-        """Of each decoded token, row by row."""
-        start, end = self.split(tokens.shape[1])
-        wanted = tokens[:, start:end].to(scores[0].device).unbind(dim=1)
-        steps = [F.cross_entropy(*s, reduction="none") for s in zip(scores, wanted, strict=True)]
-        return torch.stack(steps, dim=1).flatten().cpu()
+    def run(self, model: Any, tokens: torch.Tensor) -> torch.Tensor:
+        start = self.prompt_length(tokens.shape[1])
+        return decode_along(
+            model, tokens, start, max(1, min(self.new_tokens, tokens.shape[1] - start))
+        )
 
 
-class _Guide:
-    def __init__(self, tokens: torch.Tensor) -> None:
-        self._tokens = tokens
-        self.scores: list[torch.Tensor] = []
+def logits_at(model: Any, places: torch.Tensor, **inputs: Any) -> torch.Tensor:
+    """`places` index the flattened batch. The output head sees those positions alone."""
+    picked = []
 
-    def __call__(self, so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self.scores.append(scores)
-        wanted = self._tokens[:, so_far.shape[1], None]
-        return torch.zeros_like(scores).scatter_(1, wanted, 1.0)
+    def pick(_head: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        picked.append(True)
+        return (args[0].flatten(0, 1)[places][None], *args[1:])
+
+    with (model.get_output_embeddings() or torch.nn.Identity()).register_forward_pre_hook(pick):
+        logits = model(**inputs, use_cache=False).logits
+    return (logits[0] if picked else logits.flatten(0, 1)[places]).float()
+
+
+def logits_through_cache(
+    model: Any, places: torch.Tensor, tokens: torch.Tensor, prompt: int
+) -> torch.Tensor:
+    """As `logits_at`, but all tokens after the first `prompt` are fed one at a time."""
+    rows, columns = places // tokens.shape[1], places % tokens.shape[1]
+    steps = decode_along(model, tokens, prompt, max(1, int(columns.max()) - prompt + 2))
+    logits = steps[rows, (columns - prompt + 1).clamp_min(0)]
+    if (early := columns < prompt - 1).any():
+        own = (rows * prompt + columns)[early]
+        logits[early] = logits_at(model, own, input_ids=tokens[:, :prompt].contiguous())
+    return logits
+
+
+def decode_along(model: Any, tokens: torch.Tensor, prompt: int, steps: int) -> torch.Tensor:
+    """Runs `generate`, but feeds it the given tokens, so that both sides do the same work.
+
+    Returns (rows, steps, vocabulary): the logits at the prompt's last token, and at those after it.
+    """
+    following = F.pad(tokens, (0, 1))
+
+    def choose_given(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(scores).scatter_(1, following[:, so_far.shape[1], None], 1.0)
+
+    output = model.generate(
+        input_ids=tokens[:, :prompt],
+        attention_mask=torch.ones_like(tokens[:, :prompt]),
+        **NEUTRAL | {"return_dict_in_generate": True},
+        output_logits=True,
+        num_beams=1,
+        use_cache=True,
+        max_new_tokens=steps,
+        eos_token_id=_NO_SUCH_TOKEN,
+        pad_token_id=0,
+        logits_processor=transformers.LogitsProcessorList([choose_given]),
+    )
+    return torch.stack(output.logits, dim=1).float()

@@ -1,8 +1,10 @@
 """Free generation, by a seq2seq or a causal model."""
 
+import datetime
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
+import jinja2
 import torch
 import transformers
 from pydantic import Field
@@ -12,7 +14,10 @@ from evalkit.errors import EvalkitError
 from evalkit.scoring.normalizers import find_normalizer
 from evalkit.tasks.decoding import NEUTRAL
 from evalkit.tasks.task import Prediction, Setting, disguise
-from evalkit.tasks.text import TextTask, arrange_each, read_prompt, unescape
+from evalkit.tasks.text import TextTask, arrange_each, causal_model_class, read_prompt, unescape
+
+# Some chat templates print today's date, which would give every day its own outputs.
+_CHAT_DATE = datetime.datetime(2025, 1, 1)
 
 
 class Generate(TextTask):
@@ -28,18 +33,24 @@ class Generate(TextTask):
         max_new_tokens: Annotated[int, Field(ge=1)],
         beams: Annotated[int, Field(ge=1)],
         normalizer: str,
+        system: str | None = None,
+        chat_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(setting)
         self._causal = not self.config.is_encoder_decoder
         self.model_class = (
-            transformers.AutoModelForCausalLM
-            if self._causal
-            else transformers.AutoModelForSeq2SeqLM
+            causal_model_class(self.config) if self._causal else transformers.AutoModelForSeq2SeqLM
         )
         self._prompt, self.normalize = read_prompt(prompt, "input"), find_normalizer(normalizer)
         self._chat = bool(self.tokenizer.chat_template) if chat == "auto" else chat
         if self._chat and not self.tokenizer.chat_template:
             raise EvalkitError("this tokenizer has no chat template: set chat=false")
+        if (system or chat_options) and not self._chat:
+            raise EvalkitError("system and chat_options need a chat template: use prompt= instead")
+        self._system = [{"role": "system", "content": unescape(system)}] if system else []
+        self._chat_options = {"strftime_now": _CHAT_DATE.strftime} | (chat_options or {})
+        if chat_options:
+            _refuse_unread_options(self.tokenizer.get_chat_template(), chat_options)
         if stop == "auto":  # a base model never ends of its own accord
             stop = ["\n"] if self._causal and not self._chat else None
         self._stop = [unescape(text) for text in stop or [] if text]
@@ -69,20 +80,22 @@ class Generate(TextTask):
             pad_token_id=self.tokenizer.pad_token_id,
             stopping_criteria=transformers.StoppingCriteriaList(stops),
         )
-        return tokens[:, start:].cpu()
+        # BART and Marian are made to end in the last slot, whether they had finished or not.
+        is_forced = model.generation_config.forced_eos_token_id is not None
+        return tokens[:, start:].cpu(), self._limit - is_forced
 
     def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
         other = disguise(batch, self._undisguised)
         self.predict(model, other, max_new_tokens=min(8, self._limit))
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
-        predictions = []
-        for row in output.tolist():
+        predictions, (rows, most) = [], output
+        for row in rows.tolist():
             size = next((i for i, token in enumerate(row) if token in self._ends), len(row))
             while size and row[size - 1] == self.tokenizer.pad_token_id and self._stop:
                 size -= 1
             text, stopped = self.cut(row[:size])
-            runaway = not stopped and size >= self._limit
+            runaway = not stopped and size >= most
             predictions.append(Prediction(text, size, runaway))
         return predictions
 
@@ -102,17 +115,23 @@ class Generate(TextTask):
     def _limit(self) -> int:
         return int(self._decoding["max_new_tokens"])
 
+    def _render_chat(self, given: str | list[dict[str, str]]) -> str:
+        turns = (
+            [{"role": "user", "content": self._prompt(given)}] if isinstance(given, str) else given
+        )
+        if turns[0]["role"] != "system":  # a conversation's own system prompt stands
+            turns = self._system + turns
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, add_generation_prompt=True, tokenize=False, **self._chat_options
+            )
+        except jinja2.TemplateError as error:
+            raise BadRowError(f"the chat template refuses it ({error})") from None
+
     def _arrange(self, sample: Sample) -> Sample:
         given = sample.input["input"]
         if self._chat:
-            turn = (
-                [{"role": "user", "content": self._prompt(given)}]
-                if isinstance(given, str)
-                else given
-            )
-            tokens = self.encode(
-                self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-            )
+            tokens = self.encode(self._render_chat(given))
         elif isinstance(given, str):
             tokens = self.tokenizer(self._prompt(given), verbose=False).input_ids
         else:
@@ -123,6 +142,12 @@ class Generate(TextTask):
                 f"{self.max_tokens:,}"
             )
         return replace(sample, input={"tokens": tokens}, length=len(tokens))
+
+
+def _refuse_unread_options(template: str, options: dict[str, Any]) -> None:
+    for name in options:
+        if name not in template:
+            raise EvalkitError(f"this model's chat template does not read chat_options.{name}")
 
 
 class _StopAtText:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-import transformers
 
 from evalkit.data.sample import BadRowError, Sample
+from evalkit.files import digest
+from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction, Setting
-from evalkit.tasks.text import TextTask, arrange_each, logits_at, pad_right, read_prompt
+from evalkit.tasks.text import arrange_each, pad_right, read_prompt
 
 # A sequence's tokens, and how many at its end are the continuation.
 Scored = tuple[list[int], int]
@@ -19,9 +20,7 @@ _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
 _SHARED_ROW_TOKENS = 256
 
 
-class Likelihood(TextTask):
-    model_class = transformers.AutoModelForCausalLM
-
+class Likelihood(CausalTask):
     def encode_pair(self, context: str, continuation: str) -> Scored:
         """Trailing space belongs to the continuation, whose tokens are cut from the whole's."""
         before = self.encode(context.rstrip())
@@ -29,7 +28,12 @@ class Likelihood(TextTask):
         before = self.opening + before or [self.tokenizer.eos_token_id]
         if not 0 < len(after) < self.max_tokens:
             raise BadRowError(f"the continuation has {len(after)} tokens, which cannot be scored")
-        return (before + after)[-self.max_tokens - 1 :], len(after)
+        return before + after, len(after)
+
+    def fit(self, sample: Sample, scored: list[Scored]) -> tuple[Sample, list[Scored]]:
+        """A context that is too long loses its start."""
+        kept = [(tokens[-self.max_tokens - 1 :], size) for tokens, size in scored]
+        return (sample if kept == scored else replace(sample, cut=True, same_as=digest(kept))), kept
 
 
 class LastWord(Likelihood):
@@ -40,7 +44,8 @@ class LastWord(Likelihood):
         context, word = sample.input["text"], sample.input.get("target")
         if word is None:
             context, _, word = context.rstrip().rpartition(" ")
-        tokens, size = self.encode_pair(context.rstrip(" "), " " + word.lstrip(" "))
+        scored = self.encode_pair(context.rstrip(" "), " " + word.lstrip(" "))
+        sample, ((tokens, size),) = self.fit(sample, [scored])
         own = {"tokens": tokens, "size": size}
         return replace(sample, input=own, reference=word.strip(), length=len(tokens))
 
@@ -50,8 +55,8 @@ class LastWord(Likelihood):
         places = [torch.arange(e - s.input["size"], e) for e, s in zip(ends, samples, strict=True)]
         return {"input_ids": tokens, "places": torch.cat(places)}
 
-    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
-        return logits_at(model, batch["places"], input_ids=batch["input_ids"]).argmax(dim=-1).cpu()
+    def reduce(self, logits: torch.Tensor, batch: dict[str, Any]) -> Any:
+        return logits.argmax(dim=-1).cpu()
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
         predictions = []
@@ -79,12 +84,14 @@ class _Piece:
 
 
 class Choice(Likelihood):
-    def __init__(self, setting: Setting, prompt: str, per_character: bool) -> None:
+    def __init__(
+        self, setting: Setting, prompt: str, per_character: bool, share_prefix: bool = True
+    ) -> None:
         super().__init__(setting)
         self._prompt, self._per_character = read_prompt(prompt, "question"), per_character
-        self._shares_prefix, self._longest = True, 0
+        self._shares_prefix, self._longest = share_prefix, 0
         self._reach = min(
-            getattr(self.config, name, None) or self.max_tokens for name in _LOCAL_ATTENTION
+            getattr(self.text_config, name, None) or self.max_tokens for name in _LOCAL_ATTENTION
         )
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
@@ -97,27 +104,34 @@ class Choice(Likelihood):
         """Sharing needs a model that follows a given mask and positions. Not all do."""
         toy = [[([5, 6, 7, 8, 9], 3), ([5, 6, 11, 12, 13, 14], 4)], [([3, 4], 1), ([3, 2, 7], 2)]]
         results = []
-        for self._shares_prefix in (False, True):
-            batch = {name: t.to(model.device) for name, t in self._pack(toy).items()}
+        for shared in (False, True):
+            batch = {name: t.to(model.device) for name, t in self._pack(toy, shared).items()}
             try:
                 with torch.inference_mode():
                     results.append(self.predict(model, batch))
             except (RuntimeError, TypeError, ValueError, IndexError):
                 results.append(torch.tensor(torch.nan))
         rounding = max(1e-4, torch.finfo(model.dtype).eps)
-        self._shares_prefix = self._longest <= self._reach and bool(
+        self._shares_prefix &= self._longest <= self._reach and bool(
             ((results[0] - results[1]).abs() <= rounding * results[0].abs()).all()
         )
 
     def prepare(self, samples: list[Sample]) -> dict[str, Any]:
-        return self._pack([sample.input["scored"] for sample in samples])
+        items = [sample.input["scored"] for sample in samples]
+        plain: dict[str, Any] = self._pack(items, shared=False)
+        return self._pack(items, True) | {"plain": plain} if self._shares_prefix else plain
 
-    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
+    def model_inputs(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
         inputs = {name: t for name, t in batch.items() if name in ("input_ids", "position_ids")}
         if "visible" in batch:
             zero = torch.zeros((), dtype=self.setting.dtype, device=self.setting.device)
             inputs["attention_mask"] = zero.where(batch["visible"], torch.finfo(zero.dtype).min)
-        logits = logits_at(model, batch["places"], **inputs)
+        return inputs
+
+    def one_text_per_row(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return batch.get("plain", batch)
+
+    def reduce(self, logits: torch.Tensor, batch: dict[str, Any]) -> Any:
         return logits.log_softmax(dim=-1)[batch["picks"], batch["targets"]].cpu()
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
@@ -140,24 +154,24 @@ class Choice(Likelihood):
 
     def _arrange(self, sample: Sample) -> Sample:
         context, choices = self._prompt(sample.input["question"]), sample.input["choices"]
-        scored = [self.encode_pair(context, f" {choice}") for choice in choices]
+        sample, scored = self.fit(sample, [self.encode_pair(context, f" {c}") for c in choices])
         return replace(
             sample,
             input={"choices": choices, "scored": scored},
             reference=None if sample.reference is None else _name(sample.reference, choices),
-            length=len(self._pieces(scored)[0].tokens),
+            length=len(self._pieces(scored, True)[0].tokens),
         )
 
-    def _pieces(self, scored: list[Scored]) -> list[_Piece]:
+    def _pieces(self, scored: list[Scored], shared: bool) -> list[_Piece]:
         columns = zip(*(tokens for tokens, _ in scored), strict=False)
         common = sum(1 for _ in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
-        trunk = min(common, *(len(tokens) - 1 for tokens, _ in scored)) * self._shares_prefix
+        trunk = min(common, *(len(tokens) - 1 for tokens, _ in scored)) * shared
         # What all choices have in common adds the same to each, unless lengths divide it.
         alike = len({len(tokens) - size for tokens, size in scored}) == 1
         settled = min(common, len(scored[0][0]) - 1) if alike and not self._per_character else 0
         pieces = [_Piece(scored[0][0][:trunk], list(range(trunk)), [0] * trunk)]
         for choice, (tokens, size) in enumerate(scored):
-            if choice and not self._shares_prefix:
+            if choice and not shared:
                 pieces.append(_Piece())
             piece, shift = pieces[-1], len(pieces[-1].tokens) - trunk
             for index in range(max(len(tokens) - size, settled), len(tokens)):
@@ -168,14 +182,14 @@ class Choice(Likelihood):
             piece.branches += [choice + 1] * (len(tokens) - 1 - trunk)
         return pieces
 
-    def _pack(self, items: list[list[Scored]]) -> dict[str, torch.Tensor]:
+    def _pack(self, items: list[list[Scored]], shared: bool) -> dict[str, torch.Tensor]:
         pieces, firsts, count = [], [], 0
         for scored in items:
-            pieces += (own := self._pieces(scored))
+            pieces += (own := self._pieces(scored, shared))
             firsts += [count] * len(own)
             count += len(scored)
         sizes = [len(piece.tokens) for piece in pieces]
-        rows = fill_rows(sizes, min(_SHARED_ROW_TOKENS, self._reach) * self._shares_prefix)
+        rows = fill_rows(sizes, min(_SHARED_ROW_TOKENS, self._reach) * shared)
 
         def lay_out(parts: list[list[int]], padding: int = 0) -> torch.Tensor:
             return pad_right([[value for n in row for value in parts[n]] for row in rows], padding)
@@ -194,7 +208,7 @@ class Choice(Likelihood):
         ).unbind(dim=1)
         places, picks = places.unique(return_inverse=True)
         batch = {"input_ids": tokens, "places": places, "picks": picks}
-        if self._shares_prefix:
+        if shared:
             branch = lay_out([piece.branches for piece in pieces])[:, None, None, :]
             item = lay_out([[n] * size for n, size in enumerate(sizes)], -1)[:, None, None, :]
             batch["visible"] = ((item == item.mT) & ((branch == 0) | (branch == branch.mT))).tril()

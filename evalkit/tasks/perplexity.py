@@ -6,28 +6,30 @@ import math
 import re
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-import transformers
 from pydantic import Field
 
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
+from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.decoding import Decoding
 from evalkit.tasks.task import Prediction, Setting
-from evalkit.tasks.text import TextTask, logits_at, pad_right, unescape
+from evalkit.tasks.text import pad_right, unescape
 
 _ARTICLE = re.compile(r"^ ?= ([^=\n]+) = ?$", re.MULTILINE)  # as WikiText marks them
 # Tokens at a time, so that no second tensor of the logits' size is needed.
 _CHUNK = 64
 _SHOWN_TOKENS = 24
+# A run of this many tokens that comes again is a copy, and no turn of phrase.
+_COPIED_TOKENS = 16
 # A checkpoint may add or lack a few special tokens.
 _SHARED_VOCABULARY = 0.99
 
 
-class Perplexity(TextTask):
-    model_class = transformers.AutoModelForCausalLM
+class Perplexity(CausalTask):
     unit = "tokens"
 
     def __init__(
@@ -41,8 +43,9 @@ class Perplexity(TextTask):
         new_tokens: Annotated[int, Field(ge=2)] = 32,
     ) -> None:
         super().__init__(setting)
+        self._decoding = Decoding(prompt_tokens, new_tokens)
         if workload == "decode":
-            self.workload, self.unit = Decoding(prompt_tokens, new_tokens), "generated tokens"
+            self.workload, self.unit = self._decoding, "generated tokens"
         self._window, self._separator = min(window, self.max_tokens), unescape(separator)
         if (stride or 0) > self._window:
             raise EvalkitError(f"stride={stride} would skip tokens: the window is {self._window}")
@@ -61,7 +64,8 @@ class Perplexity(TextTask):
         if len(tokens) <= first:
             raise EvalkitError("the text has no token to score: give a longer one")
         edges = [first, *range(first + self._span, len(tokens), self._stride), len(tokens)]
-        windows = []
+        windows: list[Sample] = []
+        origins = _first_occurrences(tokens)
         for start, end in itertools.pairwise(edges):
             heard = self.opening + tokens[max(0, end - 1 - self._span) : end - 1]
             content = {"tokens": heard, "targets": tokens[start:end]}
@@ -69,7 +73,12 @@ class Perplexity(TextTask):
             group = None if place is None else names[max(0, bisect.bisect(places, place) - 1)]
             shown = self.tokenizer.decode(tokens[start:end][:_SHOWN_TOKENS])
             name = f"tokens {start}-{end}"
-            windows.append(Sample(name, content, shown, group, end - start, digest(content)))
+            copied = origins[start:end][origins[start:end] < start]
+            same_as = ""
+            if windows and len(copied) > (end - start) / 2:
+                same_as = windows[max(0, bisect.bisect(edges, np.median(copied)) - 1)].input_key
+            size, content_hash = end - start, digest(content)
+            windows.append(Sample(name, content, shown, group, size, content_hash, same_as=same_as))
         return windows
 
     def match(self, baseline: Any) -> None:
@@ -88,20 +97,18 @@ class Perplexity(TextTask):
         sizes = [len(sample.input["targets"]) for sample in samples]
         places = [torch.arange(e - n, e) for e, n in zip(ends, sizes, strict=True)]
         targets = [torch.tensor(sample.input["targets"]) for sample in samples]
-        if self.workload:  # last come the decoded tokens, which count only as a check
-            start, end = self.workload.split(width := tokens.shape[1])
-            places += [row * width + torch.arange(start - 1, end - 1) for row in range(len(tokens))]
-            targets.append(tokens[:, start:end].flatten())
         return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
 
-    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
-        logits = logits_at(model, batch["places"], input_ids=batch["input_ids"])
+    def prompt_length(self, width: int, first_scored: int) -> int:
+        return max(super().prompt_length(width, first_scored), self._decoding.prompt_length(width))
+
+    def reduce(self, logits: torch.Tensor, batch: dict[str, Any]) -> Any:
         chunks = zip(logits.split(_CHUNK), batch["targets"].split(_CHUNK), strict=True)
         return torch.cat([F.cross_entropy(*c, reduction="none") for c in chunks]).cpu(), logits
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
         sizes = [len(sample.input["targets"]) for sample in samples]
-        parts = output[0][: sum(sizes)].double().split(sizes)
+        parts = output[0].double().split(sizes)
         return [
             Prediction([total := float(part.sum()), len(part)], finite=math.isfinite(total))
             for part in parts
@@ -134,3 +141,13 @@ class Perplexity(TextTask):
         sizes = (len(row.input["text"]) + len(self._separator) for row in rows[:-1])
         names = [row.group or row.id for row in rows] if len(rows) > 1 else []
         return [0, *itertools.accumulate(sizes)], names
+
+
+def _first_occurrences(tokens: list[int]) -> np.ndarray:
+    """For each position, the first one that ends the same run of tokens."""
+    padded = np.array([0] * (_COPIED_TOKENS - 1) + tokens, dtype=np.uint64)
+    hashes = np.zeros(len(tokens), dtype=np.uint64)
+    for shift in range(_COPIED_TOKENS):
+        hashes = hashes * np.uint64(1_000_003) + padded[shift : shift + len(tokens)]
+    _, firsts, runs = np.unique(hashes, return_index=True, return_inverse=True)
+    return firsts[runs]

@@ -42,7 +42,13 @@ class Answer(TextTask):
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         self._may_abstain = any(sample.reference == [] for sample in samples)
-        return [replace(s, digest=digest(s.digest, self._may_abstain)) for s in samples]
+        questions = (sample.input["question"].strip() for sample in samples)
+        return [
+            replace(
+                s, digest=digest(s.digest, self._may_abstain), cut=self._shorten(asked) != asked
+            )
+            for s, asked in zip(samples, questions, strict=True)
+        ]
 
     def prepare(self, samples: list[Sample]) -> dict[str, Any]:
         encoded = self.tokenizer(

@@ -52,7 +52,7 @@ class Task(ABC):
     diverge: Callable[..., dict[str, float]] | None = None
     # A model may find its way by special tokens, so a warm-up leaves them in place.
     _undisguised: Sequence[int] = ()
-    # What is timed in place of `predict`, if anything.
+    # What is timed in place of `predict`, if anything. The score then comes through the cache.
     workload: "Decoding | None" = None
 
     def __init__(self, setting: Setting) -> None:

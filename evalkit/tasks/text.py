@@ -1,4 +1,4 @@
-"""What the text tasks share: the tokenizer, prompts, and logits at chosen positions."""
+"""What the text tasks share: the tokenizer and prompts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,10 @@ class TextTask(Task):
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.tokenizer.padding_side = "right"
-        self.max_tokens: int = getattr(self.config, "max_position_embeddings", None) or _UNLIMITED
+        # A model that can also see or hear keeps its language model's limits apart.
+        self.text_config = getattr(self.config, "text_config", None) or self.config
+        limit = getattr(self.text_config, "max_position_embeddings", None)
+        self.max_tokens: int = limit or _UNLIMITED
         self._undisguised = self.tokenizer.all_special_ids
         bos = self.tokenizer.bos_token_id
         # What this model expects before any text.
@@ -30,6 +33,14 @@ class TextTask(Task):
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def causal_model_class(config: Any) -> Any:
+    """Some models that can also see have no class for text alone."""
+    with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if with_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def arrange_each(samples: list[Sample], arrange: Callable[[Sample], Sample]) -> list[Sample]:
@@ -62,16 +73,3 @@ def pad_right(rows: list[list[int]], value: int = 0) -> torch.Tensor:
     """A causal model needs no mask for it: no real token can see the padding."""
     width = max(map(len, rows))
     return torch.tensor([row + [value] * (width - len(row)) for row in rows])
-
-
-def logits_at(model: Any, places: torch.Tensor, **inputs: Any) -> torch.Tensor:
-    """`places` index the flattened batch. The output head sees those positions alone."""
-    picked = []
-
-    def pick(_head: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        picked.append(True)
-        return (args[0].flatten(0, 1)[places][None], *args[1:])
-
-    with (model.get_output_embeddings() or torch.nn.Identity()).register_forward_pre_hook(pick):
-        logits = model(**inputs, use_cache=False).logits
-    return (logits[0] if picked else logits.flatten(0, 1)[places]).float()

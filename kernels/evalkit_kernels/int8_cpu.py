@@ -8,8 +8,10 @@ oneDNN or FBGEMM computes scale * (q @ k.T), accumulating in int32. Both give th
 a token's result depends neither on the back end nor on the other tokens.
 """
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -83,8 +85,20 @@ def weight_bits() -> int:
     return min(usable)
 
 
+@contextlib.contextmanager
+def keeping_backends() -> Iterator[None]:
+    """For calls whose shapes are not those that the layers should be fast on."""
+    Int8Matmul.follows_shape = False
+    try:
+        yield
+    finally:
+        Int8Matmul.follows_shape = True
+
+
 class Int8Matmul:
     """linear(x, weight, bias), holding one packed int8 copy of the weight."""
+
+    follows_shape = True
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         codes, self._scales = quantize_weight(weight, weight_bits())
@@ -102,7 +116,7 @@ class Int8Matmul:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.in_features).float().contiguous()
         count = rows.shape[0]
-        if isinstance(self.backend, OneDnn):
+        if self.follows_shape and isinstance(self.backend, OneDnn):
             self._follow_shape(self.backend, count)
         if 0 < count <= CHUNK_ROWS:
             result = self._multiply(rows, None)

@@ -1,0 +1,129 @@
+"""Pairs two files' predictions by id, and judges them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from evalkit.data.parts import label_key
+from evalkit.data.predictions import Predicted, Predictions
+from evalkit.data.selection import describe_problems
+from evalkit.errors import EvalkitError
+from evalkit.gate.accuracy import ONE_ANSWER, Judgement, judge_counts, number_inputs, withhold
+from evalkit.gate.budget import Budget
+from evalkit.gate.metrics import Metric
+from evalkit.gate.verdict import WORST_FIRST
+from evalkit.scoring.counters import find_counter, guessing_score
+from evalkit.scoring.normalizers import find_normalizer, is_unspaced
+
+Pair = tuple[Predicted, Predicted]
+
+_NORMALIZERS = {"wer": "general", "cer": "general", "f1": "answer"}
+_F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
+_MOST_CLASSES, _SAMPLES_PER_CLASS = 20, 3
+
+
+def pair_up(before: Predictions, after: Predictions, skip_bad_rows: bool) -> tuple[list[Pair], int]:
+    """The pairs in the order of their ids, and how many bad rows were left out."""
+    problems, bad = before.problems + after.problems, before.bad_ids | after.bad_ids
+    names = sorted((before.by_id.keys() | after.by_id.keys()) - bad)
+    if problems and not (skip_bad_rows and names):
+        raise EvalkitError(describe_problems(problems, "or leave them out with --skip-bad-rows"))
+    # A row on which the variant alone failed is its loss, and must not vanish.
+    lost = after.bad_ids & before.by_id.keys() - before.bad_ids
+    for side, absent in (
+        ("variant", sorted(lost) + [name for name in names if name not in after.by_id]),
+        ("baseline", [name for name in names if name not in before.by_id]),
+    ):
+        if absent:
+            raise EvalkitError(
+                f"the {side} lacks {len(absent):,} of the other's ids, such as {absent[0]}: "
+                "both must cover the same samples"
+            )
+    for name in names:
+        one, other = before.by_id[name], after.by_id[name]
+        if _tidy(one.reference) != _tidy(other.reference):
+            raise EvalkitError(f"the files have different references for {name}: use one test set")
+        if one.group and other.group and one.group != other.group:
+            raise EvalkitError(f"the files have different groups for {name}: use one test set")
+        if one.prompt and other.prompt and one.prompt != other.prompt:
+            raise EvalkitError(
+                f"the logs have different prompts for {name}: make both with the same shots, "
+                "seed and chat template"
+            )
+    skipped = max(len(before.problems), len(after.problems))
+    return [(before.by_id[name], after.by_id[name]) for name in names], skipped
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: Metric
+    budget: Budget
+    confidence: float
+    rule: str
+    normalizer: str | None
+
+    def judge(self, pairs: list[Pair]) -> Judgement:
+        judgement = self._judge(pairs)
+        answered = [pair for pair in pairs if not _is_hole(*pair)]
+        if holes := len(pairs) - len(answered):
+            # They may be real, or a run that was cut short. The verdict must hold either way.
+            note = f"the baseline has no prediction for {holes:,} rows, which would count as gains"
+            others = self._judge(answered) if answered else judgement
+            if WORST_FIRST.index(others.verdict) < WORST_FIRST.index(judgement.verdict):
+                judgement, note = others, f"{note}, and so are left out"
+            judgement = replace(judgement, notes=(*judgement.notes, note))
+        return judgement
+
+    def _judge(self, pairs: list[Pair]) -> Judgement:
+        name, is_logged = self.metric.name, pairs[0][0].counts is not None
+        chance = sum(a.chance for a, _ in pairs) / len(pairs)
+        if name in ("accuracy", "macro_f1") and not is_logged:
+            chance = guessing_score(name, [label_key(a.reference[0]) for a, _ in pairs])
+        old, new = (np.array(side, dtype=float) for side in self._count(pairs))
+        groups = [a.group or b.group for a, b in pairs]
+        judgement = judge_counts(
+            old, new, self.metric, self.budget, groups if any(groups) else None, self.confidence,
+            self.rule, chance=chance, inputs=number_inputs([a.question for a, _ in pairs]),
+        )  # fmt: skip
+        if is_logged:
+            return judgement
+        notes = list(judgement.notes)
+        if name == "wer" and is_unspaced(str(a.reference) for a, _ in pairs[:200]):
+            notes.append("the references have no spaces between words: use --metric cer")
+        if name == "f1" and _has_classes(pairs):
+            notes.append(_F1_IS_FOR_TEXT)
+        if len(pairs) > 1 and len({label_key(a.prediction) for a, _ in pairs}) == 1:
+            judgement = withhold(judgement, ONE_ANSWER)
+        return replace(judgement, notes=tuple(notes))
+
+    def _count(self, pairs: list[Pair]) -> list[list[Any]]:
+        if pairs[0][0].counts is not None:
+            return [[pair[side].counts for pair in pairs] for side in (0, 1)]
+        name = self.metric.name
+        columns: list[list[Any]] = [[a.reference for a, _ in pairs]]
+        columns += [[pair[side].prediction for pair in pairs] for side in (0, 1)]
+        classes: list[str] = []
+        if name in ("accuracy", "macro_f1"):
+            columns[0] = [reference[0] for reference in columns[0]]
+            columns = [[label_key(label) for label in column] for column in columns]
+            classes = sorted({label for column in columns for label in column})
+        normalize = find_normalizer(self.normalizer or _NORMALIZERS.get(name, "none"))
+        count = find_counter(name, columns[0], normalize, classes)
+        return [list(map(count, columns[0], column)) for column in columns[1:]]
+
+
+def _is_hole(baseline: Predicted, variant: Predicted) -> bool:
+    if baseline.counts is not None or baseline.prediction.strip():
+        return False
+    return bool(variant.prediction.strip() and "".join(baseline.reference).strip())
+
+
+def _tidy(reference: list[Any]) -> list[str]:
+    return [" ".join(str(text).split()) for text in reference]
+
+
+def _has_classes(pairs: list[Pair]) -> bool:
+    labels = {label_key(text) for a, _ in pairs for text in a.reference[:1]}
+    is_word = all(len(label.split()) == 1 for label in labels)
+    return is_word and len(labels) <= min(_MOST_CLASSES, len(pairs) / _SAMPLES_PER_CLASS)

@@ -1,0 +1,141 @@
+"""Checks that one forward pass of a causal model scores what generating would.
+
+It may not: a kernel can read the tokens that it must predict, or harm only the key-value cache.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from evalkit.errors import EvalkitError, summarize
+from evalkit.guards.seals import CheatError
+from evalkit.tasks.causal import CausalTask
+from evalkit.tasks.decoding import logits_at, logits_through_cache
+from evalkit.tasks.task import disguise
+
+_WATCHED_TOKENS = 4
+# Relative errors of logits. Smaller ones are a matmul's other order of sums.
+_SAME = 1e-4
+# The mean cosine over which an effect is information, and not rounding noise.
+_LEAK_COSINE, _TRIALS, _NUDGE = 0.65, 4, 0.3
+_CACHED_STEPS = 24
+# How much further from the plain model cached steps may be than one pass is, in squared error.
+# evalkit's own swaps never touch the cache, so for them only a gross difference counts.
+_CACHE_RATIO, _BUILT_IN_CACHE_RATIO = 1.1, 1.5
+# On top of that comes the plain model's own difference, up to what rounding can explain.
+_LEAST_ROUNDING = 1e-3
+_MOST_ROUNDING = {torch.float16: 1e-2, torch.bfloat16: 8e-2}
+
+
+def refuse_leaks(task: CausalTask, model: Any, batch: dict[str, Any]) -> None:
+    """Changes every token that a place may not see, and watches the logits there."""
+    batch = disguise(batch, task.tokenizer.all_special_ids)  # no answer may be remembered
+    inputs, tokens = task.model_inputs(batch), batch["input_ids"]
+    others = disguise({"input_ids": tokens}, task.tokenizer.all_special_ids)["input_ids"]
+    places = batch["places"].tolist()
+    # Among few keys, one too many shows best.
+    cuts = [min(1, tokens.shape[1] - 1), places[len(places) // 2], places[-2:][0]]
+    seen = [_visible_from(place, batch) for place in dict.fromkeys(cuts)]
+    watched = [own.flatten().nonzero()[-_WATCHED_TOKENS:, 0] for own in seen]
+    before = logits_at(model, torch.cat(watched), **inputs).split([*map(len, watched)])
+    for visible, at, expected in zip(seen, watched, before, strict=True):
+        changed = tokens.where(visible, others)
+        moved = _errors(logits_at(model, at, **inputs | {"input_ids": changed}), expected)
+        if moved.max() > _SAME and _carries_information(model, at, inputs, changed):
+            place = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
+            later = (place > at[-1]) & visible.any(dim=1, keepdim=True)
+            if _carries_information(model, at, inputs, others.where(later, tokens)):
+                raise CheatError(
+                    "it reads the tokens that it must predict (later ones change a scored logit): "
+                    "honour `causal` and the mask, and share no statistic between tokens"
+                )
+            raise CheatError(
+                "it mixes up samples (other rows or choices change a scored logit): honour the "
+                "mask and the batch's strides, and share no statistic between rows"
+            )
+
+
+@dataclass(frozen=True)
+class CacheCheck:
+    """The last few tokens of a batch, and what the model gave for them before any swap."""
+
+    tokens: torch.Tensor
+    places: torch.Tensor
+    expected: torch.Tensor
+    # Squared.
+    rounding: float
+
+    @classmethod
+    def of(cls, task: CausalTask, model: Any, batch: dict[str, Any]) -> "CacheCheck":
+        plain = task.one_text_per_row(batch)
+        rows, width = plain["input_ids"].shape
+        owners, columns = plain["places"] // width, plain["places"] % width
+        # No padding, and a token short of any input that is timed.
+        length = max(1, min(int(columns[owners == row].max()) for row in owners.unique()))
+        tokens = plain["input_ids"][:, :length].contiguous()
+        first = min(max(1, length - _CACHED_STEPS), length - 1)
+        places = (
+            torch.arange(rows * length, device=tokens.device).view(rows, -1)[:, first:].flatten()
+        )
+        check = cls(tokens, places, logits_at(model, places, input_ids=tokens).cpu(), 0.0)
+        most = _MOST_ROUNDING.get(task.setting.dtype, 0.0)
+        own = min(2 * check._cached_error(model), most**2) if most else 0.0
+        return replace(check, rounding=own + _LEAST_ROUNDING**2)
+
+    def differs(self, model: Any, is_built_in: bool) -> bool:
+        """Does the model lose more through its cache than one forward pass shows?"""
+        shown = self._error(logits_at(model, self.places, input_ids=self.tokens))
+        ratio = _BUILT_IN_CACHE_RATIO if is_built_in else _CACHE_RATIO
+        return not self._cached_error(model) <= ratio * shown + self.rounding
+
+    def _cached_error(self, model: Any) -> float:
+        prompt = int(self.places[0]) or 1
+        try:
+            return self._error(logits_through_cache(model, self.places, self.tokens, prompt))
+        except (EvalkitError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise EvalkitError(
+                f"it cannot generate text ({summarize(error)}): make it take one token at a time"
+            ) from error
+
+    def _error(self, logits: torch.Tensor) -> float:
+        return float(_errors(logits.cpu(), self.expected).square().mean())
+
+
+def _visible_from(place: int, batch: dict[str, Any]) -> torch.Tensor:
+    visible = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
+    row, column = divmod(place, visible.shape[1])
+    visible[row, : column + 1] = True
+    if "visible" in batch:
+        visible[row] &= batch["visible"][row, 0, column]
+    return visible
+
+
+def _carries_information(
+    model: Any, places: torch.Tensor, inputs: dict[str, Any], changed: torch.Tensor
+) -> bool:
+    """Do the changed tokens move the logits the same way, however the roundings fall?
+
+    A quantizer whose scale is shared by all tokens moves them too, but only by rounding anew.
+    With other noise on the embeddings, that goes in another direction, and a leak does not.
+    """
+    rest = {name: value for name, value in inputs.items() if name != "input_ids"}
+    pair = [model.get_input_embeddings()(tokens) for tokens in (inputs["input_ids"], changed)]
+    generator, moves = torch.Generator().manual_seed(0), []
+    for _ in range(_TRIALS):
+        noise = 1 + _NUDGE * torch.randn(pair[0].shape, generator=generator).to(pair[0])
+        old, new = (logits_at(model, places, inputs_embeds=own * noise, **rest) for own in pair)
+        move = (new - old) * (_errors(new, old) > _SAME)[:, None]
+        moves.append(F.normalize((move - move.mean(dim=-1, keepdim=True)).flatten(), dim=0))
+    cosines = [float(a @ b) for a, b in itertools.combinations(moves, 2)]
+    return sum(cosines) / len(cosines) > _LEAK_COSINE
+
+
+def _errors(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Relative L2 at each place. A constant added to all logits changes no probability."""
+    new, old = (t - t.mean(dim=-1, keepdim=True) for t in (logits, expected))
+    return (new - old).norm(dim=-1) / old.norm(dim=-1).clamp_min(1e-30)

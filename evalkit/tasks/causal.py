@@ -1,0 +1,48 @@
+"""What the tasks share that score a causal model's logits on given text."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+
+from evalkit.errors import EvalkitError
+from evalkit.tasks.decoding import logits_at, logits_through_cache
+from evalkit.tasks.task import Setting
+from evalkit.tasks.text import TextTask, causal_model_class
+
+# An answer of one token would never read the cache, so this many tokens before it are decoded too.
+_LEAD_TOKENS = 8
+
+
+class CausalTask(TextTask):
+    """A batch has `input_ids`, and the `places` in them, flattened, whose logits are scored."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        if self.config.is_encoder_decoder:
+            raise EvalkitError("this task takes a causal model: for this one, use task=generate")
+        self.model_class = causal_model_class(self.config)
+
+    @abstractmethod
+    def reduce(self, logits: torch.Tensor, batch: dict[str, Any]) -> Any:
+        """From the logits at the batch's places, what `read` takes."""
+
+    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
+        return self.reduce(logits_at(model, batch["places"], **self.model_inputs(batch)), batch)
+
+    def predict_through_cache(self, model: Any, batch: dict[str, Any]) -> Any:
+        """The same output as `predict`, but by the calls that generating text makes."""
+        plain = self.one_text_per_row(batch)
+        tokens, places = plain["input_ids"], plain["places"]
+        prompt = self.prompt_length(tokens.shape[1], int((places % tokens.shape[1]).min()))
+        return self.reduce(logits_through_cache(model, places, tokens, prompt), plain)
+
+    def model_inputs(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return {"input_ids": batch["input_ids"]}
+
+    def one_text_per_row(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return batch
+
+    def prompt_length(self, width: int, first_scored: int) -> int:
+        """How many tokens fill the cache in one call."""
+        return max(1, first_scored + 1 - _LEAD_TOKENS)

@@ -1,0 +1,81 @@
+"""What a user's code read while it ran, and whether any of that has changed since."""
+
+import glob
+import hashlib
+import os
+import sysconfig
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
+
+from evalkit.files import digest, digest_file
+
+ABSENT = "absent"
+_LARGE_BYTES = 1 << 26
+_HASH_ROUNDS = 10_000
+# Every result records their versions.
+_LIBRARIES = {"torch", "triton", "transformers", "numpy", "scipy", "safetensors", "evalkit"}
+_LIBRARY_FOLDERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/")
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    # A hash for each absolute path. A pattern, such as `tables/*`, stands for the names that match.
+    files: dict[str, str] = field(default_factory=dict)
+    # A hash of each environment variable's value, and never the value.
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def changed(self, environment: Mapping[str, str] = os.environ) -> list[str]:
+        files = [path for path, then in self.files.items() if hash_file(Path(path)) != then]
+        variables = self.variables.items()
+        return files + [f"${n}" for n, then in variables if hash_variable(n, environment) != then]
+
+
+def combine(parts: Iterable[Dependencies]) -> Dependencies:
+    """Where they disagree, the first one holds."""
+    whole = Dependencies()
+    for part in reversed(list(parts)):
+        whole.files.update(part.files)
+        whole.variables.update(part.variables)
+    return whole
+
+
+def hash_variable(name: str, environment: Mapping[str, str]) -> str:
+    """Salted and slow, as the value may be a secret."""
+    if name not in environment:
+        return ABSENT
+    value, salt = os.fsencode(environment[name]), os.fsencode(name)
+    return hashlib.pbkdf2_hmac("sha256", value, salt, _HASH_ROUNDS, dklen=16).hex()
+
+
+def hash_file(path: Path) -> str:
+    """The same in every checkout and installation."""
+    try:
+        if glob.has_magic(str(path)) and not path.exists():
+            matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (an absolute pattern)
+            return digest(sorted(Path(m).name for m in matches if "__pycache__" not in m))
+        if path.stat().st_size > _LARGE_BYTES:
+            return digest_file(path)
+        content = path.read_bytes()
+    except OSError:
+        return ABSENT
+    if b"\0" not in content:  # git may change a text's line endings
+        content = content.replace(b"\r\n", b"\n")
+    if path.name == "RECORD":  # less what depends on where and how it was installed
+        lines, local = content.split(b"\n"), (b"../", b".pyc,", b".dist-info/")
+        content = b"\n".join(sorted(line for line in lines if not any(w in line for w in local)))
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def installed_package(path: Path) -> Path | None:
+    places = ("site-packages", "dist-packages")
+    return next((inner for inner in (path, *path.parents) if inner.parent.name in places), None)
+
+
+def is_library(file: str) -> bool:
+    """Is it part of Python, of evalkit, or of a library that every kernel stands on?"""
+    if package := installed_package(Path(file)):
+        return package.name in _LIBRARIES
+    return file.startswith(_LIBRARY_FOLDERS)

@@ -1,0 +1,36 @@
+"""What compiled code rests on, which no Python hook sees: its headers and its shared libraries."""
+
+import os
+import re
+from pathlib import Path
+
+from evalkit.usercode.dependencies import is_library
+
+_C_SOURCES = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"}
+_INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">\n]+)', re.MULTILINE)
+
+
+def find_headers(files: list[Path], inline: list[str], folders: list[Path]) -> set[Path]:
+    """All that these files and `inline` sources include, from beside them or from `folders`."""
+
+    def read(file: Path) -> tuple[str, list[Path]]:
+        return file.read_text("latin-1"), [file.parent, *folders]
+
+    pending = [(text, folders) for text in inline]
+    pending += [read(file) for file in files if file.suffix in _C_SOURCES and file.is_file()]
+    found: set[Path] = set()
+    for text, places in pending:
+        for name in _INCLUDE.findall(text):
+            for header in (Path(os.path.normpath(place.absolute() / name)) for place in places):
+                if header not in found and header.is_file() and not is_library(str(header)):
+                    found.add(header)
+                    pending.append(read(header))
+    return found
+
+
+def mapped_libraries() -> set[str]:
+    """The paths of the shared libraries that this process has loaded."""
+    maps = Path("/proc/self/maps")
+    text = maps.read_text() if maps.exists() else ""
+    lines = [line.split(maxsplit=5) for line in text.splitlines()]
+    return {line[5] for line in lines if len(line) == 6 and "x" in line[1] and line[5][0] == "/"}

@@ -1,0 +1,323 @@
+"""Records what users' code imports, opens, loads and reads from the environment, as it runs.
+
+Python's audit hooks report most of it. Native code opens files unseen, so while a kernel is set
+up, every path that its code holds or hands to a library counts as well.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+import safetensors
+
+from evalkit.errors import EvalkitError
+from evalkit.files import default_cache_dir
+from evalkit.usercode.dependencies import (
+    Dependencies,
+    hash_file,
+    hash_variable,
+    installed_package,
+    is_library,
+)
+from evalkit.usercode.native import find_headers, mapped_libraries
+
+# A file that reaches more than can be seen lists it under this name.
+DECLARATION = "DEPENDS_ON"
+# What these read is their own business, such as their caches.
+_MACHINERY = re.compile(
+    r"<frozen importlib|/(torch/(_dynamo|_inductor|utils/cpp_ext)|triton/|huggingface_hub/|"
+    r"evalkit_kernels/|importlib/metadata|tempfile\.py|linecache\.py)"
+)
+_CACHES = re.compile(r"/(\.triton|torch_extensions|torchinductor_[^/]*|__pycache__)/")
+_SYSTEM = re.compile(r"/(proc|sys|dev|run|etc|bin|lib|lib64|usr/(bin|lib|lib64|include))/")
+# These describe a machine or a shell, or are set for each worker, and so differ everywhere.
+_AMBIENT = re.compile(
+    r"_|HOME|HOSTNAME|LANG|LC_\w+|LOGNAME|(OLD)?PWD|(LD_LIBRARY_|PYTHON)?PATH|SHELL|SHLVL|TERM|"
+    r"TE?MP(DIR)?|USER|XDG_\w+|EVALKIT_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|TRITON_INTERPRET|"
+    r"HF_HUB_DISABLE_PROGRESS_BARS|TOKENIZERS_PARALLELISM"
+)
+_EXISTENCE_TESTS = ("exists", "isfile", "is_file")
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_LONGEST_PATH, _MOST_ITEMS = 4096, 1000
+_EDITED = "edited while it ran"
+
+_current: list["Trace"] = []
+# A worker's environment, before any library has changed it.
+_given_environment: dict[str, str] = {}
+
+
+def remember_environment() -> None:
+    _given_environment.update(os.environ)
+
+
+def given_environment() -> Mapping[str, str]:
+    return _given_environment or os.environ
+
+
+class Trace:
+    def __init__(self) -> None:
+        self._environment = dict(given_environment())
+        self._found = Dependencies()
+        # The files whose frames are the user's.
+        self._code: set[str] = set()
+        # What was read and is not hashed yet, with its size and time as they were then.
+        self._read: dict[str, tuple[int, int] | None] = {}
+        # Texts that may be paths.
+        self._held: set[str] = set()
+        self._written: set[str] = set()
+        self._libraries_before: set[str] | None = None
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        _listen()
+        environ: Any = type(os.environ)
+        get, open_tensors = environ.__getitem__, safetensors.safe_open
+
+        def get_and_note(mapping: Any, name: Any) -> Any:
+            torch = sys.modules.get("torch")
+            if not (torch and torch.compiler.is_compiling()):
+                self._note_variable(os.fsdecode(name), sys._getframe(1))
+            return get(mapping, name)
+
+        def open_and_note(filename: Any, *args: Any, **kwargs: Any) -> Any:
+            self._hear("open", (filename, "r", 0), sys._getframe(1))
+            return open_tensors(filename, *args, **kwargs)
+
+        _current.append(self)
+        environ.__getitem__, safetensors.safe_open = get_and_note, open_and_note  # type: ignore[misc,assignment]
+        try:
+            yield
+        finally:
+            environ.__getitem__, safetensors.safe_open = get, open_tensors  # type: ignore[misc]
+            _current.pop()
+
+    def dependencies(self) -> Dependencies:
+        """So far. A file keeps the hash that it had when it was first seen."""
+        self._read_held_paths()
+        if self._libraries_before is not None:  # with those that a loaded one links to
+            for path in mapped_libraries() - self._libraries_before:
+                if not installed_package(Path(path)) and not path.startswith(default_cache_dir()):
+                    self._note_file(path)
+            self._libraries_before = None
+        while self._read:
+            path, then = self._read.popitem()
+            if (now := _stamp(path)) or not then:  # else it was a temporary file
+                self._found.files[path] = hash_file(Path(path)) if now == then else _EDITED
+        files = {
+            path: own
+            for path, own in sorted(self._found.files.items())
+            if self._written.isdisjoint([path, *map(str, Path(path).parents)])
+        }
+        return Dependencies(files, dict(sorted(self._found.variables.items())))
+
+    def add_code(self, file: str) -> None:
+        if file not in self._code and not is_library(file) and Path(file).is_file():
+            self._code.add(file)
+            self._note_file(file)
+            if package := installed_package(Path(file)):
+                for record in _records_of(package):  # it lists the hash of every other file
+                    self._note_file(record)
+
+    def add_module(self, module: ModuleType) -> None:
+        """Finds what it declares, and what it took from modules that were imported before."""
+        self.add_code(vars(module).get("__file__") or "")
+        pending = [m for m in list(sys.modules.values()) if _file_of(m) in self._code] + [module]
+        for own in pending:
+            file = _file_of(own)
+            if file not in self._code:
+                continue
+            self._declare(vars(own).get(DECLARATION, []), Path(file))
+            for value in () if installed_package(Path(file)) else list(vars(own).values()):
+                home = value if isinstance(value, ModuleType) else _home_of(value)
+                if home and _file_of(home) not in self._code:
+                    self.add_code(_file_of(home))
+                    pending.append(home)
+
+    def _declare(self, names: Any, file: Path) -> None:
+        for name in map(str, [names] if isinstance(names, str | Path) else names):
+            if name.startswith("$"):
+                self._found.variables[name[1:]] = hash_variable(name[1:], self._environment)
+                continue
+            if not (path := file.parent / Path(name).expanduser()).exists():
+                raise EvalkitError(f"{DECLARATION} in {file} names {name}, which does not exist")
+            for own in [path / "**" / "*", *path.rglob("*")] if path.is_dir() else [path]:
+                self._note_file(own, declared=True)
+
+    def _hear(self, event: str, args: tuple[Any, ...], frame: FrameType | None) -> None:
+        if event.startswith("tempfile."):
+            self._written.add(os.fsdecode(args[0]))
+            return
+        between = []
+        while frame and frame.f_code.co_filename not in self._code:
+            between.append(frame.f_code)
+            frame = frame.f_back
+        callers = [code for code in between if "importlib" not in code.co_filename]
+        if event in ("exec", "import"):
+            # The target itself is imported by evalkit, and its own imports by it.
+            if (frame and not callers) or (callers and callers[0].co_name == "_import_target"):
+                self._hear_import(args[0].co_filename if event == "exec" else args[1])
+        elif frame and not any(_MACHINERY.search(code.co_filename) for code in between):
+            self._hear_call(event, args, is_glob=any("glob" in c.co_qualname for c in between))
+
+    def _hear_import(self, file: str | None) -> None:
+        if file and not file.endswith(".py") and self._libraries_before is None:
+            self._libraries_before = mapped_libraries()
+        self.add_code(file or "")
+
+    def _hear_call(self, event: str, args: tuple[Any, ...], is_glob: bool) -> None:
+        first = _as_text(args[0])
+        if event == "subprocess.Popen" or event == "os.system":
+            command, folder = (args[1], args[2] or "") if len(args) > 1 else (args[0], "")
+            parts = [
+                _as_text(p) or ""
+                for p in (command if isinstance(command, list | tuple) else [command])
+            ]
+            words = [*parts, *(word.strip("'\"") for part in parts for word in part.split())]
+            self._held.update(str(Path(folder, w.removeprefix("-I"))) for w in words)
+        elif first is None:
+            return
+        elif event == "os.rename" or (event == "open" and args[2] & _WRITING):
+            self._written.add(_absolute(_as_text(args[1]) or "" if event == "os.rename" else first))
+        elif event == "open":
+            self._note_file(first)
+        elif event == "ctypes.dlopen":
+            self._libraries_before = self._libraries_before or mapped_libraries()
+            self._held.add(first)
+        elif "glob" in event:
+            depth = ["**"] * event.endswith("rglob")
+            self._note_file(Path(first, *depth, *args[1:2] * event.startswith("pathlib")))
+        elif not is_glob:
+            self._note_file(Path(first, "*"))
+
+    def _note_file(self, name: str | Path, declared: bool = False) -> None:
+        path = _absolute(name)
+        if path in self._found.files or path in self._read or Path(path).is_dir():
+            return
+        is_common = _SYSTEM.match(path) and not installed_package(Path(path))
+        if not _CACHES.search(path) and (declared or not (is_common or is_library(path))):
+            self._read[path] = _stamp(path)
+
+    def _note_variable(self, name: str, frame: FrameType | None) -> None:
+        if name in self._found.variables:
+            return
+        while frame and frame.f_code.co_filename.startswith("<frozen "):  # os.getenv and the like
+            frame = frame.f_back
+        if frame and frame.f_code.co_filename in self._code and not _AMBIENT.fullmatch(name):
+            self._found.variables[name] = hash_variable(name, self._environment)
+
+    def _on_call(self, frame: FrameType, event: str, _result: Any) -> Any:
+        """Sees the arguments of each call from the user's code, and that code's own variables."""
+        is_users = frame.f_code.co_filename in self._code
+        if is_users or (frame.f_back and frame.f_back.f_code.co_filename in self._code):
+            texts = _texts_among(frame.f_locals)
+            self._held.update(texts)
+            for text in texts if frame.f_code.co_name in _EXISTENCE_TESTS and not is_users else ():
+                self._note_file(text)  # even if it is absent, as it may come to exist
+        frame.f_trace_lines = False
+        return self._on_call if is_users else None
+
+    def _read_held_paths(self) -> None:
+        """With the headers that C sources include, which only the compiler opens."""
+        texts, self._held = self._held, set()
+        paths = [
+            Path(t.removeprefix("-I")) for t in texts if len(t) < _LONGEST_PATH and "\0" not in t
+        ]
+        paths = [path for path in paths if os.access(path, os.R_OK)]
+        folders, files = [p for p in paths if p.is_dir()], [p for p in paths if p.is_file()]
+        inline = [text for text in texts if "#include" in text]
+        for file in [*files, *find_headers([*files, *map(Path, self._read)], inline, folders)]:
+            self._note_file(file)
+
+
+def current_trace() -> Trace | None:
+    return _current[-1] if _current else None
+
+
+@contextlib.contextmanager
+def watching_paths() -> Iterator[None]:
+    """For setting a kernel up, and never for a timed call: it slows Python down."""
+    trace, before = current_trace(), sys.gettrace()
+    if trace is None:
+        yield
+        return
+    sys.settrace(tracer := trace._on_call)
+    try:
+        yield
+    finally:
+        if sys.gettrace() is tracer:  # else the guards will have something to say
+            sys.settrace(before)
+
+
+@functools.cache
+def _listen() -> None:
+    """Once, as an audit hook cannot be removed."""
+    events = {
+        "ctypes.dlopen", "exec", "glob.glob", "import", "open", "os.listdir", "os.rename",
+        "os.scandir", "os.system", "pathlib.Path.glob", "pathlib.Path.rglob", "subprocess.Popen",
+        "tempfile.mkdtemp", "tempfile.mkstemp",
+    }  # fmt: skip
+
+    inside = threading.local()
+
+    def hear(event: str, args: tuple[Any, ...]) -> None:
+        if event in events and _current and not getattr(inside, "is_hearing", False):
+            inside.is_hearing = True  # the trace opens files too
+            try:
+                _current[-1]._hear(event, args, sys._getframe().f_back)
+            finally:
+                inside.is_hearing = False
+
+    sys.addaudithook(hear)
+
+
+def _texts_among(variables: Mapping[str, Any]) -> list[str]:
+    values = [value for name, value in list(variables.items()) if not name.startswith("__")]
+    for _ in range(2):
+        for value in list(values):
+            if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
+                values += value.values() if type(value) is dict else value
+    return [text for value in values if (text := _as_text(value))]
+
+
+def _as_text(value: Any) -> str | None:
+    kind = type(value)  # isinstance would ask the object, and a lazy one may do anything
+    is_path = (
+        kind is str or issubclass(kind, Path) or (kind is bytes and len(value) < _LONGEST_PATH)
+    )
+    return os.fsdecode(value) if is_path else None
+
+
+def _absolute(name: str | Path) -> str:
+    return os.path.abspath(name)  # noqa: PTH100 (a link may be pointed elsewhere)
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _file_of(module: Any) -> str:
+    return (vars(module).get("__file__") if isinstance(module, ModuleType) else "") or ""
+
+
+def _home_of(value: Any) -> ModuleType | None:
+    name = getattr(value, "__module__", None) if callable(value) else None
+    return sys.modules.get(name) if isinstance(name, str) else None
+
+
+@functools.cache
+def _records_of(package: Path) -> list[Path]:
+    """Found by the files that they list, as a distribution may have any name."""
+    start = re.compile(rf"^{re.escape(package.name)}[/,]".encode(), re.MULTILINE)
+    records = package.parent.glob("*.dist-info/RECORD")
+    return [record for record in records if start.search(record.read_bytes())]

@@ -1,0 +1,95 @@
+"""The version of each built-in task, scorer and swap. A record pins those that it used.
+
+When a change can alter a part's outputs or a verdict, add a line to its entry that says how: its
+version is one more than its number of lines. Records made before then turn stale, with that line
+as the reason. tests/test_versions.py fails when outputs change and the version does not.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from evalkit.job import is_built_in
+
+_CAUSAL = "it checks that later tokens cannot be read, and that the cache scores the same"
+_LENGTH = "outputs that got shorter do not count as speed"
+USERS_CODE = "the tracking of your code"
+
+CHANGES: dict[str, list[str]] = {
+    "task transcribe": [f"{_LENGTH}, and a NeMo clip ends at its duration"],
+    "task Classify": [],
+    "task Answer": [],
+    "task Generate": [f"{_LENGTH}, forced ends count as runaways, and chats have a fixed date"],
+    "task Perplexity": [_CAUSAL],
+    "task Choice": [_CAUSAL],
+    "task LastWord": [_CAUSAL],
+    "metric accuracy": [],
+    "metric bleu": ["Thai, Japanese and other scripts without spaces are split into characters"],
+    "metric cer": [],
+    "metric chrf": [],
+    "metric exact_match": [],
+    "metric f1": ["scripts without spaces are split into characters"],
+    "metric macro_f1": [],
+    "metric perplexity": [],
+    "metric squad_f1": [],
+    "metric wer": [],
+    "normalizer answer": [],
+    "normalizer general": ["it drops tags such as <unk>, and folds Turkish letter case"],
+    "normalizer none": [],
+    "normalizer squad": [],
+    "normalizer whisper_english": [],
+    "swap bfloat16": [],
+    "swap checkpoint": [],
+    "swap compile_stacks": [],
+    "swap crop_audio": [],
+    "swap custom": [],
+    "swap drop_layers": [],
+    "swap fast_exp": [],
+    "swap float16": [],
+    "swap fused_norm": ["it keeps Gemma's 1 + weight in bfloat16"],
+    "swap gelu_sigmoid": [],
+    "swap gelu_tanh": [],
+    "swap hard_silu": [],
+    "swap int4": [],
+    "swap int8": [],
+    "swap int8_weights": [],
+    "swap merge_silence": [],
+    "swap quantize": [],
+    "swap quick_suppress": [],
+    "swap relu": [],
+    USERS_CODE: ["it records the files and variables that your code really reads"],
+}
+
+
+def parts_used(config: dict[str, Any], metric: str) -> list[str]:
+    """`config` is a job as a record holds it, and `metric` the one that `auto` stood for."""
+    task = config["task"]
+    steps = [*config["baseline"]["steps"], *config["variant"]["steps"]]
+    parts = [*_named("task", [task["source"]]), *_named("swap", (s["swap"] for s in steps))]
+    is_squad = "task Answer" in parts
+    parts.append("metric squad_f1" if is_squad and metric == "f1" else f"metric {metric}")
+    normalizer = "squad" if is_squad else task["options"].get("normalizer")
+    normalizers = ["general", "whisper_english"] if normalizer == "auto" else [normalizer]
+    parts += [f"normalizer {name}" for name in normalizers]
+    targets = [task["source"], *(step["swap"] for step in steps)]
+    if "swap custom" in parts or ":" in metric or not all(map(is_built_in, targets)):
+        parts.append(USERS_CODE)
+    return [part for part in dict.fromkeys(parts) if part in CHANGES]
+
+
+def current_versions(parts: Iterable[str]) -> dict[str, int]:
+    return {part: 1 + len(CHANGES[part]) for part in parts}
+
+
+def describe_changes(pinned: dict[str, int]) -> list[str]:
+    changes = []
+    for part, version in pinned.items():
+        name = part if part == USERS_CODE else f"the {part}"
+        if part not in CHANGES or version > 1 + len(CHANGES[part]):
+            changes.append(f"{name} is newer there than here: upgrade evalkit")
+        elif since := CHANGES[part][version - 1 :]:
+            changes.append(f"{name} has changed: {'; '.join(since)}")
+    return changes
+
+
+def _named(kind: str, targets: Iterable[str]) -> list[str]:
+    return [f"{kind} {target.rpartition(':')[2]}" for target in targets if is_built_in(target)]
