@@ -38,7 +38,8 @@ def main(arguments: argparse.Namespace) -> int:
         metric, budget, arguments.confidence, arguments.rule, arguments.normalizer
     )
     names, unmatched = _choose_filters(list(before), list(after), arguments.filter)
-    doubt, results = None, []
+    doubt = None
+    results: list[dict[str, Any]] = []
     if paths[0].samefile(paths[1]) and wanted[0] == wanted[1]:
         doubt = _SAME_FILE
     elif unmatched:
@@ -101,13 +102,8 @@ def _read(
     for path, columns in zip(paths, wanted, strict=True):
         if not path.exists():
             raise EvalkitError(f"{path} does not exist: give a table or a sample log")
-        files.append(
-            list(
-                read_records(
-                    Data(str(path.absolute()), columns, None, 0, False), default_cache_dir()
-                )
-            )
-        )
+        data = Data(str(path) if path.suffix else str(path.absolute()), columns, None, 0, False)
+        files.append(list(read_records(data, default_cache_dir())))
         if not files[-1]:
             raise EvalkitError(f"{path} has no rows")
     kinds = set(map(harness_logs.is_harness_log, files))

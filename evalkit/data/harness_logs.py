@@ -105,7 +105,7 @@ def _read_document(logged: LoggedMetric, row: Cells) -> Predicted:
     document, requests = row.get("doc"), row.get("arguments")
     # Its first argument is the prompt. The others are how it was decoded, which may differ.
     prompts = [r.get("arg_0") for r in requests.values()] if isinstance(requests, dict) else None
-    prompt = row.get("prompt_hash") or (prompts and digest(prompts))
+    prompt = row.get("prompt_hash") or (digest(prompts) if prompts else None)
     question = digest(document, prompt) if document else None
     try:
         if name in ("bleu", "chrf"):

@@ -143,6 +143,7 @@ class Contender:
         # Compiling for one token at a time takes minutes, and changes no result.
         is_exact = self.variant.is_compiled and self._is_built_in
         if self._probe and not self.through_cache and not is_exact:
+            assert isinstance(self.task, CausalTask)
             check = functools.partial(CacheCheck.of, self.task)
             self._cache_check = self._beside(model).probe(check, self.prepared(self._probe))
         self._weights = sum(weight.numel() for weight in model.parameters())
@@ -163,6 +164,7 @@ class Contender:
         )
 
     def _check_causality(self, batch: dict[str, Any]) -> None:
+        assert isinstance(self.task, CausalTask)
         self._report(stage="checking causality")
         try:
             self.side.probe(functools.partial(refuse_leaks, self.task), batch)

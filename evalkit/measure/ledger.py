@@ -54,7 +54,7 @@ class Ledger:
     def begin(self, batches: int, timed_batches: int, resident: str) -> None:
         """Call it once both sides have been built."""
         task, metric = self.baseline.task, self._scorer.metric
-        self._setup = {
+        self._setup: Entry = {
             "machine": describe_device(task.setting.device),
             "dtype": _name(task.setting.dtype),
             "variant_dtype": _name(self.variant.task.setting.dtype),

@@ -44,9 +44,10 @@ class HubModel:
             ) from None
         except Exception as error:
             self._unreachable = error
-            config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-            if not isinstance(config, str):
+            cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+            if not isinstance(cached, str):
                 raise self._failure("it", error) from None
+            config = cached
         self.folder = Path(config).parent
         self._fetch(SETTINGS_FILES)
 

@@ -53,7 +53,7 @@ class _Imports:
         for name in _clashes(scopes):
             if name not in sys.modules or any(name in scope.modules for scope in scopes):
                 sys.modules[name] = _Ambiguous(name)
-        self._active, self._known_modules = folders, set(sys.modules)
+        self._active, self._known_modules = list(folders), set(sys.modules)
 
     @contextlib.contextmanager
     def importing(self, folder: Path) -> Iterator[None]:
@@ -77,7 +77,7 @@ class _Imports:
         for name in sys.modules.keys() - self._known_modules if scopes else ():
             root = _import_root(name, sys.modules[name])
             for scope in scopes:
-                if root in (Path(path).resolve() for path in scope.paths):
+                if root in [Path(path).resolve() for path in scope.paths]:
                     scope.modules[name] = sys.modules[name]
         for name, module in list(sys.modules.items()) if scopes else ():
             if type(module) is _Ambiguous or any(s.modules.get(name) is module for s in scopes):
