@@ -111,8 +111,8 @@ def test_an_edited_record_fails_and_a_reformatted_one_does_not(cli, project):
         (good.replace("INCONCLUSIVE", "APPROVED", 1), "its checks give INCONCLUSIVE"),
         (good.replace("0.001%", "50%").replace("INCONCLUSIVE", "APPROVED"), "was edited"),
         (good.replace('"limit": 12', '"limit": 13'), "checksum"),
-        (good.replace('"format_version": 1', '"format_version": 2'), "upgrade evalkit"),
-        (good.replace('"method_version": 2', '"method_version": 3'), "upgrade evalkit"),
+        (good.replace('"format_version": ', '"format_version": 9'), "upgrade evalkit"),
+        (good.replace('"method_version": ', '"method_version": 9'), "upgrade evalkit"),
         (good[:900], "damaged"),
         ("[]", "damaged"),
     ]:

@@ -88,9 +88,9 @@ def test_word_f1_does_not_take_opposite_classes_for_the_same(cli):
     for name, sign in (("a.jsonl", 1), ("b.jsonl", -1)):
         labels = enumerate([1, -1] * 200)
         write_rows(name, [{"id": n, "reference": y, "prediction": sign * y} for n, y in labels])
-    assert "macro_f1" in cli("compare", "a.jsonl", "b.jsonl", "--metric=f1", code=2).err
-    flags = "--metric=f1", "--normalizer=none"
-    assert "macro_f1" in cli("compare", "a.jsonl", "b.jsonl", *flags, code=3).out
-    answers = enumerate(["garden", "the garden", "office"] * 200)
-    write_rows("qa.jsonl", [{"id": n, "reference": y, "prediction": y} for n, y in answers])
-    assert "macro_f1" not in cli("compare", "qa.jsonl", "qa.jsonl", "--metric=f1").out
+    said = cli("compare", "a.jsonl", "b.jsonl", "--metric=f1", code=3).out
+    assert "100 -> 0.00" in said and "macro_f1" in said
+    answers = [*enumerate(["garden", "the garden", "office"] * 200)]
+    for name in ("a.jsonl", "b.jsonl"):
+        write_rows(name, [{"id": n, "reference": y, "prediction": y} for n, y in answers])
+    assert "macro_f1" not in cli("compare", "a.jsonl", "b.jsonl", "--metric=f1").out

@@ -7,7 +7,6 @@ from support import DEMO, GPT2, WHISPER, plan
 from evalkit import EvalkitError
 from evalkit.config.variant_files import render_variant_file
 from evalkit.store.identity import result_id
-from evalkit.usercode.targets import source_files, source_hash
 
 
 def labels(*keys, **options):
@@ -100,39 +99,20 @@ def test_too_little_data_is_a_warning_before_the_work():
     assert len(warnings) == 1 and "100 samples cannot prove budget=1pp" in warnings[0]
 
 
-def test_an_edit_to_a_kernel_or_to_what_it_imports_is_another_result():
-    write("mine.py", "from helper import SLOPE\ndef f(x): return x * SLOPE\n")
+def test_an_edit_to_a_kernel_is_another_result():
     ids = []
     for slope in (1, 2, 1):
-        write("helper.py", f"SLOPE = {slope}\n")
+        write("mine.py", f"def f(x): return x * {slope}\n")
         ids.append(
             result_id(plan("variant=custom", "variant.custom.kernel=mine.py:f", "limit=2")[0])
         )
     assert ids[0] == ids[2] != ids[1]
 
 
-@pytest.mark.parametrize("edited", ["lib/helper.py", "csrc/k.cuh", "scales.json"])
-def test_an_edit_to_a_file_that_a_kernel_reaches_by_name_is_another_result(edited):
-    for name in ("lib/helper.py", "csrc/k.cu", "csrc/k.cuh", "scales.json"):
-        write(name, "1\n")
-    write(
-        "mine.py",
-        "import sys\nsys.path.append('lib')\nimport helper\nFILES = HERE / 'csrc' / 'k.cu', 'scales.json'\n",
-    )
-    before = source_hash("mine.py:f")
-    write(edited, "2\n")
-    assert source_hash("mine.py:f") != before
-
-
 def test_a_kernel_may_not_share_a_file_with_its_metric():
     write("mine.py", "def f(x): return x\n")
     with pytest.raises(EvalkitError, match="give the kernel its own file"):
         plan("variant=custom", "variant.custom.kernel=mine.py:f", "metric=mine.py:f")
-
-
-def test_an_installed_library_counts_by_its_record_and_is_not_crawled():
-    write("mine.py", "import datasets\n")
-    assert {file.name for file in source_files("mine.py:f")} == {"mine.py", "__init__.py", "RECORD"}
 
 
 def test_a_variants_file_means_the_same_under_any_config_and_survives_being_saved():

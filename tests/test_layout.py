@@ -51,11 +51,12 @@ def test_kernels_stand_alone_and_do_not_shadow_the_kernels_package():
         ["--help"],
         ["list"],
         ["report", str(ROOT / "tests" / "stored"), "--budget=2pp"],
-        ["compare", "a.jsonl", "a.jsonl", "--metric=bleu", "--rule=exact"],
+        ["compare", "a.jsonl", "b.jsonl", "--metric=bleu", "--rule=exact"],
     ],
 )
 def test_light_commands_do_not_import_torch(words):
-    write_rows("a.jsonl", [{"id": 1, "reference": "a b c d e", "prediction": "a b c d e"}])
+    for name in ("a.jsonl", "b.jsonl"):
+        write_rows(name, [{"id": 1, "reference": "a b c d e", "prediction": "a b c d e"}])
     script = (
         "import sys; sys.modules['torch'] = None; from evalkit.cli import main; sys.exit(main())"
     )

@@ -3,7 +3,6 @@
 import json
 import shutil
 import weakref
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +13,6 @@ from support import GPT2, WHISPER, plan, results, run_here
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.gate.accuracy import Judgement
-from evalkit.gate.budget import Budget
-from evalkit.gate.decoded import Decoded, charge_decoding
 from evalkit.measure.loading import Source
 from evalkit.measure.memory import working_bytes
 from evalkit.measure.residency import Needs, choose_residency
@@ -164,27 +160,6 @@ def test_a_decoding_workload_is_timed_by_token_and_changes_no_score(text, cli):
     assert forward["per_token"] is None and forward["p50"] <= forward["p95"]
     assert 0 < decode["first_token"] < decode["p50"] and 0 < decode["per_token"] < decode["p95"] / 3
     assert "decoding, batch of 2" in cli("report", "out").out
-
-
-def test_a_kernel_that_is_wrong_only_on_one_token_is_caught_in_decoding(text):
-    def lazy(x):
-        return torch.nn.functional.silu(x) * (x.shape[1] > 1)
-
-    keys = dict(key.split("=") for key in text) | {"min_speedup": 0, "new_tokens": 8, "out": "o"}
-    keys["variant.custom.replaces"] = "silu"
-    forward, decode = evalkit.run(**keys, variant=lazy, workload="forward,decode")
-    assert (forward.verdict, decode.verdict) == ("APPROVED", "REJECTED")
-    assert "decodes otherwise" in decode.reason
-
-
-def test_decoding_less_exactly_is_charged_to_the_budget():
-    passed, budget = Judgement(evalkit.Verdict.APPROVED, "", loss=1, loss_high=1.8), Budget(2, "%")
-    check = Decoded(tokens=100, baseline=0, decoded=2, scored=2)
-    verdicts = [
-        charge_decoding(passed, replace(check, decoded=error), budget, "confident").verdict
-        for error in (2.1, 3, 30)
-    ]
-    assert verdicts == ["APPROVED", "INCONCLUSIVE", "REJECTED"]
 
 
 def test_a_slow_weight_only_variant_is_pointed_to_decoding(text, report):

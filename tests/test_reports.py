@@ -63,7 +63,7 @@ def test_a_damaged_result_is_named_and_the_rest_show(cli, runs):
     (store("cut", 1, 1) / "result.json").write_text("{")
     store("odd", 1, 1, criteria=None)
     path = store("newer", 1, 1) / "result.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 9'))
+    path.write_text(path.read_text().replace('"format_version": ', '"format_version": 9'))
     for kind in ("table", "html"):
         done = cli("report", *runs, "absent", "--format", kind, code=1)
         assert len(done.err.splitlines()) == 4 and "upgrade evalkit" in done.err

@@ -178,7 +178,9 @@ def test_two_budgets_in_one_sweep_share_their_measurements_even_when_resumed(
 def test_a_stopped_run_leaves_no_process_and_goes_on_where_it_was(
     cli, no_workers, report, sentiment, how
 ):
-    data = write_rows("many.jsonl", reviews() * 4)
+    data = write_rows(
+        "many.jsonl", [row | {"text": f"{row['text']} {n}"} for n in range(4) for row in reviews()]
+    )
     words = [
         "run",
         "task=sst2",

@@ -129,7 +129,7 @@ def test_a_shared_prefix_gives_the_plain_likelihoods_or_is_not_used(architecture
         task.encode_pair("Question: Why?\nAnswer:", text)
         for text in (" It is so", " It is not so", " It")
     ]
-    batch = task._pack([scored, scored[:2]])
+    batch = task._pack([scored, scored[:2]], shares)
     assert len(batch["input_ids"]) == 1 or not shares
     sums = torch.zeros(5).index_add_(0, batch["owners"], task.predict(model, batch))
     for ours, (tokens, size) in zip(sums, scored + scored[:2], strict=True):

@@ -38,6 +38,6 @@ def main(arguments: argparse.Namespace) -> int:
     write_text(out / "junit.xml", render_junit(standing) + "\n")
     progress.say("")
     table = render_table(sweep.rows(), arguments.details)
-    show(Text("\n\n").join([table, render_outcome(Standing(record))]))
+    show(Text("\n\n").join([table, render_outcome(standing)]))
     progress.say(f"To check it later: evalkit verify {shlex.quote(str(out / 'approval.json'))}")
     return standing.exit_code

@@ -163,7 +163,7 @@ def _keep_in_range(judgement: Judgement, metric: Metric, budget: Budget) -> Judg
         return judgement
     score = judgement.baseline
     least, most = (score - 100, score) if metric.higher_is_better else (-score, math.inf)
-    scale = 100 / score if budget.unit == "%" else 1
+    scale = 100 / score if budget.unit == "%" else 1  # a share of nothing was refused before
     low, high = (
         bound and min(max(bound, scale * least), scale * most) + 0.0
         for bound in (judgement.loss_low, judgement.loss_high)
