@@ -224,3 +224,20 @@ def fails_late(x):
     if next(_calls) > 88:
         raise ValueError("worn out")
     return _exact(x)
+
+
+def rmsnorm_with_its_own_eps(x, weight, eps):
+    return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def layernorm_in_one_pass(x, weight, bias, eps):
+    wide = x.float()
+    mean = wide.mean(-1, keepdim=True)
+    variance = (wide * wide).mean(-1, keepdim=True) - mean**2
+    normal = (wide - mean) / (variance + eps).sqrt()
+    return (normal * weight + (0 if bias is None else bias)).to(x.dtype)
+
+
+def softmax_with_one_maximum(x):
+    powers = (x.float() - x.max()).exp()
+    return (powers / powers.sum(-1, keepdim=True)).to(x.dtype)

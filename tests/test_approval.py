@@ -126,7 +126,8 @@ def test_a_failure_replaces_an_earlier_approval_and_leaks_no_path(cli, project):
     cli("approve", *KEYS, code=1)
     assert "the job failed" in RECORD.read_text() and str(project) not in RECORD.read_text()
     assert ElementTree.parse("gate/junit.xml").getroot().get("errors") == "2"
-    assert Path("gate/summary.md").read_text().startswith("### ERROR")
+    summary = Path("gate/summary.md").read_text()
+    assert summary.startswith("### ERROR") and "OSError" in summary and str(project) not in summary
     cli("verify", RECORD, code=1)
     cli("approve", *KEYS, "budgte=1%", code=2)
     assert not Path("gate/junit.xml").exists()
@@ -188,6 +189,8 @@ def test_a_policy_needs_every_check_on_every_kind_of_device(cli, project):
     [
         ("checks: {a: {task: sst2}}", "has no budget"),
         ("checks:\n  a: {budget: 1pp}\n  a: {budget: 9pp}", "line 3: a is there twice"),
+        ("budget: 1pp\nchecks:\n  a:\n    budget:\n", "budget"),
+        ("checks:\n  a:\n    budget: 1pp\n    min_speedup:\n", "min_speedup"),
         ("devices: [cpu]", "must list its checks"),
         ("device_kinds: [cpu]\nchecks: [{budget: 1pp}]", "device_kinds is not a key"),
         ("checks: [{budget: '1pp,2pp'}]", "exactly one"),
@@ -237,3 +240,37 @@ def test_the_record_keeps_the_warnings_that_make_it_doubtful(cli, sentiment, no_
     cli("approve", *sentiment, *keys, "timing.enabled=false", "out=gate")
     for said in (cli("verify", RECORD, "--format=md").out, Path("gate/summary.md").read_text()):
         assert "so wide" in said and "not the column claim" in said
+
+
+UNDER_POLICY = ["policy=policy.yaml", "timing.enabled=false", "out=gate"]
+
+
+def test_a_task_of_the_users_cannot_loosen_a_policy(cli, project):
+    Path("policy.yaml").write_text(
+        "checks: {a: {task: perplexity, model: model, data: text.txt, budget: 50%, min_speedup: 0}}"
+    )
+    Path("fast/task").mkdir()
+    task = (ROOT / "conf" / "task" / "perplexity.yaml").read_text()
+    Path("fast/task/perplexity.yaml").write_text(task.replace("window: 1024", "window: 24"))
+    keys = ["variant=fast/fast.yaml", *UNDER_POLICY, "--config-dir=fast"]
+    assert "changes the task" in cli("approve", *keys, code=2).err
+    edit("policy.yaml", "min_speedup", "config_dir: fast, limit: 12, min_speedup")
+    cli("approve", *keys)
+    cli("verify", RECORD, "--strict")
+
+
+def test_calibration_cannot_shrink_a_policys_test_set(cli, sentiment, no_workers):
+    check = dict(key.split("=") for key in sentiment[:4]) | {"min_speedup": 0}
+    Path("policy.yaml").write_text(json.dumps({"checks": {"a": check}}))
+    keys = ["variant=int8", "variant.int8.smoothing=0.5", *UNDER_POLICY]
+    assert (
+        "calibration=40 takes" in cli("approve", *keys, "variant.int8.calibration=40", code=2).err
+    )
+    cli("approve", *keys)
+
+
+def test_an_approve_that_fails_at_once_leaves_no_approval(cli, project):
+    cli("approve", *KEYS)
+    earlier = RECORD.read_text()
+    cli("approve", *KEYS, "data=gone.txt", code=1)
+    assert not RECORD.exists() and Path("gate/approval.json.previous").read_text() == earlier

@@ -94,3 +94,109 @@ def test_word_f1_does_not_take_opposite_classes_for_the_same(cli):
     for name in ("a.jsonl", "b.jsonl"):
         write_rows(name, [{"id": n, "reference": y, "prediction": y} for n, y in answers])
     assert "macro_f1" not in cli("compare", "a.jsonl", "b.jsonl", "--metric=f1").out
+
+
+def table(name, change=lambda n, row: {}, size=400):
+    texts = [f"{SENTENCES[n % 200]} {n}" for n in range(size)]
+    rows = [{"id": n, "reference": text, "prediction": text} for n, text in enumerate(texts)]
+    return write_rows(name, [row | change(n, row) for n, row in enumerate(rows)])
+
+
+def log(name, filters, **fields):
+    """`filters` gives how many of 100 documents each gets right. A number names none."""
+    rows = [
+        {"doc_id": n, "doc": {"q": n}, "target": "7", "filtered_resps": ["7"]}
+        | ({"filter": own} if isinstance(own, str) else {})
+        | {
+            fields.get("score", "exact_match"): n < right,
+            "prompt_hash": f"{n}{fields.get('shots')}",
+        }
+        for own, right in filters.items()
+        for n in range(100)
+    ]
+    return write_rows(name, rows)
+
+
+def compare(cli, *words, code=0):
+    return json.loads(cli("compare", *words, "--format=json", code=code).out)
+
+
+def test_gaps_in_the_baseline_cannot_pay_for_the_variants_loss(cli):
+    before = table("a.jsonl", lambda n, row: {"prediction": ""} if n < 100 else {})
+    after = table("b.jsonl", lambda n, row: {"prediction": "noise"} if n >= 340 else {})
+    found = compare(cli, before, after, "--metric=wer", code=3)
+    assert "no prediction for 100 rows" in found["notes"][-1]
+
+
+def test_blank_references_are_bad_rows_which_can_be_skipped(cli):
+    files = [
+        table(n, lambda n, row: {"reference": " "} if n > 9 else {}) for n in ("a.jsonl", "b.jsonl")
+    ]
+    words = [*files, "--metric=exact_match"]
+    assert "reference is empty" in cli("compare", *words, code=1).err
+    assert compare(cli, *words, "--skip-bad-rows", code=4)["samples"] == 10
+
+
+def test_a_row_that_is_bad_in_the_variant_alone_is_never_skipped(cli):
+    after = table("b.jsonl", lambda n, row: {"prediction": None} if n < 50 else {})
+    words = [table("a.jsonl"), after, "--metric=wer", "--skip-bad-rows"]
+    assert "the variant lacks 50" in cli("compare", *words, code=1).err
+
+
+def test_groups_are_found_under_the_names_that_run_knows(cli):
+    def bound(column, *flags):
+        before = table("a.jsonl", lambda n, row: {column: n // 20})
+        after = table(
+            "b.jsonl", lambda n, row: {column: n // 20} | ({"prediction": "x"} if n < 20 else {})
+        )
+        return compare(cli, before, after, "--metric=wer", "--budget=50pp", *flags)["loss_high"]
+
+    assert bound("client_id") == bound("who", "--group-column=who") > bound("who") + 3
+
+
+def test_one_file_may_hold_both_sides_but_must_say_which_is_which(cli):
+    path = table("a.jsonl", lambda n, row: {"prediction_int8": "some noise"})
+    assert "two columns of predictions" in cli("compare", path, path, "--metric=wer", code=2).err
+    words = [path, path, "--metric=wer"]
+    assert "same file" in compare(cli, *words, "--prediction-column=prediction", code=4)["reason"]
+    assert (
+        compare(cli, *words, "--prediction-column=prediction,prediction_int8", code=3)["value"] > 90
+    )
+
+
+def test_a_baseline_with_one_answer_approves_nothing(cli):
+    def constant(n, row):
+        return {"reference": f"it is {n}", "prediction": "it is"}
+
+    words = [table("a.jsonl", constant), table("b.jsonl", constant), "--metric=f1"]
+    assert "same answer" in compare(cli, *words, code=4)["reason"]
+
+
+def test_every_filter_is_judged_unless_one_is_named(cli):
+    before = log("a.jsonl", {"strict": 30, "flexible": 90})
+    words = [before, log("b.jsonl", {"strict": 30, "flexible": 40}), "--rule=exact"]
+    found = compare(cli, *words, code=3)
+    assert (found["filter"], found["baseline"], found["value"]) == ("flexible", 90, 40)
+    assert compare(cli, *words, "--filter=strict")["value"] == 30
+    words[1] = log("b.jsonl", {"strict": 30})
+    assert "only one log has the filter flexible" in compare(cli, *words, code=4)["reason"]
+
+
+def test_an_older_log_has_a_block_for_each_filter(cli):
+    found = compare(cli, log("a.jsonl", {1: 30, 2: 90}), log("b.jsonl", {1: 30, 2: 40}), code=3)
+    assert (found["filter"], found["value"]) == ("block 2", 40)
+
+
+def test_any_metric_of_a_log_can_be_judged_once_its_direction_is_known(cli):
+    def logs(score):
+        files = log("a.jsonl", {"none": 80}, score=score), log("b.jsonl", {"none": 50}, score=score)
+        return [*files, f"--metric={score}"]
+
+    assert compare(cli, *logs("prompt_level_strict_acc"), code=3)["loss"] == pytest.approx(30)
+    assert "--better" in cli("compare", *logs("toxic"), code=2).err
+    assert compare(cli, *logs("toxic"), "--better=lower")["loss"] == pytest.approx(-30)
+
+
+def test_logs_of_other_prompts_are_refused(cli):
+    files = log("a.jsonl", {"none": 80}), log("b.jsonl", {"none": 80}, shots=5)
+    assert "different prompts" in cli("compare", *files, code=1).err

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 from support import DEMO, write_rows
 
 from evalkit import EvalkitError
@@ -319,3 +321,64 @@ def test_a_named_column_is_taken_as_written_and_only_once():
     }
     with pytest.raises(EvalkitError, match="no column for the group"):
         select("a.jsonl", "classify", "columns.group=_doc")
+
+
+def test_choices_that_carry_labels_decide_what_an_answer_means():
+    choices = [{"text": text, "label": label} for text, label in zip("xyz", "123", strict=True)]
+    write_rows(
+        "arc.jsonl", [{"question": {"stem": "Which?", "choices": choices}, "answerKey": "1"}]
+    )
+    keys = "columns.question=question.stem", "columns.choices=question.choices"
+    assert read("arc.jsonl", "choice", *keys)[0].reference == 0
+
+
+def test_labels_that_count_from_one_are_noticed_and_can_be_declared():
+    write_rows(
+        "q.jsonl", [{"question": f"{n}?", "choices": ["x", "y"], "label": n} for n in (1, 2)]
+    )
+    for keys in ([], ["skip_bad_rows=true"]):
+        with pytest.raises(EvalkitError, match=r"(?s)seem to count from 1.*first_label=1"):
+            read("q.jsonl", "choice", *keys)
+    assert [sample.reference for sample in read("q.jsonl", "choice", "first_label=1")] == [0, 1]
+
+
+def test_a_table_without_a_header_is_told_so():
+    write({"q.csv": "What is red?,rose,sky,grass,snow,A\nWhat is blue?,rose,sky,grass,snow,B\n"})
+    with pytest.raises(EvalkitError, match="no header"):
+        read("q.csv", "choice")
+
+
+def test_a_blank_reference_is_a_bad_row():
+    write({"a.csv": "input,reference\none,1\ntwo, \n"})
+    with pytest.raises(EvalkitError, match=r"a\.csv:3: reference is empty"):
+        read("a.csv", "generate")
+
+
+def test_kaldi_paths_start_from_the_working_folder_and_a_segment_may_name_a_channel():
+    Path("audio").mkdir()
+    soundfile.write("audio/call.wav", np.full((16000, 2), [0.25, -0.5]), 16000)
+    files = {"wav.scp": "r audio/call.wav\n", "text": "a one\nb two\n"}
+    files["segments"] = "a r 0 0.5 A\nb r 0 0.5 1\n"
+    write({f"data/test/{name}": text for name, text in files.items()})
+    samples = read("data/test", "asr")
+    assert [round(float(read_audio(s.input, 16000).mean()), 2) for s in samples] == [0.25, -0.5]
+    assert samples[0].digest != samples[1].digest
+
+
+def test_a_nemo_clip_ends_at_its_duration_with_no_offset():
+    soundfile.write("a.wav", np.full(48000, 0.25), 16000)
+    rows = [{"audio_filepath": "a.wav", "text": "a", "duration": d, "id": d} for d in (1, 2.96)]
+    write_rows("m.jsonl", rows)
+    assert [len(read_audio(s.input, 16000)) for s in read("m.jsonl", "asr")] == [16000, 48000]
+
+
+def test_embedded_clips_without_ids_are_drawn_alike_on_every_machine():
+    clips = [
+        {"bytes": path.read_bytes(), "path": None} for path in sorted(DEMO.glob("*.opus"))[:12]
+    ]
+    parquet.write_table(pyarrow.table({"audio": clips, "text": [*"abcdefghijkl"]}), "a.parquet")
+    one, other = (select("a.parquet", "asr", "limit=4", f"cache_dir={n}") for n in ("c1", "c2"))
+    assert [(s.id, s.reference) for s in one.samples] == [
+        (s.id, s.reference) for s in other.samples
+    ]
+    assert one.fingerprint == other.fingerprint

@@ -15,7 +15,7 @@ from evalkit.cli import main
 from evalkit.config.library import Library, built_in
 from evalkit.config.overrides import flatten_keys
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def commands(page):

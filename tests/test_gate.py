@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ from populations import WITHIN_REACH
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.gate.budget import Budget
+from evalkit.gate.accuracy import judge_counts, number_inputs
+from evalkit.gate.budget import Budget, parse_budget
 from evalkit.gate.decision import Criteria, Evidence, decide, is_settled
 from evalkit.gate.excess import samples_to_prove
 from evalkit.gate.metrics import find_metric
-from evalkit.gate.speed import estimate_speed, timing_warnings
+from evalkit.gate.speed import at_equal_lengths, estimate_speed, timing_warnings
 from evalkit.gate.whole_set import Scores, judge_scores
 from evalkit.scoring.counters import find_counter
 
@@ -209,3 +211,59 @@ def test_bleu_on_short_answers_warns_and_nothing_beats_a_perfect_baseline():
     assert "four words" in evalkit.judge(before, after, metric="bleu").notes[0]
     losses = find_metric("bleu").own_losses(before, after)
     assert (losses[::3] > 0).all() and np.count_nonzero(losses) == len(losses[::3])
+
+
+def judged(before, after, metric="accuracy", budget="5pp", **options):
+    known = find_metric(metric)
+    return judge_counts(
+        before, after, known, parse_budget(budget, known), None, 0.95, "confident", **options
+    )
+
+
+def test_pasted_rows_prove_no_more_than_the_rows_themselves():
+    once = counts([1] * 24)
+    pasted = np.tile(once, (15, 1))
+    found = judged(pasted, pasted, "wer", "1pp", inputs=number_inputs([*range(24)] * 15))
+    assert found.verdict == "INCONCLUSIVE" and "336 of 360 samples repeat" in found.notes[0]
+    assert found.loss_high == pytest.approx(judged(once, once, "wer", "1pp").loss_high)
+    assert judged(pasted, pasted, "wer", "1pp").verdict == "APPROVED"
+
+
+@pytest.mark.parametrize(
+    ("right", "samples", "said"),
+    [(15, 24, "too few to show"), (505, 1000, "baseline itself fails"), (625, 1000, "within")],
+)
+def test_a_baseline_near_chance_is_blamed_only_when_the_data_shows_it(right, samples, said):
+    same = counts([1] * right + [0] * (samples - right), words=1)
+    assert said in judged(same, same, chance=0.5).reason
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=2, max_size=8))
+def test_bounds_stay_within_the_metrics_range(outcomes):
+    before, after = (counts(side, words=1) for side in zip(*outcomes, strict=True))
+    found = judged(before, after)
+    for bound in {found.loss_low, found.loss_high} - {None}:
+        assert 0 <= round(found.baseline - bound, 6) <= 100
+
+
+@pytest.mark.parametrize(
+    ("gain", "same_weights", "verdict"),
+    [(0.01, True, "APPROVED"), (0.5, True, "INCONCLUSIVE"), (0.5, False, "APPROVED")],
+)
+def test_a_kernel_cannot_make_a_model_much_better(gain, same_weights, verdict):
+    before = counts([100.0] * 400)
+    found = replace(
+        evidence(same_weights=same_weights),
+        metric=find_metric("perplexity"),
+        baseline=before,
+        variant=before - [20 * gain, 0],
+    )
+    decision = decide(found, replace(CRITERIA, budget="2%"))
+    assert decision.verdict == verdict
+    assert ("too much to believe" in decision.reason) == (verdict != "APPROVED")
+
+
+def test_saying_less_is_not_speed_and_saying_more_is_paid_for():
+    pairs, first_token = np.array([[11.0, 6.0]]), np.array([1.0])
+    assert at_equal_lengths(pairs, first_token, np.array([[20, 10]])).tolist() == [[6, 6]]
+    assert at_equal_lengths(pairs, first_token, np.array([[20, 40]])).tolist() == [[11, 6]]

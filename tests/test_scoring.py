@@ -7,7 +7,7 @@ from support import SENTENCES
 
 from evalkit.gate.metrics import find_metric
 from evalkit.scoring.counters import find_counter
-from evalkit.scoring.normalizers import normalize_general, normalize_squad
+from evalkit.scoring.normalizers import normalize_answer, normalize_general, normalize_squad
 
 
 def score(metric, references, predictions, normalize=str, classes=()):
@@ -58,3 +58,33 @@ def test_bleu_and_chrf_equal_sacrebleu(kept, size):
     said = [" ".join(w if rng.random() < kept else "x" for w in r.split()[1:]) for r in references]
     for name, theirs in (("bleu", sacrebleu.corpus_bleu), ("chrf", sacrebleu.corpus_chrf)):
         assert score(name, references, said) == pytest.approx(theirs(said, [references]).score)
+
+
+@pytest.mark.parametrize(
+    ("metric", "normalize", "reference", "prediction", "right"),
+    [
+        ("f1", normalize_answer, "2.5", "25", 0),
+        ("f1", normalize_answer, "-3", "3", 0),
+        ("f1", normalize_answer, "The 1,000 miles.", "1000 miles", 100),
+        ("f1", normalize_answer, "A", "B", 0),
+        ("f1", normalize_squad, "2.5", "25", 100),
+        ("f1", normalize_answer, "北京大学。", "北京大学", 100),
+        ("f1", normalize_answer, "北京大学", "南京大学", 75),
+        ("wer", normalize_general, "yes <COMMA> we can [NOISE]", "Yes, we can", 0),
+        ("wer", normalize_general, "İstanbul ışık ΟΔΟΣ", "istanbul IŞIK οδος", 0),
+        ("wer", normalize_general, "a < b and c > d", "a d", 60),
+    ],
+)
+def test_what_counts_as_the_same_text(metric, normalize, reference, prediction, right):
+    assert score(metric, [reference], [prediction], normalize) == pytest.approx(right)
+
+
+@pytest.mark.parametrize("text", ["วันนี้อากาศดีมากเราไปเดินเล่นกัน", "きょうはとてもいいてんきですね"])
+def test_bleu_splits_a_script_without_spaces_into_characters(text):
+    theirs = sacrebleu.corpus_bleu([text[:-2]], [[text]], tokenize="char").score
+    assert 50 < score("bleu", [text], [text[:-2]]) == pytest.approx(theirs)
+
+
+def test_macro_f1_keeps_two_numbers_for_a_sample_however_many_classes_there_are():
+    count = find_counter("macro_f1", [], str, [str(n) for n in range(1000)])
+    assert count("7", "999") == [7, 999]

@@ -12,6 +12,7 @@ from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.config.variants import expand_variants
 from evalkit.guards.seals import weight_checksums
+from evalkit.guards.tensors import plain_parts, sum_bytes
 from evalkit.swaps.drop_layers import find_stacks
 from evalkit.swaps.swap import Context
 from evalkit.swaps.variant import apply_variant, copy_sharing_weights, weight_bytes
@@ -317,3 +318,55 @@ def test_suppressing_by_index_gives_the_same_scores():
     evalkit.apply(model, "quick_suppress")
     after = torch.stack(model.generate(**tiny.inputs("llama"), **options).scores)
     assert torch.equal(before, after) and after[:, 0].isinf().sum(dim=1).tolist() == [3, 2, 2]
+
+
+def test_a_copy_does_not_decode_with_the_originals_compiled_call():
+    model = tiny.build("llama")
+    model.get_compiled_call(None)
+    changed, coverage = swap(model, "relu")
+    with torch.compiler.set_stance("force_eager"):
+        changed.get_compiled_call(None)(**tiny.inputs("llama"))
+    assert all(coverage.take_calls())
+
+
+def test_gemmas_norm_keeps_its_offset_in_bfloat16():
+    model = tiny.build("gemma2").bfloat16()
+    model.model.norm.weight.fill_(20)
+    changed, _ = swap(model, "fused_norm")
+    x = torch.randn(3, 32).bfloat16()
+    assert error(changed.model.norm(x).float(), model.model.norm(x).float()) < 0.01
+
+
+@pytest.mark.parametrize("pack", ["to_mkldnn()", "to_sparse_csr()", "to_sparse()"])
+def test_a_kernel_may_keep_an_opaque_weight_on_its_module(tmp_path, pack):
+    (file := tmp_path / "packs.py").write_text(
+        "import torch\n"
+        "class Packed(torch.nn.Module):\n"
+        "    def __init__(self, layer):\n"
+        "        super().__init__()\n"
+        f"        self.register_buffer('packed', layer.weight.{pack})\n"
+        "    def forward(self, x):\n"
+        "        return x @ self.packed.to_dense().T\n"
+        "def pack(model):\n"
+        "    model.lm_head = Packed(model.lm_head)\n"
+        "    return model\n"
+    )
+    model, inputs = tiny.build("llama"), tiny.inputs("llama")
+    changed, _ = swap(model, "custom", kernel=f"{file}:pack")
+    assert error(changed(**inputs).logits, model(**inputs).logits) < 1e-5
+    assert weight_bytes(changed) >= weight_bytes(model)
+    assert weight_checksums(changed) == weight_checksums(changed) != weight_checksums(model)
+
+
+def test_the_checksum_sees_an_edit_inside_a_tensor_subclass():
+    changed, _ = swap(tiny.build("llama"), "torchao", config="Int8WeightOnlyConfig")
+    before = weight_checksums(changed)
+    next(plain_parts(changed.lm_head.weight))[0, 0] ^= 1
+    assert weight_checksums(changed) != before
+
+
+def test_a_gpus_checksum_sees_two_bytes_trade_places():
+    raw = torch.arange(10_000).to(torch.uint8)
+    traded = raw.clone()
+    traded[[3, 4]] = raw[[4, 3]]
+    assert not torch.equal(sum_bytes(raw), sum_bytes(traded))

@@ -5,7 +5,7 @@ architectures: [WhisperForConditionalGeneration, "*ForCTC"]
 metrics: [wer, cer]
 metric: auto
 columns:
-  audio: [audio_filepath, audio, audio_path, path, file_name, filename, file, wav, flac, mp3]
+  audio: [audio_filepath, audio, audio_path, path, file_name, filename, file, wav, flac, mp3, opus, ogg]
   reference: [text, sentence, transcript, transcription, reference, normalized_text, txt, json.text]
   id: [id, utt_id, utterance_id, __key__]
   group: [speaker, speaker_id, client_id, group]

@@ -1,0 +1,158 @@
+"""A built-in part may give other outputs only under a new version.
+
+stored/outputs.json holds what each version gave. A version that it lacks is added by the first run,
+which fails once so that the file is committed. An entry is never rewritten.
+"""
+
+import json
+import zlib
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pytest
+import tiny
+import torch
+from support import DEMO, GPT2, ROOT, SENTENCES, WHISPER, predict, reviews, write_rows
+from test_dependencies import trace, write
+from test_swaps import HONEST, swap
+from test_text_tasks import JOBS
+
+from evalkit.config.library import Library
+from evalkit.gate.metrics import METRICS, find_metric
+from evalkit.scoring.counters import find_counter
+from evalkit.scoring.normalizers import NORMALIZERS, find_normalizer, normalize_squad
+from evalkit.usercode.scopes import IMPORTS
+from evalkit.versions import CHANGES, USERS_CODE, current_versions, describe_changes
+
+STORED = ROOT / "tests" / "stored" / "outputs.json"
+PAIRS = [
+    ("The colour of Mr. Smith's 2 cars <unk>, isn't it?", "the color of mister smith's two cars"),
+    ("It costs $1,250.50 [noise] a day", "it costs 1250.50 a day, or -2.5"),
+    ("IŞIK İstanbul'da", "ışık istanbul'da"),
+    (SENTENCES[0], SENTENCES[0]),
+]
+UNSPACED = [("今天天气，很好。", "今天天气很坏"), ("วันนี้อากาศดีมาก", "วันนี้อากาศดี")]
+TASKS = {
+    "transcribe": ([], ["task=asr", f"model={WHISPER}", f"data={DEMO}", "limit=2"]),
+    "Classify": (reviews()[4:8], ["task=sst2"]),
+    "Answer": (JOBS["squad"][0][:3], ["task=squad"]),
+    "Generate": (JOBS["generate"][0], ["task=generate", *JOBS["generate"][1]]),
+    "Perplexity": (JOBS["perplexity"][0][:9], ["task=perplexity", *JOBS["perplexity"][1]]),
+    "Choice": (JOBS["choice"][0], ["task=choice", f"model={GPT2}"]),
+    "LastWord": (JOBS["last_word"][0][:6], ["task=last_word", f"model={GPT2}"]),
+}
+# The variant, the architecture and the options, where they are not the swap's name, llama and none.
+SWAPS = {
+    "bfloat16": ("bf16", "llama", {}),
+    "float16": ("fp16", "llama", {}),
+    "custom": ("custom", "llama", {"kernel": f"{HONEST}:attention", "replaces": "attention"}),
+    "quantize": ("torchao", "llama", {"config": "Int8WeightOnlyConfig"}),
+    "fused_norm": ("fused_norm", "gemma2", {}),
+    "compile_stacks": ("compile", "llama", {}),
+    **{name: (name, "bert", {}) for name in ("gelu_sigmoid", "gelu_tanh")},
+    **{name: (name, "whisper", {}) for name in ("crop_audio", "merge_silence", "quick_suppress")},
+}
+SWAPS["crop_audio"] = "crop_audio", "whisper", {"margin": 0.2}
+# What these lose is rounding, which differs between CPUs, so only its size is kept.
+ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
+
+
+def task_outputs(name):
+    rows, keys = TASKS[name]
+    found, _ = predict(*keys, *[f"data={write_rows('data.jsonl', rows)}"] * bool(rows))
+    return [[key, found[key]["value"], found[key]["counts"]] for key in sorted(found)]
+
+
+def metric_outputs(name):
+    if name == "perplexity":
+        return [find_metric(name).score(np.array([[30.0, 9], [2, 1]]))]
+    normalize = normalize_squad if name == "squad_f1" else str
+    name, outputs = name.removeprefix("squad_"), []
+    for pairs in (PAIRS, UNSPACED, UNSPACED[1:]):
+        references, predictions = zip(*pairs, strict=True)
+        count = find_counter(name, references, normalize, sorted({*references, *predictions}))
+        counts = np.array([*map(count, references, predictions)], dtype=float)
+        outputs.append([counts.tolist(), find_metric(name).score(counts)])
+    return outputs
+
+
+def normalizer_outputs(name):
+    return [find_normalizer(name)(text) for pair in PAIRS + UNSPACED for text in pair]
+
+
+@torch.no_grad()
+def swap_outputs(name):
+    if name == "checkpoint":  # it only names other weights
+        return sorted(Library().option("variant", name)[name])
+    variant, architecture, options = SWAPS.get(name, (name, "llama", {}))
+    model, inputs = tiny.build(architecture), tiny.inputs(architecture)
+    for key, weight in model.named_parameters():  # whatever order transformers fills them in
+        values = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(weight.shape)
+        weight.copy_(torch.tensor(0.15 * values + ("norm.weight" in key.lower())))
+    changed, coverage = swap(model, variant, **options)
+    with torch.compiler.set_stance("force_eager"):
+        before, after = (own(**inputs).logits.float() for own in (model, changed))
+    moved = (after - before) / before.square().mean().sqrt()
+    if name in ROUNDING:
+        moved = torch.tensor([0.1 < moved.square().mean().sqrt() / ROUNDING[name] < 10]).float()
+    sample = [float(f"{value:.3g}") for value in moved.flatten()[::50]]
+    return {"matches": len(coverage.tallies), "moved": sample}
+
+
+def tracking_outputs(_name):
+    write({"k/a.txt": "1", "k/b.py": "", "k/c": "1", "k/unread": "1"})
+    found = trace('import b\nDEPENDS_ON = ["c"]', 'open(HERE + "/a.txt").close(); os.getenv("B_N")')
+    IMPORTS.forget()
+    return [
+        {Path(p).name: own for p, own in found.files.items() if "k.py" not in p},
+        found.variables,
+    ]
+
+
+def agree(now, then):
+    if isinstance(then, dict) and "moved" in then:
+        new, old = np.array(now["moved"]), np.array(then["moved"])
+        is_near = np.linalg.norm(new - old) <= 0.15 * np.linalg.norm(old) + 3e-5
+        return now["matches"] == then["matches"] and is_near
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(agree, now, then))
+    return now == (pytest.approx(then, rel=1e-4) if isinstance(then, float) else then)
+
+
+@pytest.mark.parametrize("part", CHANGES)
+def test_outputs_change_only_with_the_version(part, monkeypatch):
+    monkeypatch.setattr("evalkit_kernels.int8_cpu.weight_bits", lambda: 7)  # as on every CPU
+    kind, _, name = ("tracking", "", "") if part == USERS_CODE else part.partition(" ")
+    now = json.loads(json.dumps(globals()[f"{kind}_outputs"](name)))
+    key = f"{part}, version {current_versions([part])[part]}"
+    with filelock.FileLock(Path(__file__).with_name("__pycache__") / "outputs.lock"):
+        stored = json.loads(STORED.read_bytes())
+        if key not in stored:
+            lines = [
+                json.dumps({k: v}, ensure_ascii=False)[1:-1]
+                for k, v in (stored | {key: now}).items()
+            ]
+            STORED.write_text("{\n" + ",\n".join(sorted(lines)) + "\n}\n", "utf-8")
+            pytest.fail(f"{key} is now in {STORED.name}: commit it")
+    assert agree(now, stored[key]), f"add a line for {part} to evalkit/versions.py"
+
+
+def test_every_built_in_part_has_a_version():
+    library = Library()
+    tasks = [library.option("task", name)["source"] for name in library.files("task")]
+    steps = [
+        s for name in library.files("variant") for s in library.option("variant", name).values()
+    ]
+    parts = {f"task {source.rpartition(':')[2]}" for source in tasks}
+    parts |= {f"swap {step['swap'].rpartition(':')[2]}" for step in steps}
+    parts |= {f"metric {name}" for name in METRICS} | {f"normalizer {n}" for n in NORMALIZERS}
+    assert parts | {"metric squad_f1", USERS_CODE} == set(CHANGES)
+
+
+def test_only_a_part_that_was_used_voids_a_record(monkeypatch):
+    pinned = current_versions(["swap int8", "metric wer"])
+    monkeypatch.setitem(CHANGES, "swap int4", ["it rounds to even"])
+    assert describe_changes(pinned) == []
+    monkeypatch.setitem(CHANGES, "swap int8", [*CHANGES["swap int8"], "it rounds to even"])
+    assert describe_changes(pinned) == ["the swap int8 has changed: it rounds to even"]
