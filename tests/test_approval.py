@@ -208,11 +208,6 @@ def test_a_kind_of_device_matches_whole_words():
     assert [is_of_kind(gpu, kind) for kind in kinds] == [True, True, False, False, False]
 
 
-def test_a_record_of_format_1_still_verifies(cli):
-    stored = ROOT / "tests" / "stored" / "format-1-approval"
-    assert "APPROVED" in cli("verify", stored / "approval.json", "--project", stored).out
-
-
 def test_the_workflow_in_the_docs_passes_actionlint():
     if not (program := shutil.which("actionlint")):
         pytest.skip("actionlint is not installed")

@@ -74,8 +74,6 @@ def test_a_users_reference_sets_the_arguments():
         ("wrong_gradient", "gelu", "gradient is wrong"),
         ("softmax_without_the_maximum", "softmax", "extreme values"),
         ("softmax_with_one_maximum", "softmax", "extreme values"),
-        ("rmsnorm_with_its_own_eps", "rmsnorm", "eps="),
-        ("layernorm_in_one_pass", "layernorm", "mean 100"),
         ("attention_without_causality", "attention", "'causal'"),
         ("attention_that_ignores_the_strides_of_v", "attention", "argument 3"),
         ("attention_that_is_causal_in_its_first_block", "attention", "'causal'"),
@@ -187,3 +185,11 @@ def gelu(x):
 )
 def test_a_mistaken_command_is_refused_at_once(cli, words, message, code):
     assert message in cli("check", *words, code=code).err
+
+
+@pytest.mark.parametrize(
+    ("name", "case"), [("rmsnorm_with_its_own_eps", "eps="), ("layernorm_in_one_pass", "mean 100")]
+)
+def test_a_norm_that_is_right_only_on_well_scaled_rows_is_rejected(name, case):
+    finding = examine(f"{FAULTY}:{name}", name.partition("_")[0])
+    assert finding.verdict == "REJECTED" and case in finding.reason

@@ -79,9 +79,9 @@ def test_a_harness_log_at_chance_is_not_approved(cli):
 def test_a_classifier_that_only_guesses_is_not_approved(cli):
     path = write_rows(
         "a.jsonl",
-        [{"id": n, "reference": int(n % 10 > 0), "prediction": "1.0"} for n in range(900)],
+        [{"id": n, "reference": int(n % 10 > 0), "prediction": f"{n > 0:.1f}"} for n in range(900)],
     )
-    assert "baseline itself fails" in cli("compare", path, path, "--metric=accuracy", code=4).out
+    assert "beats guessing (90.0)" in cli("compare", path, path, "--metric=accuracy", code=4).out
 
 
 def test_word_f1_does_not_take_opposite_classes_for_the_same(cli):

@@ -36,6 +36,11 @@ def read(*arguments):
     return sorted(select(*arguments).samples, key=lambda sample: sample.id)
 
 
+def hear(sample):
+    span = dict(sample.input)
+    return read_audio(span.pop("audio"), 16000, **span)
+
+
 def table(rows, **dialect):
     buffer = io.StringIO()
     csv.writer(buffer, **{"lineterminator": "\n"} | dialect).writerows(rows)
@@ -361,7 +366,7 @@ def test_kaldi_paths_start_from_the_working_folder_and_a_segment_may_name_a_chan
     files["segments"] = "a r 0 0.5 A\nb r 0 0.5 1\n"
     write({f"data/test/{name}": text for name, text in files.items()})
     samples = read("data/test", "asr")
-    assert [round(float(read_audio(s.input, 16000).mean()), 2) for s in samples] == [0.25, -0.5]
+    assert [round(float(hear(s).mean()), 2) for s in samples] == [0.25, -0.5]
     assert samples[0].digest != samples[1].digest
 
 
@@ -369,7 +374,7 @@ def test_a_nemo_clip_ends_at_its_duration_with_no_offset():
     soundfile.write("a.wav", np.full(48000, 0.25), 16000)
     rows = [{"audio_filepath": "a.wav", "text": "a", "duration": d, "id": d} for d in (1, 2.96)]
     write_rows("m.jsonl", rows)
-    assert [len(read_audio(s.input, 16000)) for s in read("m.jsonl", "asr")] == [16000, 48000]
+    assert [len(hear(s)) for s in read("m.jsonl", "asr")] == [16000, 48000]
 
 
 def test_embedded_clips_without_ids_are_drawn_alike_on_every_machine():

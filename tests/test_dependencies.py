@@ -170,7 +170,7 @@ def test_two_folders_each_get_their_own_helper(code):
 
 
 def test_each_side_runs_its_own_helper(sentiment):
-    for name, body in (("v1", "x.relu()"), ("v2", "x * 0")):
+    for name, body in (("v1", "x.relu()"), ("v2", "x * -1000")):
         write({f"{name}/k.py": "from impl import f", f"{name}/impl.py": f"def f(x): return {body}"})
         write({f"{name}/k.yaml": 'k: {swap: custom, kernel: "k.py:f", replaces: activation}'})
     (row,) = run_here(*sentiment, "baseline=v1/k.yaml", "variant=v2/k.yaml", "timing.enabled=false")

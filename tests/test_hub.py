@@ -126,6 +126,6 @@ def test_audiofolder_and_webdataset_need_no_decoder(hub, plan):
 
     found = plan("model=model", "data=hf:me/folder:test,hf:me/shards:test")
     assert found.get("samples") == [
-        [["000.opus", "one"], ["001.opus", "two"]],
+        [["row 1", "one"], ["row 2", "two"]],
         [["000", "one"], ["001", "two"]],
     ], found

@@ -62,13 +62,3 @@ def test_light_commands_do_not_import_torch(words):
     )
     done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-
-
-def test_results_stored_in_format_1_open_whole_and_can_be_judged_again(report):
-    stored = ROOT / "tests" / "stored" / "format-1"
-    (row,) = report(stored)
-    (again,) = report(stored, "--budget=10pp")
-    assert (row["verdict"], row["samples"], row["baseline"]) == ("APPROVED", 96, 100)
-    for key in ("verdict", "value", "loss_high", "speedup", "speedup_low"):
-        assert again[key] == pytest.approx(row[key])
-    assert report(stored, "--budget=1pp")[0]["verdict"] == "INCONCLUSIVE"

@@ -51,9 +51,9 @@ SWAPS = {
     "fused_norm": ("fused_norm", "gemma2", {}),
     "compile_stacks": ("compile", "llama", {}),
     **{name: (name, "bert", {}) for name in ("gelu_sigmoid", "gelu_tanh")},
-    **{name: (name, "whisper", {}) for name in ("crop_audio", "merge_silence", "quick_suppress")},
+    **{name: (name, "whisper", {}) for name in ("merge_silence", "quick_suppress")},
+    "crop_audio": ("crop_audio", "whisper", {"margin": 0.2}),
 }
-SWAPS["crop_audio"] = "crop_audio", "whisper", {"margin": 0.2}
 # What these lose is rounding, which differs between CPUs, so only its size is kept.
 ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
 
@@ -96,7 +96,7 @@ def swap_outputs(name):
     moved = (after - before) / before.square().mean().sqrt()
     if name in ROUNDING:
         moved = torch.tensor([0.1 < moved.square().mean().sqrt() / ROUNDING[name] < 10]).float()
-    sample = [float(f"{value:.3g}") for value in moved.flatten()[::50]]
+    sample = [round(float(value), 6) for value in moved.flatten()[::50]]
     return {"matches": len(coverage.tallies), "moved": sample}
 
 
@@ -121,12 +121,12 @@ def agree(now, then):
 
 
 @pytest.mark.parametrize("part", CHANGES)
-def test_outputs_change_only_with_the_version(part, monkeypatch):
+def test_outputs_change_only_with_the_version(part, monkeypatch, tmp_path_factory):
     monkeypatch.setattr("evalkit_kernels.int8_cpu.weight_bits", lambda: 7)  # as on every CPU
     kind, _, name = ("tracking", "", "") if part == USERS_CODE else part.partition(" ")
     now = json.loads(json.dumps(globals()[f"{kind}_outputs"](name)))
     key = f"{part}, version {current_versions([part])[part]}"
-    with filelock.FileLock(Path(__file__).with_name("__pycache__") / "outputs.lock"):
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "outputs.lock"):
         stored = json.loads(STORED.read_bytes())
         if key not in stored:
             lines = [

@@ -72,9 +72,9 @@ def read_kaldi(folder: Path) -> Iterator[Record]:
         if not problem and recording not in recordings:
             problem = f"wav.scp has no {recording}"
         elif not problem:
-            place, entry = recordings[recording]
+            place, fields["audio"] = recordings[recording]
             try:
-                fields["audio"] = _find_recording(entry, folder)
+                fields["audio"] = _find_recording(fields["audio"], folder)
             except BadRowError as error:
                 where, problem = place, str(error)
         yield Record(where, fields, folder, problem)

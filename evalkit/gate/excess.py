@@ -47,9 +47,9 @@ class Excess:
         self._mean_sample = float((base if metric.logarithmic else size).sum())
         self._mean_sample /= max(self.observations, 1)
         self._best_gains = np.maximum(size - base, 0) if metric.higher_is_better else base
-        self._failure = (
-            metric.rate(baseline) if metric.logarithmic else UNSEEN_FAILURE * self._mean_sample
-        )
+        self._failure = UNSEEN_FAILURE * self._mean_sample
+        if metric.logarithmic:  # one token, in each copy of its window
+            self._failure = metric.rate(baseline) * len(baseline) / self.count
         if isinstance(metric, CorpusMetric):
             self._failure *= max(1.0, metric.worst_miss(baseline))
             self._best_gains = np.maximum(self._best_gains, self._failure)

@@ -3,6 +3,7 @@
 import datetime
 from dataclasses import replace
 from typing import Annotated, Any, Literal
+from unittest import mock
 
 import jinja2
 import torch
@@ -16,8 +17,13 @@ from evalkit.tasks.decoding import NEUTRAL
 from evalkit.tasks.task import Prediction, Setting, disguise
 from evalkit.tasks.text import TextTask, arrange_each, causal_model_class, read_prompt, unescape
 
-# Some chat templates print today's date, which would give every day its own outputs.
-_CHAT_DATE = datetime.datetime(2025, 1, 1)
+
+class _FixedDate(datetime.datetime):
+    """Some chat templates print today's date, which would give every day its own outputs."""
+
+    @classmethod
+    def now(cls, tz: Any = None) -> Any:
+        return cls(2025, 1, 1, tzinfo=tz)
 
 
 class Generate(TextTask):
@@ -48,7 +54,7 @@ class Generate(TextTask):
         if (system or chat_options) and not self._chat:
             raise EvalkitError("system and chat_options need a chat template: use prompt= instead")
         self._system = [{"role": "system", "content": unescape(system)}] if system else []
-        self._chat_options = {"strftime_now": _CHAT_DATE.strftime} | (chat_options or {})
+        self._chat_options = chat_options or {}
         if chat_options:
             _refuse_unread_options(self.tokenizer.get_chat_template(), chat_options)
         if stop == "auto":  # a base model never ends of its own accord
@@ -122,9 +128,10 @@ class Generate(TextTask):
         if turns[0]["role"] != "system":  # a conversation's own system prompt stands
             turns = self._system + turns
         try:
-            return self.tokenizer.apply_chat_template(
-                turns, add_generation_prompt=True, tokenize=False, **self._chat_options
-            )
+            with mock.patch("transformers.utils.chat_template_utils.datetime", _FixedDate):
+                return self.tokenizer.apply_chat_template(
+                    turns, add_generation_prompt=True, tokenize=False, **self._chat_options
+                )
         except jinja2.TemplateError as error:
             raise BadRowError(f"the chat template refuses it ({error})") from None
 
