@@ -1,5 +1,6 @@
 """Pairs two files' predictions by id, and judges them."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,7 +121,7 @@ def _is_hole(baseline: Predicted, variant: Predicted) -> bool:
 
 
 def _tidy(reference: list[Any]) -> list[str]:
-    return [" ".join(str(text).split()) for text in reference]
+    return [" ".join(unicodedata.normalize("NFC", str(text)).split()) for text in reference]
 
 
 def _has_classes(pairs: list[Pair]) -> bool:

@@ -200,3 +200,12 @@ def test_any_metric_of_a_log_can_be_judged_once_its_direction_is_known(cli):
 def test_logs_of_other_prompts_are_refused(cli):
     files = log("a.jsonl", {"none": 80}), log("b.jsonl", {"none": 80}, shots=5)
     assert "different prompts" in cli("compare", *files, code=1).err
+
+
+def test_an_accent_is_the_same_in_either_spelling(cli):
+    for name, word in (("a.jsonl", "caf\u00e9"), ("b.jsonl", "cafe\u0301")):
+        table(
+            name,
+            lambda n, row, word=word: dict.fromkeys(["reference", "prediction"], f"{word} {n}"),
+        )
+    assert compare(cli, "a.jsonl", "b.jsonl", "--metric=exact_match")["value"] == 100

@@ -58,13 +58,15 @@ def choose_metric(
 ) -> LoggedMetric:
     """One that every log holds, by our name or by the harness's."""
     for source, records in logs.items():
-        row = next(record.fields for record in records if record.fields)
-        held = [n for n, value in row.items() if n not in _NO_SCORES and not isinstance(value, str)]
+        cells = (cell for record in records for cell in record.fields.items())
+        held = [*{n: 0 for n, value in cells if n not in _NO_SCORES and not isinstance(value, str)}]
+        if not held:
+            raise UsageError(f"{source} has no scores as numbers: give the log as it was written")
         held.sort(key=lambda name: [*_KNOWN, name].index(name))
         matches = [asked] if asked in held else [n for n in held if asked in (None, _KNOWN.get(n))]
         if not matches:
             raise UsageError(
-                f"{source} does not log --metric {asked or 'at all'}: {suggest(asked or '', held)}"
+                f"{source} does not log --metric {asked}: {suggest(asked or '', held)}"
             )
         asked = field = matches[0]
     if field in _KNOWN:

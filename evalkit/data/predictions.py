@@ -1,6 +1,7 @@
 """Another runtime's predictions, in a table."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,9 +81,12 @@ def read_prediction_table(
         # A context or a clip's offset may be all that tells two rows apart.
         scored = {columns[part] for part in ("id", "prediction", "reference")}
         asked = {name: cell for name, cell in row.items() if name not in scored}
+        said = parts.read_text_part(cells["prediction"], columns["prediction"])
+        # Two runtimes may spell an accent as one character or as two.
+        said, *reference = (unicodedata.normalize("NFC", text) for text in (said, *reference))
         return Predicted(
             reference,
-            parts.read_text_part(cells["prediction"], columns["prediction"]),
+            said,
             parts.read_name(cells.get("group")),
             digest(asked, reference) if cells.get("input") else None,
         )
