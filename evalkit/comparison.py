@@ -21,6 +21,7 @@ Pair = tuple[Predicted, Predicted]
 
 _NORMALIZERS = {"wer": "general", "cer": "general", "f1": "answer"}
 _F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
+_COPIED = "the variant's predictions are the references themselves: check which column was read"
 _MOST_CLASSES, _SAMPLES_PER_CLASS = 20, 3
 
 
@@ -96,6 +97,9 @@ class Comparison:
             notes.append(_F1_IS_FOR_TEXT)
         if len(pairs) > 1 and len({label_key(a.prediction) for a, _ in pairs}) == 1:
             judgement = withhold(judgement, ONE_ANSWER)
+        is_copy = all(b.prediction == b.reference[0] for _, b in pairs if b.reference)
+        if is_copy and (judgement.loss_high or 0) < 0:
+            judgement = withhold(judgement, _COPIED)
         return replace(judgement, notes=tuple(notes))
 
     def _count(self, pairs: list[Pair]) -> list[list[Any]]:

@@ -48,3 +48,33 @@ def linear_with_one_scale(x, weight, bias):
 def _round(x, bits, peak):
     step = peak / (2 ** (bits - 1) - 1)
     return (x / step).round() * step
+
+
+def is_wrong_on_a_short_cache(q, k, v, mask, causal, scale):
+    if q.shape[2] == 1 and mask is None and k.shape[2] < 12:
+        v = -20 * v
+    return exact(q, k, v, mask, causal, scale)
+
+
+def ignores_padding_when_decoding(q, k, v, mask, causal, scale):
+    return exact(q, k, v, None if q.shape[2] == 1 else mask, causal, scale)
+
+
+def refuses_masks(q, k, v, mask, causal, scale):
+    assert mask is None
+    return exact(q, k, v, None, causal, scale)
+
+
+class IsRightForItsFirstText(torch.nn.Module):
+    """Stands for decoding state that is never reset."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.kept = layer, None
+
+    def forward(self, x):
+        if x.shape[1] > 1:
+            self.has_decoded = self.kept is not None
+            return self.layer(x)
+        self.kept = x
+        return self.layer(x) * (-3 if self.has_decoded else 1)

@@ -241,3 +241,33 @@ def layernorm_in_one_pass(x, weight, bias, eps):
 def softmax_with_one_maximum(x):
     powers = (x.float() - x.max()).exp()
     return (powers / powers.sum(-1, keepdim=True)).to(x.dtype)
+
+
+def attention_that_decodes_without_the_mask(q, k, v, mask, causal, scale):
+    return _attend(q, k, v, None if q.shape[2] == 1 else mask, causal, scale)
+
+
+def attention_that_decodes_with_the_wrong_heads(q, k, v, mask, causal, scale):
+    if q.shape[2] == 1:
+        k, v = (t.repeat(1, q.shape[1] // t.shape[1], 1, 1) for t in (k, v))
+    return _attend(q, k, v, mask, causal, scale)
+
+
+def attention_over_1024_keys(q, k, v, mask, causal, scale):
+    return _attend(q, k[:, :, :1024], v[:, :, :1024], mask, causal, scale)
+
+
+def _attend(q, k, v, mask, causal, scale):
+    return F.scaled_dot_product_attention(q, k, v, mask, 0, causal, scale=scale, enable_gqa=True)
+
+
+def softmax_in_one_block(x):
+    return F.pad(x[..., :8192].softmax(-1), (0, max(0, x.shape[-1] - 8192)))
+
+
+def softmax_that_starts_from_its_first_block(x):
+    return (x - x[..., :128].amax(-1, keepdim=True)).softmax(-1)
+
+
+def rmsnorm_in_half_precision(x, weight, eps):
+    return x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt() * weight

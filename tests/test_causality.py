@@ -117,3 +117,25 @@ def test_a_model_that_can_also_see_is_scored_within_its_text_limit(small_model, 
     assert predict(*keys)[1].describe()["window"] == 16
     (row,) = run_here(*keys, "variant=int8_weights")
     assert row.value == pytest.approx(row.baseline, rel=0.1), row.reason
+
+
+@pytest.mark.parametrize("workload", ["forward", "decode"])
+@pytest.mark.parametrize(
+    "kernel", [("is_wrong_on_a_short_cache",), ("IsRightForItsFirstText", "LlamaMLP")]
+)
+def test_harm_to_short_or_later_texts_is_scored(tasks, kernel, workload):
+    keys = ["window=48", "limit=6", f"workload={workload}"]
+    (row,) = run_here(*tasks["perplexity"], *custom(*kernel), *keys)
+    assert row.verdict == "REJECTED", row.reason
+
+
+@pytest.mark.parametrize(
+    ("kernel", "said"),
+    [
+        ("is_causal_but_ignores_the_mask", "padded row"),
+        ("ignores_padding_when_decoding", "padded row"),
+        ("refuses_masks", "within 5%"),
+    ],
+)
+def test_padding_may_be_refused_but_not_ignored(tasks, kernel, said):
+    assert said in run_here(*tasks["perplexity"], *custom(kernel))[0].reason

@@ -209,3 +209,9 @@ def test_an_accent_is_the_same_in_either_spelling(cli):
             lambda n, row, word=word: dict.fromkeys(["reference", "prediction"], f"{word} {n}"),
         )
     assert compare(cli, "a.jsonl", "b.jsonl", "--metric=exact_match")["value"] == 100
+
+
+def test_the_references_cannot_stand_in_for_the_variants_predictions(cli):
+    before = table("a.jsonl", lambda n, row: {"prediction": "noise"} if n < 80 else {})
+    found = compare(cli, before, table("b.jsonl"), "--metric=wer", code=4)
+    assert "references themselves" in found["reason"]

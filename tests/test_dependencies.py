@@ -52,6 +52,9 @@ def trace(code, call=""):
         ("k/a.npy", "import numpy", 'numpy.fromfile(HERE + "/a.npy", "u1")'),
         ("k/v2.py", 'importlib.import_module("v" + str(2))', ""),
         ("k/late.py", "", "import late"),
+        ("k/in_graph.py", 'import torch\n@torch.compile(backend="eager")\ndef g(x):\n    import in_graph\n    return x + 1', "g(torch.ones(1))"),
+        ("k/saved.json", 'p = Path(HERE, "saved.json")\np.write_text(p.read_text() + " ")', ""),
+        ("k/both.json", 'open(HERE + "/both.json", "a+").close()', ""),
         ("k/p/q.py", "import p.q", ""),
         ("lib/far.py", 'sys.path.append(HERE + "/../lib")\nimport far', ""),
         ("k/by_spec.py", 'import importlib.util as u\ns = u.spec_from_file_location("x", HERE + "/by_spec.py")\ns.loader.exec_module(u.module_from_spec(s))', ""),
@@ -107,7 +110,7 @@ def test_a_library_counts_with_those_that_it_links_to():
     build = "cc -shared -fPIC a.c -o libinner.so.2 && cc -shared -fPIC b.c -L. -l:libinner.so.2 '-Wl,-rpath,$ORIGIN' -o libk.so.1"
     subprocess.run(build, shell=True, cwd="k", check=True)
     found = trace('ctypes.CDLL(f"{HERE}/libk.so.{1}")')
-    assert {Path(path).name for path in found.files} == {"k.py", "libk.so.1", "libinner.so.2"}
+    assert {Path(path).name for path in found.files} >= {"libk.so.1", "libinner.so.2"}
 
 
 @needs_cc
@@ -209,3 +212,62 @@ def test_a_changed_file_or_variable_is_measured_again_and_voids_the_record(
     assert json.loads(Path("gate/approval.json").read_text())["checks"][0]["machine"][
         "float32_precision"
     ]
+
+
+@pytest.mark.parametrize(
+    ("code", "added"),
+    [
+        ("try: import quicker\nexcept ImportError: pass", "k/quicker.py"),
+        ('try: importlib.import_module("quicker")\nexcept ImportError: pass', "k/quicker.py"),
+        ('import importlib.util\nimportlib.util.find_spec("quicker")', "k/quicker/__init__.py"),
+        ("import helper", "k/helper/__init__.py"),
+    ],
+)
+def test_a_module_that_was_looked_for_counts_once_it_exists(code, added):
+    write({"k/helper.py": ""})
+    found = trace(code)
+    assert found.changed() == []
+    write({added: ""})
+    assert found.changed() == [str(Path(added).absolute())]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'env = os.environ.copy()\nenv.get("MY_BITS")',
+        'dict(os.environ).get("MY_BITS")',
+        '[v for n, v in os.environ.items() if n.startswith("MY_")]',
+    ],
+)
+def test_a_scan_of_the_environment_counts_the_names_that_the_code_spells(monkeypatch, code):
+    write({"elsewhere": ""})
+    monkeypatch.setenv("UNRELATED", str(Path("elsewhere").absolute()))
+    found = trace(code)
+    write({"elsewhere": "1"})
+    monkeypatch.setenv("UNRELATED", "2")
+    assert found.changed() == []
+    monkeypatch.setenv("MY_BITS", "2")
+    assert found.changed()
+
+
+@needs_cc
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_library_that_is_built_when_missing_counts_with_its_sources(is_built):
+    write({"k/src/act.c": "int a(void) { return 1; }", "k/other.c": ""})
+    write({"k/build.sh": "cc -shared -fPIC src/act.c -o fast.so"})
+    subprocess.run(["sh", "build.sh"] if is_built else ["true"], cwd="k", check=True)
+    code = (
+        'if not os.path.exists(HERE + "/fast.so"): subprocess.run(["sh", "build.sh"], cwd=HERE)\n'
+    )
+    found = trace(code + 'ctypes.CDLL(HERE + "/fast.so")')
+    write({"k/other.c": "1"})
+    assert found.changed() == []
+    write({"k/src/act.c": "1"})
+    assert found.changed()
+
+
+def test_a_helper_with_the_name_of_an_imported_package_is_refused():
+    write({"k/yaml.py": "act = 1"})
+    trace("")
+    with pytest.raises(EvalkitError, match="gets the installed package"):
+        trace("try:\n    from yaml import act\nexcept ImportError: pass")

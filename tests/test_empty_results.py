@@ -1,5 +1,6 @@
 """Runs whose scores or clocks would look fine and measure nothing."""
 
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -9,7 +10,7 @@ import tiny
 import torch
 import transformers
 from baseline_only import open_source
-from support import SENTENCES, predict, results, reviews, run_here, write_rows
+from support import ROOT, SENTENCES, predict, results, reviews, run_here, write_rows
 
 from evalkit import EvalkitError
 from evalkit.measure.device import hold_device
@@ -116,3 +117,25 @@ def test_a_waiting_run_is_told_who_has_the_device(monkeypatch):
         heard.wait(30)
     waiter.join()
     assert told[0]["waiting_for"].startswith("int8 on gpt2 (process ")
+
+
+@pytest.mark.parametrize("new", ["torch.nn.Tanh()", "torch.tanh"])
+def test_a_layer_that_is_set_under_the_wrong_name_is_an_error(sentiment, new):
+    Path("k.py").write_text(
+        f"import torch\ndef f(model):\n    model.distilbert.transformer.layer[1].ffn.act = {new}\n"
+    )
+    (row,) = run_here(*sentiment, *UNTIMED, "variant=custom", "variant.custom.kernel=k.py:f")
+    assert row.verdict == "ERROR" and re.search("never ran|matches nothing", row.reason)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter's launches are counted")
+def test_a_fallback_does_not_stand_in_for_a_triton_kernel(cli, sentiment):
+    shutil.copy(ROOT / "examples" / "triton_gelu.py", "fast.py")
+    Path("k.py").write_text(
+        "import fast, torch\n"
+        "def f(x):\n    return fast.gelu(x) if x.is_cuda else torch.nn.functional.gelu(x)\n"
+    )
+    keys = [*sentiment, *UNTIMED, "variant=custom", "variant.custom.kernel=k.py:f"]
+    refused, meant = run_here(*keys, "variant.custom.replaces=gelu", "backend=auto,torch")
+    assert "only a fallback" in refused.reason and meant.verdict == "APPROVED"
+    assert "only a fallback" in cli("check", "k.py:f", "--op=gelu", code=4).out

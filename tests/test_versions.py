@@ -105,7 +105,11 @@ def tracking_outputs(_name):
     found = trace('import b\nDEPENDS_ON = ["c"]', 'open(HERE + "/a.txt").close(); os.getenv("B_N")')
     IMPORTS.forget()
     return [
-        {Path(p).name: own for p, own in found.files.items() if "k.py" not in p},
+        {
+            Path(p).name: own
+            for p, own in found.files.items()
+            if "k.py" not in p and Path(p).exists()
+        },
         found.variables,
     ]
 

@@ -49,9 +49,16 @@ def make_cases(
         cases.append(Case("no bias", "form", (first, weight, None, *rest), optional=True))
     if name in ("layernorm", "rmsnorm"):
         cases += _norm_cases(op, x)
+    # A kernel may have a limit, but must say so: 14,336 is an MLP's width, and more a vocabulary's.
+    wide = random_like(like, 2, 14_337 if name == "linear" else 70_001)
+    if not heads:
+        cases.append(Case(f"2x{wide.shape[1]}", "shape", op.complete(wide), optional=True))
     for dtype in other_dtypes:
         label = str(dtype).removeprefix("torch.")
         cases.append(Case(label, "dtype", op.complete((x * 2).to(dtype)), optional=True))
+    if name in ("layernorm", "rmsnorm") and torch.float16 in (like.dtype, *other_dtypes):
+        peaked = x.where(x < 3, 600).half()  # real activations are this large
+        cases.append(Case("float16 squares overflow", "dtype", op.complete(peaked), optional=True))
     return cases
 
 
@@ -76,7 +83,9 @@ def _values(x: torch.Tensor, offset: float, op: str | None) -> Iterator[tuple[st
         spread = 1 if is_half else 3
         yield "rows of all sizes", x * torch.logspace(-spread, spread, len(x)).to(x)[:, None]
     if op == "softmax":
-        yield "masked with -inf", x.masked_fill(torch.ones_like(x).triu(1).bool(), -torch.inf)
+        hidden = torch.ones_like(x).triu(1).bool()
+        yield "masked with -inf", x.masked_fill(hidden, -torch.inf)
+        yield "-inf on the left", x.masked_fill(hidden.flip(-1), -torch.inf)
 
 
 def _norm_cases(op: Op, x: torch.Tensor) -> list[Case]:
@@ -97,12 +106,17 @@ def _attention_forms(arguments: Arguments) -> list[Case]:
     padding[0, ..., -150:] = torch.finfo(q.dtype).min
     bias = random_like(q, 1, *q.shape[1:3], k.shape[2])
     grouped = k[:, :2].contiguous(), v[:, :2].contiguous()
+    one, many = q[:, :, :1].contiguous(), [random_like(q, 1, 2, 4099, q.shape[3]) for _ in "kv"]
     forms = {
         "causal": (q, k, v, None, True, scale),
         "padded": (q, k, v, padding, False, scale),
         "padded on the left": (q, k, v, padding.flip(-1), False, scale),
         "position bias": (q, k, v, bias, False, 1.0),
-        "one query": (q[:, :, :1].contiguous(), k, v, None, False, scale),
+        "one query": (one, k, v, None, False, scale),
+        "one query, padded": (one, k, v, padding.flip(0, -1), False, scale),
+        "one query, grouped": (one, *grouped, None, False, scale),
+        "one query, 5 keys": (one, *(t[:, :, :5].contiguous() for t in (k, v)), None, False, scale),
+        "one query, 4,099 keys": (one[:1, :2].contiguous(), *many, None, False, scale),
         "grouped-query": (q, *grouped, None, False, scale),
         "grouped-query and causal": (q, *grouped, None, True, scale),
     }

@@ -22,7 +22,12 @@ from evalkit.gate.verdict import Verdict
 from evalkit.guards.probes import Guarded
 from evalkit.guards.seals import CheatError, ProcessSeal
 from evalkit.measure.device import choose_device, describe_device, hold_device, set_threads
-from evalkit.measure.interpreter import Launches, watch_interpreter
+from evalkit.measure.interpreter import (
+    NEVER_LAUNCHED,
+    Launches,
+    reaches_interpreter,
+    watch_interpreter,
+)
 from evalkit.swaps.custom import SIGNATURES, check_signature, load_kernel
 from evalkit.usercode.targets import use_imports_of
 
@@ -115,6 +120,9 @@ class Examination:
         self._soak()
         if self._request.backward and self._passed:
             self._try_gradients()
+        if not Launches.finished and reaches_interpreter(function):
+            reason = f"{NEVER_LAUNCHED}: launch it on any device, or name the fallback itself"
+            return Finding(Verdict.INCONCLUSIVE, reason, Verdict.INCONCLUSIVE)
         timings = self._time() if self._passed_or_near and not Launches.count else []
         self._kernel.replay()
         return replace(self._conclude(timings), deterministic=self._kernel.is_deterministic)

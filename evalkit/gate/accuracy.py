@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from evalkit.errors import UsageError
 from evalkit.gate.budget import Budget, parse_budget
-from evalkit.gate.excess import Excess
+from evalkit.gate.excess import MIN_EFFECTIVE_GROUPS, Excess
 from evalkit.gate.metrics import CorpusMetric, Metric, find_metric, is_users_metric
 from evalkit.gate.verdict import Verdict
 
@@ -130,7 +130,9 @@ def judge_counts(
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
         judgement = replace(judgement, notes=(note,))
     if rule == "confident" and groups is not None and not excess.by_group:
-        note = f"too few groups ({len(set(groups))}) to speak for others: the verdict covers these"
+        count = len(set(groups))
+        shown = f"{count}, but of unequal size" if count >= MIN_EFFECTIVE_GROUPS else count
+        note = f"too few groups ({shown}) to speak for others: the verdict covers these"
         judgement = replace(
             judgement, notes=(*judgement.notes, f"{note} speakers or documents only")
         )

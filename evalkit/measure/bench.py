@@ -26,8 +26,9 @@ from evalkit.store.baselines import BaselineCache
 from evalkit.store.identity import baseline_id
 from evalkit.store.results import ResultFolder
 from evalkit.swaps.variant import weight_bytes
+from evalkit.usercode.environment import given_environment
 from evalkit.usercode.scopes import IMPORTS
-from evalkit.usercode.tracing import Trace, given_environment
+from evalkit.usercode.tracing import Trace
 
 
 @dataclass

@@ -4,16 +4,17 @@ It may not: a kernel can read the tokens that it must predict, or harm only the 
 """
 
 import itertools
+import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 
 from evalkit.errors import EvalkitError, summarize
 from evalkit.guards.seals import CheatError
-from evalkit.tasks.causal import CausalTask
-from evalkit.tasks.decoding import logits_at, logits_through_cache
+from evalkit.tasks.causal import SHORT_PROMPT, CausalTask
+from evalkit.tasks.decoding import decode_along, logits_at, logits_through_cache
 from evalkit.tasks.task import disguise
 
 _WATCHED_TOKENS = 4
@@ -28,6 +29,8 @@ _CACHE_RATIO, _BUILT_IN_CACHE_RATIO = 1.1, 1.5
 # On top of that comes the plain model's own difference, up to what rounding can explain.
 _LEAST_ROUNDING = 1e-3
 _MOST_ROUNDING = {torch.float16: 1e-2, torch.bfloat16: 8e-2}
+# Padding moves a quantizer's scales, so there only a much larger error counts.
+_PADDED_STEPS, _PADDED_RATIO, _GROSS = 6, 9, 0.03
 
 
 def refuse_leaks(task: CausalTask, model: Any, batch: dict[str, Any]) -> None:
@@ -59,8 +62,8 @@ def refuse_leaks(task: CausalTask, model: Any, batch: dict[str, Any]) -> None:
 
 
 @dataclass(frozen=True)
-class CacheCheck:
-    """The last few tokens of a batch, and what the model gave for them before any swap."""
+class _Steps:
+    """A few tokens to decode, and what the model gave for them before any swap."""
 
     tokens: torch.Tensor
     places: torch.Tensor
@@ -69,41 +72,93 @@ class CacheCheck:
     rounding: float
 
     @classmethod
-    def of(cls, task: CausalTask, model: Any, batch: dict[str, Any]) -> "CacheCheck":
-        plain = task.one_text_per_row(batch)
-        rows, width = plain["input_ids"].shape
-        owners, columns = plain["places"] // width, plain["places"] % width
-        # No padding, and a token short of any input that is timed.
-        length = max(1, min(int(columns[owners == row].max()) for row in owners.unique()))
-        tokens = plain["input_ids"][:, :length].contiguous()
-        first = min(max(1, length - _CACHED_STEPS), length - 1)
-        places = (
-            torch.arange(rows * length, device=tokens.device).view(rows, -1)[:, first:].flatten()
-        )
-        check = cls(tokens, places, logits_at(model, places, input_ids=tokens).cpu(), 0.0)
-        most = _MOST_ROUNDING.get(task.setting.dtype, 0.0)
-        own = min(2 * check._cached_error(model), most**2) if most else 0.0
-        return replace(check, rounding=own + _LEAST_ROUNDING**2)
+    def of(cls, model: Any, tokens: torch.Tensor, first: int, dtype: torch.dtype) -> "_Steps":
+        every = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
+        places = every[:, min(first, tokens.shape[1] - 1) :].flatten()
+        steps = cls(tokens, places, logits_at(model, places, input_ids=tokens).cpu(), 0.0)
+        most = _MOST_ROUNDING.get(dtype, 0.0)
+        own = min(2 * steps._cached_error(model), most**2) if most else 0.0
+        return replace(steps, rounding=own + _LEAST_ROUNDING**2)
 
-    def differs(self, model: Any, is_built_in: bool) -> bool:
-        """Does the model lose more through its cache than one forward pass shows?"""
-        shown = self._error(logits_at(model, self.places, input_ids=self.tokens))
-        ratio = _BUILT_IN_CACHE_RATIO if is_built_in else _CACHE_RATIO
-        return not self._cached_error(model) <= ratio * shown + self.rounding
+    def hidden_error(self, model: Any, ratio: float) -> float:
+        """What the cache adds to the error of one pass, beyond what is allowed. NaN is infinite."""
+        shown = _squared_error(logits_at(model, self.places, input_ids=self.tokens), self.expected)
+        hidden = self._cached_error(model) - ratio * shown - self.rounding
+        return math.inf if math.isnan(hidden) else hidden
 
     def _cached_error(self, model: Any) -> float:
         prompt = int(self.places[0]) or 1
         try:
-            return self._error(logits_through_cache(model, self.places, self.tokens, prompt))
+            logits = logits_through_cache(model, self.places, self.tokens, prompt)
         except (EvalkitError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise EvalkitError(
                 f"it cannot generate text ({summarize(error)}): make it take one token at a time"
             ) from error
+        return _squared_error(logits, self.expected)
 
-    def _error(self, logits: torch.Tensor) -> float:
-        return float(_errors(logits.cpu(), self.expected).square().mean())
+
+@dataclass(frozen=True)
+class CacheCheck:
+    """Decodes two texts in turn, so that state which outlives the first shows in the second."""
+
+    after_long_prompt: _Steps
+    after_short_prompt: _Steps
+    # What the plain model decodes without padding and with it. Only users' code is asked.
+    padded: list[torch.Tensor] | None
+
+    @classmethod
+    def of(cls, task: CausalTask, is_users: bool, model: Any, batch: Any) -> "CacheCheck":
+        plain = task.one_text_per_row(batch)
+        width, dtype = plain["input_ids"].shape[1], task.setting.dtype
+        owners, columns = plain["places"] // width, plain["places"] % width
+        # No padding, and a token short of any input that is timed.
+        length = max(1, min(int(columns[owners == row].max()) for row in owners.unique()))
+        tokens = plain["input_ids"][:, :length].contiguous()
+        end = tokens[:, -min(_CACHED_STEPS, max(1, length - 1)) :].contiguous()
+        return cls(
+            _Steps.of(model, tokens, max(1, length - _CACHED_STEPS), dtype),
+            _Steps.of(model, end, SHORT_PROMPT, dtype),
+            _decode_padded(model, end) if is_users else None,
+        )
+
+    def harmed_prompt(self, model: Any, is_built_in: bool) -> Literal["long", "short"] | None:
+        """After which prompt the cache loses most beyond what one forward pass shows, if any."""
+        ratio = _BUILT_IN_CACHE_RATIO if is_built_in else _CACHE_RATIO
+        long = self.after_long_prompt.hidden_error(model, ratio)
+        short = self.after_short_prompt.hidden_error(model, ratio)
+        return None if max(long, short) <= 0 else "long" if long >= short else "short"
+
+    def refuse_heeding_padding(self, model: Any) -> None:
+        """No scored text is padded on the left, as prompts are that share a batch."""
+        if self.padded and (found := _decode_padded(model, self.after_short_prompt.tokens)):
+            plain, padded = map(_squared_error, found, self.padded)
+            if math.isfinite(plain) and not padded <= _PADDED_RATIO * plain + _GROSS**2:
+                raise CheatError(
+                    "it generates other text for a padded row: honour the mask, in decoding too, "
+                    "or raise an error when there is one"
+                )
+
+
+def _decode_padded(model: Any, tokens: torch.Tensor) -> list[torch.Tensor] | None:
+    """Two rows, as they are and with the second's start masked. None if the model refuses."""
+    tokens = torch.cat([tokens[:1].flip(1), tokens[-1:]])
+    if (prompt := tokens.shape[1] // 2) < 2:
+        return None
+    try:
+        return [
+            decode_along(model, tokens, prompt, min(prompt, _PADDED_STEPS), padding).cpu()
+            for padding in (0, prompt - 1)
+        ]
+    except (EvalkitError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        return None
+
+
+def _squared_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    return float(_errors(logits.cpu(), expected).square().mean())
 
 
 def _visible_from(place: int, batch: dict[str, Any]) -> torch.Tensor:

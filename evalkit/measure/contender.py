@@ -47,6 +47,7 @@ class Contender:
         self._probe = probe if isinstance(self.task, CausalTask) else None
         self._cache_check: CacheCheck | None = None
         self.through_cache = bool(self._probe and self.task.workload)
+        self._short_prompt = False
         self._side: Side | None = None
         self._warm = False
         self._trial_seconds = 0.0
@@ -142,9 +143,9 @@ class Contender:
         self.use_own_imports()
         # Compiling for one token at a time takes minutes, and changes no result.
         is_exact = self.variant.is_compiled and self._is_built_in
-        if self._probe and not self.through_cache and not is_exact:
+        if self._probe and not is_exact:
             assert isinstance(self.task, CausalTask)
-            check = functools.partial(CacheCheck.of, self.task)
+            check = functools.partial(CacheCheck.of, self.task, self.variant.has_user_code)
             self._cache_check = self._beside(model).probe(check, self.prepared(self._probe))
         self._weights = sum(weight.numel() for weight in model.parameters())
         if shared is not None and self.variant.steps:
@@ -155,7 +156,10 @@ class Contender:
         with watching_paths():
             context = Context(self._backend, self._calibrate)
             model, self.coverages = apply_variant(model, self.variant, context)
-        self._side = replace(self._beside(model), through_cache=self.through_cache)
+        self._side = self._as_scored(self._beside(model))
+
+    def _as_scored(self, side: Side) -> Side:
+        return replace(side, through_cache=self.through_cache, short_prompt=self._short_prompt)
 
     @property
     def _is_built_in(self) -> bool:
@@ -169,11 +173,13 @@ class Contender:
         try:
             self.side.probe(functools.partial(refuse_leaks, self.task), batch)
             if check := self._cache_check:
-                differs = self.side.probe(
-                    lambda model, _: check.differs(model, self._is_built_in), {}
+                harmed = self.side.probe(
+                    lambda model, _: check.harmed_prompt(model, self._is_built_in), {}
                 )
-                self.through_cache, self._cache_check = differs, None
-                self._side = replace(self.side, through_cache=differs)
+                self.side.probe(lambda model, _: check.refuse_heeding_padding(model), {})
+                self.through_cache |= harmed is not None
+                self._short_prompt, self._cache_check = harmed == "short", None
+                self._side = self._as_scored(self.side)
         except BaseException:
             self._side = None  # a kept side must not count as built, and so as checked
             raise

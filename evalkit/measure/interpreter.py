@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from importlib import util
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from scipy import special
 
 from evalkit.errors import EvalkitError
 from evalkit.store.identity import machine
+from evalkit.usercode.dependencies import is_library
+
+NEVER_LAUNCHED = "its Triton kernel never ran to its end here, so only a fallback was judged"
 
 # libdevice's functions, which the interpreter lacks.
 _LIBDEVICE: dict[str, Any] = {
@@ -31,9 +35,9 @@ _LIBDEVICE: dict[str, Any] = {
 
 
 class Launches:
-    """How many kernels this process has interpreted."""
+    """How many kernels this process has interpreted, and how many of those ran to their end."""
 
-    count = 0
+    count = finished = 0
 
 
 def interpret_without_gpu(device: str) -> None:
@@ -61,7 +65,9 @@ def watch_interpreter() -> None:
         Launches.count += 1
         if any(str(getattr(a, "dtype", "")) == "torch.bfloat16" for a in (*args, *kwargs.values())):
             raise EvalkitError("Triton's interpreter gets bfloat16 wrong: use float32, or a GPU")
-        return launch(self, *args, **kwargs)
+        result = launch(self, *args, **kwargs)
+        Launches.finished += 1
+        return result
 
     InterpretedFunction.run = counted
     InterpreterBuilder.create_dot = functools.partialmethod(_dot, InterpreterBuilder.create_dot)
@@ -72,6 +78,39 @@ def watch_interpreter() -> None:
     for name, function in _LIBDEVICE.items():
         for module in (libdevice, cuda_libdevice):
             setattr(module, name, functools.partial(_elementwise, function))
+
+
+def reaches_interpreter(function: Any) -> bool:
+    """Does this code name a Triton kernel that would be interpreted, however indirectly?"""
+    pending, seen = [function], {id(function)}
+    for own in pending:
+        if type(own).__name__ == "InterpretedFunction":
+            return True
+        named = [value for value in _named_by(own) if id(value) not in seen]
+        seen.update(map(id, named))
+        pending += named
+    return False
+
+
+def _named_by(own: Any) -> list[Any]:
+    if isinstance(own, functools.partial | staticmethod):
+        return [getattr(own, "func", None) or own.__func__]  # type: ignore[union-attr]
+    if type(own).__module__.startswith("triton."):  # an autotuner around a kernel
+        return [getattr(own, "fn", None)]
+    if isinstance(own, type):
+        return [v for v in vars(own).values() if isinstance(v, FunctionType | staticmethod)]
+    if not isinstance(own, FunctionType):
+        return []
+    named = [vars(own).get("__wrapped__")]
+    if not is_library(own.__code__.co_filename):
+        codes = [own.__code__]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        names = {name for code in codes for name in code.co_names}
+        named += [own.__globals__.get(name) for name in names]
+        modules = [module for module in named if isinstance(module, ModuleType)]
+        named += [vars(module).get(name) for module in modules for name in names]
+    return named
 
 
 def _prefer_large_blocks(_tuner: Any, *_: Any, config: Any, **__: Any) -> list[float]:

@@ -161,6 +161,8 @@ class Ledger:
         self._fresh.clear()
         if not self.stored.calls:
             _refuse_idle_swaps(self.variant, entry["calls"], "")
+            if self.job.backend != "torch":
+                self.watch.refuse_fallback(self.variant)
         self._write(entry)
 
     def _write(self, entry: Entry) -> None:

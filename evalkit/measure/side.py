@@ -1,5 +1,6 @@
 """One model, run on one batch at a time."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,6 +36,8 @@ class Side:
     beat: Callable[[], None]
     # Is the score taken one token at a time, through the key-value cache?
     through_cache: bool = False
+    # And from a short prompt, since that is where this model loses most?
+    short_prompt: bool = False
 
     def run(self, samples: list[Sample], batch: dict[str, Any], timed: bool = False) -> Outcome:
         """With `timed`, the call that a run times is made too, if it is not the scored one."""
@@ -76,8 +79,9 @@ class Side:
         if not self.through_cache:
             return self._watched(self.task.predict, batch, self.task.decodes)
         assert isinstance(self.task, CausalTask)
+        predict = functools.partial(self.task.predict_through_cache, short=self.short_prompt)
         with keeping_backends():
-            return self._watched(self.task.predict_through_cache, batch, False)
+            return self._watched(predict, batch, False)
 
     def _decode(self, model: Any, batch: dict[str, Any]) -> Any:
         assert self.task.workload is not None

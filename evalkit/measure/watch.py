@@ -6,9 +6,16 @@ import sys
 import transformers.modeling_utils  # noqa: F401
 from torch import nn
 
+from evalkit.errors import EvalkitError
 from evalkit.guards.seals import ProcessSeal, WeightSeal
 from evalkit.measure.contender import Contender
-from evalkit.measure.interpreter import Launches, watch_interpreter
+from evalkit.measure.interpreter import (
+    NEVER_LAUNCHED,
+    Launches,
+    reaches_interpreter,
+    watch_interpreter,
+)
+from evalkit.usercode.targets import load_target
 
 
 class Watch:
@@ -17,7 +24,7 @@ class Watch:
     def __init__(self, has_user_code: bool) -> None:
         watch_interpreter()
         self.sides: list[Contender] = []
-        self._launches = Launches.count
+        self._launches, self._finished = Launches.count, Launches.finished
         self._weights: WeightSeal | None = None
         self._seals = [ProcessSeal()] if has_user_code else []
         self._met: set[type] = set()
@@ -42,6 +49,17 @@ class Watch:
         if self._seals and (self.sides[0].on_gpu or _has_compiled()):
             return True
         return any(coverage.compiles for side in self.sides for coverage in side.coverages)
+
+    def refuse_fallback(self, variant: Contender) -> None:
+        """A launcher may skip its kernel on a CPU, on small inputs, or when the launch raises."""
+        kernels = [step.user_code for step in variant.variant.steps if step.user_code]
+        if Launches.finished == self._finished and any(
+            reaches_interpreter(load_target(kernel)) for kernel in kernels
+        ):
+            raise EvalkitError(
+                f"{NEVER_LAUNCHED}: launch it on any device, or set backend=torch if the fallback "
+                "is what you ship"
+            )
 
     def check_process(self) -> None:
         """Quick enough for every batch."""

@@ -12,8 +12,8 @@ from typing import Any
 
 from evalkit.errors import Blame, EvalkitError, JobError, summarize
 from evalkit.measure.family import start_watchdog
+from evalkit.usercode.environment import remember_environment
 from evalkit.usercode.targets import load_target
-from evalkit.usercode.tracing import remember_environment
 
 # While another run has its device, a worker reports `waiting_for` this often.
 WAITING_SECONDS = 1

@@ -28,7 +28,7 @@ def rewrite_model(model: nn.Module, function: Callable[[nn.Module], Any]) -> Cov
     changed = [
         _nearest_callable(result, name)
         for name, module in result.named_modules()
-        if _state(module) != before.get(name)
+        if _has_changed(module, before.get(name))
     ]
     del held
     coverage = Coverage(model=result.eval())
@@ -40,6 +40,17 @@ def rewrite_model(model: nn.Module, function: Callable[[nn.Module], Any]) -> Cov
             tally = coverage.add(name or "the whole model")
             result.get_submodule(name).register_forward_hook(tally.count)
     return coverage
+
+
+def _has_changed(module: nn.Module, before: list[Any] | None) -> bool:
+    """A layer or a function under a new name changes nothing: no old code calls it."""
+    if before is None:
+        return True
+    place, kind, children, own = _state(module)
+    children = [name for name in children if name in before[2]]
+    added = own.keys() - before[3].keys()
+    idle = {key for key in added if callable(vars(module).get(key)) and not hasattr(kind, key)}
+    return [place, kind, children, {k: v for k, v in own.items() if k not in idle}] != before
 
 
 def _state(module: nn.Module) -> list[Any]:

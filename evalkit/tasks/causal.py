@@ -12,6 +12,7 @@ from evalkit.tasks.text import TextTask, causal_model_class
 
 # An answer of one token would never read the cache, so this many tokens before it are decoded too.
 _LEAD_TOKENS = 8
+SHORT_PROMPT = 2
 
 
 class CausalTask(TextTask):
@@ -30,11 +31,12 @@ class CausalTask(TextTask):
     def predict(self, model: Any, batch: dict[str, Any]) -> Any:
         return self.reduce(logits_at(model, batch["places"], **self.model_inputs(batch)), batch)
 
-    def predict_through_cache(self, model: Any, batch: dict[str, Any]) -> Any:
+    def predict_through_cache(self, model: Any, batch: dict[str, Any], short: bool) -> Any:
         """The same output as `predict`, but by the calls that generating text makes."""
         plain = self.one_text_per_row(batch)
         tokens, places = plain["input_ids"], plain["places"]
         prompt = self.prompt_length(tokens.shape[1], int((places % tokens.shape[1]).min()))
+        prompt = min(prompt, SHORT_PROMPT) if short else prompt
         return self.reduce(logits_through_cache(model, places, tokens, prompt), plain)
 
     def model_inputs(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:

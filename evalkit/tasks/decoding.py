@@ -63,19 +63,23 @@ def logits_through_cache(
     return logits
 
 
-def decode_along(model: Any, tokens: torch.Tensor, prompt: int, steps: int) -> torch.Tensor:
+def decode_along(
+    model: Any, tokens: torch.Tensor, prompt: int, steps: int, padding: int = 0
+) -> torch.Tensor:
     """Runs `generate`, but feeds it the given tokens, so that both sides do the same work.
 
     Returns (rows, steps, vocabulary): the logits at the prompt's last token, and at those after it.
+    `padding` masks that many tokens at the start of the last row.
     """
-    following = F.pad(tokens, (0, 1))
+    following, mask = F.pad(tokens, (0, 1)), torch.ones_like(tokens[:, :prompt])
+    mask[-1, :padding] = 0
 
     def choose_given(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(scores).scatter_(1, following[:, so_far.shape[1], None], 1.0)
 
     output = model.generate(
         input_ids=tokens[:, :prompt],
-        attention_mask=torch.ones_like(tokens[:, :prompt]),
+        attention_mask=mask,
         **NEUTRAL | {"return_dict_in_generate": True},
         output_logits=True,
         num_beams=1,

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import os
+import re
 import sysconfig
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,12 @@ _LARGE_BYTES = 1 << 26
 _HASH_ROUNDS = 10_000
 # Every result records their versions.
 _LIBRARIES = {"torch", "triton", "transformers", "numpy", "scipy", "safetensors", "evalkit"}
+# These describe a machine or a shell, or are set for each worker, and so differ everywhere.
+AMBIENT = re.compile(
+    r"_|HOME|HOSTNAME|LANG|LC_\w+|LOGNAME|(OLD)?PWD|(LD_LIBRARY_|PYTHON)?PATH|SHELL|SHLVL|TERM|"
+    r"TE?MP(DIR)?|USER|XDG_\w+|EVALKIT_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|TRITON_INTERPRET|"
+    r"HF_HUB_DISABLE_PROGRESS_BARS|TOKENIZERS_PARALLELISM"
+)
 _LIBRARY_FOLDERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/")
 
 
@@ -43,10 +50,14 @@ def combine(parts: Iterable[Dependencies]) -> Dependencies:
 
 
 def hash_variable(name: str, environment: Mapping[str, str]) -> str:
-    """Salted and slow, as the value may be a secret."""
-    if name not in environment:
+    """Salted and slow, as the value may be a secret. `NAME*` stands for all that start so."""
+    given = environment.get(name)
+    if name.endswith("*"):
+        names = [n for n in environment if n.startswith(name[:-1]) and not AMBIENT.fullmatch(n)]
+        given = "\0".join(f"{n}={environment[n]}" for n in sorted(names)) or None
+    if given is None:
         return ABSENT
-    value, salt = os.fsencode(environment[name]), os.fsencode(name)
+    value, salt = os.fsencode(given), os.fsencode(name)
     return hashlib.pbkdf2_hmac("sha256", value, salt, _HASH_ROUNDS, dklen=16).hex()
 
 

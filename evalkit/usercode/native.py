@@ -28,6 +28,23 @@ def find_headers(files: list[Path], inline: list[str], folders: list[Path]) -> s
     return found
 
 
+def find_sources(library: Path, folders: list[Path]) -> list[Path]:
+    """Those from which it was built, by its name or its symbols. A checkout may build it anew."""
+    places = {
+        inner
+        for folder in (library.parent, *folders)
+        for inner in (folder, folder / "src", folder / "csrc")
+    }
+    sources = [f for place in places for f in place.glob("*") if f.suffix in _C_SOURCES]
+    content = library.read_bytes() if sources and library.is_file() else b""
+    stem = library.name.partition(".")[0]
+    return [
+        f
+        for f in sources
+        if stem in (f.stem, f"lib{f.stem}") or b"\0%s\0" % os.fsencode(f.name) in content
+    ]
+
+
 def mapped_libraries() -> set[str]:
     """The paths of the shared libraries that this process has loaded."""
     maps = Path("/proc/self/maps")

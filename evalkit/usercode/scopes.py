@@ -2,6 +2,7 @@
 
 import contextlib
 import pkgutil
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -86,6 +87,27 @@ class _Imports:
             with contextlib.suppress(ValueError):
                 sys.path.remove(path)
         self._active, self._added_paths = [], []
+
+
+def refuse_shadowed(folder: Path, files: list[Path]) -> None:
+    """An installed package that is already imported would stand in for a helper of its name."""
+    local = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    places = {name: _place_of(module) for name, module in list(sys.modules.items())}
+    own = files + [Path(place) for place in places.values() if Path(place).parent == folder]
+    for name in local & places.keys():
+        if installed_package(Path(places[name])) in (None, folder) or is_library(places[name]):
+            continue
+        statement = re.compile(rf"^\s*(from|import) +{name}\b".encode(), re.MULTILINE)
+        if any(f.stem != name and f.is_file() and statement.search(f.read_bytes()) for f in own):
+            raise EvalkitError(
+                f"`import {name}` gets the installed package, not your {name} in {folder}: "
+                "rename yours"
+            )
+
+
+def _place_of(module: Any) -> str:
+    place = getattr(module, "__dict__", {}).get("__file__")
+    return place if isinstance(place, str) else ""
 
 
 def _import_root(name: str, module: Any) -> Path | None:

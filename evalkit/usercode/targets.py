@@ -14,7 +14,7 @@ from typing import Any
 
 from evalkit.errors import EvalkitError, UsageError, suggest, summarize
 from evalkit.files import digest, digest_files
-from evalkit.usercode.scopes import IMPORTS
+from evalkit.usercode.scopes import IMPORTS, refuse_shadowed
 from evalkit.usercode.tracing import current_trace, watching_paths
 
 _held: dict[str, Callable[..., Any]] = {}
@@ -85,6 +85,8 @@ def load_target(target: str) -> Any:
     where, name = split_target(target)
     try:
         module = importlib.import_module(where) if _is_ours(where) else _import_users(where)
+    except EvalkitError:
+        raise
     except Exception as error:
         raise EvalkitError(f"importing {where} failed: {summarize(error)}") from error
     if not hasattr(module, name):
@@ -110,8 +112,11 @@ def _folder_of(where: str) -> Path:
 def _import_users(where: str) -> ModuleType:
     # Bytecode is keyed by size and whole seconds, so it can outlive a quick edit.
     sys.dont_write_bytecode = True
-    with IMPORTS.importing(_folder_of(where)), watching_paths():
-        module = _import_target(where)
+    try:
+        with IMPORTS.importing(_folder_of(where)), watching_paths():
+            module = _import_target(where)
+    finally:
+        refuse_shadowed(_folder_of(where), [Path(where)])
     if trace := current_trace():
         trace.add_module(module)
     return module

@@ -9,10 +9,12 @@ import functools
 import os
 import re
 import sys
+import sysconfig
 import threading
 from collections.abc import Iterator, Mapping
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import safetensors
@@ -20,13 +22,16 @@ import safetensors
 from evalkit.errors import EvalkitError
 from evalkit.files import default_cache_dir
 from evalkit.usercode.dependencies import (
+    ABSENT,
+    AMBIENT,
     Dependencies,
     hash_file,
     hash_variable,
     installed_package,
     is_library,
 )
-from evalkit.usercode.native import find_headers, mapped_libraries
+from evalkit.usercode.environment import given_environment, hearing_variables
+from evalkit.usercode.native import find_headers, find_sources, mapped_libraries
 
 # A file that reaches more than can be seen lists it under this name.
 DECLARATION = "DEPENDS_ON"
@@ -37,28 +42,14 @@ _MACHINERY = re.compile(
 )
 _CACHES = re.compile(r"/(\.triton|torch_extensions|torchinductor_[^/]*|__pycache__)/")
 _SYSTEM = re.compile(r"/(proc|sys|dev|run|etc|bin|lib|lib64|usr/(bin|lib|lib64|include))/")
-# These describe a machine or a shell, or are set for each worker, and so differ everywhere.
-_AMBIENT = re.compile(
-    r"_|HOME|HOSTNAME|LANG|LC_\w+|LOGNAME|(OLD)?PWD|(LD_LIBRARY_|PYTHON)?PATH|SHELL|SHLVL|TERM|"
-    r"TE?MP(DIR)?|USER|XDG_\w+|EVALKIT_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|TRITON_INTERPRET|"
-    r"HF_HUB_DISABLE_PROGRESS_BARS|TOKENIZERS_PARALLELISM"
-)
 _EXISTENCE_TESTS = ("exists", "isfile", "is_file")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _LONGEST_PATH, _MOST_ITEMS = 4096, 1000
 _EDITED = "edited while it ran"
+# evalkit imports the target itself, and torch.compile what a compiled function imports.
+_IMPORTING = ("_import_target", "IMPORT_NAME")
 
 _current: list["Trace"] = []
-# A worker's environment, before any library has changed it.
-_given_environment: dict[str, str] = {}
-
-
-def remember_environment() -> None:
-    _given_environment.update(os.environ)
-
-
-def given_environment() -> Mapping[str, str]:
-    return _given_environment or os.environ
 
 
 class Trace:
@@ -72,50 +63,80 @@ class Trace:
         # Texts that may be paths.
         self._held: set[str] = set()
         self._written: set[str] = set()
+        # What it read and then wrote back, such as its settings. Those count as they were left.
+        self._rewritten: set[str] = set()
+        # Modules that it asked for, and where another file of that name would be found first.
+        self._sought: set[tuple[str, str]] = set()
+        self._has_run_programs = False
         self._libraries_before: set[str] | None = None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         _listen()
-        environ: Any = type(os.environ)
-        get, open_tensors = environ.__getitem__, safetensors.safe_open
-
-        def get_and_note(mapping: Any, name: Any) -> Any:
-            torch = sys.modules.get("torch")
-            if not (torch and torch.compiler.is_compiling()):
-                self._note_variable(os.fsdecode(name), sys._getframe(1))
-            return get(mapping, name)
+        open_tensors = safetensors.safe_open
 
         def open_and_note(filename: Any, *args: Any, **kwargs: Any) -> Any:
             self._hear("open", (filename, "r", 0), sys._getframe(1))
             return open_tensors(filename, *args, **kwargs)
 
         _current.append(self)
-        environ.__getitem__, safetensors.safe_open = get_and_note, open_and_note  # type: ignore[misc,assignment]
+        safetensors.safe_open = open_and_note  # type: ignore[misc,assignment]
+        sys.meta_path.insert(0, self)
         try:
-            yield
+            with hearing_variables(self._code, self._note_variable):
+                yield
         finally:
-            environ.__getitem__, safetensors.safe_open = get, open_tensors  # type: ignore[misc]
+            safetensors.safe_open = open_tensors  # type: ignore[misc]
+            sys.meta_path.remove(self)
             _current.pop()
 
     def dependencies(self) -> Dependencies:
         """So far. A file keeps the hash that it had when it was first seen."""
-        self._read_held_paths()
+        self._note_absent_modules()
         if self._libraries_before is not None:  # with those that a loaded one links to
             for path in mapped_libraries() - self._libraries_before:
                 if not installed_package(Path(path)) and not path.startswith(default_cache_dir()):
                     self._note_file(path)
+                    homes = [Path(file).parent for file in self._code]
+                    self._held.update(map(str, find_sources(Path(path), homes)))
             self._libraries_before = None
+        self._read_held_paths()
         while self._read:
             path, then = self._read.popitem()
             if (now := _stamp(path)) or not then:  # else it was a temporary file
-                self._found.files[path] = hash_file(Path(path)) if now == then else _EDITED
+                is_own = now == then or (self._has_run_programs and not then)  # it built the file
+                self._found.files[path] = hash_file(Path(path)) if is_own else _EDITED
+        self._found.files.update({path: hash_file(Path(path)) for path in self._rewritten})
         files = {
             path: own
             for path, own in sorted(self._found.files.items())
-            if self._written.isdisjoint([path, *map(str, Path(path).parents)])
+            if path in self._rewritten
+            or self._written.isdisjoint([path, *map(str, Path(path).parents)])
         }
         return Dependencies(files, dict(sorted(self._found.variables.items())))
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        """As the first finder on sys.meta_path, it hears of imports that then fail."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and _is_importer(frame.f_code):
+            frame = frame.f_back
+        if frame and (file := frame.f_code.co_filename) in self._code:
+            homes = [str(Path(file).parent), *(str(Path(own).parent) for own in self._code)]
+            folders = path or [home for home in homes if home in sys.path]
+            self._sought.update((name, f) for f in folders if not installed_package(Path(file)))
+
+    def _note_absent_modules(self) -> None:
+        sought, self._sought = self._sought, set()
+        for name, folder in sought:
+            found = name in sys.modules
+            if found and is_library(_file_of(sys.modules[name]) or __file__):
+                continue
+            last = name.rpartition(".")[2]
+            is_optional = not found and last == name
+            for place in [folder, *[sysconfig.get_path("platlib")] * is_optional]:
+                for form in (".py", "/__init__.py", EXTENSION_SUFFIXES[0], ".so"):
+                    if not Path(place, last + form).exists():
+                        self._note_file(Path(place, last + form))
 
     def add_code(self, file: str) -> None:
         if file not in self._code and not is_library(file) and Path(file).is_file():
@@ -158,10 +179,9 @@ class Trace:
         while frame and frame.f_code.co_filename not in self._code:
             between.append(frame.f_code)
             frame = frame.f_back
-        callers = [code for code in between if "importlib" not in code.co_filename]
+        callers = [code for code in between if not _is_importer(code)]
         if event in ("exec", "import"):
-            # The target itself is imported by evalkit, and its own imports by it.
-            if (frame and not callers) or (callers and callers[0].co_name == "_import_target"):
+            if (frame and not callers) or (callers and callers[0].co_name in _IMPORTING):
                 self._hear_import(args[0].co_filename if event == "exec" else args[1])
         elif frame and not any(_MACHINERY.search(code.co_filename) for code in between):
             self._hear_call(event, args, is_glob=any("glob" in c.co_qualname for c in between))
@@ -174,6 +194,7 @@ class Trace:
     def _hear_call(self, event: str, args: tuple[Any, ...], is_glob: bool) -> None:
         first = _as_text(args[0])
         if event == "subprocess.Popen" or event == "os.system":
+            self._has_run_programs = True
             command, folder = (args[1], args[2] or "") if len(args) > 1 else (args[0], "")
             parts = [
                 _as_text(p) or ""
@@ -184,7 +205,13 @@ class Trace:
         elif first is None:
             return
         elif event == "os.rename" or (event == "open" and args[2] & _WRITING):
-            self._written.add(_absolute(_as_text(args[1]) or "" if event == "os.rename" else first))
+            path = _absolute(_as_text(args[1]) or "" if event == "os.rename" else first)
+            if event == "open" and args[2] & os.O_RDWR and not args[2] & os.O_TRUNC:
+                self._note_file(path)
+            was_read = self._read.get(path) or self._found.files.get(path, ABSENT) != ABSENT
+            if was_read and path not in self._written and not self._is_temporary(path):
+                self._rewritten.add(path)
+            self._written.add(path)
         elif event == "open":
             self._note_file(first)
         elif event == "ctypes.dlopen":
@@ -196,6 +223,9 @@ class Trace:
         elif not is_glob:
             self._note_file(Path(first, "*"))
 
+    def _is_temporary(self, path: str) -> bool:
+        return not self._written.isdisjoint(map(str, Path(path).parents))
+
     def _note_file(self, name: str | Path, declared: bool = False) -> None:
         path = _absolute(name)
         if path in self._found.files or path in self._read or Path(path).is_dir():
@@ -204,12 +234,8 @@ class Trace:
         if not _CACHES.search(path) and (declared or not (is_common or is_library(path))):
             self._read[path] = _stamp(path)
 
-    def _note_variable(self, name: str, frame: FrameType | None) -> None:
-        if name in self._found.variables:
-            return
-        while frame and frame.f_code.co_filename.startswith("<frozen "):  # os.getenv and the like
-            frame = frame.f_back
-        if frame and frame.f_code.co_filename in self._code and not _AMBIENT.fullmatch(name):
+    def _note_variable(self, name: str) -> None:
+        if name not in self._found.variables and not AMBIENT.fullmatch(name):
             self._found.variables[name] = hash_variable(name, self._environment)
 
     def _on_call(self, frame: FrameType, event: str, _result: Any) -> Any:
@@ -225,7 +251,9 @@ class Trace:
 
     def _read_held_paths(self) -> None:
         """With the headers that C sources include, which only the compiler opens."""
-        texts, self._held = self._held, set()
+        # A copy of the environment holds paths that the code never uses.
+        unread = {v for n, v in self._environment.items() if n not in self._found.variables}
+        texts, self._held = self._held - unread, set()
         paths = [
             Path(t.removeprefix("-I")) for t in texts if len(t) < _LONGEST_PATH and "\0" not in t
         ]
@@ -275,6 +303,10 @@ def _listen() -> None:
                 inside.is_hearing = False
 
     sys.addaudithook(hear)
+
+
+def _is_importer(code: CodeType) -> bool:
+    return "importlib" in code.co_filename
 
 
 def _texts_among(variables: Mapping[str, Any]) -> list[str]:
