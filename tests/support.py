@@ -68,6 +68,9 @@ class SameProcess:
     """Stands in for a worker."""
 
     def __init__(self, service, scratch, report, triton_device="", environment=None):
+        from evalkit.measure.interpreter import Launches
+
+        Launches.count = Launches.finished = 0  # as in a new process
         self._start = lambda: load_target(service)(lambda **event: None, scratch)
         self._service = None
 

@@ -50,7 +50,7 @@ def test_kernels_stand_alone_and_do_not_shadow_the_kernels_package():
     [
         ["--help"],
         ["list"],
-        ["report", str(ROOT / "tests" / "stored"), "--budget=2pp"],
+        ["report", str(ROOT / "tests" / "stored" / "format-1"), "--budget=2pp"],
         ["compare", "a.jsonl", "b.jsonl", "--metric=bleu", "--rule=exact"],
     ],
 )

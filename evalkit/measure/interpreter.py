@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from importlib import util
+from importlib import import_module, util
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -51,7 +51,7 @@ def interpret_without_gpu(device: str) -> None:
 
 @functools.cache
 def watch_interpreter() -> None:
-    if os.environ.get("TRITON_INTERPRET", "0") == "0" or util.find_spec("triton") is None:
+    if util.find_spec("triton") is None or not import_module("triton").knobs.runtime.interpret:
         return
     from triton.language import constexpr
     from triton.language.extra import libdevice
