@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -78,6 +79,12 @@ def hash_file(path: Path) -> str:
         lines, local = content.split(b"\n"), (b"../", b".pyc,", b".dist-info/")
         content = b"\n".join(sorted(line for line in lines if not any(w in line for w in local)))
     return xxhash.xxh3_128_hexdigest(content)
+
+
+def file_of(module: Any) -> str:
+    """Empty if it has none. Read from its fields, as asking a lazy module may import anything."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else ""
 
 
 def installed_package(path: Path) -> Path | None:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from evalkit.errors import EvalkitError
-from evalkit.usercode.dependencies import installed_package, is_library
+from evalkit.usercode.dependencies import file_of, installed_package, is_library
 
 
 @dataclass
@@ -89,25 +89,20 @@ class _Imports:
         self._active, self._added_paths = [], []
 
 
-def refuse_shadowed(folder: Path, files: list[Path]) -> None:
+def refuse_shadowed(folder: Path, target: Path) -> None:
     """An installed package that is already imported would stand in for a helper of its name."""
-    local = {module.name for module in pkgutil.iter_modules([str(folder)])}
-    places = {name: _place_of(module) for name, module in list(sys.modules.items())}
-    own = files + [Path(place) for place in places.values() if Path(place).parent == folder]
-    for name in local & places.keys():
-        if installed_package(Path(places[name])) in (None, folder) or is_library(places[name]):
+    for helper in pkgutil.iter_modules([str(folder)]):
+        name, file = helper.name, file_of(sys.modules.get(helper.name))
+        if installed_package(Path(file)) in (None, folder) or is_library(file):
             continue
+        imported = [Path(file_of(module)) for module in list(sys.modules.values())]
+        own = [target, *(path for path in imported if path.parent == folder)]
         statement = re.compile(rf"^\s*(from|import) +{name}\b".encode(), re.MULTILINE)
         if any(f.stem != name and f.is_file() and statement.search(f.read_bytes()) for f in own):
             raise EvalkitError(
                 f"`import {name}` gets the installed package, not your {name} in {folder}: "
                 "rename yours"
             )
-
-
-def _place_of(module: Any) -> str:
-    place = getattr(module, "__dict__", {}).get("__file__")
-    return place if isinstance(place, str) else ""
 
 
 def _import_root(name: str, module: Any) -> Path | None:

@@ -116,7 +116,7 @@ def _import_users(where: str) -> ModuleType:
         with IMPORTS.importing(_folder_of(where)), watching_paths():
             module = _import_target(where)
     finally:
-        refuse_shadowed(_folder_of(where), [Path(where)])
+        refuse_shadowed(_folder_of(where), Path(where))
     if trace := current_trace():
         trace.add_module(module)
     return module

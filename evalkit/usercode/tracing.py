@@ -25,6 +25,7 @@ from evalkit.usercode.dependencies import (
     ABSENT,
     AMBIENT,
     Dependencies,
+    file_of,
     hash_file,
     hash_variable,
     installed_package,
@@ -110,8 +111,7 @@ class Trace:
         files = {
             path: own
             for path, own in sorted(self._found.files.items())
-            if path in self._rewritten
-            or self._written.isdisjoint([path, *map(str, Path(path).parents)])
+            if path in self._rewritten or not self._is_written(path)
         }
         return Dependencies(files, dict(sorted(self._found.variables.items())))
 
@@ -120,16 +120,16 @@ class Trace:
         frame: FrameType | None = sys._getframe(1)
         while frame and _is_importer(frame.f_code):
             frame = frame.f_back
-        if frame and (file := frame.f_code.co_filename) in self._code:
-            homes = [str(Path(file).parent), *(str(Path(own).parent) for own in self._code)]
-            folders = path or [home for home in homes if home in sys.path]
-            self._sought.update((name, f) for f in folders if not installed_package(Path(file)))
+        file = frame.f_code.co_filename if frame else ""
+        if file in self._code and not installed_package(Path(file)):
+            folders = path or {str(Path(own).parent) for own in self._code}.intersection(sys.path)
+            self._sought.update((name, folder) for folder in folders)
 
     def _note_absent_modules(self) -> None:
         sought, self._sought = self._sought, set()
         for name, folder in sought:
             found = name in sys.modules
-            if found and is_library(_file_of(sys.modules[name]) or __file__):
+            if found and is_library(file_of(sys.modules[name]) or __file__):
                 continue
             last = name.rpartition(".")[2]
             is_optional = not found and last == name
@@ -148,17 +148,17 @@ class Trace:
 
     def add_module(self, module: ModuleType) -> None:
         """Finds what it declares, and what it took from modules that were imported before."""
-        self.add_code(vars(module).get("__file__") or "")
-        pending = [m for m in list(sys.modules.values()) if _file_of(m) in self._code] + [module]
+        self.add_code(file_of(module))
+        pending = [m for m in list(sys.modules.values()) if file_of(m) in self._code] + [module]
         for own in pending:
-            file = _file_of(own)
+            file = file_of(own)
             if file not in self._code:
                 continue
             self._declare(vars(own).get(DECLARATION, []), Path(file))
             for value in () if installed_package(Path(file)) else list(vars(own).values()):
                 home = value if isinstance(value, ModuleType) else _home_of(value)
-                if home and _file_of(home) not in self._code:
-                    self.add_code(_file_of(home))
+                if home and file_of(home) not in self._code:
+                    self.add_code(file_of(home))
                     pending.append(home)
 
     def _declare(self, names: Any, file: Path) -> None:
@@ -209,7 +209,7 @@ class Trace:
             if event == "open" and args[2] & os.O_RDWR and not args[2] & os.O_TRUNC:
                 self._note_file(path)
             was_read = self._read.get(path) or self._found.files.get(path, ABSENT) != ABSENT
-            if was_read and path not in self._written and not self._is_temporary(path):
+            if was_read and not self._is_written(path):
                 self._rewritten.add(path)
             self._written.add(path)
         elif event == "open":
@@ -223,8 +223,9 @@ class Trace:
         elif not is_glob:
             self._note_file(Path(first, "*"))
 
-    def _is_temporary(self, path: str) -> bool:
-        return not self._written.isdisjoint(map(str, Path(path).parents))
+    def _is_written(self, path: str) -> bool:
+        """Did the code write it, or make a folder that holds it?"""
+        return not self._written.isdisjoint([path, *map(str, Path(path).parents)])
 
     def _note_file(self, name: str | Path, declared: bool = False) -> None:
         path = _absolute(name)
@@ -336,10 +337,6 @@ def _stamp(path: str) -> tuple[int, int] | None:
     except (OSError, ValueError):
         return None
     return status.st_size, status.st_mtime_ns
-
-
-def _file_of(module: Any) -> str:
-    return (vars(module).get("__file__") if isinstance(module, ModuleType) else "") or ""
 
 
 def _home_of(value: Any) -> ModuleType | None:
