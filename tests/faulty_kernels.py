@@ -202,17 +202,17 @@ def hangs(x):
 
 def attention_that_ignores_the_strides_of_v(q, k, v, mask, causal, scale):
     flat = v.as_strided((v.numel(),), (1,)).view(v.shape)
-    return F.scaled_dot_product_attention(q, k, flat, mask, 0, causal, scale=scale, enable_gqa=True)
+    return _attend(q, k, flat, mask, causal, scale)
 
 
 def attention_that_is_causal_in_its_first_block(q, k, v, mask, causal, scale):
     causal = causal and q.shape[2] <= 128
-    return F.scaled_dot_product_attention(q, k, v, mask, 0, causal, scale=scale, enable_gqa=True)
+    return _attend(q, k, v, mask, causal, scale)
 
 
 def attention_that_remembers_its_keys(q, k, v, mask, causal, scale):
     k = _memory.setdefault((k.data_ptr(), k.shape, k.stride(), "keys"), (k, k.clone()))[1]
-    return F.scaled_dot_product_attention(q, k, v, mask, 0, causal, scale=scale, enable_gqa=True)
+    return _attend(q, k, v, mask, causal, scale)
 
 
 def patches_the_reference_with_compiled_code(x):

@@ -110,7 +110,8 @@ def test_a_library_counts_with_those_that_it_links_to():
     build = "cc -shared -fPIC a.c -o libinner.so.2 && cc -shared -fPIC b.c -L. -l:libinner.so.2 '-Wl,-rpath,$ORIGIN' -o libk.so.1"
     subprocess.run(build, shell=True, cwd="k", check=True)
     found = trace('ctypes.CDLL(f"{HERE}/libk.so.{1}")')
-    assert {Path(path).name for path in found.files} >= {"libk.so.1", "libinner.so.2"}
+    names = {Path(path).name for path in found.files}
+    assert names == {"k.py", "libk.so.1", "libinner.so.2", "a.c", "b.c"}
 
 
 @needs_cc

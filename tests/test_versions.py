@@ -6,6 +6,7 @@ which fails once so that the file is committed. An entry is never rewritten.
 
 import json
 import zlib
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import filelock
@@ -22,6 +23,7 @@ from evalkit.config.library import Library
 from evalkit.gate.metrics import METRICS, find_metric
 from evalkit.scoring.counters import find_counter
 from evalkit.scoring.normalizers import NORMALIZERS, find_normalizer, normalize_squad
+from evalkit.usercode.dependencies import ABSENT
 from evalkit.usercode.scopes import IMPORTS
 from evalkit.versions import CHANGES, USERS_CODE, current_versions, describe_changes
 
@@ -104,14 +106,11 @@ def tracking_outputs(_name):
     write({"k/a.txt": "1", "k/b.py": "", "k/c": "1", "k/unread": "1"})
     found = trace('import b\nDEPENDS_ON = ["c"]', 'open(HERE + "/a.txt").close(); os.getenv("B_N")')
     IMPORTS.forget()
-    return [
-        {
-            Path(p).name: own
-            for p, own in found.files.items()
-            if "k.py" not in p and Path(p).exists()
-        },
-        found.variables,
-    ]
+    files = {Path(p).name: own for p, own in found.files.items() if "k.py" not in p}
+    # The other forms that `b` could take are named by the platform, so they cannot be stored.
+    for name in ("__init__.py", f"b{EXTENSION_SUFFIXES[0]}", "b.so"):
+        assert files.pop(name) == ABSENT
+    return [files, found.variables]
 
 
 def agree(now, then):
