@@ -13,6 +13,8 @@ limit: null
 seed: 0
 skip_bad_rows: false
 first_label: 0
+encoding: utf-8
+ignore_columns: []
 
 baseline: none
 revision: null
@@ -23,6 +25,7 @@ dtype: auto
 device: auto
 backend: auto
 threads: null
+stop_loops: auto
 batch_size: ${task.batch_size}
 
 budget: ${task.budget}
@@ -31,6 +34,7 @@ max_memory: null
 rule: confident
 confidence: 0.95
 early_stop: true
+groups: sampled
 
 timing:
   enabled: true
@@ -43,6 +47,7 @@ search:
 explain:
   tolerance: 0.01
 policy: null
+attempts: null
 timeout: 600
 out: null
 cache_dir: null

@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from evalkit.approval.approved import read_approved
 from evalkit.config.library import Library
 from evalkit.config.overrides import flatten_keys, parse_stack, parse_values
 from evalkit.config.variants import expand_variants
 from evalkit.errors import UsageError
-from evalkit.job import CHECKPOINT_SWAP, SIDES
+from evalkit.job import CHECKPOINT_SWAP, SIDES, STOP_LOOPS, Origin
 from evalkit.report.row import Row
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
@@ -55,20 +58,52 @@ def apply(
     path: str | os.PathLike[str],
     *,
     config_dir: str | None = None,
-    backend: str = "auto",
+    backend: str | None = None,
+    stop_loops: bool | None = None,
+    check_model: bool = True,
 ) -> Any:
-    """Puts a variant into your own model, and returns it. `path` is its YAML file, or its name."""
+    """Puts a variant into your own model, and returns it.
+
+    `path` is an approval record, a variant's YAML file, or a variant's name.
+    """
+    from evalkit.swaps.loops import can_loop
+    from evalkit.swaps.shipping import forbid_saving, sign_weights
     from evalkit.swaps.swap import Context
     from evalkit.swaps.variant import apply_variant, copy_sharing_weights
 
-    if backend not in ("auto", "torch", "triton"):
+    if backend not in (None, "auto", "torch", "triton"):
         raise UsageError(f"backend={backend} is unknown: choose auto, torch or triton")
-    (variant,) = expand_variants(Library(config_dir), [parse_stack(os.fspath(path))], {}, {})
+    signature, name = sign_weights(model), Path(getattr(model, "name_or_path", "")).name
+
+    def fits(origin: Origin) -> bool:
+        return (
+            bool({*origin.signature} & {*signature}) if origin.signature else origin.model == name
+        )
+
+    if (path := os.fspath(path)).endswith(".json"):
+        found = read_approved(Path(path))
+        best = next((own for own in found if fits(own.origin)), found[0])
+        variant, origins, guarded = best.variant, [best.origin], best.stop_loops
+        backend = backend or best.backend
+    else:
+        (variant,) = expand_variants(Library(config_dir), [parse_stack(path)], {}, {})
+        # Such a model's usual metrics are those that are judged under the guard.
+        origins, guarded = [*variant.origins], can_loop(model) and model.config.is_encoder_decoder
     if any(step.swap == CHECKPOINT_SWAP for step in variant.steps):
         raise UsageError("a checkpoint is another model: load it with from_pretrained")
+    for origin in (origin for origin in origins if check_model and not fits(origin)):
+        raise UsageError(
+            f"{path} was judged on {origin.model}, and this model has other weights: "
+            "judge it on this one, or pass check_model=False"
+        )
+    if (guarded if stop_loops is None else stop_loops) and not variant.stops_loops:
+        variant = replace(variant, steps=(*variant.steps, STOP_LOOPS))
     # First on a copy, so that a variant which does not fit leaves the model as it was.
-    apply_variant(copy_sharing_weights(model), variant, Context(backend))
-    return apply_variant(model.eval(), variant, Context(backend))[0]
+    apply_variant(copy_sharing_weights(model), variant, context := Context(backend or "auto"))
+    changed = apply_variant(model.eval(), variant, context)[0]
+    for own in (model, changed) if variant.steps else ():
+        forbid_saving(own)
+    return changed
 
 
 def _values(key: str, value: Any, stack: contextlib.ExitStack) -> list[Any]:

@@ -56,9 +56,10 @@ Exits 0 for APPROVED, 3 for REJECTED, 4 for INCONCLUSIVE and 1 for an error.
 _VERIFY_EXAMPLES = """\
 examples:
   evalkit verify approval.json
-  evalkit verify approval.json --strict --policy policy.yaml --output junit.xml
+  evalkit verify approval.json --allow-unchecked weights,data --output junit.xml
 
-Exits as `approve` did, 5 if the record is stale, and 1 if it was edited.
+Exits as `approve` did, 4 if something is not here to be checked, 5 if the record is stale, and 1 if
+it was edited.
 """
 
 _REPORT_EXAMPLES = """\
@@ -191,11 +192,11 @@ def _add_verify(commands: Any) -> None:
     ).add_argument
     many: dict[str, Any] = {"action": "append", "default": []}
     add("record", metavar="RECORD", help="an approval.json")
-    add("--strict", action="store_true", help="fail if the data or the weights are not here")
-    add("--policy", metavar="FILE", help="it must have been made under this policy")
+    add("--strict", action="store_true", help="download the Hub data that a check needs")
+    add("--allow-unchecked", metavar="KINDS", help="may be absent: weights, data or both", **many)
+    _add_project(add)
     add("--device", metavar="KIND", help="it must have passed on this, such as H100", **many)
-    add("--project", metavar="DIR", help="by default, the git checkout that you stand in")
-    add("--look-in", metavar="DIR", help="holds data or weights from outside the project", **many)
+    add("--look-in", metavar="DIR", help="holds files that the checkout lacks", **many)
     add("--format", choices=["table", "md", "json", "junit"])
     add("--output", metavar="FILE", help="write here; its suffix sets the format")
 
@@ -204,6 +205,12 @@ def _add_merge(commands: Any) -> None:
     add = _command(commands, "merge", "join the records of several machines").add_argument
     add("records", nargs="+", metavar="RECORD")
     add("--output", required=True, metavar="FILE", help="the merged record")
+    _add_project(add)
+
+
+def _add_project(add: Any) -> None:
+    add("--project", metavar="DIR", help="by default, the git checkout that you stand in")
+    add("--policy", metavar="FILE", help="demand this one, or none, and not the project's own")
 
 
 def _add_report(commands: Any) -> None:
@@ -235,6 +242,7 @@ def _add_check(commands: Any) -> None:
     add("--share", type=float, default=1.0, help="the share of rows that must be within it")
     add("--backward", action="store_true", help="check gradients too")
     add("--min-speedup", type=float, help="let speed decide too")
+    add("--skip-far-rows", action="store_true", help="its tensors never reach 2^31 elements")
     add("--seed", type=int, default=0)
     add("--timeout", type=float, default=300, help="seconds that one step may take")
     add("--format", choices=["table", "json"], default="table")
@@ -262,6 +270,8 @@ def _add_compare(commands: Any) -> None:
     add("--budget", help="the allowed loss: 1pp by default, or 2%% for perplexity")
     add("--rule", choices=["confident", "exact"], default="confident")
     add("--confidence", type=float, default=0.95)
+    add("--groups", choices=["sampled", "fixed"], default="sampled", help="fixed: no others matter")
+    add("--encoding", default="utf-8", help="of files with no byte-order mark, such as cp1252")
     add("--normalizer", choices=["general", "whisper_english", "answer", "squad", "none"])
     add("--format", choices=["table", "json"], default="table")
 

@@ -1,6 +1,7 @@
 """Pairs two files' predictions by id, and judges them."""
 
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,8 @@ from evalkit.gate.budget import Budget
 from evalkit.gate.metrics import Metric
 from evalkit.gate.verdict import WORST_FIRST
 from evalkit.scoring.counters import find_counter, guessing_score
-from evalkit.scoring.normalizers import find_normalizer, is_unspaced
+from evalkit.scoring.fitness import best_blind_rate, commonest_answers, describe_misfit
+from evalkit.scoring.normalizers import find_normalizer
 
 Pair = tuple[Predicted, Predicted]
 
@@ -64,6 +66,7 @@ class Comparison:
     confidence: float
     rule: str
     normalizer: str | None
+    groups: str
 
     def judge(self, pairs: list[Pair]) -> Judgement:
         judgement = self._judge(pairs)
@@ -82,29 +85,30 @@ class Comparison:
         chance = sum(a.chance for a, _ in pairs) / len(pairs)
         if name in ("accuracy", "macro_f1") and not is_logged:
             chance = guessing_score(name, [label_key(a.reference[0]) for a, _ in pairs])
-        old, new = (np.array(side, dtype=float) for side in self._count(pairs))
-        groups = [a.group or b.group for a, b in pairs]
+        old, new, blind = self._count(pairs)
+        groups = [a.group or b.group for a, b in pairs] if self.groups == "sampled" else []
         judgement = judge_counts(
             old, new, self.metric, self.budget, groups if any(groups) else None, self.confidence,
             self.rule, chance=chance, inputs=number_inputs([a.question for a, _ in pairs]),
+            blind=blind,
         )  # fmt: skip
         if is_logged:
             return judgement
-        notes = list(judgement.notes)
-        if name == "wer" and is_unspaced(str(a.reference) for a, _ in pairs[:200]):
-            notes.append("the references have no spaces between words: use --metric cer")
         if name == "f1" and _has_classes(pairs):
-            notes.append(_F1_IS_FOR_TEXT)
+            judgement = withhold(judgement, _F1_IS_FOR_TEXT)
         if len(pairs) > 1 and len({label_key(a.prediction) for a, _ in pairs}) == 1:
             judgement = withhold(judgement, ONE_ANSWER)
         is_copy = all(b.prediction == b.reference[0] for _, b in pairs if b.reference)
         if is_copy and (judgement.loss_high or 0) < 0:
             judgement = withhold(judgement, _COPIED)
-        return replace(judgement, notes=tuple(notes))
+        misfit = describe_misfit(name, [a.reference for a, _ in pairs])
+        return withhold(judgement, misfit) if misfit else judgement
 
-    def _count(self, pairs: list[Pair]) -> list[list[Any]]:
+    def _count(self, pairs: list[Pair]) -> tuple[np.ndarray, np.ndarray, float | None]:
+        """Each side's counts, and the best rate of a model that ignores its input."""
         if pairs[0][0].counts is not None:
-            return [[pair[side].counts for pair in pairs] for side in (0, 1)]
+            old, new = (np.array([pair[side].counts for pair in pairs], float) for side in (0, 1))
+            return old, new, _commonest_target(pairs) if self.metric.higher_is_better else None
         name = self.metric.name
         columns: list[list[Any]] = [[a.reference for a, _ in pairs]]
         columns += [[pair[side].prediction for pair in pairs] for side in (0, 1)]
@@ -115,7 +119,16 @@ class Comparison:
             classes = sorted({label for column in columns for label in column})
         normalize = find_normalizer(self.normalizer or _NORMALIZERS.get(name, "none"))
         count = find_counter(name, columns[0], normalize, classes)
-        return [list(map(count, columns[0], column)) for column in columns[1:]]
+        old, new = (np.array([*map(count, columns[0], own)], float) for own in columns[1:])
+        answers = commonest_answers(*columns[1:], columns[0] if classes else [])
+        blind = [[answer] * len(pairs) for answer in answers]
+        return old, new, best_blind_rate(self.metric, count, columns[0], blind)
+
+
+def _commonest_target(pairs: list[Pair]) -> float | None:
+    """Its share of a log's documents. Some tasks give them all one target, which means nothing."""
+    targets = Counter(str(a.reference[-1]) for a, _ in pairs)
+    return max(targets.values()) / len(pairs) if len(targets) > 1 else None
 
 
 def _is_hole(baseline: Predicted, variant: Predicted) -> bool:

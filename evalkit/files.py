@@ -1,8 +1,11 @@
 """Content hashes, and files that are never half written."""
 
 import contextlib
+import hashlib
 import json
 import os
+import re
+import shutil
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +16,7 @@ import xxhash
 from evalkit.errors import EvalkitError
 
 FORMAT_VERSION = 2
+_LFS_POINTER = re.compile(rb"version https://git-lfs.*?\soid sha256:([0-9a-f]{64})", re.DOTALL)
 
 
 def default_cache_dir() -> str:
@@ -32,6 +36,18 @@ def digest_file(path: Path) -> str:
     return state.hexdigest()
 
 
+def lfs_hash(path: Path) -> str | None:
+    """If this is what Git LFS leaves in place of a file, that file's SHA-256."""
+    found = path.stat().st_size < 1024 and path.is_file() and _LFS_POINTER.match(path.read_bytes())
+    return found[1].decode() if found else None
+
+
+def sha256_file(path: Path) -> str:
+    """Of its content, or of the content that it stands for as a Git LFS pointer."""
+    with path.open("rb") as file:
+        return lfs_hash(path) or hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def digest_files(paths: Iterable[Path]) -> str:
     return digest([(path.name, digest_file(path)) for path in sorted(paths)])
 
@@ -41,10 +57,15 @@ def write_json(path: Path, content: dict[str, Any], indent: int | None = None) -
     write_text(path, text + "\n")
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, like: Path | None = None) -> None:
+    """It takes the mode of the file that it replaces, or else of `like`."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(text, encoding="utf-8")
+        with draft.open("w", encoding="utf-8") as file:
+            if earlier := next((own for own in (path, like) if own and own.exists()), None):
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    shutil.copymode(earlier, draft)
+            file.write(text)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

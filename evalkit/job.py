@@ -14,6 +14,7 @@ from evalkit.usercode.targets import source_hash
 Count = Annotated[int, Field(gt=0)]
 SIDES = ("baseline", "variant")
 CHECKPOINT_SWAP = "evalkit.swaps.checkpoint:checkpoint"
+LOOPS_SWAP = "evalkit.swaps.loops:stop_loops"
 
 
 def is_built_in(target: str) -> bool:
@@ -60,11 +61,23 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What a search found a variant on."""
+
+    model: str
+    # As `sign_weights` gives it. Format 1 has none.
+    signature: list[str]
+    # Marks of the samples that the search used.
+    searched: list[str]
+
+
+@dataclass(frozen=True)
 class Variant:
     label: str
     steps: tuple[Step, ...]
     # Loaded in place of the job's model, and then changed by the other steps.
     checkpoint: Model | None = None
+    origins: tuple[Origin, ...] = ()
 
     @property
     def has_user_code(self) -> bool:
@@ -74,6 +87,10 @@ class Variant:
     @property
     def is_compiled(self) -> bool:
         return any(step.swap.startswith("evalkit.swaps.compiled") for step in self.steps)
+
+    @property
+    def stops_loops(self) -> bool:
+        return any(step.swap == LOOPS_SWAP for step in self.steps)
 
     @property
     def marks_its_process(self) -> bool:
@@ -87,6 +104,7 @@ class Variant:
 
 
 UNCHANGED = Variant("none", ())
+STOP_LOOPS = Step("stop_loops", LOOPS_SWAP, {})
 
 
 @dataclass(frozen=True)
@@ -111,6 +129,7 @@ class Data:
     part: Literal["all", "search", "confirm"] = "all"
     search_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     columns_found: dict[str, str] = field(default_factory=dict)
+    # Results of format 1 were measured in spite of these.
     columns_unused: list[str] = field(default_factory=list)
     # The number of a question's first choice.
     first_label: Literal[0, 1] = 0
@@ -118,6 +137,14 @@ class Data:
     uninformative: int = 0
     # Where an `hf:` set was fetched to, so that no worker fetches it again.
     files: list[str] = field(default_factory=list)
+    # Of text files that have no byte-order mark.
+    encoding: str = "utf-8"
+    # Globs for the columns that are known to be no input.
+    ignore_columns: list[str] = field(default_factory=list)
+    # How many groups of equal size it is worth, if it names any.
+    effective_groups: float | None = None
+    # Marks of the samples that a search has used, which are left out.
+    searched: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -158,6 +185,17 @@ class Job:
     cluster: str = ""
     # Tells apart results whose users' code is the same, but read other files or variables.
     edition: int = 0
+    stop_loops: Literal["auto"] | bool = False
+
+    @property
+    def loops_can_cost_more(self) -> bool:
+        """Can one runaway cost more than its whole sample?"""
+        return self.metric in ("auto", "wer", "cer", "bleu", "chrf") or bool(self.metric_hash)
+
+    @property
+    def guards_loops(self) -> bool:
+        """Do both sides decode under `stop_loops`, if the model generates?"""
+        return self.loops_can_cost_more if self.stop_loops == "auto" else self.stop_loops
 
     @property
     def judges(self) -> list[str]:

@@ -12,13 +12,20 @@ from evalkit.job import is_built_in
 
 _CAUSAL = "it checks that later tokens cannot be read, and that the cache scores the same"
 _LENGTH = "outputs that got shorter do not count as speed"
+_LOOPS = "loops are stopped or allowed for"
 USERS_CODE = "the tracking of your code"
 
 CHANGES: dict[str, list[str]] = {
-    "task transcribe": [f"{_LENGTH}, and a NeMo clip ends at its duration"],
+    "task transcribe": [
+        f"{_LENGTH}, and a NeMo clip ends at its duration",
+        f"{_LOOPS}, and Whisper is no longer told that every clip is English",
+    ],
     "task Classify": [],
     "task Answer": [],
-    "task Generate": [f"{_LENGTH}, forced ends count as runaways, and chats have a fixed date"],
+    "task Generate": [
+        f"{_LENGTH}, forced ends count as runaways, and chats have a fixed date",
+        _LOOPS,
+    ],
     "task Perplexity": [_CAUSAL],
     "task Choice": [_CAUSAL],
     "task LastWord": [_CAUSAL],
@@ -56,6 +63,7 @@ CHANGES: dict[str, list[str]] = {
     "swap quantize": [],
     "swap quick_suppress": [],
     "swap relu": [],
+    "swap stop_loops": [],
     USERS_CODE: ["it records the files and variables that your code really reads"],
 }
 

@@ -15,7 +15,7 @@ from evalkit.gate.budget import Budget, parse_budget
 from evalkit.gate.decision import Criteria, Evidence, decide, is_settled
 from evalkit.gate.excess import samples_to_prove
 from evalkit.gate.metrics import find_metric
-from evalkit.gate.speed import at_equal_lengths, estimate_speed, timing_warnings
+from evalkit.gate.speed import at_equal_lengths, estimate_speed, find_busy
 from evalkit.gate.whole_set import Scores, judge_scores
 from evalkit.scoring.counters import find_counter
 
@@ -112,8 +112,6 @@ def test_harm_that_lies_in_few_speakers_widens_the_bound():
     old, new = counts([1] * 1200), counts([2] * 120 + [1] * 1080)
     assert evalkit.judge(old, new).verdict == "APPROVED"
     assert evalkit.judge(old, new, groups=np.arange(1200) // 100).verdict == "INCONCLUSIVE"
-    few = evalkit.judge(old, new, groups=np.arange(1200) // 400)
-    assert "covers these speakers" in few.notes[0]
 
 
 @given(st.integers(0, 10**6), st.integers(30, 400))
@@ -157,12 +155,22 @@ def test_one_long_batch_cannot_carry_a_speedup():
     assert speed.speedup > 3 and speed.low < 1
 
 
-def test_drift_and_a_busy_machine_are_named_with_a_remedy():
-    steady = np.array([[1 + 0.01 * (i % 2), 1.0] for i in range(16)])
-    assert timing_warnings(steady, np.zeros(16)) == []
-    assert "stop other work" in timing_warnings(steady, np.full(16, 0.3))[0]
-    steady[8:, 1] = 1.3
-    assert "drifted" in timing_warnings(steady, np.zeros(16))[0]
+def test_a_busy_machine_decides_nothing_about_speed():
+    steady = evidence(pairs=16).pairs
+    assert len(find_busy(steady, np.array([0.5] + [0.0] * 15))) == 0
+    assert find_busy(steady, np.array([0.5, 0.1, 0.5] + [0.0] * 13)).tolist() == [0, 2]
+    for speedup in (2.0, 0.5):
+        decision = decide(found := evidence(speedup=speedup, busy=2), CRITERIA)
+        assert decision.verdict == "INCONCLUSIVE" and "stop other work" in decision.reason
+        assert not is_settled(found, CRITERIA)
+    assert decide(found, replace(CRITERIA, min_speedup=0)).verdict == "APPROVED"
+
+
+@pytest.mark.parametrize(("later", "verdict"), [(1.0, "INCONCLUSIVE"), (1.3, "APPROVED")])
+def test_a_speedup_that_drifts_must_hold_in_both_halves(later, verdict):
+    pairs = np.concatenate([evidence(speedup=own).pairs for own in (2.0, later)])
+    assert estimate_speed(pairs, 0.95).low > 1.02
+    assert decide(replace(evidence(), pairs=pairs), CRITERIA).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -193,22 +201,23 @@ def test_a_variant_that_fails_the_task_is_not_approved_by_a_wide_budget(rule):
     def judge(after, budget="10pp"):
         return evalkit.judge(hits(72), hits(after), metric="exact_match", budget=budget, rule=rule)
 
-    assert judge(0).verdict == "INCONCLUSIVE" and "too wide" in judge(0).reason
-    assert judge(60).verdict == "APPROVED" and "so wide" in judge(60).notes[0]
+    assert judge(0).verdict == "INCONCLUSIVE" and "tighten budget" in judge(0).reason
+    assert judge(60).verdict == "INCONCLUSIVE" and "ignores its input" in judge(60).reason
     assert judge(70, "2pp").verdict == "APPROVED" and not judge(70, "2pp").notes
     silent = evalkit.judge(counts([2] * 400), counts([20] * 400), budget="99pp", rule=rule)
     assert silent.verdict == "INCONCLUSIVE"
     blind = judge_scores(Scores(0.8, 0.79, 1.0, 0.5), Budget(40, "pp"), "accuracy")
-    assert blind.verdict == "APPROVED" and "so wide" in blind.notes[0]
+    assert blind.verdict == "INCONCLUSIVE" and "ignores its input" in blind.reason
     assert judge_scores(Scores(0.15, 0, 1, 0), Budget(20, "pp"), "hits").verdict == "INCONCLUSIVE"
 
 
-def test_bleu_on_short_answers_warns_and_nothing_beats_a_perfect_baseline():
+def test_bleu_on_short_answers_approves_nothing_and_nothing_beats_a_perfect_baseline():
     count = find_counter("bleu", [], str, [])
     answers = ["Paris", "New York", "the old red barn by the river", "Rome", "Oslo"] * 4
     before = np.array([count(text, text) for text in answers])
     after = np.array([count(text, text if n % 3 else "no") for n, text in enumerate(answers)])
-    assert "four words" in evalkit.judge(before, after, metric="bleu").notes[0]
+    same = evalkit.judge(before, before, metric="bleu", rule="exact")
+    assert same.verdict == "INCONCLUSIVE" and "metric=exact_match" in same.reason
     losses = find_metric("bleu").own_losses(before, after)
     assert (losses[::3] > 0).all() and np.count_nonzero(losses) == len(losses[::3])
 

@@ -8,7 +8,7 @@ from support import ROOT, write_rows
 
 # A part may import only those before it.
 ORDER = [
-    "errors", "files", "usercode", "gate", "job", "versions", "scoring", "data", "comparison",
+    "errors", "files", "masking", "usercode", "gate", "job", "versions", "scoring", "data", "comparison",
     "guards", "tasks", "swaps", "store", "measure", "lab", "check", "report", "config", "sweep", "search", "approval",
     "api", "commands", "cli",
 ]  # fmt: skip

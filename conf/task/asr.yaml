@@ -9,6 +9,7 @@ columns:
   reference: [text, sentence, transcript, transcription, reference, normalized_text, txt, json.text]
   id: [id, utt_id, utterance_id, __key__]
   group: [speaker, speaker_id, client_id, group]
+  language: [language, lang, locale]
 
-language: en
+language: auto
 normalizer: auto

@@ -8,22 +8,30 @@ from typing import TypeVar
 from evalkit.approval import pins
 from evalkit.approval.combining import combine
 from evalkit.approval.evidence import derive, pack_evidence
+from evalkit.approval.outputs import withdraw_approval
 from evalkit.approval.policy import Policy, Terms, read_policy
 from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Asked, Check
+from evalkit.approval.summary import Standing
 from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps
-from evalkit.data.columns import describe_unused
-from evalkit.errors import UsageError
-from evalkit.gate.accuracy import TOO_WIDE
-from evalkit.gate.decision import METHOD_VERSION
+from evalkit.data.selection import select_samples
+from evalkit.errors import EvalkitError, UsageError
+from evalkit.gate.decision import METHOD_VERSION, decide
+from evalkit.gate.sharing import share_of_attempt
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job, refuse_edited
+from evalkit.masking import mask
 from evalkit.report.conclusion import read_row
-from evalkit.report.findings import describe_scoring
+from evalkit.report.findings import public_notes
 from evalkit.report.row import Row
+from evalkit.store.history import Attempts, find_searched
+from evalkit.store.journal import Measurements
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.planning import Plan, check_plan, compose_plan
+from evalkit.sweep.preflight import size_warnings
+from evalkit.sweep.progress import Progress
+from evalkit.sweep.runner import Sweep
 from evalkit.versions import current_versions, parts_used
 
 T = TypeVar("T")
@@ -42,11 +50,31 @@ class Draft:
     policy: Policy | None
     checks: list[Check]
 
-    def complete(self, jobs: list[Job]) -> tuple[Approval, dict[str, str]]:
-        """The record of those jobs, and by each failed check's name, the cause."""
-        folders = [ResultFolder.of(job, self.plan.out) for job in jobs]
+    def run(self, command: str, progress: Progress) -> tuple[Standing, list[Row]]:
+        """Measures the jobs, and judges them as one attempt."""
+        attempts, declared = Attempts(self.plan.jobs), self.plan.jobs[0].criteria.attempts
+        share = share_of_attempt(attempts.next_number(), declared)
+        for job in self.plan.jobs:
+            for warning in size_warnings(replace(job, criteria=job.criteria.sharing(share))):
+                progress.warn(warning)
+        sweep = Sweep(self.plan.jobs, self.plan.out, command, share)
+        sweep.run_by(self.plan.launcher, progress)
+        measured = sweep.measurements()
+        failed = any(row.verdict in (Verdict.ERROR, Verdict.REJECTED) for row in sweep.rows())
+        number = attempts.count(measured, not failed and all(map(_is_test, sweep.jobs, measured)))
+        if declared and number > declared:
+            sweep.judge_again(share_of_attempt(number, None))
+            raise EvalkitError(
+                f"this is attempt {number} since the last approval on this data, and "
+                f"attempts={declared}: approve on fresh data, or raise attempts"
+            )
+        sweep.judge_again(share := share_of_attempt(number, declared))
+        folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
         rows = [read_row(folder) for folder in folders]
-        checks = list(map(self._with_result, self.checks, jobs, folders, rows))
+        checks = [replace(check, attempt=number, share=share) for check in self.checks]
+        checks = list(map(self._with_result, checks, sweep.jobs, folders, rows))
+        if all(check.verdict is Verdict.APPROVED for check in checks):
+            attempts.reset()
         for check in checks:
             self.project.remember(check.key)
         causes = {
@@ -54,8 +82,9 @@ class Draft:
             for check, row in zip(checks, rows, strict=True)
             if check.evidence is None
         }
-        label = self.project.scrub(jobs[0].variant.label)
-        return Approval(label, *combine(checks, self.policy), self.policy, checks), causes
+        label = self.project.scrub(sweep.jobs[0].variant.label)
+        record = Approval(label, *combine(checks, self.policy), self.policy, checks)
+        return Standing(record, causes=causes), sweep.rows()
 
     def _with_result(self, check: Check, job: Job, folder: ResultFolder, row: Row) -> Check:
         measured = folder.journal.read()
@@ -65,17 +94,22 @@ class Draft:
             check,
             machine=facts | {"dtype": row.dtype},
             dependencies=pins.pin_dependencies(measured.dependencies, job, self.project),
+            signature=measured.setup.get("signature", []),
+            stop_loops=measured.stops_loops,
+            versions=check.versions | current_versions(["swap stop_loops"] * measured.stops_loops),
         )
         if row.verdict is Verdict.ERROR or not measured.samples:
             # An error's own text may quote the data.
             return replace(check, reason="the job failed: its result folder has the cause")
         evidence = pack_evidence(measured.evidence(), self.project.pack(row.metric))
-        verdict, reason, figures = derive(evidence, check.criteria)
-        figures |= {"runaways": row.details["runaways"], "failed_attempts": len(measured.failures)}
-        too_wide = TOO_WIDE.format(job.criteria.budget)  # the row's other notes may quote the data
-        doubts = describe_unused(job.data) + [note for note in row.notes if note == too_wide]
-        doubts += describe_scoring(measured)
-        figures |= {"warnings": doubts} if doubts else {}
+        verdict, reason, figures = derive(evidence, check.criteria, check.share)
+        notes = public_notes(job, measured, decide(measured.evidence(), job.criteria, check.share))
+        figures |= {
+            "runaways": row.details["runaways"],
+            "failed_attempts": len(measured.failures),
+            "skipped_rows": job.data.skipped,
+            "warnings": [*map(self.project.scrub, notes)],
+        }
         return replace(check, verdict=verdict, reason=reason, figures=figures, evidence=evidence)
 
 
@@ -104,7 +138,14 @@ def draft_approval(
         raise UsageError("the policy's checks have different variants: name one, for all")
     for own, job in zip(terms.values(), composed, strict=False):
         own.refuse_other_test(job)
+    if len({job.criteria.attempts for job in composed}) > 1:
+        raise UsageError("the policy's checks differ in attempts: set it once, for all")
+    if policy is None and (demanded := project.find_policy()):
+        warn(
+            f"verify will refuse this record, as the project has a policy: add policy={demanded.name}"
+        )
     plan = check_plan(replace(plans[0], jobs=composed), library, warn)
+    plan = replace(plan, jobs=[_without_searched(job, bool(policy)) for job in plan.jobs])
     for own, job in zip(terms.values(), plan.jobs, strict=False):
         own.refuse_smaller_test(job, job.data.samples)
     config_dir = project.relative(library.user_folder) if library.user_folder else None
@@ -112,18 +153,30 @@ def draft_approval(
     for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):
         typed = {k: values[0] for k, values in sweeps.items() if not k.startswith(_NOT_RECORDED)}
         where = project.relative(Path.cwd())
-        asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
+        asked = Asked(where, config_dir, config_name, project.pack(mask(typed), typed=True))
         checks.append(_pin(name, asked, plain, job, project))
     return Draft(plan, project, policy, checks)
 
 
-def withdraw_approval(out: Path) -> None:
-    """If this command fails, a CI server must not find an earlier pass. The record is set aside."""
-    out = out.expanduser()
-    for name in ("summary.md", "junit.xml"):
-        (out / name).unlink(missing_ok=True)
-    if (record := out / "approval.json").is_file():
-        record.replace(out / "approval.json.previous")
+def _is_test(job: Job, measured: Measurements) -> bool:
+    """Not if the data, the metric or the budget could approve no variant at all."""
+    exact = decide(measured.evidence(), job.criteria).accuracy.exact_verdict
+    return exact is not Verdict.INCONCLUSIVE or measured.newly_stopped > 0
+
+
+def _without_searched(job: Job, has_policy: bool) -> Job:
+    """The samples that a search used would flatter what it found."""
+    known = find_searched(job)
+    claimed = {mark for origin in job.variant.origins for mark in origin.searched}
+    if marks := known | claimed:
+        if job.data.answer != "stream":  # whose windows only the worker knows
+            marks &= {sample.mark for sample in select_samples(job.data, job.cache_dir).samples}
+        if has_policy and marks - known:  # a file must not pick what the policy's test leaves out
+            raise UsageError(
+                "the variant was searched on the policy's own data, and not on this machine: "
+                "search on other data, or approve with that search's cache_dir"
+            )
+    return replace(job, data=replace(job.data, searched=sorted(marks)))
 
 
 def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:

@@ -25,7 +25,9 @@ def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
     return packed | {"metric": [metric_name, evidence.metric.higher_is_better]}
 
 
-def derive(packed: dict[str, Any], criteria: Criteria) -> tuple[Verdict, str, dict[str, Any]]:
+def derive(
+    packed: dict[str, Any], criteria: Criteria, share: float
+) -> tuple[Verdict, str, dict[str, Any]]:
     """The verdict, its reason and its figures."""
     values: dict[str, Any] = {name: np.array(packed[name], dtype=np.float64) for name in _TABLES}
     values |= {
@@ -35,7 +37,7 @@ def derive(packed: dict[str, Any], criteria: Criteria) -> tuple[Verdict, str, di
     }
     known = {field.name: packed[field.name] for field in fields(Evidence) if field.name in packed}
     evidence = Evidence(**known | values)
-    decision = decide(evidence, criteria)
+    decision = decide(evidence, criteria, share)
     figures = decision.figures() | {
         "metric": evidence.metric.title,
         "loss_unit": parse_budget(criteria.budget, evidence.metric).unit,

@@ -12,6 +12,8 @@ from evalkit.gate.decision import METHOD_VERSION
 from evalkit.gate.verdict import Verdict
 from evalkit.versions import describe_changes
 
+_NOT_COMPARED = ("loss_low", "confidence", "samples_needed")
+
 
 def open_record(path: Path) -> Approval:
     record, sealed = read_record(path)
@@ -38,8 +40,9 @@ def outdated(record: Approval) -> list[str]:
     reasons = [f"the gate's method has changed: {f}" for c in older for f in _faults(c)[:1]]
     for check in record.checks:
         reasons += describe_changes(check.versions)
-        if check.method_version < 3 and check.config["data"]["reference"] == "baseline":
-            reasons.append("it does not show that the baseline gave more than one answer")
+        is_unlabelled = check.config["data"]["reference"] == "baseline"
+        if check.method_version < 4 and (is_unlabelled or ":" in check.config["metric"]):
+            reasons.append("it does not show that a model that ignores its input would fail")
     return reasons
 
 
@@ -48,11 +51,11 @@ def _faults(check: Check) -> list[str]:
     verdict = Verdict.ERROR
     figures: dict[str, Any] = {}
     if check.evidence is not None:
-        verdict, _, figures = derive(check.evidence, check.criteria)
+        verdict, _, figures = derive(check.evidence, check.criteria, check.share)
     if verdict is not check.verdict:
         return [f"{check.name} says {check.verdict}, and its counts give {verdict}"]
-    if check.method_version < METHOD_VERSION:  # no approval rests on it
-        figures.pop("loss_low", None)
+    if check.method_version < METHOD_VERSION:  # no approval rests on these
+        figures = {n: own for n, own in figures.items() if n not in _NOT_COMPARED}
     odd = [name for name, value in figures.items() if not _same(value, check.figures.get(name))]
     return [f"the {name} of {check.name} is not what its counts give" for name in odd]
 

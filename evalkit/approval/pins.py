@@ -2,17 +2,20 @@
 
 import re
 import sys
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from evalkit.approval.project import OUTSIDE, Project, comparable
 from evalkit.config.overrides import flatten_keys
+from evalkit.data.selection import list_clips
 from evalkit.data.sources import find_layout
+from evalkit.data.tables import ARROW_SUFFIXES
 from evalkit.errors import EvalkitError
-from evalkit.files import digest
+from evalkit.files import FileMemo, digest, sha256_file
 from evalkit.gate.metrics import EVALUATE
-from evalkit.job import SIDES, Job, Model, Variant
+from evalkit.job import SIDES, Data, Job, Model, Variant
 from evalkit.scoring.users import split_evaluate
 from evalkit.sweep.checkpoints import hash_checkpoint
 from evalkit.usercode.dependencies import Dependencies, hash_file, installed_package
@@ -24,7 +27,7 @@ _NOT_SETTINGS = {
     "cache_dir", "timeout", "criteria", "label", "folder", "fingerprint", "has_code", "samples",
     "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "peaks_hash",
     "metric_hash", "architectures", "cluster", "columns_found", "columns_unused",
-    "uninformative", "files", "edition",
+    "uninformative", "files", "edition", "effective_groups", "searched", "origins",
 }  # fmt: skip
 _USERS_OWN = ("options", "model_args", "columns")
 
@@ -36,6 +39,8 @@ class Weights:
     # The Hub's commit. None for a folder.
     commit: str | None
     files: dict[str, str]
+    # Of a folder's files, as Git LFS pointers give them.
+    sha256: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Dataset:
     calibration: str
     # Of the files that list its rows: a manifest may be there without its audio.
     listing: str | None
+    # Of its files, and then of its clips, as Git LFS pointers give them.
+    sha256: list[str] = field(default_factory=list)
 
 
 def pin_config(job: Job, project: Project) -> dict[str, Any]:
@@ -138,23 +145,47 @@ def models_of(job: Job) -> list[Model]:
 def pin_weights(model: Model, cache_dir: str, project: Project) -> Weights:
     files = hash_checkpoint(Path(model.folder), model.has_code, cache_dir)
     if Path(model.name).expanduser().exists():
-        return Weights(project.relative(model.name), None, files)
+        sums = _sha256([Path(model.folder, name) for name in files], cache_dir)
+        return Weights(
+            project.relative(model.name), None, files, dict(zip(files, sums, strict=True))
+        )
     return Weights(model.name, Path(model.folder).name, files)
 
 
 def pin_data(job: Job, project: Project) -> Dataset:
     data, listing = job.data, hash_listing(Path(job.data.source))
-    return Dataset(
-        project.pack(data.source), data.fingerprint, data.calibration_fingerprint, listing
-    )
+    name, sums = project.pack(data.source), [*sha256_data(data, job.cache_dir)]
+    return Dataset(name, data.fingerprint, data.calibration_fingerprint, listing, sums)
+
+
+def sha256_data(data: Data, cache_dir: str) -> Iterator[str]:
+    """Of its tables, and then of the drawn clips, which only a table that is here can name."""
+    if not (source := Path(data.source)).exists():
+        return
+    tables = listing_files(source) or sorted(filter(_is_text, source.rglob("*")))
+    yield digest(_sha256(tables, cache_dir))
+    if "audio" in data.columns and not all(table.suffix in ARROW_SUFFIXES for table in tables):
+        yield digest(_sha256(list_clips(data, cache_dir), cache_dir))
+
+
+def listing_files(source: Path) -> list[Path]:
+    try:
+        return find_layout(source) if source.is_dir() else [source] * source.is_file()
+    except EvalkitError:
+        return []
 
 
 def hash_listing(source: Path) -> str | None:
-    try:
-        files = find_layout(source) if source.is_dir() else [source] * source.is_file()
-    except EvalkitError:
-        return None
-    return digest([*map(hash_file, files)]) if files else None
+    return digest([*map(hash_file, files)]) if (files := listing_files(source)) else None
+
+
+def _is_text(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in (".txt", ".md", ".lab")
+
+
+def _sha256(paths: list[Path], cache_dir: str) -> list[str]:
+    with FileMemo(cache_dir, f"sha256 {paths[:1]}") as memo:
+        return [memo.get(path.resolve(), sha256_file) for path in paths]
 
 
 def _hash_files(files: set[Path], project: Project) -> dict[str, str]:

@@ -19,6 +19,9 @@ from evalkit.sweep.planning import compose_plan
 _FREE_KEYS = (
     "variant", "device", "threads", "backend", "timing", "timeout", "out", "cache_dir", "hydra",
 )  # fmt: skip
+_TEST_PARTS = (
+    "task", "metric", "model", "data", "baseline", "batch_size", "criteria", "stop_loops",
+)  # fmt: skip
 _EXAMPLE = "as in `checks: {speech: {task: asr, model: M, data: D, budget: 1pp}}`"
 
 
@@ -59,7 +62,7 @@ class Terms:
             ]
         except UsageError as error:
             raise UsageError(f"in the policy, {error}; {advice}") from None
-        for part in ("task", "metric", "model", "data", "baseline", "batch_size", "criteria"):
+        for part in _TEST_PARTS:
             ours, theirs = (getattr(own, part) for own in (asked, job))
             if part == "task" and job.variant.checkpoint:
                 ours = for_two_checkpoints(ours)

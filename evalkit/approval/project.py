@@ -3,20 +3,19 @@
 import contextlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import default_cache_dir, read_json, write_json
 
 OUTSIDE, PROJECT = "<outside>/", "<project>/"
-HIDDEN = "<hidden>"
 # A path, with what may stand before and after it, as in `evaluate:/a/b.py:score`.
 _PATH = re.compile(r"(evaluate:|hf:)?((?:/|~/|\.\./|<outside>/|<project>/).+?)(:[\w\[\]%]+)?")
 _FOLDERS = re.compile(r"""(?<![\w.>:/~-])/(?:[^/\s'"]+/)+""")
-_SECRET_KEY = re.compile(r"(^|[._])(token|secret|password|api_key|proxies)($|\.)", re.IGNORECASE)
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+_POLICIES = ("policy.yaml", "policy.yml")
 _PROSE_KEYS = ("prompt", "separator", "system")
 
 
@@ -27,7 +26,7 @@ def find_root(start: Path) -> Path | None:
 @dataclass
 class Project:
     root: Path
-    # Folders that hold what lay outside the project, by its name.
+    # Folders that hold what the project lacks, by its name.
     look_in: list[Path] = field(default_factory=list)
     # Where those things are on this machine, as far as is known.
     places: dict[str, str] = field(default_factory=dict)
@@ -35,6 +34,21 @@ class Project:
     @classmethod
     def here(cls) -> "Project":
         return cls(find_root(Path.cwd()) or Path.cwd())
+
+    @classmethod
+    def of(cls, given: str | None, record: Path, look_in: Sequence[str] = ()) -> "Project":
+        """The checkout that the user stands in comes before the one that holds the record."""
+        if given is not None and not Path(given).is_dir():
+            raise UsageError(f"--project {given} is not a folder")
+        here = Path.cwd()
+        root = Path(given) if given else find_root(here) or find_root(record.resolve().parent)
+        return cls((root or here).resolve(), [Path(folder).resolve() for folder in look_in])
+
+    def find_policy(self, given: str | None = None) -> Path | None:
+        """The one that a record must follow."""
+        if given:
+            return None if given == "none" else Path(given).resolve()
+        return next(filter(Path.is_file, (self.root / name for name in _POLICIES)), None)
 
     def relative(self, path: str | Path) -> str:
         """What shares only the file system's root with the project keeps just its name."""
@@ -60,16 +74,21 @@ class Project:
         places = [*(f / last for f in self.look_in), usual, Path(self.places.get(name, usual))]
         return next((place for place in places if place.exists()), usual)
 
+    def search(self, name: str) -> Path:
+        """As `locate`, for what a checkout may lack because git ignores it."""
+        parts = PurePosixPath(name).parts
+        elsewhere = [f.joinpath(*parts[n:]) for n in range(len(parts)) for f in self.look_in]
+        elsewhere += [folder for folder in self.look_in if parts[-1:] == (folder.name,)]
+        return next(filter(Path.exists, [self.locate(name), *elsewhere]), self.locate(name))
+
     def pack(self, value: Any, key: str = "", typed: bool = False) -> Any:
-        """Settings without absolute paths or secrets. `typed` ones can be unpacked again."""
+        """Settings without absolute paths. `typed` ones can be unpacked again."""
         if isinstance(value, dict):
             return {name: self.pack(v, f"{key}.{name}", typed) for name, v in value.items()}
         if isinstance(value, list | tuple):
             return [self.pack(item, key, typed) for item in value]
         if not isinstance(value, str) or key.endswith(_PROSE_KEYS):
             return value
-        if _SECRET_KEY.search(key) or _HUB_TOKEN.search(value):
-            return HIDDEN
         if not (match := _PATH.fullmatch(value)):
             return value
         name = self.relative(match[2])
@@ -87,7 +106,7 @@ class Project:
         return f"{match[1] or ''}{self.locate(match[2].removeprefix(PROJECT))}{match[3] or ''}"
 
     def scrub(self, text: str) -> str:
-        return _HUB_TOKEN.sub(HIDDEN, _FOLDERS.sub("", text.replace(f"{self.root}/", "")))
+        return _FOLDERS.sub("", text.replace(f"{self.root}/", ""))
 
     def remember(self, key: str) -> None:
         """In this machine's cache, so that `verify` finds here what the record only names."""

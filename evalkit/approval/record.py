@@ -55,10 +55,20 @@ class Check:
     versions: dict[str, int] = field(default_factory=dict)
     # What users' code read, by the names that `pin_dependencies` gives.
     dependencies: Dependencies = field(default_factory=Dependencies)
+    # Which try it was since the last approval on its data, and its share of the error rate.
+    attempt: int | None = None
+    share: float = 1.0
+    # Was the guard against loops part of what was judged?
+    stop_loops: bool = False
+    # Of the baseline's weights in memory, for `apply`.
+    signature: list[str] = field(default_factory=list)
 
     @property
     def key(self) -> str:
-        return digest(self.name, self.kernel, asdict(self.data), [*map(asdict, self.weights)])
+        data, weights = asdict(self.data), [*map(asdict, self.weights)]
+        for own in (data, *weights):  # format 1 has none of these, and its key must stay
+            own.pop("sha256")
+        return digest(self.name, self.kernel, data, weights)
 
     @property
     def device(self) -> str:
@@ -74,10 +84,10 @@ class Approval:
     checks: list[Check]
 
 
-def write_record(path: Path, record: Approval) -> None:
+def write_record(path: Path, record: Approval, like: Path | None = None) -> None:
     content = _tidy(asdict(record))
     sealed = {"format_version": FORMAT_VERSION, **content, "checksum": digest(content)}
-    write_text(path, _dump(sealed, "") + "\n")
+    write_text(path, _dump(sealed, "") + "\n", like)
 
 
 def read_record(path: Path) -> tuple[Approval, bool]:

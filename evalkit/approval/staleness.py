@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +13,54 @@ from evalkit.approval.policy import Terms, read_policy
 from evalkit.approval.project import Project, lies_outside
 from evalkit.approval.record import Approval, Check
 from evalkit.config.library import Library
-from evalkit.data.hub import PREFIX
-from evalkit.data.selection import select_samples
+from evalkit.data.hub import PREFIX, find_split
+from evalkit.data.selection import list_clips, select_samples
 from evalkit.errors import EvalkitError
-from evalkit.files import default_cache_dir
-from evalkit.job import Job, Model
+from evalkit.files import default_cache_dir, lfs_hash
+from evalkit.job import Data, Job, Model
 from evalkit.sweep.checkpoints import hash_checkpoint, is_weight_file
 from evalkit.sweep.planning import compose_plan
 from evalkit.usercode.dependencies import ABSENT, Dependencies, hash_file
 from evalkit.versions import USERS_CODE
 
+WAIVABLE = ("weights", "data")
 _HUB_SECONDS = 3
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _USERS_SETTINGS = re.compile(r"\b(options|model_args|file_hashes)\.")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is asked of a record."""
+
+    # One that it must follow.
+    policy: Path | None = None
+    # Of WAIVABLE, what may be absent.
+    waived: Sequence[str] = ()
+    # May a Hub data set be downloaded?
+    fetch: bool = False
+    # Look at the code and the settings alone.
+    code_only: bool = False
 
 
 @dataclass
 class Changes:
     stale: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
+    # What is not here, and its kind: code, or one of WAIVABLE.
+    unchecked: dict[str, str] = field(default_factory=dict)
+    waived: Sequence[str] = ()
+
+    @property
+    def blocking(self) -> list[str]:
+        """The kinds of thing that are unchecked, and not waived."""
+        return sorted({kind for kind in self.unchecked.values() if kind not in self.waived})
 
 
-def find_changes(record: Approval, project: Project, fetch: bool, policy: Path | None) -> Changes:
-    """With `fetch`, a Hub data set is downloaded. `policy` is one that the record must follow."""
-    found = Changes(stale=outdated(record))
+def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
+    found, policy = Changes(stale=outdated(record), waived=scope.waived), scope.policy
     terms: dict[str, Terms] = {}
     project.recall(record.checks[0].key)
-    if record.policy and not policy:
+    if record.policy and not policy and not scope.code_only:
         policy = project.locate(record.policy.file)
     if policy and not record.policy:
         found.stale.append(f"it was not made under the policy {policy.name}")
@@ -46,38 +68,48 @@ def find_changes(record: Approval, project: Project, fetch: bool, policy: Path |
         try:
             now, terms = read_policy(policy)
             if now.digest != record.policy.digest:
-                found.stale.append(f"the policy {policy.name} has changed")
+                is_same = project.relative(policy) == record.policy.file
+                other = f"it was not made under the policy {policy.name}, but {record.policy.file}"
+                found.stale.append(f"the policy {policy.name} has changed" if is_same else other)
                 terms = {}
         except EvalkitError as error:
             found.stale.append(project.scrub(str(error)))
     for check in record.checks:
         project.recall(check.key)
         try:
-            _examine(check, terms.get(check.name), project, fetch, found)
+            with composed_again(check, project) as (job, *more):
+                found.stale += ["its config now sweeps several jobs"] * bool(more)
+                _examine(check, job, terms.get(check.name), project, scope, found)
         except (EvalkitError, OSError) as error:
             found.stale.append(f"its config no longer works: {project.scrub(str(error))}")
-    return Changes(*(list(dict.fromkeys(own)) for own in (found.stale, found.unchecked)))
+    return replace(found, stale=list(dict.fromkeys(found.stale)))
 
 
-def _examine(
-    check: Check, terms: Terms | None, project: Project, fetch: bool, found: Changes
-) -> None:
+@contextlib.contextmanager
+def composed_again(check: Check, project: Project) -> Iterator[list[Job]]:
+    """The jobs that its keys give today, in the folder where they were typed."""
     asked = check.asked
     folder = project.locate(asked.folder)
     with contextlib.chdir(folder if folder.is_dir() else project.root):  # git keeps no empty one
         library = Library(asked.config_dir and str(project.locate(asked.config_dir)))
         keys = {key: [value] for key, value in project.unpack(asked.keys).items()}
-        job, *more = compose_plan(library, keys, asked.config_name).jobs
-        found.stale += ["its config now sweeps several jobs"] * bool(more)
-        if terms and check.method_version < 3:  # approve then let two kinds of loosening pass
-            found.stale += _loosened(check, terms, job)
-        _check_code(check, job, project, found)
-        settings = _changed_settings(check, job, project)
-        found.stale += settings
-        for weights, model in zip(check.weights, pins.models_of(job), strict=False):
-            _check_weights(weights, model, project, found)
-        if not any("data." in setting for setting in settings):
-            _check_data(check, job, fetch, found)
+        yield compose_plan(library, keys, asked.config_name).jobs
+
+
+def _examine(
+    check: Check, job: Job, terms: Terms | None, project: Project, scope: Scope, found: Changes
+) -> None:
+    if terms and check.method_version < 3:  # approve then let two kinds of loosening pass
+        found.stale += _loosened(check, terms, job)
+    _check_code(check, job, project, found)
+    settings = _changed_settings(check, job, project)
+    found.stale += settings
+    if scope.code_only:
+        return
+    for weights, model in zip(check.weights, pins.models_of(job), strict=False):
+        _check_weights(weights, model, project, found)
+    if not any("data." in setting for setting in settings):
+        _check_data(check, job.data, project, scope.fetch, found)
 
 
 def _loosened(check: Check, terms: Terms, job: Job) -> list[str]:
@@ -98,10 +130,13 @@ def _check_code(check: Check, job: Job, project: Project, found: Changes) -> Non
     read = {name: own for name, own in check.dependencies.files.items() if name not in then}
     for name, own in read.items():
         then |= {} if own == ABSENT else {name: own}
-        if (current := hash_file(pins.locate_dependency(name, job, project))) != ABSENT:
+        path = pins.locate_dependency(name, job, project)
+        if own != ABSENT and not path.exists() and path.suffix != ".py":
+            path = project.search(name)
+        if (current := hash_file(path)) != ABSENT:
             now[name] = current
     absent = [n for n in then if n not in now and (pins.is_machines_own(n) or lies_outside(n))]
-    found.unchecked += [f"{name} is not here" for name in absent[:3]]
+    found.unchecked |= {f"{name} is not here": "code" for name in absent[:3]}
     found.stale += _changed_files({n: own for n, own in then.items() if n not in absent}, now)[:20]
     for name in Dependencies(variables=check.dependencies.variables).changed():
         found.stale.append(f"the kernel reads {name}, which has another value here")
@@ -133,7 +168,8 @@ def _is_superset(key: str, then: Any, now: Any) -> bool:
 
 
 def _check_weights(weights: pins.Weights, model: Model, project: Project, found: Changes) -> None:
-    folder: Path | None = project.locate(weights.name)
+    folder: Path | None = project.search(weights.name)
+    commit = None
     if (named := Path(model.name).expanduser()).exists():
         folder = named
     elif weights.commit:
@@ -145,19 +181,21 @@ def _check_weights(weights: pins.Weights, model: Model, project: Project, found:
             return
     has_code = any(name.endswith(".py") for name in weights.files)
     now = hash_checkpoint(folder, has_code, default_cache_dir()) if folder else {}
-    now = {name: own for name, own in now.items() if not _is_pointer(Path(str(folder), name))}
     then = weights.files
-    if weights.commit:  # a cache may hold more or fewer of one commit's files
-        now = {name: own for name, own in now.items() if name in then}
-    if weights.commit or not any(map(is_weight_file, now)):
-        then = {name: own for name, own in then.items() if name in now}
-        found.unchecked += [f"the weights of {weights.name} are not here"] * (then != weights.files)
+    for name in list(now):
+        if (pointed := lfs_hash(Path(str(folder), name))) and name in weights.sha256:
+            now[name] = then[name] if pointed == weights.sha256[name] else pointed
+        elif pointed and name in then:
+            del now[name]
+    if commit:  # it stands for the content, and a cache may hold more or fewer of its files
+        now = then | {name: own for name, own in now.items() if name in then}
+    if (
+        not any(map(is_weight_file, now))
+        and (here := {n: then[n] for n in then if n in now}) != then
+    ):
+        then = here
+        found.unchecked[f"the weights of {weights.name} are not here"] = "weights"
     found.stale += _changed_files(then, now, f"{weights.name}/")
-
-
-def _is_pointer(path: Path) -> bool:
-    """What Git LFS leaves in place of a file that was not fetched."""
-    return path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs")
 
 
 def _look_up(model: Model) -> tuple[str | None, Path | None]:
@@ -168,7 +206,7 @@ def _look_up(model: Model) -> tuple[str | None, Path | None]:
         with contextlib.suppress(Exception):  # offline, no login, no such file: all mean unknown
             return call()
 
-    commit = model.revision if re.fullmatch(r"[0-9a-f]{40}", model.revision or "") else None
+    commit = model.revision if _COMMIT.fullmatch(model.revision or "") else None
     if commit is None:
         url = quietly(lambda: hub.hf_hub_url(model.name, "config.json", revision=model.revision))
         commit = quietly(lambda: hub.get_hf_file_metadata(url, timeout=_HUB_SECONDS).commit_hash)
@@ -178,22 +216,54 @@ def _look_up(model: Model) -> tuple[str | None, Path | None]:
     return commit or (folder.name if folder else None), folder
 
 
-def _check_data(check: Check, job: Job, fetch: bool, found: Changes) -> None:
-    data, source, path = check.data, job.data.source, Path(job.data.source)
-    if source.startswith(PREFIX) and not fetch:
-        found.unchecked.append(f"the data {data.source} is fetched only with --strict")
-        return
+def _check_data(check: Check, data: Data, project: Project, fetch: bool, found: Changes) -> None:
+    pinned, cache_dir = check.data, default_cache_dir()
+    changed, absent = f"the data {pinned.source} changed", f"the data {pinned.source} is not here"
+    if (is_hub := data.source.startswith(PREFIX)) and not fetch:
+        files = [str(file) for file in find_split(data.source, data.revision)]
+        if not files and not _COMMIT.fullmatch(data.revision or ""):
+            found.unchecked[f"{absent}, and is fetched only with --strict"] = "data"
+        if not files:
+            return
+        data = replace(data, files=files)
+    elif not is_hub and not data.synthetic and not Path(data.source).exists():
+        data = replace(data, source=str(project.search(pinned.source)))
     try:
-        now = select_samples(job.data, default_cache_dir())
+        now = select_samples(data, cache_dir)
     except EvalkitError as error:
-        listing = pins.hash_listing(path)
-        is_absent = re.search("does not exist|holds no manifest", str(error))
-        if (listing and listing != data.listing) or not (is_absent or source.startswith(PREFIX)):
-            found.stale.append(f"the data {data.source} changed, and cannot be read")
+        has_pointers, listing = _has_pointers(data), pins.hash_listing(Path(data.source))
+        if has_pointers and (same := _match_pointers(pinned, data)) is not None:
+            found.stale += [] if same else [changed]
+            return
+        is_absent = is_hub or re.search("does not exist|holds no manifest", str(error))
+        if has_pointers or (is_absent and listing in (None, pinned.listing)):
+            found.unchecked[f"{absent}, or not all of it"] = "data"
         else:
-            found.unchecked.append(f"the data {data.source} is not here, or not all of it")
+            found.stale.append(f"{changed}, and cannot be read")
         return
-    if (now.fingerprint, now.reserved_fingerprint) != (data.fingerprint, data.calibration):
-        found.stale.append(f"the data {data.source} changed")
+    if (now.fingerprint, now.reserved_fingerprint) != (pinned.fingerprint, pinned.calibration):
+        found.stale.append(changed)
     elif check.method_version < 3 and len({s.digest for s in now.samples}) < len(now.samples):
-        found.stale.append(f"it counted the repeated rows of {data.source} as independent")
+        found.stale.append(f"it counted the repeated rows of {pinned.source} as independent")
+    elif now.unused_columns:
+        found.stale.append(f"{pinned.source} has a column that may be input, and was not read")
+
+
+def _match_pointers(pinned: pins.Dataset, data: Data) -> bool | None:
+    """Do the Git LFS pointers in it stand for the same files? None if they cannot tell."""
+    if not pinned.sha256:
+        return None
+    try:
+        sums = zip(pinned.sha256, pins.sha256_data(data, default_cache_dir()), strict=False)
+        return all(then == now for then, now in sums)
+    except EvalkitError:  # a table that is a pointer cannot name its clips
+        return None
+
+
+def _has_pointers(data: Data) -> bool:
+    tables = pins.listing_files(source := Path(data.source))
+    files = tables or [*source.rglob("*")]
+    if tables and "audio" in data.columns and not any(map(lfs_hash, tables)):
+        with contextlib.suppress(EvalkitError):
+            files = list_clips(data, default_cache_dir())
+    return any(lfs_hash(file) for file in files if file.is_file())

@@ -24,7 +24,6 @@ _HEADER = ["check", "device", "samples", "score", "loss", "budget", "speedup", "
 class Standing:
     record: Approval
     changes: Changes = field(default_factory=Changes)
-    strict: bool = False
     # Kinds of device that must have passed, beside the policy's.
     devices: Sequence[str] = ()
     # Why checks failed, by their names. The record does not hold that.
@@ -36,9 +35,12 @@ class Standing:
         if self.changes.stale:
             return STALE, f"it was {self.record.verdict}, but no longer holds: approve again"
         verdict, reason = combine(self.record.checks, self.record.policy, self.devices)
-        if verdict is Verdict.APPROVED and self.strict and self.changes.unchecked:
-            return Verdict.INCONCLUSIVE, "--strict needs the data and the weights: bring them here"
-        return verdict, reason
+        if verdict is not Verdict.APPROVED or not (kinds := self.changes.blocking):
+            return verdict, reason
+        remedy = "bring it here, or give its folder as --look-in DIR"
+        if "code" not in kinds:
+            remedy += f", or waive it with --allow-unchecked {','.join(kinds)}"
+        return Verdict.INCONCLUSIVE, f"its {' and '.join(kinds)} could not be checked: {remedy}"
 
     @property
     def exit_code(self) -> int:
@@ -49,33 +51,46 @@ class Standing:
     def absent(self) -> list[tuple[str, str]]:
         return missing(self.record.checks, self.record.policy, self.devices)
 
-    @property
-    def notes(self) -> list[str]:
+    def notes(self, brief: bool = False) -> list[str]:
+        """`brief` leaves out what the rows of a table have said already."""
         notes = [f"stale: {change}" for change in self.changes.stale]
         notes += [f"unchecked: {item}" for item in self.changes.unchecked]
         notes += [f"{name} failed: {cause}" for name, cause in self.causes.items()]
         notes += [f"missing: {name} on {kind or 'any device'}" for name, kind in self.absent]
         for check in self.record.checks:
-            notes += [f"{check.name}: {warning}" for warning in check.figures.get("warnings", [])]
-            loops = check.figures.get("runaways") or {"variant": 0, "baseline": 0}
-            if loops["variant"] > loops["baseline"]:
-                notes.append(f"{check.name}: runaways {loops['baseline']} -> {loops['variant']}")
-            if check.figures.get("failed_attempts") and check.evidence:
-                notes.append(f"{check.name}: an earlier attempt failed")
+            figures, own = check.figures, []
+            if (check.attempt or 1) > 1 and check.evidence:
+                own.append(f"this was attempt {check.attempt} since the last approval on its data")
+            if not brief:
+                own += figures.get("warnings", [])
+                own += [f"{n:,} bad rows were left out" for n in [figures.get("skipped_rows")] if n]
+                own += ["an earlier run failed"] * bool(figures.get("failed_attempts"))
+            notes += [f"{check.name}: {note}" for note in own]
         return notes
+
+    @property
+    def title(self) -> str:
+        is_guarded = any(check.stop_loops for check in self.record.checks)
+        is_unnamed = is_guarded and "stop_loops" not in self.record.variant
+        return self.record.variant + (", with stop_loops" if is_unnamed else "")
+
+    @property
+    def legend(self) -> str:
+        levels = (c.figures.get("confidence", c.criteria.confidence) for c in self.record.checks)
+        return wording.LEGEND.format(wording.percent(min(levels)))
 
 
 def render_text(standing: Standing) -> Text:
-    lines = wrap(standing.record.variant, "", "bold")
+    lines = wrap(standing.title, "", "bold")
     for check in standing.record.checks:
         lines += wrap(f"{check.name}, on {check.device}: {check.verdict}", "  ", "")
         lines += wrap(_figures(check), "    ", "dim")
-    return Text("\n").join([*lines, Text(), render_outcome(standing)])
+    return Text("\n").join([*lines, Text(), render_outcome(standing), Text(standing.legend, "dim")])
 
 
-def render_outcome(standing: Standing) -> Text:
+def render_outcome(standing: Standing, brief: bool = False) -> Text:
     status, reason = standing.outcome
-    lines = [line for note in standing.notes for line in wrap(f"! {note}", "", "yellow")]
+    lines = [line for note in standing.notes(brief) for line in wrap(f"! {note}", "", "yellow")]
     lines.append(Text(status, f"bold {COLOURS.get(status, 'red')}"))
     return Text("\n").join([*lines, *wrap(wording.sentence(reason), "  ", "")])
 
@@ -83,16 +98,16 @@ def render_outcome(standing: Standing) -> Text:
 def render_markdown(standing: Standing) -> str:
     (status, reason), record = standing.outcome, standing.record
     lines = [
-        f"### {status}: {markdown(record.variant)}",
+        f"### {status}: {markdown(standing.title)}",
         "",
         markdown(wording.sentence(reason)),
         "",
     ]
     rows = [[*map(markdown, _cells(check))] for check in record.checks]
     lines += [*markdown_table(_HEADER, rows), ""]
-    lines += [*(f"- {markdown(note)}" for note in standing.notes), *[""] * bool(standing.notes)]
-    level = min(check.criteria.confidence for check in record.checks)
-    return "\n".join([*lines, wording.LEGEND.format(100 * level)])
+    if notes := standing.notes():
+        lines += [*(f"- {markdown(note)}" for note in notes), ""]
+    return "\n".join([*lines, standing.legend])
 
 
 def render_junit(standing: Standing) -> str:
@@ -108,24 +123,28 @@ def render_junit(standing: Standing) -> str:
         for c in standing.record.checks
     ]
     return render_cases(
-        [*cases, Case(suite, "approval", status, reason, "\n".join(standing.notes))]
+        [*cases, Case(suite, "approval", status, reason, "\n".join(standing.notes()))]
     )
 
 
 def render_json(standing: Standing) -> str:
     (status, reason), record = standing.outcome, standing.record
     checks = [
-        {"name": c.name, "device": c.device, "verdict": c.verdict, "reason": c.reason} | c.figures
+        {"name": c.name, "device": c.device, "verdict": c.verdict, "reason": c.reason}
+        | {"attempt": c.attempt, "stop_loops": c.stop_loops}
+        | c.figures
         for c in record.checks
     ]
     content: dict[str, object] = {"variant": record.variant, "verdict": status, "reason": reason}
-    content |= vars(standing.changes) | {"missing": standing.absent, "checks": checks}
+    content |= {"stale": standing.changes.stale, "unchecked": [*standing.changes.unchecked]}
+    content |= {"missing": standing.absent, "checks": checks}
     return json.dumps(content, indent=1, allow_nan=False)
 
 
 def _figures(check: Check) -> str:
     samples, score, loss, budget, speedup = _cells(check)[2:-1]
-    figures = f"{samples} samples, {score}, loss {loss} of {budget}, speedup {speedup}"
+    loss = loss if check.config["data"]["reference"] == "baseline" else f"loss {loss}"
+    figures = f"{samples} samples, {score}, {loss} of {budget}, speedup {speedup}"
     return figures if check.evidence else ""
 
 
@@ -133,6 +152,8 @@ def _cells(check: Check) -> list[str]:
     figures, scores, speedup = check.figures, ["-", "-"], "-"
     if check.evidence:
         score, loss = wording.score_cells(figures)
+        if check.config["data"]["reference"] == "baseline":
+            score, loss = "against the baseline's own outputs", f"disagreement {loss}"
         scores, speedup = [f"{figures['metric']} {score}", loss], wording.speed_cell(figures)
     budget = check.criteria.budget + " (exact)" * (check.criteria.rule == "exact")
     samples = str(figures.get("samples", 0))

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pydantic
 import torch
 
@@ -15,9 +16,9 @@ from evalkit.check.cases import Case, copy_layout, make_cases
 from evalkit.check.diagnosis import Result, diagnose
 from evalkit.check.ops import OPS, Arguments, op_like, random_like
 from evalkit.check.request import Finding, Request
-from evalkit.check.speed import time_kernel
+from evalkit.check.speed import CONFIDENCE, time_kernel
 from evalkit.errors import EvalkitError, summarize
-from evalkit.gate.speed import Speed, judge_speed
+from evalkit.gate.speed import Speed, describe_busy, judge_timings
 from evalkit.gate.verdict import Verdict
 from evalkit.guards.probes import Guarded
 from evalkit.guards.seals import CheatError, ProcessSeal
@@ -33,6 +34,7 @@ from evalkit.usercode.targets import use_imports_of
 
 # More calls than a kernel could expect a check to make.
 _SOAK_CALLS, _SOAK_SECONDS = 2000, 2.0
+_FAR_STRIDE = 2**30
 
 
 class Examiner:
@@ -47,7 +49,7 @@ class Examiner:
             self._examination = Examination(asked, self._report)
             return asdict(self._examination.run())
 
-    def try_far_rows(self) -> bool:
+    def try_far_rows(self) -> bool | None:
         return self._examination.reaches_far_rows()
 
 
@@ -92,21 +94,31 @@ class Examination:
             notes=self._notes,
         )
 
-    def reaches_far_rows(self) -> bool:
-        """Rows 2^30 elements apart, in memory that is mapped and never touched between them."""
-        rows, stride, width = 3, 2**30, 64
-        if self._device.type != "cpu" or self._request.op == "attention":
+    def reaches_far_rows(self) -> bool | None:
+        """Rows, or attention's batches, 2^30 elements apart. None if there is no room for them."""
+        shape = (3, 1, 8, 64) if self._request.op == "attention" else (3, 64)
+        values = random_like(self._like, *shape)
+        if (flat := self._far_memory(2 * _FAR_STRIDE + values.numel())) is None:
+            return None
+        x = flat.as_strided(shape, (_FAR_STRIDE, *values.stride()[1:]))
+        arguments = self._op.complete(x.copy_(values))
+        try:
+            output = self._kernel.kernel(*arguments)
+        except (AssertionError, ValueError, NotImplementedError):  # it knows its limit, and says so
             return True
+        return self._judge(output, self._truth((values, *arguments[1:])), strict=True)["passed"]
+
+    def _far_memory(self, size: int) -> torch.Tensor | None:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
-        try:  # twice the room, so that a wrapped offset reads zeros and does not crash
-            memory = mmap.mmap(-1, 2 * rows * stride * self._like.element_size(), flags)
-        except OSError:
-            return True
-        flat = torch.frombuffer(memory, dtype=self._like.dtype)
-        x = flat.as_strided((rows, width), (stride, 1), rows * stride)
-        arguments = self._op.complete(x.copy_(random_like(x, rows, width)))
-        output = self._kernel.kernel(*arguments)
-        return self._judge(output, self._truth(arguments), strict=True)["passed"]
+        try:
+            if self._device.type != "cpu":
+                return self._like.new_empty(size)
+            # Mapped and never touched. As much again lies before it, so that a wrapped offset
+            # reads zeros and does not crash.
+            memory = mmap.mmap(-1, 2 * size * self._like.element_size(), flags)
+        except (OSError, torch.OutOfMemoryError):
+            return None
+        return torch.frombuffer(memory, dtype=self._like.dtype)[size:]
 
     def _examine(self) -> Finding:
         function = load_kernel(self._request.kernel)
@@ -237,9 +249,8 @@ class Examination:
                         raise
                     self._notes.append(f"not timed in a CUDA graph: {summarize(error)}")
         self._results.append({"name": "the worst timed call", "kind": "timed"} | worst[1])
-        self._notes += dict.fromkeys(
-            w.partition(", and")[0] for t in timings for w in t.pop("warnings")
-        )
+        if (busy := max(timing["busy"] for timing in timings)) and not self._request.min_speedup:
+            self._notes.append(describe_busy(busy).partition(":")[0])
         return timings
 
     def _conclude(self, timings: list[dict[str, Any]]) -> Finding:
@@ -258,7 +269,8 @@ class Examination:
             verdict = Verdict.INCONCLUSIVE
             reason += ", but it was interpreted, so it has no speed; use a GPU"
         elif self._request.min_speedup:
-            verdict, why = judge_speed(speed, self._request.min_speedup)
+            pairs, busy = np.array(timings[0]["pairs"]), timings[0]["busy"]
+            verdict, why = judge_timings(pairs, busy, self._request.min_speedup, CONFIDENCE)
             link = "and" if verdict is Verdict.APPROVED else "but"
             reason += f", {link} {why.partition(';')[0]}"
         return Finding(

@@ -9,13 +9,13 @@ import torch
 
 from evalkit.check.cases import copy_layout
 from evalkit.check.ops import Arguments, Op
-from evalkit.gate.speed import estimate_speed, timing_warnings
+from evalkit.gate.speed import estimate_speed, find_busy
 from evalkit.guards.probes import Guarded, Kernel
 from evalkit.measure.clock import Clock
 from evalkit.measure.plan import baseline_goes_first
 
 PAIRS, CONFIDENCE = 24, 0.95
-_WARM_UPS = 3
+_WARM_UPS, _MORE_ROUNDS = 3, 2
 
 
 def time_kernel(
@@ -31,9 +31,10 @@ def time_kernel(
     clock = Clock(x.device, cache == "cold")
     launch = _Graph if graphs else _Eager
     sides = [launch(function, varying, rest) for function in (op.reference, guarded.kernel)]
-    seconds, queued = np.zeros((_WARM_UPS + PAIRS, 2)), np.zeros(_WARM_UPS + PAIRS)
-    for pair in range(len(seconds)):
-        outputs = {}
+    seconds, queued = np.zeros((PAIRS, 2)), np.zeros(PAIRS)
+
+    def time_pair(pair: int) -> None:
+        outputs, queued[pair] = {}, 0
         # Each side has values of its own, so there is no answer lying about to pick up.
         values = [[t * (1 + 0.05 * torch.randn_like(t)) for t in varying] for _ in sides]
         for side in (0, 1) if baseline_goes_first(pair) else (1, 0):
@@ -43,7 +44,12 @@ def time_kernel(
             queued[pair] += timed.queued
             del timed  # so that both sides meet the same allocator
         verify((*values[1], *rest), outputs[1])
-    seconds, queued = seconds[_WARM_UPS:], queued[_WARM_UPS:]
+
+    for pair in (*range(_WARM_UPS), *range(PAIRS)):
+        time_pair(pair)
+    for _ in range(_MORE_ROUNDS):
+        for busy in find_busy(seconds, queued):
+            time_pair(busy)
     return {
         "cache": cache,
         "graphs": graphs,
@@ -51,7 +57,8 @@ def time_kernel(
         "reference_seconds": float(seconds[:, 0].mean()),
         "kernel_seconds": float(seconds[:, 1].mean()),
         **asdict(estimate_speed(seconds, CONFIDENCE)),
-        "warnings": timing_warnings(seconds, queued / seconds.sum(axis=1)),
+        "pairs": seconds.tolist(),
+        "busy": len(find_busy(seconds, queued)),
     }
 
 

@@ -6,16 +6,14 @@ from pathlib import Path
 
 from rich.text import Text
 
-from evalkit.approval.drafting import draft_approval, withdraw_approval
-from evalkit.approval.record import write_record
-from evalkit.approval.summary import Standing, render_junit, render_markdown, render_outcome
+from evalkit.approval.drafting import draft_approval
+from evalkit.approval.outputs import RECORD, withdraw_approval, write_approval
+from evalkit.approval.summary import render_outcome
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
-from evalkit.files import write_text
 from evalkit.report.terminal import render_table, show
 from evalkit.sweep.planning import refuse_keys_of_others
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import Sweep
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -27,17 +25,15 @@ def main(arguments: argparse.Namespace) -> int:
     refuse_keys_of_others(sweeps, "approve")
     library = Library(arguments.config_dir)
     draft = draft_approval(library, sweeps, arguments.config_name, progress.warn)
-    plan, out = draft.plan, draft.plan.out
-    sweep = Sweep(plan.jobs, out, command := plan.command("approve", arguments.words))
+    command = draft.plan.command("approve", arguments.words)
     with progress.resumable(command):
-        sweep.run_by(plan.launcher, progress)
-    record, causes = draft.complete(sweep.jobs)
-    standing = Standing(record, causes=causes)
-    write_record(out / "approval.json", standing.record)
-    write_text(out / "summary.md", render_markdown(standing) + "\n")
-    write_text(out / "junit.xml", render_junit(standing) + "\n")
+        standing, rows = draft.run(command, progress)
+    write_approval(draft.plan.out, standing)
     progress.say("")
-    table = render_table(sweep.rows(), arguments.details)
-    show(Text("\n\n").join([table, render_outcome(standing)]))
-    progress.say(f"To check it later: evalkit verify {shlex.quote(str(out / 'approval.json'))}")
+    show(
+        Text("\n\n").join(
+            [render_table(rows, arguments.details), render_outcome(standing, brief=True)]
+        )
+    )
+    progress.say(f"To check it later: evalkit verify {shlex.quote(str(draft.plan.out / RECORD))}")
     return standing.exit_code

@@ -11,7 +11,7 @@ from typing import Any
 
 from evalkit.check.request import Finding, Request
 from evalkit.config.library import Library
-from evalkit.errors import JobError, UsageError
+from evalkit.errors import Blame, JobError, UsageError
 from evalkit.gate.verdict import EXIT_CODES, Verdict
 from evalkit.job import Job
 from evalkit.report.check import render_check
@@ -24,12 +24,16 @@ from evalkit.sweep.supervisor import Worker, scratch_folder
 from evalkit.usercode.targets import absolute_target, source_hash
 
 _SERVICE = "evalkit.check.examination:Examiner"
-_FAR_ROWS = "it fails on rows 2^30 elements apart: use int64 offsets before tensors get that large"
+_WAIVER = "add --skip-far-rows if your tensors never reach 2^31 elements"
+_FAR_ROWS = {
+    Verdict.REJECTED: f"it fails on rows 2^30 elements apart: use int64 offsets, or {_WAIVER}",
+    Verdict.INCONCLUSIVE: f"rows 2^30 elements apart could not be tried: free memory, or {_WAIVER}",
+}
 
 
 def main(arguments: argparse.Namespace) -> int:
     request = _read_request(arguments)
-    finding = _examine(request, arguments.timeout)
+    finding = _examine(request, arguments.timeout, arguments.skip_far_rows)
     if finding["approximate"]:
         finding["next_command"] = _run_command(arguments, request)
     if arguments.format == "json":
@@ -68,21 +72,27 @@ def _capture_job(arguments: argparse.Namespace) -> Job | None:
     library = Library()
     keys = {name: [getattr(arguments, name)] for name in ("model", "data", "device", "seed")}
     keys["task"] = [arguments.task or guess_task(arguments.model, library.architectures())]
-    keys |= {"dtype": [arguments.dtype or "float32"], "limit": [3]}
+    keys |= {"dtype": [arguments.dtype or "float32"], "limit": [3], "ignore_columns": ["*"]}
     if "reference" in library.option("task", keys["task"][0]).get("columns", {}):
         keys["reference"] = ["baseline"]  # no labels are needed
     return plan_jobs(library, keys).jobs[0]
 
 
-def _examine(request: Request, timeout: float) -> dict[str, Any]:
+def _examine(request: Request, timeout: float, skip_far_rows: bool) -> dict[str, Any]:
     with scratch_folder() as scratch, Progress() as progress:
         progress.begin(Path(request.kernel).name, None)
         worker = Worker(_SERVICE, scratch, progress.update, triton_device=request.device)
         log = scratch / "log.txt"
         try:
             finding = worker.ask("examine", log, timeout, request=asdict(request))
-            if finding["accuracy_verdict"] == Verdict.APPROVED:
-                finding["notes"] += [] if _reaches_far_rows(worker, log, timeout) else [_FAR_ROWS]
+            if skip_far_rows:
+                finding["notes"].append("not checked: offsets past 2^31 elements")
+            elif finding["accuracy_verdict"] == Verdict.APPROVED:
+                verdict = _try_far_rows(worker, log, timeout)
+                if verdict is not Verdict.APPROVED:
+                    finding["accuracy_verdict"] = verdict
+                    if finding["verdict"] != Verdict.REJECTED:
+                        finding |= {"verdict": verdict, "reason": _FAR_ROWS[verdict]}
         except JobError as error:
             finding = asdict(Finding(Verdict.ERROR, str(error), Verdict.ERROR))
             finding["notes"] = _last_place(log, request.kernel)
@@ -91,11 +101,13 @@ def _examine(request: Request, timeout: float) -> dict[str, Any]:
     return finding
 
 
-def _reaches_far_rows(worker: Worker, log: Path, timeout: float) -> bool:
+def _try_far_rows(worker: Worker, log: Path, timeout: float) -> Verdict:
+    """Asked apart from the rest, as a wild offset may end the worker."""
     try:
-        return bool(worker.ask("try_far_rows", log, timeout))
-    except JobError:
-        return False
+        passed = worker.ask("try_far_rows", log, timeout)
+    except JobError as error:
+        passed = False if error.blame is Blame.VARIANT else None
+    return {True: Verdict.APPROVED, False: Verdict.REJECTED, None: Verdict.INCONCLUSIVE}[passed]
 
 
 def _last_place(log: Path, kernel: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
     metric, before, after = _read(paths, wanted, arguments)
     budget = parse_budget(arguments.budget or ("2%" if metric.logarithmic else "1pp"), metric)
     comparison = Comparison(
-        metric, budget, arguments.confidence, arguments.rule, arguments.normalizer
+        metric, budget, arguments.confidence, arguments.rule, arguments.normalizer, arguments.groups
     )
     names, unmatched = _choose_filters(list(before), list(after), arguments.filter)
     doubt = None
@@ -55,6 +56,7 @@ def main(arguments: argparse.Namespace) -> int:
             judgement = replace(judgement, notes=(*judgement.notes, doubt))
         elif doubt:
             judgement = withhold(judgement, doubt)
+        judgement = replace(judgement, reason=_with_flags(judgement.reason))
         results.append(
             asdict(judgement)
             | {"metric": metric.name, "filter": name or None, "samples": len(pairs)}
@@ -70,6 +72,11 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         show(_render(results, worst, metric, arguments.confidence))
     return EXIT_CODES[worst["verdict"]]
+
+
+def _with_flags(message: str) -> str:
+    """Advice names the keys of `run`, which are flags here."""
+    return re.sub(r"(?<!\S)(groups|metric|rule|budget|encoding)=", r"--\1 ", message)
 
 
 def _wanted_columns(arguments: argparse.Namespace, side: int) -> dict[str, list[str]]:
@@ -103,7 +110,11 @@ def _read(
         if not path.exists():
             raise EvalkitError(f"{path} does not exist: give a table or a sample log")
         data = Data(str(path) if path.suffix else str(path.absolute()), columns, None, 0, False)
-        files.append(list(read_records(data, default_cache_dir())))
+        data = replace(data, encoding=arguments.encoding)
+        try:
+            files.append(list(read_records(data, default_cache_dir())))
+        except EvalkitError as error:
+            raise type(error)(_with_flags(str(error))) from None
         if not files[-1]:
             raise EvalkitError(f"{path} has no rows")
     kinds = set(map(harness_logs.is_harness_log, files))
@@ -165,5 +176,5 @@ def _render(
     lines += wrap(wording.sentence(where + worst["reason"]), "  ", "")
     for note in worst["notes"]:
         lines += wrap(f"! {note}", "  ", "yellow")
-    legend = f"{wording.LEGEND.format(100 * confidence)} Speed is not judged."
+    legend = f"{wording.LEGEND.format(wording.percent(confidence))} Speed is not judged."
     return Text("\n").join([*lines, Text(), Text(legend, "dim")])

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from evalkit.config.compose import TASK_FACTS
 from evalkit.config.library import Library, built_in, describe
+from evalkit.masking import mask
 from evalkit.report.terminal import show, wrap
 
 
@@ -52,5 +53,5 @@ def _options(entries: dict[str, Any]) -> str:
 def _pairs(values: dict[str, Any]) -> str:
     return " ".join(
         f"{key}={value if isinstance(value, str) and value.isprintable() else json.dumps(value)}"
-        for key, value in values.items()
+        for key, value in mask(values).items()
     )

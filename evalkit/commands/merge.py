@@ -4,19 +4,24 @@ import argparse
 from pathlib import Path
 
 from evalkit.approval.combining import merge
-from evalkit.approval.integrity import open_record, outdated
-from evalkit.approval.record import write_record
+from evalkit.approval.integrity import open_record
+from evalkit.approval.outputs import write_merged
+from evalkit.approval.project import Project
+from evalkit.approval.staleness import Scope, find_changes
 from evalkit.approval.summary import Standing, render_text
 from evalkit.errors import EvalkitError
 from evalkit.report.terminal import show
 
 
 def main(arguments: argparse.Namespace) -> int:
-    records = [open_record(Path(path)) for path in arguments.records]
-    for path, record in zip(arguments.records, records, strict=True):
-        for why in outdated(record):
-            raise EvalkitError(f"{path} is stale ({why}): approve again")
-    standing = Standing(merge(records))
-    write_record(Path(arguments.output), standing.record)
-    show(render_text(standing))
+    paths = [Path(path) for path in arguments.records]
+    records = [*map(open_record, paths)]
+    merged, project = merge(records), Project.of(arguments.project, paths[0])
+    # The machine that merges need not have the weights or the data.
+    scope = Scope(project.find_policy(arguments.policy), waived=("weights", "data"))
+    changes = find_changes(merged, project, scope)
+    for why in changes.stale:
+        raise EvalkitError(f"the merged record is stale ({why}): approve again")
+    write_merged(Path(arguments.output), merged, paths)
+    show(render_text(standing := Standing(merged, changes)))
     return standing.exit_code

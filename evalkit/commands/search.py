@@ -45,11 +45,13 @@ def main(arguments: argparse.Namespace) -> int:
         )
     share = plain.number("search.share", below=1)
     job = replace(job, variant=UNCHANGED, data=replace(job.data, search_share=share))
-    held = replace(job.data, samples=max(1, round(job.data.samples * (1 - share))))
+    groups = job.data.effective_groups and job.data.effective_groups * (1 - share)
+    count = max(1, round(job.data.samples * (1 - share)))
+    held = replace(job.data, samples=count, effective_groups=groups)
     for warning in size_warnings(
         replace(job, data=held, criteria=confirmation_criteria(job.criteria))
     ):
-        progress.warn(f"the held-out {warning}")
+        progress.warn(f"in the held-out part, {warning}")
     ingredients = [own.variant for own in jobs if own.variant.steps]
     command, minutes = plain.command("search", arguments.words), plain.number("search.minutes")
     with progress.resumable(command):
@@ -76,7 +78,9 @@ def _without_variants(sweeps: Sweeps) -> Sweeps:
 
 def _with_ingredients(sweeps: Sweeps, library: Library) -> Sweeps:
     """Every variant that needs nothing more, unless `variant=` names some."""
-    needy = {"checkpoint"} | ({"custom"} - {key.split(".")[1] for key in sweeps if "." in key})
+    needy = {"checkpoint", "stop_loops"} | (
+        {"custom"} - {key.split(".")[1] for key in sweeps if "." in key}
+    )
     stacks = sweeps.get("variant") or [[n] for n in library.files("variant") if n not in needy]
     alone = {
         stack[0]

@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from evalkit.config.library import Library, built_in
 from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_values
 from evalkit.config.variants import Entries, expand_variants
+from evalkit.data.sources import DEMO
 from evalkit.errors import UsageError, suggest
 from evalkit.job import SIDES, Variant
 
@@ -67,6 +68,8 @@ def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> 
         demo = built_in("demo")
         given = _written_sweeps(demo) | given
         written = demo | {k: v for k, v in written.items() if not str(v).startswith("${task.")}
+    if written.get("data") == DEMO or given.get("data") == [DEMO]:
+        written = {"groups": "fixed"} | written  # its three voices stand for no others
     launching = {key: given.pop(key) for key in list(given) if key.startswith(("hydra.", "hydra/"))}
     for key in (key for key, values in launching.items() if len(values) > 1):
         raise UsageError(f"{key} cannot be swept: give one value, in quotes if it has commas")

@@ -1,7 +1,7 @@
 """Composed values to checked jobs."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,17 @@ from evalkit.config.library import Library
 from evalkit.data.sources import DEMO
 from evalkit.errors import UsageError
 from evalkit.files import default_cache_dir
+from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import EVALUATE, is_users_metric
 from evalkit.job import CHECKPOINT_SWAP, Job, TaskSpec, is_built_in, refuse_shared_files
+from evalkit.masking import mask
 from evalkit.scoring.users import split_evaluate
 from evalkit.usercode.targets import absolute_target, source_hash, target_files
 
 _JOB = pydantic.TypeAdapter(Job)
 _SECTIONS = {"criteria", "model", "data"}
-_CRITERIA = ("budget", "min_speedup", "rule", "confidence", "early_stop", "max_memory")
+_CRITERIA = [field.name for field in fields(Criteria)]
+_RUNNING = ("batch_size", "threads", "timing", "timeout", "backend", "stop_loops")
 _LOADING = ("revision", "dtype", "device", "attention", "trust_remote_code")
 # These have keys of their own, or would load other files than those that were hashed.
 _OWN_ARGUMENTS = (
@@ -49,18 +52,19 @@ def build_job(choice: Choice, library: Library) -> Job:
         )
     source = str(values["data"])
     is_demo = source == DEMO and not Path(source).exists()
-    fields = {
+    parts = {
         "task": _task_spec(task, library),
         "metric": metric,
         "metric_hash": metric_hash,
         "model": {"name": str(values["model"])}
         | {key: values[key] for key in _LOADING}
-        | {"model_args": values["model_args"] or {}},
+        | {"model_args": mask(values["model_args"] or {})},
         "data": {
             "source": source if is_demo or source.startswith("hf:") else _absolute(source),
             "synthetic": is_demo,
             "revision": values["data_revision"],
             "answer": task["answer"],
+            "ignore_columns": _as_names(values["ignore_columns"]),
             "calibration": max(choice.variant.calibration, choice.baseline.calibration),
             "columns": {
                 part: names if isinstance(names, list) else [str(names)]
@@ -70,15 +74,15 @@ def build_job(choice: Choice, library: Library) -> Job:
         }
         | {
             key: values[key]
-            for key in ("limit", "seed", "skip_bad_rows", "reference", "first_label")
+            for key in ("limit", "seed", "skip_bad_rows", "reference", "first_label", "encoding")
         },
         "variant": choice.variant,
         "baseline": choice.baseline,
         "criteria": {key: values[key] for key in _CRITERIA} | {"budget": str(values["budget"])},
         "cache_dir": _absolute(values["cache_dir"] or default_cache_dir()),
-    } | {key: values[key] for key in ("batch_size", "threads", "timing", "timeout", "backend")}
+    } | {key: values[key] for key in _RUNNING}
     try:
-        job = _JOB.validate_python(fields)
+        job = _JOB.validate_python(parts)
     except pydantic.ValidationError as error:
         raise UsageError(_explain(error.errors()[0])) from None
     refuse_shared_files(job, {str(file) for target in job.judges for file in target_files(target)})
@@ -128,12 +132,16 @@ def _users_metric(metric: str, rule: str) -> tuple[str, str]:
 
 def _task_spec(task: dict[str, Any], library: Library) -> dict[str, Any]:
     spec = {key: task[key] for key in ("name", "source", "architectures")}
-    spec["options"] = {key: value for key, value in task.items() if key not in TASK_FACTS}
+    spec["options"] = mask({key: value for key, value in task.items() if key not in TASK_FACTS})
     if not is_built_in(task["source"]):
         own = [library.user_folder, library.user_folder / "task"] if library.user_folder else []
         spec["source"] = absolute_target(task["source"], [Path.cwd(), *own])
         spec["user_code_hash"] = source_hash(spec["source"])
     return spec
+
+
+def _as_names(value: Any) -> list[str]:
+    return [str(name) for name in (value if isinstance(value, list) else [value]) if name]
 
 
 def _absolute(path: str) -> str:
@@ -144,5 +152,7 @@ def _explain(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"] if part not in _SECTIONS)
     if key == "device":
         return f"device={problem['input']} is unknown: choose auto, cpu, cuda or cuda:N"
+    if key.startswith("stop_loops"):
+        return f"stop_loops={problem['input']} is unknown: choose auto, true or false"
     expected = problem["msg"].removeprefix("Input ").partition(", unable")[0]
     return f"{key}={problem['input']} {expected.partition(', got')[0]}"

@@ -3,15 +3,17 @@
 import itertools
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from evalkit.config.library import Library, built_in_swaps
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
-from evalkit.config.variant_files import read_variant_file
+from evalkit.config.variant_files import read_origin, read_variant_file
 from evalkit.errors import UsageError, suggest
 from evalkit.files import digest_file
 from evalkit.job import Step, Variant, is_built_in
+from evalkit.masking import mask
 from evalkit.usercode.targets import absolute_target, source_hash
 
 Entries = dict[str, dict[str, Any]]
@@ -88,16 +90,18 @@ def _build(
         shown = []
         for key, entry in entries.items():
             changed = changes.get((name, key), {})
-            steps.append(_step(library, key, entry, changed))
+            step = _step(library, key, entry, changed)
+            steps.append(replace(step, options=mask(step.options)))
             prefix = f"{key}." if len(entries) > 1 else ""
             shown += [
-                _show(prefix + o, v)
+                _show(prefix + o, mask(v, o))
                 for o, v in changed.items()
                 if (v, entry.get(o)) != (None, None)
             ]
         name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
-    return Variant("+".join(labels), tuple(steps))
+    origins = (read_origin(Path(name)) for name, _ in parts if name.endswith(YAML_SUFFIXES))
+    return Variant("+".join(labels), tuple(steps), origins=tuple(filter(None, origins)))
 
 
 def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str, Any]) -> Step:

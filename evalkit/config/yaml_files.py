@@ -9,7 +9,7 @@ from evalkit.config.overrides import is_text_key
 from evalkit.data.textfile import read_text
 from evalkit.errors import UsageError
 
-_MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
+_MAX_BYTES, _MAX_VALUES = 1 << 22, 100_000
 
 
 def read_yaml(path: Path, kind: str, blanks: bool = True) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def read_yaml(path: Path, kind: str, blanks: bool = True) -> dict[str, Any]:
     if not path.is_file():
         raise UsageError(f"{path} does not exist: give {kind}'s YAML file")
     if path.stat().st_size > _MAX_BYTES:
-        raise UsageError(f"{path} is over 1 MiB, so it is not {kind}: give its YAML file")
+        raise UsageError(f"{path} is over 4 MiB, so it is not {kind}: give its YAML file")
     text = read_text(path)
     try:
         _check_tree(yaml.compose(text, yaml.SafeLoader), blanks)

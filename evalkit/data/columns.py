@@ -1,7 +1,9 @@
 """Which of the data's columns give each part of a sample, and which are passed over."""
 
+import glob
 import re
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from typing import Any
 
 from evalkit.data.parts import is_choice_column, read_text_part
@@ -11,12 +13,20 @@ from evalkit.job import Data
 from evalkit.scoring.normalizers import is_unspaced
 
 Cells = dict[str, Any]
-_OPTIONAL = {"id", "group", "pair", "target"}
+_OPTIONAL = {"id", "group", "pair", "target", "language"}
 _NOT_INPUTS = {"id", "group", "reference"}
-# Columns whose names begin so are no input.
-_ANSWERS = ("reference", "label", "answer", "solution", "rationale", "explanation")
-# Fewer words than this in a row are a tag or a date.
+# Columns whose names begin so are no input. The second kind may be, where the answer is a label.
+_ANSWERS = ("reference", "label", "rationale", "explanation")
+_FREE_ANSWERS = ("answer", "solution")
+# Fewer words than this in a row are a tag, unless the column's name says otherwise.
 _PROSE_WORDS = 3
+_INPUT_NAME = re.compile(r"(context|passage|evidence|premise|instruction|input|question)s?")
+# A long name of a publisher, a place or a day is still no input.
+_FACT_NAME = re.compile(
+    r"(.*[._])?(id|date|time|timestamp|at|source|origin|author|url|file|path|licen[cs]e|domain|"
+    r"subject|category|split|type)(_name)?"
+)
+_FACT_WORDS = 8
 
 
 def find_columns(
@@ -60,56 +70,75 @@ def joined_names(column: str) -> list[str]:
 
 
 def read_cell(row: Cells, column: str) -> Any:
-    """`first+second` joins the texts of several columns, with a blank line between."""
+    """`first+second` joins several columns' texts, or lists of them, with blank lines between."""
     if column in row or "+" not in column:
         return row.get(column)
     for name in (names := joined_names(column)):
         if row.get(name) is None:
             raise BadRowError(f"no {name}")
-    texts = (read_text_part(row[name], name) for name in names)
+    cells = [(name, row[name] if isinstance(row[name], list) else [row[name]]) for name in names]
+    texts = (read_text_part(item, name) for name, items in cells for item in items)
     return "\n\n".join(text for text in texts if text.strip())
 
 
-def find_unused(rows: list[Cells], columns: dict[str, str], references: list[str]) -> list[str]:
+def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[str]:
     """Columns of prose that nothing reads. They may hold half of what the model should see."""
     inputs = [column for part, column in columns.items() if part not in _NOT_INPUTS]
     if "audio" in columns or not inputs:  # a task that names no inputs gets every column
         return []
-    taken = _taken(columns) | set(map(column_key, references))
+    references = data.columns.get("reference", [])
+    aside = [*map(glob.escape, _taken(columns)), *map(column_key, references + data.ignore_columns)]
+    answers = _ANSWERS + (_FREE_ANSWERS if data.answer != "label" else ())
+    aside += [f"{name}.*" for name in aside] + [f"{start}*" for start in answers]
+    read = _taken(dict(zip(inputs, inputs, strict=True)))
     texts: dict[str, list[str]] = {}
     for row in rows:
-        given = " ".join(str(row.get(name)) for name in inputs)
+        given = " ".join(_prose(row.get(name)) for name in read)
         for name, cell in row.items():
-            if isinstance(cell, str) and name not in taken and not name.startswith(_ANSWERS):
-                texts.setdefault(name, []).extend([cell[:200]] * (cell[:200].strip() not in given))
+            # An object's own values are columns too.
+            if not isinstance(cell, dict) and (text := _prose(cell)[:200].strip()) not in given:
+                texts.setdefault(name, []).append(text)
     gathered = columns.get("choices") == "choices"
     return [
-        n for n, own in texts.items() if _is_prose(own) and not (gathered and is_choice_column(n))
+        name
+        for name, own in texts.items()
+        if not any(fnmatchcase(name, pattern) for pattern in aside)
+        and not (gathered and is_choice_column(name))
+        and _is_input(name, own)
     ]
 
 
-def describe_unused(data: Data) -> list[str]:
+def describe_unused(data: Data) -> str:
     columns, unused = data.columns_found, data.columns_unused
-    if not unused:
-        return []
     inputs = [part for part in columns if part not in _NOT_INPUTS]
     part = next((part for part in inputs if part not in _OPTIONAL), inputs[0])
     advice = f"set columns.{part}={unused[0]}+{columns[part]}"
-    if "pair" in data.columns and "pair" not in columns:
-        advice = f"set columns.pair={unused[0]}"
-    elif columns[part] == "messages":
+    if columns[part] == "messages":
         advice = "make it one of the messages"
     seen, others = (", ".join(names[:5]) for names in ([columns[p] for p in inputs], unused))
-    return [f"the model is given {seen}, and not the column {others}: if that is input, {advice}"]
+    aside = ",".join([*data.ignore_columns, *unused])
+    aside = f"'ignore_columns=[{aside}]'" if "," in aside else f"ignore_columns={aside}"
+    return (
+        f"the model would be given {seen}, and not the column {others}: if that is input, "
+        f"{advice}; if not, set {aside}"
+    )
 
 
 def _taken(columns: dict[str, str]) -> set[str]:
     return {name for column in columns.values() for name in (column, *joined_names(column))}
 
 
-def _is_prose(texts: list[str]) -> bool:
+def _prose(cell: Any) -> str:
+    if isinstance(cell, list | dict):
+        return " ".join(map(_prose, cell.values() if isinstance(cell, dict) else cell))
+    return cell if isinstance(cell, str) else ""
+
+
+def _is_input(name: str, texts: list[str]) -> bool:
     word = r"[^\W\d_]{2}" if is_unspaced(texts) else r"(?<!\S)[^\W\d_]"
-    return len(re.findall(word, " ".join(texts))) >= _PROSE_WORDS * max(1, len(texts))
+    least = _FACT_WORDS if _FACT_NAME.fullmatch(name) else _PROSE_WORDS
+    least = 1 if _INPUT_NAME.fullmatch(name) else least
+    return len(re.findall(word, " ".join(texts))) >= least * len(texts)
 
 
 def _remedy(part: str, is_speech: bool) -> str:

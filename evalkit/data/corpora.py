@@ -32,10 +32,10 @@ def find_files(folder: Path, pattern: str) -> list[Path]:
     return sorted(found)
 
 
-def read_librispeech(transcripts: list[Path]) -> Iterator[Record]:
+def read_librispeech(transcripts: list[Path], encoding: str) -> Iterator[Record]:
     for path in transcripts:
         audio = {f.stem: f.name for f in path.parent.iterdir() if f.suffix in AUDIO_SUFFIXES}
-        for where, line in numbered_lines(path, read_text(path)):
+        for where, line in numbered_lines(path, read_text(path, encoding)):
             name, *text = line.split(maxsplit=1)
             fields = {
                 "id": name,
@@ -46,9 +46,9 @@ def read_librispeech(transcripts: list[Path]) -> Iterator[Record]:
             yield Record(where, fields, path.parent)
 
 
-def read_kaldi(folder: Path) -> Iterator[Record]:
+def read_kaldi(folder: Path, encoding: str) -> Iterator[Record]:
     recordings, texts, speakers, segments = (
-        _read_keyed(folder / name) for name in ("wav.scp", "text", "utt2spk", "segments")
+        _read_keyed(folder / name, encoding) for name in ("wav.scp", "text", "utt2spk", "segments")
     )
     for name in {**(segments or recordings), **texts}:
         where = (texts.get(name) or segments.get(name) or recordings[name])[0]
@@ -93,28 +93,28 @@ def _find_recording(entry: str, folder: Path) -> str:
     )
 
 
-def read_ljspeech(path: Path) -> Iterator[Record]:
+def read_ljspeech(path: Path, encoding: str) -> Iterator[Record]:
     """id|text|text with numbers spelled out, and no header."""
-    for where, line in numbered_lines(path, read_text(path)):
+    for where, line in numbered_lines(path, read_text(path, encoding)):
         name, *texts = line.split("|")
         text = next((text for text in reversed(texts) if text.strip()), "" if texts else None)
         yield Record(where, {"id": name, "audio": f"{name.strip()}.wav", "text": text}, path.parent)
 
 
-def is_ljspeech(path: Path) -> bool:
+def is_ljspeech(path: Path, encoding: str) -> bool:
     if path.name.lower() != "metadata.csv":
         return False
-    names = [line.partition("|")[0].strip() for line in read_text(path).split("\n")[:20]]
+    names = [line.partition("|")[0].strip() for line in read_text(path, encoding).split("\n")[:20]]
     return any(
         name and len(name) < 200 and (path.parent / "wavs" / f"{name}.wav").is_file()
         for name in names
     )
 
 
-def _read_keyed(path: Path) -> dict[str, tuple[str, str]]:
+def _read_keyed(path: Path, encoding: str) -> dict[str, tuple[str, str]]:
     """For each line's first word, its place and the rest of the line."""
     entries: dict[str, tuple[str, str]] = {}
-    for where, line in numbered_lines(path, read_text(path)) if path.is_file() else []:
+    for where, line in numbered_lines(path, read_text(path, encoding)) if path.is_file() else []:
         key, *rest = line.split(maxsplit=1)
         if key in entries:
             raise EvalkitError(f"{where}: {key} is there twice: keep one")

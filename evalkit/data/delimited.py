@@ -66,7 +66,7 @@ def read_delimited(path: Path, text: str, header: Header, names: set[str]) -> It
 def _split_rows(path: Path, body: str, header: Header) -> Rows:
     """In a TSV a quote is usually just a character, but a spreadsheet quotes its cells."""
     first = header.line + 2
-    if header.delimiter in ",;":
+    if header.delimiter in ",;" or path.suffix.lower() == ".csv":
         return _split_quoted(path, body, header, first)
 
     def literal() -> Rows:

@@ -24,8 +24,7 @@ def fetch_split(source: str, revision: str | None) -> list[Path]:
     datasets.logging.set_verbosity_error()
     datasets.disable_progress_bars()
     name, config = _split_config(where)
-    # `datasets` cannot find a single split in its cache again, so its files are noted there.
-    note = Path(datasets.config.HF_DATASETS_CACHE, "evalkit", f"{digest(source, revision)}.json")
+    note = _note(source, revision)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -49,6 +48,21 @@ def fetch_split(source: str, revision: str | None) -> list[Path]:
         note.parent.mkdir(parents=True, exist_ok=True)
         write_json(note, {"files": [str(file) for file in files]})
     return files
+
+
+def find_split(source: str, revision: str | None) -> list[Path]:
+    """As `fetch_split`, but it downloads nothing, and so may find nothing."""
+    where = source.removeprefix(PREFIX).rpartition(":")[0]
+    if Path(_split_config(where)[0]).is_dir():
+        return fetch_split(source, revision)
+    return _noted_files(_note(source, revision))
+
+
+def _note(source: str, revision: str | None) -> Path:
+    """`datasets` cannot find a single split in its cache again, so its files are noted there."""
+    from datasets.config import HF_DATASETS_CACHE
+
+    return Path(HF_DATASETS_CACHE, "evalkit", f"{digest(source, revision)}.json")
 
 
 def _prepare(

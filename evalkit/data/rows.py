@@ -29,7 +29,7 @@ def read_row(
         raise BadRowError(record.problem)
     cells = {part: read_cell(fields, column) for part, column in columns.items()}
     for part, value in cells.items():
-        if value is None and part not in ("id", "group"):
+        if value is None and part not in ("id", "group", "language"):
             raise BadRowError(f"no {columns[part]}")
     name, group = (parts.read_name(cells.pop(part, None)) for part in ("id", "group"))
     reference = cells.pop("reference", None)
@@ -80,12 +80,14 @@ def measure_sample(sample: Sample, memo: FileMemo) -> Sample:
         sample,
         input=clip,
         length=end - start,
-        digest=digest(facts["digest"], start, end, *channel),
+        digest=digest(facts["digest"], start, end, *channel, *filter(None, [clip.get("language")])),
         shown=f"{path}, {start:g} to {end:.1f} s",
     )
 
 
 def _read_input(part: str, cell: Any, column: str, record: Record, data: Data) -> Any:
+    if part == "language":
+        return parts.read_name(cell)
     if part == "audio":
         return parts.find_audio(cell, record.folder)
     if part == "choices":

@@ -33,6 +33,11 @@ class Sample:
         """Samples with one key are copies, and together a single observation."""
         return self.same_as or self.digest
 
+    @property
+    def mark(self) -> str:
+        """A short name for its input, the same in any file and any draw."""
+        return self.digest[:10]
+
 
 class BadRowError(Exception):
     """A row that cannot be used. The message is the cause, without the place."""

@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from evalkit.data import parts
 from evalkit.data.columns import Cells, find_columns, find_unused
@@ -134,8 +135,14 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
     if listed and not (data.skip_bad_rows and samples):
         raise EvalkitError(describe_problems(listed, "or leave them out with skip_bad_rows=true"))
     used, reserved = (samples, []) if is_stream else reserve(samples, data.calibration)
-    unused = find_unused(scan.examples, columns, data.columns.get("reference", []))
+    unused = find_unused(scan.examples, columns, data)
     return Selection(used, listed, reserved, columns, unused)
+
+
+def list_clips(data: Data, cache_dir: str) -> list[Path]:
+    """The audio files that come first in the draw. None is opened."""
+    scan = _Scan(data, cache_dir, data.limit and data.limit + data.calibration)
+    return [Path(row.sample.input["audio"]) for row in scan.rows]
 
 
 def _measure_rows(scan: _Scan, wanted: int | None, data: Data, cache_dir: str) -> list[Sample]:

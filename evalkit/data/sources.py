@@ -1,5 +1,6 @@
 """Picks the reader for a `data` value."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,14 +34,14 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
 
     def read_file(path: Path) -> Iterator[Record]:
         if path.name == "wav.scp":
-            return corpora.read_kaldi(path.parent)
+            return corpora.read_kaldi(path.parent, data.encoding)
         if path.name.endswith(".trans.txt"):
-            return corpora.read_librispeech([path])
-        if corpora.is_ljspeech(path):
-            return corpora.read_ljspeech(path)
+            return corpora.read_librispeech([path], data.encoding)
+        if corpora.is_ljspeech(path, data.encoding):
+            return corpora.read_ljspeech(path, data.encoding)
         if path.suffix.lower() in AUDIO_SUFFIXES:
             return iter([Record(str(path), {"audio": path.name}, path.parent)])
-        return read_table(path, data.columns, cache_dir, whole=data.answer == "stream")
+        return read_table(path, data, cache_dir)
 
     if data.source.startswith(hub.PREFIX):
         return read_files([Path(file) for file in fetch_data(data).files])
@@ -51,7 +52,7 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
         return read_file(path)
     if files := find_layout(path):
         return read_files(files)
-    return _read_loose_files(path, "audio" in data.columns, data.reference == "labels")
+    return _read_loose_files(path, data)
 
 
 def find_layout(folder: Path) -> list[Path]:
@@ -85,8 +86,10 @@ def _only(folder: Path, found: list[Path]) -> list[Path]:
     return found
 
 
-def _read_loose_files(folder: Path, audio: bool, labelled: bool) -> Iterator[Record]:
+def _read_loose_files(folder: Path, data: Data) -> Iterator[Record]:
     """One sample per file. A clip's transcript is the .txt or .lab file of the same name."""
+    audio, labelled = "audio" in data.columns, data.reference == "labels"
+    read = functools.partial(read_text, encoding=data.encoding)
     suffixes = AUDIO_SUFFIXES if audio else {".txt", ".md"}
     files = [path for path in corpora.find_files(folder, "*") if path.suffix.lower() in suffixes]
     if not files:
@@ -96,7 +99,7 @@ def _read_loose_files(folder: Path, audio: bool, labelled: bool) -> Iterator[Rec
         )
     for path in files:
         name = path.relative_to(folder).as_posix()
-        fields = {"id": name, "audio": name} if audio else {"id": name, "text": read_text(path)}
+        fields = {"id": name, "audio": name} if audio else {"id": name, "text": read(path)}
         for transcript in (path.with_suffix(s) for s in (".lab", ".txt") if audio and labelled):
-            fields |= {"text": read_text(transcript).strip()} if transcript.is_file() else {}
+            fields |= {"text": read(transcript).strip()} if transcript.is_file() else {}
         yield Record(str(path), fields, folder)

@@ -9,6 +9,7 @@ from evalkit.data.json_files import read_json
 from evalkit.data.sample import Record, column_key
 from evalkit.data.textfile import numbered_lines, read_text
 from evalkit.errors import EvalkitError
+from evalkit.job import Data
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -19,10 +20,9 @@ _UNREAD = {
 }
 
 
-def read_table(
-    path: Path, wanted: dict[str, list[str]], cache_dir: str, whole: bool = False
-) -> Iterator[Record]:
-    """`wanted` has each part's column names. Plain text gives a record per line, or one `whole`."""
+def read_table(path: Path, data: Data, cache_dir: str) -> Iterator[Record]:
+    """Plain text gives a record for each line, or for a stream just one."""
+    wanted = data.columns
     names = {column_key(name) for own in wanted.values() for name in own}
     names |= {name for column in names for name in joined_names(column)}
     suffix = path.suffix.lower()
@@ -32,7 +32,7 @@ def read_table(
         from evalkit.data.arrow import read_arrow_files
 
         return read_arrow_files([path], cache_dir)
-    text = read_text(path)
+    text = read_text(path, data.encoding)
     start = text.lstrip()[:200].replace(" ", "").replace("\n", "").replace("\t", "")
     if suffix in JSON_SUFFIXES or start.startswith(('{"', '[{"')):
         return read_json(path, text, names)
@@ -46,7 +46,7 @@ def read_table(
                 f"{len(header.cells)} columns in their order, such as {suggest_header(wanted)}"
             )
         return read_delimited(path, text, header, names)
-    if whole:
+    if data.answer == "stream":
         return iter([Record(str(path), {"text": text}, path.parent)])
     lines = numbered_lines(path, text)
     return (Record(where, {"text": line.rstrip()}, path.parent) for where, line in lines)

@@ -1,61 +1,42 @@
-"""Text in the encodings that people save it in."""
+"""Reads text files. No encoding is guessed."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from evalkit.errors import EvalkitError
+import webencodings
+
+from evalkit.errors import EvalkitError, UsageError
+from evalkit.files import lfs_hash
 
 MAX_FILE_BYTES = 2 << 30
 MAX_ROW_CHARACTERS = 10_000_000
 TOO_LONG = f"over the limit of {MAX_ROW_CHARACTERS:,} characters in a row: split it"
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The file's text, with every line ending as a newline. A byte-order mark wins.
 
-def read_text(path: Path) -> str:
-    """The file's text, with every line ending as a newline."""
+    With no `encoding`, the file is one that has no key for it, and must be Unicode.
+    """
     if path.stat().st_size > MAX_FILE_BYTES:
         raise EvalkitError(f"{path} is over the limit of 2 GiB for a text file: split it")
-    raw = path.read_bytes()
-    encoding = _find_encoding(raw)
+    if lfs_hash(path):
+        raise EvalkitError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
+    remedy = "save the file as UTF-8" + (", or set encoding={}" if encoding else "")
     try:
-        text = raw.decode(encoding)
+        text = webencodings.decode(path.read_bytes(), encoding or "utf-8", errors="strict")[0]
+    except LookupError:
+        raise UsageError(f"encoding={encoding} is unknown: give a name such as cp1252") from None
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise EvalkitError(
-            f"{path}:{line}: the encoding is unclear or mixed: save the file as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise EvalkitError(f"{path} is not a text file, or is damaged: it holds NUL characters")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        others = remedy.format("cp1252 (Western; Czech is cp1250, and Turkish cp1254)")
+        raise EvalkitError(f"{path}:{line}: this is not {encoding or 'utf-8'}: {others}") from None
+    if (place := text.find("\0")) >= 0:
+        line = text.count("\n", 0, place) + 1
+        others = remedy.format("utf-16le if it is that")
+        raise EvalkitError(f"{path}:{line}: it holds NUL characters, as no text does: {others}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _find_encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    head = raw[:4096]
-    if head.count(0) > len(head) // 8:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        raw.decode()
-    except UnicodeDecodeError:
-        # Western text has lone accented letters. Runs of them mean UTF-8 with damage, or
-        # another script's code page, and guessing would garble the references.
-        runs = len(re.findall(rb"[\x80-\xff]{4}", raw))
-        accents = len(re.findall(rb"[\x80-\xff]", raw))
-        if runs * 40 < accents and len(_UTF8_SEQUENCE.findall(raw)) * 10 < accents:
-            return "cp1252"
-    return "utf-8"
 
 
 def split_lines(text: str) -> Iterator[str]:

@@ -9,14 +9,16 @@ from numpy.typing import ArrayLike
 
 from evalkit.errors import UsageError
 from evalkit.gate.budget import Budget, parse_budget
-from evalkit.gate.excess import MIN_EFFECTIVE_GROUPS, Excess
+from evalkit.gate.excess import Excess, groups_to_prove
 from evalkit.gate.metrics import CorpusMetric, Metric, find_metric, is_users_metric
 from evalkit.gate.verdict import Verdict
 
 RULES = ("confident", "exact")
 NOT_FINITE = "the variant gave an output that is not finite"
-VARIANT_FAILS = "the variant fails this task ({}), and budget={} is too wide to show it; tighten it"
-TOO_WIDE = "budget={} is so wide that a model that ignores its input would be within it"
+TOO_WIDE = (
+    "budget={} would also pass a model that ignores its input ({}): tighten budget, "
+    "or use data and a metric on which such a model does worse"
+)
 BASELINE_FAILS = (
     "the baseline itself fails this task ({}), so no loss can show; "
     "check the model, the metric, and the data's columns and labels"
@@ -28,9 +30,12 @@ ONE_ANSWER = (
 # A share of the way from guessing to perfect. A baseline shown to fall short of it is at chance.
 _CLEAR_LEAD = 0.15
 _TOO_SHORT_FOR_BLEU = (
-    "BLEU counts runs of four words, and most references are shorter: "
-    "choose the metric exact_match, f1 or chrf"
+    "BLEU counts runs of four words, and {:.0%} of the references are shorter: "
+    "set metric=exact_match, or f1"
 )
+# BLEU hardly sees what happens to short answers, so no more of the samples may be such.
+_MOST_SHORT = 0.2
+_MUCH_LONGER = 3
 
 
 @dataclass(frozen=True)
@@ -94,10 +99,13 @@ def judge_counts(
     planned: int | None = None,
     chance: float = 0.0,
     inputs: Sequence[int] | None = None,
+    blind: float | None = None,
+    runaway: float = 1.0,
 ) -> Judgement:
     """With fewer samples than `planned`, the run stopped early and can only be rejected.
 
-    `inputs` is as `number_inputs` gives it.
+    `inputs` is as `number_inputs` gives it, and `runaway` as `Excess` takes it. `blind` is the best
+    rate of a model that ignores its input.
     """
     _check_baseline(baseline, metric)
     if not np.isfinite(variant).all():
@@ -105,7 +113,7 @@ def judge_counts(
     is_ratio = not isinstance(metric, CorpusMetric)
     if is_ratio and not np.array_equal(baseline[:, 1], variant[:, 1]):
         raise UsageError("the two sides differ in sample sizes: score both on the same references")
-    excess = Excess(baseline, variant, metric, budget.unit, groups, inputs)
+    excess = Excess(baseline, variant, metric, budget.unit, groups, inputs, runaway)
     scores = Judgement(
         Verdict.INCONCLUSIVE,
         "",
@@ -129,17 +137,25 @@ def judge_counts(
     if copies := len(baseline) - excess.count:
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
         judgement = replace(judgement, notes=(note,))
-    if rule == "confident" and groups is not None and not excess.by_group:
-        count = len(set(groups))
-        shown = f"{count}, but of unequal size" if count >= MIN_EFFECTIVE_GROUPS else count
-        note = f"too few groups ({shown}) to speak for others: the verdict covers these"
-        judgement = replace(
-            judgement, notes=(*judgement.notes, f"{note} speakers or documents only")
+    if judgement.samples_needed and runaway > _MUCH_LONGER and excess.fears_runaways:
+        note = (
+            f"the bound allows for one output of {runaway:.0f} times the usual length: for a "
+            "tighter one, keep stop_loops=auto, and lower max_new_tokens if the task has it"
         )
-    if metric.name == "bleu" and np.median(baseline[:, -1]) < 4:
-        judgement = replace(judgement, notes=(*judgement.notes, _TOO_SHORT_FOR_BLEU))
+        judgement = replace(judgement, notes=(*judgement.notes, note))
+    judgement = _heed_guessing(judgement, baseline, metric, budget, chance, blind)
     judgement = _heed_luck(judgement, metric, chance, excess.observations)
-    return _heed_the_floor(judgement, baseline, variant, metric, budget, chance)
+    if metric.name == "bleu" and (short := np.mean(baseline[:, -1] < 4)) > _MOST_SHORT:
+        return withhold(judgement, _TOO_SHORT_FOR_BLEU.format(short))
+    return judgement
+
+
+def describe_few_groups(count: float, confidence: float) -> str:
+    return (
+        f"the data's speakers or documents count as {count:.3g} of equal size, and it takes "
+        f"{math.ceil(groups_to_prove(confidence))} to speak for others: add more, or set "
+        "groups=fixed if these are all that matter"
+    )
 
 
 def number_inputs(inputs: Sequence[Hashable | None]) -> list[int] | None:
@@ -190,27 +206,33 @@ def _heed_luck(judgement: Judgement, metric: Metric, chance: float, samples: int
     )
 
 
-def _heed_the_floor(
+def _heed_guessing(
     judgement: Judgement,
     baseline: np.ndarray,
-    variant: np.ndarray,
     metric: Metric,
     budget: Budget,
     chance: float,
+    blind: float | None,
 ) -> Judgement:
-    """A model that scores next to nothing is not approved, however wide the budget."""
-    if judgement.verdict is Verdict.REJECTED:
+    """Nothing is approved if a model that ignores its input would be too."""
+    rate, sign = metric.rate(baseline), 1 if metric.higher_is_better else -1
+
+    def blind_reaches(own: float) -> bool:
+        return blind is not None and sign * (own - blind) <= 1e-12
+
+    if metric.is_floor(rate, chance) or blind_reaches(rate):
+        shown = f"{metric.title} {judgement.baseline:.1f}"
+        return withhold(judgement, BASELINE_FAILS.format(shown))
+    worst = budget.worst_rate(rate, metric)
+    if judgement.exact_verdict is not Verdict.APPROVED:
         return judgement
-    if metric.is_floor(metric.rate(baseline), chance):
-        reason = BASELINE_FAILS.format(f"{metric.title} {judgement.baseline:.1f}")
-    elif judgement.exact_verdict is not Verdict.APPROVED or is_users_metric(metric.name):
-        return judgement  # a user's metric may have any scale
-    elif metric.is_floor(metric.rate(variant), chance=0):  # a fall to chance is the user's to allow
-        reason = VARIANT_FAILS.format(f"{metric.title} {judgement.value:.1f}", budget)
+    if blind is not None and blind_reaches(worst):
+        shown = f"{metric.title} {metric.score_of(blind):.1f}"
+    elif metric.is_floor(worst, chance):
+        shown = f"it allows {metric.title} {metric.score_of(max(worst, 0)):.1f}"
     else:
-        too_wide = metric.is_floor(budget.worst_rate(metric.rate(baseline), metric), chance)
-        return replace(judgement, notes=judgement.notes + (TOO_WIDE.format(budget),) * too_wide)
-    return withhold(judgement, reason)
+        return judgement
+    return withhold(judgement, TOO_WIDE.format(budget, shown))
 
 
 def _judge_whole(
@@ -232,13 +254,16 @@ def _judge_whole(
     if low is not None and low > level:
         reason = f"the loss is at least {_show(bounded.loss_low, budget)}, over {budget}"
         return replace(bounded, verdict=Verdict.REJECTED, reason=reason)
+    if excess.lacks_groups(confidence):
+        return replace(bounded, reason=describe_few_groups(excess.effective_groups, confidence))
     needed = excess.samples_to_settle(level, confidence)
     proven = "no budget"
     if bounded.loss_high is not None:
         proven = f"{math.ceil(bounded.loss_high * 100) / 100:g}{budget.unit} but not {budget}"
     settle = "more would not settle a loss right at the budget"
     if needed:
-        settle = f"about {needed:,} would give even odds of settling it"
+        more_groups = " from more groups" if math.isfinite(excess.effective_groups) else ""
+        settle = f"about {needed:,}{more_groups} would give even odds of settling it"
     count = f"{excess.observations:,} samples"
     reason = f"{count} prove {proven}; {settle}, and rule=exact would say {exact}"
     return replace(bounded, reason=reason, samples_needed=needed)

@@ -11,12 +11,12 @@ from evalkit.gate.accuracy import NOT_FINITE, Judgement, judge_counts, withhold
 from evalkit.gate.budget import Budget, parse_budget
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import Metric
-from evalkit.gate.speed import Speed, estimate_speed, judge_speed
+from evalkit.gate.speed import Speed, estimate_speed, judge_timings
 from evalkit.gate.verdict import Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
 
 # Raise it with any change that could give stored counts and timings another verdict.
-METHOD_VERSION = 3
+METHOD_VERSION = 4
 # Rounding does not improve a model by more: in percent of a perplexity, and in points of a rate.
 _BELIEVABLE_PERCENT, _BELIEVABLE_POINTS = 5, 2
 
@@ -29,6 +29,16 @@ class Criteria:
     confidence: Annotated[float, Field(gt=0.5, lt=1)]
     early_stop: bool
     max_memory: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    # Do the data's speakers or documents stand for others, or are they all that matter?
+    groups: Literal["sampled", "fixed"] = "sampled"
+    # How many tries of `approve` share the error rate evenly.
+    attempts: Annotated[int, Field(gt=0)] | None = None
+
+    def sharing(self, share: float) -> "Criteria":
+        """With that share of its error rate."""
+        if share == 1:
+            return self
+        return replace(self, confidence=round(1 - (1 - self.confidence) * share, 14))
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,12 @@ class Evidence:
     same_weights: bool = False
     # Why the counts cannot carry an approval, if the outputs behind them show that.
     doubt: str | None = None
+    # The best rate of a model that ignores its input.
+    blind: float | None = None
+    # How many times the usual length an output could reach.
+    runaway: float = 1.0
+    # How many timed batches other work got in the way of, if they are enough to matter.
+    busy: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,6 +79,8 @@ class Decision:
     reason: str
     accuracy: Judgement
     speed: Speed
+    # Of its bounds.
+    confidence: float
     # The variant's peak over the baseline's.
     memory: float | None = None
 
@@ -75,17 +93,26 @@ class Decision:
             "speedup_high": self.speed.high,
             "memory": self.memory,
             "accuracy_verdict": self.accuracy.verdict,
+            "confidence": self.confidence,
         }
 
 
-def decide(evidence: Evidence, criteria: Criteria) -> Decision:
+def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Decision:
+    """An approval may spend `share` of the error rate. A rejection needs no such care."""
     accuracy = _judge_accuracy(evidence, criteria)
     speed = estimate_speed(evidence.pairs, criteria.confidence)
-    costs = [_judge_speed(evidence, speed, criteria)]
+    costs = [_judge_speed(evidence, criteria)]
     if criteria.max_memory is not None:
         costs.append(_judge_memory(evidence.peak_bytes, criteria.max_memory))
+    verdict, reason = _weigh(accuracy, costs)
+    if share < 1 and verdict is not Verdict.REJECTED:
+        shared = decide(evidence, criteria.sharing(share))
+        if verdict is shared.verdict:
+            return shared
+        alone = f"alone, at {100 * criteria.confidence:g}% confidence, it would pass"
+        return replace(shared, reason=f"{shared.reason} ({alone})")
     memory = peaks[1] / peaks[0] if (peaks := evidence.peak_bytes) else None
-    return Decision(*_weigh(accuracy, costs), accuracy, speed, memory)
+    return Decision(verdict, reason, accuracy, speed, criteria.confidence, memory)
 
 
 def _weigh(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> tuple[Verdict, str]:
@@ -110,7 +137,9 @@ def is_settled(evidence: Evidence, criteria: Criteria) -> bool:
     if not evidence.finite:
         return True
     if len(evidence.baseline) >= evidence.planned and evidence.timing_complete:
-        return True
+        if not (evidence.busy and criteria.min_speedup > 0):
+            return True
+        return decide(evidence, criteria).verdict is Verdict.REJECTED
     if not criteria.early_stop or criteria.rule == "exact":
         return False
     if np.isnan(evidence.metric.rate(evidence.baseline)):  # only empty references so far
@@ -138,12 +167,14 @@ def _judge_accuracy(evidence: Evidence, criteria: Criteria) -> Judgement:
         evidence.variant,
         evidence.metric,
         budget,
-        evidence.groups,
+        evidence.groups if criteria.groups == "sampled" else None,
         criteria.confidence,
         criteria.rule,
         planned=evidence.planned,
         chance=evidence.chance,
         inputs=evidence.inputs,
+        blind=evidence.blind,
+        runaway=evidence.runaway,
     )
     if evidence.finite:
         return _heed_doubts(judgement, evidence, budget)
@@ -171,7 +202,7 @@ def _heed_doubts(judgement: Judgement, evidence: Evidence, budget: Budget) -> Ju
     )
 
 
-def _judge_speed(evidence: Evidence, speed: Speed, criteria: Criteria) -> tuple[Verdict, str]:
+def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
     if evidence.interpreted:
         return Verdict.INCONCLUSIVE, "the kernel was interpreted, so it has no speed; use a GPU"
     if criteria.min_speedup > 0:
@@ -179,7 +210,7 @@ def _judge_speed(evidence: Evidence, speed: Speed, criteria: Criteria) -> tuple[
             return Verdict.INCONCLUSIVE, evidence.untimed_because
         if not evidence.timing_complete:
             return Verdict.INCONCLUSIVE, "the run stopped before its timed batches; resume it"
-    return judge_speed(speed, criteria.min_speedup)
+    return judge_timings(evidence.pairs, evidence.busy, criteria.min_speedup, criteria.confidence)
 
 
 def _judge_memory(peaks: Sequence[int] | None, limit: float) -> tuple[Verdict, str]:

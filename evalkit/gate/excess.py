@@ -4,17 +4,19 @@ A sample's excess is its loss less its share of the budget, so the budget holds 
 mean excess is at most zero. docs/method.md gives the reasoning and the measured error rates.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 from scipy.special import stdtrit
 
-from evalkit.gate.metrics import CorpusMetric, Metric
+from evalkit.gate.metrics import CorpusMetric, Metric, NgramMetric, is_users_metric
 
 # The failure that the sample may not have met yet, in mean-sized samples wholly wrong.
 UNSEEN_FAILURE = 1.25
-MIN_EFFECTIVE_GROUPS = 10
+# The speaker or document that it may not have met loses this many times the budget.
+UNSEEN_GROUP = 3
 # The share of the false-rejection rate that early looks may spend.
 EARLY_SHARE = 0.2
 _STAKE = 0.9
@@ -31,8 +33,12 @@ class Excess:
         unit: str,
         groups: Sequence[Hashable] | None = None,
         inputs: Sequence[int] | None = None,
+        runaway: float = 1.0,
     ) -> None:
-        """`inputs` numbers the distinct inputs from 0. Copies of one are a single observation."""
+        """`inputs` numbers the distinct inputs from 0. Copies of one are a single observation.
+
+        `runaway` is how many times the usual length a decoder's output could reach.
+        """
         base, size = metric.linear(baseline).T
         losses = metric.losses(baseline, variant)
         if inputs is not None:
@@ -53,11 +59,21 @@ class Excess:
         if isinstance(metric, CorpusMetric):
             self._failure *= max(1.0, metric.worst_miss(baseline))
             self._best_gains = np.maximum(self._best_gains, self._failure)
+        cost = UNSEEN_FAILURE * self._mean_sample * _runaway_cost(runaway, metric, baseline)
+        self._harm = max(self._failure, cost)
         self._groups, self._shares = _index_groups(groups, size)
 
     @property
-    def by_group(self) -> bool:
-        return self._groups is not None
+    def effective_groups(self) -> float:
+        """How many groups of equal size the data is worth. Infinite if it names none."""
+        return math.inf if self._groups is None else count_effective(self._shares)
+
+    @property
+    def fears_runaways(self) -> bool:
+        return self._harm > self._failure
+
+    def lacks_groups(self, confidence: float) -> bool:
+        return self.effective_groups < groups_to_prove(confidence)
 
     @property
     def observed(self) -> float:
@@ -75,13 +91,27 @@ class Excess:
 
     def upper_level(self, confidence: float) -> float | None:
         """The smallest level that the data proves."""
+        if self.lacks_groups(confidence):
+            return None
         t = self._quantile(confidence)
-        return self._flip(lambda level: self._bound(self._at(level), t, rejecting=False), +1)
+
+        def bound(level: float) -> float:
+            excess = self._at(level)
+            return self._bound(excess, t, t**2 * self._unseen_loss(excess, level))
+
+        return self._flip(bound, +1)
 
     def lower_level(self, confidence: float) -> float | None:
         """The largest level that the data refutes."""
-        t = self._quantile(1 - (1 - confidence) * (1 - EARLY_SHARE))
-        return self._flip(lambda level: self._bound(-self._at(level), t, rejecting=True), -1)
+        confidence = 1 - (1 - confidence) * (1 - EARLY_SHARE)
+        # An unseen gain is one sample's, so few groups do not make it likelier.
+        t, own_t = self._quantile(confidence), _student(self.observations, confidence)
+
+        def bound(level: float) -> float:
+            gains = -self._at(level)
+            return self._bound(gains, t, own_t**2 * self._unseen_gain(gains))
+
+        return self._flip(bound, -1)
 
     def refutes_early(self, level: float, confidence: float) -> bool:
         """A betting test, which may be asked after any number of samples."""
@@ -108,7 +138,8 @@ class Excess:
             return None
         toward = -excess if over else excess
         t = self._quantile(1 - (1 - confidence) * (1 - EARLY_SHARE * over))
-        needed = t**2 * (self._variance(toward) + room * self._jump(toward, over)) / room**2
+        jump = self._unseen_gain(toward) if over else self._unseen_loss(toward, level)
+        needed = t**2 * (self._variance(toward) + room * jump) / room**2
         return max(math.ceil(needed * self.observations / self.count), self.observations + 1)
 
     def spread(self, level: float) -> float:
@@ -117,8 +148,8 @@ class Excess:
 
     def margin(self, level: float, count: int, confidence: float) -> float:
         """How far above the observed level the bound would lie, on `count` such samples."""
-        excess, t = self._at(level), float(stdtrit(max(count - 1, 1), confidence))
-        half = t**2 * self._jump(excess, rejecting=False) / (2 * count)
+        excess, t = self._at(level), _student(count, confidence)
+        half = t**2 * self._unseen_loss(excess, level) / (2 * count)
         room = half + math.sqrt(half**2 + t**2 * self._variance(excess) / count)
         return room / float(self._weights.mean())
 
@@ -127,33 +158,41 @@ class Excess:
 
     def _luck_of_groups(self, excess: np.ndarray, confidence: float) -> float:
         """How far these speakers' mean may lie above that of others. Betting cannot see it."""
-        if not self.by_group:
+        if self._groups is None:
             return 0.0
         clipped = excess.clip(-self._mean_sample, self._mean_sample)  # one loop is no group effect
         between = max(0.0, self._variance(clipped) - float(clipped.var(ddof=1)))
         return self._quantile(confidence) * math.sqrt(between / self.count)
 
     def _quantile(self, confidence: float) -> float:
-        units = 1 / (self._shares**2).sum() if self.by_group else self.observations
-        return float(stdtrit(max(units - 1, 1), confidence))
+        return _student(self.effective_groups if self._varies else self.observations, confidence)
+
+    @property
+    def _varies(self) -> bool:
+        """Is there a second group to tell the first one's luck by?"""
+        return 1 + 1e-9 < self.effective_groups < math.inf
 
     def _variance(self, excess: np.ndarray) -> float:
         if self.count < 2:
             return 0.0
         residuals = excess - excess.mean()
         plain = float(residuals @ residuals) / (self.count - 1)
-        if self._groups is None:
+        if self._groups is None or not self._varies:
             return plain
         sums = np.bincount(self._groups, weights=residuals)
         return max(plain, float((sums**2 / (1 - self._shares)).sum()) / self.count)
 
-    def _jump(self, excess: np.ndarray, rejecting: bool) -> float:
-        # A rejection fears only unseen gains; an approval fears any large change.
-        return max(self._failure, float((excess if rejecting else np.abs(excess)).max()))
+    def _unseen_gain(self, gains: np.ndarray) -> float:
+        return max(self._failure, float(gains.max()))
 
-    def _bound(self, excess: np.ndarray, t: float, rejecting: bool) -> float:
-        """Solves (U - mean)^2 = t^2 (variance + (U - mean) J) / n for U."""
-        half = t**2 * self._jump(excess, rejecting) / (2 * self.count)
+    def _unseen_loss(self, excess: np.ndarray, level: float) -> float:
+        """One failed sample, any change as large as one that was seen, or one harmed group."""
+        group = UNSEEN_GROUP * level * float(self._weights.sum()) / self.effective_groups
+        return max(self._harm, float(np.abs(excess).max()), group)
+
+    def _bound(self, excess: np.ndarray, t: float, unseen: float) -> float:
+        """Solves (U - mean)^2 = (t^2 variance + (U - mean) unseen) / n for U."""
+        half = unseen / (2 * self.count)
         spread = t**2 * self._variance(excess) / self.count
         return float(excess.mean()) + half + math.sqrt(half**2 + spread)
 
@@ -174,8 +213,30 @@ def samples_to_prove(rate: float, confidence: float) -> float:
     """What a variant that changes nothing needs, to prove a loss of `rate` (0.01 is 1 pp)."""
     if rate <= 0:
         return math.inf
-    count = float(stdtrit(1e9, confidence)) ** 2 * UNSEEN_FAILURE / rate
-    return math.ceil(float(stdtrit(max(count - 1, 1), confidence)) ** 2 * UNSEEN_FAILURE / rate)
+    count = _student(1e9, confidence) ** 2 * UNSEEN_FAILURE / rate
+    return math.ceil(_student(count, confidence) ** 2 * UNSEEN_FAILURE / rate)
+
+
+@functools.cache
+def groups_to_prove(confidence: float) -> float:
+    """With fewer, the allowance for an unseen group alone is over the budget, whatever it is."""
+    return _bisect(lambda count: count > UNSEEN_GROUP * _student(count, confidence) ** 2, 1e4, 1)
+
+
+def count_effective(sizes: np.ndarray) -> float:
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def _student(observations: float, confidence: float) -> float:
+    return float(stdtrit(max(observations - 1, 1), confidence))
+
+
+def _runaway_cost(length: float, metric: Metric, baseline: np.ndarray) -> float:
+    """In samples wholly wrong, for an output of `length` times the usual."""
+    if isinstance(metric, NgramMetric):  # it dilutes the precision of all the others
+        return length * metric.rate(baseline)
+    is_share = is_users_metric(metric.name) and (baseline <= 1).all()
+    return 0.0 if metric.higher_is_better or metric.logarithmic or is_share else length
 
 
 def _bisect(holds: Callable[[float], bool], good: float, bad: float) -> float:
@@ -189,13 +250,11 @@ def _bisect(holds: Callable[[float], bool], good: float, bad: float) -> float:
 def _index_groups(
     groups: Sequence[Hashable] | None, size: np.ndarray
 ) -> tuple[np.ndarray | None, np.ndarray]:
-    """Each sample's group number and each group's share of the data; no groups if too few."""
+    """Each sample's group number and each group's share of the data."""
     if groups is None or size.sum() <= 0:
         return None, np.empty(0)
     numbers: dict[Hashable, int] = {}
     index = np.array(
         [numbers.setdefault(object() if group is None else group, len(numbers)) for group in groups]
     )
-    shares = np.bincount(index, weights=size) / size.sum()
-    enough = 1 / (shares**2).sum() >= MIN_EFFECTIVE_GROUPS - 1e-9
-    return (index if enough else None), shares
+    return index, np.bincount(index, weights=size) / size.sum()

@@ -39,8 +39,10 @@ class Metric:
         return float(sums[0] / sums[1]) if len(sums) and sums[1] else math.nan
 
     def score(self, counts: np.ndarray) -> float:
+        return self.score_of(self.rate(counts))
+
+    def score_of(self, rate: float) -> float:
         """The figure that people quote: a percentage, or a perplexity."""
-        rate = self.rate(counts)
         return math.exp(min(rate, 700.0)) if self.logarithmic else 100 * rate
 
     def is_floor(self, rate: float, chance: float) -> bool:

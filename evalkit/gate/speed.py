@@ -37,7 +37,7 @@ def estimate_speed(pairs: np.ndarray, confidence: float) -> Speed:
     return Speed(speedup, speedup / margin, speedup * margin)
 
 
-def judge_speed(speed: Speed, min_speedup: float) -> tuple[Verdict, str]:
+def _judge_bounds(speed: Speed, min_speedup: float) -> tuple[Verdict, str]:
     if min_speedup == 0:
         return Verdict.APPROVED, "no speedup was asked for"
     if speed.low is None or speed.high is None:
@@ -55,26 +55,51 @@ def judge_speed(speed: Speed, min_speedup: float) -> tuple[Verdict, str]:
     )
 
 
-def timing_warnings(pairs: np.ndarray, waited: np.ndarray) -> list[str]:
-    """`waited` is, for each pair, the share of its time that threads queued for a core."""
+def find_busy(pairs: np.ndarray, queued: np.ndarray) -> np.ndarray:
+    """The numbers of the pairs that other work got in the way of, if they are enough to matter.
+
+    `queued` is, for each pair, the seconds that its threads waited for a core.
+    """
+    busy = np.flatnonzero(queued > BUSY_SHARE * pairs.sum(axis=1))
+    return busy if len(pairs) >= MIN_PAIRS and len(busy) >= max(2, len(pairs) // 8) else busy[:0]
+
+
+def describe_busy(count: int) -> str:
+    return (
+        f"the machine was busy during {count} timed batches: stop other work or lower threads, "
+        "and the same command times them again"
+    )
+
+
+def find_drift(pairs: np.ndarray) -> tuple[float, float] | None:
+    """The speedups of the two halves of the run, if they differ by more than noise."""
     if len(pairs) < MIN_PAIRS:
-        return []
-    warnings = []
-    busy = int((waited > BUSY_SHARE).sum())
-    if busy >= max(2, len(pairs) // 8):
-        warnings.append(
-            f"the machine was busy during {busy} of {len(pairs)} timed batches: "
-            "stop other work or lower threads, and time again with another out"
-        )
+        return None
     early, late = np.array_split(np.log(pairs[:, 0] / pairs[:, 1]), 2)
-    shift = float(late.mean() - early.mean())
     error = math.sqrt(early.var(ddof=1) / len(early) + late.var(ddof=1) / len(late))
-    if abs(shift) > max(DRIFT, float(stdtrit(len(late) - 1, 0.995)) * error):
-        warnings.append(
-            f"the speedup drifted by {math.expm1(shift):+.0%} between the two halves of the run: "
-            "fix the clocks or let the machine cool, and time again with another out"
-        )
-    return warnings
+    if abs(late.mean() - early.mean()) <= max(DRIFT, float(stdtrit(len(late) - 1, 0.995)) * error):
+        return None
+    first, second = (
+        float(half[:, 0].sum() / half[:, 1].sum()) for half in np.array_split(pairs, 2)
+    )
+    return first, second
+
+
+def describe_drift(halves: tuple[float, float]) -> str:
+    return f"the speedup drifted from {halves[0]:.2f}x to {halves[1]:.2f}x during the run"
+
+
+def judge_timings(
+    pairs: np.ndarray, busy: int, min_speedup: float, confidence: float
+) -> tuple[Verdict, str]:
+    """A busy machine decides nothing, and a speedup that drifted must hold in both halves."""
+    if busy and min_speedup > 0:
+        return Verdict.INCONCLUSIVE, describe_busy(busy)
+    verdict, reason = _judge_bounds(estimate_speed(pairs, confidence), min_speedup)
+    if verdict is Verdict.APPROVED and (halves := find_drift(pairs)) and min(halves) < min_speedup:
+        remedy = "fix the clocks or let the machine cool, and time again with another out"
+        return Verdict.INCONCLUSIVE, f"{describe_drift(halves)}: {remedy}"
+    return verdict, reason
 
 
 def at_equal_lengths(pairs: np.ndarray, first_token: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from evalkit.errors import UsageError
-from evalkit.gate.accuracy import NOT_FINITE, TOO_WIDE, VARIANT_FAILS, Judgement
+from evalkit.gate.accuracy import NOT_FINITE, TOO_WIDE, Judgement
 from evalkit.gate.budget import Budget
 from evalkit.gate.verdict import Verdict
 
@@ -19,7 +19,7 @@ class Scores:
     variant: float | None
     # Of the references against themselves. It shows which way is better, and the scale.
     perfect: float
-    # Of the baseline's answers to other samples: what ignoring the input scores.
+    # The best that ignoring the input scores.
     blind: float | None
 
 
@@ -47,12 +47,11 @@ def judge_scores(scores: Scores | None, budget: Budget, title: str) -> Judgement
             raise UsageError(f"the baseline's {title} is 0, so a share of it allows nothing")
         loss *= 100 / abs(baseline)
     verdict = Verdict.APPROVED if loss <= budget.amount + 1e-9 else Verdict.REJECTED
-    if verdict is Verdict.APPROVED and in_percent and value <= _FLOOR:
-        reason = VARIANT_FAILS.format(f"{title} {value:.3g}", budget)
-        return Judgement(Verdict.INCONCLUSIVE, reason, baseline, value, loss)
     allowed = budget.amount * (abs(baseline) / 100 if budget.unit == "%" else 1)
-    too_wide = abs(baseline - perfect) + allowed >= abs(blind - perfect)
-    notes = (TOO_WIDE.format(budget),) * (too_wide and verdict is Verdict.APPROVED)
+    blind = max(blind, _FLOOR) if in_percent else blind
+    if verdict is Verdict.APPROVED and abs(baseline - perfect) + allowed >= abs(blind - perfect):
+        reason = TOO_WIDE.format(budget, f"{title} {blind:.3g}")
+        return Judgement(Verdict.INCONCLUSIVE, reason, baseline, value, loss)
     side = "within" if verdict is Verdict.APPROVED else "over"
     reason = f"the loss on this test set is {loss:z.2f}{budget.unit}, {side} {budget}"
-    return Judgement(verdict, reason, baseline, value, loss, exact_verdict=verdict, notes=notes)
+    return Judgement(verdict, reason, baseline, value, loss, exact_verdict=verdict)

@@ -23,6 +23,7 @@ from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Outcome
 from evalkit.measure.watch import Watch
 from evalkit.store.identity import baseline_id
+from evalkit.swaps.shipping import sign_weights
 from evalkit.swaps.smoothing import measure_peaks, save_peaks
 from evalkit.swaps.swap import Context
 from evalkit.usercode.scopes import IMPORTS
@@ -69,6 +70,7 @@ class Lab:
         self._job, self._report, self.has_user_code = job, report, job.has_user_code
         self._source = source = read_source(job)
         self.device, self._model = source.task.setting.device, source.load_model()
+        self._signature = sign_weights(self._model)
         self._scopes = sites.mark_sites(self._model)
         self._inputs = Inputs(source.task, scratch, baseline_id(job))
         self._scorer = Scorer(job, source.task, source.samples)
@@ -93,10 +95,13 @@ class Lab:
             "batches": len(self._batches),
             "batch_seconds": outcome.timed.seconds,
             "samples": len(source.samples),
+            "marks": sorted({sample.mark for sample in source.samples}),
+            "signature": self._signature,
             "withheld": len(source.withheld),
             "shares_groups": bool(groups[0] & groups[1]),
             "metric": [metric.name, metric.higher_is_better],
             "dtype": str(source.task.setting.dtype).removeprefix("torch."),
+            "stops_loops": self._job.guards_loops and bool(outcome.predictions[0].longest),
             "machine": describe_device(self.device),
         }
 

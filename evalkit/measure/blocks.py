@@ -27,26 +27,33 @@ class BlockPass:
         self._timed = {b.index for look in looks for b in look[:each] if timing.enabled}
         self._warm_up_seconds: dict[int, float] = {}
         self._peaks: dict[Contender, int] = {}
+        self._begun = False
 
     def run(self) -> None:
-        ledger, begun = self._ledger, False
+        ledger = self._ledger
         for number, look in enumerate(self._looks):
             if ledger.is_settled():
                 return
-            if look[0].index in ledger.stored.batches:
-                continue
-            first = number % 2 == 0
-            kept = first and ledger.variant.task.diverge is not None
-            outcomes: dict[Contender, dict[int, Outcome]] = {}
-            for side in ledger.watch.sides[:: 1 if first else -1]:
-                outcomes[side] = self._run_block(side, look, kept, needed=not begun)
-            if not begun:
-                ledger.begin(len(self._batches), len(self._timed), "one")
-                begun = True
-            old, new = outcomes[ledger.baseline], outcomes[ledger.variant]
-            entries = [self._record(b, old.get(b.index), new[b.index], number) for b in look]
-            del outcomes, old, new
-            ledger.commit(entries, lambda: [self._peaks[side] for side in ledger.watch.sides])
+            if look[0].index not in ledger.stored.batches:
+                self._run_pair(number, look)
+        for busy in ledger.busy_rounds():
+            for number, look in enumerate(self._looks):
+                if again := [batch for batch in look if batch.index in busy]:
+                    self._run_pair(number, again)
+
+    def _run_pair(self, number: int, look: list[Batch]) -> None:
+        ledger, first = self._ledger, number % 2 == 0
+        kept = first and ledger.variant.task.diverge is not None
+        outcomes: dict[Contender, dict[int, Outcome]] = {}
+        for side in ledger.watch.sides[:: 1 if first else -1]:
+            outcomes[side] = self._run_block(side, look, kept, needed=not self._begun)
+        if not self._begun:
+            ledger.begin(len(self._batches), len(self._timed), "one")
+            self._begun = True
+        old, new = outcomes[ledger.baseline], outcomes[ledger.variant]
+        entries = [self._record(b, old.get(b.index), new[b.index], number) for b in look]
+        del outcomes, old, new
+        ledger.commit(entries, lambda: [self._peaks[side] for side in ledger.watch.sides])
 
     def _run_block(
         self, side: Contender, look: list[Batch], kept: bool, needed: bool
@@ -93,6 +100,8 @@ class BlockPass:
             baseline_first=number % 2 == 0,
             warm_up_seconds=self._warm_up_seconds.get(batch.index, 0.0),
         )
+        if earlier := ledger.stored.batches.get(batch.index):  # it is only timed again
+            return ledger.show({"batches": [earlier | entry]})
         if diverge and before and before.timed.output is not None and after.finite:
             entry["divergence"] = diverge(before.timed.output, after.timed.output)
         return ledger.show({"samples": ledger.score(batch, before, after), "batches": [entry]})

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from evalkit.job import Job, Variant
+from evalkit.masking import scrub
 from evalkit.measure.causality import CacheCheck, refuse_leaks
 from evalkit.measure.clock import Clock
 from evalkit.measure.inputs import Inputs
@@ -17,6 +18,8 @@ from evalkit.measure.memory import Footprint, giving_memory_back, return_freed_m
 from evalkit.measure.plan import Batch
 from evalkit.measure.side import Outcome, Side
 from evalkit.swaps.linears import marking_called
+from evalkit.swaps.loops import LoopGuard, can_loop, find_guard
+from evalkit.swaps.shipping import sign_weights
 from evalkit.swaps.swap import Context, Coverage
 from evalkit.swaps.variant import apply_variant, copy_sharing_weights, weight_bytes
 from evalkit.tasks.causal import CausalTask
@@ -38,6 +41,7 @@ class Contender:
     ) -> None:
         """With `probe`, a causal model is checked on that batch before it is trusted."""
         self.variant, self.source, self.task = variant, source, source.task
+        self.signature: list[str] = []
         self.coverages: list[Coverage] = []
         self.first_call_seconds: float | None = None
         self._backend, self._inputs, self._report = job.backend, inputs, report
@@ -48,6 +52,10 @@ class Contender:
         self._cache_check: CacheCheck | None = None
         self.through_cache = bool(self._probe and self.task.workload)
         self._short_prompt = False
+        # A user's task does not say whether it generates.
+        may_loop = self.task.decodes or bool(job.task.user_code_hash)
+        self._stops_loops = may_loop and job.guards_loops
+        self._watches_loops = self._stops_loops or (may_loop and job.loops_can_cost_more)
         self._side: Side | None = None
         self._warm = False
         self._trial_seconds = 0.0
@@ -129,7 +137,7 @@ class Contender:
             {
                 "modules": list(coverage.tallies),
                 "weight_share": coverage.weights and coverage.weights / self._weights,
-                "notes": coverage.notes,
+                "notes": [*map(scrub, coverage.notes)],
             }
             for coverage in self.coverages
         ]
@@ -147,8 +155,9 @@ class Contender:
             assert isinstance(self.task, CausalTask)
             check = functools.partial(CacheCheck.of, self.task, self.variant.has_user_code)
             self._cache_check = self._beside(model).probe(check, self.prepared(self._probe))
+        self.signature = self.signature or sign_weights(model)
         self._weights = sum(weight.numel() for weight in model.parameters())
-        if shared is not None and self.variant.steps:
+        if shared is not None and (self.variant.steps or self._watches_loops):
             model = copy_sharing_weights(model)
         elif len(self.variant.steps) > (self.variant.checkpoint is not None):
             with marking_called(model):
@@ -156,7 +165,15 @@ class Contender:
         with watching_paths():
             context = Context(self._backend, self._calibrate)
             model, self.coverages = apply_variant(model, self.variant, context)
-        self._side = self._as_scored(self._beside(model))
+        self._side = self._as_scored(replace(self._beside(model), guard=self._guard(model)))
+
+    def _guard(self, model: nn.Module) -> LoopGuard | None:
+        # A user's function may have wrapped the model that generates.
+        guard, inner = find_guard(model), next(filter(can_loop, model.modules()), None)
+        if guard is None and inner is not None and self._watches_loops:
+            guard = LoopGuard(inner)
+            guard.stops = self._stops_loops
+        return guard
 
     def _as_scored(self, side: Side) -> Side:
         return replace(side, through_cache=self.through_cache, short_prompt=self._short_prompt)

@@ -30,7 +30,8 @@ class Inputs:
     def _find(self, samples: list[Sample]) -> dict[str, Any]:
         if self._scratch is None:
             return self._task.prepare(samples)
-        path = self._scratch / digest(self._key, [(s.digest, s.reference) for s in samples])
+        content = [(s.digest, s.reference, s.input.get("language")) for s in samples]
+        path = self._scratch / digest(self._key, content)
         if path.exists():
             return torch.load(path, weights_only=False)  # this command's own private folder
         start = time.monotonic()

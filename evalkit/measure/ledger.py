@@ -1,7 +1,8 @@
 """Turns the two sides' outcomes into journal entries, and checks them before they are written."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -68,8 +69,11 @@ class Ledger:
             "chance": self._scorer.chance,
             "samples": len(self.baseline.source.samples),
             "cut": sum(sample.cut for sample in self.variant.source.samples),
+            "signature": self.baseline.signature,
+            "searched": self.baseline.source.searched,
             "same_weights": not (self.job.variant.checkpoint or self.job.baseline.steps),
             "through_cache": [side.through_cache for side in self.watch.sides],
+            "stop_loops": "named" if self.job.variant.stops_loops else self.job.guards_loops,
             "batches": batches,
             "timed_batches": timed_batches,
         }
@@ -77,6 +81,13 @@ class Ledger:
 
     def is_settled(self) -> bool:
         return bool(self.stored.samples) and is_settled(self.stored.evidence(), self.job.criteria)
+
+    def busy_rounds(self) -> Iterator[set[int]]:
+        """The batches to time again, for as long as that leaves fewer of them disturbed."""
+        count = math.inf
+        while not self.is_settled() and 0 < len(busy := self.stored.busy) < count:
+            count = len(busy)
+            yield {pair["index"] for pair in busy}
 
     def run_baseline(self, batch: Batch, timed: bool) -> Outcome:
         outcome = run_baseline(self.baseline, batch, timed)
@@ -135,7 +146,7 @@ class Ledger:
         if time.monotonic() - self._shown_at < _SHOW_SECONDS:
             return entry
         figures = running_figures(self.seen.evidence(), self.job.criteria)
-        stage = "" if "samples" in entry else f"timing every batch ({len(self.seen.pairs)})"
+        stage = "" if "samples" in entry else f"timing again ({len(self.seen.pairs)} pairs)"
         self._report(done=len(self.seen.samples), stage=stage, **figures)
         self._shown_at = time.monotonic()
         return entry
@@ -150,8 +161,7 @@ class Ledger:
         everything = self.stored.samples + entry["samples"]
         is_last = entry["samples"] and len(everything) == self._setup["samples"]
         if is_last and self.seen.evidence().finite:
-            if self._scorer.metric.whole_set:
-                entry["scores"] = self._scorer.whole_set(everything)
+            entry |= self._scorer.finish(everything)
             if not self.watch.interpreted:
                 entry["peak_bytes"] = peaks()
                 self.variant.take_calls()

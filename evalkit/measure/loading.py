@@ -1,6 +1,7 @@
 """Loads a checkpoint for a job: first its task and samples, and then its weights."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import util
@@ -14,6 +15,7 @@ from evalkit.data.selection import reserve, select_samples, shuffled
 from evalkit.data.split import split_samples
 from evalkit.errors import EvalkitError, summarize
 from evalkit.job import Job, Model
+from evalkit.masking import reveal
 from evalkit.measure.device import choose_device
 from evalkit.measure.memory import read_into_memory
 from evalkit.swaps.variant import call_with_options
@@ -35,6 +37,8 @@ class Source:
     reserved: list[Sample]
     # The other part, where a search has split the data.
     withheld: list[Sample]
+    # How many samples are left out because an earlier search used them.
+    searched: int = 0
 
     def load_model(self) -> Any:
         with _explained(self.job):
@@ -57,7 +61,8 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
         else:
             device = baseline.task.setting.device if baseline else choose_device(job.model.device)
             dtype = _choose_dtype(job.model, device)
-        setting = Setting(job.model.folder, job.metric, device, dtype, job.model.has_code)
+        load = functools.partial(_read_weights, job) if given is None else lambda _: given
+        setting = Setting(job.model.folder, job.metric, device, dtype, job.model.has_code, load)
         task = call_with_options(load_target(job.task.source), setting, job.task.options)
         if not isinstance(task, Task):
             raise EvalkitError(f"{job.task.source} must be a subclass of evalkit.Task")
@@ -69,9 +74,12 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
         samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
         samples = samples[: job.data.limit]
     if job.data.part == "all":
-        return Source(job, task, samples, reserved, [])
+        used = set(job.data.searched)
+        if not (fresh := [sample for sample in samples if sample.mark not in used]):
+            raise EvalkitError("a search has used every one of these samples: give other data")
+        return Source(job, task, fresh, reserved, [], len(samples) - len(fresh))
     parts = split_samples(samples, job.data.search_share, job.data.seed)
-    return Source(job, task, parts.pop(job.data.part), reserved, *parts.values())
+    return Source(job, task, parts.pop(job.data.part), reserved, parts.popitem()[1])
 
 
 def read_variant_source(job: Job, baseline: Source) -> Source:
@@ -134,7 +142,7 @@ def _read_weights(job: Job, task: Task) -> Any:
         trust_remote_code=spec.has_code,
         output_loading_info=True,
         **({"device_map": device} if placed else {}),
-        **spec.model_args,
+        **reveal(spec.model_args),
     )
     missing = [key for key in report["missing_keys"] if not key.endswith(_UNUSED_WEIGHTS)]
     missing += [entry[0] for entry in report["mismatched_keys"]]

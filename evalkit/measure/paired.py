@@ -32,10 +32,15 @@ class PairedPass:
         if ledger.is_settled():
             return
         paired = {entry["index"] for entry in ledger.stored.pairs}
-        unpaired = [batch for batch in batches if batch.index not in paired]
-        for start in range(0, len(unpaired), _BATCHES_PER_ENTRY):
-            again = unpaired[start : start + _BATCHES_PER_ENTRY]
-            ledger.commit([self._pair_again(batch) for batch in again], self._peaks)
+        if not ledger.stored.evidence().timing_complete:
+            self._time_again([batch for batch in batches if batch.index not in paired])
+        for busy in ledger.busy_rounds():
+            self._time_again([batch for batch in batches if batch.index in busy])
+
+    def _time_again(self, batches: list[Batch]) -> None:
+        for start in range(0, len(batches), _BATCHES_PER_ENTRY):
+            again = batches[start : start + _BATCHES_PER_ENTRY]
+            self._ledger.commit([self._pair_again(batch) for batch in again], self._peaks)
 
     def _measure(self, batch: Batch) -> Entry:
         ledger = self._ledger
@@ -48,19 +53,24 @@ class PairedPass:
         return ledger.show({"samples": ledger.score(batch, before, after), "batches": [entry]})
 
     def _pair_again(self, batch: Batch) -> Entry:
-        """Times a batch that was scored before the first runaway showed."""
-        entry = self._run_sides(batch, True, True)[2]
-        if self._ledger.job.has_user_code:  # it has seen these inputs, and may remember them
-            first = self._ledger.stored.batches[batch.index]["variant_seconds"]
+        """Times a batch that was scored before the first runaway showed, or on a busy machine."""
+        ledger = self._ledger
+        earlier = ledger.stored.batches[batch.index]
+        entry = self._run_sides(batch, True, True, earlier.get("baseline_first"))[2]
+        if ledger.job.has_user_code:  # it has seen these inputs, and may remember them
+            first = earlier["variant_seconds"] - earlier.get("queued_seconds", 0.0)
             entry["variant_seconds"] = max(entry["variant_seconds"], first)
-        return self._ledger.show({"batches": [entry]})
+        return ledger.show({"batches": [earlier | entry]})
 
     def _run_sides(
-        self, batch: Batch, both: bool, timed: bool
+        self, batch: Batch, both: bool, timed: bool, first: bool | None = None
     ) -> tuple[Outcome | None, Outcome, Entry]:
         ledger, seen = self._ledger, self._ledger.seen
-        first, seconds = both and baseline_goes_first(len(seen.pairs)), 0.0
-        if ledger.watch.compiles and len(seen.pairs) < seen.pairs_needed:
+        is_wanted = first is not None or len(seen.pairs) < seen.pairs_needed
+        if first is None:
+            first = both and baseline_goes_first(len(seen.pairs))
+        seconds = 0.0
+        if ledger.watch.compiles and is_wanted:
             # In the timed order, so that each side follows the other and finds no warmer cache.
             for side in ledger.watch.sides[:: 1 if first else -1]:
                 seconds += side.rehearse(batch) * (side is ledger.variant)

@@ -9,6 +9,7 @@ from evalkit.errors import EvalkitError
 from evalkit.gate.metrics import find_metric, is_users_metric
 from evalkit.job import SIDES, Job
 from evalkit.scoring.counters import find_counter, guessing_score
+from evalkit.scoring.fitness import best_blind_rate, commonest_answers
 from evalkit.scoring.users import EvaluateMetric, FunctionMetric
 from evalkit.store.journal import Entry
 from evalkit.tasks.task import Prediction, Task
@@ -20,6 +21,7 @@ class Scorer:
     def __init__(self, job: Job, task: Task, samples: list[Sample]) -> None:
         self._task, self._unlabelled = task, job.data.reference == "baseline"
         self.metric = find_metric(job.metric)
+        self._samples = {sample.id: sample for sample in samples}
         self._whole: EvaluateMetric | None = None
         self._count: Any = task.score
         self.chance = task.chance
@@ -52,19 +54,43 @@ class Scorer:
             "variant": self._side(reference, after),
         }
 
-    def whole_set(self, entries: list[Entry]) -> Entry:
+    def finish(self, entries: list[Entry]) -> Entry:
+        """What can be scored only once all the samples are in."""
+        if self.metric.whole_set:
+            return {"scores": self._whole_set(entries)}
+        if self.metric.logarithmic:
+            return {"blind": self._task.blind_loss}
+        references = [entry["reference"] for entry in entries]
+        blind = self._blind_answers(entries)
+        return {"blind": best_blind_rate(self.metric, self._count, references, blind)}
+
+    def _blind_answers(self, entries: list[Entry]) -> list[list[Any]]:
+        samples = [self._samples[entry["id"]] for entry in entries]
+        said = [[entry[side]["value"] for entry in entries] for side in SIDES]
+        # Repeated on one sample, answers that differ only in their wording fall together.
+        said = [[self._task.repeat_answer(value, samples[0]) for value in own] for own in said]
+        said += [[s.reference for s in samples if s.reference in self._task.classes]]
+        return [
+            [self._task.repeat_answer(value, sample) for sample in samples]
+            for value in commonest_answers(*said)
+        ]
+
+    def _whole_set(self, entries: list[Entry]) -> Entry:
         assert self._whole is not None
         references = [entry["reference"] for entry in entries]
         wanted = [self._task.plain(reference) for reference in references]
         said = {
             side: [self._task.plain(entry[side]["value"]) for entry in entries] for side in SIDES
         }
-        said["blind"] = said["baseline"][1:] + said["baseline"][:1]
         scores = {side: self._whole(wanted, values) for side, values in said.items()}
         scores["perfect"] = self._perfect(references)
         if scores["baseline"] is None or scores["perfect"] is None:
             raise EvalkitError(f"{self.metric.title} has no finite value for the baseline")
-        return scores
+        blind = [[*map(self._task.plain, values)] for values in self._blind_answers(entries)]
+        blind.append(said["baseline"][1:] + said["baseline"][:1])
+        found = (score for values in blind if (score := self._whole(wanted, values)) is not None)
+        perfect = scores["perfect"]
+        return scores | {"blind": min(found, key=lambda own: abs(own - perfect), default=None)}
 
     def _perfect(self, references: list[Any]) -> float | None:
         assert self._whole is not None

@@ -1,5 +1,6 @@
 """One model, run on one batch at a time."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from evalkit.data.sample import Sample
 from evalkit.measure.clock import Clock, Timed
 from evalkit.measure.inputs import copy_to_device
 from evalkit.measure.memory import working_bytes
+from evalkit.swaps.loops import Criterion, LoopGuard
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction, Task, disguise
 from evalkit_kernels.int8_cpu import keeping_backends
@@ -38,6 +40,7 @@ class Side:
     through_cache: bool = False
     # And from a short prompt, since that is where this model loses most?
     short_prompt: bool = False
+    guard: LoopGuard | None = None
 
     def run(self, samples: list[Sample], batch: dict[str, Any], timed: bool = False) -> Outcome:
         """With `timed`, the call that a run times is made too, if it is not the scored one."""
@@ -45,8 +48,10 @@ class Side:
         if timed and (workload or self.through_cache):
             call = self._decode if workload else self.task.predict
             apart = self._watched(call, batch, workload is not None)
-        scored, finite, steps = self._score(batch)
-        predictions = self.task.read(samples, batch, scored.output)
+        with contextlib.ExitStack() as stack:
+            calls = stack.enter_context(self.guard.recording()) if self.guard else []
+            scored, finite, steps = self._score(batch)
+        predictions = _with_endings(self.task.read(samples, batch, scored.output), calls)
         finite = finite and all(p.finite for p in predictions)
         work = self.task.work(samples, predictions)
         if apart is None:
@@ -111,3 +116,24 @@ class Side:
             timed = self.clock.time(lambda: call(self.model, own))
         self.beat()
         return timed
+
+
+def _with_endings(predictions: list[Prediction], calls: list[Criterion]) -> list[Prediction]:
+    """Adds what the loop guard saw. Rows that cannot be told apart by sample count for each."""
+    if not calls:
+        return predictions
+    count, found = len(predictions), []
+    lengths = [call.lengths() for call in calls]
+    for number, prediction in enumerate(predictions):
+        stopped, longest, tokens = False, 0.0, 0
+        for call, sizes in zip(calls, lengths, strict=True):
+            each, odd = divmod(len(call.rows), count)
+            own = slice(None) if odd else slice(number * each, (number + 1) * each)
+            stopped |= any(row.stopped for row in call.rows[own])
+            longest += max(row.kept for row in call.rows[own])
+            tokens += max(sizes[own])
+        runaway, tokens = prediction.runaway or stopped, prediction.tokens or tokens
+        found.append(
+            replace(prediction, tokens=tokens, runaway=runaway, stopped=stopped, longest=longest)
+        )
+    return found

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.errors import Blame, EvalkitError, JobError, summarize
+from evalkit.masking import scrub
 from evalkit.measure.family import start_watchdog
 from evalkit.usercode.environment import remember_environment
 from evalkit.usercode.targets import load_target
@@ -20,6 +21,11 @@ WAITING_SECONDS = 1
 
 
 def as_job_error(error: BaseException) -> JobError:
+    failure = _explain(error)
+    return JobError(scrub(str(failure)), failure.blame)
+
+
+def _explain(error: BaseException) -> JobError:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         remedy = "free some space, and the same command goes on from here"
         return JobError(f"the disk is full: {remedy}", Blame.OUTSIDE)

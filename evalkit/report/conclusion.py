@@ -7,11 +7,13 @@ from typing import Any
 
 import pydantic
 
+from evalkit.data.columns import describe_unused
 from evalkit.errors import EvalkitError
 from evalkit.files import read_json
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria, decide, is_settled
 from evalkit.gate.metrics import find_metric
+from evalkit.gate.sharing import share_of_sweep
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job
 from evalkit.report.findings import gather_details, gather_notes
@@ -42,7 +44,12 @@ def read_row(folder: ResultFolder, budget: str | None = None) -> Row:
     return conclude(folder, budget=budget, error=row.details.get("failure"))
 
 
-def conclude(folder: ResultFolder, budget: str | None = None, error: str | None = None) -> Row:
+def conclude(
+    folder: ResultFolder,
+    budget: str | None = None,
+    error: str | None = None,
+    share: float | None = None,
+) -> Row:
     result_id, command, job = folder.read_job()
     criteria = replace(job.criteria, budget=budget or job.criteria.budget)
     row = _blank_row(result_id, job, criteria)
@@ -68,11 +75,13 @@ def conclude(folder: ResultFolder, budget: str | None = None, error: str | None 
         unsettled = {"verdict": Verdict.INCONCLUSIVE, "accuracy_verdict": Verdict.INCONCLUSIVE}
         return replace(row, reason="the run has not measured it yet", notes=resume, **unsettled)  # type: ignore[arg-type]
     evidence = measured.evidence()
+    if job.data.columns_unused:
+        evidence = replace(evidence, doubt=describe_unused(job.data))
     try:
-        decision = decide(evidence, criteria)
+        decision = decide(evidence, criteria, share or folder.read_share().part)
     except EvalkitError as problem:
         return replace(row, reason=str(problem))
-    notes = [*decision.accuracy.notes, *gather_notes(job, measured, decision)]
+    notes = gather_notes(job, measured, decision)
     return replace(
         row,
         **decision.figures(),
@@ -81,6 +90,18 @@ def conclude(folder: ResultFolder, budget: str | None = None, error: str | None 
         notes=notes + ([] if is_settled(evidence, criteria) else resume),
         details=row.details | gather_details(job, measured),
     )
+
+
+def share_among(rows: dict[Path, Row], size: int, budget: str | None = None) -> float:
+    """The share of the error rate for each of a sweep's `size` rows, of which these are known."""
+    folders = [ResultFolder(path) for path, row in rows.items() if row.verdict is not Verdict.ERROR]
+    size -= len(rows) - len(folders)  # an error was never judged
+    measured = [own for folder in folders if (own := folder.journal.read()).samples]
+    if not measured:
+        return 1 / max(size, 1)
+    criteria = folders[0].read_job()[2].criteria
+    criteria = replace(criteria, budget=budget or criteria.budget)
+    return share_of_sweep([own.evidence() for own in measured], criteria, size)
 
 
 def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:

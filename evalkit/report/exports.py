@@ -71,7 +71,7 @@ def markdown_table(header: list[str], rows: list[list[str]]) -> list[str]:
 
 
 def _reasons(row: Row) -> str:
-    return " ".join(map(wording.sentence, [row.reason, *row.notes]))
+    return " ".join(map(wording.sentence, [row.reason, *wording.confidence_line(row), *row.notes]))
 
 
 def _figures(row: Row) -> str:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.data.columns import describe_unused
 from evalkit.gate.decision import Decision
-from evalkit.gate.speed import timing_warnings
+from evalkit.gate.speed import describe_busy, describe_drift, find_drift
 from evalkit.gate.verdict import Verdict
 from evalkit.job import SIDES, Job
 from evalkit.report.breakdown import break_down
@@ -54,6 +53,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         "warm_up_seconds": sum(pair.get("warm_up_seconds", 0.0) for pair in pairs),
         "coverage": _coverage(job, measured),
         "through_cache": dict(zip(SIDES, setup.get("through_cache", ()), strict=False)),
+        "stop_loops": measured.stops_loops,
         "task": setup["task"],
         "columns": job.data.columns_found,
         "breakdown": breakdown,
@@ -62,24 +62,26 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
 
 def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[str]:
     """What a reader of the verdict must not miss."""
-    samples = measured.samples
     notes = [f"an earlier attempt failed: {why}" for why in dict.fromkeys(measured.failures)]
-    notes += describe_unused(job.data) + describe_scoring(measured)
-    new = [s["id"] for s in samples if s["variant"]["runaway"] and not s["baseline"]["runaway"]]
-    if new:
-        count = f"{len(new)} sample{'s' * (len(new) > 1)}"
-        notes.append(f"it runs away on {count} where the baseline does not ({', '.join(new[:5])})")
-    elif measured.setup["decodes"] and decision.accuracy.verdict is Verdict.APPROVED:
-        rate = 1 - (1 - job.criteria.confidence) ** (1 / len(samples))
-        shown = f"they are shown to be rarer than 1 in {int(1 / rate):,}"
-        notes.append(f"no new runaways: {shown if rate < 0.5 else 'too few samples to say more'}")
+    if new := _new_runaways(measured):
+        notes.append(f"the first samples on which it runs away: {', '.join(new[:5])}")
+    return public_notes(job, measured, decision) + notes
+
+
+def public_notes(job: Job, measured: Measurements, decision: Decision) -> list[str]:
+    """The notes that quote neither data nor errors, and so may go into a record."""
+    notes = [*decision.accuracy.notes, *_describe_scoring(measured)]
+    if count := len(_new_runaways(measured)):
+        notes.append(
+            f"it runs away on {count} sample{'s' * (count > 1)} where the baseline does not"
+        )
     for swap in _coverage(job, measured):
         if idle := swap["never_ran"]:
             notes.append(f"{swap['swap']}: {len(idle)} of its matches never ran ({idle[0]})")
-    pairs = measured.seconds()
-    queued = np.array([pair["queued_seconds"] for pair in measured.pairs])
-    if len(pairs):
-        notes += timing_warnings(pairs, queued / pairs.sum(axis=1))
+    if (busy := len(measured.busy)) and job.criteria.min_speedup == 0:
+        notes.append(describe_busy(busy).partition(":")[0])
+    if halves := find_drift(measured.seconds()):
+        notes.append(describe_drift(halves))
     if blocks := {pair["block"] for pair in measured.pairs if "block" in pair}:
         notes.append(
             f"timed one model at a time, in {len(blocks)} pairs of blocks: weaker than taking "
@@ -90,9 +92,15 @@ def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[s
     return notes + _advice_if_slow(job, measured, decision)
 
 
-def describe_scoring(measured: Measurements) -> list[str]:
-    """Notes that quote no data, and so may go into a record."""
+def _new_runaways(measured: Measurements) -> list[str]:
+    samples = measured.samples
+    return [s["id"] for s in samples if s["variant"]["runaway"] and not s["baseline"]["runaway"]]
+
+
+def _describe_scoring(measured: Measurements) -> list[str]:
     notes, setup = [], measured.setup
+    if searched := setup.get("searched"):
+        notes.append(f"{searched:,} samples are left out, as a search has used them")
     if cut := setup.get("cut"):
         notes.append(f"{cut:,} of {setup['samples']:,} texts were cut to fit the model")
     for side, switched in zip(SIDES, setup.get("through_cache", ()), strict=False):

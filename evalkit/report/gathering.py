@@ -1,6 +1,7 @@
 """Everything that some folders hold. What is damaged is named, and the rest is kept."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import read_json
+from evalkit.gate.verdict import Verdict
 from evalkit.report import trials, wording
-from evalkit.report.conclusion import conclude, read_row
+from evalkit.report.conclusion import conclude, read_row, share_among
 from evalkit.report.row import Row
 from evalkit.store.results import ResultFolder
 
@@ -42,11 +44,12 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
             found.problems.append(f"{path} is damaged: restore it, or remove it")
 
     refusals: list[UsageError] = []
+    stored: list[tuple[Path, Row]] = []
     for folder in folders:
         files = sorted(folder.rglob("*.json")) if folder.is_dir() else []
         results = dict.fromkeys(f.parent for f in files if f.name in ("job.json", "result.json"))
         for path in results:
-            add(path, found.rows, lambda path: _read_result(path, budget, with_breakdown))
+            add(path, stored, lambda path: (path, _read_result(path, budget, with_breakdown)))
         searches = [file for file in files if file.name.startswith("search-")]
         for path in searches:
             add(path, found.searches, lambda path: _read_shown(path, trials.render_frontier))
@@ -56,6 +59,8 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
         if not (results or searches or explanations):
             cause = "holds no results" if folder.is_dir() else "is not a folder"
             found.problems.append(f"{folder} {cause}: give the `out` of a run")
+    rows = _share_again(dict(stored), budget) if budget else dict(stored)
+    found.rows = [_heed_edits(ResultFolder(path), row) for path, row in rows.items()]
     if refusals and not found.rows:
         raise refusals[0]
     if not seen:
@@ -71,6 +76,39 @@ def _read_result(path: Path, budget: str | None, with_breakdown: bool) -> Row:
     # Whatever a table would trip over shows here, where it costs only this row.
     wording.sections([row]), wording.cells(row), wording.facts(row, details=True)
     return row
+
+
+def _share_again(rows: dict[Path, Row], budget: str) -> dict[Path, Row]:
+    """Under another budget, other rows of a sweep pass, and so each gets another share."""
+    sweeps: dict[tuple[Path, str, int], dict[Path, Row]] = defaultdict(dict)
+    for path, row in rows.items():
+        if (share := ResultFolder(path).read_share()).sweep:
+            sweeps[path.parent, share.sweep, share.rows][path] = row
+    for (_, _, size), own in sweeps.items():
+        part = share_among(own, size, budget)
+        for path in (path for path, row in own.items() if row.verdict is not Verdict.ERROR):
+            rows[path] = conclude(ResultFolder(path), budget, share=part)
+    return rows
+
+
+def _heed_edits(folder: ResultFolder, row: Row) -> Row:
+    """What was approved is the code as it was. Code that is not on this machine cannot be told."""
+    if row.accuracy_verdict is not Verdict.APPROVED:
+        return row
+    try:
+        edited = [Path(path).name for path in folder.find_edits()]
+    except (EvalkitError, OSError):  # result.json alone, which is still worth showing
+        return row
+    if not edited:
+        return row
+    unsettled = Verdict.INCONCLUSIVE
+    return replace(
+        row,
+        verdict=unsettled if row.verdict is Verdict.APPROVED else row.verdict,
+        accuracy_verdict=unsettled,
+        reason=f"stale: it was {row.verdict}, but {edited[0]} has changed since; run it again",
+        details=row.details | {"stale": edited},
+    )
 
 
 def _read_shown(path: Path, render: Callable[[dict[str, Any]], object]) -> dict[str, Any]:

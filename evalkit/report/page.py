@@ -99,7 +99,7 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "cells": wording.cells(row),
         "keys": [row.samples, row.value, row.loss, row.speedup, str(row.verdict)],
         "reason": wording.sentence(row.reason),
-        "facts": wording.summary_line(row) + wording.run_lines(row),
+        "facts": wording.confidence_line(row) + wording.summary_line(row) + wording.run_lines(row),
         "coverage": wording.coverage_lines(row),
         "samples": [
             s

@@ -49,7 +49,7 @@ def mark_frontier(rows: list[Row]) -> list[Row]:
     rivals = defaultdict(list)
     for number, row in enumerate(rows):
         whole = row.samples == row.samples_planned and row.verdict is not Verdict.ERROR
-        if whole and row.loss is not None and (row.speedup or 0) > 1:
+        if whole and "stale" not in row.details and row.loss is not None and (row.speedup or 0) > 1:
             rivals[rivals_key(row)].append((-(row.speedup or 0), row.loss, number))
     marked = set()
     for own in rivals.values():

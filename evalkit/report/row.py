@@ -39,6 +39,8 @@ class Row:
     baseline_variant: str = "none"
     workload: str | None = None
     memory: float | None = None
+    # Of its bounds: more than was asked for, where tries share the error rate.
+    confidence: float | None = None
     # Set by a report, which sees its rivals.
     frontier: bool | None = None
     details: dict[str, Any] = field(default_factory=dict)

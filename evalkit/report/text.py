@@ -3,6 +3,8 @@
 import re
 import sys
 
+from evalkit.masking import scrub
+
 # Control codes, line separators, direction overrides and lone surrogates.
 _UNPRINTABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -19,7 +21,8 @@ def printable(text: str) -> str:
 
 def complain(message: str) -> None:
     """Only a line break before two spaces is ours: it starts the next item of a list."""
-    print("evalkit: " + "\n  ".join(map(printable, message.split("\n  "))), file=sys.stderr)
+    lines = scrub(message).split("\n  ")
+    print("evalkit: " + "\n  ".join(map(printable, lines)), file=sys.stderr)
 
 
 def markdown(text: str) -> str:

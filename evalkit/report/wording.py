@@ -6,13 +6,25 @@ from typing import Any
 from evalkit.gate.metrics import METRICS, find_metric
 from evalkit.report.row import Row
 
-LEGEND = "In brackets: one-sided {:g}% bounds. A positive loss is worse."
+LEGEND = "In brackets: one-sided {} bounds. A positive loss is worse."
 
 
 def legend(rows: list[Row]) -> str:
     level = min(row.details["criteria"]["confidence"] for row in rows)
     frontier = " *: on the frontier of speed and loss." * _marks_frontier(rows)
-    return LEGEND.format(100 * level) + frontier
+    shared = " A row may state a higher confidence." * any(map(confidence_line, rows))
+    return LEGEND.format(percent(level)) + shared + frontier
+
+
+def confidence_line(row: Row) -> list[str]:
+    if row.confidence in (None, row.details["criteria"]["confidence"]):
+        return []
+    return [f"judged at {percent(row.confidence)} confidence, as tries share the error rate"]
+
+
+def percent(confidence: Any) -> str:
+    """With two figures of what it lacks, so that it is never rounded to 100."""
+    return f"{100 - float(f'{100 * (1 - confidence):.2g}'):.12g}%"
 
 
 def section_key(row: Row) -> tuple[Any, ...]:
@@ -66,7 +78,7 @@ def sentence(text: str) -> str:
 
 def facts(row: Row, details: bool) -> list[str]:
     more = run_lines(row) + _worst_lines(row) if details else []
-    return summary_line(row) + coverage_lines(row) + more
+    return confidence_line(row) + summary_line(row) + coverage_lines(row) + more
 
 
 def coverage_lines(row: Row) -> list[str]:
@@ -83,7 +95,8 @@ def summary_line(row: Row) -> list[str]:
     details = row.details
     if "changed" not in details:
         return []
-    line = f"{details['changed']:.0%} of outputs changed"
+    share = details["changed"]
+    line = f"{'under 1%' if 0 < share < 0.01 else f'{share:.0%}'} of outputs changed"
     if details["better"] is not None:
         line += f": {details['better']:,} better, {details['worse']:,} worse"
     if apart := details["divergence"]:
@@ -190,7 +203,8 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
     ]
     first = rows[0]
     skipped = first.details["skipped_rows"]
-    shared = [k for k in _HEADING_KEYS if values.get(k, {"None"}) != {"None"} and k not in varying]
+    usual = {"None", "sampled"}
+    shared = [k for k in _HEADING_KEYS if values.get(k, usual) - usual and k not in varying]
     heading = (
         f"{first.task}: {first.model}"
         f"{f' with {first.baseline_variant}' * (first.baseline_variant != 'none')}"
@@ -205,8 +219,8 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
 
 
 _HEADING_KEYS = (
-    "budget", "min_speedup", "max_memory", "rule", "device", "dtype", "threads", "batch_size",
-    "language",
+    "budget", "min_speedup", "max_memory", "rule", "groups", "device", "dtype", "threads",
+    "batch_size", "language", "stop_loops",
 )  # fmt: skip
 
 
@@ -218,9 +232,16 @@ def _settings(row: Row) -> dict[str, str]:
         "batch_size": row.batch_size,
         "backend": details.get("backend", "auto"),
         **{f"timing.{key}": value for key, value in details["timing"].items()},
-        **details["task_options"],
+        **{key: own for key, own in details["task_options"].items() if key != "language"},
         **{key: details[key] for key in ("attention", "model_args") if key in details},
     }
+    language = details.get("task", {}).get("language") or details["task_options"].get("language")
+    if language not in (None, "auto"):
+        settings["language"] = language
+    if details.get("stop_loops"):
+        settings["stop_loops"] = "true"
+    elif details.get("tokens") and row.metric in ("wer", "cer", "bleu", "chrf"):
+        settings["stop_loops"] = "false"
     if row.dtype is not None:  # known only once the model has loaded
         settings |= {"device": row.device, "dtype": row.dtype, "threads": row.threads}
     return {key: str(value) for key, value in settings.items()}

@@ -11,13 +11,15 @@ from evalkit.config.variant_files import render_variant_file
 from evalkit.files import digest, digest_file, write_json
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.metrics import find_metric
+from evalkit.gate.sharing import share_of_attempt
 from evalkit.gate.verdict import Verdict
-from evalkit.job import Job, Step, Variant
+from evalkit.job import STOP_LOOPS, Job, Origin, Step, Variant
 from evalkit.report.row import Row
 from evalkit.search.climb import Climb, Rung, allowance, thin
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
 from evalkit.search.race import Placing, Race, confirmation_criteria
 from evalkit.search.trials import Trials, open_trials
+from evalkit.store.history import Attempts, note_searched
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Sweep
 from evalkit.sweep.workers import start_workers
@@ -44,19 +46,27 @@ class Search:
         """What `search-ID.json` holds, and the confirmed rows."""
         searched = replace(self.job, data=replace(self.job.data, part="search"))
         with open_trials(searched, self.out, self.progress) as trials:
-            finalists, summary = self._find_finalists(trials)
+            self.progress.begin("search", None)
+            survey = trials.ask("survey")
+            note_searched(self.job, survey["marks"])
+            finalists, summary = self._find_finalists(trials, survey)
+        if survey["stops_loops"]:  # the winner ships with the guard that it was judged under
+            finalists = [
+                Variant(f"{v.label}+stop_loops", (*v.steps, STOP_LOOPS)) for v in finalists
+            ]
         rows = self._confirm(finalists, summary["withheld"])
         summary |= {"confirmed": [row.id for row in rows], "winner": None}
         if rows and rows[-1].verdict is Verdict.APPROVED:
-            summary["winner"] = self._save(finalists[len(rows) - 1], rows[-1]).name
+            summary["winner"] = self._save(finalists[len(rows) - 1], rows[-1], survey).name
         asked = [trials.folder.name, asdict(self.job.criteria), self.minutes]
         name = digest(asked, [asdict(variant) for variant in self.ingredients])[:10]
         write_json(self.out / f"search-{name}.json", summary, indent=1)
         return summary, rows
 
-    def _find_finalists(self, trials: Trials) -> tuple[list[Variant], dict[str, Any]]:
-        self.progress.begin("search", None)
-        survey, total = trials.ask("survey"), 60 * self.minutes
+    def _find_finalists(
+        self, trials: Trials, survey: dict[str, Any]
+    ) -> tuple[list[Variant], dict[str, Any]]:
+        total = 60 * self.minutes
         metric, scopes, each = (
             find_metric(*survey["metric"]),
             survey["scopes"],
@@ -131,17 +141,28 @@ class Search:
     def _confirm(self, finalists: list[Variant], samples: int) -> list[Row]:
         data = replace(self.job.data, part="confirm", samples=samples)
         job = replace(self.job, data=data, criteria=confirmation_criteria(self.job.criteria))
+        if not finalists:
+            return []
         rows: list[Row] = []
+        # A search that follows one that failed is another attempt on the same data.
+        attempts = Attempts([replace(job, variant=finalists[0])])
+        number = attempts.next_number()
         with start_workers(self.progress) as workers:
             for variant in finalists:
-                sweep = Sweep([replace(job, variant=variant)], self.out, self.command)
+                sweep = Sweep(
+                    [replace(job, variant=variant)], self.out, self.command, _share(number)
+                )
                 sweep.run(workers, self.progress)
+                if not rows:
+                    number = attempts.count(sweep.measurements())
+                    sweep.judge_again(_share(number))
                 rows += sweep.rows()
                 if rows[-1].verdict is Verdict.APPROVED:
+                    attempts.reset()
                     break
         return rows
 
-    def _save(self, winner: Variant, row: Row) -> Path:
+    def _save(self, winner: Variant, row: Row, survey: dict[str, Any]) -> Path:
         steps = []
         for step in winner.steps:
             if step.peaks_hash:
@@ -152,13 +173,18 @@ class Search:
             steps.append(step)
         facts = f"{row.dtype} on {row.device}, batch_size={row.batch_size}"
         facts += f", backend={self.job.backend}, result {row.id}"
+        origin = Origin(Path(self.job.model.name).name, survey["signature"], survey["marks"])
         text = f"# Approved within {self.job.criteria.budget}: {facts}.\n"
-        text += render_variant_file(steps, self.out)
+        text += render_variant_file(steps, self.out, origin)
         names = (f"winner{f'-{number}' * (number > 1)}.yaml" for number in itertools.count(1))
         paths = (self.out / name for name in names)
         path = next(p for p in paths if not p.exists() or p.read_bytes() == text.encode())
         path.write_text(text, encoding="utf-8")
         return path
+
+
+def _share(attempt: int) -> float:
+    return 1.0 if attempt == 1 else share_of_attempt(attempt, None)
 
 
 def _describe(

@@ -48,4 +48,6 @@ class BaselineCache:
 
     def _path(self, batch: list[Sample]) -> Path:
         # Keyed by the whole batch, as its neighbours can change a sample's rounding.
-        return self.folder / f"{digest([sample.digest for sample in batch])}.json"
+        # A detected language depends on the other clips of the draw.
+        inputs = [(sample.digest, sample.input.get("language")) for sample in batch]
+        return self.folder / f"{digest(inputs)}.json"

@@ -56,9 +56,9 @@ def measurement_id(job: Job) -> str:
         baseline_id(job),
         [machine(), job.model.device, job.cluster, job.edition],
         [job.variant.label, job.baseline.label],
-        _content(job.variant),
+        variant_content(job.variant),
         [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
-        [data.calibration_fingerprint, data.part, data.search_share],
+        [data.calibration_fingerprint, data.part, data.search_share, data.searched],
         [data.fingerprint, data.seed, data.reference, data.answer == "stream" and data.limit],
     )[:10]
 
@@ -70,7 +70,8 @@ def baseline_id(job: Job) -> str:
     return digest(
         asdict(job.task),
         [model.fingerprint, model.dtype, model.attention, model.model_args],
-        job.baseline.steps and [_content(job.baseline), swaps],
+        job.baseline.steps and [variant_content(job.baseline), swaps],
+        [job.guards_loops, job.loops_can_cost_more],
         job.threads or default_threads(),
         code_hash(),
         _kind_of_device(job),
@@ -105,7 +106,7 @@ def _kind_of_device(job: Job) -> list[Any]:
     return [device, facts | {"environment": environment, "gpus": gpus}]
 
 
-def _content(variant: Variant) -> list[Any]:
+def variant_content(variant: Variant) -> list[Any]:
     steps = [
         (s.swap, s.options, s.user_code_hash, s.peaks_hash, s.file_hashes) for s in variant.steps
     ]

@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.errors import EvalkitError
+from evalkit.errors import Blame, EvalkitError
 from evalkit.files import FORMAT_VERSION, parse_json
 from evalkit.gate.accuracy import ONE_ANSWER, number_inputs
 from evalkit.gate.decision import Evidence
 from evalkit.gate.metrics import Metric, find_metric
-from evalkit.gate.speed import at_equal_lengths
+from evalkit.gate.speed import at_equal_lengths, find_busy
 from evalkit.gate.whole_set import Scores
+from evalkit.job import SIDES
+from evalkit.scoring.fitness import describe_misfit
 from evalkit.usercode.dependencies import Dependencies
 
 Entry = dict[str, Any]
@@ -32,10 +34,14 @@ class Measurements:
     # For each swap, how often each module that it matched ran.
     calls: list[np.ndarray] = field(default_factory=list)
     scores: Scores | None = None
+    # The best rate of a model that ignores its input.
+    blind: float | None = None
     # Of the baseline and the variant, each as if alone.
     peak_bytes: list[int] | None = None
     # Why earlier attempts ended in an error.
     failures: list[str] = field(default_factory=list)
+    # Did the variant itself fail in one of them, after it had run well for a while?
+    is_flaky: bool = False
     # What users' code read.
     dependencies: Dependencies = field(default_factory=Dependencies)
     _ids: set[str] = field(default_factory=set)
@@ -43,10 +49,12 @@ class Measurements:
     def add(self, entry: Entry) -> None:
         if "failure" in entry:
             self.failures.append(entry["failure"])
+            self.is_flaky |= entry.get("restart", False) and entry.get("blame") == Blame.VARIANT
         if entry.get("restart"):
             self.samples, self.batches, self.calls, self.scores = [], {}, [], None
             self.peak_bytes, self.dependencies, self._ids = None, Dependencies(), set()
         self.peak_bytes = entry.get("peak_bytes", self.peak_bytes)
+        self.blind = entry.get("blind", self.blind)
         if "setup" in entry:
             self.setup = entry["setup"]
         if "scores" in entry:
@@ -85,6 +93,25 @@ class Measurements:
         if self.setup["timed_batches"] and self.ran_away:
             return int(self.setup["batches"])
         return int(self.setup["timed_batches"])
+
+    @property
+    def busy(self) -> list[Entry]:
+        """The pairs that must be timed again."""
+        pairs = self.pairs
+        queued = np.array([pair["queued_seconds"] for pair in pairs])
+        return [pairs[number] for number in find_busy(self.seconds(), queued)]
+
+    @property
+    def stops_loops(self) -> bool:
+        """Did the variant decode under the guard?"""
+        generated = any(sample["variant"].get("longest") for sample in self.samples)
+        return generated and bool(self.setup.get("stop_loops"))
+
+    @property
+    def newly_stopped(self) -> int:
+        """On how many samples `stop_loops` stopped the variant alone."""
+        stops = ([s[side].get("stopped", False) for side in SIDES] for s in self.samples)
+        return sum(after > before for before, after in stops)
 
     def counts(self, side: str) -> np.ndarray:
         return np.array([sample[side]["counts"] for sample in self.samples], dtype=np.float64)
@@ -125,10 +152,28 @@ class Measurements:
             self.peak_bytes,
             number_inputs([sample.get("input_hash") for sample in self.samples]),
             self.setup.get("same_weights", False),
-            self._doubt(),
+            self._doubt() if len(self.samples) >= self.setup["samples"] else None,
+            self.blind,
+            self._runaway(),
+            len(self.busy),
         )
 
+    def _runaway(self) -> float:
+        decoding = self.setup["task"].get("decoding", {})  # format 1 always decoded to its limit
+        limit = decoding.get("max_new_tokens") or decoding.get("max_length") or 0
+        longest = sum(sample["variant"].get("longest", limit) for sample in self.samples)
+        return max(1.0, longest / max(1, sum(s["baseline"]["tokens"] for s in self.samples)))
+
     def _doubt(self) -> str | None:
+        if self.is_flaky:
+            return "it failed midway in an earlier run: mend it, or if that was chance, change out"
+        if self.setup.get("stop_loops") != "named" and (count := self.newly_stopped):
+            return (
+                f"it loops on {count:,} sample{'s' * (count > 1)} where the baseline does not: to "
+                "judge it with the guard that stopped it, add +stop_loops to variant"
+            )
+        if misfit := describe_misfit(self.metric.name, [s["reference"] for s in self.samples]):
+            return misfit
         answers = (sample["baseline"]["value"] for sample in self.samples)
         if len(self.samples) > 1 and all(a == b for a, b in itertools.pairwise(answers)):
             return ONE_ANSWER

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import filelock
@@ -14,8 +14,19 @@ from evalkit.files import read_json, write_json, write_text
 from evalkit.job import Job
 from evalkit.store.identity import result_id
 from evalkit.store.journal import Journal
+from evalkit.usercode.dependencies import Dependencies
 
 _JOB = pydantic.TypeAdapter(Job)
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of the error rate that a result's approval may spend."""
+
+    part: float = 1.0
+    # The sweep whose rows share the rate, and how many they are.
+    sweep: str = ""
+    rows: int = 1
 
 
 class ResultFolder:
@@ -32,13 +43,13 @@ class ResultFolder:
         name = re.sub(r"[^A-Za-z0-9_+]+", "-", job.variant.label)[:48].strip("-")
         return cls(out / f"{name}-{result_id(job)}")
 
-    def start(self, job: Job, command: str) -> None:
+    def start(self, job: Job, command: str, share: Share) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        write_json(
-            self.path / "job.json",
-            {"id": result_id(job), "command": command, "job": asdict(job)},
-            1,
-        )
+        content = {"id": result_id(job), "command": command, "share": asdict(share)}
+        write_json(self.path / "job.json", content | {"job": asdict(job)}, 1)
+
+    def read_share(self) -> Share:
+        return Share(**read_json(self.path / "job.json").get("share", {}))
 
     def working(self) -> filelock.BaseFileLock:
         """Held while it is measured: a cluster's worker may outlive the command that sent it."""
@@ -60,6 +71,19 @@ class ResultFolder:
             )
             if longest != own:
                 write_text(self.journal.path, longest.decode())
+
+    def find_edits(self) -> list[str]:
+        """Users' files that have changed since it was measured, if their code is here."""
+        job = self.read_job()[2]
+        targets = [*job.judges, *(step.user_code for step in job.steps if step.user_code)]
+        files = [Path(t.rpartition(":")[0]) for t in targets if ".py:" in t]
+        if not targets or (files and not any(file.exists() for file in files)):
+            return []
+        if read := self.journal.read().dependencies.files:
+            return Dependencies(read).changed()
+        # Format 1 did not list them.
+        measured = self.journal.path.stat().st_mtime
+        return [str(file) for file in files if file.exists() and file.stat().st_mtime > measured]
 
     def read_job(self) -> tuple[str, str, Job]:
         """The result's id, the command that made it, and its job."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from evalkit.swaps.shipping import refuse_saving
 from evalkit.swaps.swap import Coverage, Tally, find_modules
 
 Matmul = Callable[[torch.Tensor], torch.Tensor]
@@ -47,6 +48,11 @@ class SwappedLinear(nn.Module):
         if self._holds_original:
             self._release()
         return self._matmul(x)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if "weight" not in self._parameters:
+            refuse_saving()
+        super()._save_to_state_dict(*args, **kwargs)
 
     def _release(self) -> None:
         # Shape and dtype stay readable. Whoever computes with the values gets NaN, not a

@@ -13,6 +13,7 @@ from torch import nn
 from evalkit.errors import EvalkitError
 from evalkit.guards.tensors import plain_parts, storage_of
 from evalkit.job import Variant
+from evalkit.masking import reveal
 from evalkit.swaps.swap import Context, Coverage
 from evalkit.usercode.targets import load_target
 
@@ -56,8 +57,8 @@ def call_with_options(function: Callable[..., Any], first: Any, options: dict[st
         signature.bind(first, **options)
     except TypeError as error:
         raise EvalkitError(f"its options do not fit: {error}") from None
-    checked = dict(options)
-    for name, value in options.items():
+    checked = reveal(options)
+    for name, value in list(checked.items()):
         parameter = signature.parameters.get(name)
         if parameter and parameter.annotation is not parameter.empty:
             try:

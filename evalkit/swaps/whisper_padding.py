@@ -80,7 +80,7 @@ class ShortEncoder:
         encoder = self._encoder
         embeddings = encoder.embed_positions.weight
         total = len(embeddings)
-        kept = min(total, max(1, _spoken_positions(features) + self._margin))
+        kept = min(total, max(1, spoken_positions(features) + self._margin))
         # The stem's output is constant over padding: three positions more give that constant.
         heard = features[None, :, : (kept + 3) * FRAMES_PER_POSITION]
         stem = F.gelu(encoder.conv2(F.gelu(encoder.conv1(heard))))[0].t()
@@ -104,7 +104,7 @@ class ShortEncoder:
         return torch.cat([encoder.layer_norm(hidden)[0], bias[:, None]], dim=1)
 
 
-def _spoken_positions(features: torch.Tensor) -> int:
+def spoken_positions(features: torch.Tensor) -> int:
     """Padding is the run of identical frames at the end."""
     differing = (features != features[:, -1:]).any(dim=0).nonzero()
     return int(differing[-1]) // FRAMES_PER_POSITION + 1 if len(differing) else 0

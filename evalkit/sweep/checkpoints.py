@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from evalkit.errors import EvalkitError
-from evalkit.files import FileMemo, digest, digest_file
+from evalkit.files import FileMemo, digest, digest_file, lfs_hash
 from evalkit.job import Job, Model
 from evalkit.sweep.hub_model import WEIGHT_FILES, HubModel, read_shard_names
 
@@ -33,6 +33,8 @@ def resolve_model(job: Job, with_weights: bool = True) -> Model:
             f"the model {model.name} has no model.safetensors or pytorch_model.bin: "
             "give a folder that save_pretrained wrote"
         )
+    for path in (path for path in _weight_files(folder) if with_weights and lfs_hash(path)):
+        raise EvalkitError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
     hashes = list(hash_checkpoint(folder, bool(modules), job.cache_dir, with_weights).items())
     place = str(folder.resolve())
     return replace(model, folder=place, fingerprint=digest(hashes), has_code=bool(modules))

@@ -11,6 +11,7 @@ import torch
 from evalkit.errors import JobError, UsageError
 from evalkit.guards.seals import CheatError
 from evalkit.job import Job, Model
+from evalkit.masking import scrub
 from evalkit.measure.bench import Bench
 from evalkit.measure.worker import as_job_error
 from evalkit.store.results import ResultFolder
@@ -41,7 +42,7 @@ class InProcess:
             self._bench.measure(str(folder.path))
         except Exception as error:
             with folder.log.open("a") as log:
-                traceback.print_exc(file=log)
+                log.write(scrub(traceback.format_exc()))
             self._spoiled = str(error) if isinstance(error, CheatError) else ""
             raise as_job_error(error) from error
         finally:

@@ -13,6 +13,7 @@ from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps
 from evalkit.errors import UsageError
 from evalkit.job import Job
+from evalkit.masking import mask_word
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.launching import Launcher, choose_launcher
 from evalkit.sweep.preflight import check_jobs, size_warnings
@@ -22,6 +23,7 @@ _OWNERS = {
     "search": ["search"],
     "explain": ["explain"],
     "policy": ["approve"],
+    "attempts": ["approve"],
     "hydra": ["run", "approve"],
 }
 
@@ -37,9 +39,8 @@ class Plan:
 
     def command(self, name: str, words: list[str]) -> str:
         """Stored, so that a report can say how to resume."""
-        return shlex.join(
-            ["evalkit", name, *words, *[f"out={self.out}"] * (not self.values["out"])]
-        )
+        out = [] if self.values["out"] else [f"out={self.out}"]
+        return shlex.join(["evalkit", name, *map(mask_word, words), *out])
 
     def number(self, key: str, below: float = float("inf")) -> float:
         section, name = key.split(".")
@@ -66,8 +67,6 @@ def check_plan(
 ) -> Plan:
     launcher = choose_launcher(plan.hydra, library)
     jobs = check_jobs(plan.jobs, warn, resolve)
-    for warning in dict.fromkeys(warning for job in jobs for warning in size_warnings(job)):
-        warn(warning)
     return replace(plan, jobs=launcher.fit(jobs) if launcher else jobs, launcher=launcher)
 
 
@@ -78,7 +77,10 @@ def plan_jobs(
     warn: Callable[[str], None] = lambda warning: None,
     resolve: Any = resolve_model,
 ) -> Plan:
-    return check_plan(compose_plan(library, sweeps, config_name), library, warn, resolve)
+    plan = check_plan(compose_plan(library, sweeps, config_name), library, warn, resolve)
+    for warning in dict.fromkeys(warning for job in plan.jobs for warning in size_warnings(job)):
+        warn(warning)
+    return plan
 
 
 def plan_trials(

@@ -2,23 +2,29 @@
 
 import functools
 import math
+import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from evalkit.data.columns import describe_unused
+from evalkit.data.sample import Sample
 from evalkit.data.selection import Selection, select_samples
 from evalkit.data.sources import fetch_data
 from evalkit.errors import EvalkitError, UsageError
+from evalkit.gate.accuracy import describe_few_groups
 from evalkit.gate.budget import parse_budget
-from evalkit.gate.excess import samples_to_prove
+from evalkit.gate.excess import count_effective, groups_to_prove, samples_to_prove
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.speed import MIN_PAIRS
 from evalkit.job import Job, Model
-from evalkit.scoring.normalizers import is_unspaced
+from evalkit.scoring.fitness import describe_misfit, lacks_spaces
 from evalkit.sweep.checkpoints import resolve_model
 
-_UNSPACED_LANGUAGES = ("zh", "yue", "ja", "th", "lo", "km", "my", "bo")
+_UNSPACED_LANGUAGE = re.compile(r"(zh|yue|ja|th|lo|km|my|bo|chinese|japanese|thai)([-_].*)?", re.I)
 _WIDEST_ADVICE = 50  # pp
 
 
@@ -62,13 +68,16 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
         texts = [str(sample.reference) for sample in samples if sample.reference is not None]
         if texts and not any(text.strip() for text in texts):
             raise EvalkitError(f"every reference in {job.data.source} is empty: check its columns")
-        unspaced = is_unspaced(texts[:200])
-        if not texts:
-            unspaced = job.task.options.get("language") in _UNSPACED_LANGUAGES
-        if metric == "wer" and unspaced:
-            warn("the references have no spaces between words, so WER says little: use metric=cer")
-        elif metric == "auto":
+        spoken = {job.task.options.get("language"), *(s.input.get("language") for s in samples)}
+        unspaced = (
+            lacks_spaces(texts)
+            if texts
+            else any(_UNSPACED_LANGUAGE.fullmatch(str(own)) for own in spoken)
+        )
+        if metric == "auto":
             metric = "cer" if unspaced else "wer"
+        elif misfit := describe_misfit(metric, texts):
+            warn(misfit)
     if job.data.reference == "baseline" and metric in ("wer", "cer") and "%" in job.criteria.budget:
         raise UsageError("the baseline never disagrees with itself, so give the budget in pp")
     informative = {sample.digest for sample in samples if str(sample.reference).strip()}
@@ -79,13 +88,18 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
         skipped=len(selection.skipped),
         calibration_fingerprint=selection.reserved_fingerprint,
         columns_found=selection.columns,
-        columns_unused=selection.unused_columns,
+        effective_groups=_count_groups(samples),
         uninformative=len(samples) - len(informative),
     )
-    for warning in describe_unused(data):
-        warn(warning)
+    if selection.unused_columns:
+        raise UsageError(describe_unused(replace(data, columns_unused=selection.unused_columns)))
     budget = str(parse_budget(job.criteria.budget, find_metric(metric)))
     return replace(job, data=data, metric=metric, criteria=replace(job.criteria, budget=budget))
+
+
+def _count_groups(samples: list[Sample]) -> float | None:
+    sizes = Counter(sample.group or object() for sample in samples)
+    return count_effective(np.array([*sizes.values()])) if any(s.group for s in samples) else None
 
 
 def size_warnings(job: Job) -> list[str]:
@@ -111,6 +125,9 @@ def size_warnings(job: Job) -> list[str]:
             f"{distinct:,} samples{others} cannot prove budget={budget}, even for a variant that "
             f"changes nothing: use {more}{wider}{'or ' * bool(more or wider)}rule=exact"
         )
+    groups = job.data.effective_groups if criteria.groups == "sampled" else None
+    if criteria.rule == "confident" and groups and groups < groups_to_prove(criteria.confidence):
+        warnings.append(describe_few_groups(groups, criteria.confidence))
     pairs = min(job.timing.pairs, math.ceil(count / job.batch_size))
     if job.timing.enabled and criteria.min_speedup > 0 and pairs < MIN_PAIRS:
         warnings.append(

@@ -2,25 +2,52 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from evalkit.files import digest
+from evalkit.gate.verdict import Verdict
 from evalkit.job import Job
-from evalkit.report.conclusion import conclude, is_finished, read_row
+from evalkit.report.conclusion import conclude, is_finished, read_row, share_among
 from evalkit.report.row import Row
 from evalkit.store.identity import baseline_id
-from evalkit.store.results import ResultFolder, choose_edition, locked
+from evalkit.store.journal import Measurements
+from evalkit.store.results import ResultFolder, Share, choose_edition, locked
 from evalkit.sweep.launching import Launcher
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.workers import Action, Executor, attempt, start_workers, store_row
 
 
 class Sweep:
-    def __init__(self, jobs: list[Job], out: Path, command: str) -> None:
+    """Rows on one data set share the error rate, unless `share` says what each one gets."""
+
+    def __init__(
+        self, jobs: list[Job], out: Path, command: str, share: float | None = None
+    ) -> None:
         self.out, self._command = out, command
         self.jobs = [choose_edition(job, out) for job in jobs]
         self._jobs = {ResultFolder.of(job, out).path: job for job in self.jobs}
         self._rows: dict[Path, Row] = {}
+        rivals = defaultdict(list)
+        for path, job in self._jobs.items():
+            rivals[job.data.fingerprint, job.criteria].append(path)
+        self._rivals = [paths for paths in rivals.values() if len(paths) > 1 and share is None]
+        self._shares = dict.fromkeys(self._jobs, Share(share or 1.0))
+        for paths in self._rivals:  # until all are in, each row gets the least that it could
+            name = digest(sorted(path.name for path in paths))[:10]
+            self._shares |= dict.fromkeys(paths, Share(1 / len(paths), name, len(paths)))
+
+    def judge_again(self, share: float, paths: Iterable[Path] | None = None) -> None:
+        """With that share of the error rate."""
+        for path in paths or self._jobs:
+            if share != self._shares[path].part and self._rows[path].verdict is not Verdict.ERROR:
+                self._shares[path] = replace(self._shares[path], part=share)
+                (folder := ResultFolder(path)).start(
+                    self._jobs[path], self._command, self._shares[path]
+                )
+                self._rows[path] = store_row(folder)
 
     def run_by(self, launcher: Launcher | None, progress: Progress) -> None:
         if launcher is None:
@@ -54,6 +81,9 @@ class Sweep:
                         ResultFolder(path).adopt_journal()  # of a budget earlier in this sweep
                         self._attempt(executor.measure, path, progress, last=True)
 
+    def measurements(self) -> list[Measurements]:
+        return [ResultFolder.of(job, self.out).journal.read() for job in self.jobs]
+
     def rows(self) -> list[Row]:
         """One for each job that has begun, an interrupted one included."""
         return [
@@ -66,10 +96,13 @@ class Sweep:
     def _started(self, progress: Progress) -> Iterator[None]:
         with locked(self._jobs, self.out):
             for path, job in self._jobs.items():
-                (folder := ResultFolder(path)).start(job, self._command)
+                (folder := ResultFolder(path)).start(job, self._command, self._shares[path])
                 if folder.is_being_measured():
                     progress.say(f"An earlier command's worker still has {path}: waiting for it.")
             yield
+            for paths in self._rivals:
+                rows = {path: self._rows[path] for path in paths}
+                self.judge_again(share_among(rows, len(paths)), paths)
 
     def _pending(self) -> list[Path]:
         """The jobs that have no row yet, and cannot get one from stored measurements."""

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.errors import Blame, JobError
+from evalkit.masking import holds_secrets, scrub
 from evalkit.measure.family import MARK, kill_family
 
 # Importing torch and loading weights may take this long, whatever the timeout.
@@ -46,6 +47,13 @@ class Worker:
 
     def ask(self, action: str, log: Path, timeout: float, **arguments: Any) -> Any:
         """Calls that method of the worker's service, in a new process if the last one failed."""
+        try:
+            return self._ask(action, log, timeout, arguments)
+        finally:
+            if holds_secrets():
+                _scrub_log(log)
+
+    def _ask(self, action: str, log: Path, timeout: float, arguments: dict[str, Any]) -> Any:
         if self._process and self._process.poll() is not None:  # while idle: no job's fault
             self.stop()
         patient = self._process is None
@@ -114,6 +122,14 @@ class Worker:
                 raise JobError(reason, Blame.RESOURCES)
         line, _, self._unread = self._unread.partition(b"\n")
         return json.loads(line)
+
+
+def _scrub_log(log: Path) -> None:
+    """In place, as the worker still appends to it."""
+    with contextlib.suppress(OSError):
+        text = log.read_text("utf-8", "surrogateescape")
+        if (clean := scrub(text)) != text:
+            log.write_text(clean, "utf-8", "surrogateescape")
 
 
 def _explain_death(code: int) -> JobError:

@@ -94,7 +94,7 @@ def attempt(action: Action, job: Job, folder: ResultFolder, last: bool) -> Row |
         # An attempt that measured nothing, such as one that could not load, voids nothing.
         restart = error.blame is not Blame.OUTSIDE and folder.journal.read().batches != before
         with contextlib.suppress(OSError):
-            folder.journal.append({"failure": str(error), "restart": restart})
+            folder.journal.append({"failure": str(error), "blame": error.blame, "restart": restart})
         return row
     return store_row(folder) if last else None
 

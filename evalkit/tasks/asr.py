@@ -1,5 +1,6 @@
 """Speech recognition, by Whisper or a CTC model."""
 
+import functools
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,8 +10,8 @@ import transformers
 
 from evalkit.data.audio import read_audio
 from evalkit.data.sample import Sample
-from evalkit.errors import EvalkitError
 from evalkit.scoring.normalizers import find_normalizer
+from evalkit.tasks.languages import Languages
 from evalkit.tasks.task import Prediction, Setting, Task, disguise
 
 Normalizer = Literal["auto", "general", "whisper_english", "none"]
@@ -19,10 +20,8 @@ Normalizer = Literal["auto", "general", "whisper_english", "none"]
 def transcribe(setting: Setting, language: str, normalizer: Normalizer) -> Task:
     config = setting.load(transformers.AutoConfig)
     if config.model_type != "whisper":
-        return Ctc(setting, config, "general" if normalizer == "auto" else normalizer)
-    if normalizer == "auto":
-        normalizer = "whisper_english" if language.lower() in ("en", "english") else "general"
-    return Whisper(setting, config, normalizer, language.lower())
+        return Ctc(setting, config, normalizer)
+    return Whisper(setting, config, normalizer, language)
 
 
 class Transcription(Task):
@@ -33,8 +32,11 @@ class Transcription(Task):
         self.extractor = setting.load(transformers.AutoFeatureExtractor)
         self.tokenizer = setting.load(transformers.AutoTokenizer)
         self.rate = self.extractor.sampling_rate
-        self._normalizer = normalizer
-        self.normalize = find_normalizer(normalizer, Path(setting.folder))
+        self._use_normalizer("general" if normalizer == "auto" else normalizer)
+
+    def _use_normalizer(self, name: str) -> None:
+        self._normalizer = name
+        self.normalize = find_normalizer(name, Path(self.setting.folder))
 
     def listen(self, sample: Sample) -> np.ndarray:
         clip = sample.input
@@ -71,10 +73,35 @@ class Whisper(Transcription):
             "num_beams": 1,
             "max_length": config.max_target_positions,
             "max_new_tokens": None,
-            **_language_options(setting.folder, language),
         }
+        self._languages = Languages(setting.folder, language)
+        self._chooses_normalizer = normalizer == "auto"
+
+    def match(self, baseline: Any) -> None:
+        if isinstance(baseline, Whisper):
+            self._languages.heard = baseline._languages.heard
+
+    def arrange(self, samples: list[Sample]) -> list[Sample]:
+        assert self.setting.load_model is not None
+        load = functools.cache(functools.partial(self.setting.load_model, self))
+        samples = self._languages.assign(samples, lambda sample: self._first_logits(load(), sample))
+        self._spoken = sorted({sample.input["language"] for sample in samples})
+        if self._chooses_normalizer:
+            self._use_normalizer("whisper_english" if self._spoken == ["en"] else "general")
+        return samples
 
     def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+        codes = [sample.input["language"] for sample in samples]
+        return self._features(samples) | {"options": self._languages.options(codes)}
+
+    @torch.inference_mode()
+    def _first_logits(self, model: Any, sample: Sample) -> torch.Tensor:
+        features = self._features([sample])["input_features"][..., : self.extractor.nb_max_frames]
+        start = torch.tensor([[model.config.decoder_start_token_id]], device=model.device)
+        output = model(features.to(model.device, model.dtype), decoder_input_ids=start)
+        return output.logits[0, -1].float().cpu()
+
+    def _features(self, samples: list[Sample]) -> dict[str, Any]:
         clips = [self.listen(sample) for sample in samples]
         options = {"sampling_rate": self.rate, "return_tensors": "pt"}
         if samples[0].length > self.longest_batched:
@@ -85,8 +112,9 @@ class Whisper(Transcription):
         long_form = batch["input_features"].shape[-1] > self.extractor.nb_max_frames
         longest = LongestSequence()
         tokens = model.generate(
-            **batch,
-            **self._decoding | changes,
+            input_features=batch["input_features"],
+            attention_mask=batch["attention_mask"],
+            **self._decoding | batch["options"] | changes,
             logits_processor=transformers.LogitsProcessorList([longest]),
             return_timestamps=long_form,
             # Otherwise a stray timestamp token restarts the decoding of a short clip.
@@ -95,8 +123,9 @@ class Whisper(Transcription):
         return tokens.cpu(), long_form, longest.length
 
     def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
-        window = {name: t[..., : self.extractor.nb_max_frames] for name, t in batch.items()}
-        self.predict(model, disguise(window), max_length=12)
+        frames = self.extractor.nb_max_frames
+        window = {name: batch[name][..., :frames] for name in ("input_features", "attention_mask")}
+        self.predict(model, batch | disguise(window), max_length=12)
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
         tokens, long_form, longest = output
@@ -112,25 +141,7 @@ class Whisper(Transcription):
         ]
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"decoding": self._decoding}
-
-
-def _language_options(folder: str, language: str) -> dict[str, str]:
-    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
-    try:
-        known = transformers.GenerationConfig.from_pretrained(folder)
-    except OSError:
-        known = None
-    languages = getattr(known, "lang_to_id", None) or {}
-    code = TO_LANGUAGE_CODE.get(language, language)
-    if not getattr(known, "is_multilingual", False) or not languages:
-        if code != "en":
-            raise EvalkitError(f"language={language} needs a multilingual Whisper checkpoint")
-        return {}
-    if f"<|{code}|>" not in languages:
-        raise EvalkitError(f"this Whisper has no language={language}: give a code such as en or de")
-    return {"language": code, "task": "transcribe"}
+        return super().describe() | {"decoding": self._decoding, "language": ",".join(self._spoken)}
 
 
 class Ctc(Transcription):

@@ -146,6 +146,10 @@ class Choice(Likelihood):
             predictions.append(Prediction(best, finite=not scores.isnan().any()))
         return predictions
 
+    def repeat_answer(self, value: Any, sample: Sample) -> Any:
+        choices = sample.input["choices"]
+        return _name(min(self.plain(value), len(choices) - 1), choices)
+
     def plain(self, value: Any) -> Any:
         return int(value.partition(":")[0])
 

@@ -63,6 +63,9 @@ class Perplexity(CausalTask):
         first = 0 if self.opening else 1  # with nothing before it, a token has no prediction
         if len(tokens) <= first:
             raise EvalkitError("the text has no token to score: give a longer one")
+        # By the other tokens' frequencies alone, with one more count shared among all of them.
+        seen = np.bincount(tokens)[tokens] - 1 + self.chance
+        self.blind_loss = float(-np.log(seen / len(tokens)).mean())
         edges = [first, *range(first + self._span, len(tokens), self._stride), len(tokens)]
         windows: list[Sample] = []
         origins = _first_occurrences(tokens)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ class Setting:
     device: torch.device
     dtype: torch.dtype
     trust_remote_code: bool = False
+    # The checkpoint's plain model, for a task that must ask it something before the run.
+    load_model: Callable[["Task"], Any] | None = field(default=None, compare=False)
 
     def load(self, auto_class: Any) -> Any:
         """The checkpoint's config, tokenizer or processor."""
@@ -33,6 +35,8 @@ class Prediction:
     tokens: int = 0  # generated
     runaway: bool = False  # decoding ran into its limit
     finite: bool = True
+    stopped: bool = False  # by stop_loops
+    longest: float = 0  # the tokens that a runaway would have left
 
 
 class Task(ABC):
@@ -46,6 +50,8 @@ class Task(ABC):
     decodes = False
     # What guessing scores.
     chance = 0.0
+    # For perplexity: the log loss of a model that ignores its input.
+    blind_loss: float | None = None
     # (reference, value) -> counts, where the metric's usual way will not do.
     score: Callable[..., list[float]] | None = None
     # (the baseline's output, the variant's) -> sums that say how far they lie apart.
@@ -85,6 +91,10 @@ class Task(ABC):
 
     def match(self, baseline: Any) -> None:  # noqa: B027
         """On another checkpoint's task: falls in with the baseline's, or raises."""
+
+    def repeat_answer(self, value: Any, sample: Sample) -> Any:
+        """What a model that gave `value` for another sample, and ignores its input, gives here."""
+        return value
 
     def plain(self, value: Any) -> Any:
         """A reference or a prediction as the `evaluate` library takes it."""

@@ -1,0 +1,3 @@
+# In generate: ends a row that repeats itself or outruns its input, and keeps one copy.
+stop_loops:
+  swap: evalkit.swaps.loops:stop_loops

@@ -1,0 +1,62 @@
+"""Puts a record and its summaries in place, and keeps what was there before."""
+
+import contextlib
+from pathlib import Path
+
+from evalkit.approval.record import Approval, read_record, write_record
+from evalkit.approval.summary import Standing, render_junit, render_markdown
+from evalkit.errors import EvalkitError, UsageError
+from evalkit.files import write_text
+from evalkit.gate.verdict import Verdict
+from evalkit.report.output import is_own_report, refuse_to_replace
+
+RECORD = "approval.json"
+_SUMMARIES = {"summary.md": render_markdown, "junit.xml": render_junit}
+
+
+def withdraw_approval(out: Path) -> None:
+    """If this command fails, a CI server must not find an earlier pass. So it is set aside."""
+    refusals = []
+    for name in (RECORD, *_SUMMARIES):
+        try:
+            _set_aside(out.expanduser() / name, name == RECORD, "out")
+        except UsageError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
+
+
+def write_approval(out: Path, standing: Standing) -> None:
+    withdraw_approval(out)  # the run was long enough for another file to appear
+    write_record(out / RECORD, standing.record, _previous(out / RECORD))
+    for name, render in _SUMMARIES.items():
+        write_text(out / name, render(standing) + "\n", _previous(out / name))
+
+
+def write_merged(path: Path, record: Approval, inputs: list[Path]) -> None:
+    if path.exists() and any(map(path.samefile, inputs)):
+        raise UsageError(f"{path} is one of the records to merge: choose another --output")
+    earlier = _read_if_record(path)
+    if earlier and earlier.verdict in (Verdict.REJECTED, Verdict.ERROR):
+        raise UsageError(f"{path} records a failure: merge it too, or choose another --output")
+    _set_aside(path := path.resolve(), True, "--output")
+    write_record(path, record, _previous(path))
+
+
+def _set_aside(path: Path, is_record: bool, key: str) -> None:
+    if not path.exists():
+        return
+    for own in filter(Path.exists, (path, _previous(path))):
+        is_own = own.is_file() and (_read_if_record(own) if is_record else is_own_report(own))
+        refuse_to_replace(own, bool(is_own), key)
+    path.replace(_previous(path))
+
+
+def _read_if_record(path: Path) -> Approval | None:
+    with contextlib.suppress(EvalkitError):
+        return read_record(path)[0]
+    return None
+
+
+def _previous(path: Path) -> Path:
+    return path.with_name(f"{path.name}.previous")

@@ -1,0 +1,97 @@
+"""Keeps keys, tokens and passwords out of jobs, and so out of every file and message.
+
+A secret is replaced by a slow hash of itself, so that a changed value still shows. The value waits
+in the environment, which workers inherit, and returns only where a swap or a model is given it.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import re
+from typing import Any
+
+from evalkit.errors import EvalkitError
+
+_VARIABLE = "EVALKIT_SECRET_"
+_MASK = re.compile(r"<hidden:([0-9a-f]{12})>")
+_SECRET_NAME = re.compile(
+    r"(^|[._-])(secrets?|pass(word|wd|phrase)|pwd|credentials?|auth(orization)?|cookie)($|[._-])"
+    r"|(^|[._-])(api|access)?key$|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?<!sep_)(?<!stop_)token$"
+)
+# Each has the secret as its one group: a URL's login, a URL's parameter, and well-known tokens.
+_SECRET_TEXTS = [
+    re.compile(r"(?<=://)([^\s/?#'\"]+)@"),
+    re.compile(
+        r"[?&][\w-]*(?:key|token|secret|password|sig|signature|credential)=([^\s&#'\"]+)", re.I
+    ),
+    re.compile(r"\b((?:hf_|gh[pousr]_|github_pat_|sk-)[\w-]{20,})"),
+]
+# Shorter values would be found in any text.
+_SHORTEST_SCRUBBED = 6
+
+
+def mask(value: Any, name: str = "") -> Any:
+    """`name` is the value's key, which may say that all of it is secret."""
+    if isinstance(value, dict):
+        return {key: mask(item, f"{name}.{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [mask(item, name) for item in value]
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    is_text = isinstance(value, str) and value != ""
+    # A token's number is no secret, but a password may be all digits.
+    is_number = type(value) is int and not words.endswith(("token", "key"))
+    if (is_text or is_number) and _SECRET_NAME.search(words):
+        return _hide(value)
+    for pattern in _SECRET_TEXTS if is_text else []:
+        value = pattern.sub(lambda found: found[0].replace(found[1], _hide(found[1])), value)
+    return value
+
+
+def mask_word(word: str) -> str:
+    """Of a command line, once its keys have been read."""
+    key, equals, value = word.partition("=")
+    return key + equals + scrub(mask(value, key)) if equals else scrub(word)
+
+
+def scrub(text: str) -> str:
+    """For a message or a log, which may quote a secret anywhere."""
+    known = {name: str(json.loads(own)) for name, own in os.environ.items() if _VARIABLE in name}
+    for name, secret in sorted(known.items(), key=lambda entry: -len(entry[1])):
+        if len(secret) >= _SHORTEST_SCRUBBED:
+            text = text.replace(secret, f"<hidden:{name.removeprefix(_VARIABLE)}>")
+    return str(mask(text))
+
+
+def holds_secrets() -> bool:
+    return any(name.startswith(_VARIABLE) for name in os.environ)
+
+
+def reveal(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: reveal(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [reveal(item, name) for item in value]
+    if not isinstance(value, str):
+        return value
+
+    def look_up(found: re.Match[str]) -> Any:
+        if _VARIABLE + found[1] not in os.environ:
+            raise EvalkitError(f"the value of {name} was hidden when it was stored: give it again")
+        return json.loads(os.environ[_VARIABLE + found[1]])
+
+    whole = _MASK.fullmatch(value)
+    return look_up(whole) if whole else _MASK.sub(lambda found: str(look_up(found)), value)
+
+
+def _hide(secret: str | int) -> str:
+    if _MASK.fullmatch(str(secret)):
+        return str(secret)
+    code = _hash(str(secret))
+    os.environ.setdefault(_VARIABLE + code, json.dumps(secret))
+    return f"<hidden:{code}>"
+
+
+@functools.cache
+def _hash(secret: str) -> str:
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"evalkit", 100_000, dklen=6).hex()

@@ -1,0 +1,57 @@
+"""Whether a metric can tell a good model from a useless one on this data."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from evalkit.gate.metrics import Metric
+from evalkit.scoring.normalizers import is_unspaced
+
+_EXAMINED_TEXTS, _UNSPACED_SHARE = 300, 0.1
+# In a script without spaces, a longer "word" is a whole phrase.
+_LONGEST_WORD = 6
+_COMMONEST = 2
+
+
+def describe_misfit(metric: str, references: Sequence[Any]) -> str | None:
+    if metric == "wer" and lacks_spaces(references):
+        return "the references have no spaces between words, so WER says little: set metric=cer"
+    return None
+
+
+def lacks_spaces(references: Sequence[Any]) -> bool:
+    """Are enough of these unbroken Chinese, Japanese or Thai to blunt a count of words?"""
+    spread = references[:: max(1, len(references) // _EXAMINED_TEXTS)]
+    texts = [str(own[0] if isinstance(own, list) and own else own) for own in spread]
+    unspaced = [text.split() for text in texts if not text.isascii() and is_unspaced([text])]
+    unbroken = sum(len(w) == 1 or sum(map(len, w)) > _LONGEST_WORD * len(w) for w in unspaced)
+    return unbroken > _UNSPACED_SHARE * len(texts)
+
+
+def commonest_answers(*columns: Sequence[Any]) -> list[Any]:
+    """The likeliest things for a model to say that says the same to every sample."""
+    counts = (Counter(json.dumps(value) for value in column) for column in columns)
+    texts = (text for own in counts for text, _ in own.most_common(_COMMONEST))
+    return [json.loads(text) for text in dict.fromkeys(texts)]
+
+
+def best_blind_rate(
+    metric: Metric,
+    count: Callable[[Any, Any], list[float]],
+    references: Sequence[Any],
+    answers: list[list[Any]],
+) -> float | None:
+    """Each of `answers` is a model that ignores its input, with a prediction for each sample."""
+    known: dict[str, list[float]] = {}
+
+    def count_once(reference: Any, answer: Any) -> list[float]:
+        if (key := repr((reference, answer))) not in known:
+            known[key] = count(reference, answer)
+        return known[key]
+
+    rates = (metric.rate(np.array([*map(count_once, references, own)], float)) for own in answers)
+    return (max if metric.higher_is_better else min)(filter(math.isfinite, rates), default=None)

@@ -1,0 +1,120 @@
+"""What has already been tried on a model and its data: a search's samples, and attempts to pass.
+
+Both are kept in the cache, by the content of the weights and of the samples. They guard an honest
+loop against its own luck. docs/method.md gives the reasoning.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from evalkit.data.selection import select_samples
+from evalkit.errors import EvalkitError
+from evalkit.files import digest, read_json, write_json
+from evalkit.gate.budget import parse_budget
+from evalkit.gate.excess import samples_to_prove
+from evalkit.job import SIDES, Job
+from evalkit.store.identity import variant_content
+from evalkit.store.journal import Measurements
+
+# Two draws count as the same data if one has any of this many samples of the other.
+_SKETCH = 16
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    number: int
+    variant: str
+    # Of its counts. None if the samples were too few to prove anything, so that more may follow.
+    outcome: str | None
+    sketch: list[str]
+
+
+class Attempts:
+    """Numbers one variant's try at these jobs, among those since the last approval."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._jobs, self._path = jobs, Path(jobs[0].cache_dir, "history", "attempts.json")
+        marks = [
+            sorted(
+                digest(job.model.fingerprint, sample.digest)[:16]
+                for sample in select_samples(job.data, job.cache_dir).samples
+            )
+            for job in jobs
+        ]
+        self._marks = {mark for own in marks for mark in own}
+        self._sketch = [mark for own in marks for mark in own[:_SKETCH]]
+
+    def next_number(self) -> int:
+        with _opened(self._path) as attempts:
+            return _next_number(self._earlier(attempts))
+
+    def count(self, measured: Sequence[Measurements], could_pass: bool = True) -> int:
+        """This try's number. A repeat keeps its own, and one that could not pass uses none up."""
+        variant = digest(variant_content(self._jobs[0].variant))
+        outcome = digest(
+            [[[s[side]["counts"] for side in SIDES] for s in own.samples] for own in measured],
+            [own.dependencies.files for own in measured],
+        )
+        with _opened(self._path) as attempts:
+            earlier = self._earlier(attempts)
+            same = [a for a in earlier if a.variant == variant and a.outcome in (outcome, None)]
+            number = same[0].number if same else _next_number(earlier)
+            if could_pass:
+                known = outcome if all(map(_can_prove, self._jobs, measured)) else None
+                attempts[:] = [own for own in attempts if _Attempt(**own) not in same]
+                attempts.append(asdict(_Attempt(number, variant, known, self._sketch)))
+        return number
+
+    def reset(self) -> None:
+        with _opened(self._path) as attempts:
+            attempts[:] = [own for own in attempts if self._marks.isdisjoint(own["sketch"])]
+
+    def _earlier(self, attempts: list[Any]) -> list[_Attempt]:
+        return [_Attempt(**own) for own in attempts if not self._marks.isdisjoint(own["sketch"])]
+
+
+def _next_number(earlier: list[_Attempt]) -> int:
+    return 1 + max((attempt.number for attempt in earlier), default=0)
+
+
+def _can_prove(job: Job, measured: Measurements) -> bool:
+    if not measured.samples or job.criteria.rule == "exact" or measured.metric.logarithmic:
+        return True
+    budget = parse_budget(job.criteria.budget, measured.metric)
+    return len(measured.samples) >= samples_to_prove(budget.amount / 100, job.criteria.confidence)
+
+
+def find_searched(job: Job) -> set[str]:
+    """The marks of the samples on which a search has tuned a variant of this model."""
+    with _opened(_searched_path(job)) as marks:
+        return set(marks)
+
+
+def note_searched(job: Job, marks: Iterable[str]) -> None:
+    with _opened(_searched_path(job)) as known:
+        known[:] = sorted({*known, *marks})
+
+
+def _searched_path(job: Job) -> Path:
+    return Path(job.cache_dir, "history", f"searched-{job.model.fingerprint}.json")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[list[Any]]:
+    """A stored list, locked, and written back if it changed."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_suffix(".lock")):
+            before = read_json(path)["entries"] if path.exists() else []
+            yield (entries := list(before))
+            if entries != before:
+                write_json(path, {"entries": entries})
+    except OSError as error:
+        raise EvalkitError(
+            f"earlier tries cannot be counted in {path.parent} ({error.strerror}): set cache_dir"
+        ) from None
