@@ -7,7 +7,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from harness import print_table
-from populations import BEYOND_REACH, WITHIN_REACH, Population
+from many_tries import SAMPLES, Tries
+from populations import BEYOND_REACH, LOOPS, SPEAKERS, WITHIN_REACH, Population
+from populations import pool as pool_of
 
 from evalkit.data.sample import Sample
 from evalkit.gate.accuracy import judge_counts
@@ -44,7 +46,9 @@ def simulate(
         if any(look.refutes_early(look.level(budget.amount), CONFIDENCE) for look in looks):
             outcomes[Verdict.REJECTED] += 1
         else:
-            judgement = judge_counts(old, new, metric, budget, names, CONFIDENCE, "confident")
+            judgement = judge_counts(
+                old, new, metric, budget, names, CONFIDENCE, "confident", runaway=population.runaway
+            )
             outcomes[judgement.verdict] += 1
         if rivals:
             outcomes["point"] += population.loss(old, new) <= budget.amount
@@ -62,7 +66,7 @@ def bootstrap_high(
 
 
 def calibrate(name: str, draws: int) -> list[object]:
-    population = (WITHIN_REACH | BEYOND_REACH)[name]()
+    population = (WITHIN_REACH | LOOPS | SPEAKERS | BEYOND_REACH)[name]()
     results = [simulate(population, count, draws, rivals=True) for count in SIZES]
 
     def rates(outcome: str) -> list[str]:
@@ -73,23 +77,50 @@ def calibrate(name: str, draws: int) -> list[object]:
     return [name, *ours, *worst]
 
 
+TRIES = {
+    "a sweep of 10": lambda tries: tries.sweep(10),
+    "a sweep of 50": lambda tries: tries.sweep(50),
+    "a sweep of 5, beside 5 harmless": lambda tries: tries.sweep(5, 5),
+    "50 attempts": lambda tries: tries.attempts(50),
+    "1,000 attempts": lambda tries: tries.attempts(1000),
+}
+TRIED = ("exact match", "wikitext-int8")
+
+
+def calibrate_tries(name: str, case: str, draws: int) -> list[object]:
+    tries = Tries(WITHIN_REACH[case]())
+    found = [TRIES[name](tries) for _ in range(draws)]
+    rates = (f"{100 * np.mean([own[key] for own in found]):.1f}" for key in ("shared", "alone"))
+    return [name, case, *rates]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=1000)
     parser.add_argument(
         "--only", nargs="+", default=[""], help="the cases whose names hold one of these"
     )
+    parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     draws = arguments.draws
     print(f"Percent of {draws} draws, at {' / '.join(map(str, SIZES))} samples.\n")
     header = ["case", "approved", "rejected", "point comparison, worst", "bootstrap, worst"]
-    with ProcessPoolExecutor() as pool:
-        for cases in (WITHIN_REACH, BEYOND_REACH):
+    with ProcessPoolExecutor(arguments.workers) as pool:
+        for cases in (WITHIN_REACH, LOOPS, SPEAKERS, BEYOND_REACH):
             names = [name for name in cases if any(word in name for word in arguments.only)]
             print_table(header, list(pool.map(calibrate, names, itertools.repeat(draws))))
-    merged = WITHIN_REACH["whisper-merge8"]()
-    power = [[n, simulate(merged, n, draws, 1.0)[Verdict.APPROVED] / draws] for n in (500, 800)]
-    print_table(["samples", "approved with 1 pp of room"], [[n, f"{p:.1%}"] for n, p in power])
+        names = [name for name in TRIES if any(word in name for word in arguments.only)]
+        asked = [(name, case, draws) for name in names for case in TRIED]
+        rows = [own.result() for own in [pool.submit(calibrate_tries, *one) for one in asked]]
+        print_table(
+            [f"tries, on {SAMPLES} samples", "case", "any approved", "each judged alone"], rows
+        )
+    merged = [pool_of("whisper-merge8", "wer", grouped=own) for own in (False, True)]
+    power = [
+        [n, *(f"{simulate(own, n, draws, 1.0)[Verdict.APPROVED] / draws:.1%}" for own in merged)]
+        for n in (500, 800)
+    ]
+    print_table(["samples", "approved with 1 pp of room", "drawn by speaker"], power)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Populations of paired counts whose true loss is known, for the calibration benchmark."""
 
 import csv
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from evalkit.gate.metrics import Metric, find_metric
 from evalkit.scoring.counters import find_counter
 
 SIZE = 20_000
+_WHISPER_LIMIT, _TOKENS_PER_WORD = 444, 1.2
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,18 @@ class Population:
     # With groups, a draw takes whole groups, as a test set takes speakers.
     groups: np.ndarray | None = None
     unit: str = "pp"
+    # How many times the usual length an output could reach.
+    runaway: float = 1.0
+    # Each drawn group's share of the samples, if that is not set by its size.
+    group_shares: tuple[float, ...] | None = None
 
     @property
     def true_loss(self) -> float:
         return self.loss(self.baseline, self.variant)
+
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        return np.flatnonzero(np.diff(self.groups, prepend=-1))
 
     def loss(self, baseline: np.ndarray, variant: np.ndarray) -> float:
         old, new = self.metric.score(baseline), self.metric.score(variant)
@@ -35,18 +45,41 @@ class Population:
         """Rows in random order, and their groups."""
         if self.groups is None:
             return rng.integers(len(self.baseline), size=count), None
-        starts = np.flatnonzero(np.diff(self.groups, prepend=-1))
+        starts = self._starts
         sizes = np.diff(starts, append=len(self.groups))
-        chosen = rng.integers(len(starts), size=40)
-        groups = rng.choice(len(chosen), count, p=sizes[chosen] / sizes[chosen].sum())
+        chosen = rng.integers(len(starts), size=len(self.group_shares or range(40)))
+        shares = np.array(self.group_shares or sizes[chosen])
+        groups = rng.choice(len(chosen), count, p=shares / shares.sum())
         return starts[chosen][groups] + rng.integers(sizes[chosen][groups]), groups
 
 
-def pool(name: str, metric: str, unit: str = "pp") -> Population:
+def pool(name: str, metric: str, unit: str = "pp", grouped: bool = False) -> Population:
     with (Path(__file__).with_name("pools") / f"{name}.csv").open() as file:
         rows = list(csv.DictReader(file))
     sides = [[(row[side], row["size"]) for row in rows] for side in ("baseline", "variant")]
-    return Population(find_metric(metric), *np.array(sides, dtype=float), unit=unit)
+    runaway = 1.0
+    if "longest" in rows[0]:
+        runaway = sum(int(row["longest"]) for row in rows) / sum(int(row["tokens"]) for row in rows)
+    counts = np.array(sides, dtype=float)
+    groups = np.unique([row["group"] for row in rows], return_inverse=True)[1] if grouped else None
+    return Population(find_metric(metric), *counts, groups, unit, max(runaway, 1.0))
+
+
+def unguarded(name: str) -> Population:
+    """As under stop_loops=false, where a row may run to Whisper's limit."""
+    population = pool(name, "wer")
+    tokens = _TOKENS_PER_WORD * population.baseline[:, 1].mean()
+    return replace(population, runaway=_WHISPER_LIMIT / tokens)
+
+
+def skewed_speakers(shares: list[float]) -> Population:
+    """Each speaker's own loss is drawn from gamma(0.5): most lose little, and a few lose much."""
+    rng, speakers, each = np.random.default_rng(0), 2000, 2000
+    rates = rng.gamma(0.5, 0.02, speakers).repeat(each)
+    old = np.ones((speakers * each, 2))
+    new = old - (rng.random(len(old)) < rates)[:, None] * [1, 0]
+    groups = np.arange(speakers).repeat(each)
+    return Population(find_metric("accuracy"), old, new, groups, group_shares=tuple(shares))
 
 
 def speech(
@@ -146,8 +179,13 @@ WITHIN_REACH = {
     "chrF, small changes": lambda: translations("chrf", 0.015, 0),
     "chrF, 2% wholly wrong": lambda: translations("chrf", 0, 0.02),
 }
-BEYOND_REACH = {
-    "whisper-runaways": lambda: pool("whisper-runaways", "wer"),
-    "whisper-rare-runaways": lambda: pool("whisper-rare-runaways", "wer"),
-    "1 speaker in 50 ruined": lambda: speech(ruined_speakers, _EQUAL),
+LOOPS = {
+    "rare loops, guarded": lambda: pool("whisper-guarded-loops", "wer"),
+    "rare loops, stop_loops=false": lambda: unguarded("whisper-rare-runaways"),
+    "more loops, stop_loops=false": lambda: unguarded("whisper-runaways"),
 }
+SPEAKERS = {
+    f"{count} skewed speakers": functools.partial(skewed_speakers, [1.0] * count)
+    for count in (3, 5, 10, 12, 15, 20, 30, 40)
+} | {"40 skewed speakers, one with a fifth": lambda: skewed_speakers([39 / 4] + [1.0] * 39)}
+BEYOND_REACH = {"1 speaker in 50 ruined": lambda: speech(ruined_speakers, _EQUAL)}

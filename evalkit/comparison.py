@@ -14,7 +14,7 @@ from evalkit.errors import EvalkitError
 from evalkit.gate.accuracy import ONE_ANSWER, Judgement, judge_counts, number_inputs, withhold
 from evalkit.gate.budget import Budget
 from evalkit.gate.metrics import Metric
-from evalkit.gate.verdict import WORST_FIRST
+from evalkit.gate.verdict import WORST_FIRST, Verdict
 from evalkit.scoring.counters import find_counter, guessing_score
 from evalkit.scoring.fitness import best_blind_rate, commonest_answers, describe_misfit
 from evalkit.scoring.normalizers import find_normalizer
@@ -96,6 +96,8 @@ class Comparison:
             return judgement
         if name == "f1" and _has_classes(pairs):
             judgement = withhold(judgement, _F1_IS_FOR_TEXT)
+            if judgement.verdict is Verdict.REJECTED:
+                judgement = replace(judgement, notes=(*judgement.notes, _F1_IS_FOR_TEXT))
         if len(pairs) > 1 and len({label_key(a.prediction) for a, _ in pairs}) == 1:
             judgement = withhold(judgement, ONE_ANSWER)
         is_copy = all(b.prediction == b.reference[0] for _, b in pairs if b.reference)

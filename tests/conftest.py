@@ -3,6 +3,7 @@ import gc
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from importlib import util
@@ -36,6 +37,17 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def quiet_machine(monkeypatch):
+    """Tests share the cores, and none relies on a timing."""
+    monkeypatch.setattr("evalkit.measure.clock._queued_seconds", lambda: 0.0)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_tries():
+    shutil.rmtree(Path(os.environ["EVALKIT_CACHE"], "history"), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

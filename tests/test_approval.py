@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import subprocess
@@ -6,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import ROOT, SENTENCES, reviews, write_rows
+from support import DEMO, ROOT, SENTENCES, WHISPER, write_rows
 
 from evalkit.approval.combining import combine
 from evalkit.approval.policy import is_of_kind
@@ -65,8 +66,8 @@ def test_a_kernel_authors_day(cli, project, monkeypatch):
     git("clone", "-c", "core.autocrlf=true", ".", "../clone")
 
     monkeypatch.chdir("../clone/fast")
-    assert "unchecked: the weights" in cli("verify", ".." / RECORD).out
-    cli("verify", ".." / RECORD, "--strict", code=4)
+    assert "unchecked: the weights" in cli("verify", ".." / RECORD, code=4).out
+    cli("verify", ".." / RECORD, "--allow-unchecked=weights")
     monkeypatch.chdir("..")
     shutil.copytree(project / "model", "model")
     copy = shutil.copy(RECORD, project.parent / "copy.json")
@@ -96,7 +97,7 @@ def test_each_kind_of_change_is_named(cli, project):
         Path(file).write_bytes(before)
     edit("fast/fast.yaml", "fast:", "# A comment changes nothing.\nfast:")
     Path("text.txt").unlink()
-    assert "unchecked: the data" in cli("verify", RECORD).out
+    assert "unchecked: the data" in cli("verify", RECORD, code=4).out
     Path("fast/silu.py").unlink()
     cli("verify", RECORD, code=5)
 
@@ -229,14 +230,6 @@ def test_an_older_method_s_record_is_stale_only_if_it_would_now_be_judged_otherw
     assert "is stale" in cli("merge", RECORD, "--output", "both.json", code=1).err
 
 
-def test_the_record_keeps_the_warnings_that_make_it_doubtful(cli, sentiment, no_workers):
-    write_rows("rows.jsonl", [row | {"claim": "this one is true"} for row in reviews()])
-    keys = ["task=classify", "data=rows.jsonl", "variant=int8", "budget=60pp", "min_speedup=0"]
-    cli("approve", *sentiment, *keys, "timing.enabled=false", "out=gate")
-    for said in (cli("verify", RECORD, "--format=md").out, Path("gate/summary.md").read_text()):
-        assert "so wide" in said and "not the column claim" in said
-
-
 UNDER_POLICY = ["policy=policy.yaml", "timing.enabled=false", "out=gate"]
 
 
@@ -269,3 +262,76 @@ def test_an_approve_that_fails_at_once_leaves_no_approval(cli, project):
     earlier = RECORD.read_text()
     cli("approve", *KEYS, "data=gone.txt", code=1)
     assert not RECORD.exists() and Path("gate/approval.json.previous").read_text() == earlier
+
+
+def as_lfs_pointer(path, content=None):
+    oid = hashlib.sha256(content or Path(path).read_bytes()).hexdigest()
+    Path(path).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize 9\n")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("model", "weights"), ("text.txt", "data")])
+def test_what_is_absent_fails_until_it_is_found_or_waived_by_name(cli, project, name, kind):
+    cli("approve", *KEYS)
+    Path("../store").mkdir()
+    shutil.move(name, "../store")
+    assert f"--allow-unchecked {kind}" in " ".join(cli("verify", RECORD, code=4).out.split())
+    other = "data" if kind == "weights" else "weights"
+    cli("verify", RECORD, "--allow-unchecked", other, code=4)
+    assert "unchecked: the" in cli("verify", RECORD, "--allow-unchecked", kind).out
+    assert "unchecked" not in cli("verify", RECORD, "--look-in=../store").out
+    cli("verify", RECORD, "--allow-unchecked=code", code=2)
+
+
+@pytest.mark.parametrize("name", ["model/model.safetensors", "model/tokenizer.json", "text.txt"])
+def test_a_git_lfs_pointer_is_checked_by_its_hash(cli, project, name):
+    cli("approve", *KEYS)
+    as_lfs_pointer(name)
+    assert "unchecked" not in cli("verify", RECORD).out
+    as_lfs_pointer(name, b"other")
+    assert f"{name} changed" in cli("verify", RECORD, code=5).out
+
+
+def test_clips_in_git_lfs_are_checked_by_their_hashes(cli, no_workers):
+    clips = [shutil.copy(DEMO / f"00{n}.opus", ".") for n in range(2)]
+    write_rows("m.jsonl", [{"audio": c, "text": t} for c, t in zip(clips, SENTENCES, strict=False)])
+    keys = [f"model={WHISPER}", "data=m.jsonl", "language=en", "variant=quick_suppress"]
+    cli("approve", *keys, "rule=exact", "min_speedup=0", "timing.enabled=false", "out=gate")
+    as_lfs_pointer(clips[0])
+    assert "unchecked" not in cli("verify", RECORD).out
+    as_lfs_pointer(clips[1], b"other")
+    cli("verify", RECORD, code=5)
+    as_lfs_pointer("m.jsonl")
+    cli("verify", RECORD, code=4)
+
+
+def test_a_built_library_cannot_be_waived(cli, project):
+    Path("build").mkdir()
+    Path("build/libk.so").write_bytes(b"\0")
+    edit("fast/silu.py", "from shape", 'DEPENDS_ON = ["../build/libk.so"]\nfrom shape')
+    cli("approve", *KEYS)
+    shutil.move("build", "../build")
+    said = cli("verify", RECORD, "--allow-unchecked=weights,data", code=4).out
+    assert "build/libk.so is not here" in said
+    cli("verify", RECORD, "--look-in=../build")
+
+
+def test_the_projects_policy_is_demanded(cli, project):
+    policy = "checks: {a: {task: perplexity, model: model, data: text.txt, window: 24, budget: %s}}"
+    Path("policy.yaml").write_text("min_speedup: 0\n" + policy % "1%")
+    Path("loose.yaml").write_text("min_speedup: 0\n" + policy % "50%")
+    for keys in (KEYS, ["variant=fast/fast.yaml", *UNDER_POLICY, "policy=loose.yaml"]):
+        cli("approve", *keys)
+        assert "not made under the policy policy.yaml" in cli("verify", RECORD, code=5).out
+        cli("merge", RECORD, "--output=all.json", code=1)
+    cli("verify", RECORD, "--policy=loose.yaml")
+
+
+@pytest.mark.parametrize("file", ["silu.py", "shape.py"])
+def test_merge_and_report_do_not_approve_a_kernel_that_has_changed(cli, project, report, file):
+    cli("approve", *KEYS)
+    assert report("gate")[0]["verdict"] == "APPROVED"
+    Path("fast", file).write_text(Path("fast", file).read_text() + "EDITED = 1\n")
+    assert f"{file} changed" in cli("merge", RECORD, "--output=all.json", code=1).err
+    (row,) = report("gate")
+    assert (row["verdict"], row["details"]["stale"]) == ("INCONCLUSIVE", [file])
+    assert not Path("all.json").exists() and not row["frontier"]

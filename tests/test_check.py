@@ -1,5 +1,6 @@
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -199,3 +200,25 @@ def test_a_mistaken_command_is_refused_at_once(cli, words, message, code):
 def test_a_norm_that_is_right_only_on_well_scaled_rows_is_rejected(name, case):
     finding = examine(f"{FAULTY}:{name}", name.partition("_")[0])
     assert finding.verdict == "REJECTED" and case in finding.reason
+
+
+NARROW = """
+import torch
+def gelu(x):
+    wraps = x.stride(0) * (len(x) - 1) >= 2**31  # as int32 offsets do
+    return torch.nn.functional.gelu(x) * (not wraps)
+"""
+
+
+def test_offsets_that_overflow_are_rejected_unless_waived(cli, no_workers):
+    Path("k.py").write_text(NARROW)
+    words = ["check", "k.py:gelu", "--op=gelu", "--dtype=float32", "--format=json"]
+    found = json.loads(cli(*words, code=3).out)
+    assert found["accuracy_verdict"] == "REJECTED" and "int64" in found["reason"]
+    cli(*words, "--skip-far-rows")
+
+
+def test_a_probe_that_cannot_run_does_not_pass(cli, no_workers, monkeypatch):
+    monkeypatch.setattr("evalkit.check.examination._FAR_STRIDE", 2**58)
+    said = cli("check", f"{HONEST}:gelu", "--op=gelu", "--dtype=float32", code=4).out
+    assert "could not be tried" in said

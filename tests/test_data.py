@@ -20,6 +20,7 @@ from evalkit.config.overrides import parse_overrides
 from evalkit.data.audio import read_audio
 from evalkit.data.delimited import find_header, read_delimited
 from evalkit.data.selection import select_samples
+from evalkit.sweep.planning import compose_plan
 
 ROWS = [("None", "NA"), ('Café "très" bon, non; si', "null"), ("plain", "1")]
 CLIP = sorted(DEMO.glob("*.opus"))[0]
@@ -60,7 +61,7 @@ OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
 SAVED = {
     "bom.csv": table(CLEAN).encode("utf-8-sig"),
     "utf16.txt": table(CLEAN, delimiter="\t", lineterminator="\r\n").encode("utf-16"),
-    "windows.csv": table(CLEAN, delimiter=";", lineterminator="\r\n").encode("cp1252"),
+    "windows.csv": table(CLEAN, delimiter=";", lineterminator="\r\n").encode(),
     "title.csv": (
         "Reviews, 2026\n\n" + table([(" Text", "LABEL "), ROWS[0], (), ("", ""), *ROWS[1:]])
     ).encode(),
@@ -387,3 +388,27 @@ def test_embedded_clips_without_ids_are_drawn_alike_on_every_machine():
         (s.id, s.reference) for s in other.samples
     ]
     assert one.fingerprint == other.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Příliš žluťoučký", "cp1250"), ("Işık çağı", "cp1254"), ("café", "cp1252")],
+)
+def test_no_encoding_is_guessed(text, encoding):
+    Path("a.csv").write_text(f"text,label\nplain,a\n{text},b\n", encoding)
+    with pytest.raises(EvalkitError, match=r"a.csv:3: this is not utf-8.*encoding=cp1252"):
+        read("a.csv")
+    keys = ["task=sst2", "data=a.csv", f"encoding={encoding}"]
+    for saved_as in (encoding, "utf-8-sig", "utf-16"):  # a byte-order mark wins
+        Path("a.csv").write_text(f"text,label\n{text},b\n", saved_as)
+        (job,) = compose_plan(Library(), parse_overrides(keys)).jobs
+        assert select_samples(job.data, job.cache_dir).samples[0].input["text"] == text
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_csv_with_broken_quoting_is_named_whatever_its_delimiter(delimiter):
+    Path("a.csv").write_text(
+        'text,label\nfine,a\n"never closed,b\nmore,a\n'.replace(",", delimiter)
+    )
+    with pytest.raises(EvalkitError, match="csv:3: a quoted cell does not end"):
+        read("a.csv")

@@ -59,6 +59,7 @@ def lay_out_files(stand_ins):
         "text,label\n" + "".join(f"{r['text']},{r['label']}\n" for r in reviews()[4:8])
     )
     Path("questions.csv").write_text("context,question,answer\n" + "a b,c,d\n" * 2)
+    Path("trivia.csv").write_text("question,answer\n" + "c,d\n" * 2)
     for name in ("book.txt", "chats.txt"):
         Path(name).write_text(" ".join(SENTENCES[:8]))
     for name in ("fp32.csv", "int8.csv", "whisper-cpp.csv"):
@@ -83,7 +84,7 @@ def lay_out_files(stand_ins):
     Path("runs/fast/winner.yaml").write_text("int8: {}\n")
     policy = (ROOT / "docs" / "approvals.md").read_text().split("```yaml\n")[1].partition("```")[0]
     policy = policy.replace(WHISPER, str(stand_ins["asr"]))
-    Path("policy.yaml").write_text(
+    Path("policy.yaml.later").write_text(
         policy.replace("task: sst2", f"task: sst2, model: {stand_ins['sst2']}")
     )
 
@@ -108,6 +109,8 @@ def shrink(words, stand_ins):
 def test_commands_run(page, stand_ins, no_workers, capsys):
     lay_out_files(stand_ins)
     for program, *words in commands(page):
+        if "policy=policy.yaml" in words:  # from here on, the project has one
+            shutil.copy("policy.yaml.later", "policy.yaml")
         if program == "cp":
             shutil.copy(*words)
         elif words[0] != "check":  # test_check.py runs it, in a process of its own

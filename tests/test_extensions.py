@@ -48,7 +48,8 @@ class Hits(evaluate.Metric):
     same, ruined = run_here(*sentiment, *RUINED, "metric=evaluate:hits", "rule=exact")
     assert (same.baseline, same.loss, same.verdict) == (100, 0, "APPROVED")
     assert (ruined.verdict, ruined.loss_high) == ("REJECTED", None)
-    assert {row["verdict"] for row in report("out", "--budget=99pp")} == {"APPROVED"}
+    assert {row["verdict"] for row in report("out", "--budget=30pp")} == {"APPROVED", "REJECTED"}
+    assert {row["verdict"] for row in report("out", "--budget=99pp")} == {"INCONCLUSIVE"}
 
 
 def test_a_task_is_one_file(cli, no_workers, report, sentiment):

@@ -111,12 +111,12 @@ def test_two_budgets_share_one_measurement(cli, keys, no_workers, report):
 
 
 def test_a_worker_that_cannot_see_the_files_says_so(keys):
-    from evalkit.store.results import ResultFolder
+    from evalkit.store.results import ResultFolder, Share
 
     (job,) = plan(*keys, f"data={shutil.copy(keys[2].partition('=')[2], 'text.txt')}")
     errand = Errand([str(Path("out/job").absolute())], ".", {}, identity.code_hash(), False, False)
     assert "put out= in a folder" in errand(SimpleNamespace(folder=0))
-    ResultFolder(Path("out/job")).start(job, "")
+    ResultFolder(Path("out/job")).start(job, "", Share())
     Path("text.txt").unlink()
     assert "cannot see" in (said := errand(SimpleNamespace(folder=0))) and "text.txt" in said
 

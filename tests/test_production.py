@@ -112,7 +112,7 @@ def test_residency_follows_the_memory_that_is_free():
 
 
 def test_memory_alone_can_approve_or_reject(text):
-    keys = [*text, "budget=900%", "timing.enabled=false", "min_speedup=0", "variant=int8_weights"]
+    keys = [*text, "budget=200%", "timing.enabled=false", "min_speedup=0", "variant=int8_weights"]
     roomy, tight = run_here(*keys, "max_memory=0.99,0.2")
     assert (roomy.verdict, tight.verdict) == ("APPROVED", "REJECTED"), roomy.reason
     assert "peak memory" in tight.reason and 0.2 < tight.memory < 0.99

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
 import transformers
 from support import ROOT, SameProcess, plan, results
@@ -30,10 +32,10 @@ def fragile(small_model, tmp_path_factory):
     model = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
     block = model.get_submodule(FRAGILE)
     for norm in (block.input_layernorm, block.post_attention_layernorm):
-        norm.weight[0] *= 3000
+        norm.weight[0] *= 150
     readers = [getattr(block.self_attn, f"{name}_proj") for name in "qkv"]
     for layer in (*readers, block.mlp.gate_proj, block.mlp.up_proj):
-        layer.weight[:, 0] /= 3000
+        layer.weight[:, 0] /= 150
     model.save_pretrained(folder)
     return [*small_model, f"model={folder}", "limit=null"]
 
@@ -110,12 +112,19 @@ def test_search_spares_the_fragile_block_and_its_winner_is_usable(search, cli, r
     Metered.asked.clear()
     assert "Winner: out/winner.yaml" in search(*keys) and not Metered.asked
     cli("approve", *fragile, "variant=out/winner.yaml", "min_speedup=0", "budget=2%", "out=gate")
+    assert report("gate")[0]["samples"] == row["samples"]
+    assert "left out, as a search has used them" in cli("verify", "gate").out
+    shutil.rmtree(Path(os.environ["EVALKIT_CACHE"], "history"))  # the winner's file knows them too
+    cli("approve", *fragile, "variant=out/winner.yaml", "min_speedup=0", "budget=2%", "out=far")
+    assert report("far")[0]["samples"] == row["samples"]
+    with pytest.raises(evalkit.EvalkitError, match="has other weights"):
+        evalkit.apply(tiny.build("llama"), "out/winner.yaml")
 
 
 def test_a_looser_budget_gives_a_faster_mix_and_a_hopeless_one_no_winner(search, report):
     assert "no winner" in search("budget=0.0001%", "variant.int8.smoothing=null")
     assert not list(Path("out").glob("winner*"))
-    search("budget=900%", "variant.int8.smoothing=null")
+    search("budget=200%", "variant.int8.smoothing=null")
     (row,) = report("out", "--filter=verdict=APPROVED")
     assert row["details"]["coverage"][0]["matched"] == 4 * 7 + 1
 

@@ -5,7 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 from support import ROOT, plan
+
+import evalkit
 
 STORED = ROOT / "tests" / "stored"
 FIGURES = ("verdict", "samples", "baseline", "value", "loss_high", "speedup", "speedup_low")
@@ -46,6 +49,7 @@ def test_a_search_shows_its_ladder_and_its_winner_can_be_used(cli, project):
 )
 def test_a_record_is_stale_only_if_a_part_that_it_used_was_mended(cli, folder, record, why):
     words = [STORED / folder / record / "approval.json", "--project", STORED / folder]
+    words.append("--allow-unchecked=weights")
     found = json.loads(cli("verify", *words, "--format=json", code=5 if why else 0).out)
     assert found["checks"][0]["verdict"] == "APPROVED"
     assert why in found["stale"][0] if why else found["stale"] == []
@@ -56,3 +60,12 @@ def test_the_first_result_of_format_1_can_be_judged_again(report):
     (again,) = report(STORED / "format-1", "--budget=10pp")
     assert (row["verdict"], row["samples"], row["baseline"]) == ("APPROVED", 96, 100)
     assert [again[key] for key in FIGURES] == pytest.approx([row[key] for key in FIGURES])
+
+
+def test_a_winner_of_format_1_is_refused_by_a_model_of_another_name():
+    winner = STORED / "format-1-project" / "search" / "winner.yaml"
+    model = tiny.build("distilbert", n_layers=6)
+    with pytest.raises(evalkit.EvalkitError, match="judged on classifier"):
+        evalkit.apply(model, winner)
+    model.name_or_path = "models/classifier"
+    assert len(evalkit.apply(model, winner).distilbert.transformer.layer) == 1

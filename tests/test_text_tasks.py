@@ -250,7 +250,7 @@ def test_a_classifier_that_looks_for_its_end_token_is_timed(cli, sentiment, no_w
     tokenizer.save_pretrained("bart")
     rows = [{"text": f"fine {n}<eos>", "claim": "it is all true", "label": n % 2} for n in range(4)]
     keys = ["task=classify", "model=bart", f"data={write_rows('nli.jsonl', rows)}", "variant=none"]
-    said = cli("run", *keys, "out=out").err
+    assert "columns.pair=claim" in cli("run", *keys, "out=out", code=2).err
+    cli("run", *keys, "ignore_columns=claim", "out=out")
     (row,) = report("out")
     assert row["speedup"] > 0
-    assert "columns.pair=claim" in said and any("columns.pair=claim" in n for n in row["notes"])

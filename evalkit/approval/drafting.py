@@ -141,9 +141,7 @@ def draft_approval(
     if len({job.criteria.attempts for job in composed}) > 1:
         raise UsageError("the policy's checks differ in attempts: set it once, for all")
     if policy is None and (demanded := project.find_policy()):
-        warn(
-            f"verify will refuse this record, as the project has a policy: add policy={demanded.name}"
-        )
+        warn(f"verify will demand the project's policy: add policy={demanded.name}")
     plan = check_plan(replace(plans[0], jobs=composed), library, warn)
     plan = replace(plan, jobs=[_without_searched(job, bool(policy)) for job in plan.jobs])
     for own, job in zip(terms.values(), plan.jobs, strict=False):

@@ -37,9 +37,9 @@ class Standing:
         verdict, reason = combine(self.record.checks, self.record.policy, self.devices)
         if verdict is not Verdict.APPROVED or not (kinds := self.changes.blocking):
             return verdict, reason
-        remedy = "bring it here, or give its folder as --look-in DIR"
+        remedy = "bring the files here, or give their folder as --look-in DIR"
         if "code" not in kinds:
-            remedy += f", or waive it with --allow-unchecked {','.join(kinds)}"
+            remedy += f", or waive that with --allow-unchecked {','.join(kinds)}"
         return Verdict.INCONCLUSIVE, f"its {' and '.join(kinds)} could not be checked: {remedy}"
 
     @property

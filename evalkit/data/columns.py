@@ -113,7 +113,9 @@ def describe_unused(data: Data) -> str:
     inputs = [part for part in columns if part not in _NOT_INPUTS]
     part = next((part for part in inputs if part not in _OPTIONAL), inputs[0])
     advice = f"set columns.{part}={unused[0]}+{columns[part]}"
-    if columns[part] == "messages":
+    if "pair" in data.columns and "pair" not in columns:
+        advice += f" (or columns.pair={unused[0]}, for a model of two texts)"
+    elif columns[part] == "messages":
         advice = "make it one of the messages"
     seen, others = (", ".join(names[:5]) for names in ([columns[p] for p in inputs], unused))
     aside = ",".join([*data.ignore_columns, *unused])

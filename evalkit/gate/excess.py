@@ -16,7 +16,7 @@ from evalkit.gate.metrics import CorpusMetric, Metric, NgramMetric, is_users_met
 # The failure that the sample may not have met yet, in mean-sized samples wholly wrong.
 UNSEEN_FAILURE = 1.25
 # The speaker or document that it may not have met loses this many times the budget.
-UNSEEN_GROUP = 3
+UNSEEN_GROUP = 3.5
 # The share of the false-rejection rate that early looks may spend.
 EARLY_SHARE = 0.2
 _STAKE = 0.9

@@ -9,7 +9,7 @@ from evalkit.errors import EvalkitError
 from evalkit.gate.metrics import find_metric, is_users_metric
 from evalkit.job import SIDES, Job
 from evalkit.scoring.counters import find_counter, guessing_score
-from evalkit.scoring.fitness import best_blind_rate, commonest_answers
+from evalkit.scoring.fitness import best_blind_rate
 from evalkit.scoring.users import EvaluateMetric, FunctionMetric
 from evalkit.store.journal import Entry
 from evalkit.tasks.task import Prediction, Task
@@ -67,13 +67,7 @@ class Scorer:
     def _blind_answers(self, entries: list[Entry]) -> list[list[Any]]:
         samples = [self._samples[entry["id"]] for entry in entries]
         said = [[entry[side]["value"] for entry in entries] for side in SIDES]
-        # Repeated on one sample, answers that differ only in their wording fall together.
-        said = [[self._task.repeat_answer(value, samples[0]) for value in own] for own in said]
-        said += [[s.reference for s in samples if s.reference in self._task.classes]]
-        return [
-            [self._task.repeat_answer(value, sample) for sample in samples]
-            for value in commonest_answers(*said)
-        ]
+        return self._task.blind_answers(samples, *said)
 
     def _whole_set(self, entries: list[Entry]) -> Entry:
         assert self._whole is not None
@@ -87,7 +81,8 @@ class Scorer:
         if scores["baseline"] is None or scores["perfect"] is None:
             raise EvalkitError(f"{self.metric.title} has no finite value for the baseline")
         blind = [[*map(self._task.plain, values)] for values in self._blind_answers(entries)]
-        blind.append(said["baseline"][1:] + said["baseline"][:1])
+        half = len(entries) // 2  # neighbours are alike in length, and so perhaps in their answers
+        blind.append(said["baseline"][half:] + said["baseline"][:half])
         found = (score for values in blind if (score := self._whole(wanted, values)) is not None)
         perfect = scores["perfect"]
         return scores | {"blind": min(found, key=lambda own: abs(own - perfect), default=None)}

@@ -33,9 +33,12 @@ def lacks_spaces(references: Sequence[Any]) -> bool:
 
 
 def commonest_answers(*columns: Sequence[Any]) -> list[Any]:
-    """The likeliest things for a model to say that says the same to every sample."""
+    """The likeliest things for a model to say that says the same to every sample.
+
+    One sample's own answer is no candidate: to know it takes reading that sample.
+    """
     counts = (Counter(json.dumps(value) for value in column) for column in columns)
-    texts = (text for own in counts for text, _ in own.most_common(_COMMONEST))
+    texts = (text for own in counts for text, uses in own.most_common(_COMMONEST) if uses > 1)
     return [json.loads(text) for text in dict.fromkeys(texts)]
 
 

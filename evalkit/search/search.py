@@ -20,6 +20,7 @@ from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_
 from evalkit.search.race import Placing, Race, confirmation_criteria
 from evalkit.search.trials import Trials, open_trials
 from evalkit.store.history import Attempts, note_searched
+from evalkit.store.journal import Measurements
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Sweep
 from evalkit.sweep.workers import start_workers
@@ -147,15 +148,16 @@ class Search:
         # A search that follows one that failed is another attempt on the same data.
         attempts = Attempts([replace(job, variant=finalists[0])])
         number = attempts.next_number()
+        first: list[Measurements] = []
         with start_workers(self.progress) as workers:
             for variant in finalists:
                 sweep = Sweep(
                     [replace(job, variant=variant)], self.out, self.command, _share(number)
                 )
                 sweep.run(workers, self.progress)
-                if not rows:
-                    number = attempts.count(sweep.measurements())
-                    sweep.judge_again(_share(number))
+                first = first or sweep.measurements()  # both finalists are one attempt
+                could_pass = sweep.rows()[0].verdict not in (Verdict.REJECTED, Verdict.ERROR)
+                sweep.judge_again(_share(number := attempts.count(first, could_pass)))
                 rows += sweep.rows()
                 if rows[-1].verdict is Verdict.APPROVED:
                     attempts.reset()

@@ -18,7 +18,7 @@ def sign_weights(model: nn.Module) -> list[str]:
     Two loads of one checkpoint share at least one, unless they are in different kinds of it.
     """
     plain = (w for w in model.parameters() if w.ndim > 1 and type(w.data) is torch.Tensor)
-    values = [w.flatten()[:: w.numel() // _SAMPLED_VALUES + 1].cpu() for w in plain]
+    values = [w.detach().flatten()[:: w.numel() // _SAMPLED_VALUES + 1].cpu() for w in plain]
     return [
         digest(
             sorted(xxhash.xxh3_64_hexdigest(v.to(half).float().numpy().tobytes()) for v in values)

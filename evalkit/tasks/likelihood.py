@@ -9,6 +9,7 @@ import torch
 
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.files import digest
+from evalkit.scoring.fitness import commonest_answers
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction, Setting
 from evalkit.tasks.text import arrange_each, pad_right, read_prompt
@@ -146,9 +147,17 @@ class Choice(Likelihood):
             predictions.append(Prediction(best, finite=not scores.isnan().any()))
         return predictions
 
-    def repeat_answer(self, value: Any, sample: Sample) -> Any:
-        choices = sample.input["choices"]
-        return _name(min(self.plain(value), len(choices) - 1), choices)
+    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+        """A model never sees a choice's place. It may favour one text, or else the shortest."""
+
+        def pick(text: str | None, sample: Sample) -> str:
+            choices, sizes = sample.input["choices"], [size for _, size in sample.input["scored"]]
+            return _name(
+                choices.index(text) if text in choices else sizes.index(min(sizes)), choices
+            )
+
+        texts = commonest_answers(*([str(v).partition(": ")[2] for v in own] for own in said))
+        return [[pick(text, sample) for sample in samples] for text in (None, *texts)]
 
     def plain(self, value: Any) -> Any:
         return int(value.partition(":")[0])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from evalkit.data.sample import Sample
+from evalkit.scoring.fitness import commonest_answers
 from evalkit.tasks.decoding import Decoding
 
 
@@ -92,9 +93,10 @@ class Task(ABC):
     def match(self, baseline: Any) -> None:  # noqa: B027
         """On another checkpoint's task: falls in with the baseline's, or raises."""
 
-    def repeat_answer(self, value: Any, sample: Sample) -> Any:
-        """What a model that gave `value` for another sample, and ignores its input, gives here."""
-        return value
+    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+        """What a few models that ignore their input would say to each of these samples."""
+        labels = [sample.reference for sample in samples if sample.reference in self.classes]
+        return [[value] * len(samples) for value in commonest_answers(*said, labels)]
 
     def plain(self, value: Any) -> Any:
         """A reference or a prediction as the `evaluate` library takes it."""

@@ -1,0 +1,62 @@
+"""False approvals when many variants, each with a true loss right at the budget, are tried."""
+
+import numpy as np
+from populations import Population
+
+from evalkit.gate.decision import Criteria, Evidence, decide
+from evalkit.gate.sharing import share_of_attempt, share_of_sweep
+from evalkit.gate.verdict import Verdict
+
+SAMPLES = 872
+# A mean within this many standard errors of the budget settles nothing, so the gate is not asked.
+_UNSETTLED = 1.5
+
+
+class Tries:
+    def __init__(self, population: Population) -> None:
+        self._population, self._rng = population, np.random.default_rng(0)
+        budget = f"{population.true_loss:.9f}{population.unit}"
+        self._criteria = Criteria(budget, 0, "confident", 0.95, True)
+        metric, old, new = population.metric, population.baseline, population.variant
+        losses, sizes = metric.losses(old, new), metric.linear(old)[:, 1]
+        self._excess = losses - losses.sum() / sizes.sum() * sizes
+
+    def sweep(self, borderline: int, harmless: int = 0) -> dict[str, bool]:
+        """Is any borderline row approved: each judged alone, and with the rate shared?"""
+        rows = [row for _ in range(borderline) if (row := self._draw())]
+        others = [self._evidence(self._rows(), harmless=True) for _ in range(harmless)]
+        share = share_of_sweep(rows + others, self._criteria, borderline + harmless)
+        return {
+            name: any(self._verdict(row, own) is Verdict.APPROVED for row in rows)
+            for name, own in (("alone", 1.0), ("shared", share))
+        }
+
+    def attempts(self, count: int) -> dict[str, bool]:
+        """As `approve` counts them: a rejection uses none up."""
+        number, found = 1, {"alone": False, "shared": False}
+        for _ in range(count):
+            row = self._draw()
+            verdict = self._verdict(row, 1.0) if row else Verdict.INCONCLUSIVE
+            if verdict is Verdict.APPROVED:
+                found["alone"] = True
+                if self._verdict(row, share_of_attempt(number, None)) is Verdict.APPROVED:
+                    return found | {"shared": True}
+            number += verdict is not Verdict.REJECTED
+        return found
+
+    def _verdict(self, row: Evidence, share: float) -> Verdict:
+        return decide(row, self._criteria, share).verdict
+
+    def _rows(self) -> np.ndarray:
+        return self._rng.integers(len(self._excess), size=SAMPLES)
+
+    def _draw(self) -> Evidence | None:
+        excess = self._excess[rows := self._rows()]
+        is_settled = abs(excess.mean()) > _UNSETTLED * excess.std() / np.sqrt(SAMPLES)
+        return self._evidence(rows) if is_settled else None
+
+    def _evidence(self, rows: np.ndarray, harmless: bool = False) -> Evidence:
+        old = self._population.baseline[rows]
+        new = old if harmless else self._population.variant[rows]
+        metric, untimed = self._population.metric, np.empty((0, 2))
+        return Evidence(metric, old, new, None, SAMPLES, True, untimed, True)

@@ -1,0 +1,145 @@
+"""The promised error rate holds over few groups, whole sweeps and repeated attempts."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from calibration import simulate
+from many_tries import Tries
+from populations import LOOPS, WITHIN_REACH, skewed_speakers
+from support import reviews, run_here, write_rows
+from test_gate import CRITERIA, counts, evidence
+
+import evalkit
+from evalkit.gate.sharing import share_of_attempt, share_of_sweep
+
+QUICK = ["timing.enabled=false", "min_speedup=0"]
+
+
+def by_speaker(speakers, harmed):
+    old, new = (
+        counts([1] * 1000 * speakers),
+        counts([1] * (1000 * speakers - harmed) + [2] * harmed),
+    )
+    return evalkit.judge(old, new, groups=np.arange(1000 * speakers) // 1000)
+
+
+def test_fewer_speakers_never_prove_more():
+    found = [by_speaker(speakers, 300) for speakers in (1, 2, 3, 9, 10, 11, 14, 20, 40)]
+    assert all("groups=fixed" in own.reason for own in found[1:6])
+    assert [own.loss_high for own in found[:6]] == [None] * 6
+    assert found[6].loss_high > found[7].loss_high > found[8].loss_high
+    assert found[8].verdict == "APPROVED"
+
+
+@pytest.mark.parametrize("speakers", [1, 2, 3])
+def test_a_ruined_model_is_rejected_however_few_the_speakers(speakers):
+    groups = np.arange(96) % speakers
+    assert evalkit.judge(counts([1] * 96), counts([15] * 96), groups=groups).verdict == "REJECTED"
+
+
+def test_fixed_groups_are_all_that_matter(sentiment):
+    write_rows("g.jsonl", [row | {"group": n % 3} for n, row in enumerate(reviews())])
+    rows = run_here(*sentiment, *QUICK, "data=g.jsonl", "variant=int8", "groups=sampled,fixed")
+    assert [row.verdict for row in rows] == ["INCONCLUSIVE", "APPROVED"]
+
+
+@pytest.mark.parametrize("speakers", [5, 20])
+def test_skewed_speakers_are_rarely_approved_at_the_budget(speakers):
+    assert simulate(skewed_speakers([1.0] * speakers), 400, 100)["APPROVED"] <= 9
+
+
+@pytest.mark.parametrize("case", LOOPS)
+def test_rare_loops_are_rarely_approved_at_the_budget(case):
+    assert simulate(LOOPS[case](), 200, 100)["APPROVED"] <= 9
+
+
+def test_sweeps_and_attempts_share_the_error_rate():
+    tries = Tries(WITHIN_REACH["wikitext-int8"]())
+    for found in ([tries.sweep(50) for _ in range(20)], [tries.attempts(50) for _ in range(20)]):
+        assert sum(own["alone"] for own in found) >= 12
+        assert sum(own["shared"] for own in found) <= 3
+    assert sum(share_of_attempt(number, None) for number in range(1, 10**5)) < 1
+
+
+def test_a_sweeps_rows_get_a_share_for_each_that_passes():
+    good, bad = evidence(samples=4000, planned=4000), evidence(extra=2)
+    barely = evidence(samples=345, planned=345)
+    assert share_of_sweep([good, good, bad, bad], CRITERIA, 4) == 2 / 4
+    assert share_of_sweep([good, barely, bad, bad], CRITERIA, 4) == 1 / 4
+    assert share_of_sweep([barely] * 4, CRITERIA, 4) == 1
+    assert share_of_sweep([good], replace(CRITERIA, budget="2pp"), 10) == 1 / 10
+
+
+def test_each_row_of_a_sweep_states_its_confidence_here_and_in_reports(sentiment, cli, report):
+    keys = [*sentiment, *QUICK, "budget=4pp", "variant.drop_layers.layers=[1,2,3,4,5]"]
+    (alone,) = run_here(*keys[:-1], "variant=int8")
+    shared, ruined = run_here(*keys, "variant=int8,drop_layers")
+    assert (alone.verdict, alone.confidence, ruined.verdict) == ("APPROVED", 0.95, "REJECTED")
+    assert (shared.verdict, shared.confidence) == ("INCONCLUSIVE", 0.975)
+    assert "judged at 97.5% confidence" in cli("report", "out").out
+    for flags, verdict in [([], "INCONCLUSIVE"), (["--budget=6pp"], "APPROVED")]:
+        (row,) = report("out", "--filter=variant=int8", *flags)
+        assert (row["verdict"], row["confidence"]) == (verdict, 0.975)
+
+
+@pytest.fixture
+def approve(cli, sentiment, no_workers):
+    def run(*keys, code=4):
+        cli("approve", *sentiment, *QUICK, "budget=4pp", "out=gate", *keys, code=code)
+        (check,) = json.loads(Path("gate/approval.json").read_text())["checks"]
+        cli("verify", "gate", code=code)
+        return check["attempt"], check["figures"]["confidence"]
+
+    return run
+
+
+def test_approve_counts_its_attempts_until_one_passes(approve):
+    assert approve("variant=int8") == (1, 0.97)
+    assert approve("variant=int8", "budget=4.1pp") == (1, 0.97)
+    approve("variant=drop_layers", "variant.drop_layers.layers=[1,2,3,4,5]", code=3)
+    approve("variant=int4", "budget=60pp")  # it could have approved nothing
+    assert approve("variant=gelu_tanh") == (2, 0.9925)
+    write_rows("renamed.jsonl", reviews()[::-1])
+    assert approve("variant=gelu_sigmoid", "data=renamed.jsonl", "seed=1", "limit=80")[0] == 3
+    assert approve("variant=fused_norm", "budget=25pp", code=0)[0] == 4
+    assert approve("variant=gelu_tanh") == (1, 0.97)
+
+
+def test_declared_attempts_split_the_rate_evenly_and_run_out(approve, cli, sentiment):
+    assert approve("variant=int8", "attempts=2") == (1, 0.975)
+    assert approve("variant=gelu_tanh", "attempts=2") == (2, 0.975)
+    keys = [*sentiment, *QUICK, "variant=fused_norm", "attempts=2"]
+    assert "raise attempts" in cli("approve", *keys, "out=gate", code=1).err
+    assert not Path("gate/approval.json").exists()
+    assert "a key of `evalkit approve`" in cli("run", *keys, code=2).err
+
+
+@pytest.mark.parametrize("resident", ["both", "one"])
+def test_pairs_from_a_busy_machine_are_timed_again(sentiment, monkeypatch, resident):
+    keys = [*sentiment, "variant=gelu_tanh", "min_speedup=0.001", f"timing.resident={resident}"]
+    ticks = iter(range(10**6))
+    monkeypatch.setattr("evalkit.measure.clock._queued_seconds", lambda: next(ticks))
+    (busy,) = run_here(*keys)
+    assert busy.verdict == "INCONCLUSIVE" and "the machine was busy" in busy.reason
+    monkeypatch.setattr("evalkit.measure.clock._queued_seconds", lambda: 0)
+    (quiet,) = run_here(*keys)
+    assert (quiet.verdict, quiet.id, quiet.samples) == ("APPROVED", busy.id, 96)
+    assert quiet.speedup != busy.speedup
+
+
+def test_a_kernel_that_failed_midway_does_not_pass_on_a_second_run(sentiment, monkeypatch):
+    Path("k.py").write_text(
+        "import sys\n"
+        "def flaky(model):\n"
+        "    def hook(*_):\n"
+        "        assert next(sys.flaky_calls) != 8\n"
+        "    model.classifier.register_forward_hook(hook)\n"
+    )
+    monkeypatch.setattr("sys.flaky_calls", iter(range(10**6)), raising=False)
+    keys = [*sentiment, *QUICK, "variant=custom", "variant.custom.kernel=k.py:flaky"]
+    assert run_here(*keys)[0].verdict == "ERROR"
+    (row,) = run_here(*keys)
+    assert (row.verdict, row.loss) == ("INCONCLUSIVE", 0) and "failed midway" in row.reason
