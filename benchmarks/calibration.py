@@ -19,6 +19,8 @@ from evalkit.gate.verdict import Verdict
 from evalkit.measure.plan import plan_looks
 
 SIZES = (50, 200, 800, 3200)
+# A loop is rare, and its true loss small, so only a large sample could approve it at all.
+LOOP_SIZES = (200, 800, 3200, 12800)
 CONFIDENCE, RESAMPLES = 0.95, 100
 
 
@@ -67,7 +69,8 @@ def bootstrap_high(
 
 def calibrate(name: str, draws: int) -> list[object]:
     population = (WITHIN_REACH | LOOPS | SPEAKERS | BEYOND_REACH)[name]()
-    results = [simulate(population, count, draws, rivals=True) for count in SIZES]
+    sizes = LOOP_SIZES if name in LOOPS else SIZES
+    results = [simulate(population, count, draws, rivals=True) for count in sizes]
 
     def rates(outcome: str) -> list[str]:
         return [f"{100 * result[outcome] / draws:.1f}" for result in results]
@@ -103,7 +106,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     draws = arguments.draws
-    print(f"Percent of {draws} draws, at {' / '.join(map(str, SIZES))} samples.\n")
+    print(f"Percent of {draws} draws, at {SIZES} samples, and for loops at {LOOP_SIZES}.\n")
     header = ["case", "approved", "rejected", "point comparison, worst", "bootstrap, worst"]
     with ProcessPoolExecutor(arguments.workers) as pool:
         for cases in (WITHIN_REACH, LOOPS, SPEAKERS, BEYOND_REACH):

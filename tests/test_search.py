@@ -32,10 +32,10 @@ def fragile(small_model, tmp_path_factory):
     model = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
     block = model.get_submodule(FRAGILE)
     for norm in (block.input_layernorm, block.post_attention_layernorm):
-        norm.weight[0] *= 150
+        norm.weight[0] *= 400
     readers = [getattr(block.self_attn, f"{name}_proj") for name in "qkv"]
     for layer in (*readers, block.mlp.gate_proj, block.mlp.up_proj):
-        layer.weight[:, 0] /= 150
+        layer.weight[:, 0] /= 400
     model.save_pretrained(folder)
     return [*small_model, f"model={folder}", "limit=null"]
 
