@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from evalkit.config.overrides import flatten_keys, parse_stack, parse_values
 from evalkit.config.variants import expand_variants
 from evalkit.errors import UsageError
 from evalkit.job import CHECKPOINT_SWAP, SIDES, STOP_LOOPS, Origin
+from evalkit.masking import hide
 from evalkit.report.row import Row
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
@@ -61,6 +63,7 @@ def apply(
     backend: str | None = None,
     stop_loops: bool | None = None,
     check_model: bool = True,
+    secrets: Sequence[str | int] = (),
 ) -> Any:
     """Puts a variant into your own model, and returns it.
 
@@ -73,6 +76,8 @@ def apply(
 
     if backend not in (None, "auto", "torch", "triton"):
         raise UsageError(f"backend={backend} is unknown: choose auto, torch or triton")
+    for secret in secrets:
+        hide(secret)
     signature, name = sign_weights(model), Path(getattr(model, "name_or_path", "")).name
 
     def fits(origin: Origin) -> bool:

@@ -145,6 +145,8 @@ class Data:
     effective_groups: float | None = None
     # Marks of the samples that a search has used, which are left out.
     searched: list[str] = field(default_factory=list)
+    # Of searched samples that may neither be judged nor left out.
+    refused: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

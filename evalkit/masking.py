@@ -16,16 +16,19 @@ from evalkit.errors import EvalkitError
 _VARIABLE = "EVALKIT_SECRET_"
 _MASK = re.compile(r"<hidden:([0-9a-f]{12})>")
 _SECRET_NAME = re.compile(
-    r"(^|[._-])(secrets?|pass(word|wd|phrase)|pwd|credentials?|auth(orization)?|cookie)($|[._-])"
-    r"|(^|[._-])(api|access)?key$|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?<!sep_)(?<!stop_)token$"
+    r"(^|[._-])(secrets?|pass(word|wd|phrase)s?|pwd|credentials?|auth(orization)?|cookies?)($|[._-])"
+    r"|((^|[._-])key|(api|access)_?keys?|token|(api|access|hub|hf)_tokens)($|\.)"
+)
+_HARMLESS_NAME = re.compile(
+    r"(pad|eos|bos|unk|sep|mask|stop)_token$|(sort|cache|group|answer)_key$"
 )
 # Each has the secret as its one group: a URL's login, a URL's parameter, and well-known tokens.
 _SECRET_TEXTS = [
-    re.compile(r"(?<=://)([^\s/?#'\"]+)@"),
+    re.compile(r"(?<=\w:/)/?([^\s/?#'\"]+)@"),
     re.compile(
         r"[?&][\w-]*(?:key|token|secret|password|sig|signature|credential)=([^\s&#'\"]+)", re.I
     ),
-    re.compile(r"\b((?:hf_|gh[pousr]_|github_pat_|sk-)[\w-]{20,})"),
+    re.compile(r"\b((?:hf|gh[pousr])_[A-Za-z0-9]{20,}|(?:github_pat_|sk-)(?=\S*[A-Z])[\w-]{20,})"),
 ]
 # Shorter values would be found in any text.
 _SHORTEST_SCRUBBED = 6
@@ -41,11 +44,15 @@ def mask(value: Any, name: str = "") -> Any:
     is_text = isinstance(value, str) and value != ""
     # A token's number is no secret, but a password may be all digits.
     is_number = type(value) is int and not words.endswith(("token", "key"))
-    if (is_text or is_number) and _SECRET_NAME.search(words):
-        return _hide(value)
+    if (is_text or is_number) and _SECRET_NAME.search(words) and not _HARMLESS_NAME.search(words):
+        return hide(value)
     for pattern in _SECRET_TEXTS if is_text else []:
-        value = pattern.sub(lambda found: found[0].replace(found[1], _hide(found[1])), value)
+        value = pattern.sub(lambda found: found[0].replace(found[1], hide(found[1])), value)
     return value
+
+
+def find_masks(value: Any) -> list[str]:
+    return [found[0] for found in _MASK.finditer(repr(value))]
 
 
 def mask_word(word: str) -> str:
@@ -77,14 +84,18 @@ def reveal(value: Any, name: str = "") -> Any:
 
     def look_up(found: re.Match[str]) -> Any:
         if _VARIABLE + found[1] not in os.environ:
-            raise EvalkitError(f"the value of {name} was hidden when it was stored: give it again")
+            raise EvalkitError(
+                f"the value of {name} was hidden when it was stored: type it again, "
+                "or pass it to evalkit.apply as secrets=[VALUE]"
+            )
         return json.loads(os.environ[_VARIABLE + found[1]])
 
     whole = _MASK.fullmatch(value)
     return look_up(whole) if whole else _MASK.sub(lambda found: str(look_up(found)), value)
 
 
-def _hide(secret: str | int) -> str:
+def hide(secret: str | int) -> str:
+    """Its mask, which `reveal` knows from now on."""
     if _MASK.fullmatch(str(secret)):
         return str(secret)
     code = _hash(str(secret))

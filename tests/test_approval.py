@@ -313,6 +313,12 @@ def test_a_built_library_cannot_be_waived(cli, project):
     said = cli("verify", RECORD, "--allow-unchecked=weights,data", code=4).out
     assert "build/libk.so is not here" in said
     cli("verify", RECORD, "--look-in=../build")
+    shutil.move("../build", "build")
+    Path("build/libk.so").write_bytes(b"\0 another machine's")
+    cli("approve", *KEYS, "out=other")
+    cli("merge", RECORD, "other/approval.json", "--output=all.json")
+    Path("build/libk.so").write_bytes(b"\0 neither's")
+    cli("verify", "all.json", code=5)
 
 
 def test_the_projects_policy_is_demanded(cli, project):

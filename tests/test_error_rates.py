@@ -1,6 +1,7 @@
 """The promised error rate holds over few groups, whole sweeps and repeated attempts."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import pytest
 from calibration import simulate
 from many_tries import Tries
 from populations import LOOPS, WITHIN_REACH, skewed_speakers
-from support import reviews, run_here, write_rows
+from support import DEMO, plan, reviews, run_here, write_rows
 from test_gate import CRITERIA, counts, evidence
 
 import evalkit
+from evalkit import Verdict
 from evalkit.gate.sharing import share_of_attempt, share_of_sweep
 
 QUICK = ["timing.enabled=false", "min_speedup=0"]
@@ -106,6 +108,31 @@ def test_approve_counts_its_attempts_until_one_passes(approve):
     assert approve("variant=gelu_sigmoid", "data=renamed.jsonl", "seed=1", "limit=80")[0] == 3
     assert approve("variant=fused_norm", "budget=25pp", code=0)[0] == 4
     assert approve("variant=gelu_tanh") == (1, 0.97)
+
+
+def test_another_draw_of_the_same_file_is_another_attempt(approve, monkeypatch):
+    monkeypatch.setattr("evalkit.store.history._SKETCH", 1)  # as if the draws had nothing in common
+    keys = ["variant=gelu_tanh", "limit=80", "budget=5pp"]
+    assert [approve(*keys, f"seed={seed}")[0] for seed in (0, 1, 2)] == [1, 2, 3]
+
+
+def test_timing_a_borderline_kernel_afresh_is_another_attempt(approve, monkeypatch):
+    monkeypatch.setattr("evalkit.gate.speed._judge_bounds", lambda *_: (Verdict.INCONCLUSIVE, ""))
+    keys = ["variant=gelu_tanh", "budget=20pp", "timing.enabled=true", "min_speedup=1"]
+    numbers = [approve(*keys)[0], approve(*keys)[0]]
+    shutil.rmtree("gate")
+    assert [*numbers, approve(*keys)[0]] == [1, 1, 2]
+
+
+def test_a_sweep_of_seeds_shares_the_rate_too(sentiment):
+    rows = run_here(*sentiment, *QUICK, "variant=int8", "limit=30", "seed=0,1")
+    assert [row.confidence for row in rows] == [0.975, 0.975]
+
+
+def test_only_the_demos_own_voices_are_fixed():
+    Path("a.jsonl").write_text(json.dumps({"audio": str(DEMO / "000.opus"), "text": "a"}))
+    found = [plan(*keys, config_name="demo")[0] for keys in ([], ["data=a.jsonl"])]
+    assert [job.criteria.groups for job in found] == ["fixed", "sampled"]
 
 
 def test_declared_attempts_split_the_rate_evenly_and_run_out(approve, cli, sentiment):

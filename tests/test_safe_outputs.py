@@ -1,6 +1,7 @@
 """No command loses a user's file or stores a secret, and no changed model is saved."""
 
 import json
+import os
 import stat
 from pathlib import Path
 
@@ -62,6 +63,8 @@ def test_output_replaces_only_a_report_and_keeps_its_mode(cli, sentiment, approv
             assert "read-only" in cli(*words, "--output", path, code=2).err
     Path("notes.md").write_text(Path("report.md").read_text() + "\nMy own remark.\n")
     cli("report", "gate", "--output=notes.md", code=2)
+    Path("notes.md").write_text("### My notes\n\n" + Path("report.md").read_text())
+    cli("report", "gate", "--output=notes.md", code=2)
     approved.chmod(0o600)
     cli("approve", *sentiment, *QUICK, "out=gate")
     assert stat.S_IMODE(approved.stat().st_mode) == 0o600
@@ -85,6 +88,12 @@ def test_secrets_reach_the_swap_and_no_file_and_a_change_still_shows(cli, sentim
     paths = [*Path("gate").rglob("*"), *Path("bad").rglob("*")]
     texts = [*map(str, said + paths), *(p.read_text() for p in paths if p.is_file())]
     assert [text[:200] for text in texts if "MADEUP" in text] == []
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(sentiment[1][6:])
+    for name in [name for name in os.environ if name.startswith("EVALKIT_SECRET_")]:
+        del os.environ[name]  # as in another process
+    with pytest.raises(evalkit.EvalkitError, match="api_key was hidden"):
+        evalkit.apply(model, "gate/approval.json")
+    evalkit.apply(model, "gate/approval.json", secrets=["MADEUPkey1"])
     for old, new in [("prune_token: a", "prune_token: b"), ("MADEUPpw", "other")]:
         Path("mine.yaml").write_text(VARIANT.replace(old, new))
         cli("verify", "gate", code=5)
@@ -101,12 +110,18 @@ def test_secrets_reach_the_swap_and_no_file_and_a_change_still_shows(cli, sentim
         {"mirrors": ["https://MADEUP@localhost/a", "https://localhost/?a=1&X-Sig=MADEUP"]},
         {"note": "hf_MADEUPmadeupmadeupmadeup01"},
         {"password": 20240229},
+        {"api_key": {"prod": "MADEUP"}, "token": {"hub": "MADEUP"}, "api_keys": ["MADEUP"]},
     ],
 )
 def test_a_secret_is_masked_and_comes_back_whole(options):
     masked = mask(options)
     assert "MADEUP" not in json.dumps(masked) and "20240229" not in json.dumps(masked)
     assert (mask(masked), reveal(masked)) == (masked, options)
+
+
+def test_a_url_given_as_data_does_not_show_its_password(cli, sentiment):
+    said = cli("run", *sentiment, "data=https://me:MADEUPword@localhost/a.csv", code=1).err
+    assert "does not exist" in said and "MADEUP" not in said
 
 
 def test_ordinary_options_stay_readable_and_a_lost_secret_is_asked_for():
@@ -116,6 +131,7 @@ def test_ordinary_options_stay_readable_and_a_lost_secret_is_asked_for():
         "keys": ["a"],
         "url": "https://localhost/a@b",
     }
+    plain |= {"sort_key": "length", "path": "./hf_whisper_tiny_finetuned_v2"}
     assert mask(plain) == plain
     with pytest.raises(evalkit.EvalkitError, match="api_key was hidden"):
         reveal({"api_key": "<hidden:000000000000>"})

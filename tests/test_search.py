@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from support import ROOT, SameProcess, plan, results
+from support import ROOT, SENTENCES, SameProcess, plan, results
 
 import evalkit
 from evalkit.data.sample import Sample
@@ -201,3 +201,15 @@ def test_a_rung_that_is_barely_faster_and_far_more_harmful_does_not_hide_the_one
     figures = [(0.007, 1.4), (0.0071, 1.5), (0.04, 2.0), (0.08, 2.02), (0.2, 2.4)]
     kept = thin([Rung({}, None, kl, speedup) for kl, speedup in figures])
     assert [rung.speedup for rung in kept] == [1.5, 2.0, 2.4]
+
+
+def test_a_winners_file_cannot_pick_what_a_policy_leaves_out(search, cli, fragile):
+    search("budget=2%", "variant.int8.smoothing=null")
+    shutil.rmtree(Path(os.environ["EVALKIT_CACHE"], "history"))
+    check = dict(key.split("=") for key in fragile) | {"budget": "2%", "min_speedup": 0}
+    Path("policy.yaml").write_text(json.dumps({"checks": {"a": check}}))
+    keys = ["variant=out/winner.yaml", "policy=policy.yaml", "timing.enabled=false", "out=gate"]
+    assert "searched on the policy's own data" in cli("approve", *keys, code=1).err
+    Path("other.txt").write_text("\n".join(SENTENCES[:40]))
+    Path("policy.yaml").write_text(json.dumps({"checks": {"a": check | {"data": "other.txt"}}}))
+    cli("approve", *keys)

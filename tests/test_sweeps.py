@@ -143,7 +143,7 @@ def test_a_failure_before_the_first_look_is_still_noted(sentiment, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Ledger, "run_variant", lambda *_: 1 / 0)
         assert run_here(*sentiment)[0].verdict == "ERROR"
-    assert "an earlier attempt failed" in " ".join(run_here(*sentiment)[0].notes)
+    assert "an earlier run failed" in " ".join(run_here(*sentiment)[0].notes)
 
 
 def test_a_worker_that_is_stopped_from_outside_is_no_fault_of_a_job():

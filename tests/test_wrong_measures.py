@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import DEMO, WHISPER, plan, predict, reviews, run_here, write_rows
+from support import DEMO, SENTENCES, WHISPER, plan, predict, reviews, run_here, write_rows
 
 from evalkit import EvalkitError
 
@@ -124,3 +124,16 @@ def test_whisper_hears_each_clips_language_if_none_is_given(two_languages):
     assert predict(*keys, "data=clips", "language=en")[0] != heard
     with pytest.raises(EvalkitError, match="language=en contradicts"):
         predict(*keys, "data=m.jsonl", "language=en")
+
+
+def test_a_users_metric_that_credits_any_answer_approves_nothing(small_model):
+    Path("m.py").write_text(
+        "def alike(reference, prediction):\n"
+        "    return 0.8 + 0.1 * (reference[0] == prediction or reference == prediction)\n"
+        "alike.higher_is_better = True\n"
+    )
+    write_rows("q.jsonl", [{"input": text[:30]} for text in SENTENCES[:4]])
+    keys = ["task=generate", small_model[1], "data=q.jsonl", "reference=baseline", "rule=exact"]
+    keys += ["metric=m.py:alike", "max_new_tokens=12", "stop=null", *QUICK, "variant=none"]
+    wide, tight = run_here(*keys, "budget=15pp,2pp")
+    assert (wide.verdict, tight.verdict) == ("INCONCLUSIVE", "APPROVED")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from evalkit.approval import pins
 from evalkit.approval.combining import combine
@@ -15,15 +15,14 @@ from evalkit.approval.record import Approval, Asked, Check
 from evalkit.approval.summary import Standing
 from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps
-from evalkit.data.selection import select_samples
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.decision import METHOD_VERSION, decide
 from evalkit.gate.sharing import share_of_attempt
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job, refuse_edited
-from evalkit.masking import mask
+from evalkit.masking import find_masks, mask
 from evalkit.report.conclusion import read_row
-from evalkit.report.findings import public_notes
+from evalkit.report.findings import gather_notes
 from evalkit.report.row import Row
 from evalkit.store.history import Attempts, find_searched
 from evalkit.store.journal import Measurements
@@ -103,7 +102,8 @@ class Draft:
             return replace(check, reason="the job failed: its result folder has the cause")
         evidence = pack_evidence(measured.evidence(), self.project.pack(row.metric))
         verdict, reason, figures = derive(evidence, check.criteria, check.share)
-        notes = public_notes(job, measured, decide(measured.evidence(), job.criteria, check.share))
+        decision = decide(measured.evidence(), job.criteria, check.share)
+        notes = gather_notes(job, measured, decision, public=True)
         figures |= {
             "runaways": row.details["runaways"],
             "failed_attempts": len(measured.failures),
@@ -150,8 +150,9 @@ def draft_approval(
     checks = []
     for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):
         typed = {k: values[0] for k, values in sweeps.items() if not k.startswith(_NOT_RECORDED)}
+        typed = {key: _masked(key, value, plain) for key, value in typed.items()}
         where = project.relative(Path.cwd())
-        asked = Asked(where, config_dir, config_name, project.pack(mask(typed), typed=True))
+        asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
         checks.append(_pin(name, asked, plain, job, project))
     return Draft(plan, project, policy, checks)
 
@@ -166,15 +167,16 @@ def _without_searched(job: Job, has_policy: bool) -> Job:
     """The samples that a search used would flatter what it found."""
     known = find_searched(job)
     claimed = {mark for origin in job.variant.origins for mark in origin.searched}
-    if marks := known | claimed:
-        if job.data.answer != "stream":  # whose windows only the worker knows
-            marks &= {sample.mark for sample in select_samples(job.data, job.cache_dir).samples}
-        if has_policy and marks - known:  # a file must not pick what the policy's test leaves out
-            raise UsageError(
-                "the variant was searched on the policy's own data, and not on this machine: "
-                "search on other data, or approve with that search's cache_dir"
-            )
-    return replace(job, data=replace(job.data, searched=sorted(marks)))
+    # A variant's file must not pick what a policy's test leaves out.
+    left_out, refused = (known, claimed - known) if has_policy else (known | claimed, set())
+    return replace(job, data=replace(job.data, searched=sorted(left_out), refused=sorted(refused)))
+
+
+def _masked(key: str, value: Any, job: Job) -> Any:
+    """A typed value with the masks that it got in the job, so that it composes to that job."""
+    held = repr(job)
+    forms = (mask(value, name) for name in (key, key.rpartition(".")[2], ""))
+    return next((own for own in forms if all(m in held for m in find_masks(own))), value)
 
 
 def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:

@@ -9,10 +9,10 @@ from typing import Any
 
 from evalkit.approval.project import OUTSIDE, Project, comparable
 from evalkit.config.overrides import flatten_keys
+from evalkit.data.corpora import KALDI_FILES
 from evalkit.data.selection import list_clips
-from evalkit.data.sources import find_layout
+from evalkit.data.sources import hash_listing, listing_files
 from evalkit.data.tables import ARROW_SUFFIXES
-from evalkit.errors import EvalkitError
 from evalkit.files import FileMemo, digest, sha256_file
 from evalkit.gate.metrics import EVALUATE
 from evalkit.job import SIDES, Data, Job, Model, Variant
@@ -27,7 +27,8 @@ _NOT_SETTINGS = {
     "cache_dir", "timeout", "criteria", "label", "folder", "fingerprint", "has_code", "samples",
     "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "peaks_hash",
     "metric_hash", "architectures", "cluster", "columns_found", "columns_unused",
-    "uninformative", "files", "edition", "effective_groups", "searched", "origins",
+    "uninformative", "files", "edition", "effective_groups", "searched", "refused",
+    "origins",
 }  # fmt: skip
 _USERS_OWN = ("options", "model_args", "columns")
 
@@ -163,20 +164,10 @@ def sha256_data(data: Data, cache_dir: str) -> Iterator[str]:
     if not (source := Path(data.source)).exists():
         return
     tables = listing_files(source) or sorted(filter(_is_text, source.rglob("*")))
-    yield digest(_sha256(tables, cache_dir))
+    kaldi = [t.with_name(name) for t in tables if t.name == "wav.scp" for name in KALDI_FILES]
+    yield digest(_sha256([*tables, *filter(Path.is_file, kaldi)], cache_dir))
     if "audio" in data.columns and not all(table.suffix in ARROW_SUFFIXES for table in tables):
         yield digest(_sha256(list_clips(data, cache_dir), cache_dir))
-
-
-def listing_files(source: Path) -> list[Path]:
-    try:
-        return find_layout(source) if source.is_dir() else [source] * source.is_file()
-    except EvalkitError:
-        return []
-
-
-def hash_listing(source: Path) -> str | None:
-    return digest([*map(hash_file, files)]) if (files := listing_files(source)) else None
 
 
 def _is_text(path: Path) -> bool:

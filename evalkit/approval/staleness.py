@@ -15,6 +15,7 @@ from evalkit.approval.record import Approval, Check
 from evalkit.config.library import Library
 from evalkit.data.hub import PREFIX, find_split
 from evalkit.data.selection import list_clips, select_samples
+from evalkit.data.sources import hash_listing, listing_files
 from evalkit.errors import EvalkitError
 from evalkit.files import default_cache_dir, lfs_hash
 from evalkit.job import Data, Job, Model
@@ -74,11 +75,14 @@ def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
                 terms = {}
         except EvalkitError as error:
             found.stale.append(project.scrub(str(error)))
+    files = (entry for check in record.checks for entry in check.dependencies.files.items())
+    builds = {(name, own) for name, own in files if pins.is_machines_own(name)}
     for check in record.checks:
         project.recall(check.key)
         try:
             with composed_again(check, project) as (job, *more):
                 found.stale += ["its config now sweeps several jobs"] * bool(more)
+                _check_code(check, job, project, builds, found)
                 _examine(check, job, terms.get(check.name), project, scope, found)
         except (EvalkitError, OSError) as error:
             found.stale.append(f"its config no longer works: {project.scrub(str(error))}")
@@ -101,7 +105,6 @@ def _examine(
 ) -> None:
     if terms and check.method_version < 3:  # approve then let two kinds of loosening pass
         found.stale += _loosened(check, terms, job)
-    _check_code(check, job, project, found)
     settings = _changed_settings(check, job, project)
     found.stale += settings
     if scope.code_only:
@@ -122,7 +125,9 @@ def _loosened(check: Check, terms: Terms, job: Job) -> list[str]:
     return []
 
 
-def _check_code(check: Check, job: Job, project: Project, found: Changes) -> None:
+def _check_code(
+    check: Check, job: Job, project: Project, builds: set[tuple[str, str]], found: Changes
+) -> None:
     then = check.kernel | check.other_code
     now = pins.pin_kernel(job.variant, project) | pins.pin_other_code(job, project)
     if check.versions.get(USERS_CODE) == 1:  # it lists guessed files, and is stale as it is
@@ -137,6 +142,8 @@ def _check_code(check: Check, job: Job, project: Project, found: Changes) -> Non
             now[name] = current
     absent = [n for n in then if n not in now and (pins.is_machines_own(n) or lies_outside(n))]
     found.unchecked |= {f"{name} is not here": "code" for name in absent[:3]}
+    # Each machine of a merged record built its own library, and this one has one of them.
+    now |= {n: then[n] for n in then.keys() & now.keys() if (n, now[n]) in builds}
     found.stale += _changed_files({n: own for n, own in then.items() if n not in absent}, now)[:20]
     for name in Dependencies(variables=check.dependencies.variables).changed():
         found.stale.append(f"the kernel reads {name}, which has another value here")
@@ -231,7 +238,7 @@ def _check_data(check: Check, data: Data, project: Project, fetch: bool, found: 
     try:
         now = select_samples(data, cache_dir)
     except EvalkitError as error:
-        has_pointers, listing = _has_pointers(data), pins.hash_listing(Path(data.source))
+        has_pointers, listing = _has_pointers(data), hash_listing(Path(data.source))
         if has_pointers and (same := _match_pointers(pinned, data)) is not None:
             found.stale += [] if same else [changed]
             return
@@ -261,7 +268,7 @@ def _match_pointers(pinned: pins.Dataset, data: Data) -> bool | None:
 
 
 def _has_pointers(data: Data) -> bool:
-    tables = pins.listing_files(source := Path(data.source))
+    tables = listing_files(source := Path(data.source))
     files = tables or [*source.rglob("*")]
     if tables and "audio" in data.columns and not any(map(lfs_hash, tables)):
         with contextlib.suppress(EvalkitError):

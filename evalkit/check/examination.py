@@ -1,5 +1,6 @@
 """One check, from the first probe to the verdict. It runs in a worker."""
 
+import contextlib
 import mmap
 import time
 from collections.abc import Callable
@@ -95,7 +96,7 @@ class Examination:
         )
 
     def reaches_far_rows(self) -> bool | None:
-        """Rows, or attention's batches, 2^30 elements apart. None if there is no room for them."""
+        """Rows, or attention's batches, 2^30 elements apart. None if they cannot be tried."""
         shape = (3, 1, 8, 64) if self._request.op == "attention" else (3, 64)
         values = random_like(self._like, *shape)
         if (flat := self._far_memory(2 * _FAR_STRIDE + values.numel())) is None:
@@ -104,8 +105,12 @@ class Examination:
         arguments = self._op.complete(x.copy_(values))
         try:
             output = self._kernel.kernel(*arguments)
-        except (AssertionError, ValueError, NotImplementedError):  # it knows its limit, and says so
-            return True
+        except (AssertionError, ValueError, NotImplementedError):
+            # It knows its limit and says so, unless it refuses these values in any layout.
+            with contextlib.suppress(Exception):
+                self._kernel.kernel(values.clone(), *arguments[1:])
+                return True
+            return None
         return self._judge(output, self._truth((values, *arguments[1:])), strict=True)["passed"]
 
     def _far_memory(self, size: int) -> torch.Tensor | None:

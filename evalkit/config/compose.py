@@ -68,7 +68,7 @@ def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> 
         demo = built_in("demo")
         given = _written_sweeps(demo) | given
         written = demo | {k: v for k, v in written.items() if not str(v).startswith("${task.")}
-    if written.get("data") == DEMO or given.get("data") == [DEMO]:
+    if given.get("data", [written.get("data")]) == [DEMO]:
         written = {"groups": "fixed"} | written  # its three voices stand for no others
     launching = {key: given.pop(key) for key in list(given) if key.startswith(("hydra.", "hydra/"))}
     for key in (key for key, values in launching.items() if len(values) > 1):

@@ -11,6 +11,7 @@ from evalkit.data.sample import BadRowError, Record
 from evalkit.data.textfile import numbered_lines, read_text
 from evalkit.errors import EvalkitError
 
+KALDI_FILES = ("wav.scp", "text", "utt2spk", "segments")
 _CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
 
 
@@ -48,7 +49,7 @@ def read_librispeech(transcripts: list[Path], encoding: str) -> Iterator[Record]
 
 def read_kaldi(folder: Path, encoding: str) -> Iterator[Record]:
     recordings, texts, speakers, segments = (
-        _read_keyed(folder / name, encoding) for name in ("wav.scp", "text", "utt2spk", "segments")
+        _read_keyed(folder / name, encoding) for name in KALDI_FILES
     )
     for name in {**(segments or recordings), **texts}:
         where = (texts.get(name) or segments.get(name) or recordings[name])[0]

@@ -12,7 +12,9 @@ from evalkit.data.sample import Record
 from evalkit.data.tables import ARROW_SUFFIXES, DELIMITED_SUFFIXES, JSON_SUFFIXES, read_table
 from evalkit.data.textfile import read_text
 from evalkit.errors import EvalkitError
+from evalkit.files import digest
 from evalkit.job import Data
+from evalkit.usercode.dependencies import hash_file
 
 DEMO = "demo"
 _TABLES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, *ARROW_SUFFIXES)
@@ -77,6 +79,18 @@ def find_layout(folder: Path) -> list[Path]:
     tables = tables or [path for path in files if path.suffix.lower() in ARROW_SUFFIXES]
     splits = {(path.parent, path.stem.rstrip("0123456789").partition("-0")[0]) for path in tables}
     return tables if len(splits) == 1 else _only(folder, tables)
+
+
+def listing_files(source: Path) -> list[Path]:
+    """As `find_layout`, for any path. Empty if no file lists its rows."""
+    try:
+        return find_layout(source) if source.is_dir() else [source] * source.is_file()
+    except EvalkitError:
+        return []
+
+
+def hash_listing(source: Path) -> str | None:
+    return digest([*map(hash_file, files)]) if (files := listing_files(source)) else None
 
 
 def _only(folder: Path, found: list[Path]) -> list[Path]:

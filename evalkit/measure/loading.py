@@ -74,6 +74,11 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
         samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
         samples = samples[: job.data.limit]
     if job.data.part == "all":
+        if not set(job.data.refused).isdisjoint(sample.mark for sample in samples):
+            raise EvalkitError(
+                "the variant was searched on the policy's own data, and not on this machine: "
+                "search on other data, or approve with that search's cache_dir"
+            )
         used = set(job.data.searched)
         if not (fresh := [sample for sample in samples if sample.mark not in used]):
             raise EvalkitError("a search has used every one of these samples: give other data")

@@ -67,7 +67,11 @@ class Scorer:
     def _blind_answers(self, entries: list[Entry]) -> list[list[Any]]:
         samples = [self._samples[entry["id"]] for entry in entries]
         said = [[entry[side]["value"] for entry in entries] for side in SIDES]
-        return self._task.blind_answers(samples, *said)
+        answers, half = self._task.blind_answers(samples, *said), len(entries) // 2
+        if is_users_metric(self.metric.name) and half:
+            # It may give credit for any fluent answer, such as one to another sample.
+            answers.append(said[0][half:] + said[0][:half])
+        return answers
 
     def _whole_set(self, entries: list[Entry]) -> Entry:
         assert self._whole is not None
@@ -81,8 +85,6 @@ class Scorer:
         if scores["baseline"] is None or scores["perfect"] is None:
             raise EvalkitError(f"{self.metric.title} has no finite value for the baseline")
         blind = [[*map(self._task.plain, values)] for values in self._blind_answers(entries)]
-        half = len(entries) // 2  # neighbours are alike in length, and so perhaps in their answers
-        blind.append(said["baseline"][half:] + said["baseline"][:half])
         found = (score for values in blind if (score := self._whole(wanted, values)) is not None)
         perfect = scores["perfect"]
         return scores | {"blind": min(found, key=lambda own: abs(own - perfect), default=None)}

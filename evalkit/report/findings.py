@@ -60,21 +60,18 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
     }
 
 
-def gather_notes(job: Job, measured: Measurements, decision: Decision) -> list[str]:
-    """What a reader of the verdict must not miss."""
-    notes = [f"an earlier attempt failed: {why}" for why in dict.fromkeys(measured.failures)]
-    if new := _new_runaways(measured):
-        notes.append(f"the first samples on which it runs away: {', '.join(new[:5])}")
-    return public_notes(job, measured, decision) + notes
-
-
-def public_notes(job: Job, measured: Measurements, decision: Decision) -> list[str]:
-    """The notes that quote neither data nor errors, and so may go into a record."""
+def gather_notes(
+    job: Job, measured: Measurements, decision: Decision, public: bool = False
+) -> list[str]:
+    """What a reader of the verdict must not miss. `public` notes quote neither data nor errors."""
     notes = [*decision.accuracy.notes, *_describe_scoring(measured)]
-    if count := len(_new_runaways(measured)):
-        notes.append(
-            f"it runs away on {count} sample{'s' * (count > 1)} where the baseline does not"
-        )
+    if not public:
+        notes += [f"an earlier run failed: {why}" for why in dict.fromkeys(measured.failures)]
+    new = [s["id"] for s in measured.samples if s["variant"]["runaway"] > s["baseline"]["runaway"]]
+    if new:
+        count = f"{len(new)} sample{'s' * (len(new) > 1)}"
+        names = "" if public else f" ({', '.join(new[:5])})"
+        notes.append(f"it runs away on {count} where the baseline does not{names}")
     for swap in _coverage(job, measured):
         if idle := swap["never_ran"]:
             notes.append(f"{swap['swap']}: {len(idle)} of its matches never ran ({idle[0]})")
@@ -90,11 +87,6 @@ def public_notes(job: Job, measured: Measurements, decision: Decision) -> list[s
     if (own := measured.setup.get("variant_dtype")) and own != measured.setup["dtype"]:
         notes.append(f"the checkpoint runs in {own}, and the baseline in {measured.setup['dtype']}")
     return notes + _advice_if_slow(job, measured, decision)
-
-
-def _new_runaways(measured: Measurements) -> list[str]:
-    samples = measured.samples
-    return [s["id"] for s in samples if s["variant"]["runaway"] and not s["baseline"]["runaway"]]
 
 
 def _describe_scoring(measured: Measurements) -> list[str]:

@@ -61,6 +61,9 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
             found.problems.append(f"{folder} {cause}: give the `out` of a run")
     rows = _share_again(dict(stored), budget) if budget else dict(stored)
     found.rows = [_heed_edits(ResultFolder(path), row) for path, row in rows.items()]
+    stale = {row.id for row in found.rows if "stale" in row.details}
+    for search in (search for search in found.searches if stale & set(search.get("confirmed", []))):
+        search["winner"] = None
     if refusals and not found.rows:
         raise refusals[0]
     if not seen:

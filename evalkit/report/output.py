@@ -10,7 +10,7 @@ from evalkit.files import write_text
 from evalkit.report.terminal import show
 
 _SUFFIXES = {"xml": "junit", "htm": "html", "markdown": "md"}
-# How evalkit's reports start. Those in text and Markdown are known by their last lines.
+# How evalkit's reports start. Those in text and Markdown are known by both of their ends.
 _STARTS = re.compile(
     r"""\s*(
         (\[\s*\])?\s*\Z
@@ -21,6 +21,10 @@ _STARTS = re.compile(
         | id,variant,model,task,data,metric,reference,
     )""",
     re.DOTALL | re.VERBOSE,
+)
+_TITLES = re.compile(
+    r"### [A-Z]+: |(### )?[\w.-]+: [^\n]+ on [^\n]+, [\d,]+ sample|[^\n]+, on [^\n]+: [A-Z]+"
+    r"|[^\n]+, one block at a time"
 )
 _ENDS = re.compile(r"(In brackets: one-sided .{,200}\.|None\s+of\s+this\s+is\s+a\s+verdict\.)\s*\Z")
 _LOOKED_AT = 2000
@@ -37,7 +41,9 @@ def is_own_report(path: Path) -> bool:
         start = file.read(_LOOKED_AT).decode("latin-1")
         file.seek(max(0, path.stat().st_size - _LOOKED_AT))
         end = file.read().decode("latin-1").replace("\n  ", " ")
-    return bool(_STARTS.match(start) or _ENDS.search(end))
+    return bool(
+        _STARTS.match(start) or (_TITLES.match(start.replace("\n  ", " ")) and _ENDS.search(end))
+    )
 
 
 def refuse_to_replace(path: Path, is_own: bool, key: str) -> None:
@@ -51,7 +57,7 @@ def deliver(result: str | Text, output: str | None) -> None:
     if output is not None:
         text, path = result.plain if isinstance(result, Text) else result, Path(output)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if output.startswith(("/dev/", "/proc/")) or (path.exists() and not path.is_file()):
+        if output.startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file()):
             with path.open("a", encoding="utf-8") as stream:  # such as /dev/stdout
                 stream.write(text + "\n")
             return

@@ -13,15 +13,19 @@ from typing import Any
 import filelock
 
 from evalkit.data.selection import select_samples
+from evalkit.data.sources import hash_listing
 from evalkit.errors import EvalkitError
 from evalkit.files import digest, read_json, write_json
 from evalkit.gate.budget import parse_budget
+from evalkit.gate.decision import decide
 from evalkit.gate.excess import samples_to_prove
+from evalkit.gate.sharing import share_of_attempt
+from evalkit.gate.verdict import Verdict
 from evalkit.job import SIDES, Job
 from evalkit.store.identity import variant_content
 from evalkit.store.journal import Measurements
 
-# Two draws count as the same data if one has any of this many samples of the other.
+# Two files count as the same data if one's draw has any of this many samples of the other's.
 _SKETCH = 16
 
 
@@ -29,9 +33,11 @@ _SKETCH = 16
 class _Attempt:
     number: int
     variant: str
-    # Of its counts. None if the samples were too few to prove anything, so that more may follow.
+    # Of its draw and its counts. None if the samples were too few to prove anything, so that more may follow.
     outcome: str | None
     sketch: list[str]
+    # Of its seconds, if they were what was in question.
+    timing: str | None = None
 
 
 class Attempts:
@@ -39,13 +45,7 @@ class Attempts:
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._jobs, self._path = jobs, Path(jobs[0].cache_dir, "history", "attempts.json")
-        marks = [
-            sorted(
-                digest(job.model.fingerprint, sample.digest)[:16]
-                for sample in select_samples(job.data, job.cache_dir).samples
-            )
-            for job in jobs
-        ]
+        marks = [*map(_mark_data, jobs)]
         self._marks = {mark for own in marks for mark in own}
         self._sketch = [mark for own in marks for mark in own[:_SKETCH]]
 
@@ -59,15 +59,20 @@ class Attempts:
         outcome = digest(
             [[[s[side]["counts"] for side in SIDES] for s in own.samples] for own in measured],
             [own.dependencies.files for own in measured],
+            [[job.data.fingerprint, job.data.seed] for job in self._jobs],
         )
+        seconds = [*map(_unsettled_timing, self._jobs, measured)] if could_pass else []
+        timing = digest(seconds) if any(seconds) else None
         with _opened(self._path) as attempts:
             earlier = self._earlier(attempts)
             same = [a for a in earlier if a.variant == variant and a.outcome in (outcome, None)]
-            number = same[0].number if same else _next_number(earlier)
+            same = [a for a in same if a.timing in (timing, None) or timing is None]
+            number = max(a.number for a in same) if same else _next_number(earlier)
             if could_pass:
                 known = outcome if all(map(_can_prove, self._jobs, measured)) else None
+                kept = timing or next((a.timing for a in same), None)
                 attempts[:] = [own for own in attempts if _Attempt(**own) not in same]
-                attempts.append(asdict(_Attempt(number, variant, known, self._sketch)))
+                attempts.append(asdict(_Attempt(number, variant, known, self._sketch, kept)))
         return number
 
     def reset(self) -> None:
@@ -76,6 +81,22 @@ class Attempts:
 
     def _earlier(self, attempts: list[Any]) -> list[_Attempt]:
         return [_Attempt(**own) for own in attempts if not self._marks.isdisjoint(own["sketch"])]
+
+
+def _mark_data(job: Job) -> list[str]:
+    """First its source, which every draw has in common, and then the samples of this draw."""
+    source = hash_listing(Path(job.data.source)) or job.data.source
+    drawn = sorted(sample.digest for sample in select_samples(job.data, job.cache_dir).samples)
+    return [digest(job.model.fingerprint, own)[:16] for own in (source, *drawn)]
+
+
+def _unsettled_timing(job: Job, measured: Measurements) -> Any:
+    """Its seconds, if only they kept it from passing: to time it afresh is to try again."""
+    if measured.busy or not measured.pairs:
+        return None
+    decision = decide(measured.evidence(), job.criteria.sharing(share_of_attempt(1, None)))
+    is_open = decision.accuracy.verdict is Verdict.APPROVED and job.criteria.min_speedup > 0
+    return measured.seconds().tolist() if is_open else None
 
 
 def _next_number(earlier: list[_Attempt]) -> int:

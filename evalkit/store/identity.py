@@ -58,7 +58,8 @@ def measurement_id(job: Job) -> str:
         [job.variant.label, job.baseline.label],
         variant_content(job.variant),
         [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
-        [data.calibration_fingerprint, data.part, data.search_share, data.searched],
+        [data.calibration_fingerprint, data.part, data.search_share],
+        [data.searched, data.refused],
         [data.fingerprint, data.seed, data.reference, data.answer == "stream" and data.limit],
     )[:10]
 

@@ -32,7 +32,7 @@ class Sweep:
         self._rows: dict[Path, Row] = {}
         rivals = defaultdict(list)
         for path, job in self._jobs.items():
-            rivals[job.data.fingerprint, job.criteria].append(path)
+            rivals[job.data.source, job.criteria].append(path)
         self._rivals = [paths for paths in rivals.values() if len(paths) > 1 and share is None]
         self._shares = dict.fromkeys(self._jobs, Share(share or 1.0))
         for paths in self._rivals:  # until all are in, each row gets the least that it could
