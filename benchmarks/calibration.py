@@ -62,9 +62,7 @@ def bootstrap_high(
     population: Population, old: np.ndarray, new: np.ndarray, rng: np.random.Generator
 ) -> float:
     picks = rng.integers(len(old), size=(RESAMPLES, len(old)))
-    weights = np.array([np.bincount(row, minlength=len(old)) for row in picks], dtype=float)
-    sums = zip(weights @ old, weights @ new, strict=True)
-    return float(np.quantile([population.loss(a[None], b[None]) for a, b in sums], CONFIDENCE))
+    return float(np.quantile([population.loss(old[rows], new[rows]) for rows in picks], CONFIDENCE))
 
 
 def calibrate(name: str, draws: int) -> list[object]:

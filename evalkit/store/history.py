@@ -33,7 +33,7 @@ _SKETCH = 16
 class _Attempt:
     number: int
     variant: str
-    # Of its draw and its counts. None if the samples were too few to prove anything, so that more may follow.
+    # Of its draw and its counts. None if they were too few to prove anything, and more may follow.
     outcome: str | None
     sketch: list[str]
     # Of its seconds, if they were what was in question.
