@@ -101,7 +101,13 @@ LOOPING = [f"model={WHISPER}", "data=demo", "limit=2", "language=en", "timing.en
 LOOPING += ["min_speedup=0", "rule=exact", "budget=60pp"]
 
 
-def test_the_guard_does_not_hide_a_variant_that_loops(cli, no_workers):
+@pytest.fixture
+def no_profile(monkeypatch):
+    """Profiling a decoder's memory takes longer than all the rest."""
+    monkeypatch.setattr("evalkit.measure.side.working_bytes", lambda *_: 1)
+
+
+def test_the_guard_does_not_hide_a_variant_that_loops(no_profile):
     Path("k.py").write_text(
         "def never_ends(model):\n"
         "    model.proj_out.register_forward_hook(\n"
@@ -114,7 +120,7 @@ def test_the_guard_does_not_hide_a_variant_that_loops(cli, no_workers):
     assert named.details["stop_loops"] and named.details["runaways"]["variant"] == 2
 
 
-def test_without_the_guard_the_bound_allows_for_a_run_to_the_limit(cli, no_workers):
+def test_without_the_guard_the_bound_allows_for_a_run_to_the_limit(cli, no_workers, no_profile):
     keys = [*LOOPING, "rule=confident", "variant=quick_suppress", "budget=1pp"]
     guarded, plain = run_here(*keys, "stop_loops=auto,false")
     assert guarded.loss == plain.loss == 0 and guarded.details["stop_loops"]
