@@ -1,9 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+# These tests are written for a CPU. Those in tests/gpu are run by `make gpu`.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --ignore tests/gpu \
+	--numprocesses logical --maxprocesses 4 --dist worksteal
+GPU_OUT ?= runs/gpu
+# What evalkit and its tests need beyond a usual image with torch, transformers, SciPy and pytest.
+SMALL_WHEELS := annotated-types antlr4-python3-runtime==4.9.3 cffi hydra-core hydra-joblib-launcher \
+	jiwer omegaconf pycparser pydantic pydantic-core rapidfuzz soundfile soxr torchao \
+	typing-extensions typing-inspection webencodings
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-all gpu gpu-wheels lint
 
 install: $(VENV)/.installed
 
@@ -20,6 +27,12 @@ test: install
 
 test-all: install
 	$(PYTEST)
+
+gpu:
+	scripts/gpu.sh $(or $(wildcard $(BIN)/python),$(PYTHON)) $(GPU_OUT) $(PARTS)
+
+gpu-wheels:
+	$(PYTHON) -m pip wheel --quiet --no-deps --constraint constraints.txt --wheel-dir wheels $(SMALL_WHEELS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,7 +20,10 @@ if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 sys.path.insert(0, str(Path(__file__).parents[1] / "kernels"))
 
-from evalkit_kernels.gpu import activations, fast_exp, int8, norms, weight_only  # noqa: E402
+from evalkit_kernels import fp8 as torch_fp8  # noqa: E402
+from evalkit_kernels import graphs  # noqa: E402
+from evalkit_kernels import weight_only as torch_weight_only  # noqa: E402
+from evalkit_kernels.gpu import activations, fast_exp, fp8, int8, norms, weight_only  # noqa: E402
 
 ROUNDS = 30
 SIDE = 4096 if ON_GPU else 64
@@ -44,11 +47,23 @@ def random(*shape: int) -> torch.Tensor:
 def contests() -> Iterator[Contest]:
     bind = functools.partial
     weight = random(3 * SIDE, SIDE) / SIDE**0.5
+    w8a8, w8 = int8.Int8Matmul(weight, None), weight_only.Int8Weights(weight, None)
+    w4 = weight_only.Int4Weights(weight, None, 64)
+    many, few = (SIDE, SIDE // 8), (1, 16, 64, SIDE) if ON_GPU else (1, 16)
     layers = [
-        ("int8", int8.Int8Matmul(weight, None), 0.03, (SIDE, SIDE // 8)),
-        ("int8 weights", weight_only.Int8Weights(weight, None), 0.02, (1, 16)),
-        ("int4", weight_only.Int4Weights(weight, None, 64), 0.15, (1, 16)),
+        ("int8, Triton", w8a8, 0.03, many),
+        ("int8, torch", w8a8.by_torch, 0.03, many),
+        ("int8_weights, Triton", w8, 0.02, few),
+        ("int8_weights, widened for torch", w8.by_torch, 0.02, many[:1]),
+        ("int4, Triton", w4, 0.15, few),
+        ("int4, widened for torch", w4.by_torch, 0.15, many[:1]),
+        ("int4, torch's packed", torch_weight_only.PackedInt4Weights(weight, None, 64), 0.15, few),
     ]
+    if ON_GPU and torch.cuda.get_device_capability() >= (8, 9):
+        layers += [
+            ("fp8, quantized by Triton", fp8.Fp8Matmul(weight, None), 0.06, many),
+            ("fp8, quantized by torch", torch_fp8.Fp8Matmul(weight, None), 0.06, many),
+        ]
     for name, layer, tolerance, sizes in layers:
         for x in (random(rows, SIDE) for rows in sizes):
             label = f"{name}, {len(x)} x {SIDE} x {len(weight)}"
@@ -86,10 +101,7 @@ def contests() -> Iterator[Contest]:
 
 def time_in_turns(calls: list[Call]) -> list[float]:
     """Median microseconds."""
-    graphs = [torch.cuda.CUDAGraph() for _ in calls]
-    for graph, call in zip(graphs, calls, strict=True):
-        with torch.cuda.graph(graph):
-            call()
+    replays = [graphs.record(call)[1] for call in calls]
     filler = torch.zeros(1 << 26, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times: list[list[float]] = [[] for _ in calls]
@@ -97,7 +109,7 @@ def time_in_turns(calls: list[Call]) -> list[float]:
         for side in sorted(range(len(calls)), reverse=bool(turn % 2)):
             filler.sum()  # reading evicts, and leaves no dirty lines to write back on the clock
             start.record()
-            graphs[side].replay()
+            replays[side]()
             end.record()
             end.synchronize()
             times[side].append(1e3 * start.elapsed_time(end))
@@ -105,6 +117,8 @@ def time_in_turns(calls: list[Call]) -> list[float]:
 
 
 def main() -> None:
+    if ON_GPU and torch.cuda.get_device_capability() < (8, 0):
+        return print("Triton needs compute capability 8.0, so this card takes torch's kernels.")
     print(
         f"{torch.cuda.get_device_name() if ON_GPU else 'interpreted'}, torch {torch.__version__}\n"
     )
@@ -123,7 +137,7 @@ def main() -> None:
             cells = [f"{torchs / ours:.2f}x", f"{torchs:.1f} -> {ours:.1f}", share]
         print(f"| {contest.name} | {error:.1e} | {' | '.join(cells)} |", flush=True)
     if not ON_GPU:
-        raise SystemExit("Timing needs an NVIDIA GPU.")
+        print("\nTiming needs an NVIDIA GPU.")
 
 
 if __name__ == "__main__":

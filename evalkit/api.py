@@ -69,6 +69,7 @@ def apply(
 
     `path` is an approval record, a variant's YAML file, or a variant's name.
     """
+    from evalkit.swaps.backend import gpu_name
     from evalkit.swaps.loops import can_loop
     from evalkit.swaps.shipping import forbid_saving, sign_weights
     from evalkit.swaps.swap import Context
@@ -85,11 +86,14 @@ def apply(
             bool({*origin.signature} & {*signature}) if origin.signature else origin.model == name
         )
 
+    choices: dict[str, str] = {}
     if (path := os.fspath(path)).endswith(".json"):
         found = read_approved(Path(path))
         best = next((own for own in found if fits(own.origin)), found[0])
         variant, origins, guarded = best.variant, [best.origin], best.stop_loops
         backend = backend or best.backend
+        for check in (own for own in found if own.device == gpu_name(model) and fits(own.origin)):
+            choices |= check.choices
     else:
         (variant,) = expand_variants(Library(config_dir), [parse_stack(path)], {}, {})
         # Such a model's usual metrics are those that are judged under the guard.
@@ -104,7 +108,8 @@ def apply(
     if (guarded if stop_loops is None else stop_loops) and not variant.stops_loops:
         variant = replace(variant, steps=(*variant.steps, STOP_LOOPS))
     # First on a copy, so that a variant which does not fit leaves the model as it was.
-    apply_variant(copy_sharing_weights(model), variant, context := Context(backend or "auto"))
+    context = Context(backend or "auto", choices=choices)
+    apply_variant(copy_sharing_weights(model), variant, context)
     changed = apply_variant(model.eval(), variant, context)[0]
     for own in (model, changed) if variant.steps else ():
         forbid_saving(own)

@@ -8,6 +8,7 @@ import json
 import zlib
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import numpy as np
@@ -87,12 +88,15 @@ def normalizer_outputs(name):
 def swap_outputs(name):
     if name == "checkpoint":  # it only names other weights
         return sorted(Library().option("variant", name)[name])
+    if name in ("cuda_graphs", "tf32"):  # what they change is the card's own rounding
+        return sorted(Library().option("variant", name)[name])
     variant, architecture, options = SWAPS.get(name, (name, "llama", {}))
     model, inputs = tiny.build(architecture), tiny.inputs(architecture)
     for key, weight in model.named_parameters():  # whatever order transformers fills them in
         values = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(weight.shape)
         weight.copy_(torch.tensor(0.15 * values + ("norm.weight" in key.lower())))
-    changed, coverage = swap(model, variant, **options)
+    with mock.patch("evalkit.swaps.quantized.require_gpu"):  # torch has fp8 on a CPU too
+        changed, coverage = swap(model, variant, **options)
     with torch.compiler.set_stance("force_eager"):
         before, after = (own(**inputs).logits.float() for own in (model, changed))
     moved = (after - before) / before.square().mean().sqrt()

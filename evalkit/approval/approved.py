@@ -18,6 +18,8 @@ class Approved:
     origin: Origin
     backend: str
     stop_loops: bool
+    device: str
+    choices: dict[str, str]
 
 
 def read_approved(path: Path) -> list[Approved]:
@@ -31,5 +33,6 @@ def read_approved(path: Path) -> list[Approved]:
     for check in record.checks:
         with composed_again(check, project) as (job, *_):
             origin = Origin(Path(check.weights[0].name).name, check.signature, [])
-            found.append(Approved(job.variant, origin, job.backend, check.stop_loops))
+            own = job.backend, check.stop_loops, check.device, check.choices
+            found.append(Approved(job.variant, origin, *own))
     return sorted(found, key=lambda own: not own.stop_loops)

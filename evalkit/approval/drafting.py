@@ -94,6 +94,7 @@ class Draft:
             machine=facts | {"dtype": row.dtype},
             dependencies=pins.pin_dependencies(measured.dependencies, job, self.project),
             signature=measured.setup.get("signature", []),
+            choices=measured.setup.get("choices", [{}])[-1],
             stop_loops=measured.stops_loops,
             versions=check.versions | current_versions(["swap stop_loops"] * measured.stops_loops),
         )

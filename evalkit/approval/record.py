@@ -62,6 +62,8 @@ class Check:
     stop_loops: bool = False
     # Of the baseline's weights in memory, for `apply`.
     signature: list[str] = field(default_factory=list)
+    # The kernel that timing chose for each shape, which `apply` takes on the same kind of device.
+    choices: dict[str, str] = field(default_factory=dict)
 
     @property
     def key(self) -> str:

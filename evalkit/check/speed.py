@@ -13,6 +13,7 @@ from evalkit.gate.speed import estimate_speed, find_busy
 from evalkit.guards.probes import Guarded, Kernel
 from evalkit.measure.clock import Clock
 from evalkit.measure.plan import baseline_goes_first
+from evalkit_kernels.graphs import record
 
 PAIRS, CONFIDENCE = 24, 0.95
 _WARM_UPS, _MORE_ROUNDS = 3, 2
@@ -79,11 +80,7 @@ class _Eager:
 class _Graph(_Eager):
     def __init__(self, function: Kernel, varying: Arguments, rest: Arguments) -> None:
         super().__init__(function, varying, rest)
-        super()._call()  # compiling and tuning cannot be captured
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self._output = super()._call()
+        self._replay = record(super()._call)[1]
 
     def _call(self) -> torch.Tensor:
-        self._graph.replay()
-        return self._output
+        return self._replay()

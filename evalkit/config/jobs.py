@@ -88,9 +88,10 @@ def build_job(choice: Choice, library: Library) -> Job:
     refuse_shared_files(job, {str(file) for target in job.judges for file in target_files(target)})
     for name in job.model.model_args.keys() & set(_OWN_ARGUMENTS):
         raise UsageError(f"model_args cannot set {name}: evalkit's own keys decide what is loaded")
-    graphs = any(s.options.get("cuda_graphs") for s in job.variant.steps)
+    sides = (job.baseline, job.variant)
+    graphs = all(any(s.options.get("cuda_graphs") for s in side.steps) for side in sides)
     if graphs and job.criteria.max_memory is not None:
-        raise UsageError("a CUDA graph hides its memory: leave out max_memory or cuda_graphs")
+        raise UsageError("compile's CUDA graphs share their memory on two sides: drop max_memory")
     return _with_checkpoint(job)
 
 

@@ -128,14 +128,13 @@ class Lab:
         seconds: list[float] = []
         recorded = 0
         with self._candidate(steps) as (side, watch):
-            compiled = side.variant.is_compiled
-            # Compiled code would be built again around the hooks.
-            names = [] if compiled else [s for scope in self._scopes.values() for s in scope]
+            skipped = any(coverage.skips_hooks for coverage in side.coverages)
+            names = [] if skipped else [s for scope in self._scopes.values() for s in scope]
             for batch in self._batches[:batches]:
                 calls = self._recorded(batch)
                 limit = math.inf if watch.interpreted else deadline or math.inf
-                if watch.compiles and not watch.interpreted:
-                    side.rehearse(batch)
+                if watch.can_stall and not watch.interpreted:
+                    self._rehearse(side, batch)
                 elif not seconds:
                     with sites.timing_sites(side.side, names, limit + _FIRST_CALL_SECONDS):
                         side.side.warm_up(side.prepared(self._one))
@@ -167,8 +166,8 @@ class Lab:
         with self._candidate(steps) as (side, watch):
             for batch in self._batches[start:stop]:
                 before = self._baseline_outcome(batch)
-                if watch.compiles and not watch.interpreted:
-                    side.rehearse(batch)
+                if watch.can_stall and not watch.interpreted:
+                    self._rehearse(side, batch)
                 after = side.run(batch, True)
                 if not after.finite:
                     raise EvalkitError("it gives an output that is not finite")
@@ -216,11 +215,20 @@ class Lab:
         finally:
             watch.check()
 
+    def _rehearse(self, side: Contender, batch: Batch) -> None:
+        tokens = None
+        if side.on_gpu and side.variant.has_user_code and side is not self._baseline:
+            tokens = 1 + max(own.tokens for own in self._baseline_outcome(batch).predictions)
+        for _ in range(side.rehearsals):
+            side.rehearse(batch, tokens)
+
     def _contender(self, variant: Variant) -> Contender:
         return Contender(self._job, variant, self._source, self._inputs, self._report)
 
     def _baseline_outcome(self, batch: Batch) -> Outcome:
         if batch.index not in self._outcomes:
+            if self._baseline.on_gpu:
+                self._rehearse(self._baseline, batch)
             outcome = run_baseline(self._baseline, batch, True)
             self._outcomes[batch.index] = replace(
                 outcome, timed=replace(outcome.timed, output=None)

@@ -121,6 +121,9 @@ class Bench:
                 kept.model = kept.baseline = None
                 return_freed_memory()
             watch.sides = [self._baseline(job, kept), variant]
+            earlier = folder.journal.read().setup.get("choices", ())
+            for side, choices in zip(watch.sides, earlier, strict=False):
+                side.choices |= choices  # a resumed run goes on with the same kernels
             if resident == "both":
                 self._build_both(kept, watch)
             if needs_cache and any(cache.get(b.samples) is None for look in looks for b in look):

@@ -76,8 +76,8 @@ class BlockPass:
                 side.warm_up([batch for batch in look if batch.index in timed])
             side.take_calls()
             for batch in wanted:
-                if watch.compiles and batch.index in timed:
-                    seconds = side.rehearse(batch)
+                if batch.index in timed:
+                    seconds = ledger.rehearse([side], batch)
                     self._warm_up_seconds |= {batch.index: seconds} if is_variant else {}
                 run = ledger.run_variant if is_variant else ledger.run_baseline
                 outcomes[batch.index] = _stored(

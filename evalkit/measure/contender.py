@@ -14,7 +14,7 @@ from evalkit.measure.causality import CacheCheck, refuse_leaks
 from evalkit.measure.clock import Clock
 from evalkit.measure.inputs import Inputs
 from evalkit.measure.loading import Source
-from evalkit.measure.memory import Footprint, giving_memory_back, return_freed_memory
+from evalkit.measure.memory import Footprint, GraphPools, giving_memory_back, return_freed_memory
 from evalkit.measure.plan import Batch
 from evalkit.measure.side import Outcome, Side
 from evalkit.swaps.linears import marking_called
@@ -61,6 +61,9 @@ class Contender:
         self._trial_seconds = 0.0
         self._weights = self._weight_bytes = self._held_bytes = 0
         self._working_bytes: int | None = None
+        self._graphs = GraphPools(self.task.setting.device)
+        # They outlive a build, so that every block runs the same kernels.
+        self.choices: dict[str, str] = {}
 
     @property
     def is_built(self) -> bool:
@@ -68,6 +71,10 @@ class Contender:
 
     def build(self, shared: nn.Module | None, meet: Callable[[nn.Module], None]) -> None:
         """On a copy of `shared`, or on weights of its own. `meet` sees the model unchanged."""
+        with self._graphs.claiming():
+            self._build_and_check(shared, meet)
+
+    def _build_and_check(self, shared: nn.Module | None, meet: Callable[[nn.Module], None]) -> None:
         hidden = self.variant.has_user_code and not self._held_bytes
         footprint = Footprint(self.task.setting.device, shared) if hidden else None
         with giving_memory_back() if shared is None else contextlib.nullcontext():
@@ -87,7 +94,7 @@ class Contender:
         self._weight_bytes = self.weight_bytes if self._side else self._weight_bytes
         self._side, self._warm = None, False
         for coverage in self.coverages:
-            coverage.model, coverage.guards = None, []
+            coverage.model, coverage.guards, coverage.kept_bytes = None, [], int
         return_freed_memory()
 
     @property
@@ -110,9 +117,19 @@ class Contender:
                 self._warm_up(batch)
             self._warm = True
 
-    def rehearse(self, batch: Batch) -> float:
-        """Lets it compile or tune for a batch's shapes. A CUDA graph is recorded on call two."""
-        return sum(self._warm_up(batch) for _ in range(1 + self.on_gpu))
+    def rehearse(self, batch: Batch, tokens: int | None = None) -> float:
+        """Lets it compile, tune and plan for a batch's shapes. `tokens` is its longest output.
+
+        On a GPU each step of decoding is a new shape, for which cuDNN may build a plan.
+        """
+        if not self.on_gpu:
+            return self._warm_up(batch)
+        prepared = self.prepared(batch)
+        with self._graphs.claiming():
+            if not self.variant.has_user_code:
+                return self.side.call(prepared).seconds
+            # It might remember the answer, so it gets other values.
+            return self.side.warm_up(prepared, tokens)
 
     def take_calls(self) -> list[list[int]]:
         return [coverage.take_calls() for coverage in self.coverages]
@@ -121,8 +138,19 @@ class Contender:
         """What it would need alone, on the fullest of these."""
         if self._working_bytes is None:
             self._report(stage="measuring memory")
-            self._working_bytes = self.side.working_bytes(self.prepared(fullest(batches)))
+            prepared = self.prepared(fullest(batches))
+            with self._graphs.claiming():
+                for _ in range(self.rehearsals * self.on_gpu):  # tuning needs memory of its own
+                    self.side.call(prepared)
+                self._working_bytes = self.side.working_bytes(prepared)
+            self._working_bytes += sum(coverage.kept_bytes() for coverage in self.coverages)
+            self._working_bytes += self._graphs.measure()
         return max(self.weight_bytes, self._held_bytes) + self._working_bytes
+
+    @property
+    def rehearsals(self) -> int:
+        """torch.compile records a graph on its second call, and then empties the allocator."""
+        return 3 if self.on_gpu and self.variant.marks_its_process else 1
 
     @property
     def on_gpu(self) -> bool:
@@ -163,7 +191,7 @@ class Contender:
             with marking_called(model):
                 self._beside(model).warm_up(self.task.prepare(self.source.samples[:1]))
         with watching_paths():
-            context = Context(self._backend, self._calibrate)
+            context = Context(self._backend, self._calibrate, self.choices)
             model, self.coverages = apply_variant(model, self.variant, context)
         self._side = self._as_scored(replace(self._beside(model), guard=self._guard(model)))
 
@@ -209,7 +237,8 @@ class Contender:
         return Side(self.task, model, self._clock, self._report)
 
     def _warm_up(self, batch: Batch) -> float:
-        return self.side.warm_up(self.prepared(batch))
+        with self._graphs.claiming():
+            return self.side.warm_up(self.prepared(batch))
 
     def use_own_imports(self) -> None:
         use_imports_of(self._user_code)

@@ -15,6 +15,7 @@ from evalkit.files import write_text
 from evalkit.measure.locks import cpu_name, device_lock
 from evalkit.measure.worker import WAITING_SECONDS
 from evalkit.store.identity import PRECISION_VARIABLES, default_threads, machine
+from evalkit_kernels.graphs import warm_libraries
 
 
 def choose_device(name: str) -> torch.device:
@@ -26,6 +27,7 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(device)  # Triton launches on the current device, not its tensors'
+        warm_libraries(device)  # or the side that came first would be charged for them
     return device
 
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import torch
 
 from evalkit.errors import EvalkitError
 from evalkit.gate.decision import is_settled, running_figures
@@ -19,6 +20,7 @@ from evalkit.measure.side import Outcome
 from evalkit.measure.watch import Watch
 from evalkit.store.baselines import BaselineCache
 from evalkit.store.journal import Entry, Journal
+from evalkit.swaps.backend import AMPERE, has_capability
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction
 from evalkit.usercode.dependencies import combine
@@ -29,6 +31,8 @@ _MISMATCH_SHARE = 0.02
 _MISMATCH_RELATIVE = 1e-3
 # The running figures take longer to work out as the samples grow.
 _SHOW_SECONDS = 0.5
+# A variant's outputs may be a little longer than the baseline's.
+_SPARE_TOKENS = 4
 
 
 class Ledger:
@@ -74,6 +78,7 @@ class Ledger:
             "same_weights": not (self.job.variant.checkpoint or self.job.baseline.steps),
             "through_cache": [side.through_cache for side in self.watch.sides],
             "stop_loops": "named" if self.job.variant.stops_loops else self.job.guards_loops,
+            "tf32": _uses_tf32(self.baseline),
             "batches": batches,
             "timed_batches": timed_batches,
         }
@@ -88,6 +93,18 @@ class Ledger:
         while not self.is_settled() and 0 < len(busy := self.stored.busy) < count:
             count = len(busy)
             yield {pair["index"] for pair in busy}
+
+    def rehearse(self, sides: list[Contender], batch: Batch) -> float:
+        """Takes a new shape's one-off costs off the clock. Returns the variant's seconds.
+
+        Give the sides in the timed order, so that each follows the other and finds no warmer cache.
+        """
+        if not self.watch.can_stall:
+            return 0.0
+        cached = self.cache.get(batch.samples) if self.variant.on_gpu else None
+        tokens = _SPARE_TOKENS + max(own["tokens"] for own in cached) if cached else None
+        turns = sides * max(side.rehearsals for side in sides)
+        return sum(side.rehearse(batch, tokens) * (side is self.variant) for side in turns)
 
     def run_baseline(self, batch: Batch, timed: bool) -> Outcome:
         outcome = run_baseline(self.baseline, batch, timed)
@@ -182,6 +199,7 @@ class Ledger:
         setup = self._setup | {
             "weight_bytes": [side.weight_bytes for side in sides],
             "coverage": self.variant.describe_coverage(),
+            "choices": [dict(side.choices) for side in sides],
             "interpreted": interpreted,
             "timed_batches": 0 if interpreted else self._setup["timed_batches"],
             "first_call_seconds": first_calls if all(first_calls) else None,
@@ -215,6 +233,15 @@ def run_baseline(baseline: Contender, batch: Batch, timed: bool) -> Outcome:
     if not outcome.finite:
         raise EvalkitError("the baseline's own outputs are not finite: try dtype=float32")
     return outcome
+
+
+def _uses_tf32(side: Contender) -> bool | None:
+    """None where TF32 does not apply."""
+    setting = side.task.setting
+    if setting.dtype != torch.float32 or not has_capability(setting.device, AMPERE):
+        return None
+    everywhere = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return everywhere or any(coverage.tf32 for coverage in side.coverages)
 
 
 def _refuse_idle_swaps(side: Contender, calls: list[list[int]], whose: str) -> None:

@@ -18,6 +18,7 @@ from evalkit.job import Job, Model
 from evalkit.masking import reveal
 from evalkit.measure.device import choose_device
 from evalkit.measure.memory import read_into_memory
+from evalkit.swaps.backend import AMPERE, has_capability, refuse_old_gpu
 from evalkit.swaps.variant import call_with_options
 from evalkit.tasks.task import Setting, Task
 from evalkit.usercode.targets import load_target
@@ -128,12 +129,16 @@ def _read_config(model: Model) -> Any:
 
 
 def _choose_dtype(model: Model, device: torch.device) -> torch.dtype:
+    if model.dtype == "bfloat16":
+        refuse_old_gpu(device, AMPERE, "dtype=bfloat16", "set dtype=float16 or float32")
     if model.dtype != "auto":
         return getattr(torch, model.dtype)
     if device.type == "cpu":
         # Half precision is slow on most CPUs, and any variant would seem fast beside it.
         return torch.float32
-    return _read_config(model).dtype or torch.float32
+    dtype = _read_config(model).dtype or torch.float32
+    # An older card only emulates bfloat16, which would flatter any variant in the same way.
+    return dtype if dtype != torch.bfloat16 or has_capability(device, AMPERE) else torch.float16
 
 
 def _read_weights(job: Job, task: Task) -> Any:

@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import mmap
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,32 @@ def working_bytes(device: torch.device, call: Callable[[], Any]) -> int:
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+class GraphPools:
+    """The memory of one side's CUDA graphs. A replay uses it, but allocates nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._own: set[Any] = set()
+
+    @contextlib.contextmanager
+    def claiming(self) -> Iterator[None]:
+        """The pools that grow meanwhile are this side's."""
+        before = self._sizes()
+        yield
+        self._own |= {pool for pool, size in self._sizes().items() if size > before[pool]}
+
+    def measure(self) -> int:
+        torch.cuda.empty_cache()  # drops the pools of graphs that are gone
+        return sum(size for pool, size in self._sizes().items() if pool in self._own)
+
+    def _sizes(self) -> Counter[Any]:
+        sizes: Counter[Any] = Counter()
+        for segment in torch.cuda.memory_snapshot() if self._device.type == "cuda" else ():
+            if any(pool := tuple(segment["segment_pool_id"])):
+                sizes[pool] += segment["total_size"]
+        return sizes
 
 
 class Footprint:

@@ -69,11 +69,8 @@ class PairedPass:
         is_wanted = first is not None or len(seen.pairs) < seen.pairs_needed
         if first is None:
             first = both and baseline_goes_first(len(seen.pairs))
-        seconds = 0.0
-        if ledger.watch.compiles and is_wanted:
-            # In the timed order, so that each side follows the other and finds no warmer cache.
-            for side in ledger.watch.sides[:: 1 if first else -1]:
-                seconds += side.rehearse(batch) * (side is ledger.variant)
+        in_order = ledger.watch.sides[:: 1 if first else -1]
+        seconds = ledger.rehearse(in_order, batch) if is_wanted else 0.0
         before = ledger.run_baseline(batch, timed) if first else None
         after = ledger.run_variant(batch, timed)
         if both and not first:

@@ -13,7 +13,8 @@ from evalkit.measure.loading import Source
 # Room for activations, caches and libraries: a share of the weights, and a fixed part.
 _WORKING_SHARE, _WORKING_BYTES = 0.2, 1 << 30
 # Bytes per weight in the copy that a swap makes. A user's code is taken to copy the model.
-_COPIES = {"int8": 1, "int8_weights": 1, "int4": 0.65, "quantize": 1, "float16": 2, "bfloat16": 2}
+_COPIES = dict.fromkeys(("int8", "int8_weights", "fp8", "quantize"), 1.0)
+_COPIES |= {"int4": 0.65, "float16": 2, "bfloat16": 2}
 
 
 @dataclass(frozen=True)

@@ -61,9 +61,9 @@ class Side:
         timing = replace(timing, output=scored.output)
         return Outcome(predictions, finite and is_finite, timing, work, steps)
 
-    def warm_up(self, batch: dict[str, Any]) -> float:
+    def warm_up(self, batch: dict[str, Any], tokens: int | None = None) -> float:
         """On other values. A workload goes last, and is the call that layers should settle for."""
-        seconds = self._time(self.task.warm_up, batch).seconds
+        seconds = self._time(functools.partial(self.task.warm_up, tokens=tokens), batch).seconds
         if self.task.workload:
             seconds += self._time(self._decode, disguise(batch)).seconds
         return seconds

@@ -44,9 +44,9 @@ class Watch:
         return Launches.count > self._launches
 
     @property
-    def compiles(self) -> bool:
-        """May a side stop to compile or tune when it meets a new shape?"""
-        if self._seals and (self.sides[0].on_gpu or _has_compiled()):
+    def can_stall(self) -> bool:
+        """May a side stop to compile, tune or plan when it meets a new shape? On a GPU any may."""
+        if self.sides[0].on_gpu or (self._seals and _has_compiled()):
             return True
         return any(coverage.compiles for side in self.sides for coverage in side.coverages)
 

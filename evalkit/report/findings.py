@@ -54,6 +54,8 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         "coverage": _coverage(job, measured),
         "through_cache": dict(zip(SIDES, setup.get("through_cache", ()), strict=False)),
         "stop_loops": measured.stops_loops,
+        "tf32": setup.get("tf32"),
+        "choices": dict(zip(SIDES, setup.get("choices", ()), strict=False)),
         "task": setup["task"],
         "columns": job.data.columns_found,
         "breakdown": breakdown,
@@ -86,6 +88,11 @@ def gather_notes(
         )
     if (own := measured.setup.get("variant_dtype")) and own != measured.setup["dtype"]:
         notes.append(f"the checkpoint runs in {own}, and the baseline in {measured.setup['dtype']}")
+    if measured.setup.get("tf32") is False and measured.pairs:
+        notes.append(
+            "the baseline's float32 matmuls do not use TF32, which flatters any variant: "
+            "unless that is what you ship, set baseline=tf32 or dtype=float16"
+        )
     return notes + _advice_if_slow(job, measured, decision)
 
 

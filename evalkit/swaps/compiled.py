@@ -21,7 +21,7 @@ def compile_stacks(model: nn.Module, cuda_graphs: bool, include: Globs, exclude:
     if cuda_graphs and not is_on_gpu(model):
         raise EvalkitError("cuda_graphs needs a GPU: leave it out")
     owners = [name.rpartition(".")[0] for name in find_stacks(model)]
-    coverage = Coverage(compiles=True)
+    coverage = Coverage(compiles=True, skips_hooks=True)
     for layer in model.modules():
         if isinstance(layer, SwappedLinear):  # packed weights cannot be traced
             layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
@@ -38,6 +38,6 @@ def compile_stacks(model: nn.Module, cuda_graphs: bool, include: Globs, exclude:
 
 def _call(compiled: Any, cuda_graphs: bool, /, *args: Any, **kwargs: Any) -> Any:
     if cuda_graphs and kwargs.get("use_cache"):
-        raise EvalkitError("cuda_graphs would overwrite a decoder's growing cache: leave it out")
+        raise EvalkitError("its cuda_graphs cannot hold a growing cache: use variant=cuda_graphs")
     with torch._dynamo.config.patch(_NO_FALLBACK):
         return compiled(*args, **kwargs)

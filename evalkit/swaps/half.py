@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from evalkit.errors import EvalkitError
+from evalkit.swaps.backend import AMPERE, refuse_old_gpu
 from evalkit.swaps.linears import swap_linears
 from evalkit.swaps.swap import Coverage, Globs, matches
 
@@ -25,6 +26,8 @@ def _halve(model: Any, dtype: str, include: list[str], exclude: list[str]) -> Co
     target = getattr(torch, dtype)
     if model.dtype == target:
         raise EvalkitError(f"the model is in {dtype} already: set dtype=float32 for the baseline")
+    if target == torch.bfloat16:
+        refuse_old_gpu(model.device, AMPERE, dtype, "use variant=fp16")
     if include or exclude:
         return swap_linears(model, lambda _: functools.partial(_Half, target), include, exclude)
 

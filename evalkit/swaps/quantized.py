@@ -1,18 +1,29 @@
-"""Linear layers with integer weights."""
+"""Linear layers with integer or 8-bit float weights."""
 
 import functools
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field
 from torch import nn
 
-from evalkit.errors import EvalkitError
-from evalkit.swaps.backend import is_on_gpu, load_kernels, note_backend, uses_triton
-from evalkit.swaps.linears import swap_linears
+from evalkit.swaps.backend import (
+    AMPERE,
+    device_of,
+    has_capability,
+    is_on_gpu,
+    load_kernels,
+    note_backend,
+    require_gpu,
+    uses_triton,
+)
+from evalkit.swaps.linears import Make, swap_linears
 from evalkit.swaps.smoothing import load_peaks, measure_peaks, smoothed
 from evalkit.swaps.swap import Context, Coverage, Globs
 from evalkit_kernels import int8_cpu, weight_only
 from evalkit_kernels.int8_passes import FusedPasses, best_passes
+
+_ADA = (8, 9)
 
 
 def int8(
@@ -24,13 +35,12 @@ def int8(
     context: Context,
     peaks: str | None = None,
 ) -> Coverage:
-    backend, bits = context.backend, 8
-    if uses_triton(model, backend):
-        make = load_kernels("int8", model, backend).Int8Matmul
-    elif is_on_gpu(model):
-        raise EvalkitError("on a GPU it has a Triton kernel only: leave out backend=torch")
-    else:
+    make: Make
+    if _runs_on_cpu(model, context):
         make, bits = int8_cpu.Int8Matmul, int8_cpu.weight_bits()
+    else:
+        kind = load_kernels("int8", model, context.backend).Int8Matmul
+        make, bits = _fastest(kind, "int8", model, context), 8
     if smoothing is None:
         coverage = swap_linears(model, lambda _: make, include, exclude)
     else:
@@ -44,7 +54,15 @@ def int8(
     coverage.notes.append(f"{bits}-bit weights{why}")
     if make is int8_cpu.Int8Matmul and not isinstance(best_passes(), FusedPasses):
         coverage.notes.append("slower than it could be: its fused passes need a C compiler")
-    return note_backend(coverage, model, backend)
+    return _note_choice(coverage, model, context)
+
+
+def fp8(model: Any, include: Globs, exclude: Globs, context: Context) -> Coverage:
+    require_gpu(model, _ADA, "fp8")
+    make = load_kernels("fp8", model, context.backend).Fp8Matmul
+    coverage = swap_linears(model, lambda _: make, include, exclude)
+    coverage.notes += ["bfloat16 outputs"] * (model.dtype == torch.float32)
+    return note_backend(coverage, model, context.backend)
 
 
 def int8_weights(
@@ -54,10 +72,11 @@ def int8_weights(
     packed = packed and _runs_on_cpu(model, context)
     if not uses_triton(model, context.backend):
         make = functools.partial(make, packed=packed)
+    make = _fastest(make, "int8_weights", model, context)
     coverage = swap_linears(model, lambda _: make, include, exclude)
     if packed:
         coverage.notes.append(f"bfloat16 activations at up to {weight_only.PACKED_ROWS} rows")
-    return note_backend(coverage, model, context.backend)
+    return _note_choice(coverage, model, context)
 
 
 def int4(
@@ -69,11 +88,33 @@ def int4(
     context: Context,
 ) -> Coverage:
     kernels = load_kernels("weight_only", model, context.backend)
-    packed = packed and _runs_on_cpu(model, context)
+    has_kernel = not is_on_gpu(model) or has_capability(device_of(model), AMPERE)
+    packed = packed and has_kernel and not uses_triton(model, context.backend)
     kind = kernels.PackedInt4Weights if packed else kernels.Int4Weights
-    coverage = swap_linears(model, lambda _: functools.partial(kind, group=group), include, exclude)
+    make = _fastest(functools.partial(kind, group=group), f"int4/{group}", model, context)
+    coverage = swap_linears(model, lambda _: make, include, exclude)
     coverage.notes += ["bfloat16 activations"] * packed
-    return note_backend(coverage, model, context.backend)
+    return _note_choice(coverage, model, context)
+
+
+def _chooses(model: nn.Module, context: Context) -> bool:
+    return context.backend == "auto" and uses_triton(model, "auto")
+
+
+def _fastest(make: Make, name: str, model: nn.Module, context: Context) -> Make:
+    if not _chooses(model, context):
+        return make
+    fastest = load_kernels("fastest", model, "auto").Fastest
+    return lambda weight, bias: fastest(
+        make(weight, bias), "{} {}x{}".format(name, *weight.shape), context.choices
+    )
+
+
+def _note_choice(coverage: Coverage, model: nn.Module, context: Context) -> Coverage:
+    note_backend(coverage, model, context.backend)
+    if _chooses(model, context):
+        coverage.notes[-1] = "Triton or torch, whichever is faster for each shape"
+    return coverage
 
 
 def _runs_on_cpu(model: nn.Module, context: Context) -> bool:

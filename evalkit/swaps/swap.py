@@ -32,6 +32,8 @@ class Context:
     backend: str = "auto"
     # Runs a model on the samples that were kept apart from the verdict.
     calibrate: Callable[[nn.Module], None] | None = None
+    # Which kernel serves each shape. A shape that is not listed is timed, and added.
+    choices: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -56,6 +58,12 @@ class Coverage:
     model: nn.Module | None = None
     # It compiles or tunes on meeting a new shape, which must not happen on the clock.
     compiles: bool = False
+    # It replays recorded calls, so hooks on the layers inside them cannot time anything.
+    skips_hooks: bool = False
+    # Its float32 matmuls round as TF32 does.
+    tf32: bool = False
+    # What it keeps on the device between calls, beside weights.
+    kept_bytes: Callable[[], int] = int
 
     def add(self, name: str) -> Tally:
         return self.tallies.setdefault(name, Tally())

@@ -15,6 +15,7 @@ from evalkit.tasks.languages import Languages
 from evalkit.tasks.task import Prediction, Setting, Task, disguise
 
 Normalizer = Literal["auto", "general", "whisper_english", "none"]
+_WHISPER_PROMPT_TOKENS = 4
 
 
 def transcribe(setting: Setting, language: str, normalizer: Normalizer) -> Task:
@@ -122,10 +123,12 @@ class Whisper(Transcription):
         )
         return tokens.cpu(), long_form, longest.length
 
-    def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
+    def warm_up(self, model: Any, batch: dict[str, Any], tokens: int | None = None) -> None:
         frames = self.extractor.nb_max_frames
         window = {name: batch[name][..., :frames] for name in ("input_features", "attention_mask")}
-        self.predict(model, batch | disguise(window), max_length=12)
+        most = min((tokens or 8) + _WHISPER_PROMPT_TOKENS, self._decoding["max_length"])
+        lengths = {"max_length": most} | ({"min_new_tokens": tokens} if tokens else {})
+        self.predict(model, batch | disguise(window), **lengths)
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
         tokens, long_form, longest = output

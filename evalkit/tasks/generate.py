@@ -78,7 +78,7 @@ class Generate(TextTask):
 
     def predict(self, model: Any, batch: dict[str, Any], **changes: Any) -> Any:
         start = batch["input_ids"].shape[1] if self._causal else 1
-        stops = [_StopAtText(self, start)] if self._stop else []
+        stops = [_StopAtText(self, start)] if self._stop and "min_new_tokens" not in changes else []
         tokens = model.generate(
             **batch,
             **self._decoding | changes,
@@ -90,9 +90,10 @@ class Generate(TextTask):
         is_forced = model.generation_config.forced_eos_token_id is not None
         return tokens[:, start:].cpu(), self._limit - is_forced
 
-    def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
-        other = disguise(batch, self._undisguised)
-        self.predict(model, other, max_new_tokens=min(8, self._limit))
+    def warm_up(self, model: Any, batch: dict[str, Any], tokens: int | None = None) -> None:
+        most = min(tokens or 8, self._limit)
+        lengths = {"max_new_tokens": most} | ({"min_new_tokens": most} if tokens else {})
+        self.predict(model, disguise(batch, self._undisguised), **lengths)
 
     def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
         predictions, (rows, most) = [], output

@@ -86,8 +86,11 @@ class Task(ABC):
     def adapt(self, model: Any) -> None:  # noqa: B027
         """Sees the baseline once, before any batch."""
 
-    def warm_up(self, model: Any, batch: dict[str, Any]) -> None:
-        """Runs the model on a batch's shapes but other values, so no answer can be remembered."""
+    def warm_up(self, model: Any, batch: dict[str, Any], tokens: int | None = None) -> None:
+        """Runs the model on a batch's shapes but other values, so no answer can be remembered.
+
+        A task that decodes makes that many `tokens`, or else a few.
+        """
         self.predict(model, disguise(batch, self._undisguised))
 
     def match(self, baseline: Any) -> None:  # noqa: B027

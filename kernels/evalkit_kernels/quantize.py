@@ -1,4 +1,4 @@
-"""Weights to integer codes. The CPU and the GPU kernels share these formats."""
+"""Weights to short codes. The CPU and the GPU kernels share these formats."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 # Of a token's activations. One short of 255 leaves room to put zero exactly on a level.
 TOKEN_LEVELS = 254
+FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
 _PIECE_WEIGHTS = 1 << 23
 
 
@@ -19,6 +20,22 @@ def quantize_weight(weight: torch.Tensor, bits: int = 8) -> tuple[torch.Tensor, 
         scales[rows] = piece.abs().amax(dim=1).clamp_min(1e-30) / (2 ** (bits - 1) - 1)
         codes[rows] = (piece / scales[rows, None]).round_()
     return codes, scales
+
+
+def quantize_fp8(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows of floats to 8-bit ones, and one scale per row."""
+    scales = torch.linalg.vector_norm(values, torch.inf, dim=1).float()
+    scales = scales.clamp_min_(1e-30).div_(FP8_LARGEST)
+    codes = values.new_empty(values.shape, dtype=FP8)
+    for rows in _pieces(values):
+        codes[rows] = values[rows] / scales[rows, None]
+    return codes, scales
+
+
+def aligned(weight: torch.Tensor) -> torch.Tensor:
+    """Padded with zeros: a GPU's 8-bit matmuls need sides that 16 divides."""
+    padding = 0, -weight.shape[1] % 16, 0, -len(weight) % 16
+    return F.pad(weight, padding) if any(padding) else weight
 
 
 def _pieces(weight: torch.Tensor) -> list[slice]:

@@ -11,6 +11,8 @@ PACKED_ROWS = 16
 _CHUNK_WEIGHTS = 1 << 20
 # torch's packed CPU kernels have no code for a ragged edge.
 _ALIGNMENT = 64
+# On a GPU, its int4 kernel takes this many inputs at a time.
+_GPU_INT4_WIDTH = 128
 
 
 class Int8Weights:
@@ -47,22 +49,32 @@ class Int4Weights:
 
 
 class PackedInt4Weights:
-    """torch's CPU kernel, in a layout of its own. It takes and gives bfloat16."""
+    """torch's kernel, in a layout of its own. It takes and gives bfloat16."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, group: int) -> None:
         padded = F.pad(weight, (0, 0, 0, -len(weight) % _ALIGNMENT))
         quantized = quantize_int4(padded, group, torch.bfloat16)
-        codes = quantized.codes().flatten(1).int()
-        self._packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
-        self._scales = torch.stack([quantized.scales.t(), quantized.middles.t()], 2).contiguous()
+        codes = quantized.codes().flatten(1)
+        scales = torch.stack([quantized.scales.t(), quantized.middles.t()], 2)
+        if weight.is_cuda:
+            more = -codes.shape[1] % _GPU_INT4_WIDTH
+            codes, scales = F.pad(codes, (0, more)), F.pad(scales, (0, 0, 0, 0, 0, more // group))
+            pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
+            self._packed = torch._convert_weight_to_int4pack(pairs, _GPU_INT4_WIDTH // 16)
+        else:
+            self._packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+        self._scales = scales.contiguous()
         self._group, self._outputs, self._bias = group, len(weight), bias
-        self.nbytes = quantized.nbytes
+        self.nbytes = self._packed.nbytes + self._scales.nbytes
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], self._outputs)
         rows = _halved(x.reshape(-1, x.shape[-1]))
-        if padding := -x.shape[-1] % self._group:
+        if padding := len(self._scales) * self._group - x.shape[-1]:
             rows = F.pad(rows, (0, padding))
-        product = torch._weight_int4pack_mm_for_cpu(rows, self._packed, self._group, self._scales)
+        multiply = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
+        product = multiply(rows, self._packed, self._group, self._scales)
         return _finish(product[:, : self._outputs].to(x.dtype).contiguous(), self._bias, x)
 
 

@@ -6,33 +6,43 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+import triton.testing
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The side of a block in the interpreter. Triton allows 2^20 elements in one.
 INTERPRETED_SIDE = 1024
 MAX_ROW_WIDTH = 1 << 16
+# Up to this many rows a tensor-core tile would be mostly padding.
+VECTOR_ROWS = 1
 _ROW_TILE = 4096
 
 
 def tuned(
-    blocks: dict[str, str], configs: list[tuple[int, ...]], key: list[str]
+    blocks: dict[str, str], configs: list[tuple[int, ...]], key: list[str], before: Any = None
 ) -> Callable[[Any], Any]:
     """`blocks` names, for each block size, the argument that it tiles.
 
     A config is those sizes, then warps and stages. The tuner skips one that does not fit the GPU.
+    `before` sees each launch's arguments and block sizes.
     """
     if INTERPRETED:
         return triton.heuristics({name: _covering(size) for name, size in blocks.items()})
     options = [
-        triton.Config(dict(zip(blocks, sizes, strict=True)), num_warps=warps, num_stages=stages)
+        triton.Config(dict(zip(blocks, sizes, strict=True)), warps, stages, pre_hook=before)
         for *sizes, warps, stages in configs
     ]
-    return triton.autotune(options, key, {"early_config_prune": _worth_trying})
+    pruning = {"early_config_prune": _worth_trying}
+    return triton.autotune(options, key, pruning, do_bench=time_call)
+
+
+def time_call(call: Callable[[], Any], quantiles: Any = None) -> Any:
+    """Milliseconds, with a cold cache. Triton's own tuner would take ten times as long."""
+    return triton.testing.do_bench(call, 1, 8, quantiles=quantiles, return_mode="median")
 
 
 def bucket(size: int) -> int:
     """Sizes that share a tuning. Lengths change with every batch, and tuning takes seconds."""
-    return next((limit for limit in (16, 64, 256, 1024) if size <= limit), 4096)
+    return next((limit for limit in (1, 16, 64, 256, 1024) if size <= limit), 4096)
 
 
 def row_tiles(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
@@ -53,19 +63,27 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def matmul_grid(rows: int, outputs: int) -> Callable[[Any], tuple[int]]:
-    return lambda at: (triton.cdiv(rows, at["BLOCK_M"]) * triton.cdiv(outputs, at["BLOCK_N"]),)
+def matmul_grid(rows: int, outputs: int, parts: int = 1) -> Callable[[Any], tuple[int, int]]:
+    return lambda at: (
+        triton.cdiv(rows, at["BLOCK_M"]) * triton.cdiv(outputs, at["BLOCK_N"]),
+        parts,
+    )
+
+
+@triton.jit
+def tile_corner(tile, rows, outputs, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """A tile's first row and column. Neighbours walk down 8 tiles, to share weights in L2."""
+    band = 8 * tl.cdiv(outputs, BLOCK_N)
+    first, place = tile // band * 8, tile % band
+    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - first, 8)
+    return (first + place % height) * BLOCK_M, place // height * BLOCK_N
 
 
 @triton.jit
 def matmul_tile(rows, outputs, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """This program's rows and columns. Neighbours walk down 8 tiles, to share weights in L2."""
-    band = 8 * tl.cdiv(outputs, BLOCK_N)
-    first, place = tl.program_id(0) // band * 8, tl.program_id(0) % band
-    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - first, 8)
-    m = (first + place % height).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = (place // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    return m, n
+    """This program's rows and columns."""
+    top, left = tile_corner(tl.program_id(0), rows, outputs, BLOCK_M, BLOCK_N)
+    return top.to(tl.int64) + tl.arange(0, BLOCK_M), left.to(tl.int64) + tl.arange(0, BLOCK_N)
 
 
 @triton.jit
@@ -81,7 +99,7 @@ def _covering(size: str) -> Callable[[Any], int]:
 
 
 def _worth_trying(configs: list[Any], arguments: dict[str, Any], **_: Any) -> list[Any]:
-    most = arguments.get("row_bucket", 4096)
-    if next(iter(arguments.values())).dtype == torch.float32:
+    most = max(16, arguments.get("row_bucket", 4096))
+    if getattr(next(iter(arguments.values())), "dtype", None) == torch.float32:
         most = min(most, 64)  # without tensor cores, a large tile spills and is slow to compile
     return [config for config in configs if config.kwargs.get("BLOCK_M", 0) <= most]

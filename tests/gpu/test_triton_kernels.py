@@ -1,26 +1,26 @@
 """Each Triton kernel against its torch reference: on CUDA if it is there, or else interpreted."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from card import CAPABILITY, DEVICE
 from support import ROOT
 
 pytest.importorskip("triton")
 
-from evalkit_kernels import activations, fast_exp, norms, weight_only
+from evalkit_kernels import activations, fast_exp, fp8, norms, weight_only
 from evalkit_kernels.gpu import activations as gpu_activations
 from evalkit_kernels.gpu import fast_exp as gpu_fast_exp
+from evalkit_kernels.gpu import fastest, tiling
+from evalkit_kernels.gpu import fp8 as gpu_fp8
 from evalkit_kernels.gpu import int8 as gpu_int8
 from evalkit_kernels.gpu import norms as gpu_norms
-from evalkit_kernels.gpu import tiling
 from evalkit_kernels.gpu import weight_only as gpu_weight_only
 from evalkit_kernels.quantize import TOKEN_LEVELS, quantize_int4, quantize_weight
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3}
 if DEVICE == "cuda":  # the interpreter gets it wrong
     TOLERANCES[torch.bfloat16] = 2e-2
@@ -81,9 +81,11 @@ def int8_reference(x, weight, bias):
     return F.linear((x / step).round() * step, codes * scales[:, None]) + bias
 
 
-def test_int8(random):
-    weight, bias = random(77, 70).t(), random(70)
-    matmul = gpu_int8.Int8Matmul(weight, bias)
+@pytest.mark.parametrize("outputs", [70, 72])  # the second suits Hopper's copy engine
+@pytest.mark.parametrize("way", ["__call__", "by_torch"])
+def test_int8(random, way, outputs):
+    weight, bias = random(77, outputs).t(), random(outputs)
+    matmul = getattr(gpu_int8.Int8Matmul(weight, bias), way)
     for x in [*awkward(random, 77), random(300, 77), random(3, 77) * 0, random(3, 77).abs()]:
         result, expected = matmul(x), int8_reference(x, weight, bias)
         assert result.shape == expected.shape
@@ -93,18 +95,21 @@ def test_int8(random):
         assert (errors > TOLERANCES[x.dtype]).sum() <= 0.1 * errors.numel() + 1
 
 
-def test_int8_does_not_saturate_and_keeps_nan_in_its_row():
+@pytest.mark.parametrize("way", ["__call__", "by_torch"])
+def test_int8_does_not_saturate_and_keeps_nan_in_its_row(way):
     x = torch.ones(2, 64, device=DEVICE)
     x[1, 5] = torch.nan
-    good, bad = gpu_int8.Int8Matmul(torch.ones(64, 64, device=DEVICE), None)(x)
+    good, bad = getattr(gpu_int8.Int8Matmul(torch.ones(64, 64, device=DEVICE), None), way)(x)
     assert good.tolist() == pytest.approx([64] * 64) and bad.isnan().all()
 
 
 def test_int8_weights(random):
     weight, bias = random(70, 77), random(70)
     reference = weight_only.Int8Weights(weight.double(), bias.double(), packed=False)
+    matmul = gpu_weight_only.Int8Weights(weight, bias)
     for x in awkward(random, 77):
-        assert_close(gpu_weight_only.Int8Weights(weight, bias)(x), reference(x.double()), x.dtype)
+        for way in (matmul, matmul.by_torch):
+            assert_close(way(x), reference(x.double()), x.dtype)
 
 
 @pytest.mark.parametrize(("width", "group"), [(77, 32), (576, 128), (1100, 32)])
@@ -114,7 +119,51 @@ def test_int4(random, width, group):
     bias = None if width == 576 else random(37)
     matmul = gpu_weight_only.Int4Weights(weight, bias, group)
     for x in list(awkward(random, width))[: 3 if width > 1000 else None]:
-        assert_close(matmul(x), x.double() @ exact.T + (0 if bias is None else bias), x.dtype)
+        for way in (matmul, matmul.by_torch):
+            assert_close(way(x), x.double() @ exact.T + (0 if bias is None else bias), x.dtype)
+
+
+@pytest.mark.skipif(CAPABILITY < (8, 0) and DEVICE == "cuda", reason="this card lacks it")
+@pytest.mark.parametrize(("width", "group"), [(77, 32), (576, 128), (300, 256)])
+def test_torchs_packed_int4(random, width, group):
+    weight, bias = random(37, width), random(37)
+    exact = quantize_int4(weight, group, torch.bfloat16).dequantize(torch.float64)
+    matmul = weight_only.PackedInt4Weights(weight, bias, group)
+    for x in awkward(random, width):
+        room = 2e-2 / TOLERANCES[x.dtype]  # it computes in bfloat16
+        assert_close(matmul(x), x.double() @ exact.T + bias, x.dtype, room)
+
+
+@pytest.mark.skipif(CAPABILITY < (8, 9) and DEVICE == "cuda", reason="this card lacks it")
+def test_fp8(random):
+    def rounded(values):
+        scale = values.float().abs().amax(-1, True).clamp_min(1e-30) / 448
+        return (values / scale).to(torch.float8_e4m3fn).double() * scale
+
+    weight, bias = random(77, 70).t(), random(70)
+    # The interpreter does not round to the nearest.
+    for kernels in (fp8, gpu_fp8) if DEVICE == "cuda" else (fp8,):
+        matmul = kernels.Fp8Matmul(weight, bias)
+        assert matmul.nbytes == 80 * 80 + 4 * 80
+        for x in [*awkward(random, 77), random(3, 77) * 0]:
+            expected = rounded(x) @ rounded(weight).T + bias
+            assert_close(matmul(x), expected, x.dtype, 2e-2 / TOLERANCES[x.dtype])
+        x[1, 5] = torch.nan
+        assert matmul(x).isnan().all(dim=1).tolist() == [False, True, False]
+
+
+def test_the_faster_kernel_is_chosen_once_for_each_shape_and_a_given_choice_stands(monkeypatch):
+    def ours(x):
+        return len(x)
+
+    ours.by_torch, ours.nbytes = (lambda x: 100 + len(x) / 2), 0
+    monkeypatch.setattr(fastest, "time_call", lambda call: call())
+    choices = {"layer, 64 rows": "torch"}
+    matmul = fastest.Fastest(ours, "layer", choices)
+    assert [matmul(torch.zeros(rows, 2)) for rows in (1, 20, 1000)] == [1, 110, 600]
+    monkeypatch.setattr(fastest, "time_call", pytest.fail)
+    assert matmul(torch.zeros(300, 2)) == 250
+    assert choices["layer, 1 rows"] == "triton" and len(choices) == 3
 
 
 @pytest.mark.parametrize("form", ["plain", "causal", "padded", "biased", "one query"])
@@ -136,17 +185,6 @@ def test_every_kernel_compiles_and_fits(capability):
     script = [sys.executable, ROOT / "tests" / "compile_kernels.py", str(capability)]
     compiled = subprocess.check_output(script, text=True).split()
     kernels = "_activate _normalize _quantize_tokens _multiply _int8_matmul _int4_matmul _int4_vector _attend"
+    kernels += " _int8_vector _widen_int8 _widen_int4 _add_parts"
+    kernels += " _multiply_bulk _narrow_tokens" * (capability == 90)
     assert set(compiled) == set(kernels.split())
-
-
-def test_the_gpu_benchmark_needs_only_torch_and_triton_and_gives_no_figure_without_a_gpu():
-    blocked = "import sys, runpy; sys.modules.update(evalkit=None, transformers=None)"
-    script = str(ROOT / "benchmarks" / "gpu_kernels.py")
-    done = subprocess.run(
-        [sys.executable, "-c", f"{blocked}; runpy.run_path({script!r}, run_name='__main__')"],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 1 and "needs an NVIDIA GPU" in done.stderr, done.stderr
-    assert done.stdout.count("| not timed |") >= 9

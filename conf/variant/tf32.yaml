@@ -1,0 +1,3 @@
+# On a GPU: float32 matmuls on tensor cores. The fair baseline for a float32 model.
+tf32:
+  swap: evalkit.swaps.tf32:tf32

@@ -1,0 +1,178 @@
+"""Replays each step of `generate` as a CUDA graph. Otherwise a GPU mostly waits for Python.
+
+The prompt runs as usual. Its key-value cache is then padded to a fixed length, and moved into
+buffers that all graphs share, so one graph serves every step until the cache must grow.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import cache_utils
+
+from evalkit.errors import EvalkitError, summarize
+from evalkit.swaps.backend import is_on_gpu
+from evalkit.swaps.swap import Coverage, Tally
+from evalkit_kernels import graphs
+
+# A cache grows by this many tokens. Each length is one more graph, and attention reads all of it.
+_GROWTH = 128
+_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+
+
+def cuda_graphs(model: nn.Module) -> Coverage:
+    if not is_on_gpu(model):
+        raise EvalkitError("it needs a GPU: leave it out")
+    return graph_steps(model)
+
+
+def graph_steps(model: Any) -> Coverage:
+    if not model.can_generate():
+        raise EvalkitError("this model does not generate: use variant.compile.cuda_graphs=true")
+    layers = cache_utils.DynamicCache(config=model.config).layers
+    if not model._can_compile_fullgraph or any(type(own) not in _PLAIN_LAYERS for own in layers):
+        raise EvalkitError(f"{type(model).__name__} cannot decode in fixed shapes: leave it out")
+    coverage = Coverage(compiles=True, skips_hooks=True)
+    steps = _Steps(model.forward, coverage.add("the steps of generate"))
+    coverage.kept_bytes = steps.kept_bytes
+    prepare = model.prepare_inputs_for_generation
+    # transformers reads the signatures of both.
+    model.prepare_inputs_for_generation = functools.wraps(prepare)(
+        functools.partial(_prepare, prepare)
+    )
+    model.forward = functools.wraps(model.forward)(functools.partial(steps))
+    return coverage
+
+
+class _FixedLayer(cache_utils.StaticLayer):
+    """Marks a cache as one that this swap has padded."""
+
+
+def _prepare(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Makes room in the cache before `generate` builds the step's mask for it."""
+    if (cache := _find_cache(kwargs)[1]) is not None:
+        own = getattr(cache, "self_attention_cache", cache)
+        length = int(own.get_seq_length())
+        needed = length + (kwargs.get("next_sequence_length") or 1)
+        for number, old in enumerate(own.layers):
+            if not length and type(old) in _PLAIN_LAYERS:
+                own.layers[number] = cache_utils.DynamicLayer()  # the mask applies any window
+            elif type(old) in (cache_utils.DynamicLayer, _FixedLayer) and (
+                old.keys is not None and needed > old.keys.shape[2]
+            ):
+                own.layers[number] = new = _FixedLayer(needed + -needed % _GROWTH)
+                new.update(old.keys[:, :, :length], old.values[:, :, :length])
+        if length and own is not cache and kwargs.get("decoder_attention_mask") is None:
+            # Or some decoders would build their own from the length, which a graph cannot read.
+            kwargs["decoder_attention_mask"] = torch.ones_like(args[0])
+    return prepare(*args, **kwargs)
+
+
+class _Steps:
+    """The model's forward. Calls that are not one token on a padded cache go straight through."""
+
+    def __init__(self, forward: Callable[..., Any], tally: Tally) -> None:
+        self._forward, self._tally = forward, tally
+        self._buffers: dict[Any, torch.Tensor] = {}
+        self._graphs: dict[Any, Callable[[], Any]] = {}
+        self._pool: Any = None
+        # The cache that lives in the buffers now, and its tensors.
+        self._tenant: Callable[[], Any] = lambda: None
+        self._homes: dict[Any, torch.Tensor] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> Any:
+        """A copy of the model records graphs of its own."""
+        return type(self), (self._forward, self._tally)
+
+    def kept_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name, cache = _find_cache(kwargs)
+        tokens: Any = kwargs.get("decoder_input_ids", kwargs.get("input_ids"))
+        layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+        is_step = layers and type(layers[0]) is _FixedLayer and tokens is not None
+        wants_more = kwargs.get("output_attentions") or kwargs.get("output_hidden_states")
+        if args or not is_step or tokens.shape[1] != 1 or wants_more:
+            return self._forward(*args, **kwargs)
+        self._tally.count()
+        with self._lock:
+            key = [self._move_in(cache)]
+            inputs = {k: self._fix(k, value, key) for k, value in kwargs.items() if k != name}
+            if replay := self._graphs.get(tuple(key)):
+                kind, field, logits = replay()
+            else:
+                kind, field, logits = self._record(tuple(key), inputs | {name: cache})
+            return kind(logits=logits.clone(), **{field: cache})
+
+    def _record(self, key: Any, inputs: dict[str, Any]) -> Any:
+        def step() -> Any:
+            output = self._forward(**inputs)
+            return type(output), _find_cache(output)[0], output.logits
+
+        self._pool = self._pool or graphs.new_pool()
+        try:
+            first, self._graphs[key] = graphs.record(step, self._pool)
+        except (EvalkitError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            cause = summarize(error.__context__ or error)
+            raise EvalkitError(
+                f"cuda_graphs: a step cannot be recorded ({cause}): it must take a cache of fixed "
+                "length, and read no value on the host"
+            ) from error
+        return first
+
+    def _move_in(self, cache: Any) -> Any:
+        """Returns the cache's shapes. Beam search and growth give a cache new tensors."""
+        if (tenant := self._tenant()) is not cache:
+            for _, layer, name in _tensors_of(tenant) if tenant is not None else ():
+                setattr(layer, name, getattr(layer, name).clone())
+            self._tenant = weakref.ref(cache)
+        for place, layer, name in _tensors_of(cache):
+            if (tensor := getattr(layer, name)) is not self._homes.get(place):
+                self._homes[place] = self._copy(place, tensor)
+                setattr(layer, name, self._homes[place])
+        return tuple(home.shape for place, home in self._homes.items() if place[1] == 0)
+
+    def _fix(self, place: Any, value: Any, key: list[Any]) -> Any:
+        """An input at its fixed address. What a graph takes for granted about it joins `key`."""
+        if isinstance(value, dict):  # masks by kind of layer, or the encoder's outputs
+            return type(value)(**{k: self._fix((place, k), v, key) for k, v in value.items()})
+        if isinstance(value, torch.Tensor):
+            key.append((place, value.shape, value.dtype))
+            return self._copy(place, value)
+        key.append((place, repr(value)))
+        return value
+
+    def _copy(self, place: Any, tensor: torch.Tensor) -> torch.Tensor:
+        buffer = self._buffers.get((place, tensor.dtype))
+        if buffer is None or len(buffer) < tensor.numel():
+            if buffer is not None:  # every graph reads the old one
+                self._graphs, self._pool = {}, None
+            with torch.inference_mode(False):  # so that calls outside that mode may write it
+                buffer = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
+            self._buffers[place, tensor.dtype] = buffer
+        return buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
+def _find_cache(values: dict[str, Any]) -> tuple[str, Any]:
+    """transformers has had more than one name for it."""
+    found = ((k, v) for k, v in values.items() if isinstance(v, cache_utils.Cache))
+    return next(found, ("", None))
+
+
+def _tensors_of(cache: Any) -> Iterator[tuple[Any, Any, str]]:
+    halves = [cache]
+    if isinstance(cache, cache_utils.EncoderDecoderCache):
+        halves = [cache.self_attention_cache, cache.cross_attention_cache]
+    for half, own in enumerate(halves):
+        for number, layer in enumerate(own.layers):
+            for name in ("keys", "values", "cumulative_length"):
+                if isinstance(getattr(layer, name, None), torch.Tensor):
+                    yield (half, number, name), layer, name

@@ -1,0 +1,101 @@
+"""Every task and variant, on models that have learnt something. No test relies on a timing."""
+
+import pytest
+import trained
+from card import CAPABILITY, CHEATS, DTYPES, HALVES, ON_GPU, approved, cases, judge, needs
+
+from evalkit.config.library import Library
+
+# For each variant: a task whose model it fits, and more keys.
+VARIANTS = {
+    "none": "choice",
+    "int8": "perplexity",
+    "int8_weights": "generate",
+    "int4": "classify",
+    "fp8": "perplexity",
+    "torchao": "classify variant.torchao.config=Int8WeightOnlyConfig",
+    "fp16": "whisper dtype=float32",
+    "bf16": "ctc dtype=float32",
+    "tf32": "whisper dtype=float32",
+    "gelu_tanh": "qa",
+    "gelu_sigmoid": "ctc",
+    "hard_silu": "last_word",
+    "relu": "classify",
+    "fused_norm": "generate",
+    "fast_exp": "seq2seq",
+    "cuda_graphs": "perplexity workload=decode prompt_tokens=8 new_tokens=8",
+    "merge_silence": "whisper variant.merge_silence.margin=0.2",
+    "crop_audio": "whisper variant.crop_audio.margin=0.5",
+    "quick_suppress": "whisper",
+    "stop_loops": "seq2seq",
+}
+LEAST_CAPABILITY = {"fp8": (8, 9), "tf32": (8, 0), "bf16": (8, 0)}
+
+
+def test_no_variant_is_left_out():
+    others = {"compile", "drop_layers", "checkpoint", "custom"}
+    assert {*VARIANTS, *others} == set(Library().files("variant"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("task", cases(trained.TASKS, ["generate", "qa", "ctc"]))
+def test_a_task_approves_a_harmless_variant(keys, task, dtype):
+    assert approved(*keys(task), "variant=int8", f"dtype={dtype}").dtype == dtype
+
+
+@pytest.mark.parametrize("task", cases(trained.TASKS, ["last_word"]))
+def test_a_task_rejects_a_ruinous_variant(keys, task):
+    ruin = f"variant.custom.kernel={CHEATS}:mixes_up_its_weights", "variant.custom.replaces=linear"
+    row = judge(*keys(task), "variant=custom", *ruin, f"dtype={DTYPES[0]}")
+    assert row.accuracy_verdict == "REJECTED", row.reason
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("variant", cases(VARIANTS, ["cuda_graphs", "merge_silence"]))
+def test_a_variant_is_approved(keys, graphs, variant, dtype):
+    if ON_GPU and LEAST_CAPABILITY.get(variant, (0, 0)) > CAPABILITY:
+        pytest.skip("this card lacks it")
+    if variant == "torchao":
+        pytest.importorskip("torchao")
+    task, *more = VARIANTS[variant].split()
+    approved(*keys(task), f"variant={variant}", f"dtype={dtype}", *more)
+
+
+@needs()
+@pytest.mark.parametrize("dtype", [*HALVES, "float32"])
+@pytest.mark.parametrize("variant", ["int8", "int8_weights", "int4", "fp8"])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_each_back_end_quantizes(keys, backend, variant, dtype):
+    if LEAST_CAPABILITY.get(variant, (8, 0) if backend == "triton" else (0, 0)) > CAPABILITY:
+        pytest.skip("this card lacks it")
+    row = approved(*keys("classify"), f"variant={variant}", f"backend={backend}", f"dtype={dtype}")
+    assert row.details["weight_bytes"]["variant"] < row.details["weight_bytes"]["baseline"]
+    assert not row.details["choices"]["variant"]
+
+
+@needs()
+@pytest.mark.parametrize(
+    ("task", "variant", "more"),
+    [
+        ("generate", "int8_weights+fused_norm+cuda_graphs", []),
+        ("generate", "cuda_graphs", ["beams=2"]),
+        ("seq2seq", "int8+cuda_graphs", ["baseline=cuda_graphs"]),
+        ("whisper", "merge_silence+int8+cuda_graphs", ["variant.merge_silence.margin=0.2"]),
+        ("perplexity", "int8", ["variant.int8.smoothing=0.5"]),
+    ],
+)
+def test_stacks(keys, graphs, task, variant, more):
+    approved(*keys(task), f"variant={variant}", "dtype=float16", *more)
+
+
+@pytest.mark.parametrize("task", cases(["perplexity", "whisper"], ["classify"]))
+def test_one_model_at_a_time(keys, task):
+    row = approved(*keys(task), "variant=int8", "timing.resident=one", f"dtype={DTYPES[0]}")
+    assert row.details["resident"] == "one"
+
+
+@needs()
+def test_a_checkpoint_as_the_variant(keys):
+    own = keys("choice")
+    path = next(key for key in own if key.startswith("model=")).partition("=")[2]
+    assert approved(*own, "variant=checkpoint", f"variant.checkpoint.path={path}").loss == 0
