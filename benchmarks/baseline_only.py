@@ -17,8 +17,9 @@ from evalkit.measure.device import set_threads
 from evalkit.measure.loading import Source, read_source
 from evalkit.measure.memory import keep_freed_memory
 from evalkit.measure.plan import plan_looks
+from evalkit.measure.runner import Runner
 from evalkit.measure.scorer import Scorer
-from evalkit.measure.side import Side
+from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.sweep.planning import plan_jobs
 
 
@@ -29,7 +30,9 @@ def open_source(*keys: str) -> Source:
 def run_baseline(source: Source, *other_metrics: str) -> list[dict[str, dict[str, Any]]]:
     """Each sample's prediction and counts, by id: for the job's metric, then for the others."""
     job, task, answers = source.job, source.task, []
-    side = Side(task, source.load_model(), Clock(task.setting.device, False), lambda: None)
+    side = Runner(
+        task, TorchRuntime(source.load_model()), Clock(task.setting.device, False), lambda: None
+    )
     for look in plan_looks(source.samples, job.batch_size, task.longest_batched):
         for batch in look:
             predictions = side.run(batch.samples, task.prepare(batch.samples)).predictions

@@ -16,12 +16,13 @@ from evalkit.measure.clock import Clock
 from evalkit.measure.device import set_threads
 from evalkit.measure.loading import read_source
 from evalkit.measure.memory import keep_freed_memory
+from evalkit.measure.runner import Runner
 from evalkit.measure.scorer import Scorer
-from evalkit.measure.side import Side
+from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights
+from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.swaps.linears import is_linear
 from evalkit.swaps.swap import Context
 from evalkit.swaps.torchao_config import own_linear
-from evalkit.swaps.variant import apply_variant, copy_sharing_weights
 from evalkit.sweep.planning import plan_jobs
 
 # The keys, the data, the samples at each batch size, and the batch sizes.
@@ -60,7 +61,10 @@ def race(name: str, data: Path, scale: float) -> None:
             apply_variant(copy_sharing_weights(model), job.variant, Context())[0] for job in jobs
         )
         models = [model, ours, dynamic, torchao]
-        sides = [Side(task, m, Clock(task.setting.device, False), lambda: None) for m in models]
+        sides = [
+            Runner(task, TorchRuntime(m), Clock(task.setting.device, False), lambda: None)
+            for m in models
+        ]
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
         if lagging is None:
             probe = task.prepare(samples[len(samples) // 2 :][:1])

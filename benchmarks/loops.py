@@ -9,8 +9,9 @@ from baseline_only import open_source
 from harness import print_machine, print_table, run_evalkit
 
 from evalkit.measure.clock import Clock
+from evalkit.measure.runner import Runner
 from evalkit.measure.scorer import Scorer
-from evalkit.measure.side import Side
+from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.store.journal import Journal
 from evalkit.swaps import loops
 
@@ -38,7 +39,9 @@ def compare_with_plain(data: str, samples: list[dict]) -> None:
     """The guard leaves every other row alone, so only those that it stopped are decoded again."""
     source = open_source(WHISPER, data, "language=en")
     task, by_id = source.task, {sample.id: sample for sample in source.samples}
-    side = Side(task, source.load_model(), Clock(task.setting.device, False), lambda: None)
+    side = Runner(
+        task, TorchRuntime(source.load_model()), Clock(task.setting.device, False), lambda: None
+    )
     scorer, rows = Scorer(source.job, task, source.samples), []
     for entry in (entry for entry in samples if entry["baseline"]["stopped"]):
         sample = by_id[entry["id"]]
@@ -69,7 +72,10 @@ def time_the_guard(data: str) -> None:
     ]:
         setattr(owner, name, timed(getattr(owner, name)))
     loops.stop_loops(model)
-    side, rows = Side(task, model, Clock(task.setting.device, False), lambda: None), []
+    side, rows = (
+        Runner(task, TorchRuntime(model), Clock(task.setting.device, False), lambda: None),
+        [],
+    )
     for size, count in ((1, 16), (8, 64)):
         spent[0] = 0.0
         batches = [source.samples[start : start + size] for start in range(0, count, size)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from harness import print_machine, print_table, run_evalkit
 
-from evalkit.check.ops import OPS
+from evalkit.swaps.ops import OPS
 from evalkit.usercode.targets import load_target
 
 KERNELS = Path(__file__).parents[1] / "examples" / "torch_activations.py"

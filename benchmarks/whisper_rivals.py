@@ -20,6 +20,7 @@ import evalkit
 from evalkit.measure.loading import read_source
 from evalkit.measure.memory import keep_freed_memory
 from evalkit.measure.scorer import Scorer
+from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.store.results import ResultFolder
 from evalkit.tasks.task import Prediction
 
@@ -47,7 +48,7 @@ def main() -> None:
         theirs = ctranslate2.models.Whisper(folder, **options)
 
     def by_torch(model):
-        return lambda own, batch: task.read(own, batch, task.predict(model, dict(batch)))
+        return lambda own, batch: task.read(own, batch, task.ask(TorchRuntime(model), dict(batch)))
 
     def by_ctranslate2(own, batch):
         features = ctranslate2.StorageView.from_array(batch["input_features"].contiguous().numpy())

@@ -12,7 +12,7 @@ from evalkit.config.library import Library
 from evalkit.config.overrides import flatten_keys, parse_stack, parse_values
 from evalkit.config.variants import expand_variants
 from evalkit.errors import UsageError
-from evalkit.job import CHECKPOINT_SWAP, SIDES, STOP_LOOPS, Origin
+from evalkit.job import SIDES, STOP_LOOPS, Origin
 from evalkit.masking import hide
 from evalkit.report.row import Row
 from evalkit.sweep.checkpoints import resolve_model
@@ -69,11 +69,12 @@ def apply(
 
     `path` is an approval record, a variant's YAML file, or a variant's name.
     """
+    from evalkit.guards.probes import Guarded
+    from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, sign_weights
     from evalkit.swaps.backend import gpu_name
     from evalkit.swaps.loops import can_loop
-    from evalkit.swaps.shipping import forbid_saving, sign_weights
+    from evalkit.swaps.saving import forbid_saving
     from evalkit.swaps.swap import Context
-    from evalkit.swaps.variant import apply_variant, copy_sharing_weights
 
     if backend not in (None, "auto", "torch", "triton"):
         raise UsageError(f"backend={backend} is unknown: choose auto, torch or triton")
@@ -98,8 +99,10 @@ def apply(
         (variant,) = expand_variants(Library(config_dir), [parse_stack(path)], {}, {})
         # Such a model's usual metrics are those that are judged under the guard.
         origins, guarded = [*variant.origins], can_loop(model) and model.config.is_encoder_decoder
-    if any(step.swap == CHECKPOINT_SWAP for step in variant.steps):
+    if variant.checkpoint:
         raise UsageError("a checkpoint is another model: load it with from_pretrained")
+    if variant.runtime:
+        raise UsageError(f"{variant.runtime.name} runs no torch model: load its file with it")
     for origin in (origin for origin in origins if check_model and not fits(origin)):
         raise UsageError(
             f"{path} was judged on {origin.model}, and this model has other weights: "
@@ -108,7 +111,7 @@ def apply(
     if (guarded if stop_loops is None else stop_loops) and not variant.stops_loops:
         variant = replace(variant, steps=(*variant.steps, STOP_LOOPS))
     # First on a copy, so that a variant which does not fit leaves the model as it was.
-    context = Context(backend or "auto", choices=choices)
+    context = Context(backend or "auto", choices=choices, guard=Guarded)
     apply_variant(copy_sharing_weights(model), variant, context)
     changed = apply_variant(model.eval(), variant, context)[0]
     for own in (model, changed) if variant.steps else ():

@@ -1,14 +1,10 @@
 """Errors that reach the user as one short message, without a traceback."""
 
-import difflib
-from collections.abc import Iterable
 from enum import StrEnum
 
+from evalkit.swaps.errors import EvalkitError, MisfitError, suggest, summarize
 
-class EvalkitError(Exception):
-    """Something evalkit cannot do. The message names the cause and the fix."""
-
-    exit_code = 1
+__all__ = ["EvalkitError", "MisfitError", "suggest", "summarize"]
 
 
 class UsageError(EvalkitError, ValueError):
@@ -17,10 +13,16 @@ class UsageError(EvalkitError, ValueError):
     exit_code = 2
 
 
+class MissingDataError(EvalkitError):
+    """The data, or a file that it names, is not on this machine."""
+
+
 class Blame(StrEnum):
     """Whose fault a job's failure is."""
 
     VARIANT = "variant"
+    # It does not apply to this model, or is hopelessly slow on it.
+    MISFIT = "misfit"
     # It hung or ran out of memory, which another try may not.
     RESOURCES = "resources"
     # It was killed, or the disk is full: what it measured still holds.
@@ -33,18 +35,3 @@ class JobError(Exception):
     def __init__(self, reason: str, blame: Blame = Blame.VARIANT) -> None:
         super().__init__(reason)
         self.blame = blame
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or all of them."""
-    choices = sorted(known)
-    nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
-
-
-def summarize(error: BaseException) -> str:
-    """One line for any exception."""
-    if isinstance(error, EvalkitError):
-        return str(error)
-    first_line = next(iter(str(error).strip().splitlines()), "")[:300]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -7,9 +7,9 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -29,11 +29,8 @@ def digest(*values: Any) -> str:
 
 
 def digest_file(path: Path) -> str:
-    state = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            state.update(block)
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def lfs_hash(path: Path) -> str | None:
@@ -58,14 +55,20 @@ def write_json(path: Path, content: dict[str, Any], indent: int | None = None) -
 
 
 def write_text(path: Path, text: str, like: Path | None = None) -> None:
-    """It takes the mode of the file that it replaces, or else of `like`."""
+    with replacing(path, like) as file:
+        file.write(text.encode())
+
+
+@contextlib.contextmanager
+def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that appears whole or not at all. It takes the old file's mode, or that of `like`."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
+        with draft.open("wb") as file:
             if earlier := next((own for own in (path, like) if own and own.exists()), None):
                 with contextlib.suppress(OSError):  # some file systems have no modes
                     shutil.copymode(earlier, draft)
-            file.write(text)
+            yield file
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,29 +1,31 @@
 """A job: everything that a worker needs to turn one variant into one result folder."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from evalkit.errors import EvalkitError, UsageError
+from evalkit.files import digest_file
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import EVALUATE
+from evalkit.traits import Traits, built_in_variants
 from evalkit.usercode.targets import source_hash
 
 Count = Annotated[int, Field(gt=0)]
-SIDES = ("baseline", "variant")
-CHECKPOINT_SWAP = "evalkit.swaps.checkpoint:checkpoint"
-LOOPS_SWAP = "evalkit.swaps.loops:stop_loops"
+SideName = Literal["baseline", "variant"]
+SIDES: tuple[SideName, SideName] = ("baseline", "variant")
 
 
 def is_built_in(target: str) -> bool:
-    return target.startswith(("evalkit.swaps.", "evalkit.tasks."))
+    return target.startswith(("evalkit.swaps.", "evalkit.tasks.", "evalkit.runtimes."))
 
 
 @dataclass(frozen=True)
 class Step:
-    """One swap with its options."""
+    """One swap, or a runtime, with its options."""
 
     name: str
     swap: str
@@ -31,10 +33,33 @@ class Step:
     # The user's code that this step runs, as `file.py:name` or a dotted path.
     user_code: str | None = None
     user_code_hash: str | None = None
-    # Of the file that its `peaks` option names.
-    peaks_hash: str | None = None
-    # Of the files that the options of a user's own swap name.
+    # By each option that names a file.
     file_hashes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def traits(self) -> Traits:
+        return built_in_variants().get(self.swap, ("", {}, Traits()))[2]
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for name in self.file_hashes for path in self.files_of(name)]
+
+    @property
+    def calibration(self) -> Any:
+        """How many samples it wants for itself, kept apart from the verdict."""
+        switch, saved = (self.options.get(name) for name in self.traits.calibrates or ("", ""))
+        return 0 if switch is None or saved else self.options.get("calibration") or 0
+
+    def files_of(self, option: str) -> list[Path]:
+        path = Path(self.options[option])
+        beside = (path.with_name(path.name + ending) for ending in self.traits.companions)
+        return [path, *filter(Path.is_file, beside)]
+
+    def with_files(self, **paths: str) -> "Step":
+        """With these options set to these files, as they are now."""
+        step = replace(self, options=self.options | paths)
+        hashes = {name: "".join(map(digest_file, step.files_of(name))) for name in paths}
+        return replace(step, file_hashes=self.file_hashes | hashes)
 
 
 def refuse_edited(steps: Iterable[Step]) -> None:
@@ -73,11 +98,23 @@ class Origin:
 
 @dataclass(frozen=True)
 class Variant:
+    """What one side runs: weights, and on them either swaps or another runtime than torch."""
+
     label: str
     steps: tuple[Step, ...]
-    # Loaded in place of the job's model, and then changed by the other steps.
+    # Loaded in place of the job's model.
     checkpoint: Model | None = None
     origins: tuple[Origin, ...] = ()
+    runtime: Step | None = None
+
+    @property
+    def parts(self) -> tuple[Step, ...]:
+        return (self.runtime,) if self.runtime else self.steps
+
+    @property
+    def covered(self) -> list[str]:
+        """The names under which its coverage is reported."""
+        return ["checkpoint"] * bool(self.checkpoint) + [part.name for part in self.parts]
 
     @property
     def has_user_code(self) -> bool:
@@ -85,26 +122,20 @@ class Variant:
         return brings_code or any(step.user_code for step in self.steps)
 
     @property
-    def is_compiled(self) -> bool:
-        return any(step.swap.startswith("evalkit.swaps.compiled") for step in self.steps)
-
-    @property
     def stops_loops(self) -> bool:
-        return any(step.swap == LOOPS_SWAP for step in self.steps)
+        return any(step.traits.stops_loops for step in self.steps)
 
     @property
     def marks_its_process(self) -> bool:
-        return self.is_compiled or self.has_user_code
+        return self.has_user_code or any(step.traits.marks_process for step in self.steps)
 
     @property
     def calibration(self) -> Any:
-        """How many samples it wants for itself, kept apart from the verdict."""
-        smoothed = (s.options for s in self.steps if s.options.get("smoothing") is not None)
-        return max((o.get("calibration") or 0 for o in smoothed if not o.get("peaks")), default=0)
+        return max((step.calibration for step in self.steps), default=0)
 
 
 UNCHANGED = Variant("none", ())
-STOP_LOOPS = Step("stop_loops", LOOPS_SWAP, {})
+STOP_LOOPS = Step("stop_loops", "evalkit.swaps.loops:stop_loops", {})
 
 
 @dataclass(frozen=True)
@@ -148,6 +179,10 @@ class Data:
     # Of searched samples that may neither be judged nor left out.
     refused: list[str] = field(default_factory=list)
 
+    @property
+    def is_stream(self) -> bool:
+        return self.answer == "stream"
+
 
 @dataclass(frozen=True)
 class TaskSpec:
@@ -189,6 +224,18 @@ class Job:
     edition: int = 0
     stop_loops: Literal["auto"] | bool = False
 
+    def weights_of(self, side: Variant) -> Model:
+        return side.checkpoint or self.model
+
+    @property
+    def models(self) -> list[Model]:
+        return [*filter(None, (self.model, self.variant.checkpoint, self.baseline.checkpoint))]
+
+    @property
+    def swaps_one_model(self) -> bool:
+        """Are both sides the job's own torch model, with at most swaps in it?"""
+        return not any(side.checkpoint or side.runtime for side in (self.baseline, self.variant))
+
     @property
     def loops_can_cost_more(self) -> bool:
         """Can one runaway cost more than its whole sample?"""
@@ -209,8 +256,8 @@ class Job:
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        """Of both sides."""
-        return *self.baseline.steps, *self.variant.steps
+        """The swaps and runtimes of both sides."""
+        return *self.baseline.parts, *self.variant.parts
 
     @property
     def has_user_code(self) -> bool:
@@ -229,6 +276,16 @@ class Job:
         swapped = self.baseline.steps and self.backend == "triton"
         own_code = self.task.user_code_hash or self.model.has_code
         return not (swapped or own_code or self.baseline.marks_its_process)
+
+
+def upgrade_side(stored: dict[str, Any]) -> None:
+    """Changes a side as format 1 stored it, in a job or a record, to today's form."""
+    stored["steps"] = [
+        s for s in stored["steps"] if s["swap"] != "evalkit.swaps.checkpoint:checkpoint"
+    ]
+    for step in stored["steps"]:
+        if own := step.pop("peaks_hash", None):
+            step["file_hashes"] = {"peaks": own}
 
 
 def refuse_shared_files(job: Job, files_of_judges: Collection[str]) -> None:

@@ -8,7 +8,7 @@ as the reason. tests/test_versions.py fails when outputs change and the version 
 from collections.abc import Iterable
 from typing import Any
 
-from evalkit.job import is_built_in
+from evalkit.job import SIDES, is_built_in
 
 _CAUSAL = "it checks that later tokens cannot be read, and that the cache scores the same"
 _LENGTH = "outputs that got shorter do not count as speed"
@@ -45,7 +45,6 @@ CHANGES: dict[str, list[str]] = {
     "normalizer squad": [],
     "normalizer whisper_english": [],
     "swap bfloat16": [],
-    "swap checkpoint": [],
     "swap compile_stacks": [],
     "swap crop_audio": [],
     "swap cuda_graphs": [],
@@ -75,7 +74,12 @@ def parts_used(config: dict[str, Any], metric: str) -> list[str]:
     """`config` is a job as a record holds it, and `metric` the one that `auto` stood for."""
     task = config["task"]
     steps = [*config["baseline"]["steps"], *config["variant"]["steps"]]
-    parts = [*_named("task", [task["source"]]), *_named("swap", (s["swap"] for s in steps))]
+    runtimes = [own["swap"] for side in SIDES if (own := config[side].get("runtime"))]
+    parts = [
+        *_named("runtime", runtimes),
+        *_named("task", [task["source"]]),
+        *_named("swap", (s["swap"] for s in steps)),
+    ]
     is_squad = "task Answer" in parts
     parts.append("metric squad_f1" if is_squad and metric == "f1" else f"metric {metric}")
     normalizer = "squad" if is_squad else task["options"].get("normalizer")

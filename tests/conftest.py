@@ -26,7 +26,7 @@ if not torch.cuda.is_available() and util.find_spec("triton"):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    importlib.import_module("evalkit.measure.bench")
+    importlib.import_module("evalkit.measure.jobs")
     gc.freeze()  # a job collects garbage several times, and would walk all of these libraries
     atexit.register(gc.unfreeze)
     os.environ["EVALKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -10,8 +10,8 @@ import pytest
 from support import DEMO, ROOT, SENTENCES, WHISPER, write_rows
 
 from evalkit.approval.combining import combine
-from evalkit.approval.policy import is_of_kind
 from evalkit.approval.record import read_record, write_record
+from evalkit.config.policy import is_of_kind
 
 KERNEL = "from shape import SLOPE\n\n\ndef silu(x):\n    return x * (SLOPE * x).sigmoid()\n"
 VARIANT = "fast: {swap: custom, kernel: silu.py:silu, replaces: silu}\n"

@@ -6,7 +6,8 @@ import torch
 import transformers
 from support import ROOT, SENTENCES, predict, run_here, write_rows
 
-from evalkit.tasks.decoding import logits_at, logits_through_cache
+from evalkit.runtimes.runtime import LogLikelihood, logits_through_cache
+from evalkit.runtimes.torch_model import TorchRuntime
 
 KERNELS = ROOT / "tests" / "causal_kernels.py"
 
@@ -86,8 +87,8 @@ def test_the_cache_gives_the_logits_of_one_pass(architecture):
     model, tokens = tiny.build(architecture), tiny.inputs(architecture)["input_ids"]
     places = torch.tensor([1, 4, 10, 13, 21])
     torch.testing.assert_close(
-        logits_through_cache(model, places, tokens, 4),
-        logits_at(model, places, input_ids=tokens),
+        logits_through_cache(TorchRuntime(model), places, tokens, 4),
+        TorchRuntime(model).log_likelihood(LogLikelihood(tokens, places)),
         atol=1e-4,
         rtol=1e-3,
     )

@@ -14,7 +14,7 @@ from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.store import identity
 from evalkit.sweep import slots
-from evalkit.sweep.errand import Errand
+from evalkit.sweep.launched_job import LaunchedJob
 from evalkit.sweep.planning import plan_jobs
 
 # Ray probes outside addresses to learn its own, so it gets a network with nothing on it.
@@ -93,10 +93,12 @@ def test_a_lost_job_is_a_row_that_a_second_run_resumes(cli, keys, no_workers, mo
         "hydra.launcher.n_jobs=1",
         "out=out",
     ]
-    run = Errand.__call__
+    run = LaunchedJob.__call__
     with monkeypatch.context() as patch:
         patch.setattr(
-            Errand, "__call__", lambda e, c: None if "int8" in e.folders[c.folder] else run(e, c)
+            LaunchedJob,
+            "__call__",
+            lambda e, c: None if "int8" in e.folders[c.folder] else run(e, c),
         )
         table = cli(*words, code=1).out
     assert table.count("worker was lost") == 1 and "APPROVED" in table
@@ -114,11 +116,13 @@ def test_a_worker_that_cannot_see_the_files_says_so(keys):
     from evalkit.store.results import ResultFolder, Share
 
     (job,) = plan(*keys, f"data={shutil.copy(keys[2].partition('=')[2], 'text.txt')}")
-    errand = Errand([str(Path("out/job").absolute())], ".", {}, identity.code_hash(), False, False)
-    assert "put out= in a folder" in errand(SimpleNamespace(folder=0))
+    launched = LaunchedJob(
+        [str(Path("out/job").absolute())], ".", {}, identity.code_hash(), False, False
+    )
+    assert "put out= in a folder" in launched(SimpleNamespace(folder=0))
     ResultFolder(Path("out/job")).start(job, "", Share())
     Path("text.txt").unlink()
-    assert "cannot see" in (said := errand(SimpleNamespace(folder=0))) and "text.txt" in said
+    assert "cannot see" in (said := launched(SimpleNamespace(folder=0))) and "text.txt" in said
 
 
 def test_a_timed_job_has_a_device_to_itself_and_untimed_ones_share_the_cores(keys, monkeypatch):

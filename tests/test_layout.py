@@ -8,9 +8,9 @@ from support import ROOT, write_rows
 
 # A part may import only those before it.
 ORDER = [
-    "errors", "files", "masking", "usercode", "gate", "job", "versions", "scoring", "data", "comparison",
-    "guards", "tasks", "swaps", "store", "measure", "lab", "check", "report", "config", "sweep", "search", "approval",
-    "api", "commands", "cli",
+    "swaps", "errors", "files", "masking", "usercode", "gate", "traits", "job", "versions", "scoring", "data",
+    "comparison", "guards", "runtimes", "tasks", "store", "measure", "check", "report", "config", "sweep", "search",
+    "approval", "api", "commands", "cli",
 ]  # fmt: skip
 
 

@@ -104,7 +104,7 @@ LOOPING += ["min_speedup=0", "rule=exact", "budget=60pp"]
 @pytest.fixture
 def no_profile(monkeypatch):
     """Profiling a decoder's memory takes longer than all the rest."""
-    monkeypatch.setattr("evalkit.measure.side.working_bytes", lambda *_: 1)
+    monkeypatch.setattr("evalkit.measure.runner.working_bytes", lambda *_: 1)
 
 
 def test_the_guard_does_not_hide_a_variant_that_loops(no_profile):

@@ -14,7 +14,7 @@ import pytest
 from support import EVALKIT, ROOT, results, reviews, run_here, write_rows
 
 from evalkit.errors import Blame, JobError
-from evalkit.measure.ledger import Ledger
+from evalkit.measure.recorder import Recorder
 from evalkit.sweep.supervisor import Worker
 
 FAULTY = ROOT / "tests" / "faulty_kernels.py"
@@ -120,14 +120,14 @@ def test_a_kernel_that_fails_late_cannot_get_through_in_several_runs(cli, report
 
 
 def interrupt_after_one_look(monkeypatch, *keys):
-    commit = Ledger.commit
+    commit = Recorder.commit
 
     def once(*arguments):
         commit(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Ledger, "commit", once)
+        patch.setattr(Recorder, "commit", once)
         run_here(*keys)
 
 
@@ -141,7 +141,7 @@ def test_a_resumed_run_that_cannot_load_keeps_what_was_measured(sentiment, monke
 
 def test_a_failure_before_the_first_look_is_still_noted(sentiment, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "run_variant", lambda *_: 1 / 0)
+        patch.setattr(Recorder, "run_variant", lambda *_: 1 / 0)
         assert run_here(*sentiment)[0].verdict == "ERROR"
     assert "an earlier run failed" in " ".join(run_here(*sentiment)[0].notes)
 

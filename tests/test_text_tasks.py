@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import GPT2, SENTENCES, SMOL, predict, reviews, run_here, write_rows
 
 from evalkit import EvalkitError
+from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.tasks.likelihood import fill_rows
 
 T5 = "google-t5/t5-small"
@@ -131,7 +132,7 @@ def test_a_shared_prefix_gives_the_plain_likelihoods_or_is_not_used(architecture
     ]
     batch = task._pack([scored, scored[:2]], shares)
     assert len(batch["input_ids"]) == 1 or not shares
-    sums = torch.zeros(5).index_add_(0, batch["owners"], task.predict(model, batch))
+    sums = torch.zeros(5).index_add_(0, batch["owners"], task.ask(TorchRuntime(model), batch))
     for ours, (tokens, size) in zip(sums, scored + scored[:2], strict=True):
         logits = model(torch.tensor([tokens[:-1]])).logits[0, -size:]
         plain = logits.log_softmax(-1)[range(size), tokens[-size:]].sum()

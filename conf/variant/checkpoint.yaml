@@ -1,5 +1,6 @@
 # Another checkpoint (quantized, pruned, distilled), by its folder or Hub id.
 checkpoint:
-  swap: evalkit.swaps.checkpoint:checkpoint
+  swap: checkpoint
+  declares: {kind: checkpoint, text: [path, revision]}
   path: null
   revision: null

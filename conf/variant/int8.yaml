@@ -1,6 +1,7 @@
 # Linear layers as integer matmuls: weights scaled per channel, activations per token.
 int8:
   swap: evalkit.swaps.quantized:int8
+  declares: {role: linear, bytes_per_weight: 1, files: [peaks], calibrates: [smoothing, peaks]}
   smoothing: null
   calibration: 16
   peaks: null

@@ -5,13 +5,20 @@ from dataclasses import asdict
 from typing import Any
 
 from evalkit.approval.pins import comparable_settings, is_machines_own
-from evalkit.approval.policy import Policy, is_of_kind
 from evalkit.approval.record import Approval, Check
+from evalkit.config.policy import Policy, is_of_kind
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.verdict import WORST_FIRST, Verdict
 
-_MACHINES_OWN = ("model.device", "variant.checkpoint.device", "threads", "backend", "timing.")
+_MACHINES_OWN = (
+    "model.device",
+    "variant.checkpoint.device",
+    "baseline.checkpoint.device",
+    "threads",
+    "backend",
+    "timing.",
+)
 
 
 def missing(

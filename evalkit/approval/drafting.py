@@ -9,12 +9,12 @@ from evalkit.approval import pins
 from evalkit.approval.combining import combine
 from evalkit.approval.evidence import derive, pack_evidence
 from evalkit.approval.outputs import withdraw_approval
-from evalkit.approval.policy import Policy, Terms, read_policy
 from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Asked, Check
 from evalkit.approval.summary import Standing
 from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps
+from evalkit.config.policy import Policy, Terms, read_policy
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.decision import METHOD_VERSION, decide
 from evalkit.gate.sharing import share_of_attempt
@@ -135,7 +135,11 @@ def draft_approval(
     plans = [compose_plan(library, dict(sweeps), config_name) for sweeps in keys.values()]
     withdraw_approval(plans[0].out)
     composed = [_only("variant and one value for each key", plan.jobs) for plan in plans]
-    if any(job.variant.steps != composed[0].variant.steps for job in composed):
+    if any(
+        job.variant.parts != composed[0].variant.parts
+        or _other_weights(job) != _other_weights(composed[0])
+        for job in composed
+    ):
         raise UsageError("the policy's checks have different variants: name one, for all")
     for own, job in zip(terms.values(), composed, strict=False):
         own.refuse_other_test(job)
@@ -156,6 +160,10 @@ def draft_approval(
         asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
         checks.append(_pin(name, asked, plain, job, project))
     return Draft(plan, project, policy, checks)
+
+
+def _other_weights(job: Job) -> Any:
+    return (other := job.variant.checkpoint) and (other.name, other.revision)
 
 
 def _is_test(job: Job, measured: Measurements) -> bool:
@@ -181,7 +189,7 @@ def _masked(key: str, value: Any, job: Job) -> Any:
 
 
 def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:
-    weights = [pins.pin_weights(model, job.cache_dir, project) for model in pins.models_of(job)]
+    weights = [pins.pin_weights(model, job.cache_dir, project) for model in job.models]
     check = Check(
         name=name or f"{job.task.name}: {weights[0].name}",
         verdict=Verdict.ERROR,

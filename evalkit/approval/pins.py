@@ -17,6 +17,7 @@ from evalkit.files import FileMemo, digest, sha256_file
 from evalkit.gate.metrics import EVALUATE
 from evalkit.job import SIDES, Data, Job, Model, Variant
 from evalkit.scoring.users import split_evaluate
+from evalkit.store.identity import machine
 from evalkit.sweep.checkpoints import hash_checkpoint
 from evalkit.usercode.dependencies import Dependencies, hash_file, installed_package
 from evalkit.usercode.targets import target_files
@@ -25,7 +26,7 @@ INSTALLED = "<installed>/"
 # Found by hashing, or of no consequence for a verdict.
 _NOT_SETTINGS = {
     "cache_dir", "timeout", "criteria", "label", "folder", "fingerprint", "has_code", "samples",
-    "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "peaks_hash",
+    "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "file_hashes",
     "metric_hash", "architectures", "cluster", "columns_found", "columns_unused",
     "uninformative", "files", "edition", "effective_groups", "searched", "refused",
     "origins",
@@ -75,8 +76,11 @@ def comparable_settings(config: dict[str, Any], path: str = "") -> dict[str, Any
 
 def pin_kernel(variant: Variant, project: Project) -> dict[str, str]:
     files = {f for step in variant.steps if step.user_code for f in target_files(step.user_code)}
-    files |= {Path(step.options["peaks"]) for step in variant.steps if step.peaks_hash}
-    return _hash_files(files, project)
+    files |= {file.absolute() for step in variant.parts for file in step.files}
+    packages = (name for step in variant.parts for name in step.traits.packages)
+    installed = machine()["versions"]
+    versions = {f"{INSTALLED}{name}": installed[name] for name in packages if name in installed}
+    return _hash_files(files, project) | versions
 
 
 def pin_other_code(job: Job, project: Project) -> dict[str, str]:
@@ -95,7 +99,7 @@ def pin_dependencies(found: Dependencies, job: Job, project: Project) -> Depende
     """With names for paths, and without the checkpoints' files, which are pinned as weights."""
     weights = {
         Path(model.folder, name)
-        for model in models_of(job)
+        for model in job.models
         for name in hash_checkpoint(Path(model.folder), model.has_code, job.cache_dir)
     }
     homes, files = _outside_homes(job, project), {}
@@ -137,10 +141,6 @@ def _outside_homes(job: Job, project: Project) -> dict[str, Path]:
         if file.is_absolute()
         and not (file.is_relative_to(project.root) or project.root.is_relative_to(file.parent))
     }
-
-
-def models_of(job: Job) -> list[Model]:
-    return [model for model in (job.model, job.variant.checkpoint) if model]
 
 
 def pin_weights(model: Model, cache_dir: str, project: Project) -> Weights:

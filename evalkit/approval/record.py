@@ -1,5 +1,6 @@
 """What `approval.json` holds, and how it is written and read. docs/formats.md describes it."""
 
+import itertools
 import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 import pydantic
 
 from evalkit.approval.pins import Dataset, Weights
-from evalkit.approval.policy import Policy
+from evalkit.config.policy import Policy
 from evalkit.errors import EvalkitError
 from evalkit.files import FORMAT_VERSION, check_version, digest, write_text
 from evalkit.gate.decision import Criteria
 from evalkit.gate.verdict import Verdict
+from evalkit.job import SIDES, upgrade_side
 from evalkit.usercode.dependencies import Dependencies
 from evalkit.versions import parts_used
 
@@ -105,6 +107,8 @@ def read_record(path: Path) -> tuple[Approval, bool]:
         record = pydantic.TypeAdapter(Approval).validate_python(content)
         if not record.checks:
             raise ValueError
+        for check, side in itertools.product(record.checks, SIDES):
+            upgrade_side(check.config[side])
         if version == 1:
             record = replace(record, checks=[*map(_from_format_1, record.checks)])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

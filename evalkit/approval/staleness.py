@@ -9,14 +9,14 @@ from typing import Any
 
 from evalkit.approval import pins
 from evalkit.approval.integrity import outdated
-from evalkit.approval.policy import Terms, read_policy
 from evalkit.approval.project import Project, lies_outside
 from evalkit.approval.record import Approval, Check
 from evalkit.config.library import Library
+from evalkit.config.policy import Terms, read_policy
 from evalkit.data.hub import PREFIX, find_split
 from evalkit.data.selection import list_clips, select_samples
 from evalkit.data.sources import hash_listing, listing_files
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import default_cache_dir, lfs_hash
 from evalkit.job import Data, Job, Model
 from evalkit.sweep.checkpoints import hash_checkpoint, is_weight_file
@@ -27,7 +27,7 @@ from evalkit.versions import USERS_CODE
 WAIVABLE = ("weights", "data")
 _HUB_SECONDS = 3
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_USERS_SETTINGS = re.compile(r"\b(options|model_args|file_hashes)\.")
+_USERS_SETTINGS = re.compile(r"\b(options|model_args)\.")
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _examine(
     found.stale += settings
     if scope.code_only:
         return
-    for weights, model in zip(check.weights, pins.models_of(job), strict=False):
+    for weights, model in zip(check.weights, job.models, strict=False):
         _check_weights(weights, model, project, found)
     if not any("data." in setting for setting in settings):
         _check_data(check, job.data, project, scope.fetch, found)
@@ -242,7 +242,7 @@ def _check_data(check: Check, data: Data, project: Project, fetch: bool, found: 
         if has_pointers and (same := _match_pointers(pinned, data)) is not None:
             found.stale += [] if same else [changed]
             return
-        is_absent = is_hub or re.search("does not exist|holds no manifest", str(error))
+        is_absent = is_hub or isinstance(error, MissingDataError)
         if has_pointers or (is_absent and listing in (None, pinned.listing)):
             found.unchecked[f"{absent}, or not all of it"] = "data"
         else:

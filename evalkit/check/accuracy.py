@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from evalkit.check.ops import Arguments
+from evalkit.swaps.ops import Arguments
 
 # Honest formulas round differently. Measured ones stay within these multiples of the yardstick.
 _ROOM_SINGLE, _ROOM_HALF = 32, 8

@@ -5,21 +5,20 @@ from typing import Any
 import torch
 
 from evalkit.check.cases import Case, copy_layout
-from evalkit.check.ops import OPS, Arguments
 from evalkit.errors import EvalkitError
 from evalkit.job import Job
-from evalkit.measure.inputs import copy_to_device
-from evalkit.measure.loading import read_source
-from evalkit.swaps.custom import swap_layers
+from evalkit.measure.events import Report
+from evalkit.measure.plan import Batch
+from evalkit.measure.session import Session
+from evalkit.swaps.ops import OPS, Arguments
 
 _SAMPLES, _MOST_CASES = 3, 8
 _SCORE_ROWS = 256
 
 
-def capture_cases(job: Job, op: str) -> list[Case]:
+def capture_cases(job: Job, op: str, report: Report) -> list[Case]:
     """Of the calls that look alike, the one with the largest value is kept."""
-    source = read_source(job)
-    model = source.load_model()
+    source = (session := Session(report)).open(job)
     kind = "attention" if op == "softmax" else op
     kept: dict[Any, tuple[float, Arguments]] = {}
 
@@ -33,18 +32,21 @@ def capture_cases(job: Job, op: str) -> list[Case]:
         return OPS[kind].reference(*arguments)
 
     try:
-        swap_layers(model, kind, record, [], [])
+        OPS[kind].install(session.model(), record, [], [])  # type: ignore[misc]
     except EvalkitError as error:
         raise EvalkitError(f"--model {job.model.name} gives no inputs for {op}: {error}") from None
-    setting = source.task.setting
+    session.build(side := session.baseline(checked=False))
     for sample in source.samples[:_SAMPLES]:
-        batch = copy_to_device(source.task.prepare([sample]), setting.device, setting.dtype)
-        source.task.predict(model, batch)
+        side.runner.call(side.prepared(Batch(-1, [sample])))
     if not kept:
         raise EvalkitError(f"--model {job.model.name} never called its {op} layers")
     found = sorted(kept.values(), key=lambda entry: -entry[0])[:_MOST_CASES]
     return [
-        Case(f"model {'x'.join(map(str, own[0].shape))}, peak {peak:.3g}", "model", own)
+        Case(
+            f"model {'x'.join(map(str, own[0].shape))}, peak {peak:.3g}",
+            "model",
+            tuple(map(copy_layout, own)),
+        )
         for peak, own in found
     ]
 

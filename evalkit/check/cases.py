@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from evalkit.check.ops import Arguments, Op, random_like
+from evalkit.swaps.ops import Arguments, Op, random_like
 
 _SHAPES = [(1, 1), (3, 7), (1, 384), (2, 5, 33), (17, 1000), (5, 1025), (3, 4099), (257, 96)]
 _EPSILONS = (1e-12, 1e-6, 1e-5, 1e-3)

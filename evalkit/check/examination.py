@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import time
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,23 +14,23 @@ import torch
 from evalkit.check import accuracy
 from evalkit.check.cases import Case, copy_layout, make_cases
 from evalkit.check.diagnosis import Result, diagnose
-from evalkit.check.ops import OPS, Arguments, op_like, random_like
 from evalkit.check.request import Finding, Request
 from evalkit.check.speed import CONFIDENCE, time_kernel
 from evalkit.errors import EvalkitError, summarize
 from evalkit.gate.speed import Speed, describe_busy, judge_timings
 from evalkit.gate.verdict import Verdict
 from evalkit.guards.probes import Guarded
-from evalkit.guards.seals import CheatError, ProcessSeal
+from evalkit.guards.snapshots import CheatError, ProcessSnapshot
 from evalkit.measure.device import choose_device, describe_device, hold_device, set_threads
+from evalkit.measure.events import Report
 from evalkit.measure.interpreter import (
     NEVER_LAUNCHED,
     Launches,
     reaches_interpreter,
     watch_interpreter,
 )
-from evalkit.swaps.custom import SIGNATURES, check_signature, load_kernel
-from evalkit.usercode.targets import use_imports_of
+from evalkit.swaps.ops import OPS, Arguments, op_like, random_like
+from evalkit.usercode.targets import load_kernel, use_imports_of
 
 # More calls than a kernel could expect a check to make.
 _SOAK_CALLS, _SOAK_SECONDS = 2000, 2.0
@@ -41,7 +40,7 @@ _FAR_STRIDE = 2**30
 class Examiner:
     """What the parent may ask of the worker."""
 
-    def __init__(self, report: Callable[..., None], scratch: Path) -> None:
+    def __init__(self, report: Report, scratch: Path) -> None:
         self._report = report
 
     def examine(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +54,7 @@ class Examiner:
 
 
 class Examination:
-    def __init__(self, request: Request, report: Callable[..., None]) -> None:
+    def __init__(self, request: Request, report: Report) -> None:
         self._request, self._report = request, report
         set_threads(None)
         torch.manual_seed(request.seed)
@@ -64,7 +63,7 @@ class Examination:
             getattr(torch, request.dtype or "float")
         )
         watch_interpreter()
-        self._seal = ProcessSeal()  # first: the reference may share the kernel's file
+        self._snapshot = ProcessSnapshot()  # first: the reference may share the kernel's file
         reference = load_kernel(request.reference) if request.reference else None
         op = OPS[request.op] if request.op else op_like(reference)  # type: ignore[arg-type]
         self._op = replace(op, reference=reference or op.reference)
@@ -74,7 +73,7 @@ class Examination:
             from evalkit.check.capture import capture_cases
 
             report(stage="capturing the model's tensors", patient=True)
-            self._cases += capture_cases(request.capture, request.op)
+            self._cases += capture_cases(request.capture, request.op, report)
         self._results: list[Result] = []
         self._notes: list[str] = []
         self._held: list[Arguments] = []
@@ -84,7 +83,7 @@ class Examination:
             try:
                 finding = self._examine()
             finally:
-                self._seal.check()
+                self._snapshot.check()
         except CheatError as error:
             finding = Finding(Verdict.REJECTED, str(error), Verdict.REJECTED)
         return replace(
@@ -128,9 +127,9 @@ class Examination:
     def _examine(self) -> Finding:
         function = load_kernel(self._request.kernel)
         use_imports_of(filter(None, (self._request.reference, self._request.kernel)))
-        self._seal.check()
-        if self._request.op in SIGNATURES:
-            check_signature(function, SIGNATURES[self._request.op], self._request.op)
+        self._snapshot.check()
+        if self._request.op and self._op.install:
+            self._op.check_signature(function, self._request.op)
         self._kernel = Guarded(function)
         for case in self._cases:
             self._try(case)
@@ -172,7 +171,7 @@ class Examination:
             if not isinstance(output, torch.Tensor):
                 raise EvalkitError(f"it returns a {type(output).__name__}: return one tensor")
             output = output.clone()
-            self._seal.check()
+            self._snapshot.check()
             figures = self._judge(output, self._truth(case.arguments), case.kind != "dtype")
         self._results.append({"name": case.name, "kind": case.kind} | figures)
 
@@ -255,7 +254,7 @@ class Examination:
                     self._notes.append(f"not timed in a CUDA graph: {summarize(error)}")
         self._results.append({"name": "the worst timed call", "kind": "timed"} | worst[1])
         if (busy := max(timing["busy"] for timing in timings)) and not self._request.min_speedup:
-            self._notes.append(describe_busy(busy).partition(":")[0])
+            self._notes.append(describe_busy(busy))
         return timings
 
     def _conclude(self, timings: list[dict[str, Any]]) -> Finding:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from evalkit.check.cases import copy_layout
-from evalkit.check.ops import Arguments, Op
 from evalkit.gate.speed import estimate_speed, find_busy
 from evalkit.guards.probes import Guarded, Kernel
 from evalkit.measure.clock import Clock
 from evalkit.measure.plan import baseline_goes_first
+from evalkit.swaps.ops import Arguments, Op
 from evalkit_kernels.graphs import record
 
 PAIRS, CONFIDENCE = 24, 0.95

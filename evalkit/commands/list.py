@@ -43,8 +43,9 @@ def _task_keys(task: dict[str, Any]) -> str:
 
 
 def _options(entries: dict[str, Any]) -> str:
+    hidden = ("swap", "declares")
     return "; ".join(
-        f"variant.{name}.*: {_pairs({k: v for k, v in entry.items() if k != 'swap'})}"
+        f"variant.{name}.*: {_pairs({k: v for k, v in entry.items() if k not in hidden})}"
         for name, entry in entries.items()
         if isinstance(entry, dict)
     )

@@ -19,6 +19,7 @@ from evalkit.search.search import Search
 from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
 from evalkit.sweep.preflight import size_warnings
 from evalkit.sweep.progress import Progress
+from evalkit.traits import built_in_variants
 
 # Tried unless the command sets them.
 _OPTIONS: Sweeps = {
@@ -39,9 +40,9 @@ def main(arguments: argparse.Namespace) -> int:
     plain = plan_trials(library, _without_variants(sweeps), arguments.config_name, progress.warn)
     job = plain.jobs[0]
     jobs = plan_trials(library, _with_ingredients(sweeps, library), arguments.config_name).jobs
-    if len(plain.jobs) > 1 or not job.timing.enabled or any(j.variant.checkpoint for j in jobs):
+    if len(plain.jobs) > 1 or not job.timing.enabled or not all(j.swaps_one_model for j in jobs):
         raise UsageError(
-            "search times swaps on one model: give no sweep, checkpoint or timing.enabled"
+            "search times swaps on one model: give no sweep, checkpoint, runtime or timing.enabled"
         )
     share = plain.number("search.share", below=1)
     job = replace(job, variant=UNCHANGED, data=replace(job.data, search_share=share))
@@ -78,9 +79,12 @@ def _without_variants(sweeps: Sweeps) -> Sweeps:
 
 def _with_ingredients(sweeps: Sweeps, library: Library) -> Sweeps:
     """Every variant that needs nothing more, unless `variant=` names some."""
-    needy = {"checkpoint", "stop_loops"} | (
-        {"custom"} - {key.split(".")[1] for key in sweeps if "." in key}
-    )
+    given = {key.split(".")[1] for key in sweeps if "." in key}
+    needy = {
+        name
+        for name, _, own in built_in_variants().values()
+        if own.kind != "swap" or own.stops_loops or (own.code and name not in given)
+    }
     stacks = sweeps.get("variant") or [[n] for n in library.files("variant") if n not in needy]
     alone = {
         stack[0]

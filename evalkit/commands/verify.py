@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from evalkit.approval.integrity import open_record
+from evalkit.approval.outputs import RECORD
 from evalkit.approval.project import Project
 from evalkit.approval.staleness import WAIVABLE, Scope, find_changes
 from evalkit.approval.summary import FORMATS, Standing, render_text
@@ -14,7 +15,7 @@ from evalkit.report.terminal import show
 
 def main(arguments: argparse.Namespace) -> int:
     path = Path(arguments.record).expanduser()
-    path = path / "approval.json" if path.is_dir() else path
+    path = path / RECORD if path.is_dir() else path
     record = open_record(path)
     waived = [kind for text in arguments.allow_unchecked for kind in text.split(",")]
     for kind in set(waived) - set(WAIVABLE):

@@ -14,7 +14,7 @@ from evalkit.errors import UsageError
 from evalkit.files import default_cache_dir
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import EVALUATE, is_users_metric
-from evalkit.job import CHECKPOINT_SWAP, Job, TaskSpec, is_built_in, refuse_shared_files
+from evalkit.job import Job, TaskSpec, Variant, is_built_in, refuse_shared_files
 from evalkit.masking import mask
 from evalkit.scoring.users import split_evaluate
 from evalkit.usercode.targets import absolute_target, source_hash, target_files
@@ -92,26 +92,20 @@ def build_job(choice: Choice, library: Library) -> Job:
     graphs = all(any(s.options.get("cuda_graphs") for s in side.steps) for side in sides)
     if graphs and job.criteria.max_memory is not None:
         raise UsageError("compile's CUDA graphs share their memory on two sides: drop max_memory")
-    return _with_checkpoint(job)
-
-
-def _with_checkpoint(job: Job) -> Job:
-    if any(step.swap == CHECKPOINT_SWAP for step in job.baseline.steps):
-        raise UsageError("baseline=checkpoint is not needed: give that checkpoint as model=")
-    steps = job.variant.steps
-    if any(step.swap == CHECKPOINT_SWAP for step in steps[1:]):
-        raise UsageError("checkpoint replaces the whole model: put it first, as in checkpoint+int8")
-    if not steps or steps[0].swap != CHECKPOINT_SWAP:
+    if job.swaps_one_model:
         return job
-    path, revision = (steps[0].options[key] for key in ("path", "revision"))
-    if not path:
-        raise UsageError(f"checkpoint needs variant.{steps[0].name}.path=, a folder or a Hub id")
-    other = replace(job.model, name=str(path), revision=revision and str(revision))
-    variant = replace(job.variant, checkpoint=other)
-    return replace(job, task=for_two_checkpoints(job.task), variant=variant)
+    baseline, variant = (_loaded_as_the_model(side, job) for side in sides)
+    return replace(job, task=for_unlike_sides(job.task), baseline=baseline, variant=variant)
 
 
-def for_two_checkpoints(task: TaskSpec) -> TaskSpec:
+def _loaded_as_the_model(side: Variant, job: Job) -> Variant:
+    other = side.checkpoint
+    return replace(
+        side, checkpoint=other and replace(job.model, name=other.name, revision=other.revision)
+    )
+
+
+def for_unlike_sides(task: TaskSpec) -> TaskSpec:
     """Only one of them might be able to share a prefix, and so do less work."""
     unshared = {"share_prefix": False} if "share_prefix" in task.options else {}
     return replace(task, options=task.options | unshared)

@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import functools
 import json
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from evalkit.config.yaml_files import explain_yaml, keep_text
 from evalkit.errors import UsageError, suggest
+from evalkit.traits import BUILT_IN
 
-BUILT_IN = Path(str(resources.files("evalkit_conf")))
 _PRIMARY = "_evalkit_primary"
 
 
@@ -59,7 +57,7 @@ class Library:
         ):
             return own  # there is nothing to compose, and Hydra takes a tenth of a second
         values = self._compose({group: name}, files[name]).get(group) or {}
-        return keep_text(values, files[name])
+        return keep_text(values, files[name], group)
 
     def architectures(self) -> dict[str, list[str]]:
         """The model classes that each plain task takes, the most telling task first."""
@@ -89,16 +87,6 @@ class Library:
 
 def built_in(path: str) -> dict[str, Any]:
     return yaml.safe_load((BUILT_IN / f"{path}.yaml").read_bytes())
-
-
-@functools.cache
-def built_in_swaps() -> dict[str, tuple[str, dict[str, Any]]]:
-    """By its function: each swap's name, and its entry."""
-    return {
-        entry["swap"]: (file.stem, entry)
-        for file in sorted((BUILT_IN / "variant").glob("*.yaml"))
-        for entry in built_in(f"variant/{file.stem}").values()
-    }
 
 
 def describe(file: Path) -> str:

@@ -10,11 +10,12 @@ from hydra.errors import HydraException
 
 from evalkit.errors import UsageError
 from evalkit.job import SIDES
+from evalkit.traits import built_in_variants
 
 Sweeps = dict[str, list[Any]]
 
 # Hydra's grammar would refuse ordinary paths, and turn revision 1234e56 into a number.
-_PATH_KEYS = {"model", "data", "kernel", "metric", "path", "peaks"}
+_PATH_KEYS = {"model", "data", "metric"}
 _SINGLE_KEYS = {"out", "cache_dir", "prompt", "separator", "policy", "system", "encoding"}
 _WORD_KEYS = {"task", "revision", "data_revision", "language", "budget", "device", "reference"}
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -25,6 +26,9 @@ def is_text_key(key: str) -> bool:
     *parents, last = key.split(".")
     if "model_args" in parents or "chat_options" in parents:
         return False
+    if set(parents) & set(SIDES):  # a variant's option is text where a variant declares it so
+        declared = (traits for *_, traits in built_in_variants().values())
+        return any(last in (own.code, *own.files, *own.text) for own in declared)
     return last in _PATH_KEYS | _SINGLE_KEYS | _WORD_KEYS or "columns" in parents
 
 
@@ -57,7 +61,7 @@ def parse_values(key: str, text: str) -> list[Any]:
         return [parse_stack(part) for part in _split(text)]
     if not is_text_key(key):
         return _parse_by_hydra(key, text)
-    whole = last in _SINGLE_KEYS or (last in _PATH_KEYS and _names_a_file(text))
+    whole = last in _SINGLE_KEYS or (last not in _WORD_KEYS and _names_a_file(text))
     return [_unquote(part) for part in ([text] if whole else _split(text))]
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 
-from evalkit.config.library import built_in_swaps
 from evalkit.config.yaml_files import read_yaml
 from evalkit.data.textfile import read_text
 from evalkit.errors import UsageError
 from evalkit.files import FORMAT_VERSION, check_version, read_json
 from evalkit.job import Origin, Step
+from evalkit.traits import Traits, built_in_variants
 
 _ORIGIN = "found_on"
 
@@ -24,13 +24,16 @@ def read_variant_file(path: Path) -> dict[str, Any]:
     entries = read_yaml(path, "a variant")
     check_version(entries.pop("format_version", FORMAT_VERSION), path)
     entries.pop(_ORIGIN, None)
-    for entry in (entry for entry in entries.values() if isinstance(entry, dict)):
-        for key in ("swap", "kernel"):
-            file, colon, name = str(entry.get(key)).rpartition(":")
+    traits = {short: own for short, _, own in built_in_variants().values()}
+    for name, entry in ((n, entry) for n, entry in entries.items() if isinstance(entry, dict)):
+        own = traits.get(str(entry.get("swap", name)), Traits(code="kernel"))
+        for key in ("swap", own.code):
+            file, colon, function = str(entry.get(key)).rpartition(":")
             if file.endswith(".py") and (path.parent / file).is_file():
-                entry[key] = f"{(path.parent / file).resolve()}{colon}{name}"
-        if entry.get("peaks") and (path.parent / str(entry["peaks"])).is_file():
-            entry["peaks"] = str(path.parent / str(entry["peaks"]))
+                entry[key] = f"{(path.parent / file).resolve()}{colon}{function}"
+        for key in own.files:
+            if entry.get(key) and (path.parent / str(entry[key])).is_file():
+                entry[key] = str(path.parent / str(entry[key]))
     return entries
 
 
@@ -55,10 +58,12 @@ def render_variant_file(steps: Sequence[Step], folder: Path, origin: Origin | No
     """For a file in that folder."""
     entries: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for step in steps:
-        swap, defaults = built_in_swaps().get(step.swap, (step.swap, {}))
+        swap, defaults = built_in_variants().get(step.swap, (step.swap, {}))[:2]
         entry = {"swap": swap} | step.options
         for key, value in entry.items():
-            if (value == step.user_code and ".py:" in str(value)) or (key == "peaks" and value):
+            if (value == step.user_code and ".py:" in str(value)) or (
+                key in step.traits.files and value
+            ):
                 entry[key] = os.path.relpath(value, folder.resolve())
         name, number = step.name, 1
         while name in entries:

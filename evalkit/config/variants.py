@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evalkit.config.library import Library, built_in_swaps
+from evalkit.config.library import Library
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
 from evalkit.config.variant_files import read_origin, read_variant_file
 from evalkit.errors import UsageError, suggest
-from evalkit.files import digest_file
-from evalkit.job import Step, Variant, is_built_in
+from evalkit.job import Model, Step, Variant
 from evalkit.masking import mask
+from evalkit.traits import built_in_variants
 from evalkit.usercode.targets import absolute_target, source_hash
 
 Entries = dict[str, dict[str, Any]]
@@ -101,43 +101,68 @@ def _build(
         name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
     origins = (read_origin(Path(name)) for name, _ in parts if name.endswith(YAML_SUFFIXES))
-    return Variant("+".join(labels), tuple(steps), origins=tuple(filter(None, origins)))
+    return _arrange(Variant("+".join(labels), tuple(steps), origins=(*filter(None, origins),)))
+
+
+def _arrange(variant: Variant) -> Variant:
+    """Takes a checkpoint and a runtime out of its list of swaps."""
+    steps = variant.steps
+    if steps and steps[0].traits.kind == "checkpoint":
+        path, revision = (steps[0].options[key] for key in ("path", "revision"))
+        if not path:
+            raise UsageError(
+                f"checkpoint needs variant.{steps[0].name}.path=, a folder or a Hub id"
+            )
+        # The job's own keys will say how it is loaded.
+        other = Model(str(path), revision and str(revision), "auto", "auto", None)
+        variant = replace(variant, checkpoint=other, steps=(steps := steps[1:]))
+    for step in steps:
+        if step.traits.kind == "checkpoint":
+            raise UsageError(
+                "checkpoint replaces the whole model: put it first, as in checkpoint+int8"
+            )
+        if step.traits.kind == "runtime":
+            if len(steps) > 1:
+                raise UsageError(
+                    f"{step.name} runs no torch model, so it takes no swaps: give it alone"
+                )
+            return replace(variant, runtime=step, steps=())
+    return variant
 
 
 def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str, Any]) -> Step:
     options = entry | changed
     swap = str(options.pop("swap", name))
+    options.pop("declares", None)
     for option, value in options.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise UsageError(f"variant.{name}.{option}={value} must be a finite number")
-    ours = built_in_swaps()
-    swap = {short: target for target, (short, _) in ours.items()}.get(swap, swap)
+    ours = {short: target for target, (short, *_) in built_in_variants().items()}
+    swap = ours.get(swap, swap)
     folders = [folder for folder in (Path.cwd(), library.user_folder) if folder]
     folders += [folder / "variant" for folder in folders[1:]]
-    if not is_built_in(swap) or swap not in ours:
+    if swap not in ours.values():
         if "." not in swap:
-            known = [short for short, _ in ours.values()]
-            raise UsageError(f"variant {name}: swap {swap} is unknown: {suggest(swap, known)}")
+            raise UsageError(f"variant {name}: swap {swap} is unknown: {suggest(swap, ours)}")
         _refuse_unknown(name, changed, entry)
         swap = absolute_target(swap, folders)
-        texts = {key: value for key, value in options.items() if isinstance(value, str)}
-        files = {key: Path(text) for key, text in texts.items() if os.access(text, os.R_OK)}
-        hashes = {key: digest_file(path) for key, path in files.items() if path.is_file()}
-        return Step(name, swap, options, swap, source_hash(swap), file_hashes=hashes)
-    defaults = {key: value for key, value in ours[swap][1].items() if key != "swap"}
+        texts = {k: v for k, v in options.items() if isinstance(v, str) and os.access(v, os.R_OK)}
+        files = {key: text for key, text in texts.items() if Path(text).is_file()}
+        return Step(name, swap, options, swap, source_hash(swap)).with_files(**files)
+    _, defaults, traits = built_in_variants()[swap]
     _refuse_unknown(name, options, defaults)
-    options = defaults | options
-    if options.get("peaks"):
-        options["peaks"] = str(file := Path(str(options["peaks"])).expanduser().resolve())
-        if not file.is_file():
+    step = Step(name, swap, options := defaults | options)
+    for option in (option for option in traits.files if options[option]):
+        if not (file := Path(str(options[option])).expanduser().resolve()).is_file():
             raise UsageError(f"{file} does not exist: keep it beside the variant that names it")
-        return Step(name, swap, options, peaks_hash=digest_file(file))
-    if "kernel" not in options:
-        return Step(name, swap, options)
-    if not options["kernel"]:
-        raise UsageError(f"{name} needs a kernel: write variant.{name}.kernel=file.py:name")
-    kernel = options["kernel"] = absolute_target(str(options["kernel"]), folders)
-    return Step(name, swap, options, kernel, source_hash(kernel))
+        step = step.with_files(**{option: str(file)})
+    if traits.code is None:
+        return step
+    if not options[traits.code]:
+        raise UsageError(f"{name} needs a kernel: write variant.{name}.{traits.code}=file.py:name")
+    code = absolute_target(str(options[traits.code]), folders)
+    own = step.options | {traits.code: code}
+    return replace(step, options=own, user_code=code, user_code_hash=source_hash(code))
 
 
 def _refuse_unknown(name: str, options: dict[str, Any], known: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ def read_yaml(path: Path, kind: str, blanks: bool = True) -> dict[str, Any]:
     text = read_text(path)
     try:
         _check_tree(yaml.compose(text, yaml.SafeLoader), blanks)
-        return keep_text(yaml.safe_load(text), path)
+        return keep_text(yaml.safe_load(text), path, kind.split()[-1])
     except UsageError:
         raise
     except (yaml.YAMLError, RecursionError, ValueError) as error:
@@ -39,7 +39,7 @@ def explain_yaml(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def keep_text(values: Any, file: Path) -> dict[str, Any]:
+def keep_text(values: Any, file: Path, group: str = "") -> dict[str, Any]:
     """Undoes YAML's reading of `language: no` as false, and of `1234e56` as a number."""
 
     def restore(parsed: Any, written: Any, path: str) -> None:
@@ -54,7 +54,7 @@ def keep_text(values: Any, file: Path) -> dict[str, Any]:
 
     if not isinstance(values, dict):
         raise UsageError(f"{file} must hold keys and values")
-    restore(values, yaml.load(read_text(file), yaml.BaseLoader) or {}, "")
+    restore(values, yaml.load(read_text(file), yaml.BaseLoader) or {}, f"{group}.")
     return values
 
 

@@ -1,7 +1,6 @@
 """Parquet and Arrow tables to records. Audio that they embed is written to the cache once."""
 
 import json
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import xxhash
 
 from evalkit.data.sample import Record
 from evalkit.errors import EvalkitError, summarize
+from evalkit.files import replacing
 
 _ROWS_AT_A_TIME = 64
 
@@ -63,7 +63,6 @@ def _store(content: bytes, cache_dir: str) -> Path:
     path = Path(cache_dir, "audio", xxhash.xxh3_128_hexdigest(content))
     if not path.is_file() or path.stat().st_size != len(content):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(uuid.uuid4().hex)
-        draft.write_bytes(content)
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(content)
     return path

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalkit.data.audio import AUDIO_SUFFIXES
 from evalkit.data.parts import CHANNEL, find_audio
-from evalkit.data.sample import BadRowError, Record
+from evalkit.data.sample import BadRowError, MissingFileError, Record
 from evalkit.data.textfile import numbered_lines, read_text
 from evalkit.errors import EvalkitError
 
@@ -59,6 +59,7 @@ def read_kaldi(folder: Path, encoding: str) -> Iterator[Record]:
             for key, table in (("text", texts), ("speaker", speakers))
             if name in table
         }
+        problem: str | BadRowError | None
         recording, problem = name, None
         if segments:
             where, line = segments.get(name, (where, ""))
@@ -77,7 +78,7 @@ def read_kaldi(folder: Path, encoding: str) -> Iterator[Record]:
             try:
                 fields["audio"] = _find_recording(fields["audio"], folder)
             except BadRowError as error:
-                where, problem = place, str(error)
+                where, problem = place, error
         yield Record(where, fields, folder, problem)
 
 
@@ -88,7 +89,7 @@ def _find_recording(entry: str, folder: Path) -> str:
     for start in (folder, Path.cwd()):
         with contextlib.suppress(BadRowError):
             return find_audio(entry, start)
-    raise BadRowError(
+    raise MissingFileError(
         f"{entry[:300]} does not exist, from the working folder or from {folder}: "
         "run the command where the paths start"
     )

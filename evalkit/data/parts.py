@@ -9,7 +9,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from evalkit.data.sample import BadRowError, column_key
+from evalkit.data.sample import BadRowError, MissingFileError, column_key
 from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG
 
 _CHOICE_COLUMN = re.compile(r"(?:(?:sol|choice|option|ending|answer)_?(\d+|[a-z])|([a-j]))")
@@ -146,7 +146,7 @@ def find_audio(name: Any, folder: Path) -> str:
                     return str(path.absolute())
             except (OSError, ValueError):
                 break
-    raise BadRowError(f"{folder / name[:300]} does not exist")
+    raise MissingFileError(f"{folder / name[:300]} does not exist")
 
 
 def find_span(fields: dict[str, Any]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from evalkit.data.sample import BadRowError, Record, Sample
 from evalkit.files import FileMemo, digest
 from evalkit.job import Data
 
+# How each kind of value is read. A task's YAML names its parts, and the kind of its `answer`.
 _REFERENCES: dict[str, Any] = {
     "text": parts.read_text_part,
     "texts": parts.read_texts,
@@ -26,7 +27,7 @@ def read_row(
 ) -> Sample:
     """Without its length and digest, which `measure_sample` adds."""
     if record.problem:
-        raise BadRowError(record.problem)
+        raise BadRowError(record.problem) if isinstance(record.problem, str) else record.problem
     cells = {part: read_cell(fields, column) for part, column in columns.items()}
     for part, value in cells.items():
         if value is None and part not in ("id", "group", "language"):
@@ -94,7 +95,7 @@ def _read_input(part: str, cell: Any, column: str, record: Record, data: Data) -
         return parts.read_choices(cell, column)
     if part == "input" and isinstance(cell, list):
         return parts.read_messages(cell, column)
-    if data.answer == "stream":
+    if data.is_stream:
         return cell if isinstance(cell, str) else parts.read_text_part(cell, column)
     text = parts.read_text_part(cell, column)
     if not text.strip() and part != "pair":

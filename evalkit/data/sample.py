@@ -12,7 +12,7 @@ class Record:
     where: str  # file and line, for messages
     fields: dict[str, Any]
     folder: Path  # its relative paths start here
-    problem: str | None = None
+    problem: "str | BadRowError | None" = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Sample:
 
 class BadRowError(Exception):
     """A row that cannot be used. The message is the cause, without the place."""
+
+
+class MissingFileError(BadRowError):
+    """The row names a file that is not on this machine."""
 
 
 def column_key(name: str) -> str:

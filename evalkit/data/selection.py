@@ -11,9 +11,9 @@ from pathlib import Path
 from evalkit.data import parts
 from evalkit.data.columns import Cells, find_columns, find_unused
 from evalkit.data.rows import measure_sample, read_row
-from evalkit.data.sample import BadRowError, Record, Sample
+from evalkit.data.sample import BadRowError, MissingFileError, Record, Sample
 from evalkit.data.sources import read_records
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import FileMemo, digest
 from evalkit.job import Data
 
@@ -57,10 +57,10 @@ class _Scan:
         self._wanted = dict(data.columns)
         if data.reference == "baseline":
             self._wanted.pop("reference", None)
-        self.problems: dict[int, str] = {}
+        self.problems: dict[int, tuple[str, BadRowError]] = {}
         self.examples: list[Cells] = []
         self._present: Cells = {}
-        self._has_label_zero = self._is_past_last_choice = False
+        self._has_label_zero = False
         records = read_records(data, cache_dir)
         if not (first := list(itertools.islice(records, _FIRST_ROWS))):
             raise EvalkitError(f"data={data.source} has no rows")
@@ -68,7 +68,7 @@ class _Scan:
         with contextlib.suppress(EvalkitError):  # a later row may have the missing column
             self.columns = columns or self._find_columns([*map(self._spread, first)])
         rows = self._read(itertools.chain(first, records))
-        if data.answer == "stream":
+        if data.is_stream:
             self.rows = list(rows)
         else:
             self.rows = heapq.nsmallest(
@@ -78,10 +78,13 @@ class _Scan:
 
     def refuse_labels_from_one(self) -> None:
         """Skipping the rows that are out of range would leave every other label off by one."""
-        if self._is_past_last_choice and not self._has_label_zero:
+        if self.has_problem(parts.PastLastChoiceError) and not self._has_label_zero:
             raise EvalkitError(
                 f"the labels in {self._data.source} seem to count from 1: say so with first_label=1"
             )
+
+    def has_problem(self, kind: type[BadRowError]) -> bool:
+        return any(isinstance(error, kind) for _, error in self.problems.values())
 
     def _find_columns(self, rows: list[Cells]) -> dict[str, str]:
         return find_columns(rows, self._wanted, self._data.source)
@@ -104,11 +107,12 @@ class _Scan:
             try:
                 sample = read_row(record, cells, self.columns, self._data, number)
             except BadRowError as error:
-                self.problems[number] = f"{record.where}: {error}"
-                self._is_past_last_choice |= isinstance(error, parts.PastLastChoiceError)
+                self.problems[number] = record.where, error.with_traceback(None)
                 continue
-            if self._data.answer == "choice" and "reference" in self.columns:
-                self._has_label_zero |= parts.label_key(cells[self.columns["reference"]]) == "0"
+            label = cells.get(self.columns.get("reference", ""))
+            self._has_label_zero |= (
+                isinstance(sample.reference, int) and parts.label_key(label) == "0"
+            )
             name = sample.id
             uses[name] += 1
             while uses[name] > 1:
@@ -120,8 +124,7 @@ class _Scan:
 
 
 def select_samples(data: Data, cache_dir: str) -> Selection:
-    is_stream = data.answer == "stream"
-    wanted = keep = data.limit + data.calibration if data.limit and not is_stream else None
+    wanted = keep = data.limit + data.calibration if data.limit and not data.is_stream else None
     scan = _Scan(data, cache_dir, keep)
     if (columns := scan.columns_of_all) != scan.columns:
         scan = _Scan(data, cache_dir, keep, columns)
@@ -131,10 +134,11 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
     while data.skip_bad_rows and wanted and len(samples) < wanted and len(scan.rows) == keep:
         scan = _Scan(data, cache_dir, keep := 4 * len(scan.rows), columns)
         samples = _measure_rows(scan, wanted, data, cache_dir)
-    listed = [scan.problems[number] for number in sorted(scan.problems)]
+    listed = ["{}: {}".format(*scan.problems[number]) for number in sorted(scan.problems)]
     if listed and not (data.skip_bad_rows and samples):
-        raise EvalkitError(describe_problems(listed, "or leave them out with skip_bad_rows=true"))
-    used, reserved = (samples, []) if is_stream else reserve(samples, data.calibration)
+        kind = MissingDataError if scan.has_problem(MissingFileError) else EvalkitError
+        raise kind(describe_problems(listed, "or leave them out with skip_bad_rows=true"))
+    used, reserved = (samples, []) if data.is_stream else reserve(samples, data.calibration)
     unused = find_unused(scan.examples, columns, data)
     return Selection(used, listed, reserved, columns, unused)
 
@@ -154,7 +158,7 @@ def _measure_rows(scan: _Scan, wanted: int | None, data: Data, cache_dir: str) -
             try:
                 samples.append(measure_sample(row.sample, memo))
             except BadRowError as error:
-                scan.problems[row.number] = f"{row.where}: {error}"
+                scan.problems[row.number] = row.where, error
     return samples
 
 

@@ -11,7 +11,7 @@ from evalkit.data.audio import AUDIO_SUFFIXES
 from evalkit.data.sample import Record
 from evalkit.data.tables import ARROW_SUFFIXES, DELIMITED_SUFFIXES, JSON_SUFFIXES, read_table
 from evalkit.data.textfile import read_text
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import digest
 from evalkit.job import Data
 from evalkit.usercode.dependencies import hash_file
@@ -49,7 +49,7 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
         return read_files([Path(file) for file in fetch_data(data).files])
     path = Path(__file__).with_name("demo") if data.source == DEMO else Path(data.source)
     if not path.exists():
-        raise EvalkitError(f"data={data.source} does not exist: give a file or a folder")
+        raise MissingDataError(f"data={data.source} does not exist: give a file or a folder")
     if not path.is_dir():
         return read_file(path)
     if files := find_layout(path):
@@ -107,7 +107,7 @@ def _read_loose_files(folder: Path, data: Data) -> Iterator[Record]:
     suffixes = AUDIO_SUFFIXES if audio else {".txt", ".md"}
     files = [path for path in corpora.find_files(folder, "*") if path.suffix.lower() in suffixes]
     if not files:
-        raise EvalkitError(
+        raise MissingDataError(
             f"data={folder} holds no manifest, table or {'audio' if audio else 'text'} file: "
             "docs/data.md lists the layouts"
         )

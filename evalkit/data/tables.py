@@ -46,7 +46,7 @@ def read_table(path: Path, data: Data, cache_dir: str) -> Iterator[Record]:
                 f"{len(header.cells)} columns in their order, such as {suggest_header(wanted)}"
             )
         return read_delimited(path, text, header, names)
-    if data.answer == "stream":
+    if data.is_stream:
         return iter([Record(str(path), {"text": text}, path.parent)])
     lines = numbered_lines(path, text)
     return (Record(where, {"text": line.rstrip()}, path.parent) for where, line in lines)

@@ -58,7 +58,7 @@ class Evidence:
     interpreted: bool = False
     chance: float = 0.0
     scores: Scores | None = None
-    peak_bytes: Sequence[int] | None = None
+    peak_bytes: Sequence[int | None] | None = None
     # The samples' inputs by number, if any repeat.
     inputs: Sequence[int] | None = None
     # The variant is the plain baseline with other kernels, so it has nothing new to know.
@@ -111,7 +111,8 @@ def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Decisi
             return shared
         alone = f"alone, at {100 * criteria.confidence:g}% confidence, it would pass"
         return replace(shared, reason=f"{shared.reason} ({alone})")
-    memory = peaks[1] / peaks[0] if (peaks := evidence.peak_bytes) else None
+    peaks = evidence.peak_bytes
+    memory = peaks[1] / peaks[0] if peaks and peaks[0] and peaks[1] else None
     return Decision(verdict, reason, accuracy, speed, criteria.confidence, memory)
 
 
@@ -213,9 +214,14 @@ def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
     return judge_timings(evidence.pairs, evidence.busy, criteria.min_speedup, criteria.confidence)
 
 
-def _judge_memory(peaks: Sequence[int] | None, limit: float) -> tuple[Verdict, str]:
+def _judge_memory(peaks: Sequence[int | None] | None, limit: float) -> tuple[Verdict, str]:
     if peaks is None:
         return Verdict.INCONCLUSIVE, "its memory has not been measured; resume the run"
+    if peaks[0] is None or peaks[1] is None:
+        return (
+            Verdict.INCONCLUSIVE,
+            "evalkit cannot see that runtime's memory: leave out max_memory",
+        )
     share = peaks[1] / peaks[0]
     verdict, side = (Verdict.APPROVED, "within") if share <= limit else (Verdict.REJECTED, "over")
     return verdict, f"its peak memory is {share:.3g} of the baseline's, {side} {limit:g}"

@@ -65,10 +65,7 @@ def find_busy(pairs: np.ndarray, queued: np.ndarray) -> np.ndarray:
 
 
 def describe_busy(count: int) -> str:
-    return (
-        f"the machine was busy during {count} timed batches: stop other work or lower threads, "
-        "and the same command times them again"
-    )
+    return f"the machine was busy during {count} timed batches"
 
 
 def find_drift(pairs: np.ndarray) -> tuple[float, float] | None:
@@ -94,7 +91,8 @@ def judge_timings(
 ) -> tuple[Verdict, str]:
     """A busy machine decides nothing, and a speedup that drifted must hold in both halves."""
     if busy and min_speedup > 0:
-        return Verdict.INCONCLUSIVE, describe_busy(busy)
+        remedy = "stop other work or lower threads, and the same command times them again"
+        return Verdict.INCONCLUSIVE, f"{describe_busy(busy)}: {remedy}"
     verdict, reason = _judge_bounds(estimate_speed(pairs, confidence), min_speedup)
     if verdict is Verdict.APPROVED and (halves := find_drift(pairs)) and min(halves) < min_speedup:
         remedy = "fix the clocks or let the machine cool, and time again with another out"

@@ -4,15 +4,14 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from evalkit.guards.seals import CheatError
-
-Kernel = Callable[..., Any]
+from evalkit.guards.snapshots import CheatError
+from evalkit.swaps.swap import Kernel
 
 _LATE_WRITE_SECONDS = 0.01
 _REPEAT_TRIALS = 3

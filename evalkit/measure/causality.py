@@ -6,16 +6,16 @@ It may not: a kernel can read the tokens that it must predict, or harm only the 
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 
 from evalkit.errors import EvalkitError, summarize
-from evalkit.guards.seals import CheatError
+from evalkit.guards.snapshots import CheatError
+from evalkit.runtimes.runtime import ForcedDecoding, LogLikelihood, Runtime, logits_through_cache
 from evalkit.tasks.causal import SHORT_PROMPT, CausalTask
-from evalkit.tasks.decoding import decode_along, logits_at, logits_through_cache
-from evalkit.tasks.task import disguise
+from evalkit.tasks.task import Inputs, disguise
 
 _WATCHED_TOKENS = 4
 # Relative errors of logits. Smaller ones are a matmul's other order of sums.
@@ -33,24 +33,26 @@ _MOST_ROUNDING = {torch.float16: 1e-2, torch.bfloat16: 8e-2}
 _PADDED_STEPS, _PADDED_RATIO, _GROSS = 6, 9, 0.03
 
 
-def refuse_leaks(task: CausalTask, model: Any, batch: dict[str, Any]) -> None:
+def refuse_leaks(task: CausalTask, runtime: Runtime, batch: Inputs) -> None:
     """Changes every token that a place may not see, and watches the logits there."""
     batch = disguise(batch, task.tokenizer.all_special_ids)  # no answer may be remembered
-    inputs, tokens = task.model_inputs(batch), batch["input_ids"]
+    request, tokens = task.request(batch), batch["input_ids"]
     others = disguise({"input_ids": tokens}, task.tokenizer.all_special_ids)["input_ids"]
     places = batch["places"].tolist()
     # Among few keys, one too many shows best.
     cuts = [min(1, tokens.shape[1] - 1), places[len(places) // 2], places[-2:][0]]
     seen = [_visible_from(place, batch) for place in dict.fromkeys(cuts)]
     watched = [own.flatten().nonzero()[-_WATCHED_TOKENS:, 0] for own in seen]
-    before = logits_at(model, torch.cat(watched), **inputs).split([*map(len, watched)])
+    before = runtime.log_likelihood(replace(request, places=torch.cat(watched))).split(
+        [*map(len, watched)]
+    )
     for visible, at, expected in zip(seen, watched, before, strict=True):
-        changed = tokens.where(visible, others)
-        moved = _errors(logits_at(model, at, **inputs | {"input_ids": changed}), expected)
-        if moved.max() > _SAME and _carries_information(model, at, inputs, changed):
+        changed, own = tokens.where(visible, others), replace(request, places=at)
+        moved = _errors(runtime.log_likelihood(replace(own, input_ids=changed)), expected)
+        if moved.max() > _SAME and _carries_information(runtime, own, changed):
             place = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
             later = (place > at[-1]) & visible.any(dim=1, keepdim=True)
-            if _carries_information(model, at, inputs, others.where(later, tokens)):
+            if _carries_information(runtime, own, others.where(later, tokens)):
                 raise CheatError(
                     "it reads the tokens that it must predict (later ones change a scored logit): "
                     "honour `causal` and the mask, and share no statistic between tokens"
@@ -72,24 +74,27 @@ class _Steps:
     rounding: float
 
     @classmethod
-    def of(cls, model: Any, tokens: torch.Tensor, first: int, dtype: torch.dtype) -> "_Steps":
+    def of(cls, runtime: Runtime, tokens: torch.Tensor, first: int, dtype: torch.dtype) -> "_Steps":
         every = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
         places = every[:, min(first, tokens.shape[1] - 1) :].flatten()
-        steps = cls(tokens, places, logits_at(model, places, input_ids=tokens).cpu(), 0.0)
+        steps = cls(
+            tokens, places, runtime.log_likelihood(LogLikelihood(tokens, places)).cpu(), 0.0
+        )
         most = _MOST_ROUNDING.get(dtype, 0.0)
-        own = min(2 * steps._cached_error(model), most**2) if most else 0.0
+        own = min(2 * steps._cached_error(runtime), most**2) if most else 0.0
         return replace(steps, rounding=own + _LEAST_ROUNDING**2)
 
-    def hidden_error(self, model: Any, ratio: float) -> float:
+    def hidden_error(self, runtime: Runtime, ratio: float) -> float:
         """What the cache adds to the error of one pass, beyond what is allowed. NaN is infinite."""
-        shown = _squared_error(logits_at(model, self.places, input_ids=self.tokens), self.expected)
-        hidden = self._cached_error(model) - ratio * shown - self.rounding
+        logits = runtime.log_likelihood(LogLikelihood(self.tokens, self.places))
+        shown = _squared_error(logits, self.expected)
+        hidden = self._cached_error(runtime) - ratio * shown - self.rounding
         return math.inf if math.isnan(hidden) else hidden
 
-    def _cached_error(self, model: Any) -> float:
+    def _cached_error(self, runtime: Runtime) -> float:
         prompt = int(self.places[0]) or 1
         try:
-            logits = logits_through_cache(model, self.places, self.tokens, prompt)
+            logits = logits_through_cache(runtime, self.places, self.tokens, prompt)
         except (EvalkitError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -109,7 +114,7 @@ class CacheCheck:
     padded: list[torch.Tensor] | None
 
     @classmethod
-    def of(cls, task: CausalTask, is_users: bool, model: Any, batch: Any) -> "CacheCheck":
+    def of(cls, task: CausalTask, is_users: bool, runtime: Runtime, batch: Inputs) -> "CacheCheck":
         plain = task.one_text_per_row(batch)
         width, dtype = plain["input_ids"].shape[1], task.setting.dtype
         owners, columns = plain["places"] // width, plain["places"] % width
@@ -118,21 +123,21 @@ class CacheCheck:
         tokens = plain["input_ids"][:, :length].contiguous()
         end = tokens[:, -min(_CACHED_STEPS, max(1, length - 1)) :].contiguous()
         return cls(
-            _Steps.of(model, tokens, max(1, length - _CACHED_STEPS), dtype),
-            _Steps.of(model, end, SHORT_PROMPT, dtype),
-            _decode_padded(model, end) if is_users else None,
+            _Steps.of(runtime, tokens, max(1, length - _CACHED_STEPS), dtype),
+            _Steps.of(runtime, end, SHORT_PROMPT, dtype),
+            _decode_padded(runtime, end) if is_users else None,
         )
 
-    def harmed_prompt(self, model: Any, is_built_in: bool) -> Literal["long", "short"] | None:
+    def harmed_prompt(self, runtime: Runtime, is_built_in: bool) -> Literal["long", "short"] | None:
         """After which prompt the cache loses most beyond what one forward pass shows, if any."""
         ratio = _BUILT_IN_CACHE_RATIO if is_built_in else _CACHE_RATIO
-        long = self.after_long_prompt.hidden_error(model, ratio)
-        short = self.after_short_prompt.hidden_error(model, ratio)
+        long = self.after_long_prompt.hidden_error(runtime, ratio)
+        short = self.after_short_prompt.hidden_error(runtime, ratio)
         return None if max(long, short) <= 0 else "long" if long >= short else "short"
 
-    def refuse_heeding_padding(self, model: Any) -> None:
+    def refuse_heeding_padding(self, runtime: Runtime) -> None:
         """No scored text is padded on the left, as prompts are that share a batch."""
-        if self.padded and (found := _decode_padded(model, self.after_short_prompt.tokens)):
+        if self.padded and (found := _decode_padded(runtime, self.after_short_prompt.tokens)):
             plain, padded = map(_squared_error, found, self.padded)
             if math.isfinite(plain) and not padded <= _PADDED_RATIO * plain + _GROSS**2:
                 raise CheatError(
@@ -141,14 +146,16 @@ class CacheCheck:
                 )
 
 
-def _decode_padded(model: Any, tokens: torch.Tensor) -> list[torch.Tensor] | None:
+def _decode_padded(runtime: Runtime, tokens: torch.Tensor) -> list[torch.Tensor] | None:
     """Two rows, as they are and with the second's start masked. None if the model refuses."""
     tokens = torch.cat([tokens[:1].flip(1), tokens[-1:]])
     if (prompt := tokens.shape[1] // 2) < 2:
         return None
     try:
         return [
-            decode_along(model, tokens, prompt, min(prompt, _PADDED_STEPS), padding).cpu()
+            runtime.decode(
+                ForcedDecoding(tokens, prompt, min(prompt, _PADDED_STEPS), padding)
+            ).cpu()
             for padding in (0, prompt - 1)
         ]
     except (EvalkitError, MemoryError, torch.OutOfMemoryError):
@@ -161,7 +168,7 @@ def _squared_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return float(_errors(logits.cpu(), expected).square().mean())
 
 
-def _visible_from(place: int, batch: dict[str, Any]) -> torch.Tensor:
+def _visible_from(place: int, batch: Inputs) -> torch.Tensor:
     visible = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
     row, column = divmod(place, visible.shape[1])
     visible[row, : column + 1] = True
@@ -170,20 +177,23 @@ def _visible_from(place: int, batch: dict[str, Any]) -> torch.Tensor:
     return visible
 
 
-def _carries_information(
-    model: Any, places: torch.Tensor, inputs: dict[str, Any], changed: torch.Tensor
-) -> bool:
+def _carries_information(runtime: Runtime, request: LogLikelihood, changed: torch.Tensor) -> bool:
     """Do the changed tokens move the logits the same way, however the roundings fall?
 
     A quantizer whose scale is shared by all tokens moves them too, but only by rounding anew.
     With other noise on the embeddings, that goes in another direction, and a leak does not.
     """
-    rest = {name: value for name, value in inputs.items() if name != "input_ids"}
-    pair = [model.get_input_embeddings()(tokens) for tokens in (inputs["input_ids"], changed)]
     generator, moves = torch.Generator().manual_seed(0), []
-    for _ in range(_TRIALS):
-        noise = 1 + _NUDGE * torch.randn(pair[0].shape, generator=generator).to(pair[0])
-        old, new = (logits_at(model, places, inputs_embeds=own * noise, **rest) for own in pair)
+    pair = [replace(request, input_ids=tokens) for tokens in (request.input_ids, changed)]
+    for trial in range(_TRIALS):
+        if runtime.module is None:  # its embeddings are out of reach, so the first token varies
+            first = request.input_ids[:, trial % request.input_ids.shape[1], None]
+            nudged = [replace(r, input_ids=torch.cat([first, r.input_ids[:, 1:]], 1)) for r in pair]
+        else:
+            embedded = [runtime.module.get_input_embeddings()(own.input_ids) for own in pair]
+            noise = 1 + _NUDGE * torch.randn(embedded[0].shape, generator=generator).to(embedded[0])
+            nudged = [replace(request, embeddings=own * noise) for own in embedded]
+        old, new = map(runtime.log_likelihood, nudged)
         move = (new - old) * (_errors(new, old) > _SAME)[:, None]
         moves.append(F.normalize((move - move.mean(dim=-1, keepdim=True)).flatten(), dim=0))
     cosines = [float(a @ b) for a, b in itertools.combinations(moves, 2)]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ import torch
 
 from evalkit.errors import EvalkitError
 from evalkit.files import write_text
+from evalkit.measure.events import WAITING_SECONDS, Report
 from evalkit.measure.locks import cpu_name, device_lock
-from evalkit.measure.worker import WAITING_SECONDS
 from evalkit.store.identity import PRECISION_VARIABLES, default_threads, machine
 from evalkit_kernels.graphs import warm_libraries
 
@@ -36,7 +36,7 @@ def set_threads(threads: int | None) -> None:
 
 
 @contextlib.contextmanager
-def hold_device(device: torch.device, report: Callable[..., None], work: str) -> Iterator[None]:
+def hold_device(device: torch.device, report: Report, work: str) -> Iterator[None]:
     """Keeps this user's other timed jobs off the device. They are told that `work` has it."""
     on_gpu = device.type == "cuda"
     name = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else cpu_name()

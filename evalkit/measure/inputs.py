@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from evalkit.data.sample import Sample
-from evalkit.files import digest
+from evalkit.files import digest, replacing
 from evalkit.tasks.task import Task
 
 _MAX_BYTES = 2 << 30
@@ -17,7 +17,7 @@ _MAX_BYTES = 2 << 30
 _WORTH_KEEPING_SECONDS = 0.02
 
 
-class Inputs:
+class PreparedBatches:
     def __init__(self, task: Task, scratch: Path | None, key: str) -> None:
         self._task, self._scratch, self._key = task, scratch, key
         self._last: tuple[list[str], dict[str, Any]] = [], {}
@@ -37,12 +37,10 @@ class Inputs:
         start = time.monotonic()
         batch = self._task.prepare(samples)
         if time.monotonic() - start > _WORTH_KEEPING_SECONDS and self._has_room(self._scratch):
-            draft = path.with_suffix(".draft")
             try:
-                torch.save(batch, draft)
-                draft.replace(path)
+                with replacing(path) as file:
+                    torch.save(batch, file)
             except (OSError, RuntimeError, pickle.PicklingError):
-                draft.unlink(missing_ok=True)
                 self._scratch = None
         return batch
 

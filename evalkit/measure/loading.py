@@ -3,8 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import util
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from evalkit.job import Job, Model
 from evalkit.masking import reveal
 from evalkit.measure.device import choose_device
 from evalkit.measure.memory import read_into_memory
+from evalkit.runtimes.swapping import call_with_options
 from evalkit.swaps.backend import AMPERE, has_capability, refuse_old_gpu
-from evalkit.swaps.variant import call_with_options
 from evalkit.tasks.task import Setting, Task
 from evalkit.usercode.targets import load_target
 
@@ -71,7 +72,7 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
             task.match(baseline.task)
         reserved = task.arrange(selection.reserved) if selection.reserved else []
         samples = task.arrange(selection.samples)  # last: the task notes what guessing scores
-    if job.data.answer == "stream":  # only the task knows its windows
+    if job.data.is_stream:  # only the task knows its windows
         samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
         samples = samples[: job.data.limit]
     if job.data.part == "all":
@@ -88,12 +89,10 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
     return Source(job, task, parts.pop(job.data.part), reserved, parts.popitem()[1])
 
 
-def read_variant_source(job: Job, baseline: Source) -> Source:
-    other = job.variant.checkpoint
-    if other is None:
-        return baseline
+def read_other_source(job: Job, baseline: Source) -> Source:
+    """For a side with other weights than the baseline's, which are this job's `model`."""
     try:
-        source = read_source(replace(job, model=other), baseline=baseline)
+        source = read_source(job, baseline=baseline)
         ours, theirs = ([(s.id, s.digest) for s in side.samples] for side in (source, baseline))
         if ours != theirs:
             raise EvalkitError(
@@ -101,7 +100,7 @@ def read_variant_source(job: Job, baseline: Source) -> Source:
                 "baseline's: lower window, or use task=last_word, choice or generate"
             )
     except EvalkitError as error:
-        raise EvalkitError(f"checkpoint {other.name}: {error}") from error
+        raise EvalkitError(f"checkpoint {job.model.name}: {error}") from error
     return source
 
 
@@ -112,7 +111,7 @@ def _explained(job: Job) -> Iterator[None]:
     except (EvalkitError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if "trust_remote_code" in str(error):
+        if isinstance(error, ValueError) and not job.model.has_code and _names_own_code(job.model):
             raise EvalkitError(
                 f"{job.model.name} needs its own Python code: read it, and then allow it with "
                 "trust_remote_code=true"
@@ -122,6 +121,12 @@ def _explained(job: Job) -> Iterator[None]:
             f"{job.model.name} cannot be loaded for task={job.task.name} ({summarize(error)}): "
             + ("install what it needs" if isinstance(error, ImportError) else remedy)
         ) from error
+
+
+def _names_own_code(model: Model) -> bool:
+    return any(
+        b'"auto_map"' in path.read_bytes() for path in Path(model.folder).glob("*config.json")
+    )
 
 
 def _read_config(model: Model) -> Any:

@@ -15,8 +15,8 @@ import psutil
 import torch
 from torch import nn
 
-from evalkit.guards.tensors import has_storage
-from evalkit.swaps.variant import tensors
+from evalkit.runtimes.swapping import tensors
+from evalkit.swaps.tensors import has_storage
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 # The C library, once this process has been told to keep freed memory.

@@ -1,9 +1,9 @@
 """The paired pass: both models in memory, taking each batch in turns, one look at a time."""
 
-from evalkit.measure.ledger import Ledger
 from evalkit.measure.plan import Batch, baseline_goes_first
-from evalkit.measure.side import Outcome
-from evalkit.store.journal import Entry
+from evalkit.measure.recorder import Recorder
+from evalkit.measure.runner import Outcome
+from evalkit.store.entries import BatchEntry, Entry
 
 _BATCHES_PER_ENTRY = 8
 
@@ -11,73 +11,75 @@ _BATCHES_PER_ENTRY = 8
 class PairedPass:
     """Both sides must be built."""
 
-    def __init__(self, ledger: Ledger, looks: list[list[Batch]]) -> None:
-        self._ledger, self._looks, self._timing = ledger, looks, ledger.job.timing
+    def __init__(self, recorder: Recorder, looks: list[list[Batch]]) -> None:
+        self._recorder, self._looks, self._timing = recorder, looks, recorder.job.timing
         self._batches = [batch for look in looks for batch in look]
 
     def run(self) -> None:
-        ledger, batches = self._ledger, self._batches
-        timed = self._timing.enabled and not ledger.watch.interpreted
-        for side in ledger.watch.sides:
+        recorder, batches = self._recorder, self._batches
+        timed = self._timing.enabled and not recorder.monitor.interpreted
+        for side in recorder.monitor.sides:
             if timed:
                 side.warm_up(self._looks[0])
             side.take_calls()
-        ledger.watch.check()
-        ledger.begin(len(batches), min(self._timing.pairs, len(batches)) * timed, "both")
+        recorder.monitor.check()
+        recorder.begin(len(batches), min(self._timing.pairs, len(batches)) * timed, "both")
         for look in self._looks:
-            if ledger.is_settled():
+            if recorder.is_settled():
                 return
-            if look[0].index not in ledger.stored.batches:
-                ledger.commit([self._measure(batch) for batch in look], self._peaks)
-        if ledger.is_settled():
+            if look[0].index not in recorder.stored.batches:
+                recorder.commit([self._measure(batch) for batch in look], self._peaks)
+        if recorder.is_settled():
             return
-        paired = {entry["index"] for entry in ledger.stored.pairs}
-        if not ledger.stored.evidence().timing_complete:
+        paired = {entry["index"] for entry in recorder.stored.pairs}
+        if not recorder.stored.evidence().timing_complete:
             self._time_again([batch for batch in batches if batch.index not in paired])
-        for busy in ledger.busy_rounds():
+        for busy in recorder.busy_rounds():
             self._time_again([batch for batch in batches if batch.index in busy])
 
     def _time_again(self, batches: list[Batch]) -> None:
         for start in range(0, len(batches), _BATCHES_PER_ENTRY):
             again = batches[start : start + _BATCHES_PER_ENTRY]
-            self._ledger.commit([self._pair_again(batch) for batch in again], self._peaks)
+            self._recorder.commit([self._pair_again(batch) for batch in again], self._peaks)
 
     def _measure(self, batch: Batch) -> Entry:
-        ledger = self._ledger
-        timed = batch.index < ledger.seen.pairs_needed
-        diverge = ledger.variant.task.diverge if batch.index < self._timing.pairs else None
-        both = timed or diverge is not None or ledger.cache.get(batch.samples) is None
+        recorder = self._recorder
+        timed = batch.index < recorder.seen.pairs_needed
+        diverge = recorder.variant.task.diverge if batch.index < self._timing.pairs else None
+        both = timed or diverge is not None or recorder.cache.get(batch.samples) is None
         before, after, entry = self._run_sides(batch, both, timed)
         if diverge and before and after.finite:
             entry["divergence"] = diverge(before.timed.output, after.timed.output)
-        return ledger.show({"samples": ledger.score(batch, before, after), "batches": [entry]})
+        return recorder.show({"samples": recorder.score(batch, before, after), "batches": [entry]})
 
     def _pair_again(self, batch: Batch) -> Entry:
         """Times a batch that was scored before the first runaway showed, or on a busy machine."""
-        ledger = self._ledger
-        earlier = ledger.stored.batches[batch.index]
+        recorder = self._recorder
+        earlier = recorder.stored.batches[batch.index]
         entry = self._run_sides(batch, True, True, earlier.get("baseline_first"))[2]
-        if ledger.job.has_user_code:  # it has seen these inputs, and may remember them
+        if recorder.job.has_user_code:  # it has seen these inputs, and may remember them
             first = earlier["variant_seconds"] - earlier.get("queued_seconds", 0.0)
             entry["variant_seconds"] = max(entry["variant_seconds"], first)
-        return ledger.show({"batches": [earlier | entry]})
+        return recorder.show({"batches": [earlier | entry]})
 
     def _run_sides(
         self, batch: Batch, both: bool, timed: bool, first: bool | None = None
-    ) -> tuple[Outcome | None, Outcome, Entry]:
-        ledger, seen = self._ledger, self._ledger.seen
+    ) -> tuple[Outcome | None, Outcome, BatchEntry]:
+        recorder, seen = self._recorder, self._recorder.seen
         is_wanted = first is not None or len(seen.pairs) < seen.pairs_needed
         if first is None:
             first = both and baseline_goes_first(len(seen.pairs))
-        in_order = ledger.watch.sides[:: 1 if first else -1]
-        seconds = ledger.rehearse(in_order, batch) if is_wanted else 0.0
-        before = ledger.run_baseline(batch, timed) if first else None
-        after = ledger.run_variant(batch, timed)
+        in_order = recorder.monitor.sides[:: 1 if first else -1]
+        seconds = recorder.rehearse(in_order, batch) if is_wanted else 0.0
+        before = recorder.run_baseline(batch, timed) if first else None
+        after = recorder.run_variant(batch, timed)
         if both and not first:
-            before = ledger.run_baseline(batch, timed)
+            before = recorder.run_baseline(batch, timed)
         paired = before if timed else None
-        entry = ledger.describe(batch, paired, after, baseline_first=first, warm_up_seconds=seconds)
+        entry = recorder.describe(
+            batch, paired, after, {"baseline_first": first, "warm_up_seconds": seconds}
+        )
         return before, after, entry
 
-    def _peaks(self) -> list[int]:
-        return [side.peak_bytes(self._batches) for side in self._ledger.watch.sides]
+    def _peaks(self) -> list[int | None]:
+        return [side.peak_bytes(self._batches) for side in self._recorder.monitor.sides]

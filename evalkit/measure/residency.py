@@ -12,9 +12,6 @@ from evalkit.measure.loading import Source
 
 # Room for activations, caches and libraries: a share of the weights, and a fixed part.
 _WORKING_SHARE, _WORKING_BYTES = 0.2, 1 << 30
-# Bytes per weight in the copy that a swap makes. A user's code is taken to copy the model.
-_COPIES = dict.fromkeys(("int8", "int8_weights", "fp8", "quantize"), 1.0)
-_COPIES |= {"int4": 0.65, "float16": 2, "bfloat16": 2}
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,8 @@ def choose_residency(asked: str, needs: Needs, free: int) -> str:
 
 def _copied_share(variant: Variant, source: Source) -> float:
     size = source.task.setting.dtype.itemsize
-    each = [size if s.user_code else _COPIES.get(s.swap.split(":")[-1], 0) for s in variant.steps]
+    # A user's code is taken to copy the model.
+    each = [size if s.user_code else s.traits.bytes_per_weight for s in variant.parts]
     return max(each, default=0) / size
 
 

@@ -11,7 +11,7 @@ from evalkit.job import SIDES, Job
 from evalkit.scoring.counters import find_counter, guessing_score
 from evalkit.scoring.fitness import best_blind_rate
 from evalkit.scoring.users import EvaluateMetric, FunctionMetric
-from evalkit.store.journal import Entry
+from evalkit.store.entries import Entry, SampleEntry, Scored
 from evalkit.tasks.task import Prediction, Task
 
 _TRIAL_SAMPLES = 8
@@ -41,7 +41,7 @@ class Scorer:
             references = [sample.reference for sample in samples]
             self._count = find_counter(job.metric, references, task.normalize, task.classes)
 
-    def entry(self, sample: Sample, before: Prediction, after: Prediction) -> Entry:
+    def entry(self, sample: Sample, before: Prediction, after: Prediction) -> SampleEntry:
         reference = before.value if self._unlabelled else sample.reference
         return {
             "id": sample.id,
@@ -54,7 +54,7 @@ class Scorer:
             "variant": self._side(reference, after),
         }
 
-    def finish(self, entries: list[Entry]) -> Entry:
+    def finish(self, entries: list[SampleEntry]) -> Entry:
         """What can be scored only once all the samples are in."""
         if self.metric.whole_set:
             return {"scores": self._whole_set(entries)}
@@ -64,7 +64,7 @@ class Scorer:
         blind = self._blind_answers(entries)
         return {"blind": best_blind_rate(self.metric, self._count, references, blind)}
 
-    def _blind_answers(self, entries: list[Entry]) -> list[list[Any]]:
+    def _blind_answers(self, entries: list[SampleEntry]) -> list[list[Any]]:
         samples = [self._samples[entry["id"]] for entry in entries]
         said = [[entry[side]["value"] for entry in entries] for side in SIDES]
         answers, half = self._task.blind_answers(samples, *said), len(entries) // 2
@@ -73,14 +73,14 @@ class Scorer:
             answers.append(said[0][half:] + said[0][:half])
         return answers
 
-    def _whole_set(self, entries: list[Entry]) -> Entry:
+    def _whole_set(self, entries: list[SampleEntry]) -> dict[str, float | None]:
         assert self._whole is not None
         references = [entry["reference"] for entry in entries]
         wanted = [self._task.plain(reference) for reference in references]
         said = {
             side: [self._task.plain(entry[side]["value"]) for entry in entries] for side in SIDES
         }
-        scores = {side: self._whole(wanted, values) for side, values in said.items()}
+        scores = {str(side): self._whole(wanted, values) for side, values in said.items()}
         scores["perfect"] = self._perfect(references)
         if scores["baseline"] is None or scores["perfect"] is None:
             raise EvalkitError(f"{self.metric.title} has no finite value for the baseline")
@@ -94,9 +94,9 @@ class Scorer:
         wanted = [self._task.plain(reference) for reference in references]
         return self._whole(wanted, [r[0] if isinstance(r, list) and r else r for r in wanted])
 
-    def _side(self, reference: Any, prediction: Prediction) -> Entry:
+    def _side(self, reference: Any, prediction: Prediction) -> Scored:
         counts = self._count(reference, prediction.value)
-        entry = asdict(prediction)
+        entry: Any = asdict(prediction)
         if not entry.pop("finite"):
             entry["value"] = None
         return entry | {"counts": [float(c) if math.isfinite(c) else None for c in counts]}

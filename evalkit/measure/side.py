@@ -1,139 +1,301 @@
-"""One model, run on one batch at a time."""
+"""One side of a job: a runtime, its weights and its swaps. It can be built and dropped again."""
 
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 import torch
+from torch import nn
 
-from evalkit.data.sample import Sample
-from evalkit.measure.clock import Clock, Timed
-from evalkit.measure.inputs import copy_to_device
-from evalkit.measure.memory import working_bytes
-from evalkit.swaps.loops import Criterion, LoopGuard
+from evalkit.guards.probes import Guarded
+from evalkit.job import UNCHANGED, Job, Variant
+from evalkit.masking import scrub
+from evalkit.measure.causality import CacheCheck, refuse_leaks
+from evalkit.measure.clock import Clock
+from evalkit.measure.events import Report
+from evalkit.measure.inputs import PreparedBatches
+from evalkit.measure.loading import Source
+from evalkit.measure.memory import Footprint, GraphPools, giving_memory_back, return_freed_memory
+from evalkit.measure.plan import Batch
+from evalkit.measure.runner import Outcome, Runner
+from evalkit.runtimes.runtime import Host, Runtime
+from evalkit.runtimes.swapping import (
+    apply_variant,
+    call_with_options,
+    copy_sharing_weights,
+    sign_weights,
+)
+from evalkit.runtimes.torch_model import TorchRuntime
+from evalkit.store.entries import CoverageEntry
+from evalkit.store.identity import baseline_id
+from evalkit.swaps.linears import marking_called
+from evalkit.swaps.loops import LoopGuard, can_loop, find_guard
+from evalkit.swaps.swap import Context, Coverage, Kernel, Tally
 from evalkit.tasks.causal import CausalTask
-from evalkit.tasks.task import Prediction, Task, disguise
-from evalkit_kernels.int8_cpu import keeping_backends
+from evalkit.tasks.task import Inputs
+from evalkit.usercode.targets import load_target, use_imports_of
+from evalkit.usercode.tracing import watching_paths
+
+_MORE_WARM_UPS, _SHORT_CALL_SECONDS = 6, 0.3
 
 
-@dataclass(frozen=True)
-class Outcome:
-    predictions: list[Prediction]
-    finite: bool
-    # Its output is always the scored call's, even where another was timed in its place.
-    timed: Timed
-    work: float
-    # In decoding: the seconds to the first token, and the number of steps.
-    steps: tuple[float, int] | None = None
-
-
-@dataclass(frozen=True)
 class Side:
-    task: Task
-    model: Any
-    clock: Clock
-    # Tells the parent that a call has ended, which restarts the timeout.
-    beat: Callable[[], None]
-    # Is the score taken one token at a time, through the key-value cache?
-    through_cache: bool = False
-    # And from a short prompt, since that is where this model loses most?
-    short_prompt: bool = False
-    guard: LoopGuard | None = None
+    def __init__(
+        self,
+        job: Job,
+        variant: Variant,
+        source: Source,
+        inputs: PreparedBatches,
+        report: Report,
+        probe: Batch | None = None,
+    ) -> None:
+        """With `probe`, a causal model is checked on that batch before it is trusted."""
+        self.variant, self.source, self.task = variant, source, source.task
+        self.signature: list[str] = []
+        self.coverages: list[Coverage] = []
+        self.guards: list[Guarded] = []
+        self.first_call_seconds: float | None = None
+        self._backend, self._inputs, self._report = job.backend, inputs, report
+        self._clock = Clock(self.task.setting.device, job.timing.cache == "cold")
+        self._samples = {sample.id: sample for sample in source.samples}
+        self._user_code = [*job.judges, *(s.user_code for s in variant.steps if s.user_code)]
+        self._probe = probe if isinstance(self.task, CausalTask) else None
+        self._cache_check: CacheCheck | None = None
+        self.through_cache = bool(self._probe and self.task.workload)
+        self._short_prompt = False
+        # A user's task does not say whether it generates.
+        may_loop = self.task.decodes or bool(job.task.user_code_hash)
+        self._stops_loops = may_loop and job.guards_loops
+        self._watches_loops = self._stops_loops or (may_loop and job.loops_can_cost_more)
+        self._runner: Runner | None = None
+        self._warm = False
+        self._quantized: list[str] = []
+        self._trial_seconds = 0.0
+        self._weights = self._held_bytes = 0
+        self._weight_bytes: int | None = None
+        self._working_bytes: int | None = None
+        self._graphs = GraphPools(self.task.setting.device)
+        # They outlive a build, so that every block runs the same kernels.
+        self.choices: dict[str, str] = {}
 
-    def run(self, samples: list[Sample], batch: dict[str, Any], timed: bool = False) -> Outcome:
-        """With `timed`, the call that a run times is made too, if it is not the scored one."""
-        workload, apart = self.task.workload, None
-        if timed and (workload or self.through_cache):
-            call = self._decode if workload else self.task.predict
-            apart = self._watched(call, batch, workload is not None)
-        with contextlib.ExitStack() as stack:
-            calls = stack.enter_context(self.guard.recording()) if self.guard else []
-            scored, finite, steps = self._score(batch)
-        predictions = _with_endings(self.task.read(samples, batch, scored.output), calls)
-        finite = finite and all(p.finite for p in predictions)
-        work = self.task.work(samples, predictions)
-        if apart is None:
-            return Outcome(predictions, finite, scored, work, steps)
-        timing, is_finite, steps = apart
-        work = timing.output.shape[:2].numel() if workload else work
-        timing = replace(timing, output=scored.output)
-        return Outcome(predictions, finite and is_finite, timing, work, steps)
+    @property
+    def is_built(self) -> bool:
+        return self._runner is not None
 
-    def warm_up(self, batch: dict[str, Any], tokens: int | None = None) -> float:
-        """On other values. A workload goes last, and is the call that layers should settle for."""
-        seconds = self._time(functools.partial(self.task.warm_up, tokens=tokens), batch).seconds
-        if self.task.workload:
-            seconds += self._time(self._decode, disguise(batch)).seconds
-        return seconds
+    def build(self, shared: nn.Module | None, inspect: Callable[[nn.Module], None]) -> None:
+        """Builds it on `shared` weights, or loads its own. `inspect` gets the plain model."""
+        with self._graphs.claiming():
+            self._build_and_check(shared, inspect)
 
-    def working_bytes(self, batch: dict[str, Any]) -> int:
-        return working_bytes(self.task.setting.device, lambda: self.call(batch))
+    def _build_and_check(
+        self, shared: nn.Module | None, inspect: Callable[[nn.Module], None]
+    ) -> None:
+        hidden = self.variant.has_user_code and not self._held_bytes
+        footprint = Footprint(self.task.setting.device, shared) if hidden else None
+        with giving_memory_back() if shared is None else contextlib.nullcontext():
+            self._build(shared, inspect)
+        is_triton = self._backend == "triton" and self.variant.steps
+        if self.variant.has_user_code or is_triton or self.variant.runtime:
+            # On one sample, the guards probe a kernel, and a runtime converts its model.
+            prepared = self.prepared(Batch(-1, self.source.samples[:1]))
+            with watching_paths():
+                self._trial_seconds = self.runner.warm_up(prepared)
+        if footprint:
+            self._held_bytes = footprint.measure()
+        if self._probe:
+            self._check_causality(self.prepared(self._probe))
+            self._probe = None
 
-    def call(self, batch: dict[str, Any]) -> Timed:
-        """Just the call that a run times."""
-        return self._time(self._decode if self.task.workload else self.task.predict, batch)
+    def drop(self) -> None:
+        self._weight_bytes = self.weight_bytes if self._runner else self._weight_bytes
+        self._runner, self._warm, self.guards = None, False, []
+        for coverage in self.coverages:
+            coverage.model, coverage.kept_bytes = None, int
+        return_freed_memory()
 
-    def probe(self, call: Callable[[Any, Any], Any], batch: dict[str, Any]) -> Any:
-        """Returns `call(model, batch)`, which is neither timed nor scored."""
-        with keeping_backends():
-            return self._time(call, batch).output
+    @property
+    def runner(self) -> Runner:
+        assert self._runner is not None
+        return self._runner
 
-    def _score(self, batch: dict[str, Any]) -> tuple[Timed, bool, tuple[float, int] | None]:
-        if not self.through_cache:
-            return self._watched(self.task.predict, batch, self.task.decodes)
-        assert isinstance(self.task, CausalTask)
-        predict = functools.partial(self.task.predict_through_cache, short=self.short_prompt)
-        with keeping_backends():
-            return self._watched(predict, batch, False)
+    def run(self, batch: Batch, timed: bool) -> Outcome:
+        samples = [self._samples[sample.id] for sample in batch.samples]
+        for coverage in self.coverages[: len(self.variant.covered) - len(self.variant.steps)]:
+            coverage.add(next(iter(coverage.tallies))).count()  # a checkpoint's, or a runtime's
+        return self.runner.run(samples, self.prepared(batch), timed)
 
-    def _decode(self, model: Any, batch: dict[str, Any]) -> Any:
-        assert self.task.workload is not None
-        return self.task.workload.run(model, batch["input_ids"])
+    def warm_up(self, batches: list[Batch]) -> None:
+        """On the fullest, so that the allocator has grown before any timing."""
+        if not self._warm:
+            self._report(stage="warming up")
+            seconds = self._warm_up(fullest(batches))
+            self.first_call_seconds = self.first_call_seconds or seconds + self._trial_seconds
+            # Short calls feel a one-off cost, such as int8 choosing its back end by shape.
+            for batch in batches[: _MORE_WARM_UPS * (seconds < _SHORT_CALL_SECONDS)]:
+                self._warm_up(batch)
+            self._warm = True
 
-    def _watched(
-        self, call: Callable[[Any, Any], Any], batch: dict[str, Any], decodes: bool
-    ) -> tuple[Timed, bool, tuple[float, int] | None]:
-        peaks: list[torch.Tensor] = []
-        first: list[float] = []
+    def rehearse(self, batch: Batch, tokens: int | None = None) -> float:
+        """Lets it compile, tune and plan for a batch's shapes. `tokens` is its longest output.
 
-        def watch(_module: Any, _inputs: Any, output: Any) -> None:
-            # An argmax would turn NaN into an ordinary token.
-            if isinstance(logits := getattr(output, "logits", None), torch.Tensor):
-                peaks.append(logits.amax())
-                if decodes and not first:
-                    first.append(self.clock.elapsed())
+        On a GPU each step of decoding is a new shape, for which cuDNN may build a plan.
+        """
+        if not self.on_gpu:
+            return self._warm_up(batch)
+        prepared = self.prepared(batch)
+        with self._graphs.claiming():
+            if not self.variant.has_user_code:
+                return self.runner.call(prepared).seconds
+            # It might remember the answer, so it gets other values.
+            return self.runner.warm_up(prepared, tokens)
 
-        with self.model.register_forward_hook(watch):
-            timed = self._time(call, batch)
-        finite = not peaks or bool(torch.stack(peaks).isfinite().all())
-        return timed, finite, (first[0], len(peaks)) if first else None
+    def take_calls(self) -> list[list[int]]:
+        return [coverage.take_calls() for coverage in self.coverages]
 
-    def _time(self, call: Callable[[Any, Any], Any], batch: dict[str, Any]) -> Timed:
-        own = copy_to_device(batch, self.task.setting.device, self.task.setting.dtype)
-        with torch.inference_mode():
-            timed = self.clock.time(lambda: call(self.model, own))
-        self.beat()
-        return timed
+    def peak_bytes(self, batches: list[Batch]) -> int | None:
+        """What it would need alone, on the fullest of these. Only torch's memory can be seen."""
+        if self.variant.runtime:
+            return None
+        if self._working_bytes is None:
+            self._report(stage="measuring memory")
+            prepared = self.prepared(fullest(batches))
+            with self._graphs.claiming():
+                for _ in range(self.rehearsals * self.on_gpu):  # tuning needs memory of its own
+                    self.runner.call(prepared)
+                self._working_bytes = self.runner.working_bytes(prepared)
+            self._working_bytes += sum(coverage.kept_bytes() for coverage in self.coverages)
+            self._working_bytes += self._graphs.measure()
+        return max(self.weight_bytes or 0, self._held_bytes) + self._working_bytes
 
+    @property
+    def rehearsals(self) -> int:
+        """torch.compile records a graph on its second call, and then empties the allocator."""
+        return 3 if self.on_gpu and self.variant.marks_its_process else 1
 
-def _with_endings(predictions: list[Prediction], calls: list[Criterion]) -> list[Prediction]:
-    """Adds what the loop guard saw. Rows that cannot be told apart by sample count for each."""
-    if not calls:
-        return predictions
-    count, found = len(predictions), []
-    lengths = [call.lengths() for call in calls]
-    for number, prediction in enumerate(predictions):
-        stopped, longest, tokens = False, 0.0, 0
-        for call, sizes in zip(calls, lengths, strict=True):
-            each, odd = divmod(len(call.rows), count)
-            own = slice(None) if odd else slice(number * each, (number + 1) * each)
-            stopped |= any(row.stopped for row in call.rows[own])
-            longest += max(row.kept for row in call.rows[own])
-            tokens += max(sizes[own])
-        runaway, tokens = prediction.runaway or stopped, prediction.tokens or tokens
-        found.append(
-            replace(prediction, tokens=tokens, runaway=runaway, stopped=stopped, longest=longest)
+    @property
+    def on_gpu(self) -> bool:
+        return self.task.setting.device.type == "cuda"
+
+    @property
+    def weight_bytes(self) -> int | None:
+        return self._runner.runtime.weight_bytes() if self._runner else self._weight_bytes
+
+    def describe_coverage(self) -> list[CoverageEntry]:
+        return [
+            {
+                "modules": list(coverage.tallies),
+                "weight_share": coverage.weights and coverage.weights / self._weights,
+                "notes": [*map(scrub, coverage.notes)],
+            }
+            for coverage in self.coverages
+        ]
+
+    def _build(self, shared: nn.Module | None, inspect: Callable[[nn.Module], None]) -> None:
+        if step := self.variant.runtime:
+            job = replace(self.source.job, baseline=UNCHANGED)
+            stem = str(Path(job.cache_dir, "converted", baseline_id(job)))
+            load = self._load if shared is None else functools.partial(copy_sharing_weights, shared)
+            host = Host(self.task.setting.device, torch.get_num_threads(), load, stem)
+            runtime = call_with_options(load_target(step.swap), host, step.options)
+            self._runner, self.coverages = self._runner_on(runtime), [runtime.coverage]
+        else:
+            self._swap(self._load() if shared is None else shared, shared is not None, inspect)
+        if other := self.variant.checkpoint:
+            self.coverages.insert(0, Coverage({other.name: Tally()}, notes=self._quantized))
+
+    def _load(self) -> nn.Module:
+        self._report(stage="loading the model", patient=True)
+        model = self.source.load_model()
+        self._report(stage="preparing")  # the timeout counts again
+        if settings := getattr(model.config, "quantization_config", None):
+            method = (settings if isinstance(settings, dict) else vars(settings))["quant_method"]
+            self._quantized = [f"quantized by {getattr(method, 'value', method)}"]
+        return model
+
+    def _swap(
+        self, model: nn.Module, is_shared: bool, inspect: Callable[[nn.Module], None]
+    ) -> None:
+        inspect(model)
+        self.use_own_imports()
+        # Compiling for one token at a time takes minutes, and changes no result.
+        is_exact = self._is_built_in and any(step.traits.exact for step in self.variant.steps)
+        plain = self._runner_on(TorchRuntime(model))
+        if self._probe and not is_exact:
+            assert isinstance(self.task, CausalTask)
+            check = functools.partial(CacheCheck.of, self.task, self.variant.has_user_code)
+            self._cache_check = plain.probe(check, self.prepared(self._probe))
+        self.signature = self.signature or sign_weights(model)
+        self._weights = sum(weight.numel() for weight in model.parameters())
+        if is_shared and (self.variant.steps or self._watches_loops):
+            model = copy_sharing_weights(model)
+        elif self.variant.steps:
+            with marking_called(model):
+                plain.warm_up(self.task.prepare(self.source.samples[:1]))
+        with watching_paths():
+            context = Context(self._backend, self._calibrate, self.choices, self._guard_kernel)
+            model, self.coverages = apply_variant(model, self.variant, context)
+        runner = replace(self._runner_on(TorchRuntime(model)), guard=self._guard(model))
+        self._runner = self._as_scored(runner)
+
+    def _guard_kernel(self, kernel: Kernel) -> Kernel:
+        self.guards.append(Guarded(kernel))
+        return self.guards[-1]
+
+    def _guard(self, model: nn.Module) -> LoopGuard | None:
+        # A user's function may have wrapped the model that generates.
+        guard, inner = find_guard(model), next(filter(can_loop, model.modules()), None)
+        if guard is None and inner is not None and self._watches_loops:
+            guard = LoopGuard(inner)
+            guard.stops = self._stops_loops
+        return guard
+
+    def _as_scored(self, runner: Runner) -> Runner:
+        return replace(runner, through_cache=self.through_cache, short_prompt=self._short_prompt)
+
+    @property
+    def _is_built_in(self) -> bool:
+        return not (
+            self.variant.has_user_code or self.source.job.model.has_code or self.variant.checkpoint
         )
-    return found
+
+    def _check_causality(self, batch: Inputs) -> None:
+        assert isinstance(self.task, CausalTask)
+        self._report(stage="checking causality")
+        try:
+            self.runner.probe(functools.partial(refuse_leaks, self.task), batch)
+            if check := self._cache_check:
+                harmed = self.runner.probe(
+                    lambda own, _: check.harmed_prompt(own, self._is_built_in), {}
+                )
+                self.runner.probe(lambda own, _: check.refuse_heeding_padding(own), {})
+                self.through_cache |= harmed is not None
+                self._short_prompt, self._cache_check = harmed == "short", None
+                self._runner = self._as_scored(self.runner)
+        except BaseException:
+            self._runner = None  # a kept side must not count as built, and so as checked
+            raise
+
+    def _calibrate(self, model: nn.Module) -> None:
+        for sample in self.source.reserved:  # one by one, as padding would count as data
+            self._runner_on(TorchRuntime(model)).run([sample], self.task.prepare([sample]))
+
+    def _runner_on(self, runtime: Runtime) -> Runner:
+        return Runner(self.task, runtime, self._clock, self._report)
+
+    def _warm_up(self, batch: Batch) -> float:
+        with self._graphs.claiming():
+            return self.runner.warm_up(self.prepared(batch))
+
+    def use_own_imports(self) -> None:
+        use_imports_of(self._user_code)
+
+    def prepared(self, batch: Batch) -> Inputs:
+        """Every call of the model starts here."""
+        self.use_own_imports()
+        return self._inputs.get([self._samples[sample.id] for sample in batch.samples])
+
+
+def fullest(batches: list[Batch]) -> Batch:
+    return max(batches, key=lambda batch: len(batch.samples) * batch.samples[-1].length)

@@ -1,4 +1,4 @@
-"""The worker process. It reads requests and writes events, one JSON object per line."""
+"""The worker process. It answers its parent's requests, and sends it events meanwhile."""
 
 import contextlib
 import errno
@@ -7,17 +7,15 @@ import json
 import os
 import sys
 import traceback
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from evalkit.errors import Blame, EvalkitError, JobError, summarize
+from evalkit.errors import Blame, EvalkitError, JobError, MisfitError, MissingDataError, summarize
 from evalkit.masking import scrub
-from evalkit.measure.family import start_watchdog
+from evalkit.measure.process_tree import start_watchdog
 from evalkit.usercode.environment import remember_environment
 from evalkit.usercode.targets import load_target
-
-# While another run has its device, a worker reports `waiting_for` this often.
-WAITING_SECONDS = 1
 
 
 def as_job_error(error: BaseException) -> JobError:
@@ -30,10 +28,12 @@ def _explain(error: BaseException) -> JobError:
         remedy = "free some space, and the same command goes on from here"
         return JobError(f"the disk is full: {remedy}", Blame.OUTSIDE)
     if isinstance(error, EvalkitError):
-        return JobError(str(error))
+        return JobError(
+            str(error), Blame.MISFIT if isinstance(error, MisfitError) else Blame.VARIANT
+        )
     if isinstance(error, SystemExit):
         return JobError(f"it exited the process, with code {error.code}")
-    text = str(error).lower()
+    text = str(error).lower()  # torch's CPU allocator and Triton raise a plain RuntimeError
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         remedy = "lower batch_size, or set timing.resident=one"
         return JobError(f"it ran out of memory: {remedy}", Blame.RESOURCES)
@@ -43,26 +43,18 @@ def _explain(error: BaseException) -> JobError:
     return JobError(f"it raised {summarize(error)}")
 
 
-def serve(
-    requests_fd: int,
-    events_fd: int,
-    lifeline_fd: int,
-    scratch: str,
-    target: str,
-    triton_device: str,
-) -> None:
+def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_device: str) -> None:
     """`target` is the class whose methods the requests name."""
     remember_environment()
-    start_watchdog(lifeline_fd, events_fd, scratch)
-    for descriptor in (requests_fd, events_fd):
-        os.set_inheritable(descriptor, False)
+    start_watchdog(lifeline_fd, parent_fd, scratch)
+    os.set_inheritable(parent_fd, False)
     with contextlib.suppress(OSError):  # when memory runs out, lose one row and not the sweep
         Path("/proc/self/oom_score_adj").write_text("1000")
     faulthandler.enable()
-    events = os.fdopen(events_fd, "w", buffering=1)
+    parent = Connection(parent_fd)
 
     def send(**event: Any) -> None:
-        events.write(json.dumps(event) + "\n")
+        parent.send_bytes(json.dumps(event).encode())  # not a pickle: users' code runs here
 
     from evalkit.measure.interpreter import interpret_without_gpu
 
@@ -72,8 +64,8 @@ def serve(
 
     keep_freed_memory()
     service = load_target(target)(send, Path(scratch))
-    for line in os.fdopen(requests_fd):
-        request = json.loads(line)
+    while True:
+        request = json.loads(parent.recv_bytes())
         try:
             with Path(request["log"]).open("ab") as log:
                 os.dup2(log.fileno(), 1)
@@ -83,8 +75,9 @@ def serve(
             with contextlib.suppress(OSError):
                 traceback.print_exc()
             failure = as_job_error(error)
-            send(error=str(failure), blame=failure.blame, expected=type(error) is EvalkitError)
+            expected = type(error) in (EvalkitError, MisfitError, MissingDataError)
+            send(error=str(failure), blame=failure.blame, expected=expected)
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])
+    serve(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])

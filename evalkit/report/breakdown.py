@@ -31,7 +31,7 @@ def break_down(measured: Measurements) -> dict[str, Any]:
         "groups": by_group[:_GROUPS] if len(by_group) > 1 else [],
         "group_count": len(by_group),
         "lengths": _parts(measured, by_length),
-        "pairs": [[p[f"{side}_seconds"] for side in SIDES] for p in measured.pairs[:_PAIRS]],
+        "pairs": measured.seconds()[:_PAIRS].tolist(),
     }
 
 

@@ -1,8 +1,7 @@
 """What stands beside a verdict: changed outputs, runaways, coverage, size and throughput."""
 
 import itertools
-import re
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,7 +10,8 @@ from evalkit.gate.speed import describe_busy, describe_drift, find_drift
 from evalkit.gate.verdict import Verdict
 from evalkit.job import SIDES, Job
 from evalkit.report.breakdown import break_down
-from evalkit.store.journal import Entry, Measurements
+from evalkit.store.entries import SampleEntry
+from evalkit.store.journal import Measurements
 
 _WORST_SAMPLES, _EXAMPLES = 5, 3
 _SHOWN_CHARACTERS, _CONTEXT_CHARACTERS = 400, 100
@@ -78,7 +78,7 @@ def gather_notes(
         if idle := swap["never_ran"]:
             notes.append(f"{swap['swap']}: {len(idle)} of its matches never ran ({idle[0]})")
     if (busy := len(measured.busy)) and job.criteria.min_speedup == 0:
-        notes.append(describe_busy(busy).partition(":")[0])
+        notes.append(describe_busy(busy))
     if halves := find_drift(measured.seconds()):
         notes.append(describe_drift(halves))
     if blocks := {pair["block"] for pair in measured.pairs if "block" in pair}:
@@ -126,8 +126,10 @@ def _advice_if_slow(job: Job, measured: Measurements, decision: Decision) -> lis
     ):
         return []
     advice = []
-    kinds = [f"{step.swap} {step.options.get('config')}" for step in job.variant.steps]
-    weight_only = any(re.search(r":int8_weights|:int4|WeightOnly|:checkpoint", k) for k in kinds)
+    weight_only = job.variant.checkpoint or any(
+        step.traits.weights_only or "WeightOnly" in str(step.options.get("config"))
+        for step in job.variant.steps
+    )
     if weight_only and measured.setup.get("causal") and measured.workload == "forward":
         keys = "task=perplexity " * (job.metric != "perplexity")
         advice.append(
@@ -135,12 +137,13 @@ def _advice_if_slow(job: Job, measured: Measurements, decision: Decision) -> lis
             "workload=decode"
         )
     before, after = measured.setup["weight_bytes"]
-    if after < _SMALLER * before and criteria.max_memory is None:
+    is_seen = all(measured.peak_bytes or [])
+    if before and after and after < _SMALLER * before and is_seen and criteria.max_memory is None:
         advice.append("to judge it on memory alone, set max_memory=SHARE min_speedup=0")
     return advice
 
 
-def _latency(pairs: list[Entry], side: str) -> dict[str, float | None]:
+def _latency(pairs: list[Any], side: str) -> dict[str, float | None]:
     """Seconds, of one batch. The tokens' figures are a median and a mean."""
     seconds = [pair[f"{side}_seconds"] for pair in pairs]
     steps = [(p[f"{side}_seconds"], *p[f"{side}_steps"]) for p in pairs if f"{side}_steps" in p]
@@ -153,7 +156,7 @@ def _latency(pairs: list[Entry], side: str) -> dict[str, float | None]:
     }
 
 
-def _total(measured: Measurements, field: str) -> dict[str, int]:
+def _total(measured: Measurements, field: Literal["tokens", "runaway"]) -> dict[str, int]:
     return {side: sum(sample[side][field] for sample in measured.samples) for side in SIDES}
 
 
@@ -166,32 +169,30 @@ def _divergence(measured: Measurements) -> dict[str, float] | None:
 
 
 def _throughput(measured: Measurements) -> dict[str, Any]:
-    return {"unit": f"{measured.setup['unit']}/s"} | {
-        side: sum(pair[f"{side}_work"] for pair in measured.pairs)
-        / sum(pair[f"{side}_seconds"] for pair in measured.pairs)
-        for side in SIDES
-    }
+    work = np.sum(
+        [(pair["baseline_work"], pair["variant_work"]) for pair in measured.pairs], axis=0
+    )
+    rates = (work / measured.seconds().sum(axis=0)).tolist()
+    return {"unit": f"{measured.setup['unit']}/s", **dict(zip(SIDES, rates, strict=True))}
 
 
 def _coverage(job: Job, measured: Measurements) -> list[dict[str, Any]]:
-    swaps = zip(job.variant.steps, measured.setup["coverage"], measured.calls, strict=True)
+    swaps = zip(job.variant.covered, measured.setup["coverage"], measured.calls, strict=True)
     return [
         {
-            "swap": step.name,
+            "swap": name,
             "matched": len(calls),
             "calls": int(calls.sum()),
             "example": coverage["modules"][0],
-            "never_ran": [
-                name for name, n in zip(coverage["modules"], calls, strict=True) if not n
-            ],
+            "never_ran": [own for own, n in zip(coverage["modules"], calls, strict=True) if not n],
             "weight_share": coverage["weight_share"],
             "notes": coverage["notes"],
         }
-        for step, coverage, calls in swaps
+        for name, coverage, calls in swaps
     ]
 
 
-def _show(sample: Entry) -> dict[str, str]:
+def _show(sample: SampleEntry) -> dict[str, str]:
     """Long texts are cut to where the two sides first differ."""
     values = {"reference": sample["reference"]} | {side: sample[side]["value"] for side in SIDES}
     texts = {name: _as_text(value) for name, value in values.items()}

@@ -4,6 +4,7 @@ import textwrap
 
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from evalkit.report import wording
@@ -59,16 +60,17 @@ def wrap(text: str, indent: str, style: str) -> list[Text]:
 
 def columns(table: list[list[str]]) -> list[Text]:
     """A plain table under its header. The last column wraps."""
-    table = [[printable(cell) for cell in cells] for cells in table]
-    widths = [max(map(cell_len, column)) + 2 for column in zip(*table, strict=True)][:-1]
-    lines: list[Text] = []
-    for *cells, last in table:
-        start = "".join(c + " " * (w - cell_len(c)) for c, w in zip(cells, widths, strict=True))
-        style = "" if lines else "bold"
-        for piece in textwrap.wrap(last, max(20, WIDTH - sum(widths))) or [""]:
-            lines.append(Text((start + piece).rstrip(), style))
-            start = " " * sum(widths)
-    return lines
+    grid = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="bold")
+    for title in table[0]:
+        grid.add_column(Text(title), no_wrap=title != table[0][-1], overflow="fold")
+    for cells in table[1:]:
+        grid.add_row(*(Text(printable(cell)) for cell in cells))
+    widest = sum(max(map(cell_len, column)) + 2 for column in [*zip(*table, strict=True)][:-1])
+    lines = Console(width=max(WIDTH, widest + 20)).render_lines(grid, pad=False)
+    return [
+        Text("".join(s.text for s in line).rstrip(), "" if n else "bold")
+        for n, line in enumerate(lines)
+    ]
 
 
 def _line(cells: list[str], widths: list[int], style: str) -> list[Text]:

@@ -77,7 +77,7 @@ def render_frontier(summary: dict[str, Any]) -> Text:
     else:
         lines.append(Text("No variant saved time at a harm anywhere near the budget."))
     for label, why in summary["unusable"].items():
-        if not any(usual in why for usual in ("matches no", "far slower")):
+        if label not in summary["misfits"]:
             lines += wrap(f"! {label}: {why}", "", "yellow")
     if summary["shares_groups"]:
         note = "! too few speakers or documents to keep them apart: both parts share some"

@@ -107,7 +107,9 @@ def summary_line(row: Row) -> list[str]:
         line += f"; {_change(rate, ',.1f')} {rate['unit']}"
     memory = f"weights {_megabytes(details['weight_bytes'])}"
     if peaks := details.get("peak_bytes"):
-        memory += f"; peak memory {_megabytes(peaks)} ({row.memory:.2f})"
+        memory += f"; peak memory {_megabytes(peaks)}" + (
+            f" ({row.memory:.2f})" if row.memory else ""
+        )
     return [line, *_latency_line(row), memory]
 
 
@@ -128,8 +130,9 @@ def _milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
 
 
-def _megabytes(sides: dict[str, int]) -> str:
-    return f"{_change({side: size / 1e6 for side, size in sides.items()}, ',.0f')} MB"
+def _megabytes(sides: dict[str, int | None]) -> str:
+    sizes = ("unknown" if size is None else f"{size / 1e6:,.0f}" for size in sides.values())
+    return " -> ".join(sizes) + " MB"
 
 
 def run_lines(row: Row) -> list[str]:

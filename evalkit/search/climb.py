@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from evalkit.gate.budget import Budget
 from evalkit.gate.metrics import Metric
 from evalkit.job import Variant
+from evalkit.measure.answers import Probe
 from evalkit.search.moves import WHOLE, Mix, Move, Scopes, as_variant, first_moves, with_move
-from evalkit.search.trials import Answer, Trials
+from evalkit.search.trials import Trials
 
 # Shares of the time. Smaller savings cannot be told from noise.
 _LEAST_SAVING, _LEAST_BLOCK_SAVING = 0.02, 0.004
@@ -34,7 +35,7 @@ class _Gain:
     saving: float
     # In allowances.
     harm: float
-    probe: Answer
+    probe: Probe
     # The height of the ladder when it was measured.
     height: int
 
@@ -47,7 +48,7 @@ def allowance(budget: Budget, metric: Metric) -> float:
     return max(2 * errors * budget.amount / 100, 1e-6)
 
 
-def saving(before: Answer, after: Answer, sites: tuple[str, ...]) -> float:
+def saving(before: Probe, after: Probe, sites: tuple[str, ...]) -> float:
     """As a share of the time. The untouched rest of the same call shows the machine's drift."""
     if not all(site in before["sites"] and site in after["sites"] for site in sites):
         return 1 - after["seconds"] / before["seconds"]
@@ -72,10 +73,11 @@ def thin(ladder: list[Rung]) -> list[Rung]:
 class Climb:
     def __init__(self, trials: Trials, scopes: Scopes, batches: int, allowed: float) -> None:
         self._trials, self._scopes, self._batches, self._allowed = trials, scopes, batches, allowed
-        self._top = trials.ask("probe", [], batches=batches)
+        self._top: Probe = trials.ask("probe", [], batches=batches)
         self.ladder = [Rung({}, as_variant({}, scopes), self._top["kl"], 1.0)]
         # Why a variant was of no use, by its label.
         self.failures: dict[str, str] = {}
+        self.misfits: set[str] = set()
         self.on_trial = lambda label: None
 
     def run(self, variants: list[Variant], until: float) -> list[Rung]:
@@ -153,6 +155,8 @@ class Climb:
         self.on_trial(label)
         probe = self._probe(mix, turn, 1.5 * self._top["longest"] + 0.1)
         if "error" in probe or probe["interpreted"]:
+            if probe.get("is_misfit") and label not in self.failures:
+                self.misfits.add(label)
             self.failures.setdefault(
                 label, probe.get("error", "it is interpreted: it has no speed")
             )
@@ -173,6 +177,6 @@ class Climb:
         whole = self._top["seconds"]
         return sum(self._top["sites"].get(site, whole) for site in move.sites) / whole
 
-    def _probe(self, mix: Mix, turn: int = 0, deadline: float | None = None) -> Answer:
+    def _probe(self, mix: Mix, turn: int = 0, deadline: float | None = None) -> Probe:
         steps = as_variant(mix, self._scopes).steps
         return self._trials.ask("probe", steps, batches=self._batches, turn=turn, deadline=deadline)

@@ -13,6 +13,7 @@ from evalkit.gate.budget import parse_budget
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import find_metric
 from evalkit.job import SIDES, UNCHANGED, Job, Step
+from evalkit.measure.answers import Survey
 from evalkit.search.climb import allowance, saving
 from evalkit.search.moves import WHOLE, Scopes, aim_step, can_aim
 from evalkit.search.trials import Trials, open_trials
@@ -27,7 +28,7 @@ _BATCHES = 4
 def explain(
     job: Job, tolerance: float, out: Path, command: str, progress: Progress
 ) -> dict[str, Any]:
-    if job.variant.checkpoint or job.baseline.steps or not job.variant.steps:
+    if not job.swaps_one_model or job.baseline.steps or not job.variant.steps:
         raise UsageError("explain takes swaps, against the plain model: try variant=int8")
     with open_trials(replace(job, variant=UNCHANGED), out, progress) as trials:
         progress.begin(job.variant.label, None)
@@ -87,7 +88,7 @@ def _split(job: Job, trials: Trials, scopes: Scopes) -> dict[str, list[Step]]:
 
 
 def _examine(
-    job: Job, trials: Trials, survey: dict[str, Any], site: str, steps: list[Step], batches: int
+    job: Job, trials: Trials, survey: Survey, site: str, steps: list[Step], batches: int
 ) -> dict[str, Any]:
     plain = trials.ask("probe", [], batches=batches)
     probe = trials.ask("probe", steps, batches=batches)

@@ -8,23 +8,10 @@ from evalkit.job import Step, Variant
 WHOLE = "the whole model"
 Scopes = dict[str, list[str]]
 
-# What a swap takes over. Two moves in one role of one site exclude each other.
-_ROLES = {
-    "whisper_padding": "padding",
-    "half": "precision",
-    "quantized": "linear",
-    "torchao_config": "linear",
-    "activations": "activation",
-    "norms": "norm",
-    "attention": "attention",
-    "drop_layers": "drop",
-    "compiled": "compile",
-}
 _KERNEL_ROLES = {"gelu": "activation", "silu": "activation", "relu": "activation"} | {
     "layernorm": "norm",
     "rmsnorm": "norm",
 }
-_WHOLE_ROLES = ("padding", "precision", "compile")
 
 
 @dataclass(frozen=True)
@@ -48,15 +35,13 @@ def role_of(variant: Variant) -> str:
     step, *more = variant.steps
     if not more and (kind := step.options.get("replaces")):
         return _KERNEL_ROLES.get(kind, kind)
-    module = step.swap.partition(":")[0].removeprefix("evalkit.swaps.")
-    return variant.label if more else _ROLES.get(module, variant.label)
+    return variant.label if more else step.traits.role or variant.label
 
 
 def can_aim(step: Step) -> bool:
     """Does it take globs that name blocks, and mean the same swap by them?"""
-    is_function = step.swap.endswith("swaps.custom:custom") and not step.options["replaces"]
-    role = role_of(Variant(step.name, (step,)))
-    return "include" in step.options and not is_function and role not in _WHOLE_ROLES
+    is_function = step.traits.code and not step.options["replaces"]
+    return "include" in step.options and not is_function and not step.traits.whole_model
 
 
 def first_moves(variant: Variant, scopes: Scopes) -> list[Move]:

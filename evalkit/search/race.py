@@ -12,6 +12,8 @@ from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import Metric
+from evalkit.job import SIDES, SideName
+from evalkit.measure.answers import Score
 
 FINALISTS = 2
 # The chances of passing that make a candidate worth the first confirmation, and the second.
@@ -49,7 +51,7 @@ class Race:
 
     kls: Sequence[float]
     # (candidate, first batch, batch past the last) -> counts, runaways and seconds, or an error.
-    score: Callable[[int, int, int], dict[str, Any]]
+    score: Callable[[int, int, int], Score]
     batches: int
     withheld: int
     metric: Metric
@@ -93,7 +95,7 @@ class Race:
     def _stand(self, number: int) -> Placing:
         budget = parse_budget(self.criteria.budget, self.metric)
         confidence = confirmation_criteria(self.criteria).confidence
-        counts: dict[str, list[Any]] = {"baseline": [], "variant": []}
+        counts: dict[SideName, list[Any]] = {side: [] for side in SIDES}
         start, seconds, own = 0, np.zeros(2), Placing(dropped="the baseline makes no errors here")
         for stop in sorted({-(-self.batches // parts) for parts in (8, 4, 2, 1)}):
             answer, start = self.score(number, start, stop), stop

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.config.variant_files import render_variant_file
-from evalkit.files import digest, digest_file, write_json
+from evalkit.files import digest, write_json
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.sharing import share_of_attempt
 from evalkit.gate.verdict import Verdict
 from evalkit.job import STOP_LOOPS, Job, Origin, Step, Variant
+from evalkit.measure.answers import Score, Survey
 from evalkit.report.row import Row
 from evalkit.search.climb import Climb, Rung, allowance, thin
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
@@ -48,7 +49,7 @@ class Search:
         searched = replace(self.job, data=replace(self.job.data, part="search"))
         with open_trials(searched, self.out, self.progress) as trials:
             self.progress.begin("search", None)
-            survey = trials.ask("survey")
+            survey: Survey = trials.ask("survey")
             note_searched(self.job, survey["marks"])
             finalists, summary = self._find_finalists(trials, survey)
         if survey["stops_loops"]:  # the winner ships with the guard that it was judged under
@@ -65,7 +66,7 @@ class Search:
         return summary, rows
 
     def _find_finalists(
-        self, trials: Trials, survey: dict[str, Any]
+        self, trials: Trials, survey: Survey
     ) -> tuple[list[Variant], dict[str, Any]]:
         total = 60 * self.minutes
         metric, scopes, each = (
@@ -89,12 +90,12 @@ class Search:
             self.progress.update(round(trials.seconds), stage, total=round(limit))
 
         budget = parse_budget(self.job.criteria.budget, metric)
-        ingredients = self._with_peaks(trials)
+        ingredients = self._calibrated(trials)
         climb = Climb(trials, scopes, probed, allowance(budget, metric))
         climb.on_trial = lambda label: show(f"{climb.ladder[-1].speedup:.2f}x so far; {label}")
         ladder = thin(climb.run(ingredients, trials.seconds + climbing))
 
-        def score(number: int, start: int, stop: int) -> dict[str, Any]:
+        def score(number: int, start: int, stop: int) -> Score:
             show(f"scoring a mix of {ladder[number].speedup:.2f}x")
             return trials.ask("score", ladder[number].variant.steps, start=start, stop=stop)
 
@@ -109,7 +110,10 @@ class Search:
                 if climb.helps(ladder[numbers[0]], move):
                     mixes = [with_move(mix, move) for mix in mixes]
         used = {v.label for rung in climb.ladder for v in rung.mix.values()}
-        summary = {key: survey[key] for key in ("samples", "withheld", "shares_groups")} | {
+        summary = {
+            "samples": survey["samples"],
+            "withheld": survey["withheld"],
+            "shares_groups": survey["shares_groups"],
             "model": self.job.model.name,
             "metric": metric.title,
             "budget": budget.amount,
@@ -121,21 +125,22 @@ class Search:
                 _describe(ladder, n, race.placings.get(n), scopes) for n in range(len(ladder))
             ],
             "unusable": {k: why for k, why in climb.failures.items() if k not in used},
+            "misfits": sorted(climb.misfits),
         }
         return [as_variant(mix, scopes) for mix in mixes], summary
 
-    def _with_peaks(self, trials: Trials) -> list[Variant]:
-        """Smoothing calibrates once, on the search's samples, and the winner takes that along."""
+    def _calibrated(self, trials: Trials) -> list[Variant]:
+        """A swap calibrates once, on the search's samples, and the winner takes that along."""
         if not any(variant.calibration for variant in self.ingredients):
             return self.ingredients
-        path = (trials.folder / "peaks.safetensors").resolve()
-        trials.ask("calibrate", path=str(path))
+        trials.ask(
+            "calibrate", path=(path := str(trials.folder.resolve() / "calibration.safetensors"))
+        )
 
         def fixed(step: Step) -> Step:
-            if not Variant("", (step,)).calibration:
-                return step
-            options = step.options | {"peaks": str(path)}
-            return replace(step, options=options, peaks_hash=digest_file(path))
+            return (
+                step.with_files(**{step.traits.calibrates[1]: path}) if step.calibration else step
+            )
 
         return [replace(v, steps=tuple(map(fixed, v.steps))) for v in self.ingredients]
 
@@ -164,14 +169,14 @@ class Search:
                     break
         return rows
 
-    def _save(self, winner: Variant, row: Row, survey: dict[str, Any]) -> Path:
+    def _save(self, winner: Variant, row: Row, survey: Survey) -> Path:
         steps = []
         for step in winner.steps:
-            if step.peaks_hash:
-                copy = self.out.resolve() / f"peaks-{step.peaks_hash[:8]}.safetensors"
+            for option in step.file_hashes.keys() & {*step.traits.calibrates}:
+                copy = self.out.resolve() / f"{option}-{step.file_hashes[option][:8]}.safetensors"
                 if not copy.exists():
-                    shutil.copyfile(step.options["peaks"], copy)
-                step = replace(step, options=step.options | {"peaks": str(copy)})
+                    shutil.copyfile(step.options[option], copy)
+                step = step.with_files(**{option: str(copy)})
             steps.append(step)
         facts = f"{row.dtype} on {row.device}, batch_size={row.batch_size}"
         facts += f", backend={self.job.backend}, result {row.id}"

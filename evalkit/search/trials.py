@@ -1,4 +1,4 @@
-"""Asks the lab's worker, and remembers every answer, so that a search resumes by replaying."""
+"""Asks a worker about candidates. Every answer is kept, so that a search can resume."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 from evalkit.errors import Blame, EvalkitError, JobError
 from evalkit.files import digest
 from evalkit.job import Job, Step, refuse_edited
-from evalkit.measure.worker import WAITING_SECONDS
+from evalkit.measure.events import WAITING_SECONDS
 from evalkit.store.identity import measurement_id
 from evalkit.store.journal import Journal
 from evalkit.store.results import locked
@@ -20,13 +20,12 @@ from evalkit.sweep.progress import Progress
 from evalkit.sweep.supervisor import Worker, scratch_folder
 from evalkit.usercode.dependencies import Dependencies
 
-_SERVICE = "evalkit.lab.service:Service"
-Answer = dict[str, Any]
+_SERVICE = "evalkit.measure.trials:TrialRunner"
 
 
 class Trials:
     def __init__(
-        self, folder: Path, ask: Callable[[str, Answer], Answer], clock: Callable[[], float]
+        self, folder: Path, ask: Callable[[str, Any], Any], clock: Callable[[], float]
     ) -> None:
         self.folder, self._ask, self._clock = folder, ask, clock
         self._journal = Journal(folder / "trials.jsonl")
@@ -44,8 +43,8 @@ class Trials:
     def count(self) -> int:
         return len(self._charged)
 
-    def ask(self, question: str, steps: Sequence[Step] | None = None, **details: Any) -> Answer:
-        """A failure is an answer too, with the key `error`."""
+    def ask(self, question: str, steps: Sequence[Step] | None = None, **details: Any) -> Any:
+        """Returns one of measure/answers.py. A failure is an answer too, with the key `error`."""
         details |= {} if steps is None else {"steps": [asdict(step) for step in steps]}
         key = digest(question, {name: v for name, v in details.items() if name != "deadline"})
         if key not in self._known:
@@ -58,7 +57,8 @@ class Trials:
                     raise EvalkitError(f"{error} (log: {self.folder / 'log.txt'})") from None
                 # A failure does not say what the user's code read, so it cannot be known to hold.
                 is_ours = not any(step.user_code for step in steps)
-                answer, lasting = {"error": str(error)}, is_ours and error.blame is Blame.VARIANT
+                answer = {"error": str(error), "is_misfit": error.blame is Blame.MISFIT}
+                lasting = is_ours and error.blame in (Blame.VARIANT, Blame.MISFIT)
             entry = {"key": key, "unconfirmed": True, "question": question, "asked": details}
             self._known[key] = entry | {"answer": answer, "seconds": self._clock() - start}
             if lasting:
@@ -83,7 +83,7 @@ def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
 
         worker = Worker(_SERVICE, scratch, report, triton_device=job.model.device)
 
-        def ask(question: str, details: Answer) -> Answer:
+        def ask(question: str, details: Any) -> Any:
             log = folder / "log.txt"
             try:
                 worker.ask("open", log, job.timeout, job=asdict(job))

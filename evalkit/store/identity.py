@@ -55,23 +55,23 @@ def measurement_id(job: Job) -> str:
     return digest(
         baseline_id(job),
         [machine(), job.model.device, job.cluster, job.edition],
-        [job.variant.label, job.baseline.label],
+        [job.variant.label, job.baseline.label, job.model.fingerprint],
         variant_content(job.variant),
         [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
         [data.calibration_fingerprint, data.part, data.search_share],
         [data.searched, data.refused],
-        [data.fingerprint, data.seed, data.reference, data.answer == "stream" and data.limit],
+        [data.fingerprint, data.seed, data.reference, data.is_stream and data.limit],
     )[:10]
 
 
 def baseline_id(job: Job) -> str:
     """Everything but the samples that decides the baseline's predictions."""
-    model = job.model
+    model = job.weights_of(job.baseline)
     swaps = [job.backend, job.data.calibration_fingerprint]
     return digest(
         asdict(job.task),
         [model.fingerprint, model.dtype, model.attention, model.model_args],
-        job.baseline.steps and [variant_content(job.baseline), swaps],
+        job.baseline.parts and [variant_content(job.baseline), swaps],
         [job.guards_loops, job.loops_can_cost_more],
         job.threads or default_threads(),
         code_hash(),
@@ -108,9 +108,7 @@ def _kind_of_device(job: Job) -> list[Any]:
 
 
 def variant_content(variant: Variant) -> list[Any]:
-    steps = [
-        (s.swap, s.options, s.user_code_hash, s.peaks_hash, s.file_hashes) for s in variant.steps
-    ]
+    steps = [(s.swap, s.options, s.user_code_hash, s.file_hashes) for s in variant.parts]
     return [steps, variant.checkpoint and variant.checkpoint.fingerprint]
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,27 +18,26 @@ from evalkit.gate.decision import Evidence
 from evalkit.gate.metrics import Metric, find_metric
 from evalkit.gate.speed import at_equal_lengths, find_busy
 from evalkit.gate.whole_set import Scores
-from evalkit.job import SIDES
+from evalkit.job import SIDES, SideName
 from evalkit.scoring.fitness import describe_misfit
+from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Setup
 from evalkit.usercode.dependencies import Dependencies
-
-Entry = dict[str, Any]
 
 
 @dataclass
 class Measurements:
     """docs/formats.md describes the entries."""
 
-    setup: Entry = field(default_factory=dict)
-    samples: list[Entry] = field(default_factory=list)
-    batches: dict[int, Entry] = field(default_factory=dict)
+    setup: Setup = field(default_factory=lambda: Setup())
+    samples: list[SampleEntry] = field(default_factory=list)
+    batches: dict[int, BatchEntry] = field(default_factory=dict)
     # For each swap, how often each module that it matched ran.
     calls: list[np.ndarray] = field(default_factory=list)
     scores: Scores | None = None
     # The best rate of a model that ignores its input.
     blind: float | None = None
     # Of the baseline and the variant, each as if alone.
-    peak_bytes: list[int] | None = None
+    peak_bytes: list[int | None] | None = None
     # Why earlier attempts ended in an error.
     failures: list[str] = field(default_factory=list)
     # Did the variant itself fail in one of them, after it had run well for a while?
@@ -74,7 +74,7 @@ class Measurements:
         return find_metric(*self.setup["metric"])
 
     @property
-    def pairs(self) -> list[Entry]:
+    def pairs(self) -> list[BatchEntry]:
         if self.setup["interpreted"]:  # it may have shown only after some were timed
             return []
         return [batch for batch in self.batches.values() if batch["baseline_seconds"] is not None]
@@ -95,7 +95,7 @@ class Measurements:
         return int(self.setup["timed_batches"])
 
     @property
-    def busy(self) -> list[Entry]:
+    def busy(self) -> list[BatchEntry]:
         """The pairs that must be timed again."""
         pairs = self.pairs
         queued = np.array([pair["queued_seconds"] for pair in pairs])
@@ -113,7 +113,7 @@ class Measurements:
         stops = ([s[side].get("stopped", False) for side in SIDES] for s in self.samples)
         return sum(after > before for before, after in stops)
 
-    def counts(self, side: str) -> np.ndarray:
+    def counts(self, side: SideName) -> np.ndarray:
         return np.array([sample[side]["counts"] for sample in self.samples], dtype=np.float64)
 
     def seconds(self) -> np.ndarray:
@@ -205,10 +205,10 @@ class Journal:
             ) from None
         return measurements
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[Any]:
         return [parse_json(line, self.path) for line in self.whole_lines().splitlines()]
 
-    def append(self, entry: Entry) -> None:
+    def append(self, entry: Entry | Mapping[str, object]) -> None:
         line = json.dumps({"format_version": FORMAT_VERSION, **entry}, allow_nan=False) + "\n"
         with self.path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))

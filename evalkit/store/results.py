@@ -11,7 +11,7 @@ import pydantic
 
 from evalkit.errors import EvalkitError
 from evalkit.files import read_json, write_json, write_text
-from evalkit.job import Job
+from evalkit.job import SIDES, Job, upgrade_side
 from evalkit.store.identity import result_id
 from evalkit.store.journal import Journal
 from evalkit.usercode.dependencies import Dependencies
@@ -90,8 +90,10 @@ class ResultFolder:
         path = self.path / "job.json"
         stored = read_json(path)
         try:
+            for side in SIDES:
+                upgrade_side(stored["job"].get(side, {"steps": []}))
             return stored["id"], stored["command"], _JOB.validate_python(stored["job"])
-        except (KeyError, pydantic.ValidationError):
+        except (KeyError, TypeError, AttributeError, pydantic.ValidationError):
             raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
 
 

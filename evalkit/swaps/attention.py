@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
-from evalkit.errors import EvalkitError
 from evalkit.swaps.backend import load_kernels, note_backend
+from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.swap import Context, Coverage, Globs, find_modules
 
 _INTERFACE = "evalkit"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from evalkit.errors import EvalkitError
+from evalkit.swaps.errors import EvalkitError, MisfitError
 from evalkit.swaps.swap import Coverage
 
 # The compute capability that brought bfloat16 and TF32, and the oldest that Triton supports.
@@ -28,7 +28,7 @@ def has_capability(device: torch.device, least: tuple[int, int]) -> bool:
 def refuse_old_gpu(device: torch.device, least: tuple[int, int], what: str, remedy: str) -> None:
     if device.type == "cuda" and not has_capability(device, least):
         own = "{}.{}".format(*torch.cuda.get_device_capability(device))
-        raise EvalkitError(
+        raise MisfitError(
             f"{what} needs compute capability {least[0]}.{least[1]}, and this "
             f"{torch.cuda.get_device_name(device)} has {own}: {remedy}"
         )
@@ -36,7 +36,7 @@ def refuse_old_gpu(device: torch.device, least: tuple[int, int], what: str, reme
 
 def require_gpu(model: nn.Module, least: tuple[int, int], what: str) -> None:
     if not is_on_gpu(model):
-        raise EvalkitError(f"{what} needs a GPU: leave it out")
+        raise MisfitError(f"{what} needs a GPU: leave it out")
     refuse_old_gpu(device_of(model), least, what, "leave it out")
 
 

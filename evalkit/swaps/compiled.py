@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from evalkit.errors import EvalkitError
 from evalkit.swaps.backend import is_on_gpu
 from evalkit.swaps.drop_layers import find_stacks
+from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.linears import SwappedLinear
 from evalkit.swaps.swap import Coverage, Globs, aim
 

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from transformers import cache_utils
 
-from evalkit.errors import EvalkitError, summarize
 from evalkit.swaps.backend import is_on_gpu
+from evalkit.swaps.errors import EvalkitError, MisfitError, summarize
 from evalkit.swaps.swap import Coverage, Tally
 from evalkit_kernels import graphs
 
@@ -26,13 +26,13 @@ _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 def cuda_graphs(model: nn.Module) -> Coverage:
     if not is_on_gpu(model):
-        raise EvalkitError("it needs a GPU: leave it out")
+        raise MisfitError("it needs a GPU: leave it out")
     return graph_steps(model)
 
 
 def graph_steps(model: Any) -> Coverage:
     if not model.can_generate():
-        raise EvalkitError("this model does not generate: use variant.compile.cuda_graphs=true")
+        raise MisfitError("this model does not generate: use variant.compile.cuda_graphs=true")
     layers = cache_utils.DynamicCache(config=model.config).layers
     if not model._can_compile_fullgraph or any(type(own) not in _PLAIN_LAYERS for own in layers):
         raise EvalkitError(f"{type(model).__name__} cannot decode in fixed shapes: leave it out")

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-from evalkit.errors import EvalkitError
 from evalkit.swaps.drop_parts import drop_attention, drop_mlp, is_attention
+from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.swap import Coverage, Globs, Indices, aim
 
 _COUNT_SETTING = re.compile(r"^(num_(hidden_|decoder_|encoder_)?|n_|(en|de)coder_)layers?$")

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from transformers import Cache
 
-from evalkit.errors import EvalkitError
 from evalkit.swaps.attention import uses_interface
+from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.linears import is_linear, weight_of
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 
-from evalkit.errors import EvalkitError
 from evalkit.swaps.backend import AMPERE, refuse_old_gpu
+from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.linears import swap_linears
 from evalkit.swaps.swap import Coverage, Globs, matches
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from evalkit.swaps.shipping import refuse_saving
+from evalkit.swaps.saving import refuse_saving
 from evalkit.swaps.swap import Coverage, Tally, find_modules
 
 Matmul = Callable[[torch.Tensor], torch.Tensor]

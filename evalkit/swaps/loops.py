@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from evalkit.errors import EvalkitError
+from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.swap import Coverage, Tally
 from evalkit.swaps.whisper_padding import POSITIONS_PER_SECOND, spoken_positions
 
@@ -34,7 +34,7 @@ _CHECK_EVERY = 32
 
 def stop_loops(model: nn.Module) -> Coverage:
     if not can_loop(model):
-        raise EvalkitError("it matches nothing: this model does not generate")
+        raise MisfitError("it matches nothing: this model does not generate")
     coverage = Coverage()
     guard = find_guard(model) or LoopGuard(model)
     guard.stops, guard.tally = True, coverage.add("generate")

@@ -4,7 +4,6 @@ import functools
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
 from torch import nn
 
 from evalkit.swaps.backend import (
@@ -19,7 +18,7 @@ from evalkit.swaps.backend import (
 )
 from evalkit.swaps.linears import Make, swap_linears
 from evalkit.swaps.smoothing import load_peaks, measure_peaks, smoothed
-from evalkit.swaps.swap import Context, Coverage, Globs
+from evalkit.swaps.swap import Context, Coverage, Globs, Range
 from evalkit_kernels import int8_cpu, weight_only
 from evalkit_kernels.int8_passes import FusedPasses, best_passes
 
@@ -28,8 +27,8 @@ _ADA = (8, 9)
 
 def int8(
     model: nn.Module,
-    smoothing: Annotated[float, Field(ge=0, le=1)] | None,
-    calibration: Annotated[int, Field(ge=1)],
+    smoothing: Annotated[float, Range(0, 1)] | None,
+    calibration: Annotated[int, Range(1)],
     include: Globs,
     exclude: Globs,
     context: Context,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from evalkit.errors import EvalkitError, summarize
-from evalkit.guards.tensors import has_storage
+from evalkit.swaps.errors import EvalkitError, summarize
 from evalkit.swaps.swap import Coverage
+from evalkit.swaps.tensors import has_storage
 
 _HINT = "if it is a kernel for one layer, say which, as in variant.custom.replaces=activation"
 _TABLES = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")

@@ -6,7 +6,6 @@ the two share the range that quantizing must cover.
 
 import contextlib
 import functools
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +13,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
 
-from evalkit.errors import EvalkitError
-from evalkit.files import FORMAT_VERSION, check_version
+from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.linears import Make, is_linear, weight_of
 from evalkit.swaps.swap import Context
 
 # A channel that calibration found silent may not be so later.
 _QUIETEST_SHARE = 0.1
+# Of a peaks file.
+_FORMAT_VERSION = 2
 
 
 def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.Tensor]:
@@ -42,13 +42,14 @@ def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.T
 
 def save_peaks(model: nn.Module, peaks: dict[nn.Module, torch.Tensor], path: str) -> None:
     named = {name: peaks[layer].cpu() for name, layer in model.named_modules() if layer in peaks}
-    save_file(named, path, {"format_version": str(FORMAT_VERSION)})
+    save_file(named, path, {"format_version": str(_FORMAT_VERSION)})
 
 
 def load_peaks(model: nn.Module, path: str) -> dict[nn.Module, torch.Tensor]:
     try:
         with safe_open(path, "pt") as file:
-            check_version(int(file.metadata()["format_version"]), Path(path))
+            if int(file.metadata()["format_version"]) > _FORMAT_VERSION:
+                raise EvalkitError(f"{path} has a newer format version: upgrade evalkit")
             saved = {name: file.get_tensor(name) for name in list(file.keys())}
     except (SafetensorError, OSError, TypeError, KeyError, ValueError):
         raise EvalkitError(f"{path} is not a peaks file: restore it, or search again") from None

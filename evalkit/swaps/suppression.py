@@ -10,7 +10,7 @@ from transformers import (
     SuppressTokensLogitsProcessor,
 )
 
-from evalkit.errors import EvalkitError
+from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.swap import Coverage, Tally
 
 _LISTS = {
@@ -22,7 +22,7 @@ _LISTS = {
 def quick_suppress(model: nn.Module) -> Coverage:
     settings = getattr(model, "generation_config", None)
     if not any(getattr(settings, name, None) for name in _LISTS.values()):
-        raise EvalkitError("it matches nothing: this model suppresses no tokens")
+        raise MisfitError("it matches nothing: this model suppresses no tokens")
     coverage = Coverage()
     builder = _Builder(model, coverage.add("token suppression"))
     model._get_logits_processor = builder  # type: ignore[assignment]

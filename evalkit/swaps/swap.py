@@ -9,20 +9,24 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
 from torch import nn
 from torch.compiler import is_compiling
 
-from evalkit.errors import EvalkitError
-from evalkit.guards.probes import Guarded
+from evalkit.swaps.errors import MisfitError
+
+Kernel = Callable[..., Any]
+# In an option's annotation: one value, or none, stands for a list.
+ONE_OR_MANY = "one or many"
+Globs = Annotated[list[str], ONE_OR_MANY]
+Indices = Annotated[list[int], ONE_OR_MANY]
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+@dataclass(frozen=True)
+class Range:
+    """In an option's annotation: its least and greatest values."""
 
-
-Globs = Annotated[list[str], BeforeValidator(lambda value: list(map(str, _as_list(value))))]
-Indices = Annotated[list[int], BeforeValidator(_as_list)]
+    least: float
+    most: float | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Context:
     calibrate: Callable[[nn.Module], None] | None = None
     # Which kernel serves each shape. A shape that is not listed is timed, and added.
     choices: dict[str, str] = field(default_factory=dict)
+    # Wraps a user's kernel in the probes that catch cheats.
+    guard: Callable[[Kernel], Kernel] = lambda kernel: kernel
 
 
 @dataclass
@@ -53,7 +59,6 @@ class Coverage:
     # The number of weights that it replaced or removed, where that makes sense.
     weights: int | None = None
     notes: list[str] = field(default_factory=list)
-    guards: list[Guarded] = field(default_factory=list)
     # Set by a swap that hands back another object than the one that it was given.
     model: nn.Module | None = None
     # It compiles or tunes on meeting a new shape, which must not happen on the clock.
@@ -84,12 +89,12 @@ def matches(name: str, glob: str) -> bool:
 def aim(names: Sequence[str], kind: str, include: list[str], exclude: list[str]) -> list[str]:
     """The names that the globs pick. A glob that picks nothing is an error: it is a typo."""
     if not names:
-        raise EvalkitError(f"it matches nothing: this model has no {kind} left to swap")
+        raise MisfitError(f"it matches nothing: this model has no {kind} left to swap")
     examples = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
     for option, globs in (("include", include), ("exclude", exclude)):
         for glob in globs:
             if not any(matches(name, glob) for name in names):
-                raise EvalkitError(
+                raise MisfitError(
                     f"{option}={glob} matches no {kind}; they have names such as {examples}"
                 )
     picked = [
@@ -99,7 +104,7 @@ def aim(names: Sequence[str], kind: str, include: list[str], exclude: list[str])
         and not any(matches(name, glob) for glob in exclude)
     ]
     if not picked:
-        raise EvalkitError(f"it matches nothing: exclude removes every {kind}")
+        raise MisfitError(f"it matches nothing: exclude removes every {kind}")
     return picked
 
 

@@ -6,15 +6,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from evalkit.errors import EvalkitError
 from evalkit.swaps.backend import AMPERE, require_gpu
+from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.swap import Coverage
 
 
 def tf32(model: Any) -> Coverage:
     require_gpu(model, AMPERE, "TF32")
     if model.dtype != torch.float32:
-        raise EvalkitError("the model is not in float32: set dtype=float32, or leave it out")
+        raise MisfitError("the model is not in float32: set dtype=float32, or leave it out")
     return switch_during_calls(model)
 
 

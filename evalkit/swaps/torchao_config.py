@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from evalkit.errors import EvalkitError, suggest, summarize
+from evalkit.swaps.errors import EvalkitError, suggest, summarize
 from evalkit.swaps.linears import is_linear, note_experts, weight_of
 from evalkit.swaps.swap import Coverage, Globs, find_modules
 

@@ -9,22 +9,21 @@ from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from evalkit.errors import EvalkitError
-from evalkit.swaps.swap import Coverage, Globs, Tally, find_modules
+from evalkit.swaps.errors import EvalkitError
+from evalkit.swaps.swap import Coverage, Globs, Range, Tally, find_modules
 
 FRAMES_PER_POSITION = 2
 POSITIONS_PER_SECOND = 50
 
-Seconds = Annotated[float, Field(ge=0, le=30)]
+Seconds = Annotated[float, Range(0, 30)]
 
 
 def merge_silence(
     model: nn.Module,
-    stride: Annotated[int, Field(ge=1, le=1500)],
+    stride: Annotated[int, Range(1, 1500)],
     margin: Seconds,
     include: Globs,
     exclude: Globs,

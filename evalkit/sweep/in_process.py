@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from evalkit.errors import JobError, UsageError
-from evalkit.guards.seals import CheatError
+from evalkit.guards.snapshots import CheatError
 from evalkit.job import Job, Model
 from evalkit.masking import scrub
-from evalkit.measure.bench import Bench
+from evalkit.measure.jobs import JobRunner
 from evalkit.measure.worker import as_job_error
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.checkpoints import resolve_model
@@ -22,7 +22,7 @@ from evalkit.sweep.progress import Progress
 class InProcess:
     def __init__(self, model: Any, progress: Progress) -> None:
         self._model = None if model is None else copy.deepcopy(model)
-        self._bench = Bench(progress.update, None, self._model)
+        self._runner = JobRunner(progress.update, None, self._model)
         self._spoiled = ""
 
     def resolve(self, job: Job) -> Model:
@@ -39,7 +39,7 @@ class InProcess:
             raise JobError(f"an earlier variant spoiled this process: {self._spoiled}")
         threads = torch.get_num_threads()
         try:
-            self._bench.measure(str(folder.path))
+            self._runner.measure(str(folder.path))
         except Exception as error:
             with folder.log.open("a") as log:
                 log.write(scrub(traceback.format_exc()))

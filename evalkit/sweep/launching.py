@@ -5,13 +5,13 @@ import itertools
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import util
 from pathlib import Path
 from typing import Any
 
+import psutil
 from hydra import compose
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
@@ -30,8 +30,8 @@ from evalkit.files import digest
 from evalkit.job import Job
 from evalkit.store.identity import available_cores, code_hash, measurement_id
 from evalkit.store.results import ResultFolder
-from evalkit.sweep.errand import Errand, release_worker
-from evalkit.sweep.slots import find_slots
+from evalkit.sweep.device_slots import find_slots
+from evalkit.sweep.launched_job import LaunchedJob, release_worker
 
 CHOICE, PREFIX = "hydra/launcher", "hydra.launcher."
 _PRIMARY = "_evalkit_launch"
@@ -80,18 +80,31 @@ class Launcher:
             if not (batch := {p: job for p, job in pending.items() if p not in reasons}):
                 break
             lost = "it gave no row"
-            with _watching(pending, ended):
+            with _watching(pending, ended), self._waiting_for_the_queue(out):
                 try:
                     reasons |= self._launch_once(batch, out)
                 except Exception as error:
                     lost = summarize(error)
-                    _wait_for_the_queue(error)
             if start and batch.keys() <= pending.keys():  # it ended no job
                 break
         for path in pending:
             with ResultFolder(path).working():  # one that is still running may yet end well
                 why = f"its worker was lost or never started ({lost}): the same command resumes it"
                 ended(path, None if ResultFolder(path).result.exists() else reasons.get(path, why))
+
+    @contextlib.contextmanager
+    def _waiting_for_the_queue(self, out: Path) -> Iterator[None]:
+        """submitit's launcher raises at the first lost job, while the others may still run."""
+        queue, children = out / ".launcher" / ".submitit", psutil.Process().children
+        earlier = {*queue.glob("*/*_submitted.pkl")}, {*children()}
+        yield
+        if self.kind == "local":
+            psutil.wait_procs([child for child in children() if child not in earlier[1]])
+        elif self.kind == "slurm":
+            from submitit import SlurmJob
+
+            for path in {*queue.glob("*/*_submitted.pkl")} - earlier[0]:
+                SlurmJob(queue / "%j", path.parent.name).wait()
 
     def _launch_once(self, jobs: dict[Path, Job], out: Path) -> dict[Path, str]:
         from hydra._internal.callbacks import Callbacks
@@ -100,13 +113,13 @@ class Launcher:
         names = [*_THREAD_VARIABLES, *["CUDA_VISIBLE_DEVICES"] * (self.kind == "local")]
         variables = {name: os.environ.get(name) for name in names}  # submitit would hide the GPUs
         folders = [str(path.absolute()) for path in jobs]
-        errand = Errand(
+        launched = LaunchedJob(
             folders, str(Path.cwd()), variables, code_hash(), exclusive, self.kind == "joblib"
         )
         defaults = self._defaults(list(jobs.values()), exclusive)
         with self._composed(out, defaults) as config, self._tidy():
             context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
-            launcher = Plugins.instance().instantiate_launcher(context, errand, config)
+            launcher = Plugins.instance().instantiate_launcher(context, launched, config)
             returns = launcher.launch([[f"folder={n}"] for n in range(len(jobs))], 0)
         said = [
             r._return_value if r.status is JobStatus.COMPLETED else summarize(r._return_value)
@@ -194,14 +207,6 @@ def choose_launcher(keys: dict[str, Any], library: Library) -> Launcher | None:
     with launcher._composed(Path()) as config:
         kind = config.hydra.launcher._target_.rpartition(".")[2].removesuffix("Launcher").lower()
     return replace(launcher, kind=kind)
-
-
-def _wait_for_the_queue(error: Exception) -> None:
-    """submitit's launcher raises at the first lost job, and only its frame knows the others."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if "hydra_submitit_launcher" in frame.f_code.co_filename:
-            for job in frame.f_locals.get("jobs", []):
-                job.wait()
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from evalkit.gate.budget import parse_budget
 from evalkit.gate.excess import count_effective, groups_to_prove, samples_to_prove
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.speed import MIN_PAIRS
-from evalkit.job import Job, Model
+from evalkit.job import Job, Model, Variant
 from evalkit.scoring.fitness import describe_misfit, lacks_spaces
 from evalkit.sweep.checkpoints import resolve_model
 
@@ -51,12 +51,16 @@ def check_jobs(
         _with_data(job, once(job.data, select_samples, job.data, job.cache_dir), warn_once)
         for job in jobs
     ]
+
+    def found(side: Variant, job: Job) -> Variant:
+        if not (other := side.checkpoint):
+            return side
+        return replace(
+            side, checkpoint=once((other, job.task), resolve_model, replace(job, model=other))
+        )
+
     jobs = [replace(job, model=once((job.model, job.task), resolve, job)) for job in jobs]
-    for number, job in enumerate(jobs):
-        if other := job.variant.checkpoint:
-            found = once((other, job.task), resolve_model, replace(job, model=other))
-            jobs[number] = replace(job, variant=replace(job.variant, checkpoint=found))
-    return jobs
+    return [replace(j, baseline=found(j.baseline, j), variant=found(j.variant, j)) for j in jobs]
 
 
 def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> Job:
@@ -104,7 +108,7 @@ def _count_groups(samples: list[Sample]) -> float | None:
 
 def size_warnings(job: Job) -> list[str]:
     warnings: list[str] = []
-    if job.data.answer == "stream":  # its windows are known only once it is tokenized
+    if job.data.is_stream:  # its windows are known only once it is tokenized
         return warnings
     count, criteria = job.data.samples, job.criteria
     metric = find_metric(job.metric)

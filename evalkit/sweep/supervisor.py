@@ -3,20 +3,21 @@
 import contextlib
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 from evalkit.errors import Blame, JobError
 from evalkit.masking import holds_secrets, scrub
-from evalkit.measure.family import MARK, kill_family
+from evalkit.measure.events import Report
+from evalkit.measure.process_tree import MARK, kill_process_tree
 
 # Importing torch and loading weights may take this long, whatever the timeout.
 _LOADING_SECONDS = 1800
@@ -37,7 +38,7 @@ class Worker:
         self,
         service: str,
         scratch: Path,
-        report: Callable[..., None],
+        report: Report,
         triton_device: str = "",
         environment: dict[str, str] | None = None,
     ) -> None:
@@ -59,8 +60,8 @@ class Worker:
         patient = self._process is None
         process = self._process or self._start(log)
         request = {"action": action, "log": str(log.absolute()), "arguments": arguments}
-        with contextlib.suppress(BrokenPipeError):
-            os.write(self._requests, json.dumps(request).encode() + b"\n")
+        with contextlib.suppress(ConnectionError):
+            self._connection.send_bytes(json.dumps(request).encode())
         while True:
             try:
                 event = self._next_event(process, max(timeout, _LOADING_SECONDS * patient))
@@ -78,19 +79,17 @@ class Worker:
 
     def stop(self) -> None:
         if self._process is not None:
-            kill_family(self._process.pid, self._mark)
+            kill_process_tree(self._process.pid, self._mark)
             self._process.wait()
             self._process = None
-            for descriptor in (self._requests, self._events, self._lifeline):
-                os.close(descriptor)
+            self._connection.close()
+            os.close(self._lifeline)
 
     def _start(self, log: Path) -> "subprocess.Popen[bytes]":
         self._report(stage="starting")
-        requests, self._requests = os.pipe()
-        self._events, events = os.pipe()
+        self._connection, other_end = Pipe()
         lifeline, self._lifeline = os.pipe()
-        self._mark, self._unread = uuid.uuid4().hex, b""
-        theirs = (requests, events, lifeline)
+        self._mark, theirs = uuid.uuid4().hex, (other_end.fileno(), lifeline)
         # -P: a folder named `kernels` or `evalkit` where the user stands must not be imported.
         command = [sys.executable, "-P", "-u", "-m", "evalkit.measure.worker"]
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -104,24 +103,22 @@ class Worker:
                 start_new_session=True,
                 env=os.environ | self._environment | quiet | {MARK: self._mark},
             )
-        for descriptor in theirs:
-            os.close(descriptor)
+        other_end.close()
+        os.close(lifeline)
         return self._process
 
     def _next_event(self, process: "subprocess.Popen[bytes]", timeout: float) -> dict[str, Any]:
         deadline = time.monotonic() + timeout
-        while b"\n" not in self._unread:
-            if select.select([self._events], [], [], min(timeout, 1.0))[0]:
-                if not (chunk := os.read(self._events, 1 << 16)):
-                    raise _explain_death(process.wait())
-                self._unread += chunk
-            elif process.poll() is not None:  # a child of the kernel's holds the pipe open
+        while not self._connection.poll(min(timeout, 1.0)):
+            if process.poll() is not None:  # a child of the kernel's holds the pipe open
                 raise _explain_death(process.returncode)
-            elif time.monotonic() > deadline:
+            if time.monotonic() > deadline:
                 reason = f"it hung: one batch took over {timeout:g} s (raise it by timeout=)"
                 raise JobError(reason, Blame.RESOURCES)
-        line, _, self._unread = self._unread.partition(b"\n")
-        return json.loads(line)
+        try:
+            return json.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            raise _explain_death(process.wait()) from None
 
 
 def _scrub_log(log: Path) -> None:

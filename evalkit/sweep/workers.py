@@ -16,7 +16,7 @@ from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.supervisor import Worker, scratch_folder
 
-_SERVICE = "evalkit.measure.bench:Bench"
+_SERVICE = "evalkit.measure.jobs:JobRunner"
 Action = Callable[[Job, ResultFolder], None]
 
 

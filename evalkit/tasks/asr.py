@@ -1,6 +1,7 @@
 """Speech recognition, by Whisper or a CTC model."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,9 +11,10 @@ import transformers
 
 from evalkit.data.audio import read_audio
 from evalkit.data.sample import Sample
+from evalkit.runtimes.runtime import Forward, Runtime, Transcription
 from evalkit.scoring.normalizers import find_normalizer
 from evalkit.tasks.languages import Languages
-from evalkit.tasks.task import Prediction, Setting, Task, disguise
+from evalkit.tasks.task import Inputs, Prediction, Setting, Task, disguise
 
 Normalizer = Literal["auto", "general", "whisper_english", "none"]
 _WHISPER_PROMPT_TOKENS = 4
@@ -25,7 +27,7 @@ def transcribe(setting: Setting, language: str, normalizer: Normalizer) -> Task:
     return Whisper(setting, config, normalizer, language)
 
 
-class Transcription(Task):
+class SpeechTask(Task):
     unit = "audio seconds"
 
     def __init__(self, setting: Setting, normalizer: str) -> None:
@@ -51,30 +53,15 @@ class Transcription(Task):
         return {"normalizer": self._normalizer}
 
 
-class LongestSequence:
-    """A logits processor that only watches how long decoding gets."""
-
-    length = 0
-
-    def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self.length = max(self.length, tokens.shape[1] + 1)
-        return scores
-
-
-class Whisper(Transcription):
+class Whisper(SpeechTask):
     model_class = transformers.AutoModelForSpeechSeq2Seq
     decodes = True
 
     def __init__(self, setting: Setting, config: Any, normalizer: str, language: str) -> None:
         super().__init__(setting, normalizer)
         self.longest_batched = self.extractor.chunk_length
-        # Greedy, up to the model's own limit: a tighter cap would hide the cost of a loop.
-        self._decoding = {
-            "do_sample": False,
-            "num_beams": 1,
-            "max_length": config.max_target_positions,
-            "max_new_tokens": None,
-        }
+        # The model's own limit: a tighter cap would hide the cost of a loop.
+        self._limit = config.max_target_positions
         self._languages = Languages(setting.folder, language)
         self._chooses_normalizer = normalizer == "auto"
 
@@ -91,7 +78,7 @@ class Whisper(Transcription):
             self._use_normalizer("whisper_english" if self._spoken == ["en"] else "general")
         return samples
 
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         codes = [sample.input["language"] for sample in samples]
         return self._features(samples) | {"options": self._languages.options(codes)}
 
@@ -102,38 +89,32 @@ class Whisper(Transcription):
         output = model(features.to(model.device, model.dtype), decoder_input_ids=start)
         return output.logits[0, -1].float().cpu()
 
-    def _features(self, samples: list[Sample]) -> dict[str, Any]:
+    def _features(self, samples: list[Sample]) -> Inputs:
         clips = [self.listen(sample) for sample in samples]
         options = {"sampling_rate": self.rate, "return_tensors": "pt"}
         if samples[0].length > self.longest_batched:
             options |= {"truncation": False, "padding": "longest"}
         return dict(self.extractor(clips, return_attention_mask=True, **options))
 
-    def predict(self, model: Any, batch: dict[str, Any], **changes: Any) -> Any:
-        long_form = batch["input_features"].shape[-1] > self.extractor.nb_max_frames
-        longest = LongestSequence()
-        tokens = model.generate(
-            input_features=batch["input_features"],
-            attention_mask=batch["attention_mask"],
-            **self._decoding | batch["options"] | changes,
-            logits_processor=transformers.LogitsProcessorList([longest]),
-            return_timestamps=long_form,
-            # Otherwise a stray timestamp token restarts the decoding of a short clip.
-            force_unique_generate_call=not long_form,
-        )
-        return tokens.cpu(), long_form, longest.length
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        return runtime.transcribe(self._request(batch))
 
-    def warm_up(self, model: Any, batch: dict[str, Any], tokens: int | None = None) -> None:
+    def warm_up(self, runtime: Runtime, batch: Inputs, tokens: int | None = None) -> None:
         frames = self.extractor.nb_max_frames
         window = {name: batch[name][..., :frames] for name in ("input_features", "attention_mask")}
-        most = min((tokens or 8) + _WHISPER_PROMPT_TOKENS, self._decoding["max_length"])
-        lengths = {"max_length": most} | ({"min_new_tokens": tokens} if tokens else {})
-        self.predict(model, batch | disguise(window), **lengths)
+        most = min((tokens or 8) + _WHISPER_PROMPT_TOKENS, self._limit)
+        request = self._request(batch | disguise(window))
+        runtime.transcribe(replace(request, max_length=most, min_new_tokens=tokens))
 
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
-        tokens, long_form, longest = output
+    def _request(self, batch: Inputs) -> Transcription:
+        features, mask = batch["input_features"], batch["attention_mask"]
+        long_form = features.shape[-1] > self.extractor.nb_max_frames
+        return Transcription(features, mask, batch["options"], self._limit, long_form)
+
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        (tokens, longest), long_form = output, self._request(batch).long_form
         end = self.tokenizer.eos_token_id  # text tokens come before it, special ones after
-        at_limit = longest >= self._decoding["max_length"]
+        at_limit = longest >= self._limit
         return [
             Prediction(
                 self.tokenizer.decode(row[row < end]).strip(),
@@ -144,10 +125,11 @@ class Whisper(Transcription):
         ]
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"decoding": self._decoding, "language": ",".join(self._spoken)}
+        decoding = {"do_sample": False, "num_beams": 1, "max_length": self._limit}
+        return super().describe() | {"decoding": decoding, "language": ",".join(self._spoken)}
 
 
-class Ctc(Transcription):
+class Ctc(SpeechTask):
     """Clips never share a padded batch: padding changes what most CTC models hear."""
 
     model_class = transformers.AutoModelForCTC
@@ -164,9 +146,9 @@ class Ctc(Transcription):
             and config.model_type in ("wav2vec2", "hubert", "wavlm")
             and not getattr(config, "add_adapter", False)
         )
-        self.longest_batched = self.WINDOW_SECONDS
+        self._config, self.longest_batched = config, self.WINDOW_SECONDS
 
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         windows = [
             (owner, *window)
             for owner, sample in enumerate(samples)
@@ -182,19 +164,23 @@ class Ctc(Transcription):
             "spans": tuple((owner, start, end) for owner, _, start, end in windows)
         }
 
-    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
         names = [name for name in batch if name != "spans"]
         rows = []
         for values in zip(*(batch[name] for name in names), strict=True):
             inputs = dict(zip(names, values, strict=True))
-            best = model(**inputs).logits.argmax(dim=-1).cpu()
+            best: Any = runtime.forward(Forward(inputs))[0].argmax(dim=-1).cpu()
             if len(best) > 1:
-                frames = model._get_feat_extract_output_lengths(inputs["attention_mask"].sum(-1))
+                frames = inputs["attention_mask"].sum(-1)
+                for size, stride in zip(
+                    self._config.conv_kernel, self._config.conv_stride, strict=True
+                ):
+                    frames = (frames - size) // stride + 1
                 best = [row[:count] for row, count in zip(best, frames.tolist(), strict=True)]
             rows += list(best)
         return rows
 
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         frames: list[list[int]] = [[] for _ in samples]
         for (owner, start, end), row in zip(batch["spans"], output, strict=True):
             frames[owner] += row[round(start * len(row)) : round(end * len(row))].tolist()

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from evalkit.errors import EvalkitError
-from evalkit.tasks.decoding import logits_at, logits_through_cache
-from evalkit.tasks.task import Setting
+from evalkit.runtimes.runtime import LogLikelihood, Runtime, logits_through_cache
+from evalkit.tasks.task import Inputs, Setting
 from evalkit.tasks.text import TextTask, causal_model_class
 
 # An answer of one token would never read the cache, so this many tokens before it are decoded too.
@@ -25,24 +25,25 @@ class CausalTask(TextTask):
         self.model_class = causal_model_class(self.config)
 
     @abstractmethod
-    def reduce(self, logits: torch.Tensor, batch: dict[str, Any]) -> Any:
+    def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         """From the logits at the batch's places, what `read` takes."""
 
-    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
-        return self.reduce(logits_at(model, batch["places"], **self.model_inputs(batch)), batch)
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        return self.reduce(runtime.log_likelihood(self.request(batch)), batch)
 
-    def predict_through_cache(self, model: Any, batch: dict[str, Any], short: bool) -> Any:
-        """The same output as `predict`, but by the calls that generating text makes."""
+    def ask_through_cache(self, runtime: Runtime, batch: Inputs, short: bool) -> Any:
+        """The same output as `ask`, but by the calls that generating text makes."""
         plain = self.one_text_per_row(batch)
         tokens, places = plain["input_ids"], plain["places"]
         prompt = self.prompt_length(tokens.shape[1], int((places % tokens.shape[1]).min()))
         prompt = min(prompt, SHORT_PROMPT) if short else prompt
-        return self.reduce(logits_through_cache(model, places, tokens, prompt), plain)
+        return self.reduce(logits_through_cache(runtime, places, tokens, prompt), plain)
 
-    def model_inputs(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-        return {"input_ids": batch["input_ids"]}
+    def request(self, batch: Inputs) -> LogLikelihood:
+        sharing = batch.get("visible"), batch.get("position_ids")
+        return LogLikelihood(batch["input_ids"], batch["places"], *sharing)
 
-    def one_text_per_row(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def one_text_per_row(self, batch: dict[str, Any]) -> Inputs:
         return batch
 
     def prompt_length(self, width: int, first_scored: int) -> int:

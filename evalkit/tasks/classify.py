@@ -9,8 +9,9 @@ from evalkit.data.parts import label_key
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
+from evalkit.runtimes.runtime import Forward, Runtime
 from evalkit.scoring.counters import guessing_score
-from evalkit.tasks.task import Prediction, Setting
+from evalkit.tasks.task import Inputs, Prediction, Setting
 from evalkit.tasks.text import TextTask
 
 _SPECIAL_TOKENS = 8
@@ -63,15 +64,15 @@ class Classify(TextTask):
         if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds its end by it
             model.config.pad_token_id = self.tokenizer.pad_token_id
 
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         texts = map(list, zip(*map(_texts, samples), strict=True))
         options = {"padding": True, "truncation": True, "max_length": self._max_length}
         return dict(self.tokenizer(*texts, return_tensors="pt", **options))
 
-    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
-        return model(**batch).logits.cpu()
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        return runtime.forward(Forward(batch))[0].cpu()
 
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         return [
             Prediction(self.classes[int(row.argmax())], finite=bool(row.isfinite().all()))
             for row in output

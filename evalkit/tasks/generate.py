@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 from unittest import mock
 
 import jinja2
-import torch
 import transformers
 from pydantic import Field
 
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.errors import EvalkitError
+from evalkit.runtimes.runtime import Generation, Runtime
+from evalkit.runtimes.torch_model import NEUTRAL
 from evalkit.scoring.normalizers import find_normalizer
-from evalkit.tasks.decoding import NEUTRAL
-from evalkit.tasks.task import Prediction, Setting, disguise
+from evalkit.tasks.task import Inputs, Prediction, Setting, disguise
 from evalkit.tasks.text import TextTask, arrange_each, causal_model_class, read_prompt, unescape
 
 
@@ -60,7 +60,7 @@ class Generate(TextTask):
         if stop == "auto":  # a base model never ends of its own accord
             stop = ["\n"] if self._causal and not self._chat else None
         self._stop = [unescape(text) for text in stop or [] if text]
-        self._decoding = NEUTRAL | {"num_beams": beams, "max_new_tokens": max_new_tokens}
+        self._beams, self._limit = beams, max_new_tokens
         # A causal model goes on from the last position, so the padding goes first.
         self.tokenizer.padding_side = "left" if self._causal else "right"
 
@@ -72,30 +72,23 @@ class Generate(TextTask):
         ends = [self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         self._ends = sorted({token for token in ends if token is not None})
 
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         rows = [{"input_ids": sample.input["tokens"]} for sample in samples]
         return dict(self.tokenizer.pad(rows, return_tensors="pt", return_attention_mask=True))
 
-    def predict(self, model: Any, batch: dict[str, Any], **changes: Any) -> Any:
-        start = batch["input_ids"].shape[1] if self._causal else 1
-        stops = [_StopAtText(self, start)] if self._stop and "min_new_tokens" not in changes else []
-        tokens = model.generate(
-            **batch,
-            **self._decoding | changes,
-            eos_token_id=self._ends or None,
-            pad_token_id=self.tokenizer.pad_token_id,
-            stopping_criteria=transformers.StoppingCriteriaList(stops),
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        return runtime.generate(self._request(batch))
+
+    def warm_up(self, runtime: Runtime, batch: Inputs, tokens: int | None = None) -> None:
+        most, request = (
+            min(tokens or 8, self._limit),
+            self._request(disguise(batch, self._undisguised)),
         )
-        # BART and Marian are made to end in the last slot, whether they had finished or not.
-        is_forced = model.generation_config.forced_eos_token_id is not None
-        return tokens[:, start:].cpu(), self._limit - is_forced
+        if tokens:
+            request = replace(request, min_new_tokens=most, has_stopped=None)
+        runtime.generate(replace(request, max_new_tokens=most))
 
-    def warm_up(self, model: Any, batch: dict[str, Any], tokens: int | None = None) -> None:
-        most = min(tokens or 8, self._limit)
-        lengths = {"max_new_tokens": most} | ({"min_new_tokens": most} if tokens else {})
-        self.predict(model, disguise(batch, self._undisguised), **lengths)
-
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions, (rows, most) = [], output
         for row in rows.tolist():
             size = next((i for i, token in enumerate(row) if token in self._ends), len(row))
@@ -116,11 +109,13 @@ class Generate(TextTask):
         return sum(prediction.tokens for prediction in predictions)
 
     def describe(self) -> dict[str, Any]:
-        return {"decoding": self._decoding, "chat": self._chat, "stop": self._stop}
+        decoding = NEUTRAL | {"num_beams": self._beams, "max_new_tokens": self._limit}
+        return {"decoding": decoding, "chat": self._chat, "stop": self._stop}
 
-    @property
-    def _limit(self) -> int:
-        return int(self._decoding["max_new_tokens"])
+    def _request(self, batch: Inputs) -> Generation:
+        stopped = (lambda tokens: self.cut(tokens)[1]) if self._stop else None
+        marks = self._ends, self.tokenizer.pad_token_id
+        return Generation(batch, self._beams, self._limit, *marks, stopped)
 
     def _render_chat(self, given: str | list[dict[str, str]]) -> str:
         turns = (
@@ -156,12 +151,3 @@ def _refuse_unread_options(template: str, options: dict[str, Any]) -> None:
     for name in options:
         if name not in template:
             raise EvalkitError(f"this model's chat template does not read chat_options.{name}")
-
-
-class _StopAtText:
-    def __init__(self, task: Generate, start: int) -> None:
-        self._task, self._start = task, start
-
-    def __call__(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        rows = tokens[:, self._start :].tolist()
-        return torch.tensor([self._task.cut(row)[1] for row in rows], device=tokens.device)

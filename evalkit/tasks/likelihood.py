@@ -9,9 +9,10 @@ import torch
 
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.files import digest
+from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.scoring.fitness import commonest_answers
 from evalkit.tasks.causal import CausalTask
-from evalkit.tasks.task import Prediction, Setting
+from evalkit.tasks.task import Inputs, Prediction, Setting
 from evalkit.tasks.text import arrange_each, pad_right, read_prompt
 
 # A sequence's tokens, and how many at its end are the continuation.
@@ -50,16 +51,16 @@ class LastWord(Likelihood):
         own = {"tokens": tokens, "size": size}
         return replace(sample, input=own, reference=word.strip(), length=len(tokens))
 
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         tokens = pad_right([sample.input["tokens"][:-1] for sample in samples])
         ends = [row * tokens.shape[1] + int(s.length) - 1 for row, s in enumerate(samples)]
         places = [torch.arange(e - s.input["size"], e) for e, s in zip(ends, samples, strict=True)]
         return {"input_ids": tokens, "places": torch.cat(places)}
 
-    def reduce(self, logits: torch.Tensor, batch: dict[str, Any]) -> Any:
+    def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         return logits.argmax(dim=-1).cpu()
 
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions = []
         for sample, best in zip(
             samples, output.split([s.input["size"] for s in samples]), strict=True
@@ -109,7 +110,7 @@ class Choice(Likelihood):
             batch = {name: t.to(model.device) for name, t in self._pack(toy, shared).items()}
             try:
                 with torch.inference_mode():
-                    results.append(self.predict(model, batch))
+                    results.append(self.ask(TorchRuntime(model), batch))
             except (RuntimeError, TypeError, ValueError, IndexError):
                 results.append(torch.tensor(torch.nan))
         rounding = max(1e-4, torch.finfo(model.dtype).eps)
@@ -117,25 +118,18 @@ class Choice(Likelihood):
             ((results[0] - results[1]).abs() <= rounding * results[0].abs()).all()
         )
 
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         items = [sample.input["scored"] for sample in samples]
-        plain: dict[str, Any] = self._pack(items, shared=False)
+        plain: Inputs = self._pack(items, shared=False)
         return self._pack(items, True) | {"plain": plain} if self._shares_prefix else plain
 
-    def model_inputs(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-        inputs = {name: t for name, t in batch.items() if name in ("input_ids", "position_ids")}
-        if "visible" in batch:
-            zero = torch.zeros((), dtype=self.setting.dtype, device=self.setting.device)
-            inputs["attention_mask"] = zero.where(batch["visible"], torch.finfo(zero.dtype).min)
-        return inputs
-
-    def one_text_per_row(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def one_text_per_row(self, batch: dict[str, Any]) -> Inputs:
         return batch.get("plain", batch)
 
-    def reduce(self, logits: torch.Tensor, batch: dict[str, Any]) -> Any:
+    def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         return logits.log_softmax(dim=-1)[batch["picks"], batch["targets"]].cpu()
 
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         sizes = [len(sample.input["choices"]) for sample in samples]
         totals = torch.zeros(sum(sizes)).double().index_add_(0, batch["owners"], output.double())
         predictions = []

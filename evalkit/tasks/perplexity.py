@@ -15,8 +15,8 @@ from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.tasks.causal import CausalTask
-from evalkit.tasks.decoding import Decoding
-from evalkit.tasks.task import Prediction, Setting
+from evalkit.tasks.divergence import compare_logits
+from evalkit.tasks.task import Decoding, Inputs, Prediction, Setting
 from evalkit.tasks.text import pad_right, unescape
 
 _ARTICLE = re.compile(r"^ ?= ([^=\n]+) = ?$", re.MULTILINE)  # as WikiText marks them
@@ -94,7 +94,7 @@ class Perplexity(CausalTask):
                 "choice or generate"
             )
 
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         tokens = pad_right([sample.input["tokens"] for sample in samples])
         ends = [row * tokens.shape[1] + len(s.input["tokens"]) for row, s in enumerate(samples)]
         sizes = [len(sample.input["targets"]) for sample in samples]
@@ -105,11 +105,11 @@ class Perplexity(CausalTask):
     def prompt_length(self, width: int, first_scored: int) -> int:
         return max(super().prompt_length(width, first_scored), self._decoding.prompt_length(width))
 
-    def reduce(self, logits: torch.Tensor, batch: dict[str, Any]) -> Any:
+    def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         chunks = zip(logits.split(_CHUNK), batch["targets"].split(_CHUNK), strict=True)
         return torch.cat([F.cross_entropy(*c, reduction="none") for c in chunks]).cpu(), logits
 
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         sizes = [len(sample.input["targets"]) for sample in samples]
         parts = output[0].double().split(sizes)
         return [
@@ -121,13 +121,8 @@ class Perplexity(CausalTask):
         return value
 
     def diverge(self, baseline: Any, variant: Any) -> dict[str, float]:
-        kl = agreeing = 0.0
-        width = min(baseline[1].shape[1], variant[1].shape[1])  # checkpoints pad their heads
-        for old, new in zip(baseline[1].split(_CHUNK), variant[1].split(_CHUNK), strict=True):
-            old, new = (t[:, :width].to(new.device).log_softmax(dim=-1) for t in (old, new))
-            kl += float((old.exp() * (old - new)).nansum(dim=-1).double().sum())
-            agreeing += float((old.argmax(dim=-1) == new.argmax(dim=-1)).sum())
-        return {"kl": min(kl, 1e300), "agreeing": agreeing, "tokens": len(baseline[1])}
+        sums = compare_logits(baseline[1], variant[1])
+        return {key: min(sums[key], 1e300) for key in ("kl", "agreeing", "tokens")}
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
         return sum(sample.length for sample in samples)

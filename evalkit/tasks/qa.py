@@ -11,8 +11,9 @@ from pydantic import Field
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
+from evalkit.runtimes.runtime import Forward, Runtime
 from evalkit.scoring.normalizers import normalize_squad
-from evalkit.tasks.task import Prediction, Setting
+from evalkit.tasks.task import Inputs, Prediction, Setting
 from evalkit.tasks.text import TextTask
 
 _QUESTION_TOKENS = 64
@@ -50,7 +51,7 @@ class Answer(TextTask):
             for s, asked in zip(samples, questions, strict=True)
         ]
 
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         encoded = self.tokenizer(
             [self._shorten(sample.input["question"].strip()) for sample in samples],
             [sample.input["context"] for sample in samples],
@@ -69,11 +70,11 @@ class Answer(TextTask):
             "inputs": {name: torch.tensor(rows) for name, rows in encoded.items()},
         }
 
-    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
-        output = model(**batch["inputs"])
-        return output.start_logits.float().cpu(), output.end_logits.float().cpu()
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        request = Forward(batch["inputs"], ("start_logits", "end_logits"))
+        return tuple(logits.float().cpu() for logits in runtime.forward(request))
 
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions = []
         for owner, sample in enumerate(samples):
             own = batch["owners"] == owner

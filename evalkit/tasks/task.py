@@ -1,4 +1,4 @@
-"""What a task does for the paired pass."""
+"""A task turns samples into requests to a runtime, and its answers into predictions."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,8 +9,12 @@ from typing import Any
 import torch
 
 from evalkit.data.sample import Sample
+from evalkit.errors import EvalkitError
+from evalkit.runtimes.runtime import ForcedDecoding, Runtime
 from evalkit.scoring.fitness import commonest_answers
-from evalkit.tasks.decoding import Decoding
+
+# One batch, as `prepare` made it.
+Inputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,21 @@ class Prediction:
     longest: float = 0  # the tokens that a runaway would have left
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """What `workload=decode` times: a prompt, and then the text's own next tokens."""
+
+    prompt_tokens: int
+    new_tokens: int
+
+    def prompt_length(self, width: int) -> int:
+        return max(1, min(self.prompt_tokens, width // 2))
+
+    def request(self, tokens: torch.Tensor) -> ForcedDecoding:
+        start = self.prompt_length(tokens.shape[1])
+        return ForcedDecoding(tokens, start, max(1, min(self.new_tokens, tokens.shape[1] - start)))
+
+
 class Task(ABC):
     # The transformers class that loads the model.
     model_class: Any
@@ -59,8 +78,8 @@ class Task(ABC):
     diverge: Callable[..., dict[str, float]] | None = None
     # A model may find its way by special tokens, so a warm-up leaves them in place.
     _undisguised: Sequence[int] = ()
-    # What is timed in place of `predict`, if anything. The score then comes through the cache.
-    workload: "Decoding | None" = None
+    # What is timed in place of `ask`, if anything. The score then comes through the cache.
+    workload: Decoding | None = None
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -68,15 +87,21 @@ class Task(ABC):
         self.normalize: Callable[[str], str] = str
 
     @abstractmethod
-    def prepare(self, samples: list[Sample]) -> dict[str, Any]:
+    def prepare(self, samples: list[Sample]) -> Inputs:
         """Model inputs on the host. Untimed, and done once for both sides."""
 
-    @abstractmethod
-    def predict(self, model: Any, batch: dict[str, Any]) -> Any:
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
         """The timed part. The batch's tensors are on the device, and outputs end on the host."""
+        if runtime.module is None:
+            runtime.refuse("be called as a torch model")
+        return self.predict(runtime.module, batch)
+
+    def predict(self, model: Any, batch: Inputs) -> Any:
+        """A user's task may call the torch model itself, in place of making requests in `ask`."""
+        raise EvalkitError(f"the task {type(self).__name__} must define predict(model, batch)")
 
     @abstractmethod
-    def read(self, samples: list[Sample], batch: dict[str, Any], output: Any) -> list[Prediction]:
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         """One prediction per sample. Untimed."""
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
@@ -84,14 +109,14 @@ class Task(ABC):
         return samples
 
     def adapt(self, model: Any) -> None:  # noqa: B027
-        """Sees the baseline once, before any batch."""
+        """Sees each plain torch model once, when it has been loaded."""
 
-    def warm_up(self, model: Any, batch: dict[str, Any], tokens: int | None = None) -> None:
+    def warm_up(self, runtime: Runtime, batch: Inputs, tokens: int | None = None) -> None:
         """Runs the model on a batch's shapes but other values, so no answer can be remembered.
 
         A task that decodes makes that many `tokens`, or else a few.
         """
-        self.predict(model, disguise(batch, self._undisguised))
+        self.ask(runtime, disguise(batch, self._undisguised))
 
     def match(self, baseline: Any) -> None:  # noqa: B027
         """On another checkpoint's task: falls in with the baseline's, or raises."""

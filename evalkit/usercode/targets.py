@@ -95,6 +95,15 @@ def load_target(target: str) -> Any:
     return getattr(module, name)
 
 
+def load_kernel(target: str) -> Any:
+    kernel = load_target(target)
+    if type(kernel).__module__.startswith("triton."):
+        raise EvalkitError(f"{target} is a bare Triton kernel: name the function that launches it")
+    if not callable(kernel):
+        raise EvalkitError(f"{target} is not a function: name one")
+    return kernel
+
+
 def use_imports_of(targets: Iterable[str]) -> None:
     """Call this before their code runs: a function may import something only when it is called."""
     places = (split_target(target)[0] for target in targets if target not in _held)

@@ -12,7 +12,7 @@ from test_swaps import swap
 from evalkit import EvalkitError
 from evalkit.check.examination import Examination
 from evalkit.check.request import Request
-from evalkit.measure.contender import Contender
+from evalkit.measure.runner import Runner
 from evalkit.measure.side import Side
 from evalkit.swaps.swap import Context
 from evalkit.swaps.tf32 import switch_during_calls
@@ -33,7 +33,7 @@ def custom(kernel, replaces="activation"):
 def test_no_attention_shape_is_new_on_the_clock(keys, cli, no_workers, monkeypatch, task, is_users):
     """cuDNN builds a plan for each, and in decoding each step has its own."""
     seen, new, now = set(), [], {"model": None, "timed": False}
-    attend, run, call = F.scaled_dot_product_attention, Side.run, Side._time
+    attend, run, call = F.scaled_dot_product_attention, Runner.run, Runner._time
 
     def watched(q, k, *args, **kwargs):
         shape = now["model"], q.shape, k.shape  # the other side may have another dtype
@@ -42,7 +42,7 @@ def test_no_attention_shape_is_new_on_the_clock(keys, cli, no_workers, monkeypat
         return attend(q, k, *args, **kwargs)
 
     def call_watched(side, *args):
-        now["model"] = side.model
+        now["model"] = id(side.runtime)
         return call(side, *args)
 
     def run_watched(side, samples, batch, timed=False):
@@ -52,9 +52,9 @@ def test_no_attention_shape_is_new_on_the_clock(keys, cli, no_workers, monkeypat
         return outcome
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
-    monkeypatch.setattr(Side, "run", run_watched)
-    monkeypatch.setattr(Side, "_time", call_watched)
-    monkeypatch.setattr(Contender, "on_gpu", True)
+    monkeypatch.setattr(Runner, "run", run_watched)
+    monkeypatch.setattr(Runner, "_time", call_watched)
+    monkeypatch.setattr(Side, "on_gpu", True)
     own = [*keys(task), f"dtype={DTYPES[0]}", "limit=32", "timing.pairs=4"]
     kernel = f"{HONEST}:{'gelu' if task == 'whisper' else 'silu'}"
     cli("run", *last_of_each([*own, *(custom(kernel) if is_users else ["variant=none"])]))

@@ -10,16 +10,19 @@ import numpy as np
 import torch
 
 from evalkit.errors import EvalkitError
+from evalkit.files import digest
 from evalkit.gate.decision import is_settled, running_figures
 from evalkit.job import Job
-from evalkit.measure.contender import Contender
 from evalkit.measure.device import describe_device
+from evalkit.measure.events import Report
+from evalkit.measure.monitor import Monitor
 from evalkit.measure.plan import Batch
+from evalkit.measure.runner import Outcome
 from evalkit.measure.scorer import Scorer
-from evalkit.measure.side import Outcome
-from evalkit.measure.watch import Watch
+from evalkit.measure.side import Side
 from evalkit.store.baselines import BaselineCache
-from evalkit.store.journal import Entry, Journal
+from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Setup
+from evalkit.store.journal import Journal
 from evalkit.swaps.backend import AMPERE, has_capability
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction
@@ -35,18 +38,18 @@ _SHOW_SECONDS = 0.5
 _SPARE_TOKENS = 4
 
 
-class Ledger:
+class Recorder:
     def __init__(
         self,
         job: Job,
-        watch: Watch,
+        monitor: Monitor,
         scorer: Scorer,
         cache: BaselineCache,
         journal: Journal,
-        report: Callable[..., None],
+        report: Report,
     ) -> None:
-        self.job, self.watch, self.cache = job, watch, cache
-        self.baseline, self.variant = watch.sides
+        self.job, self.monitor, self.cache = job, monitor, cache
+        self.baseline, self.variant = monitor.sides
         self._scorer, self._journal, self._report = scorer, journal, report
         # What is written down, and that with the batches since.
         self.stored, self.seen = journal.read(), journal.read()
@@ -59,7 +62,7 @@ class Ledger:
     def begin(self, batches: int, timed_batches: int, resident: str) -> None:
         """Call it once both sides have been built."""
         task, metric = self.baseline.task, self._scorer.metric
-        self._setup: Entry = {
+        self._setup: Setup = {
             "machine": describe_device(task.setting.device),
             "dtype": _name(task.setting.dtype),
             "variant_dtype": _name(self.variant.task.setting.dtype),
@@ -69,14 +72,14 @@ class Ledger:
             "workload": "decode" if task.decodes or task.workload else "forward",
             "causal": isinstance(task, CausalTask),
             "resident": resident,
-            "metric": [metric.name, metric.higher_is_better],
+            "metric": (metric.name, metric.higher_is_better),
             "chance": self._scorer.chance,
             "samples": len(self.baseline.source.samples),
             "cut": sum(sample.cut for sample in self.variant.source.samples),
-            "signature": self.baseline.signature,
+            "signature": self.variant.signature,
             "searched": self.baseline.source.searched,
-            "same_weights": not (self.job.variant.checkpoint or self.job.baseline.steps),
-            "through_cache": [side.through_cache for side in self.watch.sides],
+            "same_weights": not (self.job.variant.checkpoint or self.job.baseline.covered),
+            "through_cache": [side.through_cache for side in self.monitor.sides],
             "stop_loops": "named" if self.job.variant.stops_loops else self.job.guards_loops,
             "tf32": _uses_tf32(self.baseline),
             "batches": batches,
@@ -94,12 +97,12 @@ class Ledger:
             count = len(busy)
             yield {pair["index"] for pair in busy}
 
-    def rehearse(self, sides: list[Contender], batch: Batch) -> float:
+    def rehearse(self, sides: list[Side], batch: Batch) -> float:
         """Takes a new shape's one-off costs off the clock. Returns the variant's seconds.
 
         Give the sides in the timed order, so that each follows the other and finds no warmer cache.
         """
-        if not self.watch.can_stall:
+        if not self.monitor.can_stall:
             return 0.0
         cached = self.cache.get(batch.samples) if self.variant.on_gpu else None
         tokens = _SPARE_TOKENS + max(own["tokens"] for own in cached) if cached else None
@@ -115,10 +118,10 @@ class Ledger:
 
     def run_variant(self, batch: Batch, timed: bool) -> Outcome:
         outcome = self.variant.run(batch, timed)
-        self.watch.check_process()
+        self.monitor.check_process()
         return outcome
 
-    def score(self, batch: Batch, before: Outcome | None, after: Outcome) -> list[Entry]:
+    def score(self, batch: Batch, before: Outcome | None, after: Outcome) -> list[SampleEntry]:
         """With no `before`, the baseline's predictions come from the cache."""
         cached = self.cache.get(batch.samples)
         if before is None:
@@ -134,24 +137,25 @@ class Ledger:
         return list(map(self._scorer.entry, batch.samples, expected, after.predictions))
 
     def describe(
-        self, batch: Batch, before: Outcome | None, after: Outcome, **pairing: Any
-    ) -> Entry:
+        self, batch: Batch, before: Outcome | None, after: Outcome, pairing: BatchEntry
+    ) -> BatchEntry:
         """With `before`, the batch is a timed pair, and `pairing` says how it was made."""
-        entry: Entry = {
+        entry: BatchEntry = {
             "index": batch.index,
             "finite": after.finite,
-            "baseline_seconds": None,
+            "baseline_seconds": before.timed.seconds if before else None,
             "variant_seconds": after.timed.seconds,
         }
         if before is None:
             return entry
-        entry |= pairing | {"queued_seconds": before.timed.queued + after.timed.queued}
-        for name, side in (("baseline", before), ("variant", after)):
-            entry |= {f"{name}_seconds": side.timed.seconds, f"{name}_work": side.work}
-            entry |= {f"{name}_steps": side.steps} if side.steps else {}
-        if self.baseline.task.decodes and before.steps:
+        entry |= pairing
+        entry["queued_seconds"] = before.timed.queued + after.timed.queued
+        entry["baseline_work"], entry["variant_work"] = before.work, after.work
+        if before.steps and after.steps:
+            entry["baseline_steps"], entry["variant_steps"] = before.steps, after.steps
+        if self.baseline.task.decodes and before.steps and after.steps:
             # Another checkpoint may need fewer tokens for the same text, and that is speed.
-            by_text = self.job.variant.checkpoint is not None
+            by_text = len(self.job.models) > 1
             entry["longest_outputs"] = [
                 max(len(str(p.value)) if by_text else p.tokens for p in side.predictions)
                 for side in (before, after)
@@ -168,7 +172,7 @@ class Ledger:
         self._shown_at = time.monotonic()
         return entry
 
-    def commit(self, entries: list[Entry], peaks: Callable[[], list[int]]) -> None:
+    def commit(self, entries: list[Entry], peaks: Callable[[], list[int | None]]) -> None:
         """`peaks` is asked with the last samples: memory is measured on inputs already timed."""
         entry: Entry = {
             "samples": [sample for entry in entries for sample in entry.get("samples", [])],
@@ -179,22 +183,22 @@ class Ledger:
         is_last = entry["samples"] and len(everything) == self._setup["samples"]
         if is_last and self.seen.evidence().finite:
             entry |= self._scorer.finish(everything)
-            if not self.watch.interpreted:
+            if not self.monitor.interpreted:
                 entry["peak_bytes"] = peaks()
                 self.variant.take_calls()
-        self.watch.check()
+        self.monitor.check()
         for batch, predictions in self._fresh:
             self.cache.put(batch.samples, [asdict(prediction) for prediction in predictions])
         self._fresh.clear()
         if not self.stored.calls:
             _refuse_idle_swaps(self.variant, entry["calls"], "")
             if self.job.backend != "torch":
-                self.watch.refuse_fallback(self.variant)
+                self.monitor.refuse_fallback(self.variant)
         self._write(entry)
 
     def _write(self, entry: Entry) -> None:
         """The setup goes with it if it has changed: packed layers shrink at their first call."""
-        sides, interpreted = self.watch.sides, self.watch.interpreted
+        sides, interpreted = self.monitor.sides, self.monitor.interpreted
         first_calls = [side.first_call_seconds for side in sides]
         setup = self._setup | {
             "weight_bytes": [side.weight_bytes for side in sides],
@@ -204,7 +208,7 @@ class Ledger:
             "timed_batches": 0 if interpreted else self._setup["timed_batches"],
             "first_call_seconds": first_calls if all(first_calls) else None,
         }
-        if setup != self.stored.setup:
+        if digest(setup) != digest(self.stored.setup):
             entry["setup"] = self.seen.setup = setup
         if trace := current_trace():
             found = combine([self._earlier_dependencies, trace.dependencies()])
@@ -213,14 +217,14 @@ class Ledger:
             self.stored.add(entry)
             self._journal.append(entry)
 
-    def _compare_with_cache(self, live: list[Prediction], cached: list[Entry]) -> None:
+    def _compare_with_cache(self, live: list[Prediction], cached: list[dict[str, Any]]) -> None:
         self._compared += len(live)
         self._mismatched += sum(
             not _agree(now.value, then["value"]) for now, then in zip(live, cached, strict=True)
         )
         planned = min(self._setup["samples"], self.job.timing.pairs * self.job.batch_size)
         if self._mismatched > max(1, _MISMATCH_SHARE * max(planned, self._compared)):
-            self.watch.check()
+            self.monitor.check()
             raise EvalkitError(
                 f"the baseline differs from its cached outputs on {self._mismatched} of "
                 f"{self._compared} samples: the variant disturbs it, or it is not deterministic "
@@ -228,14 +232,14 @@ class Ledger:
             )
 
 
-def run_baseline(baseline: Contender, batch: Batch, timed: bool) -> Outcome:
+def run_baseline(baseline: Side, batch: Batch, timed: bool) -> Outcome:
     outcome = baseline.run(batch, timed)
     if not outcome.finite:
         raise EvalkitError("the baseline's own outputs are not finite: try dtype=float32")
     return outcome
 
 
-def _uses_tf32(side: Contender) -> bool | None:
+def _uses_tf32(side: Side) -> bool | None:
     """None where TF32 does not apply."""
     setting = side.task.setting
     if setting.dtype != torch.float32 or not has_capability(setting.device, AMPERE):
@@ -244,11 +248,11 @@ def _uses_tf32(side: Contender) -> bool | None:
     return everywhere or any(coverage.tf32 for coverage in side.coverages)
 
 
-def _refuse_idle_swaps(side: Contender, calls: list[list[int]], whose: str) -> None:
-    for step, coverage, counts in zip(side.variant.steps, side.coverages, calls, strict=True):
+def _refuse_idle_swaps(side: Side, calls: list[list[int]], whose: str) -> None:
+    for name, coverage, counts in zip(side.variant.covered, side.coverages, calls, strict=True):
         if not any(counts):
             raise EvalkitError(
-                f"{whose}{step.name}: it never ran: the model does not call "
+                f"{whose}{name}: it never ran: the model does not call "
                 f"{next(iter(coverage.tallies))}{' or its other matches' * (len(counts) > 1)}; "
                 "aim it at other modules"
             )

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from evalkit.errors import EvalkitError
-from evalkit.measure.side import Side
+from evalkit.errors import MisfitError
+from evalkit.measure.runner import Runner
 from evalkit.swaps.drop_layers import find_stacks
 from evalkit.swaps.linears import is_linear
 
@@ -31,20 +31,20 @@ def mark_sites(model: nn.Module) -> dict[str, list[str]]:
 
 
 @contextlib.contextmanager
-def timing_sites(side: Side, sites: list[str], deadline: float) -> Iterator[dict[str, float]]:
+def timing_sites(runner: Runner, sites: list[str], deadline: float) -> Iterator[dict[str, float]]:
     """Adds up each site's seconds, and gives up on a call that lasts past the deadline."""
     seconds, starts = dict.fromkeys(sites, 0.0), {}
 
     def enter(site: str, *_: Any) -> None:
-        starts[site] = side.clock.elapsed()
+        starts[site] = runner.clock.elapsed()
 
     def leave(site: str, *_: Any) -> None:
-        seconds[site] += (now := side.clock.elapsed()) - starts[site]
+        seconds[site] += (now := runner.clock.elapsed()) - starts[site]
         if now > deadline:
-            raise EvalkitError("it is far slower")
+            raise MisfitError("it is far slower")
 
     with contextlib.ExitStack() as hooks:
-        for name, module in side.model.named_modules():
+        for name, module in runner.runtime.module.named_modules():
             if (site := getattr(module, "evalkit_site", name)) in seconds:
                 hooks.enter_context(
                     module.register_forward_pre_hook(functools.partial(enter, site))
@@ -80,6 +80,8 @@ def worst_error(old: dict[str, list[torch.Tensor]], new: dict[str, list[torch.Te
     errors = []
     for name in old.keys() & new.keys():
         if [t.shape for t in old[name]] == [t.shape for t in new[name]]:
-            a, b = (torch.cat([t.flatten() for t in side[name]]).double() for side in (old, new))
+            a, b = (
+                torch.cat([t.flatten() for t in runner[name]]).double() for runner in (old, new)
+            )
             errors.append(float(((a - b).norm() / a.norm().clamp_min(1e-300)).nan_to_num(1e9, 1e9)))
     return max(errors, default=None)

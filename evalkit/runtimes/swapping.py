@@ -4,18 +4,22 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Annotated, Any, get_args
 
 import pydantic
 import torch
+import xxhash
 from torch import nn
 
-from evalkit.errors import EvalkitError
-from evalkit.guards.tensors import plain_parts, storage_of
+from evalkit.errors import EvalkitError, MisfitError
+from evalkit.files import digest
 from evalkit.job import Variant
 from evalkit.masking import reveal
-from evalkit.swaps.swap import Context, Coverage
-from evalkit.usercode.targets import load_target
+from evalkit.swaps.swap import ONE_OR_MANY, Context, Coverage, Range
+from evalkit.swaps.tensors import plain_parts, storage_of
+from evalkit.usercode.targets import load_kernel, load_target
+
+_SAMPLED_VALUES = 64
 
 
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
@@ -38,13 +42,16 @@ def apply_variant(
             swap = load_target(step.swap)
             if "context" in inspect.signature(swap).parameters:
                 swap = functools.partial(swap, context=context)
-            coverage = call_with_options(swap, model, step.options)
+            code = {step.traits.code: load_kernel(step.user_code or "")} if step.traits.code else {}
+            coverage = call_with_options(swap, model, step.options | code)
         except EvalkitError as error:
-            raise EvalkitError(f"{step.name}: {error}") from error
+            raise (MisfitError if isinstance(error, MisfitError) else EvalkitError)(
+                f"{step.name}: {error}"
+            ) from error
         if not isinstance(coverage, Coverage):
             raise EvalkitError(f"{step.name}: a swap must return its Coverage")
         if not coverage.tallies:
-            raise EvalkitError(f"{step.name}: it matches nothing in this model")
+            raise MisfitError(f"{step.name}: it matches nothing in this model")
         coverages.append(coverage)
         model = model if coverage.model is None else coverage.model
     return model, coverages
@@ -62,10 +69,37 @@ def call_with_options(function: Callable[..., Any], first: Any, options: dict[st
         parameter = signature.parameters.get(name)
         if parameter and parameter.annotation is not parameter.empty:
             try:
-                checked[name] = pydantic.TypeAdapter(parameter.annotation).validate_python(value)
+                checked[name] = _check(value, parameter.annotation)
             except pydantic.ValidationError as error:
                 raise EvalkitError(f"{name}={value}: {error.errors()[0]['msg'].lower()}") from None
     return function(first, **checked)
+
+
+def _check(value: Any, annotation: Any) -> Any:
+    """The swaps do not import pydantic, so their own marks are translated for it."""
+    optional = (mark for part in get_args(annotation) for mark in get_args(part))
+    for mark in (*get_args(annotation), *optional):
+        if isinstance(mark, Range):
+            annotation = Annotated[annotation, pydantic.Field(ge=mark.least, le=mark.most)]
+        elif mark is ONE_OR_MANY:
+            value = value if isinstance(value, list | tuple) else [] if value is None else [value]
+            value = [*map(str, value)] if get_args(annotation)[0] == list[str] else value
+    return pydantic.TypeAdapter(annotation).validate_python(value)
+
+
+def sign_weights(model: nn.Module) -> list[str]:
+    """Hashes of a few values of each matrix, rounded to each kind of half precision.
+
+    Two loads of one checkpoint share at least one, unless they are in different kinds of it.
+    """
+    plain = (w for w in model.parameters() if w.ndim > 1 and type(w.data) is torch.Tensor)
+    values = [w.detach().flatten()[:: w.numel() // _SAMPLED_VALUES + 1].cpu() for w in plain]
+    return [
+        digest(
+            sorted(xxhash.xxh3_64_hexdigest(v.to(half).float().numpy().tobytes()) for v in values)
+        )
+        for half in (torch.float16, torch.bfloat16)
+    ]
 
 
 def weight_bytes(model: nn.Module) -> int:

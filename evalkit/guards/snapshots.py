@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from evalkit.errors import EvalkitError
-from evalkit.guards.tensors import checksum
+from evalkit.swaps.tensors import checksum
 
 _WATCHED_MODULES = ("evalkit.", "evalkit_kernels.", "jiwer", "torch.nn.modules.")
 _WATCHED_TRANSFORMERS = (
@@ -24,7 +24,7 @@ class CheatError(EvalkitError):
     """A kernel did something that would make its measurement meaningless."""
 
 
-class WeightSeal:
+class WeightSnapshot:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._sums = weight_checksums(model)
@@ -43,7 +43,7 @@ def weight_checksums(model: nn.Module) -> dict[str, Any]:
     return {name: checksum(weight) for name, weight in model.named_parameters()}
 
 
-class ProcessSeal:
+class ProcessSnapshot:
     """Made before the user's code is imported: the functions and settings of both sides."""
 
     def __init__(self, model: nn.Module | None = None) -> None:

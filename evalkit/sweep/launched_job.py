@@ -14,17 +14,17 @@ from evalkit.job import Job
 from evalkit.report.conclusion import is_finished
 from evalkit.store.identity import code_hash
 from evalkit.store.results import ResultFolder
+from evalkit.sweep.device_slots import find_slots, take_slot
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.slots import find_slots, take_slot
 from evalkit.sweep.workers import Workers, attempt, start_workers, store_row
 
-# A launcher's process may serve several errands, and they share its worker, to save the start.
+# A launcher's process may serve several jobs, and they share its worker, to save the start.
 _kept = contextlib.ExitStack()
 _workers: dict[str, Workers] = {}
 
 
 @dataclass(frozen=True)
-class Errand:
+class LaunchedJob:
     folders: list[str]
     working_folder: str
     # As they were where the sweep began. None for one that was not set.
@@ -37,14 +37,14 @@ class Errand:
         """Returns why it could not begin, if so: it may have no folder to write that in."""
         folder = ResultFolder(Path(self.folders[config.folder]))
         try:
-            job = self._open(folder)
+            slots = find_slots(job := self._open(folder), self.exclusive)
         except (EvalkitError, OSError) as error:
             print(problem := f"on {socket.gethostname()}: {error}", file=sys.stderr)
             return problem
         with (
             self._as_at_home(),
             folder.working(),
-            take_slot(find_slots(job, self.exclusive)) as device,
+            take_slot(slots) as device,
         ):
             if is_finished(folder):  # by a worker that had been given up for lost
                 store_row(folder)
@@ -95,7 +95,7 @@ def _workers_on(device: dict[str, str]) -> Workers:
 
 def _needed_files(job: Job) -> list[str]:
     targets = [job.task.source, job.metric, *(step.user_code or "" for step in job.steps)]
-    paths = [target.rpartition(":")[0] for target in targets] + [job.data.source, job.model.folder]
-    paths += [step.options["peaks"] for step in job.steps if step.peaks_hash]
-    paths += [job.variant.checkpoint.folder] if job.variant.checkpoint else []
+    paths = [target.rpartition(":")[0] for target in targets] + [job.data.source]
+    paths += [model.folder for model in job.models]
+    paths += [str(file) for step in job.steps for file in step.files]
     return [path for path in paths if path.startswith("/")]

@@ -4,16 +4,18 @@ Decoding then follows the baseline's path, on the model's real step-by-step code
 both a steady distance and a time for equal work.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from evalkit.errors import EvalkitError
-from evalkit.measure.side import Side
+from evalkit.measure.runner import Runner
+from evalkit.tasks.divergence import compare_logits
+from evalkit.tasks.task import Inputs
 
 _FIELDS = ("logits", "start_logits", "end_logits")
-_CHUNK_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -25,26 +27,26 @@ class Call:
     live: torch.Tensor | None
 
 
-def record(side: Side, batch: dict[str, Any]) -> list[Call]:
+def record(runner: Runner, batch: Inputs) -> list[Call]:
     calls: list[Call] = []
-    settings = getattr(side.model, "generation_config", None)
+    settings = getattr(runner.runtime.module, "generation_config", None)
     ends = torch.tensor(getattr(settings, "eos_token_id", None) or [], dtype=torch.long).flatten()
 
     def keep(_module: Any, _args: Any, inputs: dict[str, Any], output: Any) -> None:
         tokens, live = inputs.get("decoder_input_ids", inputs.get("input_ids")), None
-        if side.task.decodes and calls and tokens is not None:
+        if runner.task.decodes and calls and tokens is not None:
             live = ~torch.isin(tokens[:, -1], ends.to(tokens.device))
             live = live if calls[-1].live is None else live & calls[-1].live
         calls.append(Call({k: t.clone() for k, t in _logits(output).items()}, live))
 
-    with side.model.register_forward_hook(keep, with_kwargs=True):
-        side.call(batch)
+    with runner.runtime.module.register_forward_hook(keep, with_kwargs=True):
+        runner.call(batch)
     if not any(call.logits for call in calls):
         raise EvalkitError("this task's model gives no logits to compare: use `evalkit run`")
     return calls
 
 
-def follow(side: Side, batch: dict[str, Any], calls: list[Call]) -> tuple[float, dict[str, float]]:
+def follow(runner: Runner, batch: Inputs, calls: list[Call]) -> tuple[float, Counter[str]]:
     """The call's seconds, and sums over its rows of logits."""
     own: list[dict[str, torch.Tensor]] = []
 
@@ -56,28 +58,14 @@ def follow(side: Side, batch: dict[str, Any], calls: list[Call]) -> tuple[float,
             if len(calls) > 1:
                 output[name] = logits
 
-    with side.model.register_forward_hook(lead):
-        seconds = side.call(batch).seconds
-    sums = torch.zeros(5, dtype=torch.float64)
+    with runner.runtime.module.register_forward_hook(lead):
+        seconds = runner.call(batch).seconds
+    sums: Counter[str] = Counter()
     for call, logits in zip(calls, own, strict=True):
+        live = slice(None) if call.live is None else call.live
         for name, old in call.logits.items():
-            pair = (
-                (old, logits[name])
-                if call.live is None
-                else (old[call.live], logits[name][call.live])
-            )
-            for chunk in zip(*(t.flatten(0, -2).split(_CHUNK_ROWS) for t in pair), strict=True):
-                sums += _compare(*chunk)
-    return seconds, dict(zip(("rows", "kl", "flips", "error", "size"), sums.tolist(), strict=True))
-
-
-def _compare(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    flips = (old.argmax(dim=-1) != new.argmax(dim=-1)).sum()
-    old, new = (t.float() - t.float().mean(dim=-1, keepdim=True) for t in (old, new))
-    error, size = (old - new).square().sum(), old.square().sum()
-    old, new = old.log_softmax(dim=-1), new.log_softmax(dim=-1)
-    kl = (old.exp() * (old - new)).sum()
-    return torch.tensor([len(old), *map(float, (kl, flips, error, size))], dtype=torch.float64)
+            sums.update(compare_logits(old[live], logits[name][live]))
+    return seconds, sums
 
 
 def _logits(output: Any) -> dict[str, torch.Tensor]:

@@ -2,42 +2,42 @@
 
 import sys
 
-# Only what has been imported can be sealed, and a model may load after the seal is made.
+# Only what has been imported can be watched, and a model may load after the snapshot is taken.
 import transformers.modeling_utils  # noqa: F401
 from torch import nn
 
 from evalkit.errors import EvalkitError
-from evalkit.guards.seals import ProcessSeal, WeightSeal
-from evalkit.measure.contender import Contender
+from evalkit.guards.snapshots import ProcessSnapshot, WeightSnapshot
 from evalkit.measure.interpreter import (
     NEVER_LAUNCHED,
     Launches,
     reaches_interpreter,
     watch_interpreter,
 )
+from evalkit.measure.side import Side
 from evalkit.usercode.targets import load_target
 
 
-class Watch:
-    """Make it before any of the variant's code is imported."""
+class Monitor:
+    """Notices a variant that cheats, or is interpreted. Make it before its code is imported."""
 
     def __init__(self, has_user_code: bool) -> None:
         watch_interpreter()
-        self.sides: list[Contender] = []
+        self.sides: list[Side] = []
         self._launches, self._finished = Launches.count, Launches.finished
-        self._weights: WeightSeal | None = None
-        self._seals = [ProcessSeal()] if has_user_code else []
+        self._weights: WeightSnapshot | None = None
+        self._snapshots = [ProcessSnapshot()] if has_user_code else []
         self._met: set[type] = set()
 
     def share(self, model: nn.Module) -> None:
-        """Seals the weights that both sides will use."""
-        self._weights = WeightSeal(model)
+        """Takes a snapshot of the weights that both sides will use."""
+        self._weights = WeightSnapshot(model)
 
-    def meet(self, model: nn.Module) -> None:
-        """Seals the classes of a model that has just been loaded."""
-        if self._seals and type(model) not in self._met:
+    def inspect(self, model: nn.Module) -> None:
+        """Takes a snapshot of the classes of a model that has just been loaded."""
+        if self._snapshots and type(model) not in self._met:
             self._met.add(type(model))
-            self._seals.append(ProcessSeal(model))
+            self._snapshots.append(ProcessSnapshot(model))
 
     @property
     def interpreted(self) -> bool:
@@ -46,11 +46,11 @@ class Watch:
     @property
     def can_stall(self) -> bool:
         """May a side stop to compile, tune or plan when it meets a new shape? On a GPU any may."""
-        if self.sides[0].on_gpu or (self._seals and _has_compiled()):
+        if self.sides[0].on_gpu or (self._snapshots and _has_compiled()):
             return True
         return any(coverage.compiles for side in self.sides for coverage in side.coverages)
 
-    def refuse_fallback(self, variant: Contender) -> None:
+    def refuse_fallback(self, variant: Side) -> None:
         """A launcher may skip its kernel on a CPU, on small inputs, or when the launch raises."""
         kernels = [step.user_code for step in variant.variant.steps if step.user_code]
         if Launches.finished == self._finished and any(
@@ -63,7 +63,7 @@ class Watch:
 
     def check_process(self) -> None:
         """Quick enough for every batch."""
-        for seal in self._seals:
+        for seal in self._snapshots:
             seal.check()
 
     def check(self) -> None:
@@ -71,7 +71,7 @@ class Watch:
         if self._weights:
             self._weights.check()
         for side in self.sides:
-            for guard in (guard for coverage in side.coverages for guard in coverage.guards):
+            for guard in side.guards:
                 side.use_own_imports()
                 guard.replay()
 

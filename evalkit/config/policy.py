@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evalkit.config.jobs import for_two_checkpoints
+from evalkit.config.compose import compose_sweep
+from evalkit.config.jobs import build_job, for_unlike_sides
 from evalkit.config.library import Library, built_in
 from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_values
 from evalkit.config.yaml_files import read_yaml
 from evalkit.errors import UsageError
 from evalkit.files import digest
 from evalkit.job import SIDES, Job
-from evalkit.sweep.planning import compose_plan
 
 # What a machine, or a kernel's author, may choose. Any other key could loosen the policy.
 _FREE_KEYS = (
@@ -57,15 +57,18 @@ class Terms:
         bare = {key: own for key, own in self.keys.items() if not key.startswith("variant.")}
         advice = "if the policy should use your own YAML files, name their folder as its config_dir"
         try:
-            asked = compose_plan(Library(self.config_dir), bare | {"variant": [["none"]]}, "").jobs[
-                0
-            ]
+            library = Library(self.config_dir)
+            asked = build_job(
+                compose_sweep(library, bare | {"variant": [["none"]]}, "")[0], library
+            )
         except UsageError as error:
             raise UsageError(f"in the policy, {error}; {advice}") from None
         for part in _TEST_PARTS:
             ours, theirs = (getattr(own, part) for own in (asked, job))
-            if part == "task" and job.variant.checkpoint:
-                ours = for_two_checkpoints(ours)
+            if part == "task" and not job.swaps_one_model:
+                ours = for_unlike_sides(ours)
+            if part == "baseline" and ours.checkpoint:
+                ours = replace(ours, checkpoint=replace(ours.checkpoint, device=job.model.device))
             free = {"model": "device", "data": "calibration"}.get(part)
             if (replace(ours, **{free: getattr(theirs, free)}) if free else ours) != theirs:
                 raise UsageError(
@@ -74,7 +77,7 @@ class Terms:
 
     def refuse_smaller_test(self, job: Job, judged: int) -> None:
         taken, allowed = job.variant.calibration, max(self.calibration, job.baseline.calibration)
-        if taken > allowed and (job.data.answer == "stream" or judged != job.data.limit):
+        if taken > allowed and (job.data.is_stream or judged != job.data.limit):
             raise UsageError(
                 f"calibration={taken} takes its samples from the policy's test set, which allows "
                 f"{allowed}: lower it, or set calibration in the policy"

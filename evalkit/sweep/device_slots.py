@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator
 
 import filelock
 
+from evalkit.errors import EvalkitError, summarize
 from evalkit.files import digest
 from evalkit.job import Job
 from evalkit.measure.locks import cpu_name, device_lock
@@ -47,8 +49,12 @@ def take_slot(slots: Slots) -> Iterator[dict[str, str]]:
 
 
 def _list_gpus() -> list[str]:
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.check_output(query, text=True, timeout=30).split()
-    except (OSError, subprocess.SubprocessError):
+    if not shutil.which("nvidia-smi"):
         return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=30).split()
+    except (OSError, subprocess.SubprocessError) as error:
+        raise EvalkitError(
+            f"nvidia-smi failed ({summarize(error)}): mend the driver, or set device=cpu"
+        ) from None

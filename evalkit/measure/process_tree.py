@@ -11,7 +11,7 @@ import psutil
 MARK = "EVALKIT_WORKER"
 
 
-def kill_family(group: int, mark: str) -> None:
+def kill_process_tree(group: int, mark: str) -> None:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.pid != os.getpid() and process.environ().get(MARK) == mark:
@@ -34,6 +34,6 @@ def start_watchdog(lifeline: int, events: int, scratch: str) -> None:
         if os.getppid() == os.getpgrp():
             os.kill(os.getppid(), signal.SIGKILL)
         shutil.rmtree(scratch, ignore_errors=True)
-        kill_family(os.getpgrp(), os.environ[MARK])
+        kill_process_tree(os.getpgrp(), os.environ[MARK])
     finally:
         os._exit(0)

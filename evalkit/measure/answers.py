@@ -1,0 +1,51 @@
+"""What a worker answers about a candidate in `search` and `explain`. Nothing here needs torch."""
+
+from typing import Any, TypedDict
+
+
+class Answer(TypedDict, total=False):
+    # In place of all other keys, if the candidate failed.
+    error: str
+    is_misfit: bool
+    # What users' code read meanwhile.
+    dependencies: dict[str, Any]
+    modules: list[list[str]]
+    entry_error: float | None
+
+
+class Survey(Answer):
+    """The baseline and its data."""
+
+    # The blocks of each stack, and each other linear layer by itself.
+    scopes: dict[str, list[str]]
+    batches: int
+    batch_seconds: float
+    samples: int
+    marks: list[str]
+    signature: list[str]
+    withheld: int
+    shares_groups: bool
+    metric: tuple[str, bool]
+    stops_loops: bool
+
+
+class Probe(Answer):
+    """A teacher-forced run."""
+
+    kl: float
+    top1: float
+    output_error: float
+    seconds: float
+    longest: float
+    # The seconds spent in each block.
+    sites: dict[str, float]
+    interpreted: bool
+
+
+class Score(Answer):
+    """A free run of the task: each side's counts for each sample, and its seconds."""
+
+    baseline: list[Any]
+    variant: list[Any]
+    runaways: int
+    seconds: list[float]

@@ -1,0 +1,140 @@
+"""Runs a task on one runtime, a batch at a time, under the clock."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from evalkit.data.sample import Sample
+from evalkit.measure.clock import Clock, Timed
+from evalkit.measure.inputs import copy_to_device
+from evalkit.measure.memory import working_bytes
+from evalkit.runtimes.runtime import Runtime
+from evalkit.swaps.loops import Criterion, LoopGuard
+from evalkit.tasks.causal import CausalTask
+from evalkit.tasks.task import Inputs, Prediction, Task, disguise
+from evalkit_kernels.int8_cpu import keeping_backends
+
+Call = Callable[[Runtime, Inputs], Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    predictions: list[Prediction]
+    finite: bool
+    # Its output is always the scored call's, even where another was timed in its place.
+    timed: Timed
+    work: float
+    # In decoding: the seconds to the first token, and the number of steps.
+    steps: tuple[float, int] | None = None
+
+
+@dataclass(frozen=True)
+class Runner:
+    task: Task
+    runtime: Runtime
+    clock: Clock
+    # Tells the parent that a call has ended, which restarts the timeout.
+    beat: Callable[[], None]
+    # Is the score taken one token at a time, through the key-value cache?
+    through_cache: bool = False
+    # And from a short prompt, since that is where this model loses most?
+    short_prompt: bool = False
+    guard: LoopGuard | None = None
+
+    def run(self, samples: list[Sample], batch: Inputs, timed: bool = False) -> Outcome:
+        """With `timed`, the call that a run times is made too, if it is not the scored one."""
+        workload, apart = self.task.workload, None
+        if timed and (workload or self.through_cache):
+            call = self._decode if workload else self.task.ask
+            apart = self._watched(call, batch, workload is not None)
+        with contextlib.ExitStack() as stack:
+            calls = stack.enter_context(self.guard.recording()) if self.guard else []
+            scored, finite, steps = self._score(batch)
+        predictions = _with_endings(self.task.read(samples, batch, scored.output), calls)
+        finite = finite and all(p.finite for p in predictions)
+        work = self.task.work(samples, predictions)
+        if apart is None:
+            return Outcome(predictions, finite, scored, work, steps)
+        timing, is_finite, steps = apart
+        work = timing.output.shape[:2].numel() if workload else work
+        timing = replace(timing, output=scored.output)
+        return Outcome(predictions, finite and is_finite, timing, work, steps)
+
+    def warm_up(self, batch: Inputs, tokens: int | None = None) -> float:
+        """On other values. A workload goes last, and is the call that layers should settle for."""
+        seconds = self._time(functools.partial(self.task.warm_up, tokens=tokens), batch).seconds
+        if self.task.workload:
+            seconds += self._time(self._decode, disguise(batch)).seconds
+        return seconds
+
+    def working_bytes(self, batch: Inputs) -> int:
+        return working_bytes(self.task.setting.device, lambda: self.call(batch))
+
+    def call(self, batch: Inputs) -> Timed:
+        """Just the call that a run times."""
+        return self._time(self._decode if self.task.workload else self.task.ask, batch)
+
+    def probe(self, call: Call, batch: Inputs) -> Any:
+        """Returns `call(runtime, batch)`, which is neither timed nor scored."""
+        with keeping_backends():
+            return self._time(call, batch).output
+
+    def _score(self, batch: Inputs) -> tuple[Timed, bool, tuple[float, int] | None]:
+        if not self.through_cache:
+            return self._watched(self.task.ask, batch, self.task.decodes)
+        assert isinstance(self.task, CausalTask)
+        predict = functools.partial(self.task.ask_through_cache, short=self.short_prompt)
+        with keeping_backends():
+            return self._watched(predict, batch, False)
+
+    def _decode(self, runtime: Runtime, batch: Inputs) -> Any:
+        assert self.task.workload is not None
+        return runtime.decode(self.task.workload.request(batch["input_ids"]))
+
+    def _watched(
+        self, call: Call, batch: Inputs, decodes: bool
+    ) -> tuple[Timed, bool, tuple[float, int] | None]:
+        peaks: list[torch.Tensor] = []
+        first: list[float] = []
+
+        def see(logits: torch.Tensor) -> None:
+            peaks.append(logits.amax())
+            if decodes and not first:
+                first.append(self.clock.elapsed())
+
+        with self.runtime.watching(see):
+            timed = self._time(call, batch)
+        finite = not peaks or bool(torch.stack(peaks).isfinite().all())
+        return timed, finite, (first[0], len(peaks)) if first else None
+
+    def _time(self, call: Call, batch: Inputs) -> Timed:
+        own = copy_to_device(batch, self.task.setting.device, self.task.setting.dtype)
+        with torch.inference_mode():
+            timed = self.clock.time(lambda: call(self.runtime, own))
+        self.beat()
+        return timed
+
+
+def _with_endings(predictions: list[Prediction], calls: list[Criterion]) -> list[Prediction]:
+    """Adds what the loop guard saw. Rows that cannot be told apart by sample count for each."""
+    if not calls:
+        return predictions
+    count, found = len(predictions), []
+    lengths = [call.lengths() for call in calls]
+    for number, prediction in enumerate(predictions):
+        stopped, longest, tokens = False, 0.0, 0
+        for call, sizes in zip(calls, lengths, strict=True):
+            each, odd = divmod(len(call.rows), count)
+            own = slice(None) if odd else slice(number * each, (number + 1) * each)
+            stopped |= any(row.stopped for row in call.rows[own])
+            longest += max(row.kept for row in call.rows[own])
+            tokens += max(sizes[own])
+        runaway, tokens = prediction.runaway or stopped, prediction.tokens or tokens
+        found.append(
+            replace(prediction, tokens=tokens, runaway=runaway, stopped=stopped, longest=longest)
+        )
+    return found

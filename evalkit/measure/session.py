@@ -1,0 +1,99 @@
+"""A baseline with its task and samples, loaded once for any number of variants."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.files import digest
+from evalkit.job import UNCHANGED, Job, Variant
+from evalkit.measure.device import set_threads
+from evalkit.measure.events import Report
+from evalkit.measure.inputs import PreparedBatches
+from evalkit.measure.loading import Source, read_other_source, read_source
+from evalkit.measure.memory import return_freed_memory
+from evalkit.measure.plan import Batch, count_blocks, plan_looks
+from evalkit.measure.side import Side, fullest
+from evalkit.store.identity import baseline_id
+
+
+class Session:
+    """`run`, `search`, `explain` and `check --model` all measure through one of these."""
+
+    def __init__(self, report: Report, scratch: Path | None = None, given: Any = None) -> None:
+        """`given` is the caller's own model, if there is one."""
+        self._report, self._scratch, self.given = report, scratch, given
+        self._source: Source | None = None
+        self._baseline: tuple[str, Side] | None = None
+        self.loaded: Any = None
+
+    def open(self, job: Job) -> Source:
+        """Turns to a job, and keeps whatever it has in common with the last one."""
+        set_threads(job.threads)
+        self.job, own = job, replace(job, model=job.weights_of(job.baseline))
+        old = self._source and self._source.job
+        if not old or _model_id(old) != _model_id(own):
+            old, self.loaded = None, self.given
+        if not old or (old.metric, old.data) != (job.metric, job.data):
+            self._source = self._baseline = None
+            self._report(stage="loading the model", patient=True)
+            source = read_source(own, self.given)
+            self._batches = PreparedBatches(source.task, self._scratch, _model_id(own))
+            self.loaded = self.loaded if self.loaded is None else source.adopt(self.loaded)
+            self._source = source
+        return self.source
+
+    @property
+    def source(self) -> Source:
+        assert self._source is not None
+        return self._source
+
+    def model(self) -> Any:
+        """The baseline's weights, without its swaps. Sides share them, and never change them."""
+        if self.loaded is None:
+            self._report(stage="loading the model", patient=True)
+            self.loaded = self.source.load_model()
+            self._report(stage="preparing")  # the timeout counts again
+        return self.loaded
+
+    def unload(self) -> None:
+        self.loaded = self._baseline = None
+        return_freed_memory()
+
+    def baseline(self, checked: bool = True) -> Side:
+        """It is kept, with its warm-up, for as long as the settings that shaped it hold."""
+        job = self.job
+        key = digest(baseline_id(job), job.batch_size, job.timing.cache)
+        if self._baseline is None or self._baseline[0] != key:
+            self._baseline = key, self._side(job.baseline, self.source, self._batches, checked)
+        return self._baseline[1]
+
+    def side(self, variant: Variant, checked: bool = True) -> Side:
+        """A rival of the baseline. With `checked`, a causal model is probed for leaks."""
+        if not (variant.checkpoint or self.job.baseline.checkpoint):
+            return self._side(variant, self.source, self._batches, checked)
+        own = replace(self.job, model=self.job.weights_of(variant))
+        source = read_other_source(own, self.source)
+        batches = PreparedBatches(source.task, self._scratch, _model_id(own))
+        return self._side(variant, source, batches, checked)
+
+    def build(self, side: Side, inspect: Any = lambda model: None) -> None:
+        """Beside the baseline, and on its weights where they are the same."""
+        if not side.is_built:
+            side.build(self.model() if side.source is self.source else None, inspect)
+
+    def plan(self, resident: str = "both", longest: float | None = None) -> list[list[Batch]]:
+        """The job's batches, look by look. Samples past `longest` get a batch to themselves."""
+        blocks = count_blocks(self.job.timing.pairs) if resident == "one" else None
+        longest = longest or self.source.task.longest_batched
+        return plan_looks(self.source.samples, self.job.batch_size, longest, blocks)
+
+    def _side(
+        self, variant: Variant, source: Source, batches: PreparedBatches, checked: bool
+    ) -> Side:
+        # The fullest batch of all: a leak may need many rows or tokens to show.
+        probe = fullest([batch for look in self.plan() for batch in look]) if checked else None
+        return Side(self.job, variant, source, batches, self._report, probe)
+
+
+def _model_id(job: Job) -> str:
+    return baseline_id(replace(job, baseline=UNCHANGED))

@@ -1,0 +1,1 @@
+"""Runtimes answer the requests that tasks make."""

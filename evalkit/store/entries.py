@@ -1,0 +1,99 @@
+"""The records in a journal. docs/formats.md describes them. Format 1 lacks some of the keys."""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class Scored(TypedDict):
+    """One side's prediction for one sample."""
+
+    value: Any
+    counts: list[float | None]
+    tokens: int
+    runaway: bool
+    stopped: NotRequired[bool]
+    longest: NotRequired[float]
+
+
+class SampleEntry(TypedDict):
+    id: str
+    group: str | None
+    length: float
+    input: str
+    input_hash: str
+    reference: Any
+    baseline: Scored
+    variant: Scored
+
+
+class BatchEntry(TypedDict, total=False):
+    """A batch that was not a timed pair has only the first four."""
+
+    index: int
+    finite: bool
+    variant_seconds: float
+    baseline_seconds: float | None
+    baseline_first: bool
+    block: int
+    warm_up_seconds: float
+    queued_seconds: float
+    baseline_work: float
+    variant_work: float
+    # The seconds to the first token, and the number of steps.
+    baseline_steps: tuple[float, int]
+    variant_steps: tuple[float, int]
+    longest_outputs: list[int]
+    divergence: dict[str, float]
+    decoding: dict[str, float]
+
+
+class CoverageEntry(TypedDict):
+    modules: list[str]
+    weight_share: float | None
+    notes: list[str]
+
+
+class Setup(TypedDict, total=False):
+    """Each list has the baseline's value, and then the variant's, but for `coverage`."""
+
+    machine: dict[str, Any]
+    dtype: str
+    variant_dtype: str
+    task: dict[str, Any]
+    unit: str
+    decodes: bool
+    workload: str
+    causal: bool
+    resident: str
+    metric: tuple[str, bool]
+    chance: float
+    samples: int
+    cut: int
+    searched: int
+    signature: list[str]
+    same_weights: bool
+    through_cache: list[bool]
+    stop_loops: str | bool
+    tf32: bool | None
+    batches: int
+    timed_batches: int
+    interpreted: bool
+    weight_bytes: list[int | None]
+    first_call_seconds: list[float | None] | None
+    choices: list[dict[str, str]]
+    coverage: list[CoverageEntry]
+
+
+class Entry(TypedDict, total=False):
+    """One line."""
+
+    setup: Setup
+    samples: list[SampleEntry]
+    batches: list[BatchEntry]
+    calls: list[list[int]]
+    peak_bytes: list[int | None]
+    blind: float | None
+    scores: dict[str, Any]
+    dependencies: dict[str, Any]
+    failure: str
+    blame: str
+    restart: bool

@@ -1,0 +1,29 @@
+"""The base of evalkit's errors. It is here because the swaps import nothing else of evalkit."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EvalkitError(Exception):
+    """Something evalkit cannot do. The message names the cause and the fix."""
+
+    exit_code = 1
+
+
+class MisfitError(EvalkitError):
+    """A variant has nothing to offer this model or device. A search passes over it in silence."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or all of them."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def summarize(error: BaseException) -> str:
+    """One line for any exception."""
+    if isinstance(error, EvalkitError):
+        return str(error)
+    first_line = next(iter(str(error).strip().splitlines()), "")[:300]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

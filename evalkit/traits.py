@@ -1,0 +1,51 @@
+"""What a built-in variant declares about itself, under `declares` in its YAML file."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+BUILT_IN = Path(str(resources.files("evalkit_conf")))
+
+
+@dataclass(frozen=True)
+class Traits:
+    kind: Literal["swap", "checkpoint", "runtime"] = "swap"
+    # What it takes over. In a search, two swaps of one role exclude each other in a block.
+    role: str | None = None
+    # Aiming it at some blocks would make it another swap, or no swap at all.
+    whole_model: bool = False
+    # It changes the process for good, so it needs a fresh worker.
+    marks_process: bool = False
+    # It changes nothing but rounding.
+    exact: bool = False
+    stops_loops: bool = False
+    # It saves time only where few rows meet large weights, as in decoding.
+    weights_only: bool = False
+    # In the copy of the model that it makes.
+    bytes_per_weight: float = 0
+    # The option that names the user's code, those that name files, and others that are text.
+    code: str | None = None
+    files: Sequence[str] = ()
+    text: Sequence[str] = ()
+    # Files that belong to those files, by what they add to the name.
+    companions: Sequence[str] = ()
+    # The option that makes it calibrate, and the one that names a saved calibration instead.
+    calibrates: Sequence[str] = ()
+    # Installed packages whose versions an approval rests on.
+    packages: Sequence[str] = ()
+
+
+@functools.cache
+def built_in_variants() -> dict[str, tuple[str, dict[str, Any], Traits]]:
+    """By the code that it runs: each one's name, default options and traits."""
+    found = {}
+    for file in sorted((BUILT_IN / "variant").glob("*.yaml")):
+        for entry in yaml.safe_load(file.read_bytes()).values():
+            target, traits = entry.pop("swap"), Traits(**entry.pop("declares", {}))
+            found[target] = file.stem, entry, traits
+    return found
