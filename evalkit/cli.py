@@ -62,6 +62,11 @@ Exits as `approve` did, 4 if something is not here to be checked, 5 if the recor
 it was edited.
 """
 
+_MERGE_EXAMPLES = """\
+examples:
+  evalkit merge runs/cpu/approval.json runs/gpu/approval.json --output approval.json
+"""
+
 _REPORT_EXAMPLES = """\
 examples:
   evalkit report runs/first runs/second --output report.html
@@ -116,18 +121,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (
-        _add_run,
-        _add_search,
-        _add_explain,
-        _add_approve,
-        _add_verify,
-        _add_merge,
-        _add_report,
-        _add_check,
-        _add_compare,
-        _add_list,
-    ):
+    for add in (_add_measuring, _add_records, _add_report, _add_check, _add_compare, _add_list):
         add(commands)
     if not words:
         parser.print_help()
@@ -146,27 +140,22 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def _command(commands: Any, name: str, summary: str, epilog: str | None = None) -> Any:
-    style = argparse.RawDescriptionHelpFormatter
-    return commands.add_parser(
-        name, help=summary, description=summary, epilog=epilog, formatter_class=style
-    )
+def _command(commands: Any, name: str, summary: str, examples: str) -> Any:
+    """Its help shows the examples before the flags."""
+    style, text = argparse.RawDescriptionHelpFormatter, f"{summary.capitalize()}.\n\n{examples}"
+    return commands.add_parser(name, help=summary, description=text, formatter_class=style)
 
 
-def _add_run(commands: Any) -> None:
+def _add_measuring(commands: Any) -> None:
     run = _keyed(commands, "run", "measure variants against the baseline", _RUN_EXAMPLES)
-    _add_details(run)
     run.add_argument("-m", "--multirun", action="store_true", help="optional: commas always sweep")
-
-
-def _add_search(commands: Any) -> None:
     summary = "find the fastest mix of variants within the budget"
-    _add_details(_keyed(commands, "search", summary, _SEARCH_EXAMPLES))
-
-
-def _add_explain(commands: Any) -> None:
+    search = _keyed(commands, "search", summary, _SEARCH_EXAMPLES)
     explain = _keyed(commands, "explain", "show where a variant's loss arises", _EXPLAIN_EXAMPLES)
     explain.add_argument("--format", choices=["table", "json"], default="table")
+    summary = "gate one variant, and write a record to commit"
+    for command in (run, search, _keyed(commands, "approve", summary, _APPROVE_EXAMPLES)):
+        _add_details(command)
 
 
 def _keyed(commands: Any, name: str, summary: str, examples: str) -> Any:
@@ -181,15 +170,9 @@ def _add_details(command: Any) -> None:
     command.add_argument("--details", action="store_true", help="show the worst samples and more")
 
 
-def _add_approve(commands: Any) -> None:
-    summary = "gate one variant, and write a record to commit"
-    _add_details(_keyed(commands, "approve", summary, _APPROVE_EXAMPLES))
-
-
-def _add_verify(commands: Any) -> None:
-    add = _command(
-        commands, "verify", "check that a record still holds", _VERIFY_EXAMPLES
-    ).add_argument
+def _add_records(commands: Any) -> None:
+    summary = "check that a record still holds"
+    add = _command(commands, "verify", summary, _VERIFY_EXAMPLES).add_argument
     many: dict[str, Any] = {"action": "append", "default": []}
     add("record", metavar="RECORD", help="an approval.json")
     add("--strict", action="store_true", help="download the Hub data that a check needs")
@@ -199,10 +182,8 @@ def _add_verify(commands: Any) -> None:
     add("--look-in", metavar="DIR", help="holds files that the checkout lacks", **many)
     add("--format", choices=["table", "md", "json", "junit"])
     add("--output", metavar="FILE", help="write here; its suffix sets the format")
-
-
-def _add_merge(commands: Any) -> None:
-    add = _command(commands, "merge", "join the records of several machines").add_argument
+    summary = "join the records of several machines"
+    add = _command(commands, "merge", summary, _MERGE_EXAMPLES).add_argument
     add("records", nargs="+", metavar="RECORD")
     add("--output", required=True, metavar="FILE", help="the merged record")
     _add_project(add)
@@ -277,7 +258,8 @@ def _add_compare(commands: Any) -> None:
 
 
 def _add_list(commands: Any) -> None:
-    _add_config_dir(_command(commands, "list", "show the tasks, variants and keys"))
+    examples = "examples:\n  evalkit list\n  evalkit list --config-dir mine"
+    _add_config_dir(_command(commands, "list", "show the tasks, variants and keys", examples))
 
 
 def _add_config_dir(command: Any) -> None:

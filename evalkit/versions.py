@@ -44,6 +44,7 @@ CHANGES: dict[str, list[str]] = {
     "normalizer none": [],
     "normalizer squad": [],
     "normalizer whisper_english": [],
+    "runtime OnnxRuntime": [],
     "swap bfloat16": [],
     "swap compile_stacks": [],
     "swap crop_audio": [],

@@ -14,6 +14,7 @@ import evalkit
 from evalkit.cli import main
 from evalkit.config.library import Library, built_in
 from evalkit.config.overrides import flatten_keys
+from evalkit.gate.verdict import EXIT_CODES
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -97,6 +98,7 @@ def shrink(words, stand_ins):
     task = keys.get("task", "asr")
     words = [w for w in words if not w.startswith(("hydra", "device=", "cache_dir=", "out=/"))]
     words = [w.replace("baseline=compile", "baseline=int8") for w in words]
+    words = [w.replace("+cuda_graphs", "").replace("=cuda_graphs", "=none") for w in words]
     words += ["variant=int8", "variant.int8.smoothing=null"] * (words[0] == "search")
     words += ["window=16", "new_tokens=2"] * (task == "perplexity")
     words += ["max_new_tokens=2"] * (task == "generate")
@@ -115,8 +117,25 @@ def test_commands_run(page, stand_ins, no_workers, capsys):
             shutil.copy(*words)
         elif words[0] != "check":  # test_check.py runs it, in a process of its own
             code = main(shrink(words, stand_ins))
-            said = capsys.readouterr()
-            assert code in (0, 3, 4), f"{words}\n{said.out}\n{said.err}"
+            assert_it_worked(words, code, capsys.readouterr())
+
+
+def assert_it_worked(words, code, said):
+    """Two samples of a random model settle little, but each command must do all that it says."""
+    keys, shown = dict(w.split("=", 1) for w in words if "=" in w), f"{words}\n{said.out}{said.err}"
+    verdicts = re.findall(r"\b(APPROVED|REJECTED|INCONCLUSIVE|ERROR|STALE)\b", said.out)
+    assert not {"ERROR", "STALE"} & {*verdicts}, shown
+    if words[0] in ("approve", "verify", "merge", "compare"):
+        assert code == EXIT_CODES[verdicts[-1]], shown
+        return
+    assert code == 0, shown
+    if words[0] == "run":
+        assert len(verdicts) > keys.get("variant", "").count(","), shown
+        assert not re.search(r"^\S+ +0 ", said.out, re.MULTILINE), shown  # a row with no samples
+    elif "--output" in words:
+        assert "INCONCLUSIVE" in Path(words[words.index("--output") + 1]).read_text("utf-8"), shown
+    else:
+        assert said.out.strip(), shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -174,14 +174,18 @@ def test_a_speedup_that_drifts_must_hold_in_both_halves(later, verdict):
 
 
 @pytest.mark.parametrize(
-    "case",
-    ["whisper-merge8", "sst2-int8", "wikitext-int8", "WER, 1% wholly wrong", "WER, unequal groups",
-     "macro F1, a rare class harmed", "BLEU, small changes"],
+    ("case", "samples", "room"),
+    [("whisper-merge8", 1600, 1), ("sst2-int8", 1600, 1.5), ("wikitext-int8", 200, 1),
+     ("WER, 1% wholly wrong", 1600, 1.5), ("WER, speaker effects", 1600, 2),
+     ("macro F1, even classes", 800, 3), ("BLEU, small changes", 800, 2)],
 )  # fmt: skip
-def test_at_the_budget_the_gate_is_rarely_wrong(case):
-    outcomes = simulate(WITHIN_REACH[case](), 200, 200)
-    assert outcomes["APPROVED"] <= 16  # 5%, and two standard errors
-    assert outcomes["REJECTED"] <= 16
+def test_at_the_budget_the_gate_is_rarely_wrong_and_with_room_it_approves(case, samples, room):
+    """At these sizes it can approve, so a gate that always held back would fail too."""
+    population = WITHIN_REACH[case]()
+    outcomes = simulate(population, samples, 100)
+    assert outcomes["APPROVED"] <= 9  # 5%, and two standard errors
+    assert outcomes["REJECTED"] <= 9
+    assert simulate(population, samples, 20, room)["APPROVED"] >= 14
 
 
 def test_early_looks_do_not_reject_for_the_luck_of_a_few_speakers():

@@ -13,7 +13,7 @@ from support import EVALKIT, plan, results
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.store import identity
-from evalkit.sweep import slots
+from evalkit.sweep import device_slots
 from evalkit.sweep.launched_job import LaunchedJob
 from evalkit.sweep.planning import plan_jobs
 
@@ -127,13 +127,13 @@ def test_a_worker_that_cannot_see_the_files_says_so(keys):
 
 def test_a_timed_job_has_a_device_to_itself_and_untimed_ones_share_the_cores(keys, monkeypatch):
     (job,) = plan(*keys)
-    monkeypatch.setattr(slots, "available_cores", lambda: 4)
-    monkeypatch.setattr(slots, "_list_gpus", list)
-    assert [len(slots.find_slots(job, exclusive)) for exclusive in (True, False)] == [1, 4]
-    monkeypatch.setattr(slots, "_list_gpus", lambda: ["GPU-a", "GPU-b", "GPU-c"])
+    monkeypatch.setattr(device_slots, "available_cores", lambda: 4)
+    monkeypatch.setattr(device_slots, "_list_gpus", list)
+    assert [len(device_slots.find_slots(job, exclusive)) for exclusive in (True, False)] == [1, 4]
+    monkeypatch.setattr(device_slots, "_list_gpus", lambda: ["GPU-a", "GPU-b", "GPU-c"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
-    found = slots.find_slots(job, True)
-    with slots.take_slot(found) as first, slots.take_slot(found) as second:
+    found = device_slots.find_slots(job, True)
+    with device_slots.take_slot(found) as first, device_slots.take_slot(found) as second:
         assert [first["CUDA_VISIBLE_DEVICES"], second["CUDA_VISIBLE_DEVICES"]] == ["0", "2"]
 
 

@@ -55,7 +55,7 @@ def test_a_checkpoint_of_another_kind_hears_with_its_own_processor():
     [
         (["variant=checkpoint"], "needs variant.checkpoint.path="),
         (["variant=int8+checkpoint"], "put it first"),
-        (["baseline=checkpoint"], "give that checkpoint as model="),
+        (["baseline=checkpoint"], "needs baseline.checkpoint.path="),
         (["baseline=int9"], "did you mean int"),
         (["baseline.int8.exclude=x"], "option of no baseline"),
         (["model_args.subfolder=x"], "cannot set subfolder"),
@@ -66,6 +66,19 @@ def test_a_checkpoint_of_another_kind_hears_with_its_own_processor():
 def test_mistakes_are_refused_before_anything_loads(text, keys, message):
     with pytest.raises(EvalkitError, match=message):
         plan(*text, *keys)
+
+
+@pytest.mark.parametrize("resident", ["both", "one"])
+def test_a_checkpoint_can_be_the_baseline(text, resident):
+    model = transformers.AutoModelForCausalLM.from_pretrained(text[1].removeprefix("model="))
+    shutil.copytree(model.name_or_path, "other")
+    model.lm_head.weight.data *= 0.3
+    model.save_pretrained("other")
+    keys = [*text, f"timing.resident={resident}"]
+    (forth,) = run_here(*keys, "variant=checkpoint", "variant.checkpoint.path=other")
+    (back,) = run_here(*keys, "baseline=checkpoint", "baseline.checkpoint.path=other")
+    assert (back.baseline, back.value) == pytest.approx((forth.value, forth.baseline))
+    assert (forth.accuracy_verdict, back.accuracy_verdict) == ("REJECTED", "APPROVED")
 
 
 def test_a_baseline_that_is_a_variant(text):

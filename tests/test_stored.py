@@ -43,6 +43,7 @@ def test_a_search_shows_its_ladder_and_its_winner_can_be_used(cli, project):
         ("format-1-project", "classify", None),
         ("format-1-project", "custom", "the tracking of your code has changed"),
         ("format-1-project", "decode", "the task Perplexity has changed"),
+        ("format-1-checkpoint", "smoothed", None),
         ("format-1-approval", ".", "the task Perplexity has changed"),
         *[("format-2-project", record, None) for record in ("classify", "custom", "decode")],
     ],
@@ -53,6 +54,14 @@ def test_a_record_is_stale_only_if_a_part_that_it_used_was_mended(cli, folder, r
     found = json.loads(cli("verify", *words, "--format=json", code=5 if why else 0).out)
     assert found["checks"][0]["verdict"] == "APPROVED"
     assert why in found["stale"][0] if why else found["stale"] == []
+
+
+def test_a_checkpoint_that_format_1_stored_as_a_swap_opens_whole(report):
+    (row,) = report(STORED / "format-1-checkpoint")
+    (again,) = report(STORED / "format-1-checkpoint", "--budget=10pp")
+    assert [again[key] for key in FIGURES] == pytest.approx([row[key] for key in FIGURES])
+    assert again["details"]["coverage"] == row["details"]["coverage"]
+    assert [part["swap"] for part in row["details"]["coverage"]] == ["checkpoint", "int8"]
 
 
 def test_the_first_result_of_format_1_can_be_judged_again(report):

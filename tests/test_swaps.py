@@ -11,14 +11,15 @@ from evalkit import EvalkitError
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.config.variants import expand_variants
-from evalkit.guards.snapshots import weight_checksums
+from evalkit.guards.probes import Guarded
+from evalkit.guards.snapshots import sum_bytes, weight_checksums
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, weight_bytes
 from evalkit.swaps.drop_layers import find_stacks
 from evalkit.swaps.swap import Context
-from evalkit.swaps.tensors import plain_parts, sum_bytes
+from evalkit.swaps.tensors import plain_parts
 
 HONEST = ROOT / "tests" / "honest_kernels.py"
-TORCH = Context("torch")
+TORCH = Context("torch", guard=Guarded)
 
 
 @pytest.fixture(autouse=True)

@@ -86,11 +86,13 @@ def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task):
         *keys_of(task),
         "variant=int8,drop_layers",
         "variant.drop_layers.layers=[0,1,2,3]",
+        *([] if task in ("sst2", "squad") else ["variant.int8.exclude=lm_head"]),
+        "budget=25%",
         "rule=exact",
         "min_speedup=0",
         "device=cpu",
     )
-    assert int8.verdict in ("APPROVED", "REJECTED"), int8.reason
+    assert int8.verdict == "APPROVED", int8.reason
     assert int8.speedup is not None
     assert dropped.verdict == "REJECTED", dropped.reason
     assert dropped.loss > int8.loss and dropped.details["changed"] > 0

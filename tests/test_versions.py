@@ -24,6 +24,7 @@ from evalkit.config.library import Library
 from evalkit.gate.metrics import METRICS, find_metric
 from evalkit.scoring.counters import find_counter
 from evalkit.scoring.normalizers import NORMALIZERS, find_normalizer, normalize_squad
+from evalkit.traits import built_in_variants
 from evalkit.usercode.dependencies import ABSENT
 from evalkit.usercode.scopes import IMPORTS
 from evalkit.versions import CHANGES, USERS_CODE, current_versions, describe_changes
@@ -86,10 +87,8 @@ def normalizer_outputs(name):
 
 @torch.no_grad()
 def swap_outputs(name):
-    if name == "checkpoint":  # it only names other weights
-        return sorted(Library().option("variant", name)[name])
     if name in ("cuda_graphs", "tf32"):  # what they change is the card's own rounding
-        return sorted(Library().option("variant", name)[name])
+        return sorted(Library().option("variant", name)[name].keys() - {"declares"})
     variant, architecture, options = SWAPS.get(name, (name, "llama", {}))
     model, inputs = tiny.build(architecture), tiny.inputs(architecture)
     for key, weight in model.named_parameters():  # whatever order transformers fills them in
@@ -104,6 +103,11 @@ def swap_outputs(name):
         moved = torch.tensor([0.1 < moved.square().mean().sqrt() / ROUNDING[name] < 10]).float()
     sample = [round(float(value), 6) for value in moved.flatten()[::50]]
     return {"matches": len(coverage.tallies), "moved": sample}
+
+
+def runtime_outputs(_name):
+    """Its outputs must be torch's, which test_onnx.py checks, so only its options are kept."""
+    return Library().option("variant", "onnxruntime")["onnxruntime"]
 
 
 def tracking_outputs(_name):
@@ -148,11 +152,9 @@ def test_outputs_change_only_with_the_version(part, monkeypatch, tmp_path_factor
 def test_every_built_in_part_has_a_version():
     library = Library()
     tasks = [library.option("task", name)["source"] for name in library.files("task")]
-    steps = [
-        s for name in library.files("variant") for s in library.option("variant", name).values()
-    ]
     parts = {f"task {source.rpartition(':')[2]}" for source in tasks}
-    parts |= {f"swap {step['swap'].rpartition(':')[2]}" for step in steps}
+    variants = [(target, own.kind) for target, (*_, own) in built_in_variants().items()]
+    parts |= {f"{kind} {t.rpartition(':')[2]}" for t, kind in variants if kind != "checkpoint"}
     parts |= {f"metric {name}" for name in METRICS} | {f"normalizer {n}" for n in NORMALIZERS}
     assert parts | {"metric squad_f1", USERS_CODE} == set(CHANGES)
 

@@ -103,7 +103,7 @@ def read_record(path: Path) -> tuple[Approval, bool]:
     try:
         content = _tidy(json.loads(path.read_bytes()))
         check_version(version := content.pop("format_version"), path)
-        checksum = content.pop("checksum", None)
+        is_whole = content.pop("checksum", None) == digest(content)
         record = pydantic.TypeAdapter(Approval).validate_python(content)
         if not record.checks:
             raise ValueError
@@ -115,7 +115,7 @@ def read_record(path: Path) -> tuple[Approval, bool]:
         raise EvalkitError(
             f"{path} is damaged, or is no approval record: restore it, or approve again"
         ) from None
-    return record, checksum == digest(content)
+    return record, is_whole
 
 
 def _from_format_1(check: Check) -> Check:

@@ -63,6 +63,9 @@ class Standing:
                 own.append(f"this was attempt {check.attempt} since the last approval on its data")
             if not brief:
                 own += figures.get("warnings", [])
+                loops = check.method_version < 4 and figures.get("runaways")  # later, a warning
+                if loops and loops["variant"] > loops["baseline"]:
+                    own.append(f"runaways {loops['baseline']} -> {loops['variant']}")
                 own += [f"{n:,} bad rows were left out" for n in [figures.get("skipped_rows")] if n]
                 own += ["an earlier run failed"] * bool(figures.get("failed_attempts"))
             notes += [f"{check.name}: {note}" for note in own]

@@ -42,7 +42,7 @@ def expand_variants(
             for key, value in zip(own, values, strict=True):
                 for target in targets[key]:
                     changes.setdefault(target, {})[key.rpartition(".")[2]] = value
-            variants.append(_build(library, parts, changes))
+            variants.append(_arrange(_build(library, parts, changes), side))
     for key in options.keys() - reached:
         chosen = sorted({name for names in stacks for name in names})
         raise UsageError(
@@ -101,18 +101,16 @@ def _build(
         name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
     origins = (read_origin(Path(name)) for name, _ in parts if name.endswith(YAML_SUFFIXES))
-    return _arrange(Variant("+".join(labels), tuple(steps), origins=(*filter(None, origins),)))
+    return Variant("+".join(labels), tuple(steps), origins=tuple(filter(None, origins)))
 
 
-def _arrange(variant: Variant) -> Variant:
+def _arrange(variant: Variant, side: str) -> Variant:
     """Takes a checkpoint and a runtime out of its list of swaps."""
     steps = variant.steps
     if steps and steps[0].traits.kind == "checkpoint":
         path, revision = (steps[0].options[key] for key in ("path", "revision"))
         if not path:
-            raise UsageError(
-                f"checkpoint needs variant.{steps[0].name}.path=, a folder or a Hub id"
-            )
+            raise UsageError(f"checkpoint needs {side}.{steps[0].name}.path=, a folder or a Hub id")
         # The job's own keys will say how it is loaded.
         other = Model(str(path), revision and str(revision), "auto", "auto", None)
         variant = replace(variant, checkpoint=other, steps=(steps := steps[1:]))

@@ -1,6 +1,5 @@
 """Parquet and Arrow tables to records. Audio that they embed is written to the cache once."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -52,11 +51,15 @@ def _read_batches(
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
     """What `datasets` recorded for its ClassLabel columns."""
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {name: kind["names"] for name, kind in features.items() if "names" in kind}
-    except (KeyError, TypeError, ValueError):
+    if b"huggingface" not in (schema.metadata or {}):  # importing it takes a second
         return {}
+    import datasets
+
+    try:
+        features = datasets.Features.from_arrow_schema(schema)
+    except (KeyError, TypeError, ValueError) as error:
+        raise pyarrow.ArrowInvalid(f"its features cannot be read: {error}") from error
+    return {name: kind.names for name, kind in features.items() if hasattr(kind, "names")}
 
 
 def _store(content: bytes, cache_dir: str) -> Path:

@@ -34,6 +34,11 @@ class Sample:
         return self.same_as or self.digest
 
     @property
+    def cache_key(self) -> tuple[str, Any]:
+        """With its detected language, which depends on the other clips of the draw."""
+        return self.digest, self.input.get("language")
+
+    @property
     def mark(self) -> str:
         """A short name for its input, the same in any file and any draw."""
         return self.digest[:10]

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from evalkit.errors import EvalkitError
-from evalkit.swaps.tensors import checksum
+from evalkit.swaps.tensors import has_storage, plain_parts, sparse_parts
 
 _WATCHED_MODULES = ("evalkit.", "evalkit_kernels.", "jiwer", "torch.nn.modules.")
 _WATCHED_TRANSFORMERS = (
@@ -18,6 +19,8 @@ _WATCHED_TRANSFORMERS = (
     "transformers.integrations.sdpa_attention",
     "transformers.pytorch_utils",
 )
+# A GPU sums this many bytes at a time, as it widens each to 64 bits to do so.
+_CHUNK_BYTES, _ROW_BYTES = 1 << 22, 1 << 11
 
 
 class CheatError(EvalkitError):
@@ -37,6 +40,27 @@ class WeightSnapshot:
                     f"it changes weights that the baseline shares ({name}): "
                     "build new tensors, and never write to a weight"
                 )
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    state = xxhash.xxh3_64()
+    for part in plain_parts(tensor):
+        if part.is_mkldnn or part.is_quantized:
+            part = part.to_dense() if part.is_mkldnn else part.int_repr()
+        for own in [part] if has_storage(part) else sparse_parts(part):
+            raw = own.contiguous().view(-1).view(torch.uint8)
+            state.update((raw if raw.is_cpu else sum_bytes(raw).cpu()).numpy().data)
+    return state.intdigest()
+
+
+def sum_bytes(raw: torch.Tensor) -> torch.Tensor:
+    """Hashing would copy every weight to the host; sums by row and column see nearly any edit."""
+    whole = len(raw) // _ROW_BYTES * _ROW_BYTES
+    sums = [raw[whole:].long()]
+    for chunk in raw[:whole].split(_CHUNK_BYTES):
+        rows = chunk.view(-1, _ROW_BYTES)
+        sums += [rows.sum(dim=0), rows.sum(dim=1)]
+    return torch.cat(sums)
 
 
 def weight_checksums(model: nn.Module) -> dict[str, Any]:
@@ -95,6 +119,10 @@ def _is_torchs_own(name: str, now: Any) -> bool:
     return name in ("__init__", "__setstate__", "manual_seed") and "/torch/_" in file
 
 
+def float32_precision(backend: str, op: str) -> str:
+    return str(torch._C._get_fp32_precision_getter(backend, op))
+
+
 def _settings() -> dict[str, Any]:
     hooks, cuda, cudnn = nn.modules.module, torch.backends.cuda, torch.backends.cudnn
     attention = sys.modules.get("transformers.modeling_utils")
@@ -113,7 +141,7 @@ def _settings() -> dict[str, Any]:
             cudnn.enabled,
             cudnn.benchmark,
             cudnn.deterministic,
-            torch._C._get_fp32_precision_getter("cuda", "conv"),
+            float32_precision("cuda", "conv"),
         ),
         "the attention back ends": [
             getattr(cuda, f"{name}_sdp_enabled")()

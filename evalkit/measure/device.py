@@ -12,6 +12,7 @@ import torch
 
 from evalkit.errors import EvalkitError
 from evalkit.files import write_text
+from evalkit.guards.snapshots import float32_precision
 from evalkit.measure.events import WAITING_SECONDS, Report
 from evalkit.measure.locks import cpu_name, device_lock
 from evalkit.store.identity import PRECISION_VARIABLES, default_threads, machine
@@ -74,7 +75,7 @@ def describe_device(device: torch.device) -> dict[str, Any]:
 def _float32_precision(device: torch.device) -> dict[str, str]:
     """Each switch that lets float32 matmuls round as TF32 or bfloat16 does."""
     backend = "cuda" if device.type == "cuda" else "mkldnn"
-    own = {op: torch._C._get_fp32_precision_getter(backend, op) for op in ("matmul", "conv")}
+    own = {op: float32_precision(backend, op) for op in ("matmul", "conv")}
     environment = machine()["environment"]
     return own | {name: environment[name] for name in PRECISION_VARIABLES if name in environment}
 

@@ -30,8 +30,7 @@ class PreparedBatches:
     def _find(self, samples: list[Sample]) -> dict[str, Any]:
         if self._scratch is None:
             return self._task.prepare(samples)
-        content = [(s.digest, s.reference, s.input.get("language")) for s in samples]
-        path = self._scratch / digest(self._key, content)
+        path = self._scratch / digest(self._key, [(s.cache_key, s.reference) for s in samples])
         if path.exists():
             return torch.load(path, weights_only=False)  # this command's own private folder
         start = time.monotonic()

@@ -86,26 +86,21 @@ class Side:
 
     def build(self, shared: nn.Module | None, inspect: Callable[[nn.Module], None]) -> None:
         """Builds it on `shared` weights, or loads its own. `inspect` gets the plain model."""
-        with self._graphs.claiming():
-            self._build_and_check(shared, inspect)
-
-    def _build_and_check(
-        self, shared: nn.Module | None, inspect: Callable[[nn.Module], None]
-    ) -> None:
         hidden = self.variant.has_user_code and not self._held_bytes
         footprint = Footprint(self.task.setting.device, shared) if hidden else None
-        with giving_memory_back() if shared is None else contextlib.nullcontext():
+        freeing = giving_memory_back() if shared is None else contextlib.nullcontext()
+        with freeing, self._graphs.claiming():
             self._build(shared, inspect)
-        is_triton = self._backend == "triton" and self.variant.steps
-        if self.variant.has_user_code or is_triton or self.variant.runtime:
-            # On one sample, the guards probe a kernel, and a runtime converts its model.
+        if self.variant.has_user_code or (self._backend == "triton" and self.variant.steps):
+            # One sample shows whether the kernel is interpreted, and lets the guards probe it.
             prepared = self.prepared(Batch(-1, self.source.samples[:1]))
-            with watching_paths():
+            with watching_paths(), self._graphs.claiming():
                 self._trial_seconds = self.runner.warm_up(prepared)
         if footprint:
             self._held_bytes = footprint.measure()
         if self._probe:
-            self._check_causality(self.prepared(self._probe))
+            with self._graphs.claiming():
+                self._check_causality(self.prepared(self._probe))
             self._probe = None
 
     def drop(self) -> None:
@@ -123,7 +118,7 @@ class Side:
     def run(self, batch: Batch, timed: bool) -> Outcome:
         samples = [self._samples[sample.id] for sample in batch.samples]
         for coverage in self.coverages[: len(self.variant.covered) - len(self.variant.steps)]:
-            coverage.add(next(iter(coverage.tallies))).count()  # a checkpoint's, or a runtime's
+            next(iter(coverage.tallies.values())).count()  # a checkpoint's, or a runtime's
         return self.runner.run(samples, self.prepared(batch), timed)
 
     def warm_up(self, batches: list[Batch]) -> None:
@@ -199,7 +194,10 @@ class Side:
             load = self._load if shared is None else functools.partial(copy_sharing_weights, shared)
             host = Host(self.task.setting.device, torch.get_num_threads(), load, stem)
             runtime = call_with_options(load_target(step.swap), host, step.options)
-            self._runner, self.coverages = self._runner_on(runtime), [runtime.coverage]
+            self._runner = self._runner_on(runtime)
+            # A runtime may convert its model on the first request.
+            self._trial_seconds = self._runner.warm_up(self.task.prepare(self.source.samples[:1]))
+            self.coverages = [Coverage({"the whole model": Tally()}, notes=[*runtime.notes])]
         else:
             self._swap(self._load() if shared is None else shared, shared is not None, inspect)
         if other := self.variant.checkpoint:

@@ -1,7 +1,7 @@
 """The requests that tasks make, and the interface of a runtime that answers them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from evalkit.errors import EvalkitError
-from evalkit.swaps.swap import Coverage
 
 
 @dataclass(frozen=True)
@@ -80,8 +79,8 @@ class Runtime:
     name = "torch"
     # The torch module, for swaps, hooks and users' own tasks. No other runtime has one.
     module: Any = None
-    # What the row says of it. torch's own is that of its swaps.
-    coverage: Coverage
+    # What the row should say about it.
+    notes: Sequence[str] = ()
     _see: Callable[[Tensor], None] | None = None
 
     def forward(self, request: Forward) -> tuple[Tensor, ...]:

@@ -48,6 +48,4 @@ class BaselineCache:
 
     def _path(self, batch: list[Sample]) -> Path:
         # Keyed by the whole batch, as its neighbours can change a sample's rounding.
-        # A detected language depends on the other clips of the draw.
-        inputs = [(sample.digest, sample.input.get("language")) for sample in batch]
-        return self.folder / f"{digest(inputs)}.json"
+        return self.folder / f"{digest([sample.cache_key for sample in batch])}.json"

@@ -53,7 +53,7 @@ class Attempts:
         with _opened(self._path) as attempts:
             return _next_number(self._earlier(attempts))
 
-    def count(self, measured: Sequence[Measurements], could_pass: bool = True) -> int:
+    def count(self, measured: Sequence[Measurements], could_pass: bool) -> int:
         """This try's number. A repeat keeps its own, and one that could not pass uses none up."""
         variant = digest(variant_content(self._jobs[0].variant))
         outcome = digest(

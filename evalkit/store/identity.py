@@ -13,6 +13,7 @@ import psutil
 
 from evalkit.files import digest, digest_file
 from evalkit.job import Job, Variant
+from evalkit.traits import built_in_variants
 
 _LIBRARIES = (
     "torch",
@@ -117,7 +118,8 @@ def machine() -> dict[str, Any]:
     cpu = _read_fields(Path("/proc/cpuinfo"))
     flags = (cpu.get("flags") or cpu.get("Features", "")).split()
     versions = {"python": platform.python_version()}
-    for name in ("kernel-evalkit", *_LIBRARIES):
+    runtimes = (name for *_, traits in built_in_variants().values() for name in traits.packages)
+    for name in ("kernel-evalkit", *_LIBRARIES, *runtimes):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     gpus = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))

@@ -34,13 +34,17 @@ def swap_attention(
     kind = "attention layer that uses transformers' attention interface"
     coverage = Coverage()
     for name, layer in find_modules(model, uses_interface, kind, include, exclude).items():
-        if layer.config._attn_implementation not in ("sdpa", "eager", _INTERFACE):
-            raise EvalkitError("it needs whole attention masks: set attention=sdpa")
+        require_whole_masks(layer.config)
         # A config of its own, so that the model goes on building the masks that it did.
         layer.config = copy.deepcopy(layer.config)
         layer.config._attn_implementation = _INTERFACE
         layer.evalkit_attention = kernel, coverage.add(name)
     return coverage
+
+
+def require_whole_masks(config: Any) -> None:
+    if config._attn_implementation not in ("sdpa", "eager", _INTERFACE):
+        raise EvalkitError("it needs whole attention masks: set attention=sdpa")
 
 
 def uses_interface(module: nn.Module) -> bool:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
+from evalkit.swaps.attention import require_whole_masks
 from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.swap import Coverage, Globs, Range, Tally, find_modules
 
@@ -43,8 +44,7 @@ def _shorten(
     for name, encoder in encoders.items():
         if isinstance(encoder.forward, ShortEncoder):
             raise EvalkitError(f"{name} is already shortened: use merge_silence or crop_audio once")
-        if encoder.config._attn_implementation not in ("sdpa", "eager"):
-            raise EvalkitError("it needs an attention bias: set attention=sdpa")
+        require_whole_masks(encoder.config)
         positions = round(margin * POSITIONS_PER_SECOND)
         encoder.forward = ShortEncoder(encoder, stride, positions, coverage.add(name))
     for name, module in model.named_modules():

@@ -33,7 +33,7 @@ LEAST_CAPABILITY = {"fp8": (8, 9), "tf32": (8, 0), "bf16": (8, 0)}
 
 
 def test_no_variant_is_left_out():
-    others = {"compile", "drop_layers", "checkpoint", "custom"}
+    others = {"compile", "drop_layers", "checkpoint", "custom", "onnxruntime"}
     assert {*VARIANTS, *others} == set(Library().files("variant"))
 
 

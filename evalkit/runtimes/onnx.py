@@ -1,0 +1,171 @@
+"""ONNX Runtime, on the user's own .onnx file or on one that is exported from the model."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evalkit.errors import EvalkitError, summarize
+from evalkit.files import digest, digest_file
+from evalkit.runtimes.runtime import Forward, Host, LogLikelihood, Runtime
+from evalkit.runtimes.torch_model import TorchRuntime
+from evalkit_kernels.int8_cpu import weight_bits
+
+Feed = dict[str, Tensor]
+# Answers a request from its tensors, on a torch model.
+Ask = Callable[[TorchRuntime, Feed], tuple[Tensor, ...]]
+
+
+class OnnxRuntime(Runtime):
+    """The model is exported on the first request, which shows its inputs and outputs."""
+
+    name = "onnxruntime"
+
+    def __init__(self, host: Host, path: str | None, quantize: Literal["int8"] | None) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        try:
+            import onnx
+            import onnxruntime
+            import onnxscript  # noqa: F401
+        except ImportError:
+            raise EvalkitError("onnxruntime is an extra: run pip install '.[onnx]'") from None
+        self._onnx, self._ort, self._host, self._quantize = onnx, onnxruntime, host, quantize
+        self._files = [] if path is None else self._files_of(Path(path))
+        self._session: Any = None
+
+    def forward(self, request: Forward) -> tuple[Tensor, ...]:
+        def ask(runtime: TorchRuntime, feed: Feed) -> tuple[Tensor, ...]:
+            return runtime.forward(Forward(feed, request.outputs))
+
+        return self._run(request.inputs, request.outputs, ask)
+
+    def log_likelihood(self, request: LogLikelihood) -> Tensor:
+        def ask(runtime: TorchRuntime, feed: Feed) -> tuple[Tensor, ...]:
+            return (runtime.log_likelihood(LogLikelihood(**feed)),)
+
+        feed = {"input_ids": request.input_ids, "places": request.places}
+        (logits,) = self._run(feed, ("logits",), ask)
+        # A user's file gives logits at every position.
+        return (logits.flatten(0, 1)[request.places] if logits.ndim == 3 else logits).float()
+
+    def weight_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self._files)
+
+    def _run(self, feed: Feed, outputs: tuple[str, ...], ask: Ask) -> tuple[Tensor, ...]:
+        if self._session is None:
+            self._open(feed, outputs, ask)
+        arrays = {wanted.name: self._array(wanted, feed) for wanted in self._inputs}
+        mask = feed.get("attention_mask")
+        if mask is not None and "attention_mask" not in arrays and not mask.all():
+            raise EvalkitError(f"{self._files[0].name} takes no attention_mask: set batch_size=1")
+        found = self._session.run(self._outputs, arrays)
+        tensors = tuple(torch.from_numpy(array).to(self._host.device) for array in found)
+        if self._see:
+            self._see(tensors[0])
+        return tensors
+
+    def _array(self, wanted: Any, feed: Feed) -> np.ndarray:
+        """Inputs that the task does not give get the values that a first, unpadded pass has."""
+        kind = wanted.type.removeprefix("tensor(").rstrip(")").upper()
+        dtype = self._onnx.helper.tensor_dtype_to_np_dtype(getattr(self._onnx.TensorProto, kind))
+        if wanted.name in feed:
+            return feed[wanted.name].cpu().numpy().astype(dtype, copy=False)
+        rows, width = next(iter(feed.values())).shape[:2]
+        if wanted.name.startswith("past_key_values"):
+            return np.zeros((rows, wanted.shape[1], 0, wanted.shape[3]), dtype)
+        usual = {"attention_mask": 1, "token_type_ids": 0, "position_ids": np.arange(width)}
+        if wanted.name not in usual:
+            raise EvalkitError(
+                f"{self._files[0].name} needs the input {wanted.name}, and this task gives "
+                f"{', '.join(feed)}: export it with those names"
+            )
+        return np.full((rows, width), usual[wanted.name], dtype)
+
+    def _open(self, feed: Feed, outputs: tuple[str, ...], ask: Ask) -> None:
+        if not self._files:
+            self._convert("float", lambda path: self._export(path, feed, outputs, ask))
+        if self._quantize:
+            self._convert(digest([*map(digest_file, self._files)]), self._to_int8)
+        options = self._ort.SessionOptions()
+        options.intra_op_num_threads, options.inter_op_num_threads = self._host.threads, 1
+        # Its threads spin within a call, as they would alone, but never on the other side's clock.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        device = self._host.device
+        provider = "CPUExecutionProvider" if device.type == "cpu" else "CUDAExecutionProvider"
+        settings = {} if device.type == "cpu" else {"device_id": device.index}
+        try:
+            session = self._ort.InferenceSession(self._files[0], options, [(provider, settings)])
+        except Exception as error:
+            raise EvalkitError(f"{self._files[0]} cannot be run ({summarize(error)})") from error
+        if session.get_providers()[0] != provider:
+            raise EvalkitError("onnxruntime has no CUDA: install its GPU build, or set device=cpu")
+        names = [output.name for output in session.get_outputs()]
+        self._outputs = [*outputs] if {*outputs} <= {*names} else names[: len(outputs)]
+        self._session, self._inputs = session, session.get_inputs()
+        self.notes = [f"version {self._ort.__version__}, on {self._files[0]}"]
+
+    def _convert(self, name: str, write: Callable[[Path], None]) -> None:
+        """Writes a model into the cache, unless it is there, and makes it the one to run."""
+        folder = Path(f"{self._host.cache_stem}-{name}")
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (draft := Path(scratch, "draft")).mkdir()
+                write(draft / "model.onnx")
+                with contextlib.suppress(OSError):  # another worker was quicker
+                    draft.rename(folder)
+        self._files = self._files_of(folder / "model.onnx")
+
+    def _export(self, path: Path, feed: Feed, outputs: tuple[str, ...], ask: Ask) -> None:
+        class Exported(torch.nn.Module):
+            def __init__(self, model: torch.nn.Module) -> None:
+                super().__init__()
+                self.model = model
+
+            def forward(self, tensors: Feed) -> tuple[Tensor, ...]:
+                return ask(TorchRuntime(self.model), tensors)
+
+        try:
+            with torch.inference_mode(False):
+                # The exporter takes a size of 1 for a constant.
+                example = {name: torch.cat([tensor, tensor]) for name, tensor in feed.items()}
+                free = torch.export.Dim.AUTO
+                sizes = {name: dict.fromkeys(range(t.ndim), free) for name, t in example.items()}
+                torch.onnx.export(
+                    Exported(self._host.load_model()).eval(), (), path, kwargs={"tensors": example},
+                    input_names=[*feed], output_names=[*outputs], dynamic_shapes={"tensors": sizes},
+                    dynamo=True, external_data=True, verbose=False,
+                )  # fmt: skip
+        except Exception as error:
+            raise EvalkitError(
+                f"the model cannot be exported ({summarize(error.__cause__ or error)}): "
+                "export it yourself, and give the file as variant.onnxruntime.path"
+            ) from error
+
+    def _to_int8(self, path: Path) -> None:
+        from onnxruntime.quantization import quantize_dynamic
+
+        model = self._onnx.load(self._files[0])
+        del model.graph.value_info[:]  # the quantizer transposes weights, and then trips over these
+        quantize_dynamic(
+            model, path, ["MatMul"], per_channel=True, reduce_range=weight_bits() < 8,
+            use_external_data_format=True,
+        )  # fmt: skip
+
+    def _files_of(self, path: Path) -> list[Path]:
+        """The model, and the weights beside it. A record pins only these names."""
+        try:
+            graph = self._onnx.load(path, load_external_data=False).graph
+        except Exception as error:
+            raise EvalkitError(f"{path} is no ONNX model ({summarize(error)})") from None
+        named = (entry for weight in graph.initializer for entry in weight.external_data)
+        beside = sorted({entry.value for entry in named if entry.key == "location"})
+        for name in set(beside) - {f"{path.name}.data", f"{path.name}_data"}:
+            raise EvalkitError(f"{path} keeps weights in {name}: save them as {path.name}.data")
+        return [path, *map(path.with_name, beside)]

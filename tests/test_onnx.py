@@ -1,0 +1,110 @@
+"""ONNX Runtime as the variant or the baseline, on files that evalkit exports and on users' own."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import trained
+import transformers
+from support import plan, run_here
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.store.identity import machine
+
+onnx = pytest.importorskip("onnx")
+QUICK = ["min_speedup=0", "timing.pairs=2"]
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    return lambda task: [*trained.TASKS[task](folder), *QUICK]
+
+
+def export(keys, loader, path, change=lambda model: None, **extra):
+    """As a user would, with the usual names and logits at every position."""
+    model = loader.from_pretrained(next(k for k in keys if k.startswith("model="))[6:]).eval()
+    change(model)
+
+    class Plain(torch.nn.Module):
+        def forward(self, input_ids, attention_mask):
+            return self.model(input_ids, attention_mask=attention_mask, **extra).logits
+
+    plain, tokens = Plain(), torch.ones(2, 5, dtype=torch.long)
+    plain.model, sizes = model, {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
+    names = {"input_names": ["input_ids", "attention_mask"], "output_names": ["scores"]}
+    torch.onnx.export(
+        plain.eval(), (tokens, tokens.clone()), path, dynamic_shapes=[sizes] * 2, **names
+    )
+    return ["variant=onnxruntime", f"variant.onnxruntime.path={path}"]
+
+
+@pytest.mark.parametrize("task", ["classify", "qa", "ctc", "perplexity", "choice", "last_word"])
+def test_every_one_pass_task_scores_as_torch_does(keys, task):
+    (row,) = run_here(*keys(task), "variant=onnxruntime")
+    assert row.verdict == "APPROVED", row.reason
+    assert row.value == pytest.approx(row.baseline, rel=1e-4) and row.speedup > 0
+    assert row.memory is None and row.details["peak_bytes"]["variant"] is None
+
+
+def test_its_int8_as_the_baseline_of_ours_and_its_memory_is_unknown(keys, cli, no_workers, report):
+    own = "baseline=onnxruntime", "baseline.onnxruntime.quantize=int8", "variant=int8"
+    said = cli("run", *keys("perplexity"), *own, "max_memory=2", "out=out").out
+    (row,) = report("out")
+    assert "peak memory unknown ->" in " ".join(said.split())
+    assert (row["accuracy_verdict"], row["verdict"]) == ("APPROVED", "INCONCLUSIVE")
+    assert "cannot see" in row["reason"] and row["loss"] != 0
+    files = Path(plan(*keys("perplexity"))[0].cache_dir, "converted").glob("*/model.onnx")
+    assert any(n.op_type == "MatMulInteger" for f in files for n in onnx.load(f).graph.node)
+
+
+def test_a_record_pins_the_users_files_and_the_version(keys, cli, no_workers, monkeypatch):
+    own, loader = keys("classify"), transformers.AutoModelForSequenceClassification
+    mine = export(own, loader, "mine.onnx")
+    cli("approve", *own, *mine, "out=out")
+    (check,) = json.loads(Path("out/approval.json").read_text())["checks"]
+    assert set(check["kernel"]) == {"mine.onnx", "mine.onnx.data", "<installed>/onnxruntime"}
+    cli("verify", "out")
+    with monkeypatch.context() as patch:
+        patch.setitem(machine()["versions"], "onnxruntime", "0.1")
+        assert "onnxruntime changed" in cli("verify", "out", code=5).out
+    with pytest.raises(EvalkitError, match="runs no torch model"):
+        evalkit.apply(torch.nn.Linear(2, 2), "out/approval.json")
+    before = plan(*own, *mine)[0].variant
+    export(own, loader, "mine.onnx", lambda model: model.bert.pooler.dense.weight.data.neg_())
+    assert "mine.onnx.data changed" in cli("verify", "out", code=5).out
+    assert plan(*own, *mine)[0].variant != before
+    assert run_here(*own, *mine)[0].verdict == "REJECTED"
+
+
+def test_a_causal_file_that_reads_later_tokens_is_caught(keys):
+    def peek(model):
+        model.model.norm.register_forward_hook(lambda _, args, out: out + out.roll(-1, 1))
+
+    own, loader = keys("perplexity"), transformers.AutoModelForCausalLM
+    (honest,) = run_here(*own, *export(own, loader, "honest.onnx", use_cache=False))
+    assert honest.verdict == "APPROVED" and abs(honest.loss) < 0.01
+    (leaky,) = run_here(*own, *export(own, loader, "leaky.onnx", peek, use_cache=False))
+    assert leaky.verdict == "ERROR" and "reads the tokens that it must predict" in leaky.reason
+
+
+@pytest.mark.parametrize(
+    ("task", "more", "message"),
+    [
+        ("generate", [], "onnxruntime cannot generate text"),
+        ("perplexity", ["workload=decode"], "onnxruntime cannot decode"),
+        ("classify", ["variant.onnxruntime.path=notes.onnx"], "is no ONNX model"),
+        ("classify", ["variant.onnxruntime.quantize=int3"], "quantize=int3"),
+    ],
+)
+def test_what_it_cannot_do_is_an_error_that_says_so(keys, task, more, message):
+    Path("notes.onnx").write_text("not a model")
+    (row,) = run_here(*keys(task), "variant=onnxruntime", *more)
+    assert row.verdict == "ERROR" and message in row.reason
+
+
+def test_it_takes_no_swaps(keys):
+    with pytest.raises(EvalkitError, match="takes no swaps"):
+        plan(*keys("classify"), "variant=int8+onnxruntime")

@@ -1,0 +1,87 @@
+"""Other libraries' private names that evalkit relies on. Each is used in one file only."""
+
+import ast
+import pkgutil
+from collections import defaultdict
+
+import pytest
+import torch
+from support import ROOT
+
+MODULE = torch.nn.Identity()
+PRIVATE = {
+    "evalkit/guards/probes.py": ["torch.utils._python_dispatch:TorchDispatchMode"],
+    "evalkit/guards/snapshots.py": [
+        "torch._C:_get_fp32_precision_getter",
+        "torch._C:_len_torch_dispatch_stack",
+        "torch._C:_len_torch_function_stack",
+        "torch.nn.modules.module:_global_forward_hooks",
+        "torch.nn.modules.module:_global_forward_pre_hooks",
+    ],
+    "evalkit/measure/interpreter.py": ["triton.runtime.autotuner:Autotuner._bench"],
+    "evalkit/measure/memory.py": [
+        "torch._C:_autograd._enable_record_function",
+        "torch._C:_storage_Use_Count",
+        "torch:UntypedStorage._cdata",
+    ],
+    "evalkit/measure/monitor.py": ["torch._dynamo.utils:counters"],
+    "evalkit/runtimes/swapping.py": ["torch.nn:Module._compiled_call_impl"],
+    "evalkit/scoring/counters.py": ["sacrebleu.metrics:BLEU._extract_corpus_statistics"],
+    "evalkit/swaps/attention.py": ["transformers:PreTrainedConfig._attn_implementation"],
+    "evalkit/swaps/compiled.py": ["torch._dynamo:config.fail_on_recompile_limit_hit"],
+    "evalkit/swaps/cuda_graphs.py": ["transformers:PreTrainedModel._can_compile_fullgraph"],
+    "evalkit/swaps/half.py": [
+        "transformers:PreTrainedModel._keep_in_fp32_modules",
+        "transformers:PreTrainedModel._keep_in_fp32_modules_strict",
+    ],
+    "evalkit/swaps/linears.py": ["torch.nn:Module._save_to_state_dict"],
+    "evalkit/swaps/loops.py": ["transformers:GenerationMixin._get_stopping_criteria"],
+    "evalkit/swaps/rewrite.py": ["test_private_apis:MODULE._modules"],
+    "evalkit/swaps/suppression.py": ["transformers:GenerationMixin._get_logits_processor"],
+    "evalkit/swaps/tensors.py": [
+        "torch:Tensor._indices",
+        "torch:Tensor._values",
+        "torch:ops.mkldnn._nbytes",
+        "torch._C:DisableTorchFunctionSubclass",
+    ],
+    "evalkit/sweep/launching.py": [
+        "hydra._internal.callbacks:Callbacks",
+        "hydra.core.utils:JobReturn._return_value",
+        "joblib.externals.loky.reusable_executor:_executor",
+    ],
+    "kernels/evalkit_kernels/fp8.py": ["torch:_scaled_mm"],
+    "kernels/evalkit_kernels/int8.py": ["torch:_int_mm"],
+    "kernels/evalkit_kernels/int8_cpu.py": ["torch:_make_per_channel_quantized_tensor"],
+    "kernels/evalkit_kernels/weight_only.py": [
+        "torch:_convert_weight_to_int4pack",
+        "torch:_convert_weight_to_int4pack_for_cpu",
+        "torch:_weight_int4pack_mm",
+        "torch:_weight_int4pack_mm_for_cpu",
+        "torch:_weight_int8pack_mm",
+    ],
+}
+# Documented in spite of their underscore, or only the way to a name above.
+PUBLIC = {"_current_frames", "_getframe", "_exit", "_target_", "_C"}
+
+
+@pytest.mark.parametrize("name", [name for names in PRIVATE.values() for name in names])
+def test_it_is_still_there(name):
+    pkgutil.resolve_name(name)
+
+
+def test_no_other_file_uses_a_private_name():
+    users, ours = defaultdict(set), set()
+    for path in [*(ROOT / "evalkit").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                ours.add(node.name)
+            elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_":
+                is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+                (ours.add(node.attr) if is_own else users[node.attr].add(path.relative_to(ROOT)))
+    unlisted = [
+        f"{file}: {name}"
+        for name in users.keys() - ours - PUBLIC
+        for file in users[name]
+        if not any(name in own.replace(":", ".").split(".") for own in PRIVATE.get(str(file), []))
+    ]
+    assert unlisted == []

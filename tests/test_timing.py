@@ -1,0 +1,68 @@
+"""Whole runs on a clock that only the models advance, so that every timing is known."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+from support import results, run_here
+
+from evalkit.measure.side import Side
+from evalkit.runtimes.torch_model import TorchRuntime
+
+
+@pytest.fixture
+def world(monkeypatch):
+    """`seconds(side, number)` is the length of that scored call. `calls` lists their sides."""
+    world = SimpleNamespace(now=0.0, queued=0.0, side=None, calls=[])
+    forward, run = TorchRuntime.forward, Side.run
+
+    def slow_forward(runtime, request):
+        world.now += world.seconds(world.side, len(world.calls) - 1) if world.side else 0.001
+        return forward(runtime, request)
+
+    def noted_run(side, batch, timed):
+        world.side = "B" if side.variant.steps else "A"
+        world.calls.append((world.side, batch.index))
+        outcome = run(side, batch, timed)
+        world.side = None
+        return outcome
+
+    monkeypatch.setattr(TorchRuntime, "forward", slow_forward)
+    monkeypatch.setattr(Side, "run", noted_run)
+    monkeypatch.setattr("evalkit.measure.clock.perf_counter", lambda: world.now)
+    monkeypatch.setattr("evalkit.measure.clock._queued_seconds", lambda: world.queued)
+    return world
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict"), [(2.0, "APPROVED"), (2.99, "REJECTED"), (4.0, "REJECTED")]
+)
+def test_a_known_speedup_is_found_and_decides(sentiment, world, seconds, verdict):
+    world.seconds = lambda side, _: 3.0 if side == "A" else seconds
+    (row,) = run_here(*sentiment, "variant=gelu_tanh")
+    assert row.speedup == pytest.approx(3 / seconds) and row.verdict == verdict
+    assert row.speedup_low <= row.speedup <= row.speedup_high < 1.001 * row.speedup_low
+    assert row.details["throughput"]["baseline"] == pytest.approx(8 / 3)
+
+
+def test_the_order_cancels_a_drift_and_the_gain_of_going_second(sentiment, world):
+    world.seconds = lambda _, number: (1 + number / 100) * (0.7 if number % 2 else 1)
+    (row,) = run_here(*sentiment, "variant=gelu_tanh", "early_stop=false")
+    assert "".join(side for side, _ in world.calls) == "ABBABAAB" * 3
+    assert [index for _, index in world.calls] == [n // 2 for n in range(24)]
+    assert row.speedup == pytest.approx(1) and row.verdict != "APPROVED"
+
+
+def test_only_disturbed_pairs_are_timed_again_and_in_their_first_order(sentiment, world):
+    disturbed = {2, 3, 8, 9, 12, 13}
+
+    def seconds(side, number):
+        world.queued += 5 * (number in disturbed)
+        return (3 if side == "A" else 2) + 5 * (number in disturbed and side == "A")
+
+    world.seconds = seconds
+    (row,) = run_here(*sentiment, "variant=gelu_tanh")
+    assert world.calls[24:] == [world.calls[number] for number in sorted(disturbed)]
+    assert (row.speedup, row.verdict, row.samples) == (pytest.approx(1.5), "APPROVED", 96)
+    pairs = results("out")[0].journal.read().seconds().tolist()
+    assert [*itertools.chain(*pairs)] == pytest.approx([3, 2] * 12)
