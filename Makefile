@@ -20,7 +20,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/evalkit run
+	$(BIN)/evalkit run limit=128
 
 test: install
 	$(PYTEST) -m 'not slow'

@@ -7,4 +7,4 @@ timing:
 hydra:
   sweeper:
     params:
-      variant: merge_silence,merge_silence+int8,drop_layers
+      variant: merge_silence+int8,drop_layers

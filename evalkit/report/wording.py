@@ -131,8 +131,8 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _megabytes(sides: dict[str, int | None]) -> str:
-    sizes = ("unknown" if size is None else f"{size / 1e6:,.0f}" for size in sides.values())
-    return " -> ".join(sizes) + " MB"
+    sizes = ["unknown" if size is None else f"{size / 1e6:,.0f} MB" for size in sides.values()]
+    return " -> ".join(sizes if "unknown" in sizes else [sizes[0].removesuffix(" MB"), sizes[1]])
 
 
 def run_lines(row: Row) -> list[str]:

@@ -1,8 +1,11 @@
 """Each Triton kernel against its torch reference: on CUDA if it is there, or else interpreted."""
 
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,10 +14,12 @@ from support import ROOT
 
 pytest.importorskip("triton")
 
+from triton.tools.tensor_descriptor import TensorDescriptor
+
 from evalkit_kernels import activations, fast_exp, fp8, norms, weight_only
 from evalkit_kernels.gpu import activations as gpu_activations
 from evalkit_kernels.gpu import fast_exp as gpu_fast_exp
-from evalkit_kernels.gpu import fastest, tiling
+from evalkit_kernels.gpu import fastest, int4, tiling
 from evalkit_kernels.gpu import fp8 as gpu_fp8
 from evalkit_kernels.gpu import int8 as gpu_int8
 from evalkit_kernels.gpu import norms as gpu_norms
@@ -101,6 +106,36 @@ def test_int8_does_not_saturate_and_keeps_nan_in_its_row(way):
     x[1, 5] = torch.nan
     good, bad = getattr(gpu_int8.Int8Matmul(torch.ones(64, 64, device=DEVICE), None), way)(x)
     assert good.tolist() == pytest.approx([64] * 64) and bad.isnan().all()
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="test_int8 reaches it on a card that has the engine")
+def test_the_kernel_for_hoppers_copy_engine_equals_the_plain_one(random, monkeypatch):
+    def describe(tensor, _):  # on a GPU, the tuner sets the block's shape
+        return TensorDescriptor.from_tensor(tensor, [32, 16 if tensor.is_floating_point() else 32])
+
+    matmul, x = gpu_int8.Int8Matmul(random(72, 77), random(72)), random(300, 77)
+    expected = matmul(x)
+    monkeypatch.setattr(gpu_int8, "_has_copy_engine", lambda device: True)
+    monkeypatch.setattr(gpu_int8, "_multiply", None)
+    monkeypatch.setattr(gpu_int8, "TensorDescriptor", SimpleNamespace(from_tensor=describe))
+    assert_close(matmul(x), expected.double(), x.dtype)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("F", torch.float16), ("BF", torch.bfloat16)])
+def test_the_constants_of_the_ptx_give_each_code_less_eight(name, dtype):
+    """The interpreter cannot run PTX, so its three instructions are worked through here."""
+
+    def halves(bits):
+        return torch.from_numpy(np.asarray(bits, np.uint32).reshape(-1).view(np.int16)).view(dtype)
+
+    packed = np.random.default_rng(0).integers(0, 2**32, 64, np.uint32)
+    for j, ptx in enumerate(getattr(int4, f"_{name}LOAT16_PTX").value):
+        one, offset, mask, magic, table = (int(n, 16) for n in re.findall(r"0x\w+", ptx))
+        assert table == (0xF0 & 0xCC) | 0xAA  # lop3's way to say (a & b) | c
+        assert f"fma.rn.{name.lower()}16x2" in ptx
+        shifted = packed >> int(re.search(r"\$1, (\d+)", ptx)[1])
+        found = halves(shifted & mask | magic).view(-1, 2) * halves(one) + halves(offset)
+        assert found.flatten().tolist() == ((packed.view(np.int16) >> 4 * j & 15) - 8).tolist()
 
 
 def test_int8_weights(random):
