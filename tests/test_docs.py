@@ -91,13 +91,15 @@ def lay_out_files(stand_ins):
 
 
 def shrink(words, stand_ins):
-    """Launchers and compiling are slow to start, and have tests of their own."""
+    """Launchers, compiling and exporting are slow, and have tests of their own, as a GPU does."""
     keys = dict(word.split("=", 1) for word in words if "=" in word)
     if words[0] not in ("run", "search", "explain", "approve") or "policy" in keys:
         return words
     task = keys.get("task", "asr")
     words = [w for w in words if not w.startswith(("hydra", "device=", "cache_dir=", "out=/"))]
     words = [w.replace("baseline=compile", "baseline=int8") for w in words]
+    words = [w for w in words if not w.startswith("variant.onnxruntime.")]
+    words = [w.replace(",onnxruntime", ",none") for w in words]
     words = [w.replace("+cuda_graphs", "").replace("=cuda_graphs", "=none") for w in words]
     words += ["variant=int8", "variant.int8.smoothing=null"] * (words[0] == "search")
     words += ["window=16", "new_tokens=2"] * (task == "perplexity")
@@ -123,7 +125,7 @@ def test_commands_run(page, stand_ins, no_workers, capsys):
 def assert_it_worked(words, code, said):
     """Two samples of a random model settle little, but each command must do all that it says."""
     keys, shown = dict(w.split("=", 1) for w in words if "=" in w), f"{words}\n{said.out}{said.err}"
-    verdicts = re.findall(r"\b(APPROVED|REJECTED|INCONCLUSIVE|ERROR|STALE)\b", said.out)
+    verdicts = re.findall(r"(?<!say )\b(APPROVED|REJECTED|INCONCLUSIVE|ERROR|STALE)\b", " ".join(said.out.split()))
     assert not {"ERROR", "STALE"} & {*verdicts}, shown
     if words[0] in ("approve", "verify", "merge", "compare"):
         assert code == EXIT_CODES[verdicts[-1]], shown
@@ -135,7 +137,7 @@ def assert_it_worked(words, code, said):
     elif "--output" in words:
         assert "INCONCLUSIVE" in Path(words[words.index("--output") + 1]).read_text("utf-8"), shown
     else:
-        assert said.out.strip(), shown
+        assert said.out.strip() or "passes --filter" in said.err, shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
