@@ -31,7 +31,7 @@ SHAPE = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 3
 SHAPE |= {"num_attention_heads": 32, "vocab_size": 32000}
 if not ON_GPU:
     SHAPE = {name: 2 if "num" in name else 64 for name in SHAPE}
-CAP = 24 * 2**30
+CAP = 24 * 10**9
 PAIRS = 8 if ON_GPU else 1
 DECODE = "workload=decode window=64 prompt_tokens=32 new_tokens=32"
 FORWARD = f"window={1024 if ON_GPU else 16} batch_size=4"

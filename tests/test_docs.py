@@ -125,7 +125,9 @@ def test_commands_run(page, stand_ins, no_workers, capsys):
 def assert_it_worked(words, code, said):
     """Two samples of a random model settle little, but each command must do all that it says."""
     keys, shown = dict(w.split("=", 1) for w in words if "=" in w), f"{words}\n{said.out}{said.err}"
-    verdicts = re.findall(r"(?<!say )\b(APPROVED|REJECTED|INCONCLUSIVE|ERROR|STALE)\b", " ".join(said.out.split()))
+    verdicts = re.findall(
+        r"(?<!say )\b(APPROVED|REJECTED|INCONCLUSIVE|ERROR|STALE)\b", " ".join(said.out.split())
+    )
     assert not {"ERROR", "STALE"} & {*verdicts}, shown
     if words[0] in ("approve", "verify", "merge", "compare"):
         assert code == EXIT_CODES[verdicts[-1]], shown

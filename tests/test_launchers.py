@@ -1,5 +1,6 @@
 """Each launcher really starts. benchmarks/launchers.py does the same with larger sweeps."""
 
+import os
 import shutil
 import subprocess
 import time
@@ -8,13 +9,16 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import submitit
 from support import EVALKIT, plan, results
 
+from evalkit import EvalkitError
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.store import identity
 from evalkit.sweep import device_slots
 from evalkit.sweep.launched_job import LaunchedJob
+from evalkit.sweep.launching import Launcher
 from evalkit.sweep.planning import plan_jobs
 
 # Ray probes outside addresses to learn its own, so it gets a network with nothing on it.
@@ -68,6 +72,24 @@ def test_joblib_gives_the_same_counts_and_survives_a_killed_worker(keys, basic, 
 def test_submitit_gives_the_same_counts(cli, keys, basic):
     cli("run", *keys, "variant=int8", "hydra/launcher=submitit_local", "out=out")
     assert counts("out") == basic("variant=int8") and list(Path("out").rglob("*_result.pkl"))
+
+
+def test_submitit_waits_for_the_other_jobs_when_one_is_lost():
+    launcher = Launcher("submitit_local", {}, "", "local")
+    with launcher._waiting_for_the_queue(Path("out")):
+        unrelated = subprocess.Popen(["sleep", "60"])
+        submitit.LocalExecutor("queue").submit(os.system, "sleep 1; touch done")
+    assert Path("done").exists() and unrelated.poll() is None
+    unrelated.kill()
+
+
+def test_a_failed_nvidia_smi_is_not_taken_for_no_gpu(keys, monkeypatch):
+    Path("nvidia-smi").write_text("#!/bin/sh\nexit 9\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
+    with pytest.raises(EvalkitError, match="nvidia-smi failed"):
+        device_slots.find_slots(plan(*keys)[0], True)
+    assert device_slots.find_slots(plan(*keys, "device=cpu")[0], True)
 
 
 def test_ray_gives_the_same_counts(keys, basic):

@@ -3,6 +3,7 @@
 import ast
 import pkgutil
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,6 +51,7 @@ PRIVATE = {
         "joblib.externals.loky.reusable_executor:_executor",
     ],
     "kernels/evalkit_kernels/fp8.py": ["torch:_scaled_mm"],
+    "kernels/evalkit_kernels/graphs.py": ["torch._C:_cuda_clearCublasWorkspaces"],
     "kernels/evalkit_kernels/int8.py": ["torch:_int_mm"],
     "kernels/evalkit_kernels/int8_cpu.py": ["torch:_make_per_channel_quantized_tensor"],
     "kernels/evalkit_kernels/weight_only.py": [
@@ -66,7 +68,12 @@ PUBLIC = {"_current_frames", "_getframe", "_exit", "_target_", "_C"}
 
 @pytest.mark.parametrize("name", [name for names in PRIVATE.values() for name in names])
 def test_it_is_still_there(name):
-    pkgutil.resolve_name(name)
+    if "_cuda_" in name and not torch.version.cuda:  # a CPU build only declares it
+        assert (
+            f"def {name.partition(':')[2]}(" in Path(*torch.__path__, "_C/__init__.pyi").read_text()
+        )
+    else:
+        pkgutil.resolve_name(name)
 
 
 def test_no_other_file_uses_a_private_name():

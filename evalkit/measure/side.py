@@ -119,7 +119,8 @@ class Side:
         samples = [self._samples[sample.id] for sample in batch.samples]
         for coverage in self.coverages[: len(self.variant.covered) - len(self.variant.steps)]:
             next(iter(coverage.tallies.values())).count()  # a checkpoint's, or a runtime's
-        return self.runner.run(samples, self.prepared(batch), timed)
+        with self._graphs.claiming():
+            return self.runner.run(samples, self.prepared(batch), timed)
 
     def warm_up(self, batches: list[Batch]) -> None:
         """On the fullest, so that the allocator has grown before any timing."""
@@ -166,8 +167,11 @@ class Side:
 
     @property
     def rehearsals(self) -> int:
-        """torch.compile records a graph on its second call, and then empties the allocator."""
-        return 3 if self.on_gpu and self.variant.marks_its_process else 1
+        """How many calls it takes before a shape costs nothing extra."""
+        if self.on_gpu and self.variant.marks_its_process:
+            return 3  # torch.compile records a graph on call two, and then empties the allocator
+        # A cache that grows in the first call voids the graphs that were recorded before it.
+        return 2 if self.on_gpu and any(own.skips_hooks for own in self.coverages) else 1
 
     @property
     def on_gpu(self) -> bool:

@@ -24,6 +24,10 @@ _GROWTH = 128
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
+class RecordingError(EvalkitError):
+    """It has a class of its own so that a worker is replaced: CUDA may be left in a bad state."""
+
+
 def cuda_graphs(model: nn.Module) -> Coverage:
     if not is_on_gpu(model):
         raise MisfitError("it needs a GPU: leave it out")
@@ -118,11 +122,12 @@ class _Steps:
         self._pool = self._pool or graphs.new_pool()
         try:
             first, self._graphs[key] = graphs.record(step, self._pool)
-        except (EvalkitError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            self._graphs, self._pool = {}, None
+            if isinstance(error, EvalkitError | torch.OutOfMemoryError):
+                raise
             cause = summarize(error.__context__ or error)
-            raise EvalkitError(
+            raise RecordingError(
                 f"cuda_graphs: a step cannot be recorded ({cause}): it must take a cache of fixed "
                 "length, and read no value on the host"
             ) from error

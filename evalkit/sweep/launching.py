@@ -99,7 +99,8 @@ class Launcher:
         earlier = {*queue.glob("*/*_submitted.pkl")}, {*children()}
         yield
         if self.kind == "local":
-            psutil.wait_procs([child for child in children() if child not in earlier[1]])
+            started = {child: child.as_dict(["cmdline"]) for child in {*children()} - earlier[1]}
+            psutil.wait_procs([child for child in started if "submitit" in str(started[child])])
         elif self.kind == "slurm":
             from submitit import SlurmJob
 

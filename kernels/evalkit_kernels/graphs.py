@@ -1,8 +1,9 @@
 """Records a call's GPU work as a CUDA graph, which launches all of it at the cost of one kernel."""
 
+import contextlib
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -18,21 +19,14 @@ def record(call: Callable[[], T], pool: Any = None) -> tuple[T, Callable[[], T]]
     """
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
-    collecting = gc.isenabled()
-    gc.disable()  # freeing another graph would spoil this one
     try:
         with torch.cuda.stream(stream):
             first = call()  # compiling and tuning cannot be recorded
-            # Not `torch.cuda.graph`: it empties the allocator, which the next call would pay for.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
+            with _recording(graph, pool):
                 output = call()
-            finally:
-                graph.capture_end()
     finally:
         torch.cuda.current_stream().wait_stream(stream)
-        if collecting:
-            gc.enable()
+        warm_libraries(stream.device)
 
     def replay() -> T:
         graph.replay()
@@ -46,11 +40,28 @@ def new_pool() -> Any:
 
 
 def warm_libraries(device: torch.device) -> None:
-    """cuBLAS takes a workspace on each stream when it is first used, and keeps it."""
-    for stream in (torch.cuda.current_stream(device), _side_stream(device.index)):
-        with torch.cuda.stream(stream):
-            square = torch.ones(16, 16, device=device)
-            torch.addmm(square[0], square @ square, square)
+    """cuBLAS takes a workspace when it is first used, and keeps it."""
+    square = torch.ones(16, 16, device=device)
+    torch.addmm(square[0], square @ square, square)
+
+
+@contextlib.contextmanager
+def _recording(graph: Any, pool: Any) -> Iterator[None]:
+    """Unlike `torch.cuda.graph`, it keeps the allocator's cache for the next timed call."""
+    with contextlib.ExitStack() as undo:
+        torch.cuda.synchronize()
+        if gc.isenabled():  # freeing another graph would spoil this one
+            gc.disable()
+            undo.callback(gc.enable)
+        # The graph gets a workspace in its own pool. A shared one is freed with any other graph.
+        undo.callback(clear := torch._C._cuda_clearCublasWorkspaces)
+        clear()
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        undo.callback(graph.capture_end)
+        # Reading a value then raises in torch. In CUDA it would leave the process unusable.
+        undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+        torch.cuda.set_sync_debug_mode("error")
+        yield
 
 
 @functools.cache

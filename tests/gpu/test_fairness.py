@@ -9,6 +9,7 @@ from card import CHEATS, DEVICE, DTYPES, ON_GPU, approved, cases, last_of_each, 
 from support import ROOT, run_here
 from test_swaps import swap
 
+import evalkit_kernels.graphs
 from evalkit import EvalkitError
 from evalkit.check.examination import Examination
 from evalkit.check.request import Request
@@ -59,6 +60,25 @@ def test_no_attention_shape_is_new_on_the_clock(keys, cli, no_workers, monkeypat
     kernel = f"{HONEST}:{'gelu' if task == 'whisper' else 'silu'}"
     cli("run", *last_of_each([*own, *(custom(kernel) if is_users else ["variant=none"])]))
     assert new and not any(new)
+
+
+def test_no_graph_is_recorded_on_the_clock(keys, graphs, monkeypatch):
+    recorded, late, record, run = [], [], evalkit_kernels.graphs.record, Runner.run
+
+    def run_watched(runner, samples, batch, timed=False):
+        before, outcome = len(recorded), run(runner, samples, batch, timed)
+        late.extend(recorded[before:] if timed else [])
+        return outcome
+
+    monkeypatch.setattr(
+        "evalkit_kernels.graphs.record", lambda *a: recorded.append(1) or record(*a)
+    )
+    monkeypatch.setattr("evalkit.swaps.cuda_graphs._GROWTH", 4)
+    monkeypatch.setattr(Runner, "run", run_watched)
+    monkeypatch.setattr(Side, "on_gpu", True)
+    own = "variant=cuda_graphs", "limit=16", "timing.pairs=2", "rule=exact"
+    approved(*keys("generate"), *own)
+    assert recorded and not late
 
 
 def test_tf32_is_on_for_its_own_model_alone():
