@@ -63,10 +63,13 @@ class Step:
 
 
 def refuse_edited(steps: Iterable[Step]) -> None:
-    """What is measured now would be stored under the hash that a kernel had before."""
+    """What is measured now would be stored under the hash that a file had before."""
     for step in steps:
         if step.user_code and source_hash(step.user_code) != step.user_code_hash:
             raise EvalkitError(f"{step.user_code} was edited during the run: run it again")
+        files = {name: step.options[name] for name in step.traits.files if name in step.file_hashes}
+        if step.with_files(**files) != step:
+            raise EvalkitError(f"{', '.join(files.values())} changed during the run: run it again")
 
 
 @dataclass(frozen=True)
@@ -280,9 +283,9 @@ class Job:
 
 def upgrade_side(stored: dict[str, Any]) -> None:
     """Changes a side as format 1 stored it, in a job or a record, to today's form."""
-    stored["steps"] = [
-        s for s in stored["steps"] if s["swap"] != "evalkit.swaps.checkpoint:checkpoint"
-    ]
+    first = stored["steps"][0]["swap"] if stored["steps"] else None
+    if stored.get("checkpoint") and first == "evalkit.swaps.checkpoint:checkpoint":
+        del stored["steps"][0]
     for step in stored["steps"]:
         if own := step.pop("peaks_hash", None):
             step["file_hashes"] = {"peaks": own}

@@ -11,6 +11,8 @@ from support import plan, run_here
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.config.policy import read_policy
+from evalkit.runtimes.onnx import OnnxRuntime
 from evalkit.store.identity import machine
 
 onnx = pytest.importorskip("onnx")
@@ -108,3 +110,37 @@ def test_what_it_cannot_do_is_an_error_that_says_so(keys, task, more, message):
 def test_it_takes_no_swaps(keys):
     with pytest.raises(EvalkitError, match="takes no swaps"):
         plan(*keys("classify"), "variant=int8+onnxruntime")
+
+
+def test_a_file_that_is_replaced_or_hides_its_weights_is_refused(keys, monkeypatch):
+    own, loader = keys("classify"), transformers.AutoModelForSequenceClassification
+    mine = export(own, loader, "mine.onnx")
+    model, start = onnx.load("mine.onnx"), OnnxRuntime.__init__
+
+    def replace_then_start(runtime, host, path, quantize):
+        onnx.save(model, "mine.onnx")
+        start(runtime, host, path, quantize)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(OnnxRuntime, "__init__", replace_then_start)
+        assert "mine.onnx changed during the run" in run_here(*own, *mine)[0].reason
+    constants = [
+        onnx.helper.make_node("Constant", [], [w.name], value=w) for w in model.graph.initializer
+    ]
+    nodes = [*constants, *model.graph.node]
+    graph = onnx.helper.make_graph(nodes, "hidden", model.graph.input, model.graph.output)
+    hiding = {"save_as_external_data": True, "convert_attribute": True, "location": "weights.bin"}
+    onnx.save(onnx.helper.make_model(graph), "mine.onnx", **hiding)
+    assert "keeps weights in weights.bin" in run_here(*own, *mine)[0].reason
+
+
+def test_a_policys_baseline_file_lies_beside_the_policy(monkeypatch):
+    Path("sub").mkdir()
+    for folder in (".", "sub"):
+        Path(folder, "prod.onnx").touch()
+    Path("policy.yaml").write_text(
+        "checks: {a: {budget: 1pp, baseline.onnxruntime.path: prod.onnx}}"
+    )
+    monkeypatch.chdir("sub")
+    (path,) = read_policy(Path("../policy.yaml"))[1]["a"].keys["baseline.onnxruntime.path"]
+    assert Path(path).samefile("../prod.onnx")

@@ -205,3 +205,32 @@ def test_a_models_own_code_needs_trust_and_is_hashed(text):
 def test_loader_arguments_reach_the_model(text):
     plain, other = run_here(*text, "timing.enabled=false", "model_args.rms_norm_eps=1e-6,0.5")
     assert not np.isclose(plain.baseline, other.baseline)
+
+
+def test_records_of_two_checkpoints_do_not_merge(sentiment, cli, no_workers):
+    for name, task in (("a", "sst2"), ("b", "classify")):
+        shutil.copytree(sentiment[1].removeprefix("model="), name)
+        keys = [f"task={task}", *sentiment[1:], "min_speedup=0", "timing.enabled=false"]
+        cli(
+            "approve",
+            *keys,
+            "variant=checkpoint",
+            f"variant.checkpoint.path={name}",
+            f"out=o{name}",
+        )
+    said = cli("merge", "oa/approval.json", "ob/approval.json", "--output=m.json", code=1)
+    assert "variant" in said.err and not Path("m.json").exists()
+
+
+def test_a_swap_that_is_gone_is_an_error_and_never_the_plain_model(text):
+    Path("old.yaml").write_text('c: {swap: "evalkit.swaps.checkpoint:checkpoint", path: other}')
+    assert run_here(*text, "variant=old.yaml")[0].verdict == "ERROR"
+
+
+def test_a_checkpoint_that_joins_a_variants_file_makes_its_record_stale(sentiment, cli, no_workers):
+    Path("mine.yaml").write_text("int8: {}")
+    cli(
+        "approve", *sentiment, "min_speedup=0", "timing.enabled=false", "variant=mine.yaml", "out=o"
+    )
+    Path("mine.yaml").write_text("checkpoint: {path: other}\nint8: {}")
+    assert "variant.checkpoint.name was None" in " ".join(cli("verify", "o", code=5).out.split())

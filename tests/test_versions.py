@@ -107,7 +107,7 @@ def swap_outputs(name):
 
 def runtime_outputs(_name):
     """Its outputs must be torch's, which test_onnx.py checks, so only its options are kept."""
-    return Library().option("variant", "onnxruntime")["onnxruntime"]
+    return sorted(Library().option("variant", "onnxruntime")["onnxruntime"])
 
 
 def tracking_outputs(_name):

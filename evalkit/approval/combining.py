@@ -75,7 +75,10 @@ def merge(records: list[Approval]) -> Approval:
 
 
 def _variant(check: Check) -> dict[str, Any]:
-    return comparable_settings({"variant.steps": check.config["variant"]["steps"]}) | check.kernel
+    side = check.config["variant"]
+    weights = {key: (side.get("checkpoint") or {}).get(key) for key in ("name", "revision")}
+    parts = {"steps": side["steps"], "runtime": side.get("runtime"), "checkpoint": weights}
+    return comparable_settings({"variant": parts}) | check.kernel
 
 
 def _read_by_code(check: Check) -> dict[str, str]:

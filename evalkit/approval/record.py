@@ -109,6 +109,7 @@ def read_record(path: Path) -> tuple[Approval, bool]:
             raise ValueError
         for check, side in itertools.product(record.checks, SIDES):
             upgrade_side(check.config[side])
+            check.versions.pop("swap checkpoint", None)
         if version == 1:
             record = replace(record, checks=[*map(_from_format_1, record.checks)])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

@@ -27,7 +27,7 @@ from evalkit.versions import USERS_CODE
 WAIVABLE = ("weights", "data")
 _HUB_SECONDS = 3
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_USERS_SETTINGS = re.compile(r"\b(options|model_args)\.")
+_USERS_SETTINGS = re.compile(r"\b(options\.|model_args\.|checkpoint\.name$|runtime\.swap$)")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,14 @@ from typing import Any
 from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job, for_unlike_sides
 from evalkit.config.library import Library, built_in
-from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_values
+from evalkit.config.overrides import (
+    YAML_SUFFIXES,
+    Sweeps,
+    flatten_keys,
+    is_text_key,
+    parse_stack,
+    parse_values,
+)
 from evalkit.config.yaml_files import read_yaml
 from evalkit.errors import UsageError
 from evalkit.files import digest
@@ -142,9 +149,12 @@ def _by_name(checks: Any, path: Path) -> dict[str, dict[str, Any]]:
 def _value(key: str, value: Any, folder: Path) -> list[Any]:
     if not isinstance(value, str):
         return [parse_stack(value) if key in SIDES else value]
-    if key in ("data", "model", "task", "metric"):
-        file = value.rpartition(":")[0] if ".py:" in value else value
-        is_path = key in ("data", "model") or file != value
-        if is_path and (folder / file).exists():
-            return [os.path.normpath(folder.absolute() / value)]
+    file = value.rpartition(":")[0] if ".py:" in value else value
+    is_path = key in ("data", "model") or (key.startswith("baseline.") and is_text_key(key))
+    is_yaml = key == "baseline" and value.endswith(YAML_SUFFIXES)
+    if (is_path or is_yaml or (key in ("task", "metric") and file != value)) and (
+        folder / file
+    ).exists():
+        path = os.path.normpath(folder.absolute() / value)
+        return [[path] if is_yaml else path]
     return parse_values(key, value)

@@ -151,7 +151,8 @@ def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str,
     _refuse_unknown(name, options, defaults)
     step = Step(name, swap, options := defaults | options)
     for option in (option for option in traits.files if options[option]):
-        if not (file := Path(str(options[option])).expanduser().resolve()).is_file():
+        given = Path(str(options[option])).expanduser()  # a link keeps its name, for its companions
+        if not (file := given.parent.resolve() / given.name).is_file():
             raise UsageError(f"{file} does not exist: keep it beside the variant that names it")
         step = step.with_files(**{option: str(file)})
     if traits.code is None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from evalkit.guards.probes import Guarded
-from evalkit.job import UNCHANGED, Job, Variant
+from evalkit.job import UNCHANGED, Job, Variant, refuse_edited
 from evalkit.masking import scrub
 from evalkit.measure.causality import CacheCheck, refuse_leaks
 from evalkit.measure.clock import Clock
@@ -204,6 +204,7 @@ class Side:
             self.coverages = [Coverage({"the whole model": Tally()}, notes=[*runtime.notes])]
         else:
             self._swap(self._load() if shared is None else shared, shared is not None, inspect)
+        refuse_edited(step for step in self.variant.parts if step.file_hashes)
         if other := self.variant.checkpoint:
             self.coverages.insert(0, Coverage({other.name: Tally()}, notes=self._quantized))
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,7 +64,14 @@ class OnnxRuntime(Runtime):
         mask = feed.get("attention_mask")
         if mask is not None and "attention_mask" not in arrays and not mask.all():
             raise EvalkitError(f"{self._files[0].name} takes no attention_mask: set batch_size=1")
-        found = self._session.run(self._outputs, arrays)
+        try:
+            found = self._session.run(self._outputs, arrays)
+        except Exception as error:
+            shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+            raise EvalkitError(
+                f"{self._files[0]} fails on {shapes} ({summarize(error)}): "
+                "export it with a dynamic batch size and length"
+            ) from error
         tensors = tuple(torch.from_numpy(array).to(self._host.device) for array in found)
         if self._see:
             self._see(tensors[0])
@@ -161,11 +168,24 @@ class OnnxRuntime(Runtime):
     def _files_of(self, path: Path) -> list[Path]:
         """The model, and the weights beside it. A record pins only these names."""
         try:
-            graph = self._onnx.load(path, load_external_data=False).graph
+            model = self._onnx.load(path, load_external_data=False)
         except Exception as error:
             raise EvalkitError(f"{path} is no ONNX model ({summarize(error)})") from None
-        named = (entry for weight in graph.initializer for entry in weight.external_data)
-        beside = sorted({entry.value for entry in named if entry.key == "location"})
+        beside = sorted(set(_external_files(model)))
         for name in set(beside) - {f"{path.name}.data", f"{path.name}_data"}:
-            raise EvalkitError(f"{path} keeps weights in {name}: save them as {path.name}.data")
+            raise EvalkitError(
+                f"{path} keeps weights in {name}, which a record cannot pin: give it back its "
+                f"first name, or save it again with location={path.name}.data"
+            )
         return [path, *map(path.with_name, beside)]
+
+
+def _external_files(message: Any) -> Iterator[str]:
+    """A tensor may lie anywhere in a model: also in a constant, a subgraph or a function."""
+    if hasattr(message, "external_data"):
+        yield from (entry.value for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from _external_files(inner)
