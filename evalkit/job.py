@@ -55,6 +55,13 @@ class Step:
         beside = (path.with_name(path.name + ending) for ending in self.traits.companions)
         return [path, *filter(Path.is_file, beside)]
 
+    def changed_files(self) -> list[str]:
+        """Of those that it declares and that are here. A user's swap is traced instead."""
+        files = {name: self.options[name] for name in self.traits.files if name in self.file_hashes}
+        here = {name: path for name, path in files.items() if Path(path).is_file()}
+        now = self.with_files(**here).file_hashes
+        return [path for name, path in here.items() if now[name] != self.file_hashes[name]]
+
     def with_files(self, **paths: str) -> "Step":
         """With these options set to these files, as they are now."""
         step = replace(self, options=self.options | paths)
@@ -67,9 +74,8 @@ def refuse_edited(steps: Iterable[Step]) -> None:
     for step in steps:
         if step.user_code and source_hash(step.user_code) != step.user_code_hash:
             raise EvalkitError(f"{step.user_code} was edited during the run: run it again")
-        files = {name: step.options[name] for name in step.traits.files if name in step.file_hashes}
-        if step.with_files(**files) != step:
-            raise EvalkitError(f"{', '.join(files.values())} changed during the run: run it again")
+        for file in step.changed_files():
+            raise EvalkitError(f"{file} changed during the run: run it again")
 
 
 @dataclass(frozen=True)

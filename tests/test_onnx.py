@@ -62,7 +62,7 @@ def test_its_int8_as_the_baseline_of_ours_and_its_memory_is_unknown(keys, cli, n
     assert any(n.op_type == "MatMulInteger" for f in files for n in onnx.load(f).graph.node)
 
 
-def test_a_record_pins_the_users_files_and_the_version(keys, cli, no_workers, monkeypatch):
+def test_a_record_pins_the_users_files_and_the_version(keys, cli, report, no_workers, monkeypatch):
     own, loader = keys("classify"), transformers.AutoModelForSequenceClassification
     mine = export(own, loader, "mine.onnx")
     cli("approve", *own, *mine, "out=out")
@@ -78,6 +78,7 @@ def test_a_record_pins_the_users_files_and_the_version(keys, cli, no_workers, mo
     export(own, loader, "mine.onnx", lambda model: model.bert.pooler.dense.weight.data.neg_())
     assert "mine.onnx.data changed" in cli("verify", "out", code=5).out
     assert plan(*own, *mine)[0].variant != before
+    assert report("out")[0]["verdict"] == "INCONCLUSIVE"
     assert run_here(*own, *mine)[0].verdict == "REJECTED"
 
 

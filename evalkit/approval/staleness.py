@@ -106,12 +106,12 @@ def _examine(
     if terms and check.method_version < 3:  # approve then let two kinds of loosening pass
         found.stale += _loosened(check, terms, job)
     settings = _changed_settings(check, job, project)
-    found.stale += settings
+    found.stale += settings.values()
     if scope.code_only:
         return
     for weights, model in zip(check.weights, job.models, strict=False):
         _check_weights(weights, model, project, found)
-    if not any("data." in setting for setting in settings):
+    if not any(key.startswith("data.") for key in settings):
         _check_data(check, job.data, project, scope.fetch, found)
 
 
@@ -157,16 +157,16 @@ def _changed_files(then: dict[str, str], now: dict[str, str], place: str = "") -
     return [f"{place}{name} {what(name)}" for name in names]
 
 
-def _changed_settings(check: Check, job: Job, project: Project) -> list[str]:
+def _changed_settings(check: Check, job: Job, project: Project) -> dict[str, str]:
     then = pins.comparable_settings(check.config | asdict(check.criteria))
     now = pins.comparable_settings(pins.pin_config(job, project) | asdict(job.criteria))
     # A later evalkit may have more keys of its own, and other column names to try.
     keys = [*then, *(key for key in now if key not in then and _USERS_SETTINGS.search(key))]
-    return [
-        f"the config changed: {key} was {then.get(key)}, and is {now.get(key)}"
+    return {
+        key: f"the config changed: {key} was {then.get(key)}, and is {now.get(key)}"
         for key in keys
         if then.get(key) != now.get(key) and not _is_superset(key, then.get(key), now.get(key))
-    ]
+    }
 
 
 def _is_superset(key: str, then: Any, now: Any) -> bool:

@@ -274,9 +274,9 @@ class Examination:
             reason += ", but it was interpreted, so it has no speed; use a GPU"
         elif self._request.min_speedup:
             pairs, busy = np.array(timings[0]["pairs"]), timings[0]["busy"]
-            verdict, why = judge_timings(pairs, busy, self._request.min_speedup, CONFIDENCE)
+            verdict, why = judge_timings(pairs, busy, self._request.min_speedup, CONFIDENCE, "")
             link = "and" if verdict is Verdict.APPROVED else "but"
-            reason += f", {link} {why.partition(';')[0]}"
+            reason += f", {link} {why}"
         return Finding(
             verdict, reason, accuracy_verdict, speed.speedup, speed.low, speed.high,
             approximate=not self._passed, timings=timings,

@@ -152,9 +152,8 @@ def _value(key: str, value: Any, folder: Path) -> list[Any]:
     file = value.rpartition(":")[0] if ".py:" in value else value
     is_path = key in ("data", "model") or (key.startswith("baseline.") and is_text_key(key))
     is_yaml = key == "baseline" and value.endswith(YAML_SUFFIXES)
-    if (is_path or is_yaml or (key in ("task", "metric") and file != value)) and (
-        folder / file
-    ).exists():
+    is_code = key in ("task", "metric") and file != value
+    if (is_path or is_yaml or is_code) and (folder / file).exists():
         path = os.path.normpath(folder.absolute() / value)
         return [[path] if is_yaml else path]
     return parse_values(key, value)

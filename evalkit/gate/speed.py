@@ -12,6 +12,9 @@ MIN_PAIRS = 6
 # Above this share of time spent waiting for a core, other work was in the way.
 BUSY_SHARE = 0.05
 DRIFT = 0.05
+_MORE_PAIRS = (
+    "; more timing.pairs would narrow it, or a smaller batch_size if all batches were timed"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def estimate_speed(pairs: np.ndarray, confidence: float) -> Speed:
     return Speed(speedup, speedup / margin, speedup * margin)
 
 
-def _judge_bounds(speed: Speed, min_speedup: float) -> tuple[Verdict, str]:
+def _judge_bounds(speed: Speed, min_speedup: float, advice: str) -> tuple[Verdict, str]:
     if min_speedup == 0:
         return Verdict.APPROVED, "no speedup was asked for"
     if speed.low is None or speed.high is None:
@@ -49,10 +52,8 @@ def _judge_bounds(speed: Speed, min_speedup: float) -> tuple[Verdict, str]:
         return Verdict.APPROVED, f"the speedup is at least {speed.low:.2f}x"
     if speed.high < min_speedup:
         return Verdict.REJECTED, f"the speedup is at most {speed.high:.3f}x, under {min_speedup:g}x"
-    return Verdict.INCONCLUSIVE, (
-        f"the speedup ({speed.low:.2f} to {speed.high:.2f}x) may be under {min_speedup:g}x; "
-        "more timing.pairs would narrow it, or a smaller batch_size if all batches were timed"
-    )
+    doubt = f"the speedup ({speed.low:.2f} to {speed.high:.2f}x) may be under {min_speedup:g}x"
+    return Verdict.INCONCLUSIVE, doubt + advice
 
 
 def find_busy(pairs: np.ndarray, queued: np.ndarray) -> np.ndarray:
@@ -87,13 +88,13 @@ def describe_drift(halves: tuple[float, float]) -> str:
 
 
 def judge_timings(
-    pairs: np.ndarray, busy: int, min_speedup: float, confidence: float
+    pairs: np.ndarray, busy: int, min_speedup: float, confidence: float, advice: str = _MORE_PAIRS
 ) -> tuple[Verdict, str]:
     """A busy machine decides nothing, and a speedup that drifted must hold in both halves."""
     if busy and min_speedup > 0:
         remedy = "stop other work or lower threads, and the same command times them again"
         return Verdict.INCONCLUSIVE, f"{describe_busy(busy)}: {remedy}"
-    verdict, reason = _judge_bounds(estimate_speed(pairs, confidence), min_speedup)
+    verdict, reason = _judge_bounds(estimate_speed(pairs, confidence), min_speedup, advice)
     if verdict is Verdict.APPROVED and (halves := find_drift(pairs)) and min(halves) < min_speedup:
         remedy = "fix the clocks or let the machine cool, and time again with another out"
         return Verdict.INCONCLUSIVE, f"{describe_drift(halves)}: {remedy}"

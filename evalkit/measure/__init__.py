@@ -1,1 +1,1 @@
-"""The paired pass, its clocks and guards, and the worker process that runs it."""
+"""What runs in a worker process: the session, the timed passes and their clocks."""

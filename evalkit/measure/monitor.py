@@ -63,8 +63,8 @@ class Monitor:
 
     def check_process(self) -> None:
         """Quick enough for every batch."""
-        for seal in self._snapshots:
-            seal.check()
+        for snapshot in self._snapshots:
+            snapshot.check()
 
     def check(self) -> None:
         self.check_process()

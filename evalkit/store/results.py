@@ -75,6 +75,8 @@ class ResultFolder:
     def find_edits(self) -> list[str]:
         """Users' files that have changed since it was measured, if their code is here."""
         job = self.read_job()[2]
+        if changed := [file for step in job.steps for file in step.changed_files()]:
+            return changed
         targets = [*job.judges, *(step.user_code for step in job.steps if step.user_code)]
         files = [Path(t.rpartition(":")[0]) for t in targets if ".py:" in t]
         if not targets or (files and not any(file.exists() for file in files)):
