@@ -29,7 +29,8 @@ try:
     jobs = plan(*sys.argv[1:])
 except EvalkitError as error:
     sys.exit(print(json.dumps({"error": str(error)})))
-sys.modules["datasets"] = None  # a worker must not need to fetch again
+if "datasets" in sys.modules:  # a worker must not need to fetch again
+    del datasets.load_dataset, datasets.load_dataset_builder
 samples = [select_samples(job.data, job.cache_dir).samples for job in jobs]
 texts = [sorted((s.id, s.reference) for s in own) for own in samples]
 print(json.dumps({"folder": jobs[0].model.folder, "samples": texts}))

@@ -87,7 +87,7 @@ def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task):
         "variant=int8,drop_layers",
         "variant.drop_layers.layers=[0,1,2,3]",
         *([] if task in ("sst2", "squad") else ["variant.int8.exclude=lm_head"]),
-        "budget=25%",
+        f"budget={4 if task in ('sst2', 'choice') else 25}%",
         "rule=exact",
         "min_speedup=0",
         "device=cpu",

@@ -51,7 +51,7 @@ def _read_batches(
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
     """What `datasets` recorded for its ClassLabel columns."""
-    if b"huggingface" not in (schema.metadata or {}):  # importing it takes a second
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):  # a slow import
         return {}
     import datasets
 

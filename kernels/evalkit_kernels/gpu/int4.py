@@ -101,13 +101,14 @@ def _int4_matmul(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _add_parts(parts_ptr, bias_ptr, out_ptr, rows, outputs, PARTS: tl.constexpr):
+def _add_parts(
+    parts_ptr, bias_ptr, out_ptr, rows, outputs, PARTS: tl.constexpr, ROWS: tl.constexpr
+):
     """In a fixed order, which atomic sums would not have."""
-    m, n = tl.program_id(1) + tl.arange(0, 1), tl.program_id(0) * 512 + tl.arange(0, 512)
-    total = tl.zeros((1, 512), tl.float32)
+    m, n = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.program_id(0) * 512 + tl.arange(0, 512)
+    total, inside = tl.zeros((ROWS, 512), tl.float32), (m < rows)[:, None] & (n < outputs)[None, :]
     for part in tl.static_range(PARTS):
-        at = (part * rows + m[:, None]) * outputs + n[None, :]
-        total += tl.load(parts_ptr + at, mask=n[None, :] < outputs)
+        total += tl.load(parts_ptr + (part * rows + m[:, None]) * outputs + n[None, :], mask=inside)
     store_with_bias(out_ptr, total, bias_ptr, m, n, rows, outputs)
 
 
@@ -196,8 +197,9 @@ class Int4Weights:
                 rows, *sizes, bucket(rows), quarter,
             )  # fmt: skip
             if parts > 1:
-                grid = triton.cdiv(outputs, 512), rows
-                _add_parts[grid](partial, self._bias, out, rows, outputs, parts)
+                height = min(bucket(rows), 1024) if INTERPRETED else 1
+                grid = triton.cdiv(outputs, 512), triton.cdiv(rows, height)
+                _add_parts[grid](partial, self._bias, out, rows, outputs, parts, height)
         elif rows:
             # band and step only size the interpreter's blocks, which have three dimensions here.
             band, step = min(outputs, 512), min(width // 32, 256)
