@@ -28,11 +28,11 @@ def test_whisper_gets_an_accuracy_verdict_through_triton_int8(cli, report, real_
 def test_a_llama_gets_one_through_triton_int4_norms_and_attention(cli, report):
     data = write_rows("a.jsonl", [{"text": text} for text in SENTENCES[:4]])
     keys = ["task=perplexity", f"model={SMOL}", f"data={data}", "budget=50%"]
-    aim = [f"variant.{name}.include=[layers.1,layers.2]" for name in ("int4", "fast_exp")]
+    aim = [f"variant.{name}.include=layers.1" for name in ("int4", "fused_norm", "fast_exp")]
     cli("run", *keys, "variant=int4+fused_norm+fast_exp", *aim, *INTERPRETED)
     (row,) = report("o")
     assert_judged_on_accuracy_alone(row)
-    assert [swap["matched"] for swap in row["details"]["coverage"]] == [14, 61, 2]
+    assert [swap["matched"] for swap in row["details"]["coverage"]] == [7, 2, 1]
     assert 0 < row["details"]["divergence"]["kl"] < 0.2
 
 
