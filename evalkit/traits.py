@@ -24,8 +24,6 @@ class Traits:
     # It changes nothing but rounding.
     exact: bool = False
     stops_loops: bool = False
-    # It saves time only where few rows meet large weights, as in decoding.
-    weights_only: bool = False
     # In the copy of the model that it makes.
     bytes_per_weight: float = 0
     # The option that names the user's code, those that name files, and others that are text.

@@ -1,14 +1,20 @@
 """The version of each built-in task, scorer and swap. A record pins those that it used.
 
-When a change can alter a part's outputs or a verdict, add a line to its entry that says how: its
+When a change can alter a part's outputs or a verdict, add a line to CHANGES that says how: its
 version is one more than its number of lines. Records made before then turn stale, with that line
 as the reason. tests/test_versions.py fails when outputs change and the version does not.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
+import yaml
+
+from evalkit.gate.metrics import METRICS
 from evalkit.job import SIDES, is_built_in
+from evalkit.scoring.normalizers import NORMALIZERS
+from evalkit.traits import BUILT_IN, built_in_variants
 
 _CAUSAL = "it checks that later tokens cannot be read, and that the cache scores the same"
 _LENGTH = "outputs that got shorter do not count as speed"
@@ -20,8 +26,6 @@ CHANGES: dict[str, list[str]] = {
         f"{_LENGTH}, and a NeMo clip ends at its duration",
         f"{_LOOPS}, and Whisper is no longer told that every clip is English",
     ],
-    "task Classify": [],
-    "task Answer": [],
     "task Generate": [
         f"{_LENGTH}, forced ends count as runaways, and chats have a fixed date",
         _LOOPS,
@@ -29,46 +33,23 @@ CHANGES: dict[str, list[str]] = {
     "task Perplexity": [_CAUSAL],
     "task Choice": [_CAUSAL],
     "task LastWord": [_CAUSAL],
-    "metric accuracy": [],
     "metric bleu": ["Thai, Japanese and other scripts without spaces are split into characters"],
-    "metric cer": [],
-    "metric chrf": [],
-    "metric exact_match": [],
     "metric f1": ["scripts without spaces are split into characters"],
-    "metric macro_f1": [],
-    "metric perplexity": [],
-    "metric squad_f1": [],
-    "metric wer": [],
-    "normalizer answer": [],
     "normalizer general": ["it drops tags such as <unk>, and folds Turkish letter case"],
-    "normalizer none": [],
-    "normalizer squad": [],
-    "normalizer whisper_english": [],
-    "runtime OnnxRuntime": [],
-    "swap bfloat16": [],
-    "swap compile_stacks": [],
-    "swap crop_audio": [],
-    "swap cuda_graphs": [],
-    "swap custom": [],
-    "swap drop_layers": [],
-    "swap fast_exp": [],
-    "swap float16": [],
-    "swap fp8": [],
     "swap fused_norm": ["it keeps Gemma's 1 + weight in bfloat16"],
-    "swap gelu_sigmoid": [],
-    "swap gelu_tanh": [],
-    "swap hard_silu": [],
     "swap int4": ["on a GPU, backend=torch takes the packed kernel, which rounds to bfloat16"],
-    "swap int8": [],
-    "swap int8_weights": [],
-    "swap merge_silence": [],
-    "swap quantize": [],
-    "swap quick_suppress": [],
-    "swap relu": [],
-    "swap stop_loops": [],
-    "swap tf32": [],
     USERS_CODE: ["it records the files and variables that your code really reads"],
 }
+
+
+@functools.cache
+def built_in_parts() -> list[str]:
+    tasks = (yaml.safe_load(file.read_bytes()) for file in sorted(BUILT_IN.glob("task/*.yaml")))
+    parts = _named("task", (task["source"] for task in tasks if "source" in task))
+    for target, (*_, traits) in built_in_variants().items():
+        parts += _named(traits.kind, [target] * (traits.kind != "checkpoint"))
+    parts += [f"metric {name}" for name in (*METRICS, "squad_f1")]
+    return [*parts, *(f"normalizer {name}" for name in NORMALIZERS), USERS_CODE]
 
 
 def parts_used(config: dict[str, Any], metric: str) -> list[str]:
@@ -89,20 +70,20 @@ def parts_used(config: dict[str, Any], metric: str) -> list[str]:
     targets = [task["source"], *(step["swap"] for step in steps)]
     if "swap custom" in parts or ":" in metric or not all(map(is_built_in, targets)):
         parts.append(USERS_CODE)
-    return [part for part in dict.fromkeys(parts) if part in CHANGES]
+    return [part for part in dict.fromkeys(parts) if part in built_in_parts()]
 
 
 def current_versions(parts: Iterable[str]) -> dict[str, int]:
-    return {part: 1 + len(CHANGES[part]) for part in parts}
+    return {part: 1 + len(CHANGES.get(part, [])) for part in parts}
 
 
 def describe_changes(pinned: dict[str, int]) -> list[str]:
     changes = []
     for part, version in pinned.items():
         name = part if part == USERS_CODE else f"the {part}"
-        if part not in CHANGES or version > 1 + len(CHANGES[part]):
+        if part not in built_in_parts() or version > current_versions([part])[part]:
             changes.append(f"{name} is newer there than here: upgrade evalkit")
-        elif since := CHANGES[part][version - 1 :]:
+        elif since := CHANGES.get(part, [])[version - 1 :]:
             changes.append(f"{name} has changed: {'; '.join(since)}")
     return changes
 

@@ -8,7 +8,7 @@ from support import ROOT, write_rows
 
 # A part may import only those before it.
 ORDER = [
-    "swaps", "errors", "files", "masking", "usercode", "gate", "traits", "job", "versions", "scoring", "data",
+    "swaps", "errors", "files", "masking", "usercode", "gate", "traits", "job", "scoring", "versions", "data",
     "comparison", "guards", "runtimes", "tasks", "store", "measure", "check", "report", "config", "sweep", "search",
     "approval", "api", "commands", "cli",
 ]  # fmt: skip

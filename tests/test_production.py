@@ -13,6 +13,7 @@ from support import GPT2, WHISPER, plan, results, run_here
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.measure import loading
 from evalkit.measure.loading import Source
 from evalkit.measure.memory import working_bytes
 from evalkit.measure.residency import Needs, choose_residency
@@ -179,6 +180,24 @@ def test_a_slow_weight_only_variant_is_pointed_to_decoding(text, report):
     run_here(*text, "variant=int8_weights", "budget=900%", "min_speedup=1000")
     (row,) = report("out")
     assert row["verdict"] == "REJECTED" and "workload=decode" in " ".join(row["notes"])
+
+
+@pytest.mark.parametrize("key", ["model", "variant.checkpoint.path"])
+def test_weights_that_are_replaced_before_they_load_are_refused(text, key, monkeypatch):
+    shutil.copytree(text[1].removeprefix("model="), "own")
+    model = transformers.AutoModelForCausalLM.from_pretrained("own")
+    model.get_output_embeddings().weight.data *= 2
+    read = loading._read_weights
+
+    def retrain_then_read(job, task):
+        if job.model.name == "own":
+            model.save_pretrained("own")
+        return read(job, task)
+
+    monkeypatch.setattr(loading, "_read_weights", retrain_then_read)
+    variant = "variant=int8" if key == "model" else "variant=checkpoint"
+    (row,) = run_here(*text, variant, f"{key}=own")
+    assert row.verdict == "ERROR" and "own changed during the run" in row.reason
 
 
 def test_a_models_own_code_needs_trust_and_is_hashed(text):

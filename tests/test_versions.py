@@ -21,13 +21,12 @@ from test_swaps import HONEST, swap
 from test_text_tasks import JOBS
 
 from evalkit.config.library import Library
-from evalkit.gate.metrics import METRICS, find_metric
+from evalkit.gate.metrics import find_metric
 from evalkit.scoring.counters import find_counter
-from evalkit.scoring.normalizers import NORMALIZERS, find_normalizer, normalize_squad
-from evalkit.traits import built_in_variants
+from evalkit.scoring.normalizers import find_normalizer, normalize_squad
 from evalkit.usercode.dependencies import ABSENT
 from evalkit.usercode.scopes import IMPORTS
-from evalkit.versions import CHANGES, USERS_CODE, current_versions, describe_changes
+from evalkit.versions import CHANGES, USERS_CODE, built_in_parts, current_versions, describe_changes
 
 STORED = ROOT / "tests" / "stored" / "outputs.json"
 PAIRS = [
@@ -131,7 +130,7 @@ def agree(now, then):
     return now == (pytest.approx(then, rel=1e-4) if isinstance(then, float) else then)
 
 
-@pytest.mark.parametrize("part", CHANGES)
+@pytest.mark.parametrize("part", built_in_parts())
 def test_outputs_change_only_with_the_version(part, monkeypatch, tmp_path_factory):
     monkeypatch.setattr("evalkit_kernels.int8_cpu.weight_bits", lambda: 7)  # as on every CPU
     kind, _, name = ("tracking", "", "") if part == USERS_CODE else part.partition(" ")
@@ -149,19 +148,15 @@ def test_outputs_change_only_with_the_version(part, monkeypatch, tmp_path_factor
     assert agree(now, stored[key]), f"add a line for {part} to evalkit/versions.py"
 
 
-def test_every_built_in_part_has_a_version():
-    library = Library()
-    tasks = [library.option("task", name)["source"] for name in library.files("task")]
-    parts = {f"task {source.rpartition(':')[2]}" for source in tasks}
-    variants = [(target, own.kind) for target, (*_, own) in built_in_variants().items()]
-    parts |= {f"{kind} {t.rpartition(':')[2]}" for t, kind in variants if kind != "checkpoint"}
-    parts |= {f"metric {name}" for name in METRICS} | {f"normalizer {n}" for n in NORMALIZERS}
-    assert parts | {"metric squad_f1", USERS_CODE} == set(CHANGES)
+def test_every_part_that_a_record_may_name_is_still_known():
+    released = {key.partition(", version")[0] for key in json.loads(STORED.read_bytes())}
+    assert released | set(CHANGES) <= set(built_in_parts())
+    assert "upgrade evalkit" in describe_changes({"swap int2": 1})[0]
 
 
 def test_only_a_part_that_was_used_voids_a_record(monkeypatch):
     pinned = current_versions(["swap int8", "metric wer"])
     monkeypatch.setitem(CHANGES, "swap int4", ["it rounds to even"])
     assert describe_changes(pinned) == []
-    monkeypatch.setitem(CHANGES, "swap int8", [*CHANGES["swap int8"], "it rounds to even"])
+    monkeypatch.setitem(CHANGES, "swap int8", ["it rounds to even"])
     assert describe_changes(pinned) == ["the swap int8 has changed: it rounds to even"]

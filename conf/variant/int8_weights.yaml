@@ -1,7 +1,7 @@
 # Linear layers with int8 weights, scaled per channel, and float activations.
 int8_weights:
   swap: evalkit.swaps.quantized:int8_weights
-  declares: {role: linear, weights_only: true, bytes_per_weight: 1}
+  declares: {role: linear, bytes_per_weight: 1}
   packed: true
   include: []
   exclude: []

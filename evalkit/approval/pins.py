@@ -18,7 +18,7 @@ from evalkit.gate.metrics import EVALUATE
 from evalkit.job import SIDES, Data, Job, Model, Variant
 from evalkit.scoring.users import split_evaluate
 from evalkit.store.identity import machine
-from evalkit.sweep.checkpoints import hash_checkpoint
+from evalkit.store.model_files import hash_checkpoint
 from evalkit.usercode.dependencies import Dependencies, hash_file, installed_package
 from evalkit.usercode.targets import target_files
 

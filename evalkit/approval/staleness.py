@@ -19,7 +19,7 @@ from evalkit.data.sources import hash_listing, listing_files
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import default_cache_dir, lfs_hash
 from evalkit.job import Data, Job, Model
-from evalkit.sweep.checkpoints import hash_checkpoint, is_weight_file
+from evalkit.store.model_files import hash_checkpoint, is_weight_file
 from evalkit.sweep.planning import compose_plan
 from evalkit.usercode.dependencies import ABSENT, Dependencies, hash_file
 from evalkit.versions import USERS_CODE

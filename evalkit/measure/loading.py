@@ -20,6 +20,7 @@ from evalkit.masking import reveal
 from evalkit.measure.device import choose_device
 from evalkit.measure.memory import read_into_memory
 from evalkit.runtimes.swapping import call_with_options
+from evalkit.store.model_files import fingerprint
 from evalkit.swaps.backend import AMPERE, has_capability, refuse_old_gpu
 from evalkit.tasks.task import Setting, Task
 from evalkit.usercode.targets import load_target
@@ -44,7 +45,9 @@ class Source:
 
     def load_model(self) -> Any:
         with _explained(self.job):
-            return self.adopt(_read_weights(self.job, self.task))
+            model = _read_weights(self.job, self.task)
+        _refuse_changed(self.job)
+        return self.adopt(model)
 
     def adopt(self, model: Any) -> Any:
         with _explained(self.job):
@@ -72,6 +75,8 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
             task.match(baseline.task)
         reserved = task.arrange(selection.reserved) if selection.reserved else []
         samples = task.arrange(selection.samples)  # last: the task notes what guessing scores
+    if given is None:
+        _refuse_changed(job)
     if job.data.is_stream:  # only the task knows its windows
         samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
         samples = samples[: job.data.limit]
@@ -102,6 +107,12 @@ def read_other_source(job: Job, baseline: Source) -> Source:
     except EvalkitError as error:
         raise EvalkitError(f"checkpoint {job.model.name}: {error}") from error
     return source
+
+
+def _refuse_changed(job: Job) -> None:
+    """What was just read would be stored under the hash that its files had when the run began."""
+    if fingerprint(job.model, job.cache_dir) != job.model.fingerprint:
+        raise EvalkitError(f"a file in {job.model.folder} changed during the run: run it again")
 
 
 @contextlib.contextmanager

@@ -126,19 +126,15 @@ def _advice_if_slow(job: Job, measured: Measurements, decision: Decision) -> lis
     ):
         return []
     advice = []
-    weight_only = job.variant.checkpoint or any(
-        step.traits.weights_only or "WeightOnly" in str(step.options.get("config"))
-        for step in job.variant.steps
-    )
-    if weight_only and measured.setup.get("causal") and measured.workload == "forward":
+    before, after = measured.setup["weight_bytes"]
+    is_smaller = before and after and after < _SMALLER * before and not job.variant.runtime
+    if is_smaller and measured.setup.get("causal") and measured.workload == "forward":
         keys = "task=perplexity " * (job.metric != "perplexity")
         advice.append(
             f"one forward pass was timed, and small weights pay in decoding: try {keys}"
             "workload=decode"
         )
-    before, after = measured.setup["weight_bytes"]
-    is_seen = all(measured.peak_bytes or [])
-    if before and after and after < _SMALLER * before and is_seen and criteria.max_memory is None:
+    if is_smaller and all(measured.peak_bytes or []) and criteria.max_memory is None:
         advice.append("to judge it on memory alone, set max_memory=SHARE min_speedup=0")
     return advice
 

@@ -1,4 +1,4 @@
-"""Finds a model's files, checks that it fits the task, and hashes it, all without torch."""
+"""Finds a model, and checks that it fits the task, without torch."""
 
 import contextlib
 import json
@@ -7,14 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from evalkit.errors import EvalkitError
-from evalkit.files import FileMemo, digest, digest_file, lfs_hash
+from evalkit.files import lfs_hash
 from evalkit.job import Job, Model
-from evalkit.sweep.hub_model import WEIGHT_FILES, HubModel, read_shard_names
-
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.tiktoken", "*.codes"]
-_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
-# transformers loads a PEFT or a language adapter that lies beside the weights.
-_ADAPTERS = ["adapter*.safetensors", "adapter*.bin"]
+from evalkit.store.model_files import fingerprint, weight_files
+from evalkit.sweep.hub_model import HubModel
 
 
 def resolve_model(job: Job, with_weights: bool = True) -> Model:
@@ -28,45 +24,15 @@ def resolve_model(job: Job, with_weights: bool = True) -> Model:
         hub.fetch_code(modules)
     if hub and with_weights:
         hub.fetch_weights()
-    if with_weights and not _weight_files(folder):
+    if with_weights and not weight_files(folder):
         raise EvalkitError(
             f"the model {model.name} has no model.safetensors or pytorch_model.bin: "
             "give a folder that save_pretrained wrote"
         )
-    for path in (path for path in _weight_files(folder) if with_weights and lfs_hash(path)):
+    for path in (path for path in weight_files(folder) if with_weights and lfs_hash(path)):
         raise EvalkitError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
-    hashes = list(hash_checkpoint(folder, bool(modules), job.cache_dir, with_weights).items())
-    place = str(folder.resolve())
-    return replace(model, folder=place, fingerprint=digest(hashes), has_code=bool(modules))
-
-
-def hash_checkpoint(
-    folder: Path, has_code: bool, cache_dir: str, with_weights: bool = True
-) -> dict[str, str]:
-    """Each file that loading it reads, by its name."""
-    patterns = _SMALL_FILES + (_ADAPTERS if with_weights else [])
-    files = {path for pattern in patterns for path in folder.glob(pattern)}
-    files.update(_weight_files(folder) if with_weights else [])
-    files.update(folder.rglob("*.py") if has_code else [])
-    with FileMemo(cache_dir, f"model {folder.resolve()}") as memo:
-        return {
-            str(path.relative_to(folder)): memo.get(path.resolve(), digest_file)
-            for path in sorted(files)
-        }
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """Those of the first format that the folder has. An index may give its shards any name."""
-    for pattern, name in zip(_WEIGHTS, WEIGHT_FILES, strict=True):
-        index = folder / f"{name}.index.json"
-        shards = [folder / shard for shard in read_shard_names(index)] if index.is_file() else []
-        if files := [*folder.glob(pattern), *filter(Path.is_file, shards)]:
-            return files
-    return []
-
-
-def is_weight_file(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in _WEIGHTS)
+    model = replace(model, folder=str(folder.resolve()), has_code=bool(modules))
+    return replace(model, fingerprint=fingerprint(model, job.cache_dir, with_weights))
 
 
 def _own_modules(name: str, folder: Path) -> list[str]:

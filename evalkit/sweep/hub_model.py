@@ -1,12 +1,12 @@
 """Fetches a Hub model's files by name, as transformers does: a mirror may serve no listing."""
 
-import json
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from evalkit.errors import EvalkitError, summarize
+from evalkit.store.model_files import WEIGHT_FILES, read_shard_names
 
 # What transformers asks for beside the weights. A test holds this to its tokenizers' own lists.
 SETTINGS_FILES = (
@@ -18,7 +18,6 @@ SETTINGS_FILES = (
     "tiktoken.model", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json",
     "vocab.txt", "vocab-src.json", "vocab-tgt.json", "word_pronunciation.json", "word_shape.json",
 )  # fmt: skip
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
 _AT_ONCE = 8
 
@@ -105,10 +104,3 @@ class HubModel:
             f"the model {self._name} is not a folder, and the Hub did not give {what}{at} "
             f"({summarize(cause)}): check the name, your login and the network"
         )
-
-
-def read_shard_names(index: Path) -> list[str]:
-    try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise EvalkitError(f"{index} is damaged: save or download the model again") from None
