@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from support import GPT2, SENTENCES, SMOL, WHISPER, plan, run_here, write_rows
+from support import GPT2, SENTENCES, WHISPER, plan, run_here, write_rows
 
 from evalkit import EvalkitError
 from evalkit.data.selection import select_samples
@@ -25,9 +25,8 @@ def test_whisper_gets_an_accuracy_verdict_through_triton_int8(cli, report, real_
     assert_judged_on_accuracy_alone(*report("o"))
 
 
-def test_a_llama_gets_one_through_triton_int4_norms_and_attention(cli, report):
-    data = write_rows("a.jsonl", [{"text": text} for text in SENTENCES[:4]])
-    keys = ["task=perplexity", f"model={SMOL}", f"data={data}", "budget=50%"]
+def test_a_llama_gets_one_through_triton_int4_norms_and_attention(cli, report, small_model):
+    keys = [*small_model, "limit=2", "budget=50%"]
     aim = [f"variant.{name}.include=layers.1" for name in ("int4", "fused_norm", "fast_exp")]
     cli("run", *keys, "variant=int4+fused_norm+fast_exp", *aim, *INTERPRETED)
     (row,) = report("o")

@@ -43,7 +43,13 @@ def export(keys, loader, path, change=lambda model: None, **extra):
     return ["variant=onnxruntime", f"variant.onnxruntime.path={path}"]
 
 
-@pytest.mark.parametrize("task", ["classify", "qa", "ctc", "perplexity", "choice", "last_word"])
+@pytest.mark.parametrize(
+    "task",
+    [
+        *("classify", "qa", "ctc", "perplexity"),
+        *(pytest.param(task, marks=pytest.mark.slow) for task in ("choice", "last_word")),
+    ],
+)
 def test_every_one_pass_task_scores_as_torch_does(keys, task):
     (row,) = run_here(*keys(task), "variant=onnxruntime")
     assert row.verdict == "APPROVED", row.reason

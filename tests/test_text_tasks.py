@@ -80,7 +80,13 @@ def test_scores_are_the_same_at_batch_sizes_1_and_16(task):
         assert task == "perplexity" or together[name]["value"] == entry["value"]
 
 
-@pytest.mark.parametrize("task", JOBS)
+@pytest.mark.parametrize(
+    "task",
+    [
+        *("perplexity", "sst2", "generate"),
+        *(pytest.param(task, marks=pytest.mark.slow) for task in ("choice", "last_word", "squad")),
+    ],
+)
 def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task):
     int8, dropped = run_here(
         *keys_of(task),
