@@ -12,7 +12,7 @@ import torch
 
 from evalkit.errors import EvalkitError
 from evalkit.measure.runner import Runner
-from evalkit.tasks.divergence import compare_logits
+from evalkit.tasks.divergence import compare_logits, squared_errors
 from evalkit.tasks.task import Inputs
 
 _FIELDS = ("logits", "start_logits", "end_logits")
@@ -64,7 +64,9 @@ def follow(runner: Runner, batch: Inputs, calls: list[Call]) -> tuple[float, Cou
     for call, logits in zip(calls, own, strict=True):
         live = slice(None) if call.live is None else call.live
         for name, old in call.logits.items():
-            sums.update(compare_logits(old[live], logits[name][live]))
+            pair = old[live], logits[name][live]
+            sums.update(compare_logits(*pair))
+            sums.update(squared_errors(*pair))
     return seconds, sums
 
 
