@@ -21,18 +21,21 @@ from evalkit.measure.runner import Runner
 from evalkit.measure.scorer import Scorer
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.sweep.planning import plan_jobs
+from evalkit.tasks.task import Task
 
 
 def open_source(*keys: str) -> Source:
     return read_source(plan_jobs(Library(), parse_overrides([*keys])).jobs[0])
 
 
+def plain_runner(task: Task, model: Any) -> Runner:
+    return Runner(task, TorchRuntime(model), Clock(task.setting.device, False), lambda: None)
+
+
 def run_baseline(source: Source, *other_metrics: str) -> list[dict[str, dict[str, Any]]]:
     """Each sample's prediction and counts, by id: for the job's metric, then for the others."""
     job, task, answers = source.job, source.task, []
-    side = Runner(
-        task, TorchRuntime(source.load_model()), Clock(task.setting.device, False), lambda: None
-    )
+    side = plain_runner(task, source.load_model())
     for look in plan_looks(source.samples, job.batch_size, task.longest_batched):
         for batch in look:
             predictions = side.run(batch.samples, task.prepare(batch.samples)).predictions

@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from baseline_only import plain_runner
 from harness import print_machine
 
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
-from evalkit.measure.clock import Clock
 from evalkit.measure.device import set_threads
 from evalkit.measure.loading import read_source
 from evalkit.measure.memory import keep_freed_memory
-from evalkit.measure.runner import Runner
 from evalkit.measure.scorer import Scorer
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights
-from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.swaps.linears import is_linear
 from evalkit.swaps.swap import Context
 from evalkit.swaps.torchao_config import own_linear
@@ -61,10 +59,7 @@ def race(name: str, data: Path, scale: float) -> None:
             apply_variant(copy_sharing_weights(model), job.variant, Context())[0] for job in jobs
         )
         models = [model, ours, dynamic, torchao]
-        sides = [
-            Runner(task, TorchRuntime(m), Clock(task.setting.device, False), lambda: None)
-            for m in models
-        ]
+        sides = [plain_runner(task, model) for model in models]
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
         if lagging is None:
             probe = task.prepare(samples[len(samples) // 2 :][:1])

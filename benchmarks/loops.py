@@ -5,13 +5,10 @@ import csv
 import time
 from pathlib import Path
 
-from baseline_only import open_source
+from baseline_only import open_source, plain_runner
 from harness import print_machine, print_table, run_evalkit
 
-from evalkit.measure.clock import Clock
-from evalkit.measure.runner import Runner
 from evalkit.measure.scorer import Scorer
-from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.store.journal import Journal
 from evalkit.swaps import loops
 
@@ -39,9 +36,7 @@ def compare_with_plain(data: str, samples: list[dict]) -> None:
     """The guard leaves every other row alone, so only those that it stopped are decoded again."""
     source = open_source(WHISPER, data, "language=en")
     task, by_id = source.task, {sample.id: sample for sample in source.samples}
-    side = Runner(
-        task, TorchRuntime(source.load_model()), Clock(task.setting.device, False), lambda: None
-    )
+    side = plain_runner(task, source.load_model())
     scorer, rows = Scorer(source.job, task, source.samples), []
     for entry in (entry for entry in samples if entry["baseline"]["stopped"]):
         sample = by_id[entry["id"]]
@@ -72,10 +67,7 @@ def time_the_guard(data: str) -> None:
     ]:
         setattr(owner, name, timed(getattr(owner, name)))
     loops.stop_loops(model)
-    side, rows = (
-        Runner(task, TorchRuntime(model), Clock(task.setting.device, False), lambda: None),
-        [],
-    )
+    side, rows = plain_runner(task, model), []
     for size, count in ((1, 16), (8, 64)):
         spent[0] = 0.0
         batches = [source.samples[start : start + size] for start in range(0, count, size)]

@@ -38,7 +38,8 @@ class Step:
 
     @property
     def traits(self) -> Traits:
-        return built_in_variants().get(self.swap, ("", {}, Traits()))[2]
+        own = built_in_variants().get(self.swap)
+        return own.traits if own else Traits()
 
     @property
     def files(self) -> list[Path]:

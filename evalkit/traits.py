@@ -38,12 +38,19 @@ class Traits:
     packages: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class BuiltInVariant:
+    name: str
+    defaults: dict[str, Any]
+    traits: Traits
+
+
 @functools.cache
-def built_in_variants() -> dict[str, tuple[str, dict[str, Any], Traits]]:
-    """By the code that it runs: each one's name, default options and traits."""
+def built_in_variants() -> dict[str, BuiltInVariant]:
+    """By the code that each one runs."""
     found = {}
     for file in sorted((BUILT_IN / "variant").glob("*.yaml")):
         for entry in yaml.safe_load(file.read_bytes()).values():
             target, traits = entry.pop("swap"), Traits(**entry.pop("declares", {}))
-            found[target] = file.stem, entry, traits
+            found[target] = BuiltInVariant(file.stem, entry, traits)
     return found

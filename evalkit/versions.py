@@ -46,8 +46,9 @@ CHANGES: dict[str, list[str]] = {
 def built_in_parts() -> list[str]:
     tasks = (yaml.safe_load(file.read_bytes()) for file in sorted(BUILT_IN.glob("task/*.yaml")))
     parts = _named("task", (task["source"] for task in tasks if "source" in task))
-    for target, (*_, traits) in built_in_variants().items():
-        parts += _named(traits.kind, [target] * (traits.kind != "checkpoint"))
+    for target, variant in built_in_variants().items():
+        if variant.traits.kind != "checkpoint":
+            parts += _named(variant.traits.kind, [target])
     parts += [f"metric {name}" for name in (*METRICS, "squad_f1")]
     return [*parts, *(f"normalizer {name}" for name in NORMALIZERS), USERS_CODE]
 

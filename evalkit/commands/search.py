@@ -81,9 +81,11 @@ def _with_ingredients(sweeps: Sweeps, library: Library) -> Sweeps:
     """Every variant that needs nothing more, unless `variant=` names some."""
     given = {key.split(".")[1] for key in sweeps if "." in key}
     needy = {
-        name
-        for name, _, own in built_in_variants().values()
-        if own.kind != "swap" or own.stops_loops or (own.code and name not in given)
+        own.name
+        for own in built_in_variants().values()
+        if own.traits.kind != "swap"
+        or own.traits.stops_loops
+        or (own.traits.code and own.name not in given)
     }
     stacks = sweeps.get("variant") or [[n] for n in library.files("variant") if n not in needy]
     alone = {

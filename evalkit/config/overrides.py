@@ -27,7 +27,7 @@ def is_text_key(key: str) -> bool:
     if "model_args" in parents or "chat_options" in parents:
         return False
     if set(parents) & set(SIDES):  # a variant's option is text where a variant declares it so
-        declared = (traits for *_, traits in built_in_variants().values())
+        declared = (variant.traits for variant in built_in_variants().values())
         return any(last in (own.code, *own.files, *own.text) for own in declared)
     return last in _PATH_KEYS | _SINGLE_KEYS | _WORD_KEYS or "columns" in parents
 

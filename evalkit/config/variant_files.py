@@ -24,7 +24,7 @@ def read_variant_file(path: Path) -> dict[str, Any]:
     entries = read_yaml(path, "a variant")
     check_version(entries.pop("format_version", FORMAT_VERSION), path)
     entries.pop(_ORIGIN, None)
-    traits = {short: own for short, _, own in built_in_variants().values()}
+    traits = {own.name: own.traits for own in built_in_variants().values()}
     for name, entry in ((n, entry) for n, entry in entries.items() if isinstance(entry, dict)):
         own = traits.get(str(entry.get("swap", name)), Traits(code="kernel"))
         for key in ("swap", own.code):
@@ -58,7 +58,8 @@ def render_variant_file(steps: Sequence[Step], folder: Path, origin: Origin | No
     """For a file in that folder."""
     entries: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for step in steps:
-        swap, defaults = built_in_variants().get(step.swap, (step.swap, {}))[:2]
+        own = built_in_variants().get(step.swap)
+        swap, defaults = (own.name, own.defaults) if own else (step.swap, {})
         entry = {"swap": swap} | step.options
         for key, value in entry.items():
             if (value == step.user_code and ".py:" in str(value)) or (

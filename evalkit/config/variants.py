@@ -135,7 +135,7 @@ def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str,
     for option, value in options.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise UsageError(f"variant.{name}.{option}={value} must be a finite number")
-    ours = {short: target for target, (short, *_) in built_in_variants().items()}
+    ours = {own.name: target for target, own in built_in_variants().items()}
     swap = ours.get(swap, swap)
     folders = [folder for folder in (Path.cwd(), library.user_folder) if folder]
     folders += [folder / "variant" for folder in folders[1:]]
@@ -147,9 +147,10 @@ def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str,
         texts = {k: v for k, v in options.items() if isinstance(v, str) and os.access(v, os.R_OK)}
         files = {key: text for key, text in texts.items() if Path(text).is_file()}
         return Step(name, swap, options, swap, source_hash(swap)).with_files(**files)
-    _, defaults, traits = built_in_variants()[swap]
+    defaults = built_in_variants()[swap].defaults
     _refuse_unknown(name, options, defaults)
     step = Step(name, swap, options := defaults | options)
+    traits = step.traits
     for option in (option for option in traits.files if options[option]):
         given = Path(str(options[option])).expanduser()  # a link keeps its name, for its companions
         if not (file := given.parent.resolve() / given.name).is_file():

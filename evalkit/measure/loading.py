@@ -18,6 +18,7 @@ from evalkit.errors import EvalkitError, summarize
 from evalkit.job import Job, Model
 from evalkit.masking import reveal
 from evalkit.measure.device import choose_device
+from evalkit.measure.events import Report
 from evalkit.measure.memory import read_into_memory
 from evalkit.runtimes.swapping import call_with_options
 from evalkit.store.model_files import fingerprint
@@ -92,6 +93,14 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
         return Source(job, task, fresh, reserved, [], len(samples) - len(fresh))
     parts = split_samples(samples, job.data.search_share, job.data.seed)
     return Source(job, task, parts.pop(job.data.part), reserved, parts.popitem()[1])
+
+
+def load_and_report(source: Source, report: Report) -> Any:
+    """Loads the model, with the parent's timeout lifted meanwhile."""
+    report(stage="loading the model", patient=True)
+    model = source.load_model()
+    report(stage="preparing")
+    return model
 
 
 def read_other_source(job: Job, baseline: Source) -> Source:

@@ -151,9 +151,10 @@ class Recorder:
         entry |= pairing
         entry["queued_seconds"] = before.timed.queued + after.timed.queued
         entry["baseline_work"], entry["variant_work"] = before.work, after.work
-        if before.steps and after.steps:
-            entry["baseline_steps"], entry["variant_steps"] = before.steps, after.steps
-        if self.baseline.task.decodes and before.steps and after.steps:
+        if not (before.steps and after.steps):
+            return entry
+        entry["baseline_steps"], entry["variant_steps"] = before.steps, after.steps
+        if self.baseline.task.decodes:
             # Another checkpoint may need fewer tokens for the same text, and that is speed.
             by_text = len(self.job.models) > 1
             entry["longest_outputs"] = [

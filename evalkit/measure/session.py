@@ -9,7 +9,7 @@ from evalkit.job import UNCHANGED, Job, Variant
 from evalkit.measure.device import set_threads
 from evalkit.measure.events import Report
 from evalkit.measure.inputs import PreparedBatches
-from evalkit.measure.loading import Source, read_other_source, read_source
+from evalkit.measure.loading import Source, load_and_report, read_other_source, read_source
 from evalkit.measure.memory import return_freed_memory
 from evalkit.measure.plan import Batch, count_blocks, plan_looks
 from evalkit.measure.side import Side, fullest
@@ -38,7 +38,8 @@ class Session:
             self._report(stage="loading the model", patient=True)
             source = read_source(own, self.given)
             self._batches = PreparedBatches(source.task, self._scratch, _model_id(own))
-            self.loaded = self.loaded if self.loaded is None else source.adopt(self.loaded)
+            if self.loaded is not None:
+                self.loaded = source.adopt(self.loaded)
             self._source = source
         return self.source
 
@@ -50,9 +51,7 @@ class Session:
     def model(self) -> Any:
         """The baseline's weights, without its swaps. Sides share them, and never change them."""
         if self.loaded is None:
-            self._report(stage="loading the model", patient=True)
-            self.loaded = self.source.load_model()
-            self._report(stage="preparing")  # the timeout counts again
+            self.loaded = load_and_report(self.source, self._report)
         return self.loaded
 
     def unload(self) -> None:

@@ -16,7 +16,7 @@ from evalkit.measure.causality import CacheCheck, refuse_leaks
 from evalkit.measure.clock import Clock
 from evalkit.measure.events import Report
 from evalkit.measure.inputs import PreparedBatches
-from evalkit.measure.loading import Source
+from evalkit.measure.loading import Source, load_and_report
 from evalkit.measure.memory import Footprint, GraphPools, giving_memory_back, return_freed_memory
 from evalkit.measure.plan import Batch
 from evalkit.measure.runner import Outcome, Runner
@@ -209,9 +209,7 @@ class Side:
             self.coverages.insert(0, Coverage({other.name: Tally()}, notes=self._quantized))
 
     def _load(self) -> nn.Module:
-        self._report(stage="loading the model", patient=True)
-        model = self.source.load_model()
-        self._report(stage="preparing")  # the timeout counts again
+        model = load_and_report(self.source, self._report)
         if settings := getattr(model.config, "quantization_config", None):
             method = (settings if isinstance(settings, dict) else vars(settings))["quant_method"]
             self._quantized = [f"quantized by {getattr(method, 'value', method)}"]

@@ -80,8 +80,6 @@ def worst_error(old: dict[str, list[torch.Tensor]], new: dict[str, list[torch.Te
     errors = []
     for name in old.keys() & new.keys():
         if [t.shape for t in old[name]] == [t.shape for t in new[name]]:
-            a, b = (
-                torch.cat([t.flatten() for t in runner[name]]).double() for runner in (old, new)
-            )
+            a, b = (torch.cat([t.flatten() for t in side[name]]).double() for side in (old, new))
             errors.append(float(((a - b).norm() / a.norm().clamp_min(1e-300)).nan_to_num(1e9, 1e9)))
     return max(errors, default=None)

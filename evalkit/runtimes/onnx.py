@@ -15,6 +15,7 @@ from evalkit.errors import EvalkitError, summarize
 from evalkit.files import digest, digest_file
 from evalkit.runtimes.runtime import Forward, Host, LogLikelihood, Runtime
 from evalkit.runtimes.torch_model import TorchRuntime
+from evalkit.traits import built_in_variants
 from evalkit_kernels.int8_cpu import weight_bits
 
 Feed = dict[str, Tensor]
@@ -172,7 +173,8 @@ class OnnxRuntime(Runtime):
         except Exception as error:
             raise EvalkitError(f"{path} is no ONNX model ({summarize(error)})") from None
         beside = sorted(set(_external_files(model)))
-        for name in set(beside) - {f"{path.name}.data", f"{path.name}_data"}:
+        endings = built_in_variants()[f"{__name__}:OnnxRuntime"].traits.companions
+        for name in set(beside) - {path.name + ending for ending in endings}:
             raise EvalkitError(
                 f"{path} keeps weights in {name}, which a record cannot pin: give it back its "
                 f"first name, or save it again with location={path.name}.data"

@@ -118,7 +118,7 @@ def machine() -> dict[str, Any]:
     cpu = _read_fields(Path("/proc/cpuinfo"))
     flags = (cpu.get("flags") or cpu.get("Features", "")).split()
     versions = {"python": platform.python_version()}
-    runtimes = (name for *_, traits in built_in_variants().values() for name in traits.packages)
+    runtimes = (name for own in built_in_variants().values() for name in own.traits.packages)
     for name in ("kernel-evalkit", *_LIBRARIES, *runtimes):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
