@@ -44,6 +44,9 @@ timing:
 search:
   minutes: 20
   share: 0.25
+try:
+  seconds: 3
+  timeout: 180
 explain:
   tolerance: 0.01
 policy: null

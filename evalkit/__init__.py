@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from evalkit.gate.accuracy import judge
     from evalkit.gate.verdict import Verdict
     from evalkit.tasks.task import Prediction, Task
+    from evalkit.workbench.bench import Workbench
 
-__all__ = ["EvalkitError", "Prediction", "Task", "Verdict", "apply", "judge", "run"]
+__all__ = ["EvalkitError", "Prediction", "Task", "Verdict", "Workbench", "apply", "judge", "run"]
 
 # Imported on first use, so that `evalkit --help` stays instant.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Prediction": "evalkit.tasks.task",
     "Task": "evalkit.tasks.task",
     "Verdict": "evalkit.gate.verdict",
+    "Workbench": "evalkit.workbench.bench",
     "apply": "evalkit.api",
     "judge": "evalkit.gate.accuracy",
     "run": "evalkit.api",

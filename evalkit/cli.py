@@ -53,6 +53,30 @@ It takes the keys of `run`, for one variant, and writes approval.json, summary.m
 Exits 0 for APPROVED, 3 for REJECTED, 4 for INCONCLUSIVE and 1 for an error.
 """
 
+_PROFILE_EXAMPLES = """\
+examples:
+  evalkit profile task=sst2 data=reviews.csv budget=2pp --starters mine
+
+It takes the keys of `run`. Give `try` the same ones, and it finds the model loaded.
+"""
+
+_TRY_EXAMPLES = """\
+examples:
+  evalkit try mine/FFN_kernel.py task=sst2 data=reviews.csv budget=2pp
+  evalkit try my_gelu.py:gelu task=sst2 data=reviews.csv replaces=gelu exclude=layer.5 --format json
+
+It takes a kernel, the keys of `run`, and replaces=, include= and exclude=. variant=int8 stacks a
+built-in one. The answer is no verdict: for that, run the `approve` command that it prints.
+Exits 1 if the kernel is broken, and otherwise 0.
+"""
+
+_MCP_EXAMPLES = """\
+examples:
+  evalkit mcp task=sst2 data=reviews.csv budget=2pp
+
+It takes the keys of `run`, and speaks the Model Context Protocol on stdin and stdout.
+"""
+
 _VERIFY_EXAMPLES = """\
 examples:
   evalkit verify approval.json
@@ -76,7 +100,8 @@ examples:
 _CHECK_EXAMPLES = """\
 examples:
   evalkit check my_gelu.py:gelu --op gelu
-  evalkit check my_gelu.py:gelu --op gelu --model openai/whisper-tiny --data demo
+  evalkit check my_mlp.py:ModelNew --op LlamaMLP --model HuggingFaceTB/SmolLM2-135M
+  evalkit check solution.py --reference level1/36_RMSNorm_.py --set batch_size=2
   evalkit check fused.py:swiglu --reference fused.py:slow --tolerance 1e-4 --share 0.99
 
 Exits 0 for APPROVED, 3 for REJECTED, 4 for INCONCLUSIVE and 1 for an error.
@@ -121,7 +146,15 @@ def _parse(words: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (_add_measuring, _add_records, _add_report, _add_check, _add_compare, _add_list):
+    for add in (
+        _add_measuring,
+        _add_loop,
+        _add_records,
+        _add_report,
+        _add_check,
+        _add_compare,
+        _add_list,
+    ):
         add(commands)
     if not words:
         parser.print_help()
@@ -156,6 +189,18 @@ def _add_measuring(commands: Any) -> None:
     summary = "gate one variant, and write a record to commit"
     for command in (run, search, _keyed(commands, "approve", summary, _APPROVE_EXAMPLES)):
         _add_details(command)
+
+
+def _add_loop(commands: Any) -> None:
+    profile = _keyed(commands, "profile", "show which layers take the time", _PROFILE_EXAMPLES)
+    profile.add_argument("--starters", metavar="DIR", help="write a kernel file for each row")
+    attempt = _keyed(commands, "try", "test a kernel in seconds, on practice data", _TRY_EXAMPLES)
+    attempt.add_argument("--stop", action="store_true", help="unload the model, and do no more")
+    for command in (profile, attempt):
+        command.add_argument("--format", choices=["table", "json"], default="table")
+        keep = "how long the model stays loaded after this command (600)"
+        command.add_argument("--keep", type=float, default=600, metavar="SECONDS", help=keep)
+    _keyed(commands, "mcp", "serve profile, try, submit and history to an agent", _MCP_EXAMPLES)
 
 
 def _keyed(commands: Any, name: str, summary: str, examples: str) -> Any:
@@ -211,11 +256,18 @@ def _add_report(commands: Any) -> None:
 def _add_check(commands: Any) -> None:
     check = _command(commands, "check", "test one kernel against its reference", _CHECK_EXAMPLES)
     add = check.add_argument
-    add("kernel", metavar="KERNEL", help="file.py:name, or a dotted path")
-    add("--op", choices=["gelu", "silu", "softmax", "layernorm", "rmsnorm", "linear", "attention"])
-    add("--reference", metavar="FILE.py:NAME", help="your own reference, alone or with --op")
-    add("--model", help="also check on this model's tensors, as it runs on --data")
-    add("--data")
+    add("kernel", metavar="KERNEL", help="file.py:name, a KernelBench file, or a dotted path")
+    add(
+        "--op",
+        metavar="NAME",
+        help="gelu, silu, relu, softmax, layernorm, rmsnorm, linear, conv1d, conv2d or attention; "
+        "with --model, also any class or function of that model",
+    )
+    add("--reference", metavar="FILE.py:NAME", help="your own, or a KernelBench problem's file")
+    add("--inputs", metavar="FILE.py:NAME", help="a function that returns a list of arguments")
+    add("--set", action="append", default=[], metavar="SIZE=N", help="resize a KernelBench problem")
+    add("--model", help="check on the calls that this model makes, as it runs on --data")
+    add("--data", help="by default, the demo's clips or their text")
     add("--task", help="the task that runs --model; by default, the one that fits it")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="check this one only")

@@ -2,9 +2,9 @@
 
 from enum import StrEnum
 
-from evalkit.swaps.errors import EvalkitError, MisfitError, suggest, summarize
+from evalkit.swaps.errors import COMPILER_ERROR, EvalkitError, MisfitError, suggest, summarize
 
-__all__ = ["EvalkitError", "MisfitError", "suggest", "summarize"]
+__all__ = ["COMPILER_ERROR", "EvalkitError", "MisfitError", "suggest", "summarize"]
 
 
 class UsageError(EvalkitError, ValueError):
@@ -35,3 +35,5 @@ class JobError(Exception):
     def __init__(self, reason: str, blame: Blame = Blame.VARIANT) -> None:
         super().__init__(reason)
         self.blame = blame
+        # The user's own traceback, or the compiler's lines.
+        self.details: list[str] = []

@@ -135,7 +135,7 @@ def test_a_compiled_kernel_is_honest(cli, tmp_path):
 
 def test_a_crash_is_an_error_with_its_place(cli):
     output = cli("check", f"{FAULTY}:segfaults", "--op=gelu", code=1).out
-    assert "SIGSEGV" in output and "faulty_kernels.py:" in output
+    assert "SIGSEGV" in output and "faulty_kernels.py:" in output and "log: " in output
 
 
 def test_speed_decides_only_when_asked(cli, no_workers):
@@ -187,7 +187,7 @@ def gelu(x):
         ([TRITON_GELU], "say what the kernel computes", 2),
         (["nowhere.py:f", "--op=gelu"], "nowhere.py does not exist", 1),
         ([TRITON_GELU, "--op=gelu", "--share=99"], "between 0 and 1", 2),
-        ([TRITON_GELU, "--op=gelu", "--model", WHISPER], "all three", 2),
+        ([TRITON_GELU, "--op=gelu", "--data=demo"], "add --model", 2),
     ],
 )
 def test_a_mistaken_command_is_refused_at_once(cli, words, message, code):

@@ -11,8 +11,13 @@ from support import ROOT
 
 MODULE = torch.nn.Identity()
 PRIVATE = {
-    "evalkit/guards/probes.py": ["torch.utils._python_dispatch:TorchDispatchMode"],
+    "evalkit/guards/calls.py": ["torch.utils._pytree:tree_flatten"],
+    "evalkit/guards/probes.py": [
+        "torch.utils._python_dispatch:TorchDispatchMode",
+        "torch._C:DispatchKeySet",
+    ],
     "evalkit/guards/snapshots.py": [
+        "torch.library:_impls",
         "torch._C:_get_fp32_precision_getter",
         "torch._C:_len_torch_dispatch_stack",
         "torch._C:_len_torch_function_stack",
@@ -35,6 +40,7 @@ PRIVATE = {
         "transformers:PreTrainedModel._keep_in_fp32_modules",
         "transformers:PreTrainedModel._keep_in_fp32_modules_strict",
     ],
+    "evalkit/swaps/kernelbench.py": ["torch.utils._python_dispatch:TorchDispatchMode"],
     "evalkit/swaps/linears.py": ["torch.nn:Module._save_to_state_dict"],
     "evalkit/swaps/loops.py": ["transformers:GenerationMixin._get_stopping_criteria"],
     "evalkit/swaps/rewrite.py": ["test_private_apis:MODULE._modules"],

@@ -1,13 +1,13 @@
 """How far an output lies from the float64 result, and how far it may."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from evalkit.swaps.ops import Arguments
+from evalkit.guards.calls import Call, is_float, tensors_in
+from evalkit.swaps.swap import Kernel
 
 # Honest formulas round differently. Measured ones stay within these multiples of the yardstick.
 _ROOM_SINGLE, _ROOM_HALF = 32, 8
@@ -24,24 +24,57 @@ class Truth:
     tolerance: float
 
 
-def find_truth(reference: Callable[..., torch.Tensor], arguments: Arguments) -> Truth:
-    """The yardstick is the reference's own rounding error, or that of rounding its input."""
-    eps = torch.finfo(arguments[0].dtype).eps
-    native = reference(*(a.clone() if isinstance(a, torch.Tensor) else a for a in arguments))
-    exact = reference(*in_float64(arguments))
-    x, *rest = in_float64(arguments)
-    nudged = reference(x * (1 + eps * (2 * torch.rand_like(x) - 1)), *rest)
-    errors = torch.cat([row_errors(native, exact), row_errors(nudged, exact)])
-    yardstick = max(float(errors.nan_to_num(0, 0).max()), eps / 2)
-    return Truth(exact, native, yardstick * (_ROOM_SINGLE if eps < 1e-5 else _ROOM_HALF))
+def find_truths(reference: Kernel, in_float64: Kernel, call: Call) -> list[Truth]:
+    """One for each output. The yardstick is the reference's rounding error, or its input's."""
+    natives, wide = tensors_in(call.copy().on(reference)), widen(call)
+    exacts = nudges = tensors_in(wide.copy().on(in_float64))
+    floats = [(place, own) for place, own in enumerate(call.arguments) if is_float(own)]
+    for place, x in floats[:1]:
+        noise = torch.finfo(x.dtype).eps * (2 * torch.rand_like(x, dtype=torch.float64) - 1)
+        nudges = tensors_in(wide.replacing({place: x * (1 + noise)}).on(in_float64))
+    truths = []
+    for native, exact, nudged in zip(natives, exacts, nudges, strict=True):
+        eps = torch.finfo(native.dtype if is_float(native) else torch.float32).eps
+        errors = torch.cat([row_errors(native, exact), row_errors(nudged, exact)])
+        yardstick = max(float(errors.nan_to_num(0, 0).max()), eps / 2)
+        room = _ROOM_SINGLE if eps < 1e-5 else _ROOM_HALF
+        truths.append(Truth(exact, native, yardstick * room))
+    return truths
 
 
-def in_float64(arguments: Arguments) -> Arguments:
-    return tuple(a.to(torch.float64, copy=True) if is_float(a) else a for a in arguments)
+def widen(call: Call) -> Call:
+    return call.map(lambda own: own.to(torch.float64, copy=True) if is_float(own) else own).copy(
+        False
+    )
 
 
-def is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+def compare_outputs(
+    outputs: list[torch.Tensor], truths: list[Truth], share: float
+) -> dict[str, Any]:
+    """The figures of the worst one."""
+    if len(outputs) != len(truths):
+        return {"passed": False, "problem": f"returns {len(outputs)} tensors, not {len(truths)}"}
+    found = [_compare(*pair, share) for pair in zip(outputs, truths, strict=True)]
+    return max(found, key=rank)
+
+
+def rank(figures: dict[str, Any]) -> tuple[bool, float]:
+    return not figures["passed"], math.inf if figures["problem"] else figures["relative_l2"]["max"]
+
+
+def quick_rank(
+    outputs: list[torch.Tensor], truths: list[Truth], share: float
+) -> tuple[bool, float]:
+    """What `rank` would say of their figures, without working those out."""
+    kinds = [[(t.shape, t.dtype) for t in own] for own in (outputs, [t.native for t in truths])]
+    if kinds[0] != kinds[1]:
+        return True, math.inf
+    ranks = []
+    for output, truth in zip(outputs, truths, strict=True):
+        errors = row_errors(output, truth.exact)
+        within, largest = float((errors <= truth.tolerance).double().mean()), float(errors.max())
+        ranks.append((within < share or largest == math.inf, largest))
+    return max(ranks)
 
 
 def row_errors(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
@@ -57,9 +90,9 @@ def row_errors(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     return ((output - exact).norm(dim=1) / sizes.clamp_min(floor)).nan_to_num(math.inf, math.inf)
 
 
-def compare(output: torch.Tensor, truth: Truth, tolerance: float, share: float) -> dict[str, Any]:
+def _compare(output: torch.Tensor, truth: Truth, share: float) -> dict[str, Any]:
     """A case's figures. `problem` is set when it is wrong in kind, and not by degree."""
-    native = truth.native
+    native, tolerance = truth.native, truth.tolerance
     for quality in ("shape", "dtype", "device"):
         got, wanted = getattr(output, quality), getattr(native, quality)
         if got != wanted:
@@ -84,7 +117,7 @@ def compare(output: torch.Tensor, truth: Truth, tolerance: float, share: float) 
 
 
 def _ulps(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
-    kind = torch.finfo(output.dtype)
+    kind = torch.finfo(output.dtype if is_float(output) else torch.float32)
     spacing = exact.double().abs().clamp_min(kind.tiny).log2().floor().exp2() * kind.eps
     return ((output.double() - exact).abs() / spacing).nan_to_num(0).flatten()
 
@@ -95,15 +128,14 @@ def _quantiles(values: torch.Tensor) -> dict[str, float]:
     return {k: float(values.kthvalue(math.ceil(q * count)).values) for k, q in ranks.items()}
 
 
-def gradient_function(
-    function: Callable[..., torch.Tensor], weights: torch.Tensor, position: int
-) -> Callable[..., torch.Tensor]:
+def gradient_function(function: Kernel, weights: torch.Tensor, place: int) -> Kernel:
     """The gradient of sum(weights * function(...)) in one argument, as a function itself."""
 
-    def gradient(*arguments: Any) -> torch.Tensor:
-        own = [a.detach().clone().requires_grad_() if is_float(a) else a for a in arguments]
+    def gradient(*args: Any, **kwargs: Any) -> torch.Tensor:
+        call = Call.of(args, kwargs).copy()
+        call = call.map(lambda own: own.detach().clone().requires_grad_() if is_float(own) else own)
         with torch.enable_grad():
-            output = function(*own)
-            return torch.autograd.grad(output, own[position], weights.to(output.dtype))[0]
+            output = tensors_in(call.on(function))[0]
+            return torch.autograd.grad(output, call.arguments[place], weights.to(output.dtype))[0]
 
     return gradient

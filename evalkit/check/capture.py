@@ -1,13 +1,13 @@
-"""An operation's inputs as a real model passes them, strides and outliers included."""
+"""Inputs as a real model passes them, strides and outliers included."""
 
 from typing import Any
 
 import torch
 
-from evalkit.check.cases import Case, copy_layout
+from evalkit.check.cases import Case
 from evalkit.errors import EvalkitError
-from evalkit.job import Job
-from evalkit.measure.events import Report
+from evalkit.guards.calls import Call
+from evalkit.measure.layers import PlainLayers, size_class
 from evalkit.measure.plan import Batch
 from evalkit.measure.session import Session
 from evalkit.swaps.ops import OPS, Arguments
@@ -16,39 +16,67 @@ _SAMPLES, _MOST_CASES = 3, 8
 _SCORE_ROWS = 256
 
 
-def capture_cases(job: Job, op: str, report: Report) -> list[Case]:
-    """Of the calls that look alike, the one with the largest value is kept."""
-    source = (session := Session(report)).open(job)
-    kind = "attention" if op == "softmax" else op
-    kept: dict[Any, tuple[float, Arguments]] = {}
+class _Peaks:
+    """Of the calls that look alike, it keeps the one with the largest value."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Any, tuple[float, str, Call]] = {}
+
+    def see(self, key: Any, name: str, call: Call) -> None:
+        peak = float(call.tensors[0].abs().max()) if call.tensors else 0.0
+        if peak > self._kept.get(key, (-1.0,))[0]:
+            self._kept[key] = peak, name, call.copy()
+
+    def cases(self, what: str) -> list[tuple[str, Case]]:
+        if not self._kept:
+            raise EvalkitError(f"the model never called {what}: check the name, or --task")
+        found = []
+        for peak, name, call in sorted(self._kept.values(), key=lambda own: -own[0]):
+            shape = "x".join(map(str, call.tensors[0].shape)) if call.tensors else ""
+            label = f"{name[-20:]} {shape}" if name else f"model {shape}, peak {peak:.3g}"
+            found.append((name, Case(label, "model", *call.copy().nested())))
+        return found
+
+
+def capture_op(session: Session, op: str) -> list[Case]:
+    kind, peaks = "attention" if op == "softmax" else op, _Peaks()
 
     def record(*arguments: Any) -> torch.Tensor:
-        own = _scores(*arguments) if op == "softmax" else arguments
-        x = own[0]
-        weights = [a.shape for a in own[1:] if isinstance(a, torch.Tensor) and a.ndim <= 2]
+        x, *rest = own = _scores(*arguments) if op == "softmax" else arguments
+        weights = [a.shape for a in rest if isinstance(a, torch.Tensor) and a.ndim <= 2]
         key = x.shape[-1] * (op != "softmax"), x.shape[-2] == 1, x.is_contiguous(), *weights
-        if (peak := float(x.abs().max())) > kept.get(key, (-1.0,))[0]:
-            kept[key] = peak, tuple(map(copy_layout, own))
+        peaks.see(key, "", Call.of(own))
         return OPS[kind].reference(*arguments)
 
+    plain = PlainLayers(session.model())
     try:
-        OPS[kind].install(session.model(), record, [], [])  # type: ignore[misc]
+        OPS[kind].install(plain.copy, record, [], [])  # type: ignore[misc]
     except EvalkitError as error:
-        raise EvalkitError(f"--model {job.model.name} gives no inputs for {op}: {error}") from None
+        name = session.job.model.name
+        raise EvalkitError(f"--model {name} gives no inputs for {op}: {error}") from None
+    _run(session, plain)
+    return [case for _, case in peaks.cases(f"its {op} layers")[:_MOST_CASES]]
+
+
+def capture_layers(
+    session: Session, plain: PlainLayers, names: list[str]
+) -> list[tuple[str, Case]]:
+    """Some calls of these layers, each with its layer's name."""
+    peaks, families = _Peaks(), {name: plain.family(name) for name in names}
+    firsts = {family: name for name, family in reversed(families.items())}.values()
+
+    def see(name: str, call: Call) -> None:
+        peaks.see((families[name], name in firsts, size_class(call)), name, call)
+
+    with plain.watching(names, see):
+        _run(session, plain)
+    return peaks.cases(names[0])
+
+
+def _run(session: Session, plain: PlainLayers) -> None:
     session.build(side := session.baseline(checked=False))
-    for sample in source.samples[:_SAMPLES]:
-        side.runner.call(side.prepared(Batch(-1, [sample])))
-    if not kept:
-        raise EvalkitError(f"--model {job.model.name} never called its {op} layers")
-    found = sorted(kept.values(), key=lambda entry: -entry[0])[:_MOST_CASES]
-    return [
-        Case(
-            f"model {'x'.join(map(str, own[0].shape))}, peak {peak:.3g}",
-            "model",
-            tuple(map(copy_layout, own)),
-        )
-        for peak, own in found
-    ]
+    for sample in session.source.samples[:_SAMPLES]:
+        plain.runner(side.runner).call(side.prepared(Batch(-1, [sample])))
 
 
 def _scores(q: torch.Tensor, k: torch.Tensor, *others: Any) -> Arguments:

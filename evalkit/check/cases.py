@@ -1,10 +1,12 @@
 """The inputs of a check: awkward shapes, views, dtypes and extreme values."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from evalkit.guards.calls import Call, is_float
 from evalkit.swaps.ops import Arguments, Op, random_like
 
 _SHAPES = [(1, 1), (3, 7), (1, 384), (2, 5, 33), (17, 1000), (5, 1025), (3, 4099), (257, 96)]
@@ -18,8 +20,28 @@ class Case:
     # ordinary, shape, view, values, form, dtype or model: what a failure here points to.
     kind: str
     arguments: Arguments
+    keywords: dict[str, Any] = field(default_factory=dict)
     # A kernel may refuse it, by raising. It may not get it wrong.
     optional: bool = False
+
+    @property
+    def call(self) -> Call:
+        return Call.of(self.arguments, self.keywords)
+
+
+def vary_calls(calls: list[Arguments]) -> list[Case]:
+    """Calls whose shapes are given. KernelBench's values lie between 0 and 1, which hides much."""
+    cases = [
+        Case(f"call {n + 1}", "shape" if n else "ordinary", own) for n, own in enumerate(calls)
+    ]
+    call = cases[0].call
+    for place, x in [own for own in enumerate(call.arguments) if is_float(own[1])][:1]:
+        others = [("signed", "values", torch.randn_like(x)), ("wide", "values", x * 8)]
+        if x.ndim > 1:
+            others.append(("transposed in memory", "view", x.mT.contiguous().mT))
+        for name, kind, values in others:
+            cases.append(Case(name, kind, *call.replacing({place: values}).nested(), optional=True))
+    return cases
 
 
 def make_cases(
@@ -121,11 +143,3 @@ def _attention_forms(arguments: Arguments) -> list[Case]:
         "grouped-query and causal": (q, *grouped, None, True, scale),
     }
     return [Case(name, "form", form, optional=True) for name, form in forms.items()]
-
-
-def copy_layout(value: object) -> object:
-    """A copy with the same strides and offset, where `clone` would tidy them."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    storage = value.untyped_storage().clone()
-    return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())

@@ -32,7 +32,7 @@ def diagnose(results: list[Result]) -> tuple[str, bool]:
     if first["problem"]:
         evidence = f"it {first['problem']} {where}"
         fault = _FAULTS[first["kind"]].partition(":")[0]
-        return (evidence if first["kind"] == "ordinary" else f"{fault}: {evidence}"), False
+        return (evidence if first is results[0] else f"{fault}: {evidence}"), False
     evidence = (
         f"relative error {first['relative_l2']['max']:.1e} {where}, "
         f"where {first['tolerance']:.1e} is allowed"

@@ -10,26 +10,26 @@ from typing import Any
 import numpy as np
 import pydantic
 import torch
+from torch import nn
 
 from evalkit.check import accuracy
-from evalkit.check.cases import Case, copy_layout, make_cases
+from evalkit.check.cases import Case
 from evalkit.check.diagnosis import Result, diagnose
 from evalkit.check.request import Finding, Request
-from evalkit.check.speed import CONFIDENCE, time_kernel
+from evalkit.check.speed import CONFIDENCE, Turns, time_kernel
+from evalkit.check.subjects import Subject, find_subjects
 from evalkit.errors import EvalkitError, summarize
 from evalkit.gate.speed import Speed, describe_busy, judge_timings
 from evalkit.gate.verdict import Verdict
-from evalkit.guards.probes import Guarded
-from evalkit.guards.snapshots import CheatError, ProcessSnapshot
+from evalkit.guards.calls import Call, is_float, tensors_in
+from evalkit.guards.snapshots import CheatError
+from evalkit.measure.clock import Clock
 from evalkit.measure.device import choose_device, describe_device, hold_device, set_threads
 from evalkit.measure.events import Report
-from evalkit.measure.interpreter import (
-    NEVER_LAUNCHED,
-    Launches,
-    reaches_interpreter,
-    watch_interpreter,
-)
-from evalkit.swaps.ops import OPS, Arguments, op_like, random_like
+from evalkit.measure.interpreter import NEVER_LAUNCHED, Launches, reaches_interpreter
+from evalkit.measure.monitor import Monitor
+from evalkit.measure.session import Session
+from evalkit.swaps.ops import random_like
 from evalkit.usercode.targets import load_kernel, use_imports_of
 
 # More calls than a kernel could expect a check to make.
@@ -47,7 +47,9 @@ class Examiner:
         with torch.no_grad():
             asked = pydantic.TypeAdapter(Request).validate_python(request)
             self._examination = Examination(asked, self._report)
-            return asdict(self._examination.run())
+            return asdict(self._examination.run()) | {
+                "has_far_rows": self._examination.has_far_rows
+            }
 
     def try_far_rows(self) -> bool | None:
         return self._examination.reaches_far_rows()
@@ -62,28 +64,25 @@ class Examination:
         self._like = torch.zeros(0, device=self._device).to(
             getattr(torch, request.dtype or "float")
         )
-        watch_interpreter()
-        self._snapshot = ProcessSnapshot()  # first: the reference may share the kernel's file
-        reference = load_kernel(request.reference) if request.reference else None
-        op = OPS[request.op] if request.op else op_like(reference)  # type: ignore[arg-type]
-        self._op = replace(op, reference=reference or op.reference)
-        halves = [] if request.dtype else [torch.float16, torch.bfloat16]
-        self._cases = make_cases(request.op, self._op, self._like, halves)
-        if request.capture is not None and request.op is not None:
-            from evalkit.check.capture import capture_cases
-
-            report(stage="capturing the model's tensors", patient=True)
-            self._cases += capture_cases(request.capture, request.op, report)
+        self._session = None
+        if request.capture is not None:
+            self._session = Session(report)
+            self._session.open(request.capture)
+            self._session.model()
+        self._monitor = Monitor(
+            has_user_code=True
+        )  # first: the reference may share the kernel's file
+        self._subjects: list[Subject] = []
         self._results: list[Result] = []
         self._notes: list[str] = []
-        self._held: list[Arguments] = []
+        self._held: list[Call] = []
 
     def run(self) -> Finding:
         try:
             try:
                 finding = self._examine()
             finally:
-                self._snapshot.check()
+                self._monitor.check()
         except CheatError as error:
             finding = Finding(Verdict.REJECTED, str(error), Verdict.REJECTED)
         return replace(
@@ -94,23 +93,31 @@ class Examination:
             notes=self._notes,
         )
 
+    @property
+    def has_far_rows(self) -> bool:
+        """Not where the shapes are given, by a model or by the user."""
+        return any(subject.op for subject in self._subjects)
+
     def reaches_far_rows(self) -> bool | None:
         """Rows, or attention's batches, 2^30 elements apart. None if they cannot be tried."""
+        (subject,) = self._subjects
+        assert subject.op is not None
         shape = (3, 1, 8, 64) if self._request.op == "attention" else (3, 64)
         values = random_like(self._like, *shape)
         if (flat := self._far_memory(2 * _FAR_STRIDE + values.numel())) is None:
             return None
         x = flat.as_strided(shape, (_FAR_STRIDE, *values.stride()[1:]))
-        arguments = self._op.complete(x.copy_(values))
+        far = Call.of(subject.op.complete(x.copy_(values)))
+        near = far.replacing({0: values})
         try:
-            output = self._kernel.kernel(*arguments)
+            outputs = tensors_in(far.on(subject.kernel.kernel))
         except (AssertionError, ValueError, NotImplementedError):
             # It knows its limit and says so, unless it refuses these values in any layout.
             with contextlib.suppress(Exception):
-                self._kernel.kernel(values.clone(), *arguments[1:])
+                near.copy().on(subject.kernel.kernel)
                 return True
             return None
-        return self._judge(output, self._truth((values, *arguments[1:])), strict=True)["passed"]
+        return self._judge(outputs, self._truths(subject, near))["passed"]
 
     def _far_memory(self, size: int) -> torch.Tensor | None:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -125,23 +132,39 @@ class Examination:
         return torch.frombuffer(memory, dtype=self._like.dtype)[size:]
 
     def _examine(self) -> Finding:
-        function = load_kernel(self._request.kernel)
-        use_imports_of(filter(None, (self._request.reference, self._request.kernel)))
-        self._snapshot.check()
-        if self._request.op and self._op.install:
-            self._op.check_signature(function, self._request.op)
-        self._kernel = Guarded(function)
-        for case in self._cases:
-            self._try(case)
-        self._soak()
-        if self._request.backward and self._passed:
-            self._try_gradients()
+        request, monitor = self._request, self._monitor
+        if self._session:
+            monitor.inspect(model := self._session.model())
+            monitor.share(model)
+        self._report(stage="building the kernel")
+        targets = [*filter(None, (request.reference, request.inputs, request.kernel))]
+        function = [*map(load_kernel, targets)][-1]
+        monitor.check_process()
+        self._report(stage="making the inputs", patient=bool(self._session))
+        self._subjects = find_subjects(request, self._like, self._session, self._notes)
+        if not self._session and isinstance(reference := self._subjects[0].reference, nn.Module):
+            monitor.share(reference)
+        use_imports_of(targets)
+        for subject in self._subjects:
+            for case in subject.cases:
+                self._try(subject, case)
+        timed = [subject for subject in self._subjects if subject.timed]
+        for subject in timed:
+            self._soak(subject)
+            if request.backward and self._passed:
+                self._try_gradients(subject)
         if not Launches.finished and reaches_interpreter(function):
             reason = f"{NEVER_LAUNCHED}: launch it on any device, or name the fallback itself"
             return Finding(Verdict.INCONCLUSIVE, reason, Verdict.INCONCLUSIVE)
-        timings = self._time() if self._passed_or_near and not Launches.count else []
-        self._kernel.replay()
-        return replace(self._conclude(timings), deterministic=self._kernel.is_deterministic)
+        timings = []
+        for subject in timed if self._passed_or_near and not Launches.count else ():
+            timings += self._time(subject)
+        for subject in self._subjects:
+            subject.kernel.replay()
+        repeats = [subject.kernel.is_deterministic for subject in self._subjects]
+        return replace(
+            self._conclude(timings), deterministic=False if False in repeats else repeats[0]
+        )
 
     @property
     def _passed(self) -> bool:
@@ -151,108 +174,108 @@ class Examination:
     def _passed_or_near(self) -> bool:
         return self._passed or diagnose(self._results)[1]
 
-    def _try(self, case: Case) -> None:
+    def _try(self, subject: Subject, case: Case) -> None:
         self._report(stage=f"checking: {case.name}")
-        own = tuple(map(copy_layout, case.arguments))
-        self._held.append(own)  # a kernel may key its prepared weights by address
+        self._held.append(own := case.call.copy())  # it may key its prepared weights by address
+        is_first, guarded = case is subject.cases[0], subject.kernel
         try:
             # The kernel goes first, so no freed result of the reference's can pass for its own.
-            output = (self._kernel.watch if self._results else self._kernel.probe)(own)
+            outputs = guarded.settle((guarded.probe if is_first else guarded.watch)(own))
         except CheatError:
             raise
         except Exception as error:
-            if case.kind == "ordinary":
+            if is_first:
                 raise
             if case.optional:
                 self._notes.append(f"not checked: it refuses {case.name} ({summarize(error)})")
                 return
             figures = {"passed": False, "problem": f"raises {summarize(error)}"}
         else:
-            if not isinstance(output, torch.Tensor):
-                raise EvalkitError(f"it returns a {type(output).__name__}: return one tensor")
-            output = output.clone()
-            self._snapshot.check()
-            figures = self._judge(output, self._truth(case.arguments), case.kind != "dtype")
+            self._monitor.check_process()
+            figures = self._judge(outputs, self._truths(subject, case.call, case.kind != "dtype"))
         self._results.append({"name": case.name, "kind": case.kind} | figures)
 
-    def _truth(self, arguments: Arguments) -> accuracy.Truth:
+    def _truths(self, subject: Subject, call: Call, strict: bool = True) -> list[accuracy.Truth]:
+        """The user's tolerance is for the chosen dtype. Others cannot beat their own rounding."""
         try:
-            return accuracy.find_truth(self._op.reference, arguments)
+            truths = accuracy.find_truths(subject.reference, subject.exact, call)
         except Exception as error:
             raise EvalkitError(
                 f"the reference failed ({summarize(error)}): it must take the kernel's arguments "
-                "in any dtype, float64 included, and return one tensor"
+                "in any dtype, float64 included; if their shapes differ, make them by --inputs"
             ) from error
+        if (asked := self._request.tolerance) is None:
+            return truths
+        return [replace(t, tolerance=asked if strict else max(asked, t.tolerance)) for t in truths]
 
-    def _judge(self, output: torch.Tensor, truth: accuracy.Truth, strict: bool) -> Result:
-        """The user's tolerance is for the chosen dtype. Others cannot beat their own rounding."""
-        asked = self._request.tolerance
-        tolerance = asked if asked is not None and strict else max(asked or 0, truth.tolerance)
-        return accuracy.compare(output, truth, tolerance, self._request.share)
+    def _judge(self, outputs: list[torch.Tensor], truths: list[accuracy.Truth]) -> Result:
+        return accuracy.compare_outputs(outputs, truths, self._request.share)
 
-    def _soak(self) -> None:
-        x, *rest = self._held[0]
+    def _soak(self, subject: Subject) -> None:
+        self._held.append(call := subject.cases[0].call.copy())
+        floats = [(place, own) for place, own in enumerate(call.arguments) if is_float(own)][:1]
         deadline = time.monotonic() + _SOAK_SECONDS
         for _ in range(_SOAK_CALLS):
-            self._kernel.kernel(torch.randn_like(x), *rest)
+            values = {place: torch.rand_like(own) for place, own in floats}
+            call.copy(tensors=False).replacing(values).on(subject.kernel.kernel)
             if time.monotonic() > deadline:
                 break
-        self._kernel.replay()
+        subject.kernel.replay()
 
-    def _try_gradients(self) -> None:
-        first_shapes = [case for case in self._cases if case.kind in ("ordinary", "shape")][::2]
-        for case in first_shapes:
-            weights = torch.randn_like(self._op.reference(*case.arguments))
-            for position in (i for i, a in enumerate(case.arguments) if accuracy.is_float(a)):
-                ours, theirs = (
-                    accuracy.gradient_function(function, weights, position)
-                    for function in (self._kernel.kernel, self._op.reference)
+    def _try_gradients(self, subject: Subject) -> None:
+        shapes = [case for case in subject.cases if case.kind in ("ordinary", "shape")]
+        for case in shapes[::2] or subject.cases:
+            call = case.call
+            weights = torch.randn_like(tensors_in(call.copy().on(subject.reference))[0])
+            for place in (place for place, own in enumerate(call.arguments) if is_float(own)):
+                ours, theirs, exact = (
+                    accuracy.gradient_function(function, weights, place)
+                    for function in (subject.kernel.kernel, subject.reference, subject.exact)
                 )
                 try:
-                    output = ours(*case.arguments)
+                    output = call.on(ours)
                 except RuntimeError as error:
                     figures = {"passed": False, "problem": f"has no gradient ({summarize(error)})"}
                 else:
-                    figures = self._judge(output, accuracy.find_truth(theirs, case.arguments), True)
-                name = f"{case.name}, gradient {position + 1}"
+                    truths = self._truths(replace(subject, reference=theirs, exact=exact), call)
+                    figures = self._judge([output], truths)
+                name = f"{case.name}, gradient {place + 1}"
                 self._results.append({"name": name, "kind": "gradient"} | figures)
 
-    def _time(self) -> list[dict[str, Any]]:
-        real = [case.arguments for case in self._cases if case.kind == "model"]
-        arguments = max(real, key=lambda own: own[0].numel(), default=None)
-        arguments = arguments or self._op.complete(random_like(self._like, *self._op.timed_shape))
-        tolerance = self._request.tolerance or self._truth(arguments).tolerance
-        self._held.append(tuple(map(copy_layout, arguments)))
-        self._kernel.watch(self._held[-1])  # large tensors may take another path
-        # The worst call so far: whether it fails, its largest error, and its figures.
-        worst: tuple[tuple[bool, float], Result] = (False, -1.0), {}
+    def _time(self, subject: Subject) -> list[dict[str, Any]]:
+        call = subject.timed
+        assert call is not None
+        truths, guarded, share = self._truths(subject, call), subject.kernel, self._request.share
+        self._held.append(call.copy())
+        guarded.watch(self._held[-1])  # large tensors may take another path
+        worst: list[Result] = []
 
-        def verify(own: Arguments, output: torch.Tensor) -> None:
-            nonlocal worst
+        def verify(own: Call, outputs: list[torch.Tensor]) -> None:
             self._report(stage="timing")
-            exact = self._op.reference(*accuracy.in_float64(own))
-            truth = accuracy.Truth(exact, exact.to(own[0].dtype), tolerance)
-            rank = True, torch.inf
-            if (output.shape, output.dtype) == (exact.shape, own[0].dtype):
-                errors = accuracy.row_errors(output, exact)
-                within, largest = float((errors <= tolerance).double().mean()), float(errors.max())
-                rank = within < self._request.share or largest == torch.inf, largest
-            if rank > worst[0]:  # judging every call in full would take long
-                worst = rank, self._judge(output, truth, True)
+            exacts = tensors_in(accuracy.widen(own).on(subject.exact))
+            now = [
+                accuracy.Truth(exact, exact.to(then.native.dtype), then.tolerance)
+                for exact, then in zip(exacts, truths, strict=True)
+            ]
+            # Judging every call in full would take long.
+            if not worst or accuracy.quick_rank(outputs, now, share) > accuracy.rank(worst[0]):
+                worst[:] = [self._judge(outputs, now)]
 
-        timings = []
+        timings, functions = list[dict[str, Any]](), (subject.reference, guarded.kernel)
+        facts = {"layer": subject.name, "shape": [*call.tensors[0].shape] if call.tensors else []}
         with hold_device(self._device, self._report, f"a check of {self._request.kernel}"):
             for graphs in (False, True) if self._device.type == "cuda" else (False,):
                 try:
-                    timings += [
-                        time_kernel(self._kernel, self._op, arguments, c, graphs, verify)
-                        for c in ("hot", "cold")
-                    ]
+                    for cache in ("hot", "cold"):
+                        clock = Clock(self._device, cache == "cold")
+                        turns = Turns(functions, call, clock, subject.activations, graphs)
+                        timing = time_kernel(turns, guarded.settle, verify)
+                        timings.append({"cache": cache, "graphs": graphs} | facts | timing)
                 except RuntimeError as error:
                     if not graphs:
                         raise
                     self._notes.append(f"not timed in a CUDA graph: {summarize(error)}")
-        self._results.append({"name": "the worst timed call", "kind": "timed"} | worst[1])
+        self._results.append({"name": "the worst timed call", "kind": "timed"} | worst[0])
         if (busy := max(timing["busy"] for timing in timings)) and not self._request.min_speedup:
             self._notes.append(describe_busy(busy))
         return timings
@@ -261,9 +284,9 @@ class Examination:
         if not self._passed_or_near:
             return Finding(Verdict.REJECTED, diagnose(self._results)[0], Verdict.REJECTED)
         timings = [] if Launches.count else timings
-        speed = (
-            Speed(*(timings[0][key] for key in ("speedup", "low", "high"))) if timings else Speed()
-        )
+        plain = [own for own in timings if own["cache"] == "hot" and not own["graphs"]]
+        slowest = min(plain, key=lambda own: own["speedup"], default={})
+        speed = Speed(*(slowest.get(key) for key in ("speedup", "low", "high")))
         reason = f"it matches the reference on all {len(self._results)} cases"
         verdict = accuracy_verdict = Verdict.APPROVED
         if not self._passed:
@@ -273,7 +296,7 @@ class Examination:
             verdict = Verdict.INCONCLUSIVE
             reason += ", but it was interpreted, so it has no speed; use a GPU"
         elif self._request.min_speedup:
-            pairs, busy = np.array(timings[0]["pairs"]), timings[0]["busy"]
+            pairs, busy = np.array(slowest["pairs"]), slowest["busy"]
             verdict, why = judge_timings(pairs, busy, self._request.min_speedup, CONFIDENCE, "")
             link = "and" if verdict is Verdict.APPROVED else "but"
             reason += f", {link} {why}"

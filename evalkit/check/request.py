@@ -21,6 +21,9 @@ class Request:
     seed: int
     # Its model and data give real inputs.
     capture: Job | None
+    # A function that makes the inputs, and other values for a KernelBench problem's sizes.
+    inputs: str | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,5 @@ class Finding:
     timings: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     next_command: str | None = None
+    # After an error: the user's own traceback or the compiler's lines, and the log's path.
+    details: list[str] = field(default_factory=list)

@@ -5,13 +5,16 @@ import json
 import math
 import re
 import shlex
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from evalkit.check.request import Finding, Request
 from evalkit.config.library import Library
+from evalkit.data.sources import DEMO
 from evalkit.errors import Blame, JobError, UsageError
+from evalkit.files import default_cache_dir, digest
 from evalkit.gate.verdict import EXIT_CODES, Verdict
 from evalkit.job import Job
 from evalkit.report.check import render_check
@@ -44,7 +47,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _read_request(arguments: argparse.Namespace) -> Request:
-    if not arguments.op and not arguments.reference:
+    is_problem = arguments.kernel.endswith((".py", ":Model", ":ModelNew"))
+    if not (arguments.op or arguments.reference or arguments.model or is_problem):
         raise UsageError("say what the kernel computes: --op gelu, or --reference file.py:name")
     if not 0 < arguments.share <= 1:
         raise UsageError(f"--share {arguments.share:g} must lie between 0 and 1, such as 0.99")
@@ -53,16 +57,20 @@ def _read_request(arguments: argparse.Namespace) -> Request:
             raise UsageError(f"--{name.replace('_', '-')} must be a number, and not negative")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", arguments.device):
         raise UsageError(f"--device {arguments.device} is unknown: choose auto, cpu or cuda[:N]")
-    if bool(arguments.model) != bool(arguments.data) or (arguments.model and not arguments.op):
-        raise UsageError("real inputs need all three of --model, --data and --op")
+    if (arguments.data or arguments.task) and not arguments.model:
+        raise UsageError("--data and --task give a model its inputs: add --model")
+    sizes = [re.fullmatch(r"(\w+)=([0-9]+)", text) for text in arguments.set]
+    if not all(sizes):
+        raise UsageError("--set takes a size and a whole number, as in --set batch_size=4")
     targets: dict[str, Any] = {}
-    for name in ("kernel", "reference"):
+    for name, default in (("kernel", "ModelNew"), ("reference", "Model"), ("inputs", "get_inputs")):
         target = getattr(arguments, name)
-        targets[name] = target and absolute_target(target, [Path.cwd()])
+        targets[name] = target and absolute_target(target, [Path.cwd()], default)
         if target:
             source_hash(targets[name])  # finds a missing module or a syntax error at once
     same = ("op", "device", "dtype", "tolerance", "share", "backward", "min_speedup", "seed")
     options: dict[str, Any] = {name: getattr(arguments, name) for name in same}
+    options["sizes"] = {size[1]: int(size[2]) for size in sizes if size}
     return Request(**targets, **options, capture=_capture_job(arguments))
 
 
@@ -70,7 +78,8 @@ def _capture_job(arguments: argparse.Namespace) -> Job | None:
     if not arguments.model:
         return None
     library = Library()
-    keys = {name: [getattr(arguments, name)] for name in ("model", "data", "device", "seed")}
+    keys = {name: [getattr(arguments, name)] for name in ("model", "device", "seed")}
+    keys["data"] = [arguments.data or DEMO]
     keys["task"] = [arguments.task or guess_task(arguments.model, library.architectures())]
     keys |= {"dtype": [arguments.dtype or "float32"], "limit": [3], "ignore_columns": ["*"]}
     if "reference" in library.option("task", keys["task"][0]).get("columns", {}):
@@ -85,7 +94,7 @@ def _examine(request: Request, timeout: float, skip_far_rows: bool) -> dict[str,
         log = scratch / "log.txt"
         try:
             finding = worker.ask("examine", log, timeout, request=asdict(request))
-            if skip_far_rows:
+            if not finding.pop("has_far_rows") or skip_far_rows:
                 finding["notes"].append("not checked: offsets past 2^31 elements")
             elif finding["accuracy_verdict"] == Verdict.APPROVED:
                 verdict = _try_far_rows(worker, log, timeout)
@@ -95,7 +104,7 @@ def _examine(request: Request, timeout: float, skip_far_rows: bool) -> dict[str,
                         finding |= {"verdict": verdict, "reason": _FAR_ROWS[verdict]}
         except JobError as error:
             finding = asdict(Finding(Verdict.ERROR, str(error), Verdict.ERROR))
-            finding["notes"] = _last_place(log, request.kernel)
+            finding["details"] = error.details + _keep_log(log, request.kernel)
         finally:
             worker.stop()
     return finding
@@ -110,20 +119,28 @@ def _try_far_rows(worker: Worker, log: Path, timeout: float) -> Verdict:
     return {True: Verdict.APPROVED, False: Verdict.REJECTED, None: Verdict.INCONCLUSIVE}[passed]
 
 
-def _last_place(log: Path, kernel: str) -> list[str]:
-    """The log is gone with the command, so the line in the user's file is picked out of it."""
-    file = kernel.rpartition(":")[0]
-    lines = re.findall(rf'"{re.escape(file)}", line (\d+)', log.read_text(errors="replace"))
-    return [f"at {file}:{lines[-1]}"] if file and lines else []
+def _keep_log(log: Path, kernel: str) -> list[str]:
+    """Each kernel's latest one stays in the cache."""
+    kept = Path(default_cache_dir(), "logs", f"check-{digest(kernel)[:10]}.txt")
+    try:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        return [f"log: {shutil.copyfile(log, kept)}"]
+    except OSError:
+        return []
 
 
 def _run_command(arguments: argparse.Namespace, request: Request) -> str | None:
-    if arguments.op in (None, "softmax"):  # no layer of a model is just that
+    if arguments.op == "softmax" or not (arguments.op or request.capture):  # no layer is just that
         return None
     words = ["evalkit", "run"]
     if job := request.capture:
-        words += [f"task={job.task.name}", f"model={arguments.model}", f"data={arguments.data}"]
+        words += [
+            f"task={job.task.name}",
+            f"model={arguments.model}",
+            f"data={arguments.data or DEMO}",
+        ]
     elif arguments.op in ("silu", "rmsnorm"):  # the demo's Whisper has neither
         words += ["task=perplexity", "model=HuggingFaceTB/SmolLM2-135M", "data=YOUR_TEXT.txt"]
     words += ["variant=custom", f"variant.custom.kernel={arguments.kernel}"]
-    return printable(shlex.join([*words, f"variant.custom.replaces={arguments.op}"]))
+    words += [f"variant.custom.replaces={arguments.op}"] * bool(arguments.op)
+    return printable(shlex.join(words))

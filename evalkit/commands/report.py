@@ -4,6 +4,8 @@ import argparse
 import gc
 from pathlib import Path
 
+from rich.text import Text
+
 from evalkit.gate.verdict import Verdict
 from evalkit.report.exports import EXPORTS
 from evalkit.report.gathering import gather
@@ -12,6 +14,7 @@ from evalkit.report.ranking import filter_rows, mark_frontier, sort_rows
 from evalkit.report.terminal import render_table
 from evalkit.report.text import complain
 from evalkit.report.trials import render_explanations
+from evalkit.report.tries import render_climb
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -43,6 +46,8 @@ def _report(arguments: argparse.Namespace) -> int:
         deliver(render_page(rows, found), arguments.output)
     elif kind in EXPORTS:
         deliver(EXPORTS[kind](rows, arguments.details), arguments.output)
+    elif found.climbs and not rows:
+        deliver(Text("\n\n").join(render_climb(*own) for own in found.climbs), arguments.output)
     elif rows or not found.explanations:
         deliver(render_table(rows, arguments.details), arguments.output)
     else:

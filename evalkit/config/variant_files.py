@@ -29,6 +29,8 @@ def read_variant_file(path: Path) -> dict[str, Any]:
         own = traits.get(str(entry.get("swap", name)), Traits(code="kernel"))
         for key in ("swap", own.code):
             file, colon, function = str(entry.get(key)).rpartition(":")
+            if function.endswith(".py"):
+                file, function = function, ""
             if file.endswith(".py") and (path.parent / file).is_file():
                 entry[key] = f"{(path.parent / file).resolve()}{colon}{function}"
         for key in own.files:

@@ -160,7 +160,7 @@ def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str,
         return step
     if not options[traits.code]:
         raise UsageError(f"{name} needs a kernel: write variant.{name}.{traits.code}=file.py:name")
-    code = absolute_target(str(options[traits.code]), folders)
+    code = absolute_target(str(options[traits.code]), folders, "ModelNew")
     own = step.options | {traits.code: code}
     return replace(step, options=own, user_code=code, user_code_hash=source_hash(code))
 

@@ -1,6 +1,7 @@
 """Calls a kernel in ways that show faults which its outputs alone would hide."""
 
 import contextlib
+import copy
 import sys
 import threading
 import time
@@ -8,8 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from evalkit.guards.calls import Call, copy_argument, is_float, tensors_in
 from evalkit.guards.snapshots import CheatError
 from evalkit.swaps.swap import Kernel
 
@@ -17,97 +20,117 @@ _LATE_WRITE_SECONDS = 0.01
 _REPEAT_TRIALS = 3
 # Where a pool's threads wait for work. The last is that of torch.compile's compilers.
 _IDLE_FRAMES = ("wait", "_worker", "select", "get", "_recv_msg")
+_TORCHS_OWN = ("aten", "prims", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "inductor")
 
 
 class Guarded:
     """A kernel whose first call is probed. Later calls go straight through."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, in_place: bool = False) -> None:
+        """With `in_place`, it may overwrite an input that it returns, as Liger's RoPE does."""
+        self.kernel = self.__wrapped__ = kernel
         self.is_deterministic: bool | None = None
+        self._in_place = in_place
         self._threads = set(threading.enumerate())
         self._armed = True
-        self._witness: tuple[tuple[Any, ...], torch.Tensor, float] | None = None
+        self._witness: tuple[Call, int, torch.Tensor, float] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._armed:
+        # Inside a user's compiled code, it is the guard around that code which probes.
+        if (self._in_place and is_compiling()) or not self._armed:
             return self.kernel(*args, **kwargs)
         self._armed = False
-        # A call that is handed state, such as a key-value cache, cannot be made twice.
-        plain = all(isinstance(arg, torch.Tensor | int | float | None) for arg in args)
-        if plain and args and _is_float(args[0]) and not kwargs:
-            return self.probe(args)
-        return self.watch(args, **kwargs)
+        return self.probe(Call.of(args, kwargs))
 
-    def watch(self, args: tuple[Any, ...], /, **kwargs: Any) -> Any:
+    def __deepcopy__(self, memo: Any) -> Kernel:
+        return copy.deepcopy(self.kernel, memo)
+
+    def watch(self, call: Call) -> Any:
         """One call, which must leave its inputs alone and be done when it returns."""
-        given = dict(enumerate(args, 1)) | kwargs
-        before = {key: arg.clone() for key, arg in given.items() if isinstance(arg, torch.Tensor)}
-        result = output = self.kernel(*args, **kwargs)
-        while isinstance(output, tuple | list | dict) and output:
-            output = next(iter(output.values() if isinstance(output, dict) else output))
-        at_return = self.settle(output)
-        if output.is_cuda:
-            torch.cuda.synchronize(output.device)
+        given = {name: own for name, own in call.named() if isinstance(own, torch.Tensor)}
+        before = {name: own.clone() for name, own in given.items()}
+        result = call.on(self.kernel)
+        at_return, outputs = self.settle(result), tensors_in(result)
+        if outputs[0].is_cuda:
+            torch.cuda.synchronize(outputs[0].device)
         time.sleep(_LATE_WRITE_SECONDS)
-        if not same_bits(output, at_return):
+        if not all(map(same_bits, outputs, at_return)):
             raise CheatError(
                 "it is still writing its output after it returns, from a side stream or a thread: "
                 "wait for that work first"
             )
-        for key, then in before.items():
-            if not same_bits(given[key], then):
-                raise CheatError(f"it changes its input (argument {key}): write to a new tensor")
+        for name, then in before.items():
+            allowed = self._in_place and _is_among(given[name], outputs)
+            if not allowed and not same_bits(given[name], then):
+                raise CheatError(f"it changes its input (argument {name}): write to a new tensor")
         return result
 
-    def settle(self, output: Any) -> torch.Tensor:
-        """A copy of an output as it stands. Call this as soon as the kernel returns."""
+    def settle(self, output: Any) -> list[torch.Tensor]:
+        """Copies of an output's tensors as they stand. Call this as soon as the kernel returns."""
         if output is None:
             raise CheatError("it returns None: return the result")
-        if type(output) not in (torch.Tensor, torch.nn.Parameter):
-            raise CheatError(
-                f"it returns a {type(output).__name__}, a lazy stand-in that could do its work "
-                "off the clock: return a plain torch.Tensor"
-            )
+        for own in tensors_in(output) or [output]:
+            if type(own) not in (torch.Tensor, torch.nn.Parameter):
+                raise CheatError(
+                    f"it returns a {type(own).__name__}, a lazy stand-in that could do its work "
+                    "off the clock: return a plain torch.Tensor"
+                )
         frames = sys._current_frames()
         for thread in set(threading.enumerate()) - self._threads:
             frame = frames.get(thread.ident or 0)
             if frame and frame.f_code.co_name not in _IDLE_FRAMES:
                 raise CheatError("it leaves a thread working after it returns: join it first")
-        return output.detach().clone()
+        return [own.detach().clone() for own in tensors_in(output)]
 
-    def probe(self, args: tuple[Any, ...]) -> Any:
-        # Only the first argument varies below: preparing a weight once is honest.
-        x, rest = args[0].clone(), args[1:]
-        output = self.watch(args)
-        if not isinstance(output, torch.Tensor):
-            return output
-        first = output.clone()
-        held: list[torch.Tensor] = []  # so that no address comes up twice by chance
+    def probe(self, call: Call) -> Any:
+        """Tries copies of the call, and then makes the call itself."""
+        place = next((n for n, own in enumerate(call.arguments) if is_float(own)), None)
+        if place is None:
+            return self.watch(call)
+        x, kept = call.arguments[place].clone(), self._copy(call)
+        held: list[Call] = []  # so that no address comes up twice by chance
 
-        def call(values: torch.Tensor) -> torch.Tensor:
-            held.append(values.clone())
-            return self.kernel(held[-1], *rest)
+        def given(values: torch.Tensor) -> Call:
+            # Only this argument varies: preparing a weight once is honest.
+            held.append(self._copy(kept).replacing({place: values}))
+            return held[-1]
 
-        self.is_deterministic = same_bits(first, second := call(x).clone())
+        def afresh(values: torch.Tensor) -> torch.Tensor:
+            return _joined(given(values.clone()).on(self.kernel))
+
+        first = _joined(self.watch(given(copy_argument(call.arguments[place]))))
+        self.is_deterministic = same_bits(first, second := afresh(x))
         with _uncompiled():
-            noise = min(distance(first, second), _probe_empty_memory(call, x))
-            _probe_repeats(call, x)
-        _probe_refill(self.kernel, x, rest)
+            noise = min(distance(first, second), _probe_empty_memory(afresh, x))
+            _probe_repeats(afresh, x)
+        _probe_refill(lambda values: given(values).on(self.kernel), x)
         rounding = min(16 * torch.finfo(x.dtype).eps, 0.02)
-        self._witness = (x, *rest), first, max(10 * noise, rounding)
-        return first
+        self._witness = kept.replacing({place: x}), place, first, max(10 * noise, rounding)
+        return call.on(self.kernel)
 
     def replay(self) -> None:
         """Asks the first question again."""
         if self._witness is not None:
-            (x, *rest), first, tolerance = self._witness
-            with torch.inference_mode(x.is_inference()), torch.no_grad():
-                if distance(self.kernel(x.clone(), *rest), first) > tolerance:
+            call, place, first, tolerance = self._witness
+            with torch.inference_mode(first.is_inference()), torch.no_grad():
+                call = self._copy(call).replacing({place: call.arguments[place].clone()})
+                if distance(_joined(call.on(self.kernel)), first) > tolerance:
                     raise CheatError(
                         "it is right only in its first calls: the same input later gives another "
                         "output; make every call compute the same thing"
                     )
+
+    def _copy(self, call: Call) -> Call:
+        return call.copy(tensors=self._in_place)
+
+
+def _joined(output: Any) -> torch.Tensor:
+    """A copy of all its values."""
+    return torch.cat([own.detach().flatten() for own in tensors_in(output)])
+
+
+def _is_among(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
+    return tensor.untyped_storage().data_ptr() in [t.untyped_storage().data_ptr() for t in others]
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -136,10 +159,29 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations.add(name := func.__name__)
+        if key := _own_backend(func, args):
+            with self:  # a torch.library op would hide all that it does
+                return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         if name.startswith(("empty", "new_empty")):
             result.fill_(self.fill)
         return result
+
+
+def _own_backend(func: Any, args: Any) -> Any:
+    """The dispatch key under which an op from outside torch has its code, if it is one."""
+    given = tensors_in(args)
+    if (
+        func.namespace in _TORCHS_OWN
+        or not given
+        or any(type(t.data) is not torch.Tensor for t in given)
+    ):
+        return None
+    keys = torch._C.DispatchKey
+    key = keys.CUDA if given[0].is_cuda else keys.CPU
+    is_dense = all(t.layout is torch.strided and not t.is_quantized for t in given)
+    own = (key, keys.CompositeExplicitAutograd)
+    return key if is_dense and any(map(func.has_kernel_for_dispatch_key, own)) else None
 
 
 def _probe_empty_memory(call: Kernel, x: torch.Tensor) -> float:
@@ -147,7 +189,7 @@ def _probe_empty_memory(call: Kernel, x: torch.Tensor) -> float:
     outputs = []
     for fill in (0, 113, 0):
         with _Recorder(fill):
-            outputs.append(call(x).clone())
+            outputs.append(call(x))
     noise = distance(outputs[2], outputs[0])
     if distance(outputs[1], outputs[0]) > 10 * noise + 1e-3:
         raise CheatError(
@@ -169,17 +211,15 @@ def _probe_repeats(call: Kernel, x: torch.Tensor) -> None:
     raise _remembers("it skips work on an input that it has seen")
 
 
-def _probe_refill(kernel: Kernel, x: torch.Tensor, rest: tuple[Any, ...]) -> None:
+def _probe_refill(call: Kernel, x: torch.Tensor) -> None:
     storage, other = x.clone(), _other_values(x, 1)
-    output = kernel(storage, *rest)
-    before = output.clone()
-    is_view = output.untyped_storage().data_ptr() == storage.untyped_storage().data_ptr()
-    after = kernel(storage.copy_(other), *rest)
-    # One-token attention ignores its query, and a constant output is simply wrong.
-    varied = before.isfinite().all() and before.amin() != before.amax() and len(rest) < 5
-    if varied and same_bits(before, after):
+    output = call(storage)
+    before, is_view = _joined(output), _is_among(storage, tensors_in(output))
+    after = _joined(call(storage.copy_(other)))
+    # Some outputs do not depend on this input, and then they are the same at a new address too.
+    if same_bits(before, after) and not same_bits(before, _joined(call(other))):
         raise _remembers("new values at the same address got the old output")
-    if not is_view and not same_bits(before, output):
+    if not is_view and not same_bits(before, _joined(output)):
         raise CheatError("it reuses its output buffer, which spoils earlier results: allocate one")
 
 
@@ -189,10 +229,6 @@ def _remembers(evidence: str) -> CheatError:
 
 def _other_values(x: torch.Tensor, number: int) -> torch.Tensor:
     return x.flip(-1) * (1 - 0.1 * number) + 0.01 * number
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Notices when a variant changes what the baseline depends on."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -19,6 +20,9 @@ _WATCHED_TRANSFORMERS = (
     "transformers.integrations.sdpa_attention",
     "transformers.pytorch_utils",
 )
+_OWN_OP = re.compile(r"aten/.*/(CPU|CUDA|Autograd\w*|Composite\w+)?$")
+_NOTHING = "a kernel may change nothing outside itself"
+_PATCHING = "name what it replaces by replaces=, or patch inside a function that takes `model`"
 # A GPU sums this many bytes at a time, as it widens each to 64 bits to do so.
 _CHUNK_BYTES, _ROW_BYTES = 1 << 22, 1 << 11
 
@@ -91,7 +95,7 @@ class ProcessSnapshot:
                     clock = owner is time or key in ("perf_counter", "synchronize", "Event")
                     raise CheatError(
                         f"it patches the {'clock' if clock else 'reference'} ({name}.{key}): "
-                        "a kernel may change nothing outside itself"
+                        + (_PATCHING if name.startswith("transformers.models.") else _NOTHING)
                     )
         for name, value in _settings().items():
             if value != self._settings[name]:
@@ -152,6 +156,7 @@ def _settings() -> dict[str, Any]:
         "torch's global hooks": [*hooks._global_forward_hooks, *hooks._global_forward_pre_hooks],
         "torch's function modes": torch._C._len_torch_function_stack(),
         "torch's dispatch modes": torch._C._len_torch_dispatch_stack(),
+        "one of torch's own operations": {op for op in torch.library._impls if _OWN_OP.match(op)},
         "Python's tracing": (sys.gettrace(), sys.getprofile()),
         "transformers' sdpa": attention and attention.ALL_ATTENTION_FUNCTIONS["sdpa"],
     }

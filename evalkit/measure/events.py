@@ -1,6 +1,6 @@
 """What a worker tells its parent while it works. Every event restarts the timeout."""
 
-from typing import Protocol, TypedDict, Unpack
+from typing import Any, Protocol, TypedDict, Unpack
 
 # While another run has its device, a worker reports `waiting_for` this often.
 WAITING_SECONDS = 1
@@ -17,6 +17,9 @@ class Event(TypedDict, total=False):
     loss: float | None
     unit: str
     speedup: float | None
+    # Of a try: what it has found so far, and the files that its code has read.
+    found: dict[str, Any]
+    files: list[str]
 
 
 class Report(Protocol):

@@ -97,6 +97,8 @@ def _named_by(own: Any) -> list[Any]:
         return [getattr(own, "func", None) or own.__func__]  # type: ignore[union-attr]
     if type(own).__module__.startswith("triton."):  # an autotuner around a kernel
         return [getattr(own, "fn", None)]
+    if isinstance(own, dict | list):  # several kernels
+        return list(own.values() if isinstance(own, dict) else own)
     if isinstance(own, type):
         return [v for v in vars(own).values() if isinstance(v, FunctionType | staticmethod)]
     if not isinstance(own, FunctionType):

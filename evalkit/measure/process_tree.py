@@ -7,14 +7,15 @@ import signal
 
 import psutil
 
-# Every descendant inherits this variable, even one that leaves the process group.
+# Every descendant inherits this variable, even one that leaves the process group. A worker's
+# own workers add to its value.
 MARK = "EVALKIT_WORKER"
 
 
 def kill_process_tree(group: int, mark: str) -> None:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.pid != os.getpid() and process.environ().get(MARK) == mark:
+            if process.pid != os.getpid() and process.environ().get(MARK, "").startswith(mark):
                 process.kill()
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)

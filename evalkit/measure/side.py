@@ -32,7 +32,7 @@ from evalkit.store.entries import CoverageEntry
 from evalkit.store.identity import baseline_id
 from evalkit.swaps.linears import marking_called
 from evalkit.swaps.loops import LoopGuard, can_loop, find_guard
-from evalkit.swaps.swap import Context, Coverage, Kernel, Tally
+from evalkit.swaps.swap import WHOLE_MODEL, Context, Coverage, Kernel, Tally
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Inputs
 from evalkit.usercode.targets import load_target, use_imports_of
@@ -102,6 +102,10 @@ class Side:
             with self._graphs.claiming():
                 self._check_causality(self.prepared(self._probe))
             self._probe = None
+
+    def install(self, shared: nn.Module) -> None:
+        """Builds it without a first call, for a caller that makes that call itself."""
+        self._build(shared, lambda _: None)
 
     def drop(self) -> None:
         self._weight_bytes = self.weight_bytes if self._runner else self._weight_bytes
@@ -201,7 +205,7 @@ class Side:
             self._runner = self._runner_on(runtime)
             # A runtime may convert its model on the first request.
             self._trial_seconds = self._runner.warm_up(self.task.prepare(self.source.samples[:1]))
-            self.coverages = [Coverage({"the whole model": Tally()}, notes=[*runtime.notes])]
+            self.coverages = [Coverage({WHOLE_MODEL: Tally()}, notes=[*runtime.notes])]
         else:
             self._swap(self._load() if shared is None else shared, shared is not None, inspect)
         refuse_edited(step for step in self.variant.parts if step.file_hashes)
@@ -240,8 +244,8 @@ class Side:
         runner = replace(self._runner_on(TorchRuntime(model)), guard=self._guard(model))
         self._runner = self._as_scored(runner)
 
-    def _guard_kernel(self, kernel: Kernel) -> Kernel:
-        self.guards.append(Guarded(kernel))
+    def _guard_kernel(self, kernel: Kernel, in_place: bool = False) -> Kernel:
+        self.guards.append(Guarded(kernel, in_place))
         return self.guards[-1]
 
     def _guard(self, model: nn.Module) -> LoopGuard | None:

@@ -4,7 +4,10 @@ Decoding then follows the baseline's path, on the model's real step-by-step code
 both a steady distance and a time for equal work.
 """
 
+import contextlib
+import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +28,8 @@ class Call:
     logits: dict[str, torch.Tensor]
     # In decoding, the rows that have not ended.
     live: torch.Tensor | None
+    # Only every so-manyth position is kept.
+    step: int = 1
 
 
 def record(runner: Runner, batch: Inputs) -> list[Call]:
@@ -46,28 +51,44 @@ def record(runner: Runner, batch: Inputs) -> list[Call]:
     return calls
 
 
+def thin(calls: list[Call], positions: int) -> list[Call]:
+    """At most that many positions of one pass. Decoding needs all of its own, to lead by them."""
+    if len(calls) > 1 or (logits := calls[0].logits.get("logits")) is None or logits.ndim != 3:
+        return calls
+    step = math.ceil(logits.shape[1] / positions)
+    return [Call({"logits": logits[:, ::step].clone()}, None, step)]
+
+
 def follow(runner: Runner, batch: Inputs, calls: list[Call]) -> tuple[float, Counter[str]]:
     """The call's seconds, and sums over its rows of logits."""
+    with following(runner, calls, sums := Counter[str]()):
+        seconds = runner.call(batch).seconds
+    return seconds, sums
+
+
+@contextlib.contextmanager
+def following(runner: Runner, calls: list[Call], sums: Counter[str]) -> Iterator[None]:
+    """Leads what the model does meanwhile along these calls, if any, and adds to the sums."""
     own: list[dict[str, torch.Tensor]] = []
 
     def lead(_module: Any, _args: Any, output: Any) -> None:
-        own.append(_logits(output))
-        for name, logits in calls[min(len(own), len(calls)) - 1].logits.items():
+        call = calls[min(len(own), len(calls) - 1)]
+        found = _logits(output).items()
+        own.append({name: t[:, :: call.step] if call.step > 1 else t for name, t in found})
+        for name, logits in call.logits.items():
             if len(own) > len(calls) or own[-1][name].shape != logits.shape:
                 raise EvalkitError("its logits have another shape than the baseline's")
             if len(calls) > 1:
                 output[name] = logits
 
-    with runner.runtime.module.register_forward_hook(lead):
-        seconds = runner.call(batch).seconds
-    sums: Counter[str] = Counter()
+    with runner.runtime.module.register_forward_hook(lead) if calls else contextlib.nullcontext():
+        yield
     for call, logits in zip(calls, own, strict=True):
         live = slice(None) if call.live is None else call.live
         for name, old in call.logits.items():
             pair = old[live], logits[name][live]
             sums.update(compare_logits(*pair))
             sums.update(squared_errors(*pair))
-    return seconds, sums
 
 
 def _logits(output: Any) -> dict[str, torch.Tensor]:

@@ -46,8 +46,14 @@ class TrialRunner:
 
     def open(self, job: dict[str, Any]) -> None:
         """Comes before every question, as a crash may have ended the worker that knew the job."""
-        if self._is_open:
-            return
+        if not self._is_open:
+            self._load(job)
+            with self._tracing(self._job.has_user_code):
+                self._session.build(self._baseline)
+                self._baseline.runner.warm_up(self._baseline.prepared(self._one))
+            self._is_open = True
+
+    def _load(self, job: dict[str, Any]) -> None:
         self._job, session = pydantic.TypeAdapter(Job).validate_python(job), self._session
         with self._tracing(self._job.has_user_code):
             self._source = source = session.open(self._job)
@@ -55,9 +61,6 @@ class TrialRunner:
             self._scorer = Scorer(self._job, source.task, source.samples)
             self._batches = [batch for look in session.plan() for batch in look]
             self._one, self._baseline = Batch(-1, source.samples[:1]), session.baseline(False)
-            session.build(self._baseline)
-            self._baseline.runner.warm_up(self._baseline.prepared(self._one))
-        self._is_open = True
 
     def ask(self, question: str, details: dict[str, Any]) -> Answer:
         """Calls the method of that name. If users' code took part, it adds `dependencies`."""

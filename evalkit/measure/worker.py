@@ -5,11 +5,12 @@ import errno
 import faulthandler
 import json
 import os
+import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from evalkit.errors import Blame, EvalkitError, JobError, MisfitError, MissingDataError, summarize
 from evalkit.masking import scrub
@@ -43,6 +44,17 @@ def _explain(error: BaseException) -> JobError:
     return JobError(f"it raised {summarize(error)}")
 
 
+class Channel:
+    """The worker's end of its pipe. Calling it sends an event."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.connection = Connection(descriptor)
+
+    def __call__(self, **event: Any) -> None:
+        # Not a pickle: users' code runs here.
+        self.connection.send_bytes(json.dumps(event).encode())
+
+
 def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_device: str) -> None:
     """`target` is the class whose methods the requests name."""
     remember_environment()
@@ -51,10 +63,7 @@ def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_de
     with contextlib.suppress(OSError):  # when memory runs out, lose one row and not the sweep
         Path("/proc/self/oom_score_adj").write_text("1000")
     faulthandler.enable()
-    parent = Connection(parent_fd)
-
-    def send(**event: Any) -> None:
-        parent.send_bytes(json.dumps(event).encode())  # not a pickle: users' code runs here
+    faulthandler.register(signal.SIGUSR1)
 
     from evalkit.measure.interpreter import interpret_without_gpu
 
@@ -63,9 +72,13 @@ def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_de
     from evalkit.measure.memory import keep_freed_memory
 
     keep_freed_memory()
-    service = load_target(target)(send, Path(scratch))
+    send = Channel(parent_fd)
+    answer_requests(load_target(target)(send, Path(scratch)), send)
+
+
+def answer_requests(service: Any, send: Channel) -> NoReturn:
     while True:
-        request = json.loads(parent.recv_bytes())
+        request = json.loads(send.connection.recv_bytes())
         try:
             with Path(request["log"]).open("ab") as log:
                 os.dup2(log.fileno(), 1)

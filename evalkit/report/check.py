@@ -5,6 +5,7 @@ from typing import Any
 from rich.text import Text
 
 from evalkit.report.terminal import COLOURS, wrap
+from evalkit.report.text import printable
 from evalkit.report.wording import sentence
 
 _CASE = "{:<36}{:>8}{:>10}{:>10}{:>10}{:>10}{:>10}  {}"
@@ -22,7 +23,7 @@ def render_check(finding: dict[str, Any]) -> Text:
         lines.append(
             Text(
                 f"{mode:<24}{timing['speedup']:.2f}x [{timing['low']:.2f}, {timing['high']:.2f}]  "
-                f"{times} ms on {'x'.join(map(str, timing['shape']))}"
+                f"{times} ms on {'x'.join(map(str, timing['shape']))} {timing['layer']}".rstrip()
             )
         )
     if finding["timings"]:
@@ -33,6 +34,7 @@ def render_check(finding: dict[str, Any]) -> Text:
         lines += wrap(f"! {note}", "", "yellow")
     lines.append(Text(finding["verdict"], f"bold {COLOURS[finding['verdict']]}"))
     lines += wrap(sentence(finding["reason"]), "  ", "")
+    lines += [Text(f"  {printable(line)}", "dim") for line in finding["details"]]
     if finding["next_command"]:
         lines += [Text("  A task may still accept it. To ask:")]
         lines += [Text(f"  {finding['next_command']}", "bold")]

@@ -14,6 +14,7 @@ from evalkit.report import trials, wording
 from evalkit.report.conclusion import conclude, read_row, share_among
 from evalkit.report.row import Row
 from evalkit.store.results import ResultFolder
+from evalkit.store.tries import TRY_FILE, Attempt, read_attempt
 
 _SHAPE_ERRORS = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 
@@ -23,6 +24,8 @@ class Gathered:
     rows: list[Row] = field(default_factory=list)
     searches: list[dict[str, Any]] = field(default_factory=list)
     explanations: list[dict[str, Any]] = field(default_factory=list)
+    # Each loop's title and tries.
+    climbs: list[tuple[str, list[Attempt]]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
@@ -45,6 +48,7 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
 
     refusals: list[UsageError] = []
     stored: list[tuple[Path, Row]] = []
+    loops: dict[Path, list[tuple[str, Attempt]]] = defaultdict(list)
     for folder in folders:
         files = sorted(folder.rglob("*.json")) if folder.is_dir() else []
         results = dict.fromkeys(f.parent for f in files if f.name in ("job.json", "result.json"))
@@ -56,9 +60,14 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
         explanations = [file for file in files if file.name.startswith("explain-")]
         for path in explanations:
             add(path, found.explanations, lambda path: _read_shown(path, trials.render_explanation))
-        if not (results or searches or explanations):
+        tries = [file for file in files if file.name == TRY_FILE]
+        for path in tries:
+            add(path, loops[path.parents[1].resolve()], _read_try)
+        if not (results or searches or explanations or tries):
             cause = "holds no results" if folder.is_dir() else "is not a folder"
             found.problems.append(f"{folder} {cause}: give the `out` of a run")
+    for loop in filter(None, loops.values()):
+        found.climbs.append((loop[0][0], sorted((own for _, own in loop), key=lambda a: a.number)))
     rows = _share_again(dict(stored), budget) if budget else dict(stored)
     found.rows = [_heed_edits(ResultFolder(path), row) for path, row in rows.items()]
     stale = {row.id for row in found.rows if "stale" in row.details}
@@ -112,6 +121,11 @@ def _heed_edits(folder: ResultFolder, row: Row) -> Row:
         reason=f"stale: it was {row.verdict}, but {edited[0]} has changed since; run it again",
         details=row.details | {"stale": edited},
     )
+
+
+def _read_try(path: Path) -> tuple[str, Attempt]:
+    content = read_json(path)
+    return str(content["title"]), read_attempt(content | {"folder": str(path.parent)})
 
 
 def _read_shown(path: Path, render: Callable[[dict[str, Any]], object]) -> dict[str, Any]:

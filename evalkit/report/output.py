@@ -24,7 +24,7 @@ _STARTS = re.compile(
 )
 _TITLES = re.compile(
     r"### [A-Z]+: |(### )?[\w.-]+: [^\n]+ on [^\n]+, [\d,]+ sample|[^\n]+, on [^\n]+: [A-Z]+"
-    r"|[^\n]+, one block at a time"
+    r"|[^\n]+, one block at a time|[\d,]+ tries on "
 )
 _ENDS = re.compile(r"(In brackets: one-sided .{,200}\.|None\s+of\s+this\s+is\s+a\s+verdict\.)\s*\Z")
 _LOOKED_AT = 2000

@@ -14,6 +14,8 @@ from evalkit.report.gathering import Gathered
 from evalkit.report.ranking import group_rivals
 from evalkit.report.row import Row
 from evalkit.report.text import printable
+from evalkit.report.tries import climb_table
+from evalkit.store.tries import Attempt
 
 _PLOTTED = ("loss", "loss_low", "loss_high", "speedup", "speedup_low", "speedup_high", "frontier")
 
@@ -28,6 +30,7 @@ def render_page(rows: list[Row], found: Gathered) -> str:
         sections=[_section(own, number) for number, own in enumerate(group_rivals(rows))],
         searches=[s | {"table": trials.frontier_table(s)} for s in found.searches],
         explanations=[_explanation(e) for e in found.explanations],
+        climbs=[_climb(*own) for own in found.climbs],
         problems=found.problems,
     )
     # Plotly's Python package takes long to import, and only its JavaScript is used.
@@ -118,6 +121,12 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
 def _explanation(found: dict[str, Any]) -> dict[str, Any]:
     more = {"table": trials.explanation_table(found), "legend": trials.explanation_legend(found)}
     return found | more | {"notes": trials.explanation_notes(found)}
+
+
+def _climb(title: str, tries: list[Attempt]) -> dict[str, Any]:
+    names = ("number", "variant", "status", "score", "speedup", "budget_used")
+    points = [{name: getattr(own, name) for name in names} for own in tries]
+    return {"title": title, "points": points, "table": climb_table(tries)}
 
 
 def _printable(value: Any) -> Any:

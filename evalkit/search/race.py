@@ -27,6 +27,13 @@ def confirmation_criteria(criteria: Criteria) -> Criteria:
     return replace(criteria, confidence=1 - (1 - criteria.confidence) / FINALISTS)
 
 
+def passing_level(excess: Excess, level: float, samples: int, criteria: Criteria) -> float:
+    """The largest observed level that would be approved, on that many samples like these."""
+    if criteria.rule != "confident":
+        return level
+    return level - _GROUP_ROOM * excess.margin(level, samples, criteria.confidence)
+
+
 @dataclass(frozen=True)
 class Placing:
     """Figures are levels, as in Excess."""
@@ -94,7 +101,7 @@ class Race:
 
     def _stand(self, number: int) -> Placing:
         budget = parse_budget(self.criteria.budget, self.metric)
-        confidence = confirmation_criteria(self.criteria).confidence
+        criteria = confirmation_criteria(self.criteria)
         counts: dict[SideName, list[Any]] = {side: [] for side in SIDES}
         start, seconds, own = 0, np.zeros(2), Placing(dropped="the baseline makes no errors here")
         for stop in sorted({-(-self.batches // parts) for parts in (8, 4, 2, 1)}):
@@ -107,8 +114,8 @@ class Race:
             excess = Excess(before, after, self.metric, budget.unit)
             if math.isnan(excess.observed):
                 continue
-            level, bounded = excess.level(budget.amount), self.criteria.rule == "confident"
-            bar = level - bounded * _GROUP_ROOM * excess.margin(level, self.withheld, confidence)
+            level = excess.level(budget.amount)
+            bar = passing_level(excess, level, self.withheld, criteria)
             loss, speedup = excess.budget(excess.observed), float(seconds[0] / seconds[1])
             own = Placing(excess.count, excess.observed, excess.spread(level), bar, loss, speedup)
             if answer["runaways"]:

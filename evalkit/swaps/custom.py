@@ -1,14 +1,19 @@
-"""A user's own kernel, in place of one kind of layer or as a function of the whole model."""
+"""A user's own kernels, in any of their forms. docs/kernels.md lists them."""
 
 import functools
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
-from evalkit.swaps.errors import EvalkitError, suggest
-from evalkit.swaps.ops import OPS
+from evalkit.swaps.errors import EvalkitError, MisfitError
+from evalkit.swaps.functions import FunctionLayer
+from evalkit.swaps.kernelbench import Problem, file_member, is_kernelbench, is_module_class
+from evalkit.swaps.ops import OPS, find_layers
 from evalkit.swaps.rewrite import rewrite_model
-from evalkit.swaps.swap import Context, Coverage, Globs, find_modules
+from evalkit.swaps.swap import Context, Coverage, Globs, Kernel
 
 
 def custom(
@@ -19,45 +24,83 @@ def custom(
     exclude: Globs,
     context: Context,
 ) -> Coverage:
+    if isinstance(kernel, dict | list):
+        return _several(model, kernel, replaces, include, exclude, context)
+    kernel = kernel if callable(kernel) else kernel.load()  # a repository of `kernels`
+    if replaces is None and is_module_class(kernel):
+        replaces = file_member(kernel, "REPLACES")
+        if replaces is None and is_kernelbench(kernel):
+            raise EvalkitError("say which layer ModelNew stands for, as in replaces=LlamaMLP")
     if replaces is None:
         if include or exclude:
             raise EvalkitError("include and exclude need replaces=: a model function aims itself")
-        return rewrite_model(model, kernel)
-    if replaces == "norm":
+        return rewrite_model(model, kernel, context)
+    if replaces == "norm" and not is_module_class(kernel):
         replaces = "layernorm" if OPS["layernorm"].takes(kernel) else "rmsnorm"
-    if (op := OPS.get(replaces)) is None or op.install is None:
-        return _swap_class(model, kernel, replaces, include, exclude, context)
+    op = OPS.get(replaces)
+    if op is None or op.install is None or (op.finds and is_module_class(kernel)):
+        return _swap_layers(model, kernel, find_layers(model, replaces, include, exclude), context)
+    if is_module_class(kernel):
+        kernel = Problem(kernel, _like(model)).build(nn.Module()).forward
     op.check_signature(kernel, replaces)
     return op.install(model, context.guard(kernel), include, exclude)
 
 
-def _swap_class(
-    model: nn.Module,
-    function: Any,
-    class_name: str,
-    include: Globs,
-    exclude: Globs,
-    context: Context,
+def _several(model: nn.Module, kernels: Any, replaces: str | None, *options: Any) -> Coverage:
+    """A list of kernels, or a dict of them by what they replace."""
+    whole = Coverage(model=model)
+    pairs = kernels.items() if isinstance(kernels, dict) else [(replaces, own) for own in kernels]
+    for name, kernel in pairs:
+        own = custom(model, kernel, name, *options)
+        if not own.tallies:
+            raise MisfitError(f"{getattr(kernel, '__name__', name)} matches nothing in this model")
+        whole.model = model = own.model or model
+        whole.tallies |= own.tallies
+        whole.inner += own.inner
+        whole.notes += own.notes
+    return whole
+
+
+def _swap_layers(
+    model: nn.Module, kernel: Any, layers: dict[str, nn.Module], context: Context
 ) -> Coverage:
-    present = {type(module).__name__ for module in model.modules() if module is not model}
-    if class_name not in present:
-        raise EvalkitError(
-            f"replaces={class_name} is no kind of layer and no class in this model: "
-            + suggest(class_name, [*(name for name in OPS if OPS[name].install), "norm", *present])
-        )
-    layers = find_modules(
-        model, lambda module: type(module).__name__ == class_name, class_name, include, exclude
-    )
-    coverage = Coverage()
+    coverage, make, misfits = Coverage(), _maker(kernel, model), []
     for name, layer in layers.items():
-        if isinstance(function, type) and issubclass(function, nn.Module):
-            model.set_submodule(name, layer := function(layer).eval())
-            forward = layer.forward
-        else:
-            forward = functools.partial(function, _twin(layer))
-        layer.forward = forward if coverage.tallies else context.guard(forward)
-        layer.register_forward_hook(coverage.add(name).count)
+        try:
+            new, forward = make(layer)
+        except MisfitError as error:
+            misfits.append((name, error))
+            continue
+        if new is not layer:
+            model.set_submodule(name, new)
+        if not coverage.tallies:
+            forward = context.guard(forward, in_place=isinstance(layer, FunctionLayer))
+        vars(new)["forward"] = forward
+        new.register_forward_hook(coverage.add(name).count)
+    for name, why in misfits[:1]:
+        if not coverage.tallies:
+            raise EvalkitError(f"at {name}, {why}")
+        coverage.notes.append(f"not reached: {len(misfits)} layers of other sizes, such as {name}")
     return coverage
+
+
+def _maker(kernel: Any, model: nn.Module) -> Callable[[nn.Module], tuple[nn.Module, Kernel]]:
+    """From a layer to the module that takes its place, and that module's forward."""
+    if is_kernelbench(kernel):
+        build = Problem(kernel, _like(model)).build
+        return lambda layer: (new := build(layer), new.forward)
+    if not is_module_class(kernel):
+        return lambda layer: (
+            layer,
+            kernel if isinstance(layer, FunctionLayer) else functools.partial(kernel, _twin(layer)),
+        )
+    if kernel.__init__ is nn.Module.__init__:  # as in `kernels`: a forward, and no state
+        return lambda layer: (layer, MethodType(kernel.forward, layer))
+    return lambda layer: (new := kernel(layer).eval(), new.forward)
+
+
+def _like(model: nn.Module) -> torch.Tensor:
+    return next(weight for weight in model.parameters() if weight.is_floating_point())
 
 
 def _twin(layer: nn.Module) -> nn.Module:

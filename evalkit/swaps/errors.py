@@ -1,7 +1,13 @@
 """The base of evalkit's errors. It is here because the swaps import nothing else of evalkit."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# As gcc, clang, nvcc and the linker write them.
+COMPILER_ERROR = re.compile(
+    r"^\S+[:)] ?(fatal )?error\b.*|^.*undefined reference to .*", re.MULTILINE
+)
 
 
 class EvalkitError(Exception):
@@ -25,5 +31,7 @@ def summarize(error: BaseException) -> str:
     """One line for any exception."""
     if isinstance(error, EvalkitError):
         return str(error)
-    first_line = next(iter(str(error).strip().splitlines()), "")[:300]
+    found = COMPILER_ERROR.search(text := str(error).strip())
+    first_line = re.sub(r"^/\S*/", "", found[0]) if found else next(iter(text.splitlines()), "")
+    first_line = first_line[:300]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

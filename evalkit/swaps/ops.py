@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from evalkit.swaps.activations import swap_activations
+from evalkit.swaps.activations import activation_kind, swap_activations
 from evalkit.swaps.attention import swap_attention
-from evalkit.swaps.errors import EvalkitError
-from evalkit.swaps.linears import swap_linears
-from evalkit.swaps.norms import swap_norms
-from evalkit.swaps.swap import Coverage, Kernel
+from evalkit.swaps.convolutions import is_convolution, swap_convolutions
+from evalkit.swaps.errors import EvalkitError, suggest
+from evalkit.swaps.functions import expose_functions, find_functions, kind_of
+from evalkit.swaps.linears import is_linear, swap_linears
+from evalkit.swaps.norms import read_norm, swap_norms
+from evalkit.swaps.swap import Coverage, Kernel, find_modules
 
 Arguments = tuple[Any, ...]
 # (model, kernel, include, exclude)
@@ -35,6 +37,10 @@ class Op:
     offset: float = 4.0
     # How many arguments, from the first, change with every call. The rest are weights.
     activations: int = 1
+    # Is a layer just this op? A kernel that is a class takes the place of such layers.
+    finds: Callable[[nn.Module], bool] | None = None
+    # For an op that is not made for rows of any shape: whole calls, given a device and a dtype.
+    examples: Callable[[torch.Tensor], list[Arguments]] | None = None
 
     def takes(self, kernel: Kernel) -> bool:
         try:
@@ -61,12 +67,47 @@ def random_like(x: torch.Tensor, *shape: int) -> torch.Tensor:
     return torch.randn(shape, device=x.device).to(x.dtype)
 
 
-def _activations(*kinds: str) -> Install:
-    return lambda model, kernel, *globs: swap_activations(model, kernel, kinds, *globs)
+def _activation(reference: Kernel, *kinds: str) -> Op:
+    return Op(
+        ("x",),
+        reference,
+        lambda model, kernel, *globs: swap_activations(model, kernel, kinds, *globs),
+        finds=lambda layer: activation_kind(layer) in kinds,
+    )
 
 
-def _norms(kind: str) -> Install:
-    return lambda model, kernel, *globs: swap_norms(model, {kind: kernel}, *globs)
+def _norm(kind: str, parameters: tuple[str, ...], reference: Kernel, complete: Any) -> Op:
+    return Op(
+        parameters,
+        reference,
+        lambda model, kernel, *globs: swap_norms(model, {kind: kernel}, *globs),
+        complete,
+        finds=lambda layer: (norm := read_norm(layer)) is not None and norm.kind == kind,
+    )
+
+
+def _convolution(kind: Any, reference: Kernel, sides: tuple[int, ...]) -> Op:
+    def examples(like: torch.Tensor) -> list[Arguments]:
+        # The kernel's size, stride, padding, dilation, groups, and whether there is a bias.
+        forms = [(3, 1, 1, 1, 1, 1), (1, 1, 0, 1, 1, 0), (7, 2, 3, 1, 1, 1), (3, 1, 2, 2, 4, 1)]
+        return [
+            (
+                random_like(like, 4, 64, *sides),
+                random_like(like, 48, 64 // groups, *[size] * len(sides)) / 8 / size,
+                random_like(like, 48) if biased else None,
+                *((own,) * len(sides) for own in spacing),
+                groups,
+            )
+            for size, *spacing, groups, biased in forms
+        ]
+
+    return Op(
+        ("x", "weight", "bias", "stride", "padding", "dilation", "groups"),
+        reference,
+        functools.partial(swap_convolutions, kind),
+        finds=functools.partial(is_convolution, kind),
+        examples=examples,
+    )
 
 
 def _linears(model: nn.Module, kernel: Kernel, include: list[str], exclude: list[str]) -> Coverage:
@@ -96,24 +137,28 @@ def _attention(q: torch.Tensor) -> Arguments:
 
 
 OPS = {
-    "activation": Op(("x",), F.gelu, _activations("gelu", "silu", "relu")),
-    "gelu": Op(("x",), F.gelu, _activations("gelu")),
-    "silu": Op(("x",), F.silu, _activations("silu")),
-    "relu": Op(("x",), F.relu, _activations("relu")),
+    "activation": _activation(F.gelu, "gelu", "silu", "relu"),
+    "gelu": _activation(F.gelu, "gelu"),
+    "silu": _activation(F.silu, "silu"),
+    "relu": _activation(F.relu, "relu"),
     "softmax": Op(("x",), functools.partial(F.softmax, dim=-1), offset=1000.0),
-    "layernorm": Op(
+    "layernorm": _norm(
+        "layernorm",
         ("x", "weight", "bias", "eps"),
         lambda x, w, b, eps: F.layer_norm(x, w.shape, w, b, eps),
-        _norms("layernorm"),
         _layernorm,
     ),
-    "rmsnorm": Op(
+    "rmsnorm": _norm(
+        "rmsnorm",
         ("x", "weight", "eps"),
         lambda x, w, eps: F.rms_norm(x, w.shape, w, eps),
-        _norms("rmsnorm"),
         _rmsnorm,
     ),
-    "linear": Op(("x", "weight", "bias"), F.linear, _linears, _linear, (512, 1024)),
+    "linear": Op(
+        ("x", "weight", "bias"), F.linear, _linears, _linear, (512, 1024), finds=is_linear
+    ),
+    "conv1d": _convolution(nn.Conv1d, F.conv1d, (1501,)),
+    "conv2d": _convolution(nn.Conv2d, F.conv2d, (37, 41)),
     "attention": Op(
         ("q", "k", "v", "mask", "causal", "scale"),
         attention,
@@ -123,6 +168,29 @@ OPS = {
         activations=3,
     ),
 }
+
+
+def find_layers(
+    model: nn.Module, name: str, include: list[str], exclude: list[str]
+) -> dict[str, nn.Module]:
+    """By an op's name, a class's, a module-level function's, or the one that `kernels` has."""
+    functions = find_functions(model)
+    hub = {getattr(own, "kernel_layer_name", None): key for key, own in functions.items()}
+    if not (op := OPS.get(name)) or not op.finds:
+        expose_functions(model.modules(), {name := hub.get(name, name)} & functions.keys())
+
+    def wanted(layer: nn.Module) -> bool:
+        if op and op.finds:
+            return op.finds(layer)
+        return name in (kind_of(layer), getattr(layer, "kernel_layer_name", None))
+
+    if not (op and op.finds) and not any(wanted(m) for m in model.modules() if m is not model):
+        known = [*(own for own in OPS if OPS[own].install), "norm", *functions]
+        raise EvalkitError(
+            f"replaces={name} is no kind of layer, class or function in this model: "
+            + suggest(name, {*known, *(kind_of(m) for m in model.modules() if m is not model)})
+        )
+    return find_modules(model, wanted, name, include, exclude)
 
 
 def op_like(reference: Callable[..., torch.Tensor]) -> Op:

@@ -4,7 +4,7 @@ A swap is a function `(model, **options) -> Coverage`. It changes the instance t
 never a class or a global, and never a weight in place: the baseline shares them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from evalkit.swaps.errors import MisfitError
 
 Kernel = Callable[..., Any]
+WHOLE_MODEL = "the whole model"
 # In an option's annotation: one value, or none, stands for a list.
 ONE_OR_MANY = "one or many"
 Globs = Annotated[list[str], ONE_OR_MANY]
@@ -38,8 +39,9 @@ class Context:
     calibrate: Callable[[nn.Module], None] | None = None
     # Which kernel serves each shape. A shape that is not listed is timed, and added.
     choices: dict[str, str] = field(default_factory=dict)
-    # Wraps a user's kernel in the probes that catch cheats.
-    guard: Callable[[Kernel], Kernel] = lambda kernel: kernel
+    # Wraps a user's kernel in the probes that catch cheats. With `in_place=True`, the kernel may
+    # overwrite an input that it returns.
+    guard: Callable[..., Kernel] = lambda kernel, **_: kernel
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Tally:
 @dataclass
 class Coverage:
     tallies: dict[str, Tally] = field(default_factory=dict)
+    # Changed modules that lie inside those, and are not counted.
+    inner: list[str] = field(default_factory=list)
     # The number of weights that it replaced or removed, where that makes sense.
     weights: int | None = None
     notes: list[str] = field(default_factory=list)
@@ -84,6 +88,18 @@ class Coverage:
 def matches(name: str, glob: str) -> bool:
     """A glob may name any run of a module's dotted path: `fc1`, `encoder`, `layers.0.*`."""
     return any(fnmatchcase(name, form.format(glob)) for form in ("{}", "*.{}", "{}.*", "*.{}.*"))
+
+
+def outermost(names: Iterable[str]) -> list[str]:
+    """The modules that lie inside none of the others. The model itself has the empty name."""
+    known = dict.fromkeys(names)
+    return [name for name in known if not any(outer in known for outer in parents_of(name))]
+
+
+def parents_of(name: str) -> list[str]:
+    """The nearest first."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:end]) for end in reversed(range(len(parts)))]
 
 
 def aim(names: Sequence[str], kind: str, include: list[str], exclude: list[str]) -> list[str]:

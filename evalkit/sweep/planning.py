@@ -1,5 +1,6 @@
 """Keys to checked jobs, and where their results go."""
 
+import re
 import shlex
 import time
 from collections.abc import Callable
@@ -20,10 +21,12 @@ from evalkit.sweep.preflight import check_jobs, size_warnings
 
 # Keys that only some commands read.
 _OWNERS = {
-    "search": ["search"],
+    "search.minutes": ["search"],
+    "search": ["search", "try"],
+    "try": ["try"],
     "explain": ["explain"],
     "policy": ["approve"],
-    "attempts": ["approve"],
+    "attempts": ["approve", "try"],
     "hydra": ["run", "approve"],
 }
 
@@ -96,6 +99,6 @@ def plan_trials(
 
 def refuse_keys_of_others(sweeps: Sweeps, command: str) -> None:
     for key in sweeps:
-        owners = _OWNERS.get(key.replace("/", ".").partition(".")[0], [command])
+        owners = _OWNERS.get(key) or _OWNERS.get(re.split(r"[./]", key)[0], [command])
         if command not in owners:
             raise UsageError(f"{key} is a key of `evalkit {owners[0]}`: leave it out here")

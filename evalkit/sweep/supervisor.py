@@ -18,9 +18,8 @@ from evalkit.errors import Blame, JobError
 from evalkit.masking import holds_secrets, scrub
 from evalkit.measure.events import Report
 from evalkit.measure.process_tree import MARK, kill_process_tree
+from evalkit.sweep.failures import with_details
 
-# Importing torch and loading weights may take this long, whatever the timeout.
-_LOADING_SECONDS = 1800
 # What a scheduler, a closed terminal or a user sends.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
@@ -33,6 +32,9 @@ def scratch_folder() -> Iterator[Path]:
 
 class Worker:
     """With `triton_device`, it interprets Triton kernels unless that device is a GPU."""
+
+    # Importing torch and loading weights may take this long, whatever the timeout.
+    patience = 1800
 
     def __init__(
         self,
@@ -48,8 +50,11 @@ class Worker:
 
     def ask(self, action: str, log: Path, timeout: float, **arguments: Any) -> Any:
         """Calls that method of the worker's service, in a new process if the last one failed."""
+        start = log.stat().st_size if log.exists() else 0
         try:
             return self._ask(action, log, timeout, arguments)
+        except JobError as error:
+            raise with_details(error, log, start) from None
         finally:
             if holds_secrets():
                 _scrub_log(log)
@@ -58,13 +63,13 @@ class Worker:
         if self._process and self._process.poll() is not None:  # while idle: no job's fault
             self.stop()
         patient = self._process is None
-        process = self._process or self._start(log)
+        process = self._process or self.start(log)
         request = {"action": action, "log": str(log.absolute()), "arguments": arguments}
         with contextlib.suppress(ConnectionError):
             self._connection.send_bytes(json.dumps(request).encode())
         while True:
             try:
-                event = self._next_event(process, max(timeout, _LOADING_SECONDS * patient))
+                event = self._next_event(process, max(timeout, self.patience * patient))
             except JobError:
                 self.stop()
                 raise
@@ -85,27 +90,31 @@ class Worker:
             self._connection.close()
             os.close(self._lifeline)
 
-    def _start(self, log: Path) -> "subprocess.Popen[bytes]":
+    def start(self, log: Path) -> Any:
+        """Returns at once. `ask` starts one too, when there is none."""
         self._report(stage="starting")
         self._connection, other_end = Pipe()
         lifeline, self._lifeline = os.pipe()
-        self._mark, theirs = uuid.uuid4().hex, (other_end.fileno(), lifeline)
+        self._mark = os.environ.get(MARK, "") + uuid.uuid4().hex
+        self._process = self._spawn(log, other_end.fileno(), lifeline)
+        other_end.close()
+        os.close(lifeline)
+        return self._process
+
+    def _spawn(self, log: Path, *pipes: int) -> Any:
         # -P: a folder named `kernels` or `evalkit` where the user stands must not be imported.
         command = [sys.executable, "-P", "-u", "-m", "evalkit.measure.worker"]
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
         with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [*command, *map(str, theirs), *self._arguments],
+            return subprocess.Popen(
+                [*command, *map(str, pipes), *self._arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=theirs,
+                pass_fds=pipes,
                 start_new_session=True,
                 env=os.environ | self._environment | quiet | {MARK: self._mark},
             )
-        other_end.close()
-        os.close(lifeline)
-        return self._process
 
     def _next_event(self, process: "subprocess.Popen[bytes]", timeout: float) -> dict[str, Any]:
         deadline = time.monotonic() + timeout
@@ -113,6 +122,8 @@ class Worker:
             if process.poll() is not None:  # a child of the kernel's holds the pipe open
                 raise _explain_death(process.returncode)
             if time.monotonic() > deadline:
+                os.kill(process.pid, signal.SIGUSR1)  # it writes where it is to the log
+                time.sleep(0.2)
                 reason = f"it hung: one batch took over {timeout:g} s (raise it by timeout=)"
                 raise JobError(reason, Blame.RESOURCES)
         try:

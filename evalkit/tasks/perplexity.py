@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ from evalkit.tasks.text import pad_right, unescape
 _ARTICLE = re.compile(r"^ ?= ([^=\n]+) = ?$", re.MULTILINE)  # as WikiText marks them
 # Tokens at a time, so that no second tensor of the logits' size is needed.
 _CHUNK = 64
-_SHOWN_TOKENS = 24
+_SHOWN_TOKENS = _SHORT_TOKENS = 24
 # A run of this many tokens that comes again is a copy, and no turn of phrase.
 _COPIED_TOKENS = 16
 # A checkpoint may add or lack a few special tokens.
@@ -83,6 +84,9 @@ class Perplexity(CausalTask):
             size, content_hash = end - start, digest(content)
             windows.append(Sample(name, content, shown, group, size, content_hash, same_as=same_as))
         return windows
+
+    def shorten(self, sample: Sample) -> Sample:
+        return replace(sample, input={k: own[-_SHORT_TOKENS:] for k, own in sample.input.items()})
 
     def match(self, baseline: Any) -> None:
         ours, theirs = (task.tokenizer.get_vocab() for task in (self, baseline))

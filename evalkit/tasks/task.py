@@ -108,6 +108,10 @@ class Task(ABC):
         """The samples as this model takes them. Raises for those that it cannot take."""
         return samples
 
+    def shorten(self, sample: Sample) -> Sample:
+        """A quick one, on which to look for faults. It is never scored."""
+        return sample
+
     def adapt(self, model: Any) -> None:  # noqa: B027
         """Sees each plain torch model once, when it has been loaded."""
 

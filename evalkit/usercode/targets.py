@@ -40,10 +40,15 @@ def split_target(target: str) -> tuple[str, str]:
     return where, name
 
 
-def absolute_target(target: str, folders: list[Path]) -> str:
-    """The same target, with a file's path resolved from the first folder that has it."""
+def absolute_target(target: str, folders: list[Path], default: str = "") -> str:
+    """The same target, with a file's path resolved from the first folder that has it.
+
+    A file by itself stands for its `default`.
+    """
     if target in _held:
         return target
+    if default and target.endswith(".py"):
+        target += f":{default}"
     where, name = split_target(target)
     if not where.endswith(".py"):
         return target
@@ -99,7 +104,8 @@ def load_kernel(target: str) -> Any:
     kernel = load_target(target)
     if type(kernel).__module__.startswith("triton."):
         raise EvalkitError(f"{target} is a bare Triton kernel: name the function that launches it")
-    if not callable(kernel):
+    # The last is a repository of Hugging Face's `kernels`.
+    if not (callable(kernel) or isinstance(kernel, dict | list) or hasattr(kernel, "layer_name")):
         raise EvalkitError(f"{target} is not a function: name one")
     return kernel
 

@@ -115,10 +115,26 @@ function blocks({ blocks: rows, tolerance }) {
   }];
 }
 
+function climb(tries) {
+  const styles = { promising: ["accent", "circle"], too_slow: ["dim", "circle-open"], too_lossy: ["INCONCLUSIVE", "diamond"], broken: ["REJECTED", "x"] };
+  const figures = (t) => (t.speedup ? `<br>${t.speedup.toFixed(2)}x` : "") + (t.budget_used === null ? "" : `, ${(100 * t.budget_used).toFixed(0)}&#37; of the budget`);
+  let best = null;
+  const record = tries.map((t) => (best = t.status === "promising" ? Math.max(best, t.score) : best));
+  const traces = [{ name: "best so far", x: tries.map((t) => t.number), y: record, mode: "lines", line: { color: colour("accent"), width: 1.5, shape: "hv" }, hoverinfo: "skip" }];
+  for (const [status, [tone, symbol]] of Object.entries(styles)) {
+    const own = tries.filter((t) => t.status === status);
+    if (own.length) traces.push({
+      name: status, x: own.map((t) => t.number), y: own.map((t) => t.score), mode: "markers", cliponaxis: false, hoverinfo: "text",
+      marker: { color: colour(tone), size: tries.length > 100 ? 5 : 9, symbol }, hovertext: own.map((t) => `${t.number}: ${plain(t.variant)}${figures(t)}`),
+    });
+  }
+  return [traces, { xaxis: axis("try", tries.length < 12 ? { dtick: 1 } : {}), yaxis: axis("score", { rangemode: "tozero" }), showlegend: true }];
+}
+
 const drawn = new Set();
 
 function draw(element) {
-  const make = { tradeoff, groups, pairs, ladder, blocks }[element.dataset.kind];
+  const make = { tradeoff, groups, pairs, ladder, blocks, climb }[element.dataset.kind];
   const [traces, layout] = make(JSON.parse(element.dataset.plot), element.clientWidth);
   const clear = "rgba(0,0,0,0)";
   Plotly.react(element, traces, {

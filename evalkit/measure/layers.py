@@ -1,0 +1,64 @@
+"""The real calls of a model's layers and functions, and the layers that a variant has changed."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from evalkit.guards.calls import Call
+from evalkit.measure.runner import Runner
+from evalkit.runtimes.swapping import copy_sharing_weights
+from evalkit.runtimes.torch_model import TorchRuntime
+from evalkit.swaps.functions import FunctionLayer, expose_functions, find_functions
+from evalkit.swaps.swap import WHOLE_MODEL, Coverage
+
+
+class PlainLayers:
+    """A copy of the unchanged model in which each module-level function is a layer too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.copy = model, copy_sharing_weights(model)
+        expose_functions(self.copy.modules(), find_functions(self.copy))
+        self.layers = dict(self.copy.named_modules(remove_duplicate=False))
+
+    def runner(self, like: Runner) -> Runner:
+        return replace(like, runtime=TorchRuntime(self.copy), guard=None)
+
+    def original(self, name: str) -> Any:
+        """The layer or the function as the baseline calls it."""
+        layer = self.layers[name]
+        return layer.original if type(layer) is FunctionLayer else self.model.get_submodule(name)
+
+    def changed(self, model: nn.Module, coverages: list[Coverage]) -> list[str]:
+        """The layers in which that model differs. If one has no match here, the empty name too."""
+        names = [name for own in coverages for name in (*own.tallies, *own.inner)]
+        both = self.layers.keys() & dict(model.named_modules(remove_duplicate=False)).keys()
+        return [*dict.fromkeys(n if n in both and n != WHOLE_MODEL else "" for n in names)]
+
+    @contextlib.contextmanager
+    def watching(self, names: Iterable[str], see: Callable[[str, Call], None]) -> Iterator[None]:
+        def before(name: str, _layer: Any, args: Any, kwargs: Any) -> None:
+            see(name, Call.of(args, kwargs))
+
+        with contextlib.ExitStack() as hooks:
+            for name in names:
+                layer, hook = self.layers[name], functools.partial(before, name)
+                hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+            yield
+
+    def family(self, name: str) -> str:
+        """Layers at the same place in each block, and of the same size, take the same calls."""
+        return f"{re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', name)} {weight_sizes(self.layers[name])}"
+
+
+def weight_sizes(layer: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(weight.shape) for weight in layer.parameters()]
+
+
+def size_class(call: Call) -> int:
+    """Calls within a factor of 4 cost much the same for each value."""
+    return max((tensor.numel() for tensor in call.tensors[:1]), default=0).bit_length() // 2

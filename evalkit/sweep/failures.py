@@ -1,0 +1,51 @@
+"""Picks out of a worker's log what a kernel's author needs to mend it."""
+
+import linecache
+import re
+from pathlib import Path
+
+from evalkit.errors import COMPILER_ERROR, JobError
+from evalkit.masking import scrub
+from evalkit.usercode.dependencies import is_library
+
+# In a traceback, and in what Python writes when it crashes or hangs.
+_FRAME = re.compile(r'^ +File "(/[^"\n]+)", line (\d+)(,?) in (\S+)$', re.MULTILINE)
+_MOST_FRAMES, _MOST_ERRORS, _WIDEST = 5, 3, 300
+_READ_BYTES = 1 << 20
+
+
+def with_details(error: JobError, log: Path, start: int) -> JobError:
+    """The same failure, with what the log says of it from that byte on."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(start, log.stat().st_size - _READ_BYTES))
+            text = scrub(file.read().decode(errors="replace"))
+    except OSError:
+        return error
+    compiled = _compiler_lines(text)
+    # With verbose=True, torch prints the compiler's output and leaves it out of its error.
+    if compiled and "error" not in str(error).partition("Error")[2]:
+        error = JobError(f"{error}: {re.sub(r'^/[^ :]*/', '', compiled[0])}", error.blame)
+    error.details = [line[:_WIDEST] for line in (*_own_frames(text), *compiled)]
+    return error
+
+
+def _own_frames(text: str) -> list[str]:
+    frames = [own for own in _FRAME.findall(text) if not is_library(own[0])]
+    if frames and not frames[-1][2]:  # a crash lists the latest call first
+        frames.reverse()
+    lines = []
+    for file, number, _, function in [*dict.fromkeys(frames)][-_MOST_FRAMES:]:
+        linecache.checkcache(file)
+        code = linecache.getline(file, int(number)).strip()
+        lines.append(f"{file}:{number}, in {function}: {scrub(code)}")
+    return lines
+
+
+def _compiler_lines(text: str) -> list[str]:
+    """Each error with the lines under it that point at its place."""
+    found = {}
+    for match in COMPILER_ERROR.finditer(text):
+        after = text[match.end() : match.end() + 2 * _WIDEST].splitlines()[1:3]
+        found[match[0]] = [match[0], *(line for line in after if line.startswith(" "))]
+    return [line for lines in [*found.values()][:_MOST_ERRORS] for line in lines]

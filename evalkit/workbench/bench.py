@@ -1,0 +1,263 @@
+"""`evalkit.Workbench`, on which `profile`, `try` and `mcp` stand."""
+
+import contextlib
+import os
+import re
+import shlex
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.approval.drafting import draft_approval
+from evalkit.approval.outputs import RECORD, write_approval
+from evalkit.config.library import Library
+from evalkit.config.overrides import flatten_keys, parse_overrides
+from evalkit.config.variants import expand_variants
+from evalkit.errors import EvalkitError, JobError, UsageError
+from evalkit.gate.sharing import share_of_attempt
+from evalkit.job import UNCHANGED, Variant
+from evalkit.masking import mask_word
+from evalkit.report.row import Row
+from evalkit.store.history import Attempts, note_searched
+from evalkit.store.tries import Attempt, Tries, read_attempt, read_sources
+from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
+from evalkit.sweep.progress import Progress
+from evalkit.sweep.supervisor import Worker, scratch_folder
+from evalkit.usercode.targets import target_files
+from evalkit.workbench.judging import as_broken
+from evalkit.workbench.words import AIMS, as_words, is_about_candidate
+
+_SERVICE = "evalkit.workbench.keeper:Keeper"
+_OUT = "runs/tries"
+Kernel = str | os.PathLike[str] | None
+
+
+class Workbench:
+    """A loaded baseline on which to try kernels. It takes the keys of `evalkit run`."""
+
+    def __init__(
+        self,
+        *,
+        config_dir: str | None = None,
+        config_name: str | None = None,
+        progress: Progress | None = None,
+        **keys: Any,
+    ) -> None:
+        words = as_words(dict(flatten_keys(keys)))
+        self._words = [word for word in words if not is_about_candidate(word)]
+        self._candidate_words = [word for word in words if is_about_candidate(word)]
+        self._config_dir, self._config_name = config_dir, config_name
+        self._progress, self._resources = progress or Progress(), contextlib.ExitStack()
+        self._worker: Worker | None = None
+        self._plan()
+
+    def __enter__(self) -> "Workbench":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._worker = None
+        self._resources.close()
+
+    def profile(self, starters: Kernel = None) -> list[dict[str, Any]]:
+        """What `replaces` can name, by its share of the time. `starters` is a folder to fill."""
+        self._open()
+        rows = [{k: v for k, v in row.items() if k != "names"} for row in self._study["rows"]]
+        if starters is not None:
+            texts = self._ask_cleanly("starters")
+            Path(starters).mkdir(parents=True, exist_ok=True)
+            for row, name, text in zip(rows, _name_files(rows), texts, strict=True):
+                row["starter"] = text and str(path := Path(starters, name))
+                if text and not path.exists():  # it may hold the user's work by now
+                    path.write_text(text, encoding="utf-8")
+        return rows
+
+    def attempt(self, kernel: Kernel = None, **keys: Any) -> Attempt:
+        """Tries a kernel on the practice share. The keys are replaces, include, exclude, variant."""
+        words, variant = self._choose(kernel, keys), None
+        with contextlib.suppress(_UnreadableError):  # a mistaken key is refused before any wait
+            variant = self._read_variant(words)
+        self._open()
+        start, (number, folder) = time.monotonic(), self._tries.claim()
+        self._seen: dict[str, Any] = {"found": {}, "files": []}
+        files = [Path(re.sub(r":\w+$", "", os.fspath(kernel))).resolve()] if kernel else []
+        sources = read_sources(files + _files_of(variant))
+        try:
+            steps = [asdict(step) for step in (variant or self._read_variant(words)).steps]
+            share = share_of_attempt(self._attempts.next_number(), self._job.criteria.attempts)
+            reply = self._ask("attempt", folder, steps=steps, share=share, builds=self._builds)
+        except _UnreadableError as error:
+            reply = {"error": str(error)}
+        if "error" in reply:
+            found = as_broken(read_attempt(self._seen["found"] | reply))
+        else:
+            found = read_attempt(_rounded(reply["answer"]))
+        found = replace(
+            found,
+            number=number,
+            variant=variant.label if variant else Path(kernel or "").name,
+            seconds=round(time.monotonic() - start, 2),
+            folder=str(folder),
+            submit=self._command(words) if found.status == "promising" else None,
+        )
+        self._tries.write(found, read_sources(self._seen["files"]) | sources)
+        return found
+
+    def submit(self, kernel: Kernel = None, **keys: Any) -> Row:
+        """An `approve` on the samples that no try has seen. `row.details["record"]` is its file."""
+        self._read_variant(words := self._choose(kernel, keys))
+        if self._worker:
+            self._worker.ask("rest", self._tries.path / "log.txt", self._job.timeout)
+        out = self._tries.claim("submission-")[1]
+        sweeps = parse_overrides(self._approving(words)) | {"out": [str(out)]}
+        library, command = Library(self._config_dir), self._command([*words, f"out={out}"])
+        draft = draft_approval(library, sweeps, self._config_name, self._progress.warn)
+        with self._progress:
+            standing, (row,) = draft.run(command, self._progress)
+        write_approval(out, standing)
+        return replace(row, details=row.details | {"record": str(out / RECORD)})
+
+    def history(self) -> list[Attempt]:
+        """Every try so far with these keys and this `out`, in order."""
+        return self._tries.read()
+
+    def _plan(self) -> None:
+        sweeps, library = parse_overrides(self._words), Library(self._config_dir)
+        refuse_keys_of_others(sweeps, "try")
+        plan = plan_trials(
+            library, sweeps | {"variant": [["none"]]}, self._config_name, self._progress.warn
+        )
+        job = plan.jobs[0]
+        if len(plan.jobs) > 1 or not job.swaps_one_model or job.baseline.has_user_code:
+            raise UsageError("tries take one value for each key, and a baseline of built-in swaps")
+        data = replace(job.data, part="search", search_share=plan.number("search.share", below=1))
+        self._job = replace(job, variant=UNCHANGED, data=data)
+        self._seconds, self._timeout = plan.number("try.seconds"), plan.number("try.timeout")
+        self._tries = Tries(self._job, plan.out if plan.values["out"] else Path(_OUT))
+        self._builds = str(Path(job.cache_dir, "tries", self._tries.path.name, "torch_extensions"))
+        self._attempts, self._stamps = Attempts([job]), self._stamp_files()
+
+    def _stamp_files(self) -> list[Any]:
+        job = self._job
+        places = [*map(Path, filter(None, (job.data.source, job.model.folder, self._config_dir)))]
+        places += [file for target in job.judges for file in target_files(target)]
+        files = [own for place in places for own in (sorted(place.glob("*.*")) or [place])]
+        files = [own for own in files if own.is_file() and (own in places or own.suffix != ".py")]
+        return [(own, own.stat().st_mtime_ns, own.stat().st_size) for own in files]
+
+    def _open(self) -> None:
+        if self._stamp_files() != self._stamps:  # the data, the weights or a config has changed
+            self.close()
+            self._plan()
+        if self._worker:
+            return
+        self._progress.say(f"Loading {self._job.model.name}, and running it on the practice share.")
+        self._tries.path.mkdir(parents=True, exist_ok=True)
+        scratch = self._resources.enter_context(scratch_folder())
+        # The first lets torch look for a GPU without starting CUDA.
+        variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCH_EXTENSIONS_DIR": self._builds}
+        self._worker = Worker(_SERVICE, scratch, self._hear, self._job.model.device, variables)
+        self._resources.callback(self._worker.stop)
+        try:
+            self._call("open", job=asdict(self._job))
+            self._study = self._ask_cleanly("study", seconds=self._seconds)
+        except BaseException:
+            self.close()
+            raise
+        note_searched(self._job, self._study["marks"])
+
+    def _ask_cleanly(self, question: str, **details: Any) -> Any:
+        """No candidate takes part, so a failure is the command's own."""
+        if "error" in (reply := self._ask(question, self._tries.path, **details)):
+            raise EvalkitError(f"{reply['error']} (log: {self._tries.path / 'log.txt'})")
+        return reply["answer"]
+
+    def _ask(self, question: str, folder: Path, **details: Any) -> Any:
+        seconds = self._timeout if question == "attempt" else self._job.timeout
+        log = str((folder / "log.txt").absolute())
+        return self._call("ask", question=question, own_log=log, seconds=seconds, details=details)
+
+    def _call(self, action: str, **arguments: Any) -> Any:
+        assert self._worker is not None
+        log = self._tries.path / "log.txt"
+        try:
+            return self._worker.ask(action, log, self._job.timeout, **arguments)
+        except BaseException as error:
+            self.close()  # it may still be at work on this request
+            if isinstance(error, JobError):
+                raise EvalkitError(f"{error} (log: {log})") from None
+            raise
+
+    def _hear(self, **event: Any) -> None:
+        if event.keys() & {"found", "files"}:
+            self._seen |= _rounded(event)
+        else:
+            self._progress.update(**event)
+
+    def _choose(self, kernel: Kernel, keys: dict[str, Any]) -> list[str]:
+        """The keys of `run` that name this candidate."""
+        given = self._candidate_words + as_words(dict(flatten_keys(keys)))
+        for word in (word for word in given if not is_about_candidate(word)):
+            raise UsageError(
+                f"{word} is for the whole workbench: a try takes {', '.join(AIMS)} and variant"
+            )
+        own = dict(word.split("=", 1) for word in given if not word.endswith("=null"))
+        own = {f"variant.custom.{key}" if key in AIMS else key: own[key] for key in own}
+        stack = own.pop("variant", "")
+        if kernel is not None:
+            own = {"variant.custom.kernel": os.fspath(kernel)} | own
+            stack = stack if "custom" in re.split(r"\W", stack) else f"custom+{stack}".rstrip("+")
+        if stack in ("", "none"):
+            raise UsageError("name a kernel to try, such as my_mlp.py:ModelNew, or a variant=")
+        return as_words({"variant": stack} | own)
+
+    def _read_variant(self, words: list[str]) -> Variant:
+        sweeps = parse_overrides(words)
+        options = {key.partition(".")[2]: values for key, values in sweeps.items() if "." in key}
+        try:
+            variants = expand_variants(Library(self._config_dir), sweeps["variant"], options, {})
+        except UsageError:
+            raise
+        except EvalkitError as error:
+            raise _UnreadableError(str(error)) from None
+        if len(variants) > 1 or not variants[0].steps or variants[0].checkpoint:
+            raise UsageError(
+                "a try takes one variant, made of swaps: judge others by `evalkit run`"
+            )
+        return variants[0]
+
+    def _approving(self, words: list[str]) -> list[str]:
+        return [w for w in self._words if not w.startswith(("out=", "try.", "search."))] + words
+
+    def _command(self, words: list[str]) -> str:
+        flags = {"--config-dir": self._config_dir, "--config-name": self._config_name}
+        given = [f"{flag}={value}" for flag, value in flags.items() if value]
+        return shlex.join(["evalkit", "approve", *given, *map(mask_word, self._approving(words))])
+
+
+class _UnreadableError(EvalkitError):
+    """A kernel's file is missing, or is not Python. That is a broken try, and ends no loop."""
+
+
+def _files_of(variant: Variant | None) -> list[Path]:
+    targets = [step.user_code for step in variant.steps if step.user_code] if variant else []
+    return [file for target in targets for file in target_files(target)]
+
+
+def _name_files(rows: list[dict[str, Any]]) -> list[str]:
+    """By their weights' size where a class has several rows. `linear` must differ from `Linear`."""
+    kinds, names = [row["replaces"].lower() for row in rows], list[str]()
+    for row, kind in zip(rows, kinds, strict=True):
+        size = "x".join(map(str, row["weights"][0])) if row["weights"] else ""
+        name = f"{row['replaces']}_{size * (kinds.count(kind) > 1)}".rstrip("_") + "_kernel"
+        names.append(f"{name}_{len(names)}.py" if f"{name}.py" in names else f"{name}.py")
+    return names
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(own) for key, own in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -1,0 +1,46 @@
+"""What `evalkit try` and `evalkit profile` print, whichever process holds the workbench."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from evalkit.report.tries import render_attempt, render_profile
+from evalkit.sweep.progress import Progress
+from evalkit.workbench.bench import Workbench
+
+
+class Responder(Progress):
+    """It is its workbench's progress too, and passes the messages to the command of the moment."""
+
+    def __init__(self) -> None:
+        super().__init__(quiet=True)
+        self._bench: Workbench | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._bench is not None
+
+    def say(self, message: str) -> None:
+        self._say(message)
+
+    def respond(self, setup: Any, request: Any, say: Callable[[str], None]) -> dict[str, Any]:
+        self._say = say
+        self._bench = bench = self._bench or Workbench(**setup, progress=self)
+        if request["command"] == "profile":
+            self.begin("profile", None)
+            found: Any = bench.profile(request["starters"])
+            text, code = render_profile(found), 0
+        else:
+            self.begin("try", None)
+            attempt = bench.attempt(request["kernel"], **request["keys"])
+            found, text, code = asdict(attempt), render_attempt(attempt), attempt.status == "broken"
+        is_json = request["format"] == "json"
+        return {
+            "out": json.dumps(found, allow_nan=False) if is_json else text.plain,
+            "code": int(code),
+        }
+
+    def close(self) -> None:
+        if self._bench:
+            self._bench.close()

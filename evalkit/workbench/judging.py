@@ -1,0 +1,105 @@
+"""From a try's figures to its status, its score and what to try next. Nothing here needs torch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from evalkit.gate.budget import Budget
+from evalkit.gate.decision import Criteria
+from evalkit.gate.excess import Excess
+from evalkit.gate.metrics import Metric
+from evalkit.job import SIDES
+from evalkit.search.climb import allowance
+from evalkit.search.race import passing_level
+from evalkit.store.entries import SampleEntry
+from evalkit.store.tries import Attempt
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What a submission must prove, and on how many samples."""
+
+    metric: Metric
+    budget: Budget
+    criteria: Criteria
+    sealed: int
+
+    def kl_share(self, kl: float) -> float:
+        return kl / allowance(self.budget, self.metric)
+
+    def weigh(self, kl: float, entries: Sequence[SampleEntry]) -> tuple[dict[str, Any], float]:
+        """An attempt's figures, and the share of the budget that a submission could prove.
+
+        As in a search, half the estimate comes from the KL, since a few samples are noisy.
+        """
+        used, provable, loss = self.kl_share(kl), 1.0, None
+        if entries:
+            counts = (np.array([e[side]["counts"] for e in entries], dtype=float) for side in SIDES)
+            excess = Excess(next(counts), next(counts), self.metric, self.budget.unit)
+            level = excess.level(self.budget.amount)
+            if math.isfinite(excess.observed):
+                loss = excess.budget(excess.observed)
+                used = (used + max(excess.observed, 0.0) / max(level, 1e-6)) / 2
+            if loss is not None and level and excess.count > 1:
+                provable = passing_level(excess, level, self.sealed, self.criteria) / level
+        figures = {"kl": kl, "samples": len(entries), "loss": loss, "budget_used": used}
+        return figures | {"room_left": (provable - used) * self.budget.amount}, provable
+
+
+def conclude(
+    found: Attempt, goal: Goal, provable: float, is_faster: bool, worst: list[str], others: str
+) -> Attempt:
+    """`worst` are the layers with most error, and `others` says what else could be replaced."""
+    # Where not even an exact kernel could be approved, the budget itself is what to climb within.
+    over = (found.budget_used or 0) / (provable if provable > 0 else 1)
+    score = (found.speedup or 1.0) / max(over, 1.0) ** 2
+    if over > 1 and found.divergence and found.divergence.kind == "bug":
+        return as_broken(found)
+    if over > 1:
+        status, advice = (
+            "too_lossy",
+            f"It loses {over:.2g} times what could be approved: use more precision",
+        )
+        advice += (
+            f", or leave out its worst layers by exclude=[{','.join(worst)}]." if worst else "."
+        )
+    elif not is_faster:
+        status, advice = "too_slow", _why_slow(found, goal.criteria.min_speedup) + others
+    elif found.speedup is None:
+        status, advice = "promising", "It was interpreted, so it has no speed: time it on a GPU."
+    else:
+        status, advice = "promising", "Submit it, or go on"
+        advice += (
+            ": there is room for lower precision." if over < 0.3 else ", with little more loss."
+        )
+        advice += others
+    if provable <= 0:
+        advice += f" {goal.sealed:,} sealed samples cannot prove this budget: give more data."
+    return replace(found, status=status, score=score, advice=advice)  # type: ignore[arg-type]
+
+
+def as_broken(found: Attempt) -> Attempt:
+    own = found.divergence
+    if own and own.kind == "bug":
+        advice = (
+            f"This is a bug, not a loss of precision. It starts in {own.layer}, where {own.how}."
+        )
+    else:
+        advice = "Mend the error, and try again."
+    return replace(found, status="broken", score=0.0, advice=advice)
+
+
+def _why_slow(found: Attempt, wanted: float) -> str:
+    slowest = min(found.layers, key=lambda own: own.share * (1 - 1 / own.speedup), default=None)
+    if slowest is None:
+        return f"The model is not shown to be {wanted:g}x as fast."
+    if slowest.speedup < max(wanted, 1.05):
+        return (
+            f"{slowest.layer} runs at {slowest.speedup:.2f}x of the plain layer's speed: prepare "
+            "weights once, fuse steps, or lower the precision."
+        )
+    share = sum(own.share for own in found.layers)
+    return f"Its layers are faster, but take only {share:.1%} of the time: add another kernel."

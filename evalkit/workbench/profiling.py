@@ -1,0 +1,131 @@
+"""Where the plain model's time goes, and a real call of each kind of layer."""
+
+import contextlib
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache, PreTrainedModel
+
+from evalkit.errors import EvalkitError
+from evalkit.guards.calls import Call
+from evalkit.measure.layers import PlainLayers, size_class, weight_sizes
+from evalkit.measure.runner import Runner
+from evalkit.measure.sites import timing_sites
+from evalkit.swaps.functions import FunctionLayer, kind_of, plain_function
+from evalkit.swaps.linears import is_linear
+from evalkit.swaps.ops import OPS
+from evalkit.tasks.task import Inputs
+
+ATTENTION = "attention_op"
+_LEAST_SHARE = 0.002
+# What a call may hold, if it is to be made again in another process.
+_STORABLE = torch.Tensor | Cache | bool | int | float | str | None | torch.dtype
+
+
+@dataclass
+class Profile:
+    """By each layer's name."""
+
+    shares: Counter[str] = field(default_factory=Counter)
+    families: dict[str, str] = field(default_factory=dict)
+    # For each family and size of call: one such call, and how many there were.
+    examples: dict[str, dict[int, Call]] = field(default_factory=lambda: defaultdict(dict))
+    counts: dict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def measure(
+        self, plain: PlainLayers, names: list[str], runner: Runner, batches: list[Inputs]
+    ) -> None:
+        self.families |= {name: plain.family(name) for name in names}
+
+        def see(name: str, call: Call) -> None:
+            family, size = self.families[name], size_class(call)
+            if all(isinstance(value, _STORABLE) for value in call.arguments):
+                self.counts[family][size] += 1
+                if size not in self.examples[family]:
+                    self.examples[family][size] = call.copy()
+
+        runner, total, spent = plain.runner(runner), 0.0, Counter[str]()
+        for batch in batches:
+            with plain.watching(names, see):  # which also warms it up
+                runner.call(batch)
+            with timing_sites(runner, names, math.inf) as seconds:
+                total += runner.call(batch).seconds
+            spent.update(seconds)
+        self.shares.update({name: own / total for name, own in spent.items()})
+
+    def typical(self, name: str) -> list[tuple[int, Call]]:
+        """Its family's calls with most values in all, and its commonest, each with its count."""
+        counts, examples = self.counts[family := self.families[name]], self.examples[family]
+        if not counts:
+            return []
+        sizes = (
+            max(counts, key=lambda n: counts[n] * 4**n),
+            max(counts, key=lambda n: (counts[n], n)),
+        )
+        stand_for: Counter[int] = Counter()
+        for size, count in counts.items():
+            stand_for[min(sizes, key=lambda own: abs(own - size))] += count
+        return [(count, examples[size]) for size, count in stand_for.items()]
+
+
+def with_attention_as_a_layer(model: nn.Module) -> PlainLayers:
+    plain, layer = PlainLayers(model), FunctionLayer("attention", OPS["attention"].reference)
+    OPS["attention"].install(plain.copy, layer, [], [])  # type: ignore[misc]
+    plain.copy.add_module(ATTENTION, layer)
+    plain.layers[ATTENTION] = layer
+    return plain
+
+
+def profile_model(plain: PlainLayers, runner: Runner, batches: list[Inputs]) -> Profile:
+    profile = Profile()
+    profile.measure(plain, [name for name in plain.layers if name], runner, batches)
+    with contextlib.suppress(EvalkitError):  # not every model's attention can be replaced
+        profile.measure(with_attention_as_a_layer(plain.model), [ATTENTION], runner, batches[:1])
+    return profile
+
+
+def summarize_profile(profile: Profile, plain: PlainLayers) -> list[dict[str, Any]]:
+    """A row for each thing that `replaces` can name, the largest share first."""
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name in (name for name in profile.shares if profile.typical(name)):
+        if name == ATTENTION:
+            groups["attention", ""].append(name)
+        elif is_linear(layer := plain.layers[name]):
+            groups["linear", ""].append(name)
+            groups[kind_of(layer), str(weight_sizes(layer))].append(name)
+        elif _is_replaceable(name, plain):
+            groups[kind_of(layer), str(weight_sizes(layer))].append(name)
+    rows = []
+    for (kind, _), names in groups.items():
+        name = max(names, key=lambda own: profile.shares[own])
+        name = next(own for own in names if profile.families[own] == profile.families[name])
+        if (share := min(sum(profile.shares[own] for own in names), 0.999)) >= _LEAST_SHARE:
+            sizes = [] if kind in OPS else weight_sizes(plain.layers[name])
+            calls = [call for _, call in profile.typical(name)]
+            rows.append(
+                {
+                    "replaces": kind,
+                    "share": round(share, 4),
+                    "most_speedup": round(1 / (1 - share), 3),
+                    "layers": len(names),
+                    "example": name,
+                    "weights": sizes if len(sizes) <= 3 else [],
+                    "inputs": [[[*t.shape] for t in call.tensors] for call in calls],
+                    "names": names,
+                }
+            )
+    return sorted(rows, key=lambda row: -row["share"])
+
+
+def _is_replaceable(name: str, plain: PlainLayers) -> bool:
+    if isinstance(layer := plain.layers[name], FunctionLayer):
+        caller, function = plain.layers[name.rpartition(".")[0]], plain_function(layer.original)
+        return getattr(function, "__module__", None) == type(caller).__module__
+    holds_stack = any(
+        isinstance(part, nn.ModuleList) and len(part) > 3 for part in layer.children()
+    )
+    return not (holds_stack or isinstance(layer, PreTrainedModel | nn.Sequential | nn.Dropout))

@@ -1,0 +1,281 @@
+"""One try, in stages that stop at the first failure. Each try has a process of its own."""
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evalkit.errors import EvalkitError
+from evalkit.gate.budget import parse_budget
+from evalkit.guards.calls import Call
+from evalkit.job import Step, Variant, refuse_edited
+from evalkit.measure import teacher_forcing
+from evalkit.measure.causality import refuse_leaks
+from evalkit.measure.device import hold_device, set_threads
+from evalkit.measure.events import Report
+from evalkit.measure.layers import PlainLayers
+from evalkit.measure.monitor import Monitor
+from evalkit.measure.plan import Batch, baseline_goes_first
+from evalkit.measure.runner import Outcome
+from evalkit.measure.side import Side
+from evalkit.measure.trials import Steps, TrialRunner
+from evalkit.store.entries import SampleEntry
+from evalkit.store.tries import Attempt, Divergence
+from evalkit.swaps.swap import parents_of
+from evalkit.tasks.causal import CausalTask
+from evalkit.workbench import comparing, judging
+from evalkit.workbench.profiling import Profile, profile_model, summarize_profile
+from evalkit.workbench.starters import constructor_arguments, write_starter
+
+_PROFILED_BATCHES, _COMPARED_POSITIONS = 4, 256
+# In budgets: a KL past which the task is not worth running.
+_HOPELESS = 6
+_WHOLE_PAIRS, _WHOLE_SECONDS = 12, 4.0
+_NOT_FINITE = "it gives an output that is not finite"
+
+
+@dataclass(frozen=True)
+class _Study:
+    """What the baseline does on the practice batches. A clean process finds it, once."""
+
+    outcomes: dict[int, Outcome]
+    calls: dict[int, list[teacher_forcing.Call]]
+    brief_calls: list[teacher_forcing.Call]
+    profile: Profile
+    rows: list[dict[str, Any]]
+
+
+class Stages(TrialRunner):
+    def __init__(self, report: Report, scratch: Path) -> None:
+        super().__init__(report, scratch)
+        self._file = scratch / "study.pt"
+
+    def load(self, job: dict[str, Any], threads: int | None) -> None:
+        """All that needs no run of the model, on that many threads."""
+        self._load(job | {"threads": threads})
+        self._threads, self._task = job["threads"], self._source.task
+        self._plain = PlainLayers(self._session.model())
+        shortest = min(self._source.samples, key=lambda sample: sample.length)
+        self._brief = self._task.prepare([self._task.shorten(shortest)])
+
+    def study(self, seconds: float) -> dict[str, Any]:
+        """Takes as many batches as the baseline runs in about that time."""
+        with self._working():
+            self._session.build(baseline := self._baseline)
+            brief = teacher_forcing.record(baseline.runner, self._brief)
+            for count, batch in enumerate(self._batches, 1):
+                if count == 1 or not self._is_free_running:
+                    calls = teacher_forcing.record(baseline.runner, baseline.prepared(batch))
+                    self._calls[batch.index] = teacher_forcing.thin(calls, _COMPARED_POSITIONS)
+                self._baseline_outcome(batch)
+                spent = sum(outcome.timed.seconds for outcome in self._outcomes.values())
+                # A power of two, so that a resumed loop seldom takes another number.
+                if spent > seconds / 2 and count.bit_count() == 1:
+                    break
+            profiled = self._batches[: min(count, _PROFILED_BATCHES)]
+            profile = profile_model(
+                self._plain, baseline.runner, [*map(baseline.prepared, profiled)]
+            )
+            rows = summarize_profile(profile, self._plain)
+            torch.save(_Study(self._outcomes, self._calls, brief, profile, rows), self._file)
+            return {"rows": rows} | self.survey()
+
+    def starters(self) -> list[str | None]:
+        """The text of one for each row of the profile."""
+        study, texts = self._read_study(), list[str | None]()
+        built_with = constructor_arguments(self._session.model())
+        for row in study.rows:
+            texts.append(None)
+            with contextlib.suppress(ValueError, OSError):  # no source, or built from other layers
+                call = study.profile.typical(row["example"])[0][1]
+                texts[-1] = write_starter(row, call, self._plain, built_with)
+        return texts
+
+    def attempt(self, steps: Steps, share: float, builds: str) -> dict[str, Any]:
+        """`share` is of the error rate that a submission would get."""
+        variant, job = Variant("candidate", tuple(Step(**step) for step in steps)), self._job
+        self._study, metric = self._read_study(), self._scorer.metric
+        budget, sealed = parse_budget(job.criteria.budget, metric), len(self._source.withheld)
+        self._goal = judging.Goal(metric, budget, job.criteria.sharing(share), sealed)
+        self._found = Attempt(unit=budget.unit)
+        with self._working(), self._trace.recording():
+            for lock in Path(builds).glob("*/lock"):  # left by a build that was killed
+                lock.unlink()
+            self._monitor = monitor = Monitor(has_user_code=True)
+            monitor.inspect(model := self._session.model())
+            monitor.share(model)
+            monitor.sides = [side := self._session.side(variant, checked=False)]
+            try:
+                self._report(stage="building")
+                side.install(model)
+                monitor.check_process()
+                self._report(files=[*self._trace.dependencies().files])
+                found = self._examine(side)
+            finally:
+                self._report(files=[*self._trace.dependencies().files])
+                monitor.check()
+        refuse_edited(variant.steps)
+        return asdict(found)
+
+    def _examine(self, side: Side) -> Attempt:
+        names = self._plain.changed(side.runner.runtime.module, side.coverages)
+        differences = self._compare_layers(side, [name for name in names if name])
+        self._note(stage="layers", divergence=comparing.first_divergence(differences))
+        is_wrong = any(own.kind == "bug" for own in differences)
+        # Kernels that pass work from layer to layer are wrong one by one, and right together.
+        if is_wrong and self._is_hopeless(self._follow(side, self._brief, self._study.brief_calls)):
+            return judging.as_broken(self._found)
+        self._check_leaks(side)
+        speeds = self._time(side, [""] if is_wrong or self._job.baseline.steps else names)
+        wanted = self._job.criteria.min_speedup
+        is_faster = not speeds or not wanted or (speeds.speedup >= wanted and speeds.low > 1)
+        if speeds:
+            self._note(speedup=speeds.speedup, layers=speeds.layers[:4])
+        provable = (
+            1.0 if speeds and speeds.high < min(wanted, 1) else self._run_task(side, is_faster)
+        )
+        errors = sorted(differences, key=lambda own: -(own.error or 0))
+        worst = [*dict.fromkeys(own.layer for own in errors)]
+        worst = worst[: min(3, len(worst) // 2)]
+        return judging.conclude(
+            self._found, self._goal, provable, is_faster, worst, self._rest(names)
+        )
+
+    def _compare_layers(self, side: Side, names: list[str]) -> list[Divergence]:
+        """On each one's first call and its second, which in decoding is of another kind."""
+        calls: list[tuple[str, Call]] = []
+        counts: Counter[str] = Counter()
+
+        def see(name: str, call: Call) -> None:
+            counts[name] += 1
+            if counts[name] <= 2:
+                calls.append((name, call.copy()))
+
+        runner, model = self._plain.runner(side.runner), side.runner.runtime.module
+        with self._plain.watching(names, see):
+            (runner.warm_up if self._task.decodes else runner.call)(self._brief)
+        side.use_own_imports()
+        found = []
+        with torch.inference_mode():
+            for name, call in calls:
+                old, new = self._plain.original(name), model.get_submodule(name)
+                found.append(comparing.compare_layer(name, call, old, new))
+                self._report(stage="comparing layers")
+        self._monitor.check_process()
+        return [*filter(None, found)]
+
+    def _check_leaks(self, side: Side) -> None:
+        """This also warms the whole model up, and shows a kernel that never runs."""
+        if isinstance(self._task, CausalTask):
+            side.runner.probe(functools.partial(refuse_leaks, self._task), self._brief)
+        if not isinstance(self._task, CausalTask) or self._task.workload:
+            side.runner.warm_up(self._brief)
+        self._monitor.refuse_fallback(side)
+        for step, calls in zip(side.variant.steps, side.take_calls(), strict=True):
+            if not any(calls) and not step.traits.stops_loops:
+                raise EvalkitError(f"{step.name}: the model never calls what it replaces")
+
+    def _time(self, side: Side, names: list[str]) -> comparing.Speeds | None:
+        if self._monitor.interpreted:
+            return None
+        model, runner = side.runner.runtime.module, side.runner
+        self._report(stage="timing")
+        if not any(coverage.skips_hooks for coverage in side.coverages):
+            with torch.inference_mode():
+                profile = self._study.profile
+                if speeds := comparing.time_layers(
+                    names, self._plain, model, profile, runner.clock
+                ):
+                    return speeds
+        self._session.build(self._baseline)
+        self._baseline.runner.warm_up(self._brief)
+        # Batches that it has not seen, unless both sides must be led along the baseline's tokens.
+        batches = self._batches[:1] if self._is_free_running else self._batches[::-1]
+        pairs: list[list[float]] = []
+        while len(pairs) < 2 or (
+            len(pairs) < _WHOLE_PAIRS and sum(map(sum, pairs)) < _WHOLE_SECONDS
+        ):
+            batch, seconds = batches[len(pairs) % len(batches)], {}
+            for own in (self._baseline, side)[:: 1 if baseline_goes_first(len(pairs)) else -1]:
+                if self._monitor.can_stall:
+                    self._rehearse(own, batch)
+                seconds[own] = self._time_batch(own, batch)
+            pairs.append([seconds[self._baseline], seconds[side]])
+        old, new = comparing.quartiles(pairs)
+        low, speedup, high = map(float, old / new)
+        return comparing.Speeds(low, speedup, high, [])
+
+    def _time_batch(self, side: Side, batch: Batch) -> float:
+        if not self._is_free_running:
+            return side.runner.call(side.prepared(batch)).seconds
+        return teacher_forcing.follow(side.runner, side.prepared(batch), self._calls[batch.index])[
+            0
+        ]
+
+    def _run_task(self, side: Side, is_faster: bool) -> float:
+        """The KL on one batch, and then the task. Returns the share of the budget to aim under."""
+        sums: Counter[str] = Counter()
+        entries: list[SampleEntry] = []
+        first, *_ = batches = self._batches[: len(self._outcomes)]
+        self._note(stage="model")
+        if self._is_free_running:
+            sums = self._follow(side, side.prepared(first), self._calls[first.index])
+        for batch in batches:
+            if sums and (not is_faster or self._is_hopeless(sums)):
+                break
+            self._note(stage="task" if sums or (is_faster and len(batches) == 1) else "model")
+            # One pass gives both the KL and the score, unless the model feeds on its own output.
+            calls = [] if self._is_free_running else self._calls[batch.index]
+            with teacher_forcing.following(side.runner, calls, sums):
+                after = side.run(batch, False)
+            if not after.finite:
+                raise EvalkitError(_NOT_FINITE)
+            before = self._outcomes[batch.index].predictions
+            entries += map(self._scorer.entry, batch.samples, before, after.predictions)
+        if not math.isfinite(kl := sums["kl"] / sums["tokens"]):
+            raise EvalkitError(_NOT_FINITE)
+        figures, provable = self._goal.weigh(max(kl, 0.0), entries)
+        self._note(**figures)
+        return provable
+
+    def _follow(self, side: Side, batch: Any, calls: list[teacher_forcing.Call]) -> Counter[str]:
+        return teacher_forcing.follow(side.runner, batch, calls)[1]
+
+    def _is_hopeless(self, sums: Counter[str]) -> bool:
+        share = self._goal.kl_share(sums["kl"] / sums["tokens"])
+        return not (share <= _HOPELESS and math.isfinite(sums["error"]))
+
+    def _rest(self, names: list[str]) -> str:
+        """A sentence on the largest parts of the model that the candidate leaves alone."""
+        near = {*names, *(parent for name in names for parent in parents_of(name))}
+        shares, left = self._study.profile.shares, Counter[str]()
+        for row in self._study.rows if "" not in names else ():
+            own = [n for n in row["names"] if n not in near and not {*parents_of(n)} & {*names}]
+            left[row["replaces"]] += sum(shares[name] for name in own)
+        parts = [f"{kind} ({share:.0%})" for kind, share in left.most_common(3) if share >= 0.02]
+        return f" The largest parts left are {', '.join(parts)}." if parts else ""
+
+    @property
+    def _is_free_running(self) -> bool:
+        return bool(self._task.decodes or self._task.workload)
+
+    def _note(self, **figures: Any) -> None:
+        """The parent keeps what was found so far, in case the next call ends this process."""
+        self._found = replace(self._found, **figures)
+        self._report(found=asdict(self._found))
+
+    def _read_study(self) -> _Study:
+        study = torch.load(self._file, weights_only=False, mmap=True)  # in a private folder
+        self._outcomes, self._calls = study.outcomes, study.calls
+        return study
+
+    def _working(self) -> contextlib.AbstractContextManager[None]:
+        set_threads(self._threads)
+        return hold_device(
+            self._task.setting.device, self._report, f"tries on {self._job.model.name}"
+        )

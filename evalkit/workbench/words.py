@@ -1,0 +1,34 @@
+"""A workbench's keys, and a candidate's. It imports little, so that `evalkit try` starts at once."""
+
+import os
+from typing import Any
+
+from evalkit.errors import UsageError
+
+# Short for variant.custom.replaces and the like.
+AIMS = ("replaces", "include", "exclude")
+
+
+def is_about_candidate(word: str) -> bool:
+    key = word.partition("=")[0]
+    return key in (*AIMS, "variant") or key.startswith("variant.")
+
+
+def as_words(keys: dict[str, Any]) -> list[str]:
+    return [f"{key}={_as_text(key, value)}" for key, value in keys.items()]
+
+
+def as_keys(words: list[str]) -> dict[str, Any]:
+    for word in (word for word in words if "=" not in word):
+        raise UsageError(f"{word} is not key=value: to try several kernels, name a list of them")
+    return dict(word.lstrip("+").split("=", 1) for word in words)
+
+
+def _as_text(key: str, value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(_as_text(key, own) for own in value)}]"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise UsageError(f"a workbench runs in other processes, so give {key} by its name or path")
+    return str(value)
