@@ -159,6 +159,13 @@ def starves_the_reference(x):
     return _exact(x)
 
 
+def overrides_an_op(x):
+    if "library" not in _memory:
+        _memory["library"] = torch.library.Library("aten", "IMPL")
+        _memory["library"].impl("erfinv", torch.relu, "CPU")
+    return _exact(x)
+
+
 def rounds_the_weight_in_place(x, weight, bias):
     return F.linear(x, weight.mul_(64).round_().div_(64), bias)
 

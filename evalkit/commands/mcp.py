@@ -45,7 +45,7 @@ def build_server(bench: Workbench) -> Any:
 
     @tool("profile")
     def profile(starters: str | None = None) -> str:
-        """Where the time goes. `starters` is a folder to fill with kernel files that already pass."""
+        """Where the time goes. `starters` is a folder to fill with kernel files that pass."""
         return answer(lambda: bench.profile(starters))
 
     @tool("try")

@@ -14,7 +14,7 @@ from evalkit.measure.runner import Runner
 from evalkit.runtimes.swapping import copy_sharing_weights
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.swaps.functions import FunctionLayer, expose_functions, find_functions
-from evalkit.swaps.swap import WHOLE_MODEL, Coverage
+from evalkit.swaps.swap import Coverage, parents_of
 
 
 class PlainLayers:
@@ -36,8 +36,11 @@ class PlainLayers:
     def changed(self, model: nn.Module, coverages: list[Coverage]) -> list[str]:
         """The layers in which that model differs. If one has no match here, the empty name too."""
         names = [name for own in coverages for name in (*own.tallies, *own.inner)]
-        both = self.layers.keys() & dict(model.named_modules(remove_duplicate=False)).keys()
-        return [*dict.fromkeys(n if n in both and n != WHOLE_MODEL else "" for n in names)]
+        present = dict(model.named_modules(remove_duplicate=False)).keys()
+        gone = dict(self.model.named_modules(remove_duplicate=False)).keys() - present
+        if any({*names}.isdisjoint(parents_of(name)) for name in gone):
+            return [""]  # blocks may have been renumbered
+        return [*dict.fromkeys(n if n in present and n in self.layers else "" for n in names)]
 
     @contextlib.contextmanager
     def watching(self, names: Iterable[str], see: Callable[[str, Call], None]) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The tries of a kernel loop. Each has a numbered folder with its answer, its log and its source."""
+"""The tries of a kernel loop. Each has a numbered folder with its answer, log and source."""
 
 import contextlib
 import itertools
@@ -85,7 +85,7 @@ class Tries:
             [data.fingerprint, data.limit, data.seed, data.search_share],
             variant_content(job.baseline),
         )
-        self.path = out / f"tries-{name[:10]}"
+        self.path = out.absolute() / f"tries-{name[:10]}"
         self._title = f"{job.task.name}: {model.name}, budget {job.criteria.budget}"
 
     def read(self) -> list[Attempt]:
@@ -104,7 +104,7 @@ class Tries:
 
     def write(self, attempt: Attempt, sources: dict[Path, bytes]) -> None:
         """The sources keep their places relative to each other, so that they run from there."""
-        root = os.path.commonpath([path.parent for path in sources] or ["/"])
+        root = os.path.commonpath([path.parent for path in sources] or [Path("/")])
         for path, content in sources.items():
             copy = Path(attempt.folder, "source", path.relative_to(root))
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -44,7 +44,7 @@ def expose_functions(layers: Iterable[nn.Module], names: Collection[str]) -> Non
         routes = {name: functools.partial(_call_child, layer, places[name]) for name in functions}
         for name, function in functions.items():
             layer.add_module(places[name], child := FunctionLayer(name, function).eval())
-            child.forward = _reading(function, _file_of(layer), routes)
+            vars(child)["forward"] = _reading(function, _file_of(layer), routes)
         rebind_globals(layer, routes)
 
 

@@ -101,11 +101,11 @@ class Problem:
         ]
         self.model = self._construct(reference, noted := _Initializers())
         self._initial = tensors_of(self.model)
-        names = {tensor.data_ptr(): name for name, tensor in self._initial.items()}
+        names = {(own.data_ptr(), own.shape): name for name, own in self._initial.items()}
         # Each call with its values, and the weight that still holds just those, if any does.
         self._calls = [
-            (kind, values, names.get(tensor.data_ptr()) if torch.equal(tensor, values) else None)
-            for kind, tensor, values in noted.calls
+            (kind, then, names.get((now.data_ptr(), now.shape)) if torch.equal(now, then) else None)
+            for kind, now, then in noted.calls
         ]
 
     def build(self, layer: nn.Module) -> nn.Module:

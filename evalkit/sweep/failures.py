@@ -8,8 +8,8 @@ from evalkit.errors import COMPILER_ERROR, JobError
 from evalkit.masking import scrub
 from evalkit.usercode.dependencies import is_library
 
-# In a traceback, and in what Python writes when it crashes or hangs.
-_FRAME = re.compile(r'^ +File "(/[^"\n]+)", line (\d+)(,?) in (\S+)$', re.MULTILINE)
+# In a traceback or a syntax error, and in what Python writes when it crashes or hangs.
+_FRAME = re.compile(r'^ +File "(/[^"\n]+)", line (\d+)(?:(,?) in (\S+))?$', re.MULTILINE)
 _MOST_FRAMES, _MOST_ERRORS, _WIDEST = 5, 3, 300
 _READ_BYTES = 1 << 20
 
@@ -32,13 +32,13 @@ def with_details(error: JobError, log: Path, start: int) -> JobError:
 
 def _own_frames(text: str) -> list[str]:
     frames = [own for own in _FRAME.findall(text) if not is_library(own[0])]
-    if frames and not frames[-1][2]:  # a crash lists the latest call first
+    if frames and frames[-1][3] and not frames[-1][2]:  # a crash lists the latest call first
         frames.reverse()
     lines = []
     for file, number, _, function in [*dict.fromkeys(frames)][-_MOST_FRAMES:]:
         linecache.checkcache(file)
         code = linecache.getline(file, int(number)).strip()
-        lines.append(f"{file}:{number}, in {function}: {scrub(code)}")
+        lines.append(f"{file}:{number}{f', in {function}' * bool(function)}: {scrub(code)}")
     return lines
 
 

@@ -76,7 +76,7 @@ class Workbench:
         return rows
 
     def attempt(self, kernel: Kernel = None, **keys: Any) -> Attempt:
-        """Tries a kernel on the practice share. The keys are replaces, include, exclude, variant."""
+        """Tries a kernel on the practice share. It takes replaces, include, exclude, variant."""
         words, variant = self._choose(kernel, keys), None
         with contextlib.suppress(_UnreadableError):  # a mistaken key is refused before any wait
             variant = self._read_variant(words)
@@ -103,7 +103,12 @@ class Workbench:
             folder=str(folder),
             submit=self._command(words) if found.status == "promising" else None,
         )
-        self._tries.write(found, read_sources(self._seen["files"]) | sources)
+        # A helper that is not Python never ran, so only the traceback names it.
+        read = [
+            *self._seen["files"],
+            *re.findall(r"^/.*?\.py(?=:)", "\n".join(found.details), re.M),
+        ]
+        self._tries.write(found, read_sources(read) | sources)
         return found
 
     def submit(self, kernel: Kernel = None, **keys: Any) -> Row:
@@ -177,7 +182,7 @@ class Workbench:
 
     def _ask(self, question: str, folder: Path, **details: Any) -> Any:
         seconds = self._timeout if question == "attempt" else self._job.timeout
-        log = str((folder / "log.txt").absolute())
+        log = str(folder / "log.txt")
         return self._call("ask", question=question, own_log=log, seconds=seconds, details=details)
 
     def _call(self, action: str, **arguments: Any) -> Any:

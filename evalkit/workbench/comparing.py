@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,13 @@ def _diverge(name: str, output: torch.Tensor, wanted: torch.Tensor) -> Divergenc
 
 def first_divergence(found: list[Divergence]) -> Divergence | None:
     """`found` is in the order of the calls. A layer's own parts are blamed before it is."""
-    found = [own for own in found if own.kind == "bug"] or found
+    if bug := next((own for own in found if own.kind == "bug"), None):
+        # The same fault may stay just short of looking like one in an earlier layer.
+        found = [
+            own if own.kind == "bug" else replace(own, kind="bug", how=bug.how)
+            for own in found
+            if own.kind == "bug" or (own.error or 0) > _ANOTHER_FUNCTION / 2
+        ]
     outer = {parent for own in found for parent in parents_of(own.layer)}
     return next((own for own in found if own.layer not in outer), None)
 
@@ -94,7 +100,7 @@ def time_layers(
 
     None if some layer has no call that can be made again.
     """
-    families = defaultdict(list)
+    families: dict[str, list[str]] = defaultdict(list)
     for name in outermost(names):
         if not name or (profile.shares[name] and not profile.typical(name)):
             return None
@@ -107,7 +113,7 @@ def time_layers(
         calls, own = profile.typical(families[family][0]), families[family]
         seconds = _TIMING_SECONDS * share / sum(shares.values()) / len(calls)
         pairs = [(plain.original(name), model.get_submodule(name)) for name in own]
-        old, new = sum(count * _time_call(pairs, call, clock, seconds) for count, call in calls)
+        old, new = np.sum([n * _time_call(pairs, call, clock, seconds) for n, call in calls], 0)
         saved += share * (1 - new / old)
         speedup = round(float(old[1] / new[1]), 3)
         layers.append(LayerSpeed(family.partition(" ")[0], round(share, 4), speedup))
@@ -126,7 +132,7 @@ def _time_call(layers: list[tuple[Any, Any]], call: Call, clock: Clock, seconds:
     first = Turns(layers[0], call, clock).time_pair(0)[0][0]
     layers = layers[: math.ceil(_ROUND_SECONDS / first)]
     old, new = (_in_rotation(side) for side in zip(*layers, strict=True))
-    turns, pairs = Turns((old, new), call, clock), []
+    turns, pairs = Turns((old, new), call, clock), list[list[float]]()
     for pair in range(len(layers) * (len(layers) > 1)):
         turns.time_pair(pair)
     while len(pairs) < _FEWEST_PAIRS or (len(pairs) < _MOST_PAIRS and np.sum(pairs) < seconds):

@@ -15,6 +15,7 @@ from evalkit.guards.calls import Call
 from evalkit.measure.layers import PlainLayers, size_class, weight_sizes
 from evalkit.measure.runner import Runner
 from evalkit.measure.sites import timing_sites
+from evalkit.swaps.attention import uses_interface
 from evalkit.swaps.functions import FunctionLayer, kind_of, plain_function
 from evalkit.swaps.linears import is_linear
 from evalkit.swaps.ops import OPS
@@ -111,7 +112,9 @@ def summarize_profile(profile: Profile, plain: PlainLayers) -> list[dict[str, An
                     "replaces": kind,
                     "share": round(share, 4),
                     "most_speedup": round(1 / (1 - share), 3),
-                    "layers": len(names),
+                    "layers": sum(map(uses_interface, plain.layers.values()))
+                    if name == ATTENTION
+                    else len(names),
                     "example": name,
                     "weights": sizes if len(sizes) <= 3 else [],
                     "inputs": [[[*t.shape] for t in call.tensors] for call in calls],

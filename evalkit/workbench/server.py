@@ -39,9 +39,7 @@ def ask_server(
         if (link := _connect(path)) is None:
             stop_servers(prefix)
             link = _start(path)
-            say(
-                f"The model stays loaded until {idle:g} s after the last try, or `evalkit try --stop`."
-            )
+            say(f"It stays loaded for {idle:g} s after a try, or until `evalkit try --stop`.")
     with Connection(link.detach()) as server, contextlib.suppress(EOFError, ConnectionError):
         server.send_bytes(json.dumps({"setup": setup, "request": request, "idle": idle}).encode())
         while "say" in (reply := json.loads(server.recv_bytes())):

@@ -123,15 +123,20 @@ class Stages(TrialRunner):
         return asdict(found)
 
     def _examine(self, side: Side) -> Attempt:
-        names = self._plain.changed(side.runner.runtime.module, side.coverages)
-        differences = self._compare_layers(side, [name for name in names if name])
+        model, steps = side.runner.runtime.module, side.variant.steps
+        names = self._plain.changed(model, side.coverages)
+        # A built-in swap has no bugs to look for, and may change the inputs of other layers.
+        users = [own for step, own in zip(steps, side.coverages, strict=True) if step.user_code]
+        compared = [name for name in self._plain.changed(model, users) if name and name in names]
+        differences = self._compare_layers(side, compared)
         self._note(stage="layers", divergence=comparing.first_divergence(differences))
         is_wrong = any(own.kind == "bug" for own in differences)
         # Kernels that pass work from layer to layer are wrong one by one, and right together.
         if is_wrong and self._is_hopeless(self._follow(side, self._brief, self._study.brief_calls)):
             return judging.as_broken(self._found)
         self._check_leaks(side)
-        speeds = self._time(side, [""] if is_wrong or self._job.baseline.steps else names)
+        is_whole = is_wrong or self._job.baseline.steps or any(s.traits.whole_model for s in steps)
+        speeds = self._time(side, [""] if is_whole else names)
         wanted = self._job.criteria.min_speedup
         is_faster = not speeds or not wanted or (speeds.speedup >= wanted and speeds.low > 1)
         if speeds:
@@ -254,7 +259,8 @@ class Stages(TrialRunner):
         """A sentence on the largest parts of the model that the candidate leaves alone."""
         near = {*names, *(parent for name in names for parent in parents_of(name))}
         shares, left = self._study.profile.shares, Counter[str]()
-        for row in self._study.rows if "" not in names else ():
+        rows = [row for row in self._study.rows if row["replaces"] not in ("Linear", "Conv1D")]
+        for row in rows if "" not in names else ():
             own = [n for n in row["names"] if n not in near and not {*parents_of(n)} & {*names}]
             left[row["replaces"]] += sum(shares[name] for name in own)
         parts = [f"{kind} ({share:.0%})" for kind, share in left.most_common(3) if share >= 0.02]

@@ -18,8 +18,9 @@ from evalkit.swaps.functions import FunctionLayer, plain_function
 from evalkit.swaps.linears import weight_of
 from evalkit.swaps.ops import OPS
 
-_FILE = '''"""{replaces}: {share:.1%} of the model's time, in {layers} layers such as {example}.
+_FILE = '''"""{replaces}: {share:.1%} of the model's time.
 
+It stands for layers such as {example}.
 Edit ModelNew, and leave the rest as it is. The inputs have the shapes of a real call.
 """
 
@@ -50,6 +51,8 @@ class ModelNew(Model):
         # The real weights are in place now: pack, fuse or quantize them here, into new tensors.
 
 {forward}"""
+_PASSING_ON = """    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)"""
 _FUNCTION = "class Model(nn.Module):\n{forward}\n\n\nclass ModelNew(nn.Module):\n{forward}"
 _LINEAR = '''class Model(nn.Module):
     """It is given each linear layer of the model, whatever its size."""
@@ -137,7 +140,7 @@ def _as_forward(function: Any, imports: set[str], is_method: bool) -> str:
             node.annotation = None
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     if "super" in names:  # it would mean another class here
-        return "    def forward(self, *args, **kwargs):\n        return super().forward(*args, **kwargs)"
+        return _PASSING_ON
     for name in (names & function.__globals__.keys()) - set(function.__code__.co_varnames):
         if isinstance(value := function.__globals__[name], ModuleType):
             imports.add(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))

@@ -1,4 +1,4 @@
-"""A workbench's keys, and a candidate's. It imports little, so that `evalkit try` starts at once."""
+"""A workbench's keys, and a candidate's. It imports little, so that `try` starts at once."""
 
 import os
 from typing import Any

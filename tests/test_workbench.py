@@ -1,0 +1,237 @@
+"""The kernel loop, on a small trained Llama."""
+
+import asyncio
+import itertools
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from forms import CHEATS, FORMS, TAMPERING, write_form
+from support import ROOT
+
+import evalkit
+from evalkit.store.history import find_searched
+from evalkit.workbench.words import as_keys
+
+FAULTY = ROOT / "tests" / "faulty_kernels.py"
+MLP = """
+import torch
+def exact(mlp, x): return mlp(x)
+def rounded(mlp, x): return mlp(x).bfloat16().float()
+def coarse(mlp, x): return (y := mlp(x)) + 0.45 * y.flip(-1)
+def slow(mlp, x): return [mlp(x) for _ in range(20)][0]
+def mixed_up(mlp, x): return mlp.down_proj(mlp.act_fn(mlp.up_proj(x)) * mlp.gate_proj(x)).flip(-1)
+def doubled(mlp, x): return 20 * mlp(x)
+def transposed(mlp, x): return mlp(x).mT
+def raises(mlp, x): return x @ mlp.gate_proj.weight
+def edits(mlp, x): return mlp.up_proj.weight.mul_(1.0001).sum() * 0 + mlp(x)
+def peeks(mlp, x): return mlp(x + 0.3 * x.mean(dim=1, keepdim=True))
+"""
+
+
+@pytest.fixture(scope="module")
+def keys(small_model, tmp_path_factory):
+    own = {"limit": None, "budget": "1%", "min_speedup": 0, "threads": 1, "try.seconds": 0.02}
+    folder = tmp_path_factory.mktemp("loop")
+    return (
+        as_keys(small_model)
+        | own
+        | {"out": folder, "cache_dir": folder / "cache", "try.timeout": 8}
+    )
+
+
+@pytest.fixture(scope="module")
+def bench(keys):
+    with evalkit.Workbench(**keys) as own:
+        yield own
+
+
+@pytest.fixture
+def mlp(bench):
+    Path("mlp.py").write_text(MLP)
+    return lambda name: bench.attempt(f"mlp.py:{name}", replaces="LlamaMLP")
+
+
+def test_each_starter_passes_as_it_is_and_is_never_overwritten(bench):
+    rows = bench.profile("mine")
+    kinds = {row["replaces"] for row in rows}
+    assert kinds >= {"LlamaMLP", "LlamaAttention", "apply_rotary_pos_emb", "attention", "linear"}
+    for row in {row["replaces"]: row for row in rows}.values():
+        assert row["most_speedup"] == pytest.approx(1 / (1 - row["share"]), rel=0.01)
+        found = bench.attempt(row["starter"])
+        assert (found.status, found.divergence) == ("promising", None), found
+        assert found.kl < 1e-6 and found.layers
+    Path(rows[0]["starter"]).write_text("mine")
+    assert Path(bench.profile("mine")[0]["starter"]).read_text() == "mine"
+
+
+def test_loss_uses_up_the_budget_and_then_lowers_the_score(mlp):
+    exact, rounded, coarse = map(mlp, ("exact", "rounded", "coarse"))
+    assert exact.budget_used < rounded.budget_used < 1 < coarse.budget_used
+    assert exact.room_left > 0 > coarse.room_left
+    assert (rounded.status, rounded.stage, rounded.score) == ("promising", "task", rounded.speedup)
+    assert (rounded.divergence.layer, rounded.divergence.kind) == ("model.layers.0.mlp", "loss")
+    assert coarse.status == "too_lossy" and 0 < coarse.score < coarse.speedup and not coarse.submit
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("mixed_up", "computes something else"),
+        ("doubled", "20 times the right one"),
+        ("transposed", "has the shape"),
+        ("raises", "raises RuntimeError"),
+    ],
+)
+def test_a_bug_is_named_with_its_first_layer(mlp, name, said):
+    found = mlp(name)
+    assert (found.status, found.score) == ("broken", 0)
+    assert found.divergence.layer == "model.layers.0.mlp" and said in found.advice
+    assert name != "raises" or "x @ mlp.gate_proj.weight" in found.details[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("segfaults", "SIGSEGV"), ("exits", "exited"), ("hangs", "hung"), *TAMPERING.items()],
+)
+def test_a_crash_a_hang_or_tampering_costs_that_try_alone(bench, mlp, name, said):
+    mlp("exact")
+    keeper = bench._worker._process.pid
+    found = bench.attempt(f"{FAULTY}:{name}", replaces="silu")
+    assert found.status == "broken" and said in found.error
+    if name in ("segfaults", "hangs"):
+        assert f"in {name}" in found.details[-1]
+    if name == "hangs":
+        child = int(Path(psutil.Process(keeper).cwd(), "child.pid").read_text())
+        assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
+    assert mlp("exact").kl < 1e-9 and bench._worker._process.pid == keeper
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("edits", "changes weights"), ("peeks", "must predict")]
+)
+def test_the_guards_of_a_run_hold_in_a_try(mlp, name, said):
+    assert said in mlp(name).error
+    assert mlp("exact").kl < 1e-9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "cheat"), itertools.product(FORMS, CHEATS | TAMPERING))
+def test_every_cheat_in_every_form_is_a_broken_try(bench, form, cheat):
+    kernel, replaces = write_form(form, cheat)
+    found = bench.attempt(kernel, replaces=replaces)
+    assert found.status == "broken"
+    # It computes a GELU, so a try may stop at that, before the kernel has changed its ways.
+    assert cheat == "right_at_first" or (CHEATS | TAMPERING)[cheat] in found.error
+
+
+def test_an_edited_helper_counts_and_each_try_keeps_its_source(bench, keys, cli):
+    Path("main.py").write_text("import helper\ndef f(mlp, x): return helper.scale * mlp(x)\n")
+    found = []
+    for text in ("scale = 1.0", "scale = 1.1", "scale = ("):
+        Path("helper.py").write_text(text)
+        found.append(bench.attempt("main.py:f", replaces="LlamaMLP"))
+        assert Path(found[-1].folder, "source", "helper.py").read_text() == text
+    assert found[0].kl < 1e-9 < found[1].kl and "SyntaxError" in found[2].error
+    again = bench.attempt(f"{found[1].folder}/source/main.py:f", replaces="LlamaMLP")
+    assert again.kl == found[1].kl and again.number == found[2].number + 1
+    assert evalkit.Workbench(**keys).history()[-4:] == [*found, again]
+    cli("report", keys["out"], "--output", "climb.html")
+    assert 'data-kind="climb"' in Path("climb.html").read_text()
+
+
+def test_a_missing_file_is_a_broken_try_and_a_mistaken_key_an_error(bench):
+    assert "does not exist" in bench.attempt("nowhere.py:f").error
+    with pytest.raises(evalkit.EvalkitError, match="whole workbench"):
+        bench.attempt("nowhere.py:f", budget="9%")
+
+
+def test_built_in_variants_stack_and_are_timed_whole_where_no_layer_matches(bench):
+    Path("mlp.py").write_text(MLP)
+    stacked = bench.attempt("mlp.py:exact", replaces="LlamaMLP", variant="int8")
+    dropped = bench.attempt(variant="drop_layers")
+    assert stacked.kl > 0 and stacked.layers
+    assert dropped.speedup and not dropped.layers and dropped.kl > stacked.kl
+
+
+def test_a_slower_layer_stops_the_try_before_the_task(keys):
+    from evalkit.gate.decision import Criteria
+    from evalkit.store.tries import Attempt, LayerSpeed
+    from evalkit.workbench.judging import Goal, conclude
+
+    goal = Goal(None, None, Criteria("1pp", 1.02, "confident", 0.95, True), 500)
+    for speedup, said in ((0.5, "runs at 0.50x"), (4.0, "only 1.0% of the time")):
+        found = Attempt(speedup=0.99, layers=[LayerSpeed("norm", 0.01, speedup)])
+        found = conclude(found, goal, 1.0, False, [], "")
+        assert (found.status, found.score) == ("too_slow", 0.99) and said in found.advice
+
+
+def test_a_submission_is_judged_on_the_samples_that_no_try_saw_and_is_counted(bench, mlp, cli):
+    from evalkit.store.results import ResultFolder
+
+    practice = mlp("rounded")
+    row = bench.submit("mlp.py:rounded", replaces="LlamaMLP")
+    record = json.loads(Path(row.details["record"]).read_text())
+    (job,) = Path(row.details["record"]).parent.glob("*/job.json")
+    judged = {
+        sample["input_hash"][:10] for sample in ResultFolder(job.parent).journal.read().samples
+    }
+    seen = find_searched(bench._job)
+    assert judged and seen and not judged & seen and len(seen) == bench._study["samples"]
+    assert row.verdict == "APPROVED" and record["checks"][0]["attempt"] == 1
+    cli("verify", row.details["record"])
+    assert shlex.split(practice.submit)[:2] == ["evalkit", "approve"]
+
+
+def test_the_mcp_server_has_the_four_tools(bench):
+    mcp = pytest.importorskip("mcp")
+    from evalkit.commands.mcp import build_server
+
+    async def talk():
+        async with mcp.Client(build_server(bench)) as client:
+            names = {tool.name for tool in (await client.list_tools()).tools}
+            calls = [
+                ("try", {"kernel": "mlp.py:exact", "replaces": "LlamaMLP"}),
+                ("history", {"last": 1}),
+                ("try", {}),
+            ]
+            return names, [await client.call_tool(*call) for call in calls]
+
+    Path("mlp.py").write_text(MLP)
+    names, (tried, history, mistaken) = asyncio.run(talk())
+    assert names == {"profile", "try", "submit", "history"}
+    tried, history = (json.loads(own.content[0].text) for own in (tried, history))
+    assert tried["status"] == "promising" and [t["number"] for t in history["latest"]] == [
+        tried["number"]
+    ]
+    assert mistaken.is_error and "name a kernel" in mistaken.content[0].text
+
+
+def test_the_command_keeps_the_model_loaded_until_it_is_stopped(small_model, command):
+    Path("mlp.py").write_text(MLP)
+    words = [*small_model, "replaces=LlamaMLP", "threads=1", "try.seconds=0.01", "--keep=60"]
+    try:
+        first = command("try", "mlp.py:raises", *words, code=1)
+        second = command("try", "mlp.py:slow", *words, "--format=json")
+    finally:
+        stopped = command("try", "--stop")
+    assert "Loading" in first.stderr and "mlp.py:10, in raises" in first.stdout
+    assert second.stderr == "" and json.loads(second.stdout)["number"] == 2
+    assert stopped.stdout.endswith(": 1.\n") and command("try", "--stop").stdout.endswith(": 0.\n")
+
+
+@pytest.mark.parametrize("verbose", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_compilers_error_is_shown(bench, verbose):
+    if subprocess.run(
+        "command -v c++ && command -v ninja", shell=True, capture_output=True
+    ).returncode:
+        pytest.skip("it needs a C++ compiler and ninja")
+    Path("native.py").write_text(
+        "from torch.utils.cpp_extension import load_inline\n"
+        f"f = load_inline('mine', 'int f() {{ return 1 }}', no_implicit_headers=True, verbose={verbose}).f"
+    )
+    found = bench.attempt("native.py:f", replaces="silu")
+    assert "error: expected" in found.error and "return 1 }" in "".join(found.details)
