@@ -165,15 +165,15 @@ ROOT_HALF = tl.constexpr(0.70710678)
 
 @triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 8192)], key=["n"])
 @triton.jit
-def kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+def kernel(x_ptr, y_ptr, n, half, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + i, mask=i < n).to(tl.float32)
-    tl.store(y_ptr + i, 0.5 * x * (1 + libdevice.erf(ROOT_HALF * x)), mask=i < n)
+    tl.store(y_ptr + i, half.to(tl.float32) * x * (1 + libdevice.erf(ROOT_HALF * x)), mask=i < n)
 
 def gelu(x):
     x = x.contiguous()
     y = torch.empty_like(x)
-    kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
+    kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel(), 0.5)
     return y
 """)
     finding = json.loads(cli("check", "tuned.py:gelu", "--op=gelu", "--format=json", code=4).out)

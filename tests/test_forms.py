@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import sys
 from pathlib import Path
 
@@ -244,7 +245,9 @@ def test_check_takes_a_kernelbench_file(llama, cli, no_workers, way, monkeypatch
     wrong = write_problem(
         llama, MLPS[way] + "\n    def __call__(self, x): return -self.forward(x)", "wrong.py"
     )
-    assert "something else" in cli("check", wrong, "--reference", "mlp.py", code=3).out
+    Path("problems").mkdir()
+    flags = ["--reference", Path("mlp.py").rename("problems/mlp.py"), "--set=rows=3"]
+    assert "something else" in cli("check", wrong, *flags, code=3).out
 
 
 def test_a_problem_that_cannot_fit_is_refused_before_it_is_made(llama, cli, no_workers):
@@ -275,3 +278,37 @@ def test_check_replays_calls_with_several_inputs_and_outputs(
     }[source]
     assert " ms on " in cli("check", "rope.py:fused", *flags).out
     assert "REJECTED" in cli("check", "rope.py:forgets_k", *flags, code=3).out
+
+
+HUB_LAYER = """
+import torch, types
+class RMSNorm(torch.nn.Module):
+    def forward(self, x): return 2 * torch.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
+layers = types.SimpleNamespace(RMSNorm=RMSNorm)
+"""
+HUB_USER = """
+from pathlib import Path
+import kernels
+repository = kernels.LocalLayerRepository(Path(__file__).with_name("repo"), layer_name="RMSNorm")
+def by_kernelize(model):
+    with kernels.use_kernel_mapping({"RMSNorm": {"cpu": repository}}, inherit_mapping=False):
+        return kernels.kernelize(model, mode=kernels.Mode.INFERENCE)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "replaces"), [("repository", "RMSNorm"), ("by_kernelize", "null")]
+)
+def test_a_layer_of_the_kernels_package(llama, name, replaces):
+    pytest.importorskip("kernels")
+    (build := Path("repo/build/torch-cpu")).mkdir(parents=True)
+    (build / "__init__.py").write_text(HUB_LAYER)
+    facts = {"name": "norm", "id": "norm_cpu", "version": 1, "license": "MIT", "python-depends": []}
+    (build / "metadata.json").write_text(json.dumps(facts | {"backend": {"type": "cpu"}}))
+    Path("mine.py").write_text(HUB_USER)
+    changed, coverage = swap(llama, "custom", kernel=f"mine.py:{name}", replaces=replaces)
+    found = logits(changed)
+    for layer in llama.modules():
+        if type(layer).__name__ == "LlamaRMSNorm":
+            layer.weight = torch.nn.Parameter(2 * layer.weight)
+    assert len(coverage.tallies) == 9 and error(found, logits(llama)) < 1e-5

@@ -24,7 +24,10 @@ PRIVATE = {
         "torch.nn.modules.module:_global_forward_hooks",
         "torch.nn.modules.module:_global_forward_pre_hooks",
     ],
-    "evalkit/measure/interpreter.py": ["triton.runtime.autotuner:Autotuner._bench"],
+    "evalkit/measure/interpreter.py": [
+        "triton.runtime.autotuner:Autotuner._bench",
+        "triton.runtime.interpreter:_implicit_cvt",
+    ],
     "evalkit/measure/memory.py": [
         "torch._C:_autograd._enable_record_function",
         "torch._C:_storage_Use_Count",

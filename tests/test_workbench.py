@@ -34,7 +34,7 @@ def peeks(mlp, x): return mlp(x + 0.3 * x.mean(dim=1, keepdim=True))
 
 @pytest.fixture(scope="module")
 def keys(small_model, tmp_path_factory):
-    own = {"limit": None, "budget": "1%", "min_speedup": 0, "threads": 1, "try.seconds": 0.02}
+    own = {"limit": None, "budget": "2%", "min_speedup": 0, "threads": 1, "try.seconds": 0.02}
     folder = tmp_path_factory.mktemp("loop")
     return (
         as_keys(small_model)
@@ -70,7 +70,7 @@ def test_each_starter_passes_as_it_is_and_is_never_overwritten(bench):
 
 def test_loss_uses_up_the_budget_and_then_lowers_the_score(mlp):
     exact, rounded, coarse = map(mlp, ("exact", "rounded", "coarse"))
-    assert exact.budget_used < rounded.budget_used < 1 < coarse.budget_used
+    assert exact.budget_used < rounded.budget_used < 0.1 < coarse.budget_used
     assert exact.room_left > 0 > coarse.room_left
     assert (rounded.status, rounded.stage, rounded.score) == ("promising", "task", rounded.speedup)
     assert (rounded.divergence.layer, rounded.divergence.kind) == ("model.layers.0.mlp", "loss")
@@ -157,12 +157,12 @@ def test_built_in_variants_stack_and_are_timed_whole_where_no_layer_matches(benc
     assert dropped.speedup and not dropped.layers and dropped.kl > stacked.kl
 
 
-def test_a_slower_layer_stops_the_try_before_the_task(keys):
+def test_a_slow_try_is_told_whether_its_layer_or_its_share_is_to_blame():
     from evalkit.gate.decision import Criteria
     from evalkit.store.tries import Attempt, LayerSpeed
     from evalkit.workbench.judging import Goal, conclude
 
-    goal = Goal(None, None, Criteria("1pp", 1.02, "confident", 0.95, True), 500)
+    goal = Goal(None, None, Criteria("1pp", 1.02, "confident", 0.95, True), [None] * 500)
     for speedup, said in ((0.5, "runs at 0.50x"), (4.0, "only 1.0% of the time")):
         found = Attempt(speedup=0.99, layers=[LayerSpeed("norm", 0.01, speedup)])
         found = conclude(found, goal, 1.0, False, [], "")

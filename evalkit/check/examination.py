@@ -30,7 +30,7 @@ from evalkit.measure.interpreter import NEVER_LAUNCHED, Launches, reaches_interp
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.session import Session
 from evalkit.swaps.ops import random_like
-from evalkit.usercode.targets import load_kernel, use_imports_of
+from evalkit.usercode.targets import load_kernel
 
 # More calls than a kernel could expect a check to make.
 _SOAK_CALLS, _SOAK_SECONDS = 2000, 2.0
@@ -144,7 +144,6 @@ class Examination:
         self._subjects = find_subjects(request, self._like, self._session, self._notes)
         if not self._session and isinstance(reference := self._subjects[0].reference, nn.Module):
             monitor.share(reference)
-        use_imports_of(targets)
         for subject in self._subjects:
             for case in subject.cases:
                 self._try(subject, case)

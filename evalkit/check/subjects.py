@@ -27,7 +27,7 @@ from evalkit.swaps.functions import FunctionLayer, kind_of
 from evalkit.swaps.kernelbench import Problem, file_member, is_module_class
 from evalkit.swaps.ops import OPS, Op, op_like, random_like
 from evalkit.swaps.swap import Context, Kernel, outermost
-from evalkit.usercode.targets import load_kernel
+from evalkit.usercode.targets import load_kernel, use_imports_of
 
 # A check holds about this many copies of a call's inputs and outputs, some in float64.
 _COPIES = 50
@@ -53,8 +53,10 @@ def find_subjects(
     request: Request, like: torch.Tensor, session: Session | None, notes: list[str]
 ) -> list[Subject]:
     """`like` has the device and the dtype. `session` has the model, if one was named."""
-    reference = load_kernel(request.reference) if request.reference else None
-    kernel, op = load_kernel(request.kernel), OPS.get(request.op or "")
+    targets, op = (request.reference, request.inputs, request.kernel), OPS.get(request.op or "")
+    loaded: list[Any] = [target and load_kernel(target) for target in targets]
+    reference, make, kernel = loaded
+    use_imports_of(filter(None, targets))
     is_function = callable(kernel) and not is_module_class(kernel)
     if session and not (op and is_function):
         if reference or request.inputs:
@@ -66,7 +68,6 @@ def find_subjects(
         raise EvalkitError("these kernels are checked in a model: add --model")
     if not (reference := reference or (op.reference if op else file_member(kernel, "Model"))):
         raise EvalkitError("its file has no Model: name the problem's file by --reference")
-    make = load_kernel(request.inputs) if request.inputs else None
     if is_module_class(reference):
         _set_sizes(request.sizes, reference, kernel)
         make = make or file_member(reference, "get_inputs")

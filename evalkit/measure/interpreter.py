@@ -56,6 +56,7 @@ def watch_interpreter() -> None:
     from triton.language import constexpr
     from triton.language.extra import libdevice
     from triton.language.extra.cuda import libdevice as cuda_libdevice
+    from triton.runtime import interpreter
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
@@ -71,6 +72,7 @@ def watch_interpreter() -> None:
 
     InterpretedFunction.run = counted
     InterpreterBuilder.create_dot = functools.partialmethod(_dot, InterpreterBuilder.create_dot)
+    interpreter._implicit_cvt = functools.partial(_as_argument, interpreter._implicit_cvt)
     Autotuner._bench = _prefer_large_blocks
     for name in ("__add__", "__sub__", "__mul__", "__truediv__"):
         own = getattr(constexpr, name)
@@ -124,6 +126,16 @@ def _prefer_large_blocks(_tuner: Any, *_: Any, config: Any, **__: Any) -> list[f
 def _defer_to_tensor(constant: Any, original: Any, other: Any) -> Any:
     """The interpreter would make `CONSTANT * x` a constant that holds a tensor."""
     return NotImplemented if hasattr(other, "handle") else original(constant, other)
+
+
+def _as_argument(original: Any, value: Any) -> Any:
+    """A compiled kernel gets a float as a float32 scalar, which has methods such as `to`."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    if not isinstance(value, float):
+        return original(value)
+    return tl.tensor(TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
 
 
 def _dot(builder: Any, original: Any, a: Any, b: Any, total: Any, *options: Any) -> Any:

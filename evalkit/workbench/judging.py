@@ -20,12 +20,13 @@ from evalkit.store.tries import Attempt
 
 @dataclass(frozen=True)
 class Goal:
-    """What a submission must prove, and on how many samples."""
+    """What a submission must prove, and on which samples."""
 
     metric: Metric
     budget: Budget
     criteria: Criteria
-    sealed: int
+    # The group of each sealed sample.
+    sealed: list[str | None]
 
     def kl_share(self, kl: float) -> float:
         return kl / allowance(self.budget, self.metric)
@@ -37,14 +38,20 @@ class Goal:
         """
         used, provable, loss = self.kl_share(kl), 1.0, None
         if entries:
-            counts = (np.array([e[side]["counts"] for e in entries], dtype=float) for side in SIDES)
-            excess = Excess(next(counts), next(counts), self.metric, self.budget.unit)
+            counts = np.array([[e[side]["counts"] for e in entries] for side in SIDES], dtype=float)
+            excess = Excess(counts[0], counts[1], self.metric, self.budget.unit)
             level = excess.level(self.budget.amount)
             if math.isfinite(excess.observed):
                 loss = excess.budget(excess.observed)
                 used = (used + max(excess.observed, 0.0) / max(level, 1e-6)) / 2
-            if loss is not None and level and excess.count > 1:
-                provable = passing_level(excess, level, self.sealed, self.criteria) / level
+            if loss is not None and level:
+                # As if the sealed samples were like these, in their own groups.
+                old, new = counts[:, np.arange(size := len(self.sealed)) % len(entries)]
+                groups = (
+                    self.sealed if any(self.sealed) and self.criteria.groups == "sampled" else None
+                )
+                alike = Excess(old, new, self.metric, self.budget.unit, groups)
+                provable = passing_level(alike, level, size, self.criteria) / level
         figures = {"kl": kl, "samples": len(entries), "loss": loss, "budget_used": used}
         return figures | {"room_left": (provable - used) * self.budget.amount}, provable
 
@@ -77,7 +84,7 @@ def conclude(
         )
         advice += others
     if provable <= 0:
-        advice += f" {goal.sealed:,} sealed samples cannot prove this budget: give more data."
+        advice += f" {len(goal.sealed):,} sealed samples cannot prove this budget: give more data."
     return replace(found, status=status, score=score, advice=advice)  # type: ignore[arg-type]
 
 

@@ -100,7 +100,10 @@ class Stages(TrialRunner):
         """`share` is of the error rate that a submission would get."""
         variant, job = Variant("candidate", tuple(Step(**step) for step in steps)), self._job
         self._study, metric = self._read_study(), self._scorer.metric
-        budget, sealed = parse_budget(job.criteria.budget, metric), len(self._source.withheld)
+        budget, sealed = (
+            parse_budget(job.criteria.budget, metric),
+            [s.group for s in self._source.withheld],
+        )
         self._goal = judging.Goal(metric, budget, job.criteria.sharing(share), sealed)
         self._found = Attempt(unit=budget.unit)
         with self._working(), self._trace.recording():
