@@ -84,6 +84,8 @@ TRIES = {
     "a sweep of 5, beside 5 harmless": lambda tries: tries.sweep(5, 5),
     "50 attempts": lambda tries: tries.attempts(50),
     "1,000 attempts": lambda tries: tries.attempts(1000),
+    "a climb of 1,000 tries": lambda tries: tries.loop(1000),
+    "a climb on the verdicts too": lambda tries: tries.loop(1000, heeds_verdicts=True),
 }
 TRIED = ("exact match", "wikitext-int8")
 

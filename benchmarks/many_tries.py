@@ -44,6 +44,33 @@ class Tries:
             number += verdict is not Verdict.REJECTED
         return found
 
+    def loop(self, count: int, heeds_verdicts: bool = False) -> dict[str, bool]:
+        """A kernel loop that keeps each edit which looks better, and submits each new best.
+
+        An edit changes the outcome of a tenth of the samples. `alone` climbs and judges on all of
+        them. With `heeds_verdicts`, it also takes back an edit whose submission looked worse.
+        """
+        practice = SAMPLES // 4
+        parts = {"alone": (slice(None),) * 2, "shared": (slice(practice), slice(practice, None))}
+        found = dict.fromkeys(parts, False)
+        for name, (seen, judged) in parts.items():
+            best, number = self._rows(), 1
+            for _ in range(count):
+                rows = np.where(self._rng.random(SAMPLES) < 0.1, self._rows(), best)
+                old, new = self._excess[best], self._excess[rows]
+                if new[seen].sum() >= old[seen].sum():
+                    continue
+                if not heeds_verdicts or new[judged].sum() <= old[judged].sum():
+                    best = rows
+                share = share_of_attempt(number, None) if name == "shared" else 1.0
+                row = self._settled(rows[judged])
+                verdict = self._verdict(row, share) if row else Verdict.INCONCLUSIVE
+                number += verdict is not Verdict.REJECTED
+                if verdict is Verdict.APPROVED:
+                    found[name] = True
+                    break
+        return found
+
     def _verdict(self, row: Evidence, share: float) -> Verdict:
         return decide(row, self._criteria, share).verdict
 
@@ -51,12 +78,15 @@ class Tries:
         return self._rng.integers(len(self._excess), size=SAMPLES)
 
     def _draw(self) -> Evidence | None:
-        excess = self._excess[rows := self._rows()]
-        is_settled = abs(excess.mean()) > _UNSETTLED * excess.std() / np.sqrt(SAMPLES)
+        return self._settled(self._rows())
+
+    def _settled(self, rows: np.ndarray) -> Evidence | None:
+        excess = self._excess[rows]
+        is_settled = abs(excess.mean()) > _UNSETTLED * excess.std() / np.sqrt(len(rows))
         return self._evidence(rows) if is_settled else None
 
     def _evidence(self, rows: np.ndarray, harmless: bool = False) -> Evidence:
         old = self._population.baseline[rows]
         new = old if harmless else self._population.variant[rows]
         metric, untimed = self._population.metric, np.empty((0, 2))
-        return Evidence(metric, old, new, None, SAMPLES, True, untimed, True)
+        return Evidence(metric, old, new, None, len(rows), True, untimed, True)

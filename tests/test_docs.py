@@ -15,6 +15,7 @@ from evalkit.cli import main
 from evalkit.config.library import Library, built_in
 from evalkit.config.overrides import flatten_keys
 from evalkit.gate.verdict import EXIT_CODES
+from evalkit.workbench.server import stop_servers
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -36,8 +37,9 @@ def stand_ins(small_model, tmp_path_factory):
     )
     processor.save_pretrained(folder / "asr")
     (folder / "asr" / "generation_config.json").unlink()
-    config = tiny.build("bert", vocab_size=400, id2label={0: "negative", 1: "positive"}).config
-    transformers.BertForSequenceClassification(config).save_pretrained(folder / "classify")
+    sizes = {"dim": 16, "hidden_dim": 32, "n_layers": 4, "n_heads": 2, "vocab_size": 400}
+    config = transformers.DistilBertConfig(**sizes, id2label={0: "negative", 1: "positive"})
+    transformers.DistilBertForSequenceClassification(config).save_pretrained(folder / "classify")
     tokenizer = transformers.AutoTokenizer.from_pretrained(causal, pad_token="<end>")
     tokenizer.save_pretrained(folder / "classify")
     return {
@@ -93,7 +95,11 @@ def lay_out_files(stand_ins):
 def shrink(words, stand_ins):
     """Launchers, compiling and exporting are slow, and have tests of their own, as a GPU does."""
     keys = dict(word.split("=", 1) for word in words if "=" in word)
-    if words[0] not in ("run", "search", "explain", "approve") or "policy" in keys:
+    if (
+        words[0] not in ("run", "search", "explain", "approve", "profile", "try")
+        or "--stop" in words
+        or "policy" in keys
+    ):
         return words
     task = keys.get("task", "asr")
     words = [w for w in words if not w.startswith(("hydra", "device=", "cache_dir=", "out=/"))]
@@ -104,14 +110,22 @@ def shrink(words, stand_ins):
     words += ["variant=int8", "variant.int8.smoothing=null"] * (words[0] == "search")
     words += ["window=16", "new_tokens=2"] * (task == "perplexity")
     words += ["max_new_tokens=2"] * (task == "generate")
-    return [*words, f"model={stand_ins[task]}", "limit=2", "timeout=60", "timing.pairs=1"]
+    words += ["--keep=60"] * (words[0] in ("profile", "try"))
+    return [
+        *words,
+        f"model={stand_ins[task]}",
+        f"limit={8 if Path('mine').exists() or words[0] == 'profile' else 2}",
+        "timeout=60",
+        "timing.pairs=1",
+    ]
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands(page)], ids=lambda page: page.name
 )
-def test_commands_run(page, stand_ins, no_workers, capsys):
+def test_commands_run(page, stand_ins, no_workers, capsys, request):
     lay_out_files(stand_ins)
+    request.addfinalizer(stop_servers)
     for program, *words in commands(page):
         if "policy=policy.yaml" in words:  # from here on, the project has one
             shutil.copy("policy.yaml.later", "policy.yaml")

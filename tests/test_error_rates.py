@@ -60,7 +60,8 @@ def test_rare_loops_are_rarely_approved_at_the_budget(case):
 
 def test_sweeps_and_attempts_share_the_error_rate():
     tries = Tries(WITHIN_REACH["wikitext-int8"]())
-    for found in ([tries.sweep(50) for _ in range(20)], [tries.attempts(50) for _ in range(20)]):
+    ways = (lambda: tries.sweep(50), lambda: tries.attempts(50), lambda: tries.loop(200))
+    for found in ([way() for _ in range(20)] for way in ways):
         assert sum(own["alone"] for own in found) >= 12
         assert sum(own["shared"] for own in found) <= 3
     assert sum(share_of_attempt(number, None) for number in range(1, 10**5)) < 1

@@ -235,3 +235,17 @@ def test_a_compilers_error_is_shown(bench, verbose):
     )
     found = bench.attempt("native.py:f", replaces="silu")
     assert "error: expected" in found.error and "return 1 }" in "".join(found.details)
+
+
+@pytest.mark.slow
+def test_a_fresh_worker_serves_where_a_fork_cannot(keys, monkeypatch):
+    """As on a GPU."""
+    Path("spare.py").write_text(
+        "from evalkit.workbench import keeper\nclass Keeper(keeper.Keeper):\n"
+        "    def _can_fork(self, device): return False\n"
+    )
+    monkeypatch.setattr("evalkit.workbench.bench._SERVICE", f"{Path('spare.py').absolute()}:Keeper")
+    Path("mlp.py").write_text(MLP)
+    with evalkit.Workbench(**keys) as bench:
+        assert "SIGSEGV" in bench.attempt(f"{FAULTY}:segfaults", replaces="silu").error
+        assert bench.attempt("mlp.py:rounded", replaces="LlamaMLP").status == "promising"

@@ -32,7 +32,7 @@ class Keeper:
 
     def open(self, job: dict[str, Any]) -> None:
         device = job["model"]["device"]
-        self._forks = device == "cpu" or not torch.cuda.is_available()
+        self._forks = self._can_fork(device)
         if not self._forks:
             (self._scratch / _JOB_FILE).write_text(json.dumps(job))
             self._child = Worker(f"{__name__}:Spare", self._scratch, self._pass_on, device)
@@ -58,6 +58,9 @@ class Keeper:
     def rest(self) -> None:
         """Frees the device."""
         self._child.stop()
+
+    def _can_fork(self, device: str) -> bool:
+        return device == "cpu" or not torch.cuda.is_available()
 
     def _pass_on(self, **event: Any) -> None:
         self._channel(**event, patient=True)  # the child's own timeout is what counts

@@ -93,3 +93,13 @@ def test_a_launcher_sends_jobs_to_the_card(job, cli, report):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     cli("run", *job("classify", "variant=none,relu"), "hydra/launcher=joblib")
     assert [row["details"]["machine"]["device"] for row in report("out")] == ["cuda"] * 2
+
+
+@needs()
+def test_the_kernel_loop(job):
+    with evalkit.Workbench(**dict(key.split("=", 1) for key in job("classify"))) as bench:
+        starter = next(row for row in bench.profile("mine") if row["replaces"] == "linear")
+        assert "memory" in bench.attempt(f"{CHEATS}:runs_out_of_memory", replaces="gelu").error
+        assert bench.attempt(starter["starter"]).kl < 1e-4
+        assert bench.attempt(TRITON_GELU, replaces="gelu").speedup
+        assert bench.submit(TRITON_GELU, replaces="gelu").verdict == "APPROVED"
