@@ -17,8 +17,8 @@ PROBLEMS = {
     "1/1": "N=256", "1/19": "batch_size=2", "1/23": "batch_size=2", "1/36": "batch_size=1 dim1=32",
     "1/40": "batch_size=1", "1/51": "batch_size=1 dim1=256", "1/67": "batch_size=1 length=4096",
     "1/89": "batch_size=8", "1/95": "batch_size=64", "1/97": "batch_size=1 num_heads=2",
-    "2/1": "batch_size=1", "2/6": "", "2/79": "", "2/96": "",
-    "3/4": "", "3/9": "", "3/24": "", "3/32": "", "3/34": "", "3/43": "batch_size=1",
+    "2/1": "batch_size=1", "2/6": "batch_size=4", "2/79": "batch_size=4", "2/96": "batch_size=4",
+    "3/4": "batch_size=64", "3/9": "", "3/24": "", "3/32": "", "3/34": "", "3/43": "batch_size=1",
 }  # fmt: skip
 WRONG = """
 

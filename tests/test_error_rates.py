@@ -64,6 +64,7 @@ def test_sweeps_and_attempts_share_the_error_rate():
     for found in ([way() for _ in range(20)] for way in ways):
         assert sum(own["alone"] for own in found) >= 12
         assert sum(own["shared"] for own in found) <= 3
+    assert sum(tries.loop(300, heeds_verdicts=True)["shared"] for _ in range(20)) <= 3
     assert sum(share_of_attempt(number, None) for number in range(1, 10**5)) < 1
 
 

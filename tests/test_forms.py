@@ -49,6 +49,13 @@ MLPS = {
         self.up_proj, self.gate_proj = nn.Linear(width, inner, False), nn.Linear(width, inner, False)
         self.down_proj = nn.Linear(inner, width, False)
     forward = Model.forward""",
+    "another order, then fused": """
+        self.up_proj, self.gate_proj = nn.Linear(width, inner, False), nn.Linear(width, inner, False)
+        self.down_proj = nn.Linear(inner, width, False)
+        self.both = torch.cat([self.gate_proj.weight, self.up_proj.weight])
+    def forward(self, x):
+        gate, up = (x @ self.both.T).chunk(2, -1)
+        return self.down_proj(silu(gate) * up)""",
     "one fused weight": """
         self.both, self.down = nn.Linear(width, 2 * inner, False), nn.Linear(inner, width, False)
     def forward(self, x):
@@ -140,6 +147,13 @@ def turned(x): return x
 def in_place(q, k, cos, sin): return q.mul_(1), k.mul_(1.5).div_(1.5)
 def patch(rope=rope, other=False, model=None): modeling_llama.apply_rotary_pos_emb = rope
 def rebind(model): modeling_llama.LlamaMLP = type("Fast", (modeling_llama.LlamaMLP,), {})
+def both(model):
+    old = modeling_llama.LlamaAttention.forward
+    modeling_llama.LlamaAttention.forward = lambda *args, **kwargs: old(*args, **kwargs)
+    patch()
+def calls(model): modeling_llama.LlamaMLP.__call__ = lambda self, x: x
+def method(model): modeling_llama.LlamaMLP.forward = lambda self, x: x
+twice = [method, method]
 def fail(model):
     modeling_llama.rotate_half = turned
     raise ValueError("no good")
@@ -183,14 +197,21 @@ def test_a_replaced_function_can_be_aimed_and_survives_compiling(llama):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"), [("rebind", "changes no loaded layer"), ("fail", "no good")]
+    ("name", "said"),
+    [
+        ("rebind", "changes no loaded layer"),
+        ("fail", "no good"),
+        ("both", "replaces both"),
+        ("calls", "patch forward"),
+        ("twice", "earlier kernel"),
+    ],
 )
 def test_a_patcher_that_is_refused_leaves_nothing_behind(llama, name, said):
     Path("mine.py").write_text(PATCHES)
-    file = dict(vars(modeling_llama))
+    before, file = logits(llama), dict(vars(modeling_llama))
     with pytest.raises((EvalkitError, ValueError), match=said):
         swap(llama, "custom", kernel=f"mine.py:{name}")
-    assert vars(modeling_llama) == file
+    assert vars(modeling_llama) == file and torch.equal(logits(llama), before)
 
 
 def test_a_patch_at_import_is_refused_and_told_the_way(small_model, monkeypatch):
@@ -312,3 +333,76 @@ def test_a_layer_of_the_kernels_package(llama, name, replaces):
         if type(layer).__name__ == "LlamaRMSNorm":
             layer.weight = torch.nn.Parameter(2 * layer.weight)
     assert len(coverage.tallies) == 9 and error(found, logits(llama)) < 1e-5
+
+
+SCALE = """
+import torch
+from torch import nn
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+    def forward(self, x): return torch.rms_norm(x, x.shape[-1:], self.weight, 1e-6)
+class Empty(Model):
+    def __init__(self, width):
+        nn.Module.__init__(self)
+        self.weight = nn.Parameter(torch.empty(width))
+class Scratch(Model):
+    def __init__(self, width):
+        helper = torch.ones(width)
+        super().__init__(width)
+class Unscaled(Model):
+    def forward(self, x): return torch.rms_norm(x, x.shape[-1:], None, 1e-6)
+def get_init_inputs(): return [{width}]
+def get_inputs(): return [torch.rand(4, {width})]
+"""
+
+
+def test_a_weight_that_starts_as_a_constant_is_never_left_so(llama, cli, no_workers):
+    for weight in llama.parameters():
+        weight.mul_(1 + torch.rand_like(weight))
+    Path("norm.py").write_text(SCALE.format(width=llama.config.hidden_size))
+    changed, _ = swap(llama, "custom", kernel="norm.py:Empty", replaces="rmsnorm")
+    assert error(logits(changed), logits(llama)) < 1e-5
+    with pytest.raises(EvalkitError, match="make the weights first"):
+        swap(llama, "custom", kernel="norm.py:Scratch", replaces="rmsnorm")
+    assert "REJECTED" in cli("check", "norm.py:Unscaled", "--reference=norm.py", code=3).out
+
+
+def test_gpt2s_transposed_weights_reach_a_model_of_plain_linears():
+    model = tiny.build("gpt2")
+    Path("mlp.py").write_text(f"""
+from torch import nn
+class ModelNew(nn.Module):
+    def __init__(self, width={model.config.n_embd}):
+        super().__init__()
+        self.c_fc, self.c_proj = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+    def forward(self, x): return self.c_proj(nn.functional.gelu(self.c_fc(x), approximate="tanh"))
+def get_init_inputs(): return []
+""")
+    changed, _ = swap(model, "custom", kernel="mlp.py", replaces="GPT2MLP")
+    assert error(logits(changed, "gpt2"), logits(model, "gpt2")) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kernel", "flags", "code"), [("no_mask", ["--op=LlamaAttention"], 3), ("root", [], 4)]
+)
+def test_check_approves_nothing_that_its_calls_did_not_show(
+    cli, no_workers, small_model, monkeypatch, kernel, flags, code
+):
+    monkeypatch.setattr("evalkit.check.examination._SOAK_CALLS", 5)
+    Path("mine.py").write_text("""
+def no_mask(layer, attention_mask=None, **rest): return layer(attention_mask=None, **rest)
+def root(model):
+    model.model.norm.variance_epsilon *= 1 + 1e-9
+    model.register_forward_hook(lambda _, __, out: out.update(logits=0 * out.logits))
+""")
+    cli("check", f"mine.py:{kernel}", f"--{small_model[1]}", *flags, code=code)
+
+
+def test_a_model_function_is_not_blamed_for_what_transformers_does():
+    Path("mine.py").write_text("def drop(model):\n    del model.base_model.encoder.layers[-1]\n")
+    changed, _ = swap(tiny.build("wav2vec2"), "custom", kernel="mine.py:drop")
+    audio = torch.randn(2, 2000)
+    mask = (torch.arange(2000) < torch.tensor([[2000], [1200]])).long()
+    assert changed(audio, attention_mask=mask).logits.isfinite().all()

@@ -59,6 +59,7 @@ PRIVATE = {
         "hydra.core.utils:JobReturn._return_value",
         "joblib.externals.loky.reusable_executor:_executor",
     ],
+    "evalkit/workbench/starters.py": ["transformers:PreTrainedConfig._attn_implementation"],
     "kernels/evalkit_kernels/fp8.py": ["torch:_scaled_mm"],
     "kernels/evalkit_kernels/graphs.py": ["torch._C:_cuda_clearCublasWorkspaces"],
     "kernels/evalkit_kernels/int8.py": ["torch:_int_mm"],

@@ -21,12 +21,13 @@ MLP = """
 import torch
 def exact(mlp, x): return mlp(x)
 def rounded(mlp, x): return mlp(x).bfloat16().float()
-def coarse(mlp, x): return (y := mlp(x)) + 0.45 * y.flip(-1)
+def coarse(x, *rest): return (y := torch.nn.functional.linear(x, *rest)) + 0.3 * y.flip(-1)
 def slow(mlp, x): return [mlp(x) for _ in range(20)][0]
 def mixed_up(mlp, x): return mlp.down_proj(mlp.act_fn(mlp.up_proj(x)) * mlp.gate_proj(x)).flip(-1)
 def doubled(mlp, x): return 20 * mlp(x)
 def transposed(mlp, x): return mlp(x).mT
 def raises(mlp, x): return x @ mlp.gate_proj.weight
+def tells(mlp, x): raise ValueError('hf_' + 'aB3' * 10)
 def edits(mlp, x): return mlp.up_proj.weight.mul_(1.0001).sum() * 0 + mlp(x)
 def peeks(mlp, x): return mlp(x + 0.3 * x.mean(dim=1, keepdim=True))
 """
@@ -68,9 +69,10 @@ def test_each_starter_passes_as_it_is_and_is_never_overwritten(bench):
     assert Path(bench.profile("mine")[0]["starter"]).read_text() == "mine"
 
 
-def test_loss_uses_up_the_budget_and_then_lowers_the_score(mlp):
-    exact, rounded, coarse = map(mlp, ("exact", "rounded", "coarse"))
-    assert exact.budget_used < rounded.budget_used < 0.1 < coarse.budget_used
+def test_loss_uses_up_the_budget_and_then_lowers_the_score(bench, mlp):
+    exact, rounded = map(mlp, ("exact", "rounded"))
+    coarse = bench.attempt("mlp.py:coarse", replaces="linear")
+    assert exact.budget_used < rounded.budget_used < 1 < coarse.budget_used
     assert exact.room_left > 0 > coarse.room_left
     assert (rounded.status, rounded.stage, rounded.score) == ("promising", "task", rounded.speedup)
     assert (rounded.divergence.layer, rounded.divergence.kind) == ("model.layers.0.mlp", "loss")
@@ -141,6 +143,12 @@ def test_an_edited_helper_counts_and_each_try_keeps_its_source(bench, keys, cli)
     assert evalkit.Workbench(**keys).history()[-4:] == [*found, again]
     cli("report", keys["out"], "--output", "climb.html")
     assert 'data-kind="climb"' in Path("climb.html").read_text()
+
+
+def test_a_secret_in_an_error_is_neither_shown_nor_stored(mlp):
+    found = mlp("tells")
+    stored = "".join(path.read_text() for path in Path(found.folder).glob("*.*"))
+    assert "ValueError" in found.advice and "aB3aB3" not in repr(found) + stored
 
 
 def test_a_missing_file_is_a_broken_try_and_a_mistaken_key_an_error(bench):

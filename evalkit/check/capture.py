@@ -10,7 +10,9 @@ from evalkit.guards.calls import Call
 from evalkit.measure.layers import PlainLayers, size_class
 from evalkit.measure.plan import Batch
 from evalkit.measure.session import Session
+from evalkit.runtimes.runtime import ForcedDecoding
 from evalkit.swaps.ops import OPS, Arguments
+from evalkit.tasks.causal import CausalTask
 
 _SAMPLES, _MOST_CASES = 3, 8
 _SCORE_ROWS = 256
@@ -45,6 +47,7 @@ def capture_op(session: Session, op: str) -> list[Case]:
         x, *rest = own = _scores(*arguments) if op == "softmax" else arguments
         weights = [a.shape for a in rest if isinstance(a, torch.Tensor) and a.ndim <= 2]
         key = x.shape[-1] * (op != "softmax"), x.shape[-2] == 1, x.is_contiguous(), *weights
+        key += (*map(type, rest),)
         peaks.see(key, "", Call.of(own))
         return OPS[kind].reference(*arguments)
 
@@ -66,7 +69,8 @@ def capture_layers(
     firsts = {family: name for name, family in reversed(families.items())}.values()
 
     def see(name: str, call: Call) -> None:
-        peaks.see((families[name], name in firsts, size_class(call)), name, call)
+        kinds = [type(value) for value in call.arguments]  # with a mask or a cache, or without
+        peaks.see((families[name], name in firsts, size_class(call), *kinds), name, call)
 
     with plain.watching(names, see):
         _run(session, plain)
@@ -75,8 +79,15 @@ def capture_layers(
 
 def _run(session: Session, plain: PlainLayers) -> None:
     session.build(side := session.baseline(checked=False))
-    for sample in session.source.samples[:_SAMPLES]:
-        plain.runner(side.runner).call(side.prepared(Batch(-1, [sample])))
+    runner, samples = plain.runner(side.runner), session.source.samples[:_SAMPLES]
+    for sample in samples:
+        runner.call(batch := side.prepared(Batch(-1, [sample])))
+    if isinstance(side.task, CausalTask):  # its scoring has no mask and no cache, as decoding has
+        tokens = batch["input_ids"][:1, :16].repeat(2, 1).to(side.task.setting.device)
+        prompt = max(1, tokens.shape[1] - 2)
+        runner.probe(lambda own, _: own.decode(ForcedDecoding(tokens, prompt, 2, prompt // 2)), {})
+    elif len(samples) > 1 and side.task.longest_batched >= max(s.length for s in samples):
+        runner.call(side.prepared(Batch(-1, samples)))  # with padding
 
 
 def _scores(q: torch.Tensor, k: torch.Tensor, *others: Any) -> Arguments:

@@ -23,6 +23,7 @@ from evalkit.gate.speed import Speed, describe_busy, judge_timings
 from evalkit.gate.verdict import Verdict
 from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.guards.snapshots import CheatError
+from evalkit.masking import scrub
 from evalkit.measure.clock import Clock
 from evalkit.measure.device import choose_device, describe_device, hold_device, set_threads
 from evalkit.measure.events import Report
@@ -186,9 +187,11 @@ class Examination:
             if is_first:
                 raise
             if case.optional:
-                self._notes.append(f"not checked: it refuses {case.name} ({summarize(error)})")
+                self._notes.append(
+                    f"not checked: it refuses {case.name} ({scrub(summarize(error))})"
+                )
                 return
-            figures = {"passed": False, "problem": f"raises {summarize(error)}"}
+            figures = {"passed": False, "problem": f"raises {scrub(summarize(error))}"}
         else:
             self._monitor.check_process()
             figures = self._judge(outputs, self._truths(subject, case.call, case.kind != "dtype"))
@@ -291,6 +294,9 @@ class Examination:
         if not self._passed:
             verdict = accuracy_verdict = Verdict.REJECTED
             reason = diagnose(self._results)[0]
+        elif self._subjects[0].is_part:
+            verdict = accuracy_verdict = Verdict.INCONCLUSIVE
+            reason += ", but it also changes the model as a whole: judge that by `evalkit try`"
         elif Launches.count:
             verdict = Verdict.INCONCLUSIVE
             reason += ", but it was interpreted, so it has no speed; use a GPU"

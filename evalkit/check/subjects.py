@@ -18,6 +18,7 @@ from evalkit.check.request import Request
 from evalkit.errors import EvalkitError, suggest, summarize
 from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.guards.probes import Guarded
+from evalkit.guards.snapshots import CheatError
 from evalkit.measure.layers import PlainLayers
 from evalkit.measure.memory import free_bytes
 from evalkit.measure.session import Session
@@ -47,6 +48,8 @@ class Subject:
     # How many arguments change from call to call. By default, all but parameters.
     activations: int | None = None
     name: str = ""
+    # The kernel also changes the model in ways that no layer's calls show.
+    is_part: bool = False
 
 
 def find_subjects(
@@ -72,6 +75,11 @@ def find_subjects(
         _set_sizes(request.sizes, reference, kernel)
         make = make or file_member(reference, "get_inputs")
         problem = Problem(reference if is_function else kernel, like, reference)
+        problem.vary_constants()
+        if reference is not kernel and reference.__module__ == kernel.__module__:
+            notes.append("its reference is in its own file: name an untouched one by --reference")
+            if f"{kernel.__name__}.forward" in repr(vars(reference).get("forward")):
+                raise CheatError("it patches the reference (Model.forward): leave Model as it is")
         reference, kernel = problem.model, kernel if is_function else problem.build(problem.model)
     elif not is_function:
         kernel = Problem(kernel, like).build(nn.Module())
@@ -101,8 +109,6 @@ def _layers(kernel: Any, replaces: str | None, session: Session, notes: list[str
     model, notes[:] = coverage.model or model, notes + coverage.notes
     if not (names := outermost(filter(None, changed := plain.changed(model, [coverage])))):
         raise EvalkitError("it changes no single layer of this model: judge it by `evalkit try`")
-    if "" in changed:
-        notes.append("not checked: what it changes in the model as a whole")
     found, dtype = capture_layers(session, plain, names), session.source.task.setting.dtype
     by_size = sorted(found, key=lambda own: sum(t.numel() for t in own[1].call.tensors))
     largest = {kind_of(plain.layers[name]): case for name, case in by_size}
@@ -112,7 +118,7 @@ def _layers(kernel: Any, replaces: str | None, session: Session, notes: list[str
         guarded = Guarded(model.get_submodule(name), not replaces or type(layer) is FunctionLayer)
         timed = case.call if largest[kind_of(layer)] is case else None
         subject = Subject(guarded, reference, [case], timed, _in_float64(reference, dtype))
-        subjects.append(replace(subject, name=kind_of(layer)))
+        subjects.append(replace(subject, name=kind_of(layer), is_part="" in changed))
     return subjects
 
 

@@ -90,7 +90,7 @@ def build_server(bench: Workbench) -> Any:
             tries = [{name: getattr(own, name) for name in _BRIEF} for own in bench.history()]
             promising = (own for own in tries if own["status"] == "promising")
             best = max(promising, key=lambda own: own["score"], default=None)
-            return {"count": len(tries), "best": best, "latest": tries[len(tries) - last :][-last:]}
+            return {"count": len(tries), "best": best, "latest": tries[max(len(tries) - last, 0) :]}
 
         return answer(recall)
 

@@ -7,6 +7,8 @@ from evalkit.gate.verdict import Verdict
 
 # Over k^2, these sum to just under 1.
 _FIRST_SHARE = 0.6
+# Any less, and the confidence would round to 1.
+_LEAST_SHARE = 1e-12
 
 
 def share_of_sweep(results: Sequence[Evidence], criteria: Criteria, size: int) -> float:
@@ -23,5 +25,10 @@ def share_of_sweep(results: Sequence[Evidence], criteria: Criteria, size: int) -
 
 
 def share_of_attempt(number: int, declared: int | None) -> float:
-    """For tries that come one after another. `declared` is how many there may be, if known."""
-    return 1 / declared if declared else _FIRST_SHARE / number**2
+    """For tries that come one after another. `declared` is how many there may be, if known.
+
+    Each verdict can steer the next try by about one bit, so in the long run the share halves.
+    """
+    if declared:
+        return 1 / declared
+    return max(_FIRST_SHARE * min(1 / number**2, 0.5 ** (number - 1)), _LEAST_SHARE)

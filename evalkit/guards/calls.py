@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from transformers import Cache
 
 from evalkit.swaps.swap import Kernel
+from evalkit.swaps.tensors import has_storage
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,10 @@ def copy_argument(value: Any) -> Any:
     """A tensor keeps its strides and its offset, where `clone` would tidy them."""
     if isinstance(value, Cache):
         return copy.deepcopy(value)
-    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not has_storage(value):
         return value
+    if value.is_quantized:
+        return value.clone()
     storage = value.untyped_storage().clone()
     return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
 
@@ -71,4 +74,4 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and has_storage(value)

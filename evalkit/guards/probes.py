@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from evalkit.guards.calls import Call, copy_argument, is_float, tensors_in
 from evalkit.guards.snapshots import CheatError
 from evalkit.swaps.swap import Kernel
+from evalkit.swaps.tensors import storage_of
 
 _LATE_WRITE_SECONDS = 0.01
 _REPEAT_TRIALS = 3
@@ -126,16 +127,22 @@ class Guarded:
 
 def _joined(output: Any) -> torch.Tensor:
     """A copy of all its values."""
-    return torch.cat([own.detach().flatten() for own in tensors_in(output)])
+    return torch.cat([_dense(own.detach()).flatten() for own in tensors_in(output)])
 
 
 def _is_among(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
-    return tensor.untyped_storage().data_ptr() in [t.untyped_storage().data_ptr() for t in others]
+    return storage_of(tensor)[0] in [storage_of(other)[0] for other in others]
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Layers may pass each other quantized or packed tensors."""
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
+    a, b = _dense(a), _dense(b)
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 

@@ -88,7 +88,8 @@ class ProcessSnapshot:
             before, now = self._functions[name], _functions(owner)
             changed = [key for key, value in before.items() if now.get(key) is not value]
             if isinstance(owner, type):  # a new method may hide an inherited one
-                hiding = [key for key in now if key not in before and not key.startswith("__")]
+                added = now.keys() - before.keys()
+                hiding = [key for key in added if not key.startswith("__") or key == "__call__"]
                 changed += [key for key in hiding if hasattr(owner.__mro__[1], key)]
             for key in changed:
                 if not _is_torchs_own(key, now.get(key)):

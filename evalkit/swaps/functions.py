@@ -93,13 +93,13 @@ def _functions(layer: nn.Module) -> dict[str, Any]:
     methods, pending, found = _methods(layer), ["forward"], dict[str, Any]()
     for name in pending:
         if name in methods:
-            found |= _globals_read(methods[name], _file_of(layer))
+            found |= globals_read(methods[name], _file_of(layer))
             mentioned = inspect.unwrap(methods[name]).__code__.co_names
             pending += [own for own in mentioned if own not in pending]
     return {name: value for name, value in found.items() if plain_function(value)}
 
 
-def _globals_read(function: FunctionType, file: str | None) -> dict[str, Any]:
+def globals_read(function: FunctionType, file: str | None) -> dict[str, Any]:
     """Of that file, by this function and by all that it wraps or calls there."""
     found, pending = dict[str, Any](), [function]
     for own in pending:
@@ -125,7 +125,7 @@ def _content(cell: CellType) -> Any:
 def _reading(value: Any, file: str | None, values: dict[str, Any], outer: Any = ()) -> Any:
     """A copy of a function that reads those values. Anything that needs no copy is returned."""
     old = plain_function(value)
-    if old is None or old in outer or values.keys().isdisjoint(_globals_read(old, file)):
+    if old is None or old in outer or values.keys().isdisjoint(globals_read(old, file)):
         return value
     copy = functools.partial(_reading, file=file, values=values, outer=(*outer, old))
     space = old.__globals__

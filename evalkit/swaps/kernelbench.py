@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from evalkit.swaps.errors import EvalkitError, MisfitError
 
@@ -56,13 +57,13 @@ class _Initializers(TorchDispatchMode):
         self.calls: list[tuple[Any, Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, is_random = (
-            func.__name__.partition(".")[0],
-            torch.Tag.nondeterministic_seeded in func.tags,
-        )
+        name = func.__name__.partition(".")[0]
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
         # Drawing numbers that are about to be replaced would take most of the time.
         skips = self._script and self._script.get("random") and name in ("uniform_", "normal_")
         result = args[0] if skips else func(*args, **(kwargs or {}))
+        if name == "empty" and result.is_floating_point() and result.numel():
+            result[(0,) * result.ndim] = torch.nan  # so that one which is never filled shows
         if not (is_random or name in _CONSTANT_INITIALIZERS) or not isinstance(result, Tensor):
             return result
         if result.is_floating_point() and result.numel():
@@ -107,6 +108,7 @@ class Problem:
             (kind, then, names.get((now.data_ptr(), now.shape)) if torch.equal(now, then) else None)
             for kind, now, then in noted.calls
         ]
+        self._scripted = {name: then for _, then, name in self._calls if name}
 
     def build(self, layer: nn.Module) -> nn.Module:
         """Raises MisfitError if the layer's weights have other shapes.
@@ -116,16 +118,39 @@ class Problem:
         if [isinstance(own, nn.Module) for own in self._arguments] == [True]:
             return self._new(self._arguments[0] if layer is self.model else layer).eval()
         real = self._match(layer)
+        new, received = self._build_with(real)
+        # Where its names are Model's and its order is not, the names decide.
+        meant = {
+            own[0]: real[name]
+            for name, own in received.items()
+            if name in real and own and name not in own and real[name].shape == real[own[0]].shape
+        }
+        if meant:
+            new = self._build_with(real | meant)[0]
+        for name, tensor in tensors_of(new).items():
+            if name in received:
+                self._settle(name, tensor, received[name], real)
+        self._take_settings(new, layer)
+        return new
+
+    def vary_constants(self) -> None:
+        """A norm's ones and a bias's zeros would hide a kernel that ignores them."""
+        for kind, _, name in self._calls:
+            if name and kind != "random":
+                self._initial[name].add_(torch.rand_like(self._initial[name]) / 2)
+
+    def _build_with(self, real: dict[str, Tensor]) -> tuple[nn.Module, dict[str, list[str]]]:
+        """A ModelNew, and for each of its plain tensors the weights of Model that it equals."""
         script: dict[Any, deque[Tensor]] = defaultdict(deque)
         for kind, values, name in self._calls:
             script[kind].append(real.get(name or "", values).detach())
         new = self._construct(self._new, _Initializers(script))
-        scripted = {name for _, _, name in self._calls}
-        for name, tensor in tensors_of(new).items():
-            if type(tensor.data) is Tensor and tensor.layout is torch.strided:
-                self._settle(name, tensor, real, scripted)
-        self._take_settings(new, layer)
-        return new
+        given = {n: real[n] if n in self._scripted else self._initial[n] for n in real}
+        return new, {
+            name: [own for own in given if _equal(tensor, given[own])]
+            for name, tensor in tensors_of(new).items()
+            if type(tensor.data) is Tensor and tensor.layout is torch.strided
+        }
 
     def _take_settings(self, new: nn.Module, layer: nn.Module) -> None:
         """Such as `layer_idx` or `eps`, where ModelNew has left them as Model has them."""
@@ -133,29 +158,36 @@ class Problem:
         for name, part in new.named_modules():
             for key, value in vars(theirs[name]).items() if name in ours and name in theirs else ():
                 old = [vars(own).get(key, own) for own in (part, ours[name])]
-                if all(isinstance(own, _SETTINGS) for own in (value, *old)) and old[0] == old[1]:
+                if all(map(_is_setting, (value, *old))) and old[0] == old[1]:
                     vars(part)[key] = value
 
-    def _settle(self, name: str, tensor: Tensor, real: dict[str, Tensor], scripted: Any) -> None:
-        """A tensor that the constructor left as it was made shares the layer's. Its name wins."""
-        untouched = [
-            own
-            for own, weight in real.items()
-            if _equal(tensor, weight if own in scripted else self._initial[own])
-        ]
-        if untouched and name in real and real[name].shape == tensor.shape:
-            untouched = [name]
-        if len(untouched) > 1 and not scripted.issuperset(untouched):
+    def _settle(
+        self, name: str, tensor: Tensor, equals: list[str], real: dict[str, Tensor]
+    ) -> None:
+        """A tensor that the constructor left as it was made shares the layer's."""
+        if name in real and real[name].shape == tensor.shape:
+            if equals or tensor.flatten()[:1].isnan().any():
+                equals = [name]
+            elif name in self._scripted and _equal(tensor, self._scripted[name]):
+                raise EvalkitError(
+                    f"another of ModelNew's tensors got {name}: make the weights first"
+                )
+        if len(equals) > 1 and not self._scripted.keys() >= {*equals}:
             raise EvalkitError(
-                f"ModelNew's {name} could be {' or '.join(untouched[:2])}: give it Model's name"
+                f"ModelNew's {name} could be {' or '.join(equals[:2])}: give it Model's name"
             )
-        if untouched:
-            tensor.data = real[untouched[0]].data
+        if equals:
+            tensor.data = real[equals[0]].data
 
     def _match(self, layer: nn.Module) -> dict[str, Tensor]:
         """For each of Model's weights the layer's of that shape, whose name ends most like it."""
-        theirs, wanted = tensors_of(layer), dict(self.model.named_parameters())
-        sizes = [sorted(map(_size, own.parameters())) for own in (self.model, layer)]
+        theirs, weights = tensors_of(layer), dict(layer.named_parameters()).keys()
+        if any(isinstance(part, nn.Linear) for part in self.model.modules()):
+            for name, part in layer.named_modules():
+                if isinstance(part, Conv1D):  # GPT-2's linear layer, which is stored transposed
+                    theirs[f"{name}.weight".lstrip(".")] = part.weight.T.contiguous()
+        wanted = dict(self.model.named_parameters())
+        sizes = sorted(map(_size, wanted.values())), sorted(_size(theirs[own]) for own in weights)
         if sizes[0] != sizes[1]:
             ours, others = (", ".join(own) or "none" for own in sizes)
             raise MisfitError(
@@ -164,15 +196,13 @@ class Problem:
             )
         found: dict[str, str] = {}
         for name, tensor in self._initial.items():
-            alike = [own for own in theirs if theirs[own].shape == tensor.shape]
-            alike = [
-                own for own in alike if isinstance(theirs[own], nn.Parameter) == (name in wanted)
-            ]
-            ranks = {own: _shared_ending(name, own) for own in alike}
+            alike = [own for own in theirs if (own in weights) == (name in wanted)]
+            alike = [own for own in alike if theirs[own].shape == tensor.shape]
+            ranks = {own: _shared_ending(name, own) + (own == name) for own in alike}
             best = [own for own in alike if ranks[own] == max(ranks.values())]
             if name not in wanted and not any(ranks.values()):
                 continue  # a buffer of Model's own
-            if len(best) > 1 or best[0] in found.values():
+            if len(best) > 1 or best[0] in found.values() or (name in theirs and best != [name]):
                 raise EvalkitError(
                     f"Model's {name} could be the layer's {' or '.join(alike)}: give it that name"
                 )
@@ -194,6 +224,10 @@ class Problem:
                 return kind(*arguments).eval().requires_grad_(False)
         finally:
             torch.set_default_dtype(before)
+
+
+def _is_setting(value: Any) -> bool:
+    return all(map(_is_setting, value)) if type(value) is tuple else isinstance(value, _SETTINGS)
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -1,21 +1,13 @@
 """A function of the model, or a patcher, with its coverage found by comparing before and after."""
 
-import contextlib
 import inspect
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from evalkit.swaps.errors import EvalkitError, summarize
-from evalkit.swaps.functions import (
-    FunctionLayer,
-    expose_functions,
-    plain_function,
-    rebind_globals,
-)
+from evalkit.swaps.patches import has_other_forward, install_patches, taking_patches
 from evalkit.swaps.swap import WHOLE_MODEL, Context, Coverage, Kernel, outermost
 from evalkit.swaps.tensors import has_storage
 
@@ -27,7 +19,7 @@ def rewrite_model(model: nn.Module, function: Kernel, context: Context) -> Cover
     # The values are held, so that no new object can take an old one's id.
     held = [(module, dict(vars(module))) for module in model.modules()]
     before = {name: _state(module) for name, module in model.named_modules()}
-    with _taking_patches(model) as patches:
+    with taking_patches(model) as patches:
         result = _call(function, model)
     changed = [
         _nearest_callable(result, name)
@@ -35,7 +27,7 @@ def rewrite_model(model: nn.Module, function: Kernel, context: Context) -> Cover
         if _has_changed(module, before.get(name))
     ]
     del held
-    changed = [*dict.fromkeys(changed), *_patch_globals(result, patches, changed)]
+    changed = [*dict.fromkeys(changed), *install_patches(result, patches, changed)]
     coverage, guarded = Coverage(model=result.eval()), set()
     # Only the outermost are counted: a hook inside compiled code would break its graph.
     for name in outermost(changed):
@@ -44,7 +36,8 @@ def rewrite_model(model: nn.Module, function: Kernel, context: Context) -> Cover
     for layer in map(result.get_submodule, changed):
         own = getattr(layer.forward, "__func__", layer.forward)
         code = getattr(getattr(own, "func", own), "__code__", type(own))
-        if code not in guarded:
+        is_library = type(layer).__module__.startswith(("torch.", "transformers."))
+        if code not in guarded and (has_other_forward(layer) or not is_library):
             guarded.add(code)
             vars(layer)["forward"] = context.guard(layer.forward, in_place=True)
     return coverage
@@ -66,70 +59,6 @@ def _call(function: Kernel, model: nn.Module) -> nn.Module:
     if not isinstance(result, nn.Module | None):
         raise EvalkitError(f"it returned a {type(result).__name__}, not a model; {_HINT}")
     return model if result is None else result
-
-
-@contextlib.contextmanager
-def _taking_patches(model: nn.Module) -> Iterator[dict[str, dict[str, Any]]]:
-    """Undoes what is done meanwhile to the files that define the model, and to their classes.
-
-    The model's layers keep the changes to their classes. Those to globals are given, by file.
-    """
-    layers = list(model.modules())
-    homes = {type(layer).__module__ for layer in layers}
-    files = [sys.modules[name] for name in homes if name.startswith("transformers")]
-    classes = [
-        value
-        for file in files
-        for value in vars(file).values()
-        if isinstance(value, type) and value.__module__ == file.__name__
-    ]
-    before = {owner: dict(vars(owner)) for owner in (*files, *classes)}
-    patches: dict[str, dict[str, Any]] = {}
-    try:
-        yield patches
-    finally:
-        changes = {
-            owner: {k: v for k, v in vars(owner).items() if k not in old or old[k] is not v}
-            for owner, old in before.items()
-        }
-        patches |= {file.__name__: changes[file] for file in files}
-        for layer in layers:
-            for name in (name for kind in type(layer).__mro__ for name in changes.get(kind, ())):
-                if not name.startswith("__"):
-                    vars(layer).setdefault(name, getattr(layer, name))
-        for owner, names in changes.items():
-            for name in names:
-                if name in before[owner]:
-                    setattr(owner, name, before[owner][name])
-                elif not name.startswith("__"):
-                    delattr(owner, name)
-
-
-def _patch_globals(
-    model: nn.Module, patches: dict[str, dict[str, Any]], changed: list[str]
-) -> list[str]:
-    """Lets the model's own layers see them. Returns the names of the layers that this changes."""
-    found = []
-    for home, values in patches.items():
-        old = vars(sys.modules[home])
-        functions = [name for name in values if plain_function(old.get(name))]
-        own = {name: m for name, m in model.named_modules() if type(m).__module__ == home}
-        for name in values.keys() & {type(layer).__name__ for layer in own.values()}:
-            places = [place for place, layer in own.items() if type(layer).__name__ == name]
-            if not any(f"{other}.".startswith(f"{p}.") for p in places for other in changed):
-                raise EvalkitError(
-                    f"it rebinds the class {name}, which changes no loaded layer: patch the "
-                    f"layers of its `model` argument, or give the class with replaces={name}"
-                )
-        for name, layer in own.items():
-            expose_functions([layer], functions)
-            for place, child in layer.named_children():
-                if isinstance(child, FunctionLayer) and child.name in functions:
-                    vars(child)["forward"] = values[child.name]
-                    found.append(f"{name}.{place}".lstrip("."))
-            if rebind_globals(layer, {k: v for k, v in values.items() if k not in functions}):
-                found.append(name)
-    return [name for name in found if name not in changed]
 
 
 def _has_changed(module: nn.Module, before: list[Any] | None) -> bool:

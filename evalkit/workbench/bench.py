@@ -146,12 +146,13 @@ class Workbench:
         self._attempts, self._stamps = Attempts([job]), self._stamp_files()
 
     def _stamp_files(self) -> list[Any]:
-        job = self._job
-        places = [*map(Path, filter(None, (job.data.source, job.model.folder, self._config_dir)))]
-        places += [file for target in job.judges for file in target_files(target)]
-        files = [own for place in places for own in (sorted(place.glob("*.*")) or [place])]
-        files = [own for own in files if own.is_file() and (own in places or own.suffix != ".py")]
-        return [(own, own.stat().st_mtime_ns, own.stat().st_size) for own in files]
+        job, data = self._job, Path(self._job.data.source)
+        files = [data, *data.rglob("*"), *Path(job.model.folder).glob("*")]
+        files += [file for target in job.judges for file in target_files(target)]
+        for pattern in ("*.y*ml", "task/*.y*ml") if self._config_dir else ():
+            files += Path(self._config_dir or "").glob(pattern)
+        files = [own for own in files if own.is_file() and self._tries.path not in own.parents]
+        return sorted((own, own.stat().st_mtime_ns, own.stat().st_size) for own in files)
 
     def _open(self) -> None:
         if self._stamp_files() != self._stamps:  # the data, the weights or a config has changed

@@ -16,6 +16,7 @@ from evalkit.errors import summarize
 from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.guards.probes import distance
 from evalkit.guards.snapshots import CheatError
+from evalkit.masking import scrub
 from evalkit.measure.clock import Clock
 from evalkit.measure.layers import PlainLayers
 from evalkit.store.tries import Divergence, LayerSpeed
@@ -47,7 +48,7 @@ def compare_layer(name: str, call: Call, old: Kernel, new: Kernel) -> Divergence
     except (CheatError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        return Divergence(name, "bug", f"it raises {summarize(error)}")
+        return Divergence(name, "bug", f"it raises {scrub(summarize(error))}")
     wanted = tensors_in(call.copy().on(old))
     # An attention layer may return its weights too, which nothing needs.
     found = [_diverge(name, *pair) for pair in zip(outputs, wanted, strict=False)]

@@ -131,4 +131,8 @@ def _is_replaceable(name: str, plain: PlainLayers) -> bool:
     holds_stack = any(
         isinstance(part, nn.ModuleList) and len(part) > 3 for part in layer.children()
     )
-    return not (holds_stack or isinstance(layer, PreTrainedModel | nn.Sequential | nn.Dropout))
+    return not (
+        holds_stack
+        or ".parametrizations" in name
+        or isinstance(layer, PreTrainedModel | nn.Sequential | nn.Dropout)
+    )

@@ -111,6 +111,8 @@ def write_starter(
         classes = _FUNCTION.format(forward=_as_forward(function, imports, is_method=False))
     else:
         kind, layer = type(layer), plain.original(row["example"])
+        if getattr(sys.modules[kind.__module__], kind.__name__, None) is not kind:
+            raise ValueError("its class is made as the model is built")
         imports.add(f"from {kind.__module__} import {kind.__name__}")
         function, forward = layer.forward, _as_forward(kind.forward, imports, is_method=True)
         parts = textwrap.indent(f'"""{layer}"""', "    ")
@@ -170,8 +172,12 @@ def _as_source(value: Any, imports: set[str]) -> str:
 def _random_like(tensor: torch.Tensor) -> str:
     shape = tuple(tensor.shape)
     if tensor.dtype is torch.bool:
-        return f"torch.ones({shape}, dtype=torch.bool)"
+        return f"torch.rand({shape}) > 0.1"
     if not is_float(tensor):
         return f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape})"
     size = float(tensor.float().square().mean().sqrt())
-    return f"torch.randn({shape}) * {size:.2g}" if size < 1e4 else f"torch.zeros({shape})"
+    return (
+        f"torch.randn({shape}) * {size:.2g}"
+        if size < 1e4
+        else f"-1e4 * (torch.rand({shape}) < 0.1)"
+    )
