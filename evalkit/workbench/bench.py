@@ -50,6 +50,7 @@ class Workbench:
         self._config_dir, self._config_name = config_dir, config_name
         self._progress, self._resources = progress or Progress(), contextlib.ExitStack()
         self._worker: Worker | None = None
+        self._progress.begin("workbench", None)
         self._plan()
 
     def __enter__(self) -> "Workbench":
@@ -200,7 +201,7 @@ class Workbench:
     def _hear(self, **event: Any) -> None:
         if event.keys() & {"found", "files"}:
             self._seen |= _rounded(event)
-        else:
+        elif "waiting_for" in event:
             self._progress.update(**event)
 
     def _choose(self, kernel: Kernel, keys: dict[str, Any]) -> list[str]:

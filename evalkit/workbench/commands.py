@@ -28,11 +28,9 @@ class Responder(Progress):
         self._say = say
         self._bench = bench = self._bench or Workbench(**setup, progress=self)
         if request["command"] == "profile":
-            self.begin("profile", None)
             found: Any = bench.profile(request["starters"])
             text, code = render_profile(found), 0
         else:
-            self.begin("try", None)
             attempt = bench.attempt(request["kernel"], **request["keys"])
             found, text, code = asdict(attempt), render_attempt(attempt), attempt.status == "broken"
         is_json = request["format"] == "json"

@@ -23,8 +23,9 @@ from evalkit.store.tries import Divergence, LayerSpeed
 from evalkit.swaps.swap import Kernel, outermost, parents_of
 from evalkit.workbench.profiling import Profile
 
-# The relative error past which it computes another function. Rounding to 4 bits stays under it.
-_ANOTHER_FUNCTION = 0.5
+# A relative error that may be a wrong formula, or heavy pruning. The model's output tells which.
+_FAR = 0.25
+_ANOTHER_FUNCTION = "it computes something else: check the formula, and which weight is which"
 _ROUNDING, _HALF_ROUNDING = 1e-4, 2e-2
 _TIMING_SECONDS, _FEWEST_PAIRS, _MOST_PAIRS = 0.8, 3, 40
 # Short calls go round this much time's worth of layers, or their weights would stay in the cache.
@@ -72,24 +73,26 @@ def _diverge(name: str, output: torch.Tensor, wanted: torch.Tensor) -> Divergenc
         how = "it returns zeros"
     elif abs(factor - 1) > 0.1 and distance(output / factor, wanted) < 0.02:
         how = f"its output is {factor:.3g} times the right one: look for a missing scale"
-    elif rows.median() > _ANOTHER_FUNCTION:
-        how = "it computes something else: check the formula, and which weight is which"
-    elif rows.min() <= rounding and (wrong := int((rows > _ANOTHER_FUNCTION).sum())):
+    elif rows.min() <= rounding and (wrong := int((rows > 2 * _FAR).sum())):
         how = f"{wrong} of {len(rows)} rows are wrong: look at masks, strides and the last block"
     else:
-        return Divergence(name, "loss", "it is near the plain layer, as an approximation is", error)
+        how = "it is far from the plain layer" if error > _FAR else "it is near the plain layer"
+        return Divergence(name, "loss", how, error)
     return Divergence(name, "bug", how, error)
 
 
-def first_divergence(found: list[Divergence]) -> Divergence | None:
+def is_suspect(found: Divergence) -> bool:
+    return found.kind == "bug" or (found.error or 0) > _FAR
+
+
+def first_divergence(found: list[Divergence], is_ruined: bool = False) -> Divergence | None:
     """`found` is in the order of the calls. A layer's own parts are blamed before it is."""
-    if bug := next((own for own in found if own.kind == "bug"), None):
-        # The same fault may stay just short of looking like one in an earlier layer.
-        found = [
-            own if own.kind == "bug" else replace(own, kind="bug", how=bug.how)
-            for own in found
-            if own.kind == "bug" or (own.error or 0) > _ANOTHER_FUNCTION / 2
+    bugs = [own for own in found if own.kind == "bug"]
+    if is_ruined and not bugs:
+        bugs = [
+            replace(own, kind="bug", how=_ANOTHER_FUNCTION) for own in filter(is_suspect, found)
         ]
+    found = bugs or found
     outer = {parent for own in found for parent in parents_of(own.layer)}
     return next((own for own in found if own.layer not in outer), None)
 

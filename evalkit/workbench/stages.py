@@ -35,6 +35,8 @@ from evalkit.workbench.starters import constructor_arguments, write_starter
 _PROFILED_BATCHES, _COMPARED_POSITIONS = 4, 256
 # In budgets: a KL past which the task is not worth running.
 _HOPELESS = 6
+# About what a model gets that has lost its input, even with two classes.
+_RUINOUS_KL, _TELLING_TOKENS = 0.65, 8
 _WHOLE_PAIRS, _WHOLE_SECONDS = 12, 4.0
 _NOT_FINITE = "it gives an output that is not finite"
 
@@ -135,8 +137,12 @@ class Stages(TrialRunner):
         self._note(stage="layers", divergence=comparing.first_divergence(differences))
         is_wrong = any(own.kind == "bug" for own in differences)
         # Kernels that pass work from layer to layer are wrong one by one, and right together.
-        if is_wrong and self._is_hopeless(self._follow(side, self._brief, self._study.brief_calls)):
-            return judging.as_broken(self._found)
+        if any(map(comparing.is_suspect, differences)):
+            sums = self._follow(side, self._brief, self._study.brief_calls)
+            is_telling = sums["tokens"] >= _TELLING_TOKENS and self._is_ruined(_mean_kl(sums))
+            if is_telling or (is_wrong and self._is_hopeless(sums)):
+                self._note(divergence=comparing.first_divergence(differences, True))
+                return judging.as_broken(self._found)
         self._check_leaks(side)
         is_whole = is_wrong or self._job.baseline.steps or any(s.traits.whole_model for s in steps)
         speeds = self._time(side, [""] if is_whole else names)
@@ -147,6 +153,8 @@ class Stages(TrialRunner):
         provable = (
             1.0 if speeds and speeds.high < min(wanted, 1) else self._run_task(side, is_faster)
         )
+        if self._is_ruined(self._found.kl or 0):
+            self._note(divergence=comparing.first_divergence(differences, True))
         errors = sorted(differences, key=lambda own: -(own.error or 0))
         worst = [*dict.fromkeys(own.layer for own in errors)]
         worst = worst[: min(3, len(worst) // 2)]
@@ -245,7 +253,7 @@ class Stages(TrialRunner):
                 raise EvalkitError(_NOT_FINITE)
             before = self._outcomes[batch.index].predictions
             entries += map(self._scorer.entry, batch.samples, before, after.predictions)
-        if not math.isfinite(kl := sums["kl"] / sums["tokens"]):
+        if not math.isfinite(kl := _mean_kl(sums)):
             raise EvalkitError(_NOT_FINITE)
         figures, provable = self._goal.weigh(max(kl, 0.0), entries)
         self._note(**figures)
@@ -255,8 +263,10 @@ class Stages(TrialRunner):
         return teacher_forcing.follow(side.runner, batch, calls)[1]
 
     def _is_hopeless(self, sums: Counter[str]) -> bool:
-        share = self._goal.kl_share(sums["kl"] / sums["tokens"])
-        return not (share <= _HOPELESS and math.isfinite(sums["error"]))
+        return self._goal.kl_share(_mean_kl(sums)) > _HOPELESS
+
+    def _is_ruined(self, kl: float) -> bool:
+        return kl > _RUINOUS_KL and self._goal.kl_share(kl) > 1
 
     def _rest(self, names: list[str]) -> str:
         """A sentence on the largest parts of the model that the candidate leaves alone."""
@@ -288,3 +298,8 @@ class Stages(TrialRunner):
         return hold_device(
             self._task.setting.device, self._report, f"tries on {self._job.model.name}"
         )
+
+
+def _mean_kl(sums: Counter[str]) -> float:
+    """Infinite if a logit is not finite, which the KL's own sum passes over."""
+    return sums["kl"] / sums["tokens"] if math.isfinite(sums["kl"] + sums["error"]) else math.inf

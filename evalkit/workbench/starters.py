@@ -60,8 +60,8 @@ _LINEAR = '''class Model(nn.Module):
     def __init__(self, layer):
         super().__init__()
         # GPT-2's Conv1D stores its weight the other way round.
-        self.weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
-        self.bias = layer.bias
+        self.weight = layer.weight.data if isinstance(layer, nn.Linear) else layer.weight.t()
+        self.bias = None if layer.bias is None else layer.bias.data
 
     def forward(self, x):
         return nn.functional.linear(x, self.weight, self.bias)
