@@ -30,8 +30,8 @@ def render_profile(rows: list[dict[str, Any]]) -> Text:
 def render_attempt(found: Attempt) -> Text:
     facts = [sentence(found.error)] if found.error else []
     if found.speedup:
-        own = (f"{l.layer} {l.speedup:.2f}x ({l.share:.0%} of the time)" for l in found.layers)  # noqa: E741
-        facts.append("; ".join([f"speed: about {found.speedup:.2f}x for the whole model", *own]))
+        facts.append(f"speed: about {found.speedup:.2f}x for the whole model")
+    facts += [f"- {x.speedup:.2f}x on {x.share:.0%} of the time: {x.layer}" for x in found.layers]
     if (first := found.divergence) and first.error:
         facts.append(
             f"first {first.kind}: {first.layer}, with a relative error of {first.error:.2g}"
