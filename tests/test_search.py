@@ -113,7 +113,7 @@ def test_search_spares_the_fragile_block_and_its_winner_is_usable(search, cli, r
     assert "Winner: out/winner.yaml" in search(*keys) and not Metered.asked
     cli("approve", *fragile, "variant=out/winner.yaml", "min_speedup=0", "budget=2%", "out=gate")
     assert report("gate")[0]["samples"] == row["samples"]
-    assert "left out, as a search has used them" in cli("verify", "gate").out
+    assert "left out, as tries or a search have used them" in cli("verify", "gate").out
     shutil.rmtree(Path(os.environ["EVALKIT_CACHE"], "history"))  # the winner's file knows them too
     cli("approve", *fragile, "variant=out/winner.yaml", "min_speedup=0", "budget=2%", "out=far")
     assert report("far")[0]["samples"] == row["samples"]

@@ -64,7 +64,7 @@ def test_each_starter_passes_as_it_is_and_is_never_overwritten(bench):
         assert row["most_speedup"] == pytest.approx(1 / (1 - row["share"]), rel=0.01)
         found = bench.attempt(row["starter"])
         assert (found.status, found.divergence) == ("promising", None), found
-        assert found.kl < 1e-6 and found.layers
+        assert found.kl < 1e-6 and found.speedup_low <= found.speedup <= found.speedup_high
     Path(rows[0]["starter"]).write_text("mine")
     assert Path(bench.profile("mine")[0]["starter"]).read_text() == "mine"
 
@@ -161,7 +161,7 @@ def test_built_in_variants_stack_and_are_timed_whole_where_no_layer_matches(benc
     Path("mlp.py").write_text(MLP)
     stacked = bench.attempt("mlp.py:exact", replaces="LlamaMLP", variant="int8")
     dropped = bench.attempt(variant="drop_layers")
-    assert stacked.kl > 0 and stacked.layers
+    assert stacked.kl > 0 and stacked.speedup
     assert dropped.speedup and not dropped.layers and dropped.kl > stacked.kl
 
 
@@ -220,14 +220,21 @@ def test_the_mcp_server_has_the_four_tools(bench):
 
 def test_the_command_keeps_the_model_loaded_until_it_is_stopped(small_model, command):
     Path("mlp.py").write_text(MLP)
-    words = [*small_model, "replaces=LlamaMLP", "threads=1", "try.seconds=0.01", "--keep=60"]
+    words = [
+        *small_model,
+        "replaces=LlamaMLP",
+        "min_speedup=0",
+        "threads=1",
+        "try.seconds=0.01",
+        "--keep=60",
+    ]
     try:
         first = command("try", "mlp.py:raises", *words, code=1)
-        second = command("try", "mlp.py:slow", *words, "--format=json")
+        second = command("try", "mlp.py:slow", *words, "--format=json", "budget=9%")
     finally:
         stopped = command("try", "--stop")
     assert "Loading" in first.stderr and "mlp.py:10, in raises" in first.stdout
-    assert second.stderr == "" and json.loads(second.stdout)["number"] == 2
+    assert second.stderr == "" and "budget=9%" in json.loads(second.stdout)["submit"]
     assert stopped.stdout.endswith(": 1.\n") and command("try", "--stop").stdout.endswith(": 0.\n")
 
 

@@ -5,7 +5,7 @@ import json
 import threading
 from collections.abc import Callable
 from dataclasses import asdict
-from importlib import util
+from importlib import metadata, util
 from typing import Any
 
 from evalkit.errors import EvalkitError
@@ -31,7 +31,12 @@ def build_server(bench: Workbench) -> Any:
     from mcp.server import MCPServer
     from mcp.server.mcpserver.exceptions import ToolError
 
-    server, turn = MCPServer("evalkit", instructions=_INSTRUCTIONS), threading.Lock()
+    server, turn = (
+        MCPServer(
+            "evalkit", instructions=_INSTRUCTIONS, version=metadata.version("kernel-evalkit")
+        ),
+        threading.Lock(),
+    )
 
     def answer(work: Callable[[], Any]) -> str:
         try:
@@ -58,8 +63,8 @@ def build_server(bench: Workbench) -> Any:
     ) -> str:
         """Tests a kernel in seconds, on practice data. Climb `score`, and follow `advice`.
 
-        `replaces` is a name from profile, which a starter needs not. `include` and `exclude` are
-        globs of layers. `variant` stacks a built-in one, such as int8.
+        `replaces` is a name from profile, and a starter does not need it. `include` and
+        `exclude` are globs of layers. `variant` stacks a built-in one, such as int8.
         """
         keys = {"replaces": replaces, "include": include, "exclude": exclude, "variant": variant}
         return answer(lambda: asdict(bench.attempt(kernel, **keys)))

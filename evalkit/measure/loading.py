@@ -89,7 +89,9 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
             )
         used = set(job.data.searched)
         if not (fresh := [sample for sample in samples if sample.mark not in used]):
-            raise EvalkitError("a search has used every one of these samples: give other data")
+            raise EvalkitError(
+                "tries or a search have used every one of these samples: give other data"
+            )
         return Source(job, task, fresh, reserved, [], len(samples) - len(fresh))
     parts = split_samples(samples, job.data.search_share, job.data.seed)
     return Source(job, task, parts.pop(job.data.part), reserved, parts.popitem()[1])

@@ -30,7 +30,8 @@ def render_profile(rows: list[dict[str, Any]]) -> Text:
 def render_attempt(found: Attempt) -> Text:
     facts = [sentence(found.error)] if found.error else []
     if found.speedup:
-        facts.append(f"speed: about {found.speedup:.2f}x for the whole model")
+        spread = f"half of the timings say {found.speedup_low:.2f} to {found.speedup_high:.2f}x"
+        facts.append(f"speed: about {found.speedup:.2f}x for the whole model ({spread})")
     facts += [f"- {x.speedup:.2f}x on {x.share:.0%} of the time: {x.layer}" for x in found.layers]
     if (first := found.divergence) and first.error:
         facts.append(
@@ -41,7 +42,9 @@ def render_attempt(found: Attempt) -> Text:
         samples = f" on {found.samples:,} practice sample{'s' * (found.samples > 1)}"
         facts.append(f"harm: KL {found.kl:.2g}{loss}{samples * bool(found.samples)}")
         room = f"{found.room_left:z.2f}{found.unit}"
-        facts.append(f"budget: {found.budget_used:.0%} used, and the room left is {room}")
+        facts.append(
+            f"budget: about {found.budget_used:.0%} used; after a verdict's margin, {room} is left"
+        )
     title = f"try {found.number}, {found.variant}: {found.status}, score {found.score:.3f}"
     lines = [
         *wrap(title, "", "bold"),

@@ -19,7 +19,7 @@ def legend(rows: list[Row]) -> str:
 def confidence_line(row: Row) -> list[str]:
     if row.confidence in (None, row.details["criteria"]["confidence"]):
         return []
-    return [f"judged at {percent(row.confidence)} confidence, as tries share the error rate"]
+    return [f"judged at {percent(row.confidence)} confidence, as verdicts share the error rate"]
 
 
 def percent(confidence: Any) -> str:

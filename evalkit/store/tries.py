@@ -53,6 +53,9 @@ class Attempt:
     # The last stage that it reached.
     stage: Stage = "build"
     speedup: float | None = None
+    # From the middle half of its timings.
+    speedup_low: float | None = None
+    speedup_high: float | None = None
     layers: list[LayerSpeed] = field(default_factory=list)
     divergence: Divergence | None = None
     kl: float | None = None

@@ -44,13 +44,18 @@ class Workbench:
         progress: Progress | None = None,
         **keys: Any,
     ) -> None:
+        self._progress, self._resources = progress or Progress(), contextlib.ExitStack()
+        self._progress.begin("workbench", None)
+        self._worker: Worker | None = None
+        self._loaded: dict[str, Any] = {}
+        self.set_keys(config_dir, config_name, **keys)
+
+    def set_keys(self, config_dir: str | None, config_name: str | None, **keys: Any) -> None:
+        """The model stays loaded if only the budget, or another rule of the verdict, changes."""
         words = as_words(dict(flatten_keys(keys)))
         self._words = [word for word in words if not is_about_candidate(word)]
         self._candidate_words = [word for word in words if is_about_candidate(word)]
         self._config_dir, self._config_name = config_dir, config_name
-        self._progress, self._resources = progress or Progress(), contextlib.ExitStack()
-        self._worker: Worker | None = None
-        self._progress.begin("workbench", None)
         self._plan()
 
     def __enter__(self) -> "Workbench":
@@ -89,7 +94,10 @@ class Workbench:
         try:
             steps = [asdict(step) for step in (variant or self._read_variant(words)).steps]
             share = share_of_attempt(self._attempts.next_number(), self._job.criteria.attempts)
-            reply = self._ask("attempt", folder, steps=steps, share=share, builds=self._builds)
+            criteria = asdict(self._job.criteria.sharing(share))
+            reply = self._ask(
+                "attempt", folder, steps=steps, criteria=criteria, builds=self._builds
+            )
         except _UnreadableError as error:
             reply = {"error": str(error)}
         if "error" in reply:
@@ -102,7 +110,9 @@ class Workbench:
             variant=variant.label if variant else Path(kernel or "").name,
             seconds=round(time.monotonic() - start, 2),
             folder=str(folder),
-            submit=self._command(words) if found.status == "promising" else None,
+            submit=self._command([*words, f"out={os.path.relpath(folder)}/verdict"])
+            if found.status == "promising"
+            else None,
         )
         # A helper that is not Python never ran, so only the traceback names it.
         read = [
@@ -143,7 +153,7 @@ class Workbench:
         self._job = replace(job, variant=UNCHANGED, data=data)
         self._seconds, self._timeout = plan.number("try.seconds"), plan.number("try.timeout")
         self._tries = Tries(self._job, plan.out if plan.values["out"] else Path(_OUT))
-        self._builds = str(Path(job.cache_dir, "tries", self._tries.path.name, "torch_extensions"))
+        self._builds = str(Path(job.cache_dir, "tries", job.model.fingerprint, "torch_extensions"))
         self._attempts, self._stamps = Attempts([job]), self._stamp_files()
 
     def _stamp_files(self) -> list[Any]:
@@ -157,24 +167,29 @@ class Workbench:
 
     def _open(self) -> None:
         if self._stamp_files() != self._stamps:  # the data, the weights or a config has changed
-            self.close()
             self._plan()
-        if self._worker:
-            return
-        self._progress.say(f"Loading {self._job.model.name}, and running it on the practice share.")
         self._tries.path.mkdir(parents=True, exist_ok=True)
+        wanted = asdict(self._job) | {"criteria": None, "files": self._stamps}
+        if self._worker and (changed := [k for k in wanted if wanted[k] != self._loaded[k]]):
+            self._progress.say(f"This differs from the last try in its {changed[0]}.")
+            self.close()
+        if not self._worker:
+            self._load()
+            self._loaded, self._studied = wanted, 0.0
+        if self._studied != self._seconds:
+            self._progress.say("Running the baseline on the practice share.")
+            self._study = self._ask_cleanly("study", seconds=self._seconds)
+            self._studied = self._seconds
+        note_searched(self._job, self._study["marks"])
+
+    def _load(self) -> None:
+        self._progress.say(f"Loading {self._job.model.name}.")
         scratch = self._resources.enter_context(scratch_folder())
         # The first lets torch look for a GPU without starting CUDA.
         variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCH_EXTENSIONS_DIR": self._builds}
         self._worker = Worker(_SERVICE, scratch, self._hear, self._job.model.device, variables)
         self._resources.callback(self._worker.stop)
-        try:
-            self._call("open", job=asdict(self._job))
-            self._study = self._ask_cleanly("study", seconds=self._seconds)
-        except BaseException:
-            self.close()
-            raise
-        note_searched(self._job, self._study["marks"])
+        self._call("open", job=asdict(self._job))
 
     def _ask_cleanly(self, question: str, **details: Any) -> Any:
         """No candidate takes part, so a failure is the command's own."""

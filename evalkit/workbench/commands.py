@@ -16,6 +16,7 @@ class Responder(Progress):
     def __init__(self) -> None:
         super().__init__(quiet=True)
         self._bench: Workbench | None = None
+        self._setup: Any = None
 
     @property
     def is_open(self) -> bool:
@@ -26,7 +27,11 @@ class Responder(Progress):
 
     def respond(self, setup: Any, request: Any, say: Callable[[str], None]) -> dict[str, Any]:
         self._say = say
+        if self._bench and setup != self._setup:
+            self._setup = None  # in case they are refused
+            self._bench.set_keys(**setup)
         self._bench = bench = self._bench or Workbench(**setup, progress=self)
+        self._setup = setup
         if request["command"] == "profile":
             found: Any = bench.profile(request["starters"])
             text, code = render_profile(found), 0

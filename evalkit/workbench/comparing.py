@@ -1,45 +1,22 @@
-"""A candidate's layers beside the plain ones, on real calls: how they differ, and how fast."""
+"""A candidate's layers beside the plain ones, on real calls: whether they differ, and how."""
 
-import itertools
-import math
-from collections import defaultdict
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
 import torch
-from torch import nn
 
 from evalkit.check.accuracy import row_errors
-from evalkit.check.speed import Turns
 from evalkit.errors import summarize
 from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.guards.probes import distance
 from evalkit.guards.snapshots import CheatError
 from evalkit.masking import scrub
-from evalkit.measure.clock import Clock
-from evalkit.measure.layers import PlainLayers
-from evalkit.store.tries import Divergence, LayerSpeed
-from evalkit.swaps.swap import Kernel, outermost, parents_of
-from evalkit.workbench.profiling import Profile
+from evalkit.store.tries import Divergence
+from evalkit.swaps.swap import Kernel, parents_of
 
 # A relative error that may be a wrong formula, or heavy pruning. The model's output tells which.
 _FAR = 0.25
 _ANOTHER_FUNCTION = "it computes something else: check the formula, and which weight is which"
 _ROUNDING, _HALF_ROUNDING = 1e-4, 2e-2
-_TIMING_SECONDS, _FEWEST_PAIRS, _MOST_PAIRS = 0.8, 3, 40
-# Short calls go round this much time's worth of layers, or their weights would stay in the cache.
-_ROUND_SECONDS = 0.03
-
-
-@dataclass(frozen=True)
-class Speeds:
-    """Of the whole model: from the median pair of timings, and from the two quartiles."""
-
-    low: float
-    speedup: float
-    high: float
-    layers: list[LayerSpeed]
 
 
 def compare_layer(name: str, call: Call, old: Kernel, new: Kernel) -> Divergence | None:
@@ -95,55 +72,3 @@ def first_divergence(found: list[Divergence], is_ruined: bool = False) -> Diverg
     found = bugs or found
     outer = {parent for own in found for parent in parents_of(own.layer)}
     return next((own for own in found if own.layer not in outer), None)
-
-
-def time_layers(
-    names: list[str], plain: PlainLayers, model: nn.Module, profile: Profile, clock: Clock
-) -> Speeds | None:
-    """Each family of layers is timed in turns, and counts by its share of the plain model's time.
-
-    None if some layer has no call that can be made again.
-    """
-    families: dict[str, list[str]] = defaultdict(list)
-    for name in outermost(names):
-        if not name or (profile.shares[name] and not profile.typical(name)):
-            return None
-        families[profile.families[name]] += [name] * bool(profile.shares[name])
-    shares = {
-        family: sum(profile.shares[n] for n in own) for family, own in families.items() if own
-    }
-    saved, layers = np.zeros(3), []
-    for family, share in shares.items():
-        calls, own = profile.typical(families[family][0]), families[family]
-        seconds = _TIMING_SECONDS * share / sum(shares.values()) / len(calls)
-        pairs = [(plain.original(name), model.get_submodule(name)) for name in own]
-        old, new = np.sum([n * _time_call(pairs, call, clock, seconds) for n, call in calls], 0)
-        saved += share * (1 - new / old)
-        speedup = round(float(old[1] / new[1]), 3)
-        layers.append(LayerSpeed(family.partition(" ")[0], round(share, 4), speedup))
-    low, speedup, high = (1 / max(1 - float(own), 1e-3) for own in saved)
-    return Speeds(low, speedup, high, sorted(layers, key=lambda own: -own.share))
-
-
-def quartiles(pairs: list[list[float]]) -> np.ndarray:
-    """The reference's seconds, and the kernel's at three quartiles of the pairs' ratios."""
-    old, new = np.array(pairs).T
-    usual = float(np.median(old))
-    return np.array([[usual] * 3, usual * np.quantile(new / old, [0.75, 0.5, 0.25])])
-
-
-def _time_call(layers: list[tuple[Any, Any]], call: Call, clock: Clock, seconds: float) -> Any:
-    first = Turns(layers[0], call, clock).time_pair(0)[0][0]
-    layers = layers[: math.ceil(_ROUND_SECONDS / first)]
-    old, new = (_in_rotation(side) for side in zip(*layers, strict=True))
-    turns, pairs = Turns((old, new), call, clock), list[list[float]]()
-    for pair in range(len(layers) * (len(layers) > 1)):
-        turns.time_pair(pair)
-    while len(pairs) < _FEWEST_PAIRS or (len(pairs) < _MOST_PAIRS and np.sum(pairs) < seconds):
-        pairs.append(turns.time_pair(len(pairs))[0])
-    return quartiles(pairs)
-
-
-def _in_rotation(layers: Any) -> Kernel:
-    cycle = itertools.cycle(layers)
-    return lambda *args, **kwargs: next(cycle)(*args, **kwargs)

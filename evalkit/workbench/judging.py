@@ -15,7 +15,7 @@ from evalkit.job import SIDES
 from evalkit.search.climb import allowance
 from evalkit.search.race import passing_level
 from evalkit.store.entries import SampleEntry
-from evalkit.store.tries import Attempt
+from evalkit.store.tries import Attempt, Status
 
 
 @dataclass(frozen=True)
@@ -65,27 +65,22 @@ def conclude(
     score = (found.speedup or 1.0) / max(over, 1.0) ** 2
     if over > 1 and found.divergence and found.divergence.kind == "bug":
         return as_broken(found)
+    status: Status = "promising"
     if over > 1:
-        status, advice = (
-            "too_lossy",
-            f"It loses {over:.2g} times what could be approved: use more precision",
-        )
-        advice += (
-            f", or leave out its worst layers by exclude=[{','.join(worst)}]." if worst else "."
-        )
+        status = "too_lossy"
+        advice = f"It loses {over:.2g} times what could be approved: approximate less"
+        advice += f", or leave out its worst layers by exclude=[{','.join(worst)}]" * bool(worst)
+        advice += "."
     elif not is_faster:
         status, advice = "too_slow", _why_slow(found, goal.criteria.min_speedup) + others
     elif found.speedup is None:
-        status, advice = "promising", "It was interpreted, so it has no speed: time it on a GPU."
+        advice = "It was interpreted, so it has no speed: time it on a GPU."
     else:
-        status, advice = "promising", "Submit it, or go on"
-        advice += (
-            ": there is room for lower precision." if over < 0.3 else ", with little more loss."
-        )
-        advice += others
+        room = ": there is room to approximate more" if over < 0.5 else ", with little more loss"
+        advice = f"Submit it, or go on{room}.{others}"
     if provable <= 0:
         advice += f" {len(goal.sealed):,} sealed samples cannot prove this budget: give more data."
-    return replace(found, status=status, score=score, advice=advice)  # type: ignore[arg-type]
+    return replace(found, status=status, score=score, advice=advice)
 
 
 def as_broken(found: Attempt) -> Attempt:

@@ -128,11 +128,5 @@ def _is_replaceable(name: str, plain: PlainLayers) -> bool:
     if isinstance(layer := plain.layers[name], FunctionLayer):
         caller, function = plain.layers[name.rpartition(".")[0]], plain_function(layer.original)
         return getattr(function, "__module__", None) == type(caller).__module__
-    holds_stack = any(
-        isinstance(part, nn.ModuleList) and len(part) > 3 for part in layer.children()
-    )
-    return not (
-        holds_stack
-        or ".parametrizations" in name
-        or isinstance(layer, PreTrainedModel | nn.Sequential | nn.Dropout)
-    )
+    is_wrapper = isinstance(layer, PreTrainedModel | nn.Sequential | nn.Dropout)
+    return not is_wrapper and ".parametrizations" not in name

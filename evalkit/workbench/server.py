@@ -1,6 +1,6 @@
 """Keeps a workbench open between commands, in a process that ends when it has been idle a while.
 
-There is one for each working folder and `out`. Other keys or variables replace it with a new one.
+There is one for each working folder and `out`. Other variables replace it with a new one.
 """
 
 import contextlib
@@ -34,12 +34,12 @@ def ask_server(
     variables = {name: own for name, own in os.environ.items() if name not in _OF_THE_SHELL}
     version = sys.executable, Path(__file__).stat().st_mtime_ns
     prefix = f"{_folder_mark()}-{digest(setup.get('out'))[:6]}"
-    path = _home() / f"{prefix}-{digest(setup, variables, version)[:12]}"
+    path = _home() / f"{prefix}-{digest(variables, version)[:12]}"
     with filelock.FileLock(_home() / "lock"):
         if (link := _connect(path)) is None:
             stop_servers(prefix)
             link = _start(path)
-            say(f"It stays loaded for {idle:g} s after a try, or until `evalkit try --stop`.")
+            say(f"The model stays loaded for {idle:g} idle s, or until `evalkit try --stop`.")
     with Connection(link.detach()) as server, contextlib.suppress(EOFError, ConnectionError):
         server.send_bytes(json.dumps({"setup": setup, "request": request, "idle": idle}).encode())
         while "say" in (reply := json.loads(server.recv_bytes())):

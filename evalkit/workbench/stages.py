@@ -12,6 +12,7 @@ import torch
 
 from evalkit.errors import EvalkitError
 from evalkit.gate.budget import parse_budget
+from evalkit.gate.decision import Criteria
 from evalkit.guards.calls import Call
 from evalkit.job import Step, Variant, refuse_edited
 from evalkit.measure import teacher_forcing
@@ -20,16 +21,17 @@ from evalkit.measure.device import hold_device, set_threads
 from evalkit.measure.events import Report
 from evalkit.measure.layers import PlainLayers
 from evalkit.measure.monitor import Monitor
-from evalkit.measure.plan import Batch, baseline_goes_first
+from evalkit.measure.plan import baseline_goes_first
 from evalkit.measure.runner import Outcome
 from evalkit.measure.side import Side
 from evalkit.measure.trials import Steps, TrialRunner
 from evalkit.store.entries import SampleEntry
 from evalkit.store.tries import Attempt, Divergence
+from evalkit.swaps.attention import uses_interface
 from evalkit.swaps.swap import parents_of
 from evalkit.tasks.causal import CausalTask
-from evalkit.workbench import comparing, judging
-from evalkit.workbench.profiling import Profile, profile_model, summarize_profile
+from evalkit.workbench import comparing, judging, timing
+from evalkit.workbench.profiling import ATTENTION, Profile, profile_model, summarize_profile
 from evalkit.workbench.starters import constructor_arguments, write_starter
 
 _PROFILED_BATCHES, _COMPARED_POSITIONS = 4, 256
@@ -37,7 +39,12 @@ _PROFILED_BATCHES, _COMPARED_POSITIONS = 4, 256
 _HOPELESS = 6
 # About what a model gets that has lost its input, even with two classes.
 _RUINOUS_KL, _TELLING_TOKENS = 0.65, 8
-_WHOLE_PAIRS, _WHOLE_SECONDS = 12, 4.0
+# As shares of try.seconds: how long layers are timed, and how long a whole model is.
+_LAYER_TIME, _WHOLE_TIME = 0.25, 1.0
+# Past this share, what is left of the time is too small to be worked out from the layers'.
+_NEARLY_ALL = 0.9
+# A metric that counts errors learns little from each sample, so it takes this many times more.
+_COUNTING = 3
 _NOT_FINITE = "it gives an output that is not finite"
 
 
@@ -50,6 +57,7 @@ class _Study:
     brief_calls: list[teacher_forcing.Call]
     profile: Profile
     rows: list[dict[str, Any]]
+    seconds: float
 
 
 class Stages(TrialRunner):
@@ -62,11 +70,15 @@ class Stages(TrialRunner):
         self._load(job | {"threads": threads})
         self._threads, self._task = job["threads"], self._source.task
         self._plain = PlainLayers(self._session.model())
+        # The first looks are small, so their batches have more padding than most of a run's.
+        looks = sorted(self._session.plan(), key=lambda look: -sum(len(b.samples) for b in look))
+        self._batches = [batch for look in looks for batch in look]
         shortest = min(self._source.samples, key=lambda sample: sample.length)
         self._brief = self._task.prepare([self._task.shorten(shortest)])
 
     def study(self, seconds: float) -> dict[str, Any]:
-        """Takes as many batches as the baseline runs in about that time."""
+        """Takes as many batches as the baseline runs in about that time, or a few times that."""
+        enough = seconds / 2 * (1 if self._scorer.metric.logarithmic else _COUNTING)
         with self._working():
             self._session.build(baseline := self._baseline)
             brief = teacher_forcing.record(baseline.runner, self._brief)
@@ -77,14 +89,15 @@ class Stages(TrialRunner):
                 self._baseline_outcome(batch)
                 spent = sum(outcome.timed.seconds for outcome in self._outcomes.values())
                 # A power of two, so that a resumed loop seldom takes another number.
-                if spent > seconds / 2 and count.bit_count() == 1:
+                if spent > enough and count.bit_count() == 1:
                     break
             profiled = self._batches[: min(count, _PROFILED_BATCHES)]
             profile = profile_model(
                 self._plain, baseline.runner, [*map(baseline.prepared, profiled)]
             )
             rows = summarize_profile(profile, self._plain)
-            torch.save(_Study(self._outcomes, self._calls, brief, profile, rows), self._file)
+            study = _Study(self._outcomes, self._calls, brief, profile, rows, seconds)
+            torch.save(study, self._file)
             return {"rows": rows} | self.survey()
 
     def starters(self) -> list[str | None]:
@@ -98,15 +111,12 @@ class Stages(TrialRunner):
                 texts[-1] = write_starter(row, call, self._plain, built_with)
         return texts
 
-    def attempt(self, steps: Steps, share: float, builds: str) -> dict[str, Any]:
-        """`share` is of the error rate that a submission would get."""
-        variant, job = Variant("candidate", tuple(Step(**step) for step in steps)), self._job
-        self._study, metric = self._read_study(), self._scorer.metric
-        budget, sealed = (
-            parse_budget(job.criteria.budget, metric),
-            [s.group for s in self._source.withheld],
-        )
-        self._goal = judging.Goal(metric, budget, job.criteria.sharing(share), sealed)
+    def attempt(self, steps: Steps, criteria: dict[str, Any], builds: str) -> dict[str, Any]:
+        """`criteria` are those that a submission would have to meet."""
+        variant = Variant("candidate", tuple(Step(**step) for step in steps))
+        self._study, metric, asked = self._read_study(), self._scorer.metric, Criteria(**criteria)
+        budget, sealed = parse_budget(asked.budget, metric), self._source.withheld
+        self._goal = judging.Goal(metric, budget, asked, [sample.group for sample in sealed])
         self._found = Attempt(unit=budget.unit)
         with self._working(), self._trace.recording():
             for lock in Path(builds).glob("*/lock"):  # left by a build that was killed
@@ -146,10 +156,11 @@ class Stages(TrialRunner):
         self._check_leaks(side)
         is_whole = is_wrong or self._job.baseline.steps or any(s.traits.whole_model for s in steps)
         speeds = self._time(side, [""] if is_whole else names)
-        wanted = self._job.criteria.min_speedup
+        wanted = self._goal.criteria.min_speedup
         is_faster = not speeds or not wanted or (speeds.speedup >= wanted and speeds.low > 1)
         if speeds:
             self._note(speedup=speeds.speedup, layers=speeds.layers[:4])
+            self._note(speedup_low=speeds.low, speedup_high=speeds.high)
         provable = (
             1.0 if speeds and speeds.high < min(wanted, 1) else self._run_task(side, is_faster)
         )
@@ -196,42 +207,36 @@ class Stages(TrialRunner):
             if not any(calls) and not step.traits.stops_loops:
                 raise EvalkitError(f"{step.name}: the model never calls what it replaces")
 
-    def _time(self, side: Side, names: list[str]) -> comparing.Speeds | None:
+    def _time(self, side: Side, names: list[str]) -> timing.Speeds | None:
         if self._monitor.interpreted:
             return None
-        model, runner = side.runner.runtime.module, side.runner
         self._report(stage="timing")
-        if not any(coverage.skips_hooks for coverage in side.coverages):
+        profile, seconds, runner = self._study.profile, self._study.seconds, side.runner
+        share = timing.share_of(names, profile)
+        is_quick = self._outcomes[self._batches[0].index].timed.seconds < seconds / 4
+        is_hooked = not any(coverage.skips_hooks for coverage in side.coverages)
+        if is_hooked and share is not None and not (share > _NEARLY_ALL and is_quick):
             with torch.inference_mode():
-                profile = self._study.profile
-                if speeds := comparing.time_layers(
-                    names, self._plain, model, profile, runner.clock
-                ):
-                    return speeds
+                model, seconds = runner.runtime.module, seconds * _LAYER_TIME
+                return timing.time_layers(names, self._plain, model, profile, runner.clock, seconds)
         self._session.build(self._baseline)
         self._baseline.runner.warm_up(self._brief)
-        # Batches that it has not seen, unless both sides must be led along the baseline's tokens.
-        batches = self._batches[:1] if self._is_free_running else self._batches[::-1]
-        pairs: list[list[float]] = []
-        while len(pairs) < 2 or (
-            len(pairs) < _WHOLE_PAIRS and sum(map(sum, pairs)) < _WHOLE_SECONDS
-        ):
-            batch, seconds = batches[len(pairs) % len(batches)], {}
-            for own in (self._baseline, side)[:: 1 if baseline_goes_first(len(pairs)) else -1]:
-                if self._monitor.can_stall:
-                    self._rehearse(own, batch)
-                seconds[own] = self._time_batch(own, batch)
-            pairs.append([seconds[self._baseline], seconds[side]])
-        old, new = comparing.quartiles(pairs)
-        low, speedup, high = map(float, old / new)
-        return comparing.Speeds(low, speedup, high, [])
+        return timing.time_whole(functools.partial(self._time_pair, side), seconds * _WHOLE_TIME)
 
-    def _time_batch(self, side: Side, batch: Batch) -> float:
-        if not self._is_free_running:
-            return side.runner.call(side.prepared(batch)).seconds
-        return teacher_forcing.follow(side.runner, side.prepared(batch), self._calls[batch.index])[
-            0
-        ]
+    def _time_pair(self, side: Side, pair: int) -> list[float]:
+        """Where they decode, both sides are led along the baseline's tokens."""
+        batch = self._batches[0 if self._is_free_running else pair % len(self._batches)]
+        seconds = {}
+        for own in (self._baseline, side)[:: 1 if baseline_goes_first(pair) else -1]:
+            if self._monitor.can_stall:
+                self._rehearse(own, batch)
+            prepared, calls = (
+                own.prepared(batch),
+                self._calls[batch.index] if self._is_free_running else [],
+            )
+            with teacher_forcing.following(own.runner, calls, Counter()):
+                seconds[own] = own.runner.call(prepared).seconds
+        return [seconds[self._baseline], seconds[side]]
 
     def _run_task(self, side: Side, is_faster: bool) -> float:
         """The KL on one batch, and then the task. Returns the share of the budget to aim under."""
@@ -275,9 +280,12 @@ class Stages(TrialRunner):
         rows = [row for row in self._study.rows if row["replaces"] not in ("Linear", "Conv1D")]
         for row in rows if "" not in names else ():
             own = [n for n in row["names"] if n not in near and not {*parents_of(n)} & {*names}]
+            if row["example"] == ATTENTION:  # it runs inside the attention layers
+                layers = [n for n, layer in self._plain.layers.items() if uses_interface(layer)]
+                own *= any({n, *parents_of(n)}.isdisjoint(names) for n in layers)
             left[row["replaces"]] += sum(shares[name] for name in own)
         parts = [f"{kind} ({share:.0%})" for kind, share in left.most_common(3) if share >= 0.02]
-        return f" The largest parts left are {', '.join(parts)}." if parts else ""
+        return f" Left to replace, by the plain model's time: {', '.join(parts)}." if parts else ""
 
     @property
     def _is_free_running(self) -> bool:

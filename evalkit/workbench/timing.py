@@ -1,0 +1,100 @@
+"""A candidate's speedup in a second or two: layer by layer, or else as a whole."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from evalkit.check.speed import Turns
+from evalkit.guards.calls import Call
+from evalkit.measure.clock import Clock
+from evalkit.measure.layers import PlainLayers
+from evalkit.store.tries import LayerSpeed
+from evalkit.swaps.swap import Kernel, outermost
+from evalkit.workbench.profiling import Profile
+
+# Given a pair's number, it returns the baseline's seconds and the candidate's.
+TimePair = Callable[[int], list[float]]
+_MOST_PAIRS = 100
+# Short calls go round this much time's worth of layers, or their weights would stay in the cache.
+_ROUND_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of the whole model: from the median pair of timings, and from the two quartiles."""
+
+    low: float
+    speedup: float
+    high: float
+    layers: list[LayerSpeed]
+
+
+def time_whole(time_pair: TimePair, seconds: float) -> Speeds:
+    old, new = _quartiles(time_pair, 2, seconds)
+    low, speedup, high = map(float, old / new)
+    return Speeds(low, speedup, high, [])
+
+
+def share_of(names: list[str], profile: Profile) -> float | None:
+    """Of the plain model's time. None if one of these layers has no call that can be made again."""
+    names = outermost(names)
+    if any(not name or (profile.shares[name] and not profile.typical(name)) for name in names):
+        return None
+    return sum(profile.shares[name] for name in names)
+
+
+def time_layers(
+    names: list[str],
+    plain: PlainLayers,
+    model: nn.Module,
+    profile: Profile,
+    clock: Clock,
+    seconds: float,
+) -> Speeds:
+    """Each family of layers is timed in turns, and counts by its share of the model's time."""
+    families: dict[str, list[str]] = defaultdict(list)
+    for name in (name for name in outermost(names) if profile.shares[name]):
+        families[profile.families[name]].append(name)
+    shares = {family: sum(profile.shares[n] for n in own) for family, own in families.items()}
+    saved, layers = np.zeros(3), []
+    for family, share in shares.items():
+        calls, own = profile.typical(families[family][0]), families[family]
+        each = seconds * share / sum(shares.values()) / len(calls)
+        pairs = [(plain.original(name), model.get_submodule(name)) for name in own]
+        old, new = np.sum([n * _time_call(pairs, call, clock, each) for n, call in calls], 0)
+        saved += share * (1 - new / old)
+        speedup = round(float(old[1] / new[1]), 3)
+        layers.append(LayerSpeed(family.partition(" ")[0], round(share, 4), speedup))
+    low, speedup, high = (1 / max(1 - float(own), 1e-3) for own in saved)
+    return Speeds(low, speedup, high, sorted(layers, key=lambda own: -own.share))
+
+
+def _time_call(layers: list[tuple[Any, Any]], call: Call, clock: Clock, seconds: float) -> Any:
+    first = Turns(layers[0], call, clock).time_pair(0)[0][0]
+    layers = layers[: math.ceil(_ROUND_SECONDS / first)]
+    old, new = (_in_rotation(side) for side in zip(*layers, strict=True))
+    turns = Turns((old, new), call, clock)
+    for pair in range(len(layers) * (len(layers) > 1)):
+        turns.time_pair(pair)
+    return _quartiles(lambda pair: turns.time_pair(pair)[0], 3, seconds)
+
+
+def _quartiles(time_pair: TimePair, fewest: int, seconds: float) -> np.ndarray:
+    """The baseline's usual seconds, and the candidate's at three quartiles of the pairs' ratios."""
+    pairs: list[list[float]] = []
+    while len(pairs) < fewest or (len(pairs) < _MOST_PAIRS and np.sum(pairs) < seconds):
+        pairs.append(time_pair(len(pairs)))
+    old, new = np.array(pairs).T
+    usual = float(np.median(old))
+    return np.array([[usual] * 3, usual * np.quantile(new / old, [0.75, 0.5, 0.25])])
+
+
+def _in_rotation(layers: Any) -> Kernel:
+    cycle = itertools.cycle(layers)
+    return lambda *args, **kwargs: next(cycle)(*args, **kwargs)
