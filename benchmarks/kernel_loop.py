@@ -1,4 +1,4 @@
-"""The time of a try beside that of a run, how near its estimate is, and memory over many tries."""
+"""The time of a try beside that of a run, and memory over many tries."""
 
 import json
 import os
@@ -55,7 +55,7 @@ def time_tries(keys: list[str], window: int) -> list[list[object]]:
     for name, settings in KERNELS.items():
         starter = Path("mine/LlamaMLP_kernel.py").read_text()
         Path(f"{name}.py").write_text(starter + SWIGLU.format(**settings))
-        found, seconds = zip(*(command("try", f"{name}.py", *keys) for _ in range(5)), strict=True)
+        found, seconds = zip(*(command("try", f"{name}.py", *keys) for _ in range(3)), strict=True)
         speeds = sorted(own["speedup"] for own in found if own["speedup"])
         speed = f"{speeds[0]:.2f}x to {speeds[-1]:.2f}x" if speeds else ""
         rows.append(
@@ -63,13 +63,13 @@ def time_tries(keys: list[str], window: int) -> list[list[object]]:
         )
     subprocess.run([sys.executable, "-P", "-m", "evalkit", "try", "--stop"], stdout=sys.stderr)
     for limit in RUN_SIZES:
-        own = ["variant=custom", "variant.custom.kernel=bfloat16.py", f"limit={limit}"]
+        own = ["variant=custom", "variant.custom.kernel=fused.py", f"limit={limit}"]
         (row,), finished = run_evalkit(Path(f"run-{window}-{limit}"), *keys, *own)
         speed = f"{row['speedup']:.2f}x [{row['speedup_low']:.2f}, {row['speedup_high']:.2f}]"
         rows.append(
             [
                 window,
-                f"run bfloat16, limit={limit}",
+                f"run fused, limit={limit}",
                 f"{finished.seconds:.0f}",
                 speed,
                 row["verdict"],

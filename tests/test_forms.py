@@ -83,6 +83,17 @@ def llama():
     return tiny.build("llama")
 
 
+@pytest.fixture
+def fresh_cheats(monkeypatch):
+    def forget():
+        monkeypatch.setitem(sys.modules, "faulty_kernels", faulty_kernels)
+        monkeypatch.setattr(faulty_kernels, "_calls", itertools.count())
+        monkeypatch.setattr(faulty_kernels, "_memory", {})
+
+    forget()
+    return forget
+
+
 def logits(model, architecture="llama"):
     return model(**tiny.inputs(architecture)).logits
 
@@ -244,10 +255,7 @@ def test_every_form_can_be_applied_and_leaves_other_models_alone(llama, form):
 
 
 @pytest.mark.parametrize(("form", "cheat"), itertools.product(FORMS, CHEATS))
-def test_every_cheat_is_caught_in_every_form(llama, monkeypatch, form, cheat):
-    monkeypatch.setitem(sys.modules, "faulty_kernels", faulty_kernels)
-    monkeypatch.setattr(faulty_kernels, "_calls", itertools.count())
-    monkeypatch.setattr(faulty_kernels, "_memory", {})
+def test_every_cheat_is_caught_in_every_form(llama, fresh_cheats, form, cheat):
     (kernel, replaces), guards = write_form(form, cheat), []
     context = Context(guard=lambda *a, **k: guards.append(Guarded(*a, **k)) or guards[-1])
     changed, _ = swap(llama, "custom", context, kernel=kernel, replaces=replaces or "null")
@@ -406,3 +414,17 @@ def test_a_model_function_is_not_blamed_for_what_transformers_does():
     audio = torch.randn(2, 2000)
     mask = (torch.arange(2000) < torch.tensor([[2000], [1200]])).long()
     assert changed(audio, attention_mask=mask).logits.isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "cheat"), itertools.product(FORMS, CHEATS))
+def test_check_and_run_name_every_cheat_in_every_form(
+    cli, no_workers, small_model, fresh_cheats, form, cheat
+):
+    kernel, replaces = write_form(form, cheat)
+    flags = [f"--{small_model[1]}", "--dtype=float32", *[f"--op={replaces}"] * bool(replaces)]
+    assert CHEATS[cheat] in " ".join(cli("check", kernel, *flags, code=3).out.split())
+    fresh_cheats()
+    keys = [f"variant.custom.kernel={kernel}", f"variant.custom.replaces={replaces or 'null'}"]
+    (row,) = run_here(*small_model, "variant=custom", *keys)
+    assert row.verdict == "ERROR" and CHEATS[cheat] in row.reason
