@@ -18,6 +18,7 @@ from transformers.models.llama import modeling_llama
 import evalkit
 from evalkit import EvalkitError
 from evalkit.guards.probes import Guarded
+from evalkit.runtimes.swapping import weight_bytes
 from evalkit.swaps.swap import Context
 
 PROBLEM = """
@@ -112,6 +113,20 @@ def test_a_kernelbench_file_gets_the_models_weights(llama, way):
     )
     assert error(logits(changed), before) < 1e-5
     assert all(coverage.take_calls()) and torch.equal(logits(llama), before)
+
+
+def test_weights_kept_as_plain_attributes_are_counted(llama):
+    Path("halves.py").write_text("""
+import torch
+class Halves(torch.nn.Module):
+    def __init__(self, mlp):
+        super().__init__()
+        self.down = mlp.down_proj.weight.half()
+        self.others = [mlp.gate_proj.weight.half(), mlp.up_proj.weight.half()]
+""")
+    changed, _ = swap(llama, "custom", kernel="halves.py:Halves", replaces="LlamaMLP")
+    before, after = (weight_bytes(model.model.layers[0].mlp) for model in (llama, changed))
+    assert after == before / 2
 
 
 def test_weights_that_cannot_be_told_apart_or_do_not_fit_are_refused(llama):

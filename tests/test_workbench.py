@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -13,7 +14,12 @@ from forms import CHEATS, FORMS, TAMPERING, write_form
 from support import ROOT
 
 import evalkit
+from evalkit.gate.budget import parse_budget
+from evalkit.gate.decision import Criteria
+from evalkit.gate.metrics import METRICS
 from evalkit.store.history import find_searched
+from evalkit.store.tries import Attempt, Divergence, LayerSpeed
+from evalkit.workbench.judging import Goal, conclude
 from evalkit.workbench.words import as_keys
 
 FAULTY = ROOT / "tests" / "faulty_kernels.py"
@@ -165,16 +171,43 @@ def test_built_in_variants_stack_and_are_timed_whole_where_no_layer_matches(benc
     assert dropped.speedup and not dropped.layers and dropped.kl > stacked.kl
 
 
-def test_a_slow_try_is_told_whether_its_layer_or_its_share_is_to_blame():
-    from evalkit.gate.decision import Criteria
-    from evalkit.store.tries import Attempt, LayerSpeed
-    from evalkit.workbench.judging import Goal, conclude
+def accuracy_goal(sealed):
+    criteria = Criteria("3pp", 1.02, "confident", 0.97, True)
+    return Goal(
+        METRICS["accuracy"], parse_budget("3pp", METRICS["accuracy"]), criteria, [None] * sealed
+    )
 
-    goal = Goal(None, None, Criteria("1pp", 1.02, "confident", 0.95, True), [None] * 500)
-    for speedup, said in ((0.5, "runs at 0.50x"), (4.0, "only 1.0% of the time")):
-        found = Attempt(speedup=0.99, layers=[LayerSpeed("norm", 0.01, speedup)])
-        found = conclude(found, goal, 1.0, False, [], "")
-        assert (found.status, found.score) == ("too_slow", 0.99) and said in found.advice
+
+@pytest.mark.parametrize(
+    ("speedup", "divergence", "said"),
+    [
+        (0.5, None, "0.50x .* lower the precision"),
+        (0.1, Divergence("norm", "loss", ""), "a number format"),
+        (4.0, None, "only 1.0% of the time"),
+    ],
+)
+def test_a_slow_try_is_told_what_is_to_blame(speedup, divergence, said):
+    found = Attempt(speedup=0.99, layers=[LayerSpeed("norm", 0.01, speedup)], divergence=divergence)
+    found = conclude(found, accuracy_goal(500), 0.0, False, [], "")
+    assert (found.status, found.score) == ("too_slow", 0.99) and re.search(said, found.advice)
+
+
+@pytest.mark.parametrize("sealed", [40, 650])
+def test_the_score_never_rises_with_harm_and_only_too_little_data_is_blamed_on_the_data(sealed):
+    goal, scores = accuracy_goal(sealed), []
+    for flips in range(40):
+        # A third of them are for the better, so the margin grows faster than the loss.
+        pairs = ([(1, 0), (1, 0), (0, 1)] * flips + [(1, 1)] * 218)[:218]
+        entries = [
+            {"baseline": {"counts": [old, 1]}, "variant": {"counts": [new, 1]}}
+            for old, new in pairs
+        ]
+        figures, margin = goal.weigh(0.0, entries)
+        found = conclude(Attempt(speedup=2.0, **figures), goal, margin, True, [], "")
+        assert ("give more data" in found.advice) == (sealed == 40)
+        assert sealed == 40 or (found.status == "promising") == (found.room_left >= 0)
+        scores.append(found.score)
+    assert scores == sorted(scores, reverse=True) and scores[0] == 2 and 0 < scores[-1] < 0.5
 
 
 def test_a_submission_is_judged_on_the_samples_that_no_try_saw_and_is_counted(bench, mlp, cli):

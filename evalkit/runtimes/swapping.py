@@ -109,5 +109,9 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def tensors(model: nn.Module) -> Iterator[torch.Tensor]:
-    for tensor in (*model.parameters(), *model.buffers()):
-        yield from plain_parts(tensor)
+    """With those that a layer keeps as plain attributes, as users' kernels often do."""
+    values = [own for module in model.modules() for own in vars(module).values()]
+    values += [own for many in values if isinstance(many, list | tuple) for own in many]
+    for tensor in (*model.parameters(), *model.buffers(), *values):
+        if isinstance(tensor, torch.Tensor):
+            yield from plain_parts(tensor)

@@ -31,12 +31,15 @@ class Goal:
     def kl_share(self, kl: float) -> float:
         return kl / allowance(self.budget, self.metric)
 
-    def weigh(self, kl: float, entries: Sequence[SampleEntry]) -> tuple[dict[str, Any], float]:
-        """An attempt's figures, and the share of the budget that a submission could prove.
+    def weigh(
+        self, kl: float, entries: Sequence[SampleEntry]
+    ) -> tuple[dict[str, Any], float | None]:
+        """An attempt's figures, and the share of the budget that a verdict's margin would take.
 
         As in a search, half the estimate comes from the KL, since a few samples are noisy.
+        The margin is None if not even an exact kernel could be approved.
         """
-        used, provable, loss = self.kl_share(kl), 1.0, None
+        used, margin, least, loss = self.kl_share(kl), 0.0, 0.0, None
         if entries:
             counts = np.array([[e[side]["counts"] for e in entries] for side in SIDES], dtype=float)
             excess = Excess(counts[0], counts[1], self.metric, self.budget.unit)
@@ -45,40 +48,44 @@ class Goal:
                 loss = excess.budget(excess.observed)
                 used = (used + max(excess.observed, 0.0) / max(level, 1e-6)) / 2
             if loss is not None and level:
-                # As if the sealed samples were like these, in their own groups.
-                old, new = counts[:, np.arange(size := len(self.sealed)) % len(entries)]
-                groups = (
-                    self.sealed if any(self.sealed) and self.criteria.groups == "sampled" else None
-                )
-                alike = Excess(old, new, self.metric, self.budget.unit, groups)
-                provable = passing_level(alike, level, size, self.criteria) / level
+                least, margin = (self._margin(counts[0], own, level) for own in counts)
         figures = {"kl": kl, "samples": len(entries), "loss": loss, "budget_used": used}
-        return figures | {"room_left": (provable - used) * self.budget.amount}, provable
+        room = (1 - used - margin) * self.budget.amount
+        return figures | {"room_left": room}, margin if least < 1 else None
+
+    def _margin(self, old: np.ndarray, new: np.ndarray, level: float) -> float:
+        """As if the sealed samples were like these, in their own groups."""
+        rows = np.arange(size := len(self.sealed)) % len(old)
+        groups = self.sealed if any(self.sealed) and self.criteria.groups == "sampled" else None
+        alike = Excess(old[rows], new[rows], self.metric, self.budget.unit, groups)
+        return 1 - passing_level(alike, level, size, self.criteria) / level
 
 
 def conclude(
-    found: Attempt, goal: Goal, provable: float, is_faster: bool, worst: list[str], others: str
+    found: Attempt, goal: Goal, margin: float | None, is_faster: bool, worst: list[str], others: str
 ) -> Attempt:
     """`worst` are the layers with most error, and `others` says what else could be replaced."""
-    # Where not even an exact kernel could be approved, the budget itself is what to climb within.
-    over = (found.budget_used or 0) / (provable if provable > 0 else 1)
-    score = (found.speedup or 1.0) / max(over, 1.0) ** 2
-    if over > 1 and found.divergence and found.divergence.kind == "bug":
+    # Where nothing could be approved, the budget itself is what to climb within.
+    used = found.budget_used or 0
+    needed = used + (margin or 0)
+    score = (found.speedup or 1.0) / max(needed, 1.0) ** 2
+    if needed > 1 and found.divergence and found.divergence.kind == "bug":
         return as_broken(found)
     status: Status = "promising"
-    if over > 1:
+    if needed > 1:
         status = "too_lossy"
-        advice = f"It loses {over:.2g} times what could be approved: approximate less"
+        advice = f"To be approved, it would need {needed:.0%} of the budget: approximate less"
         advice += f", or leave out its worst layers by exclude=[{','.join(worst)}]" * bool(worst)
         advice += "."
     elif not is_faster:
         status, advice = "too_slow", _why_slow(found, goal.criteria.min_speedup) + others
     elif found.speedup is None:
         advice = "It was interpreted, so it has no speed: time it on a GPU."
+    elif used < 1 - needed:
+        advice = f"Submit it, or go on: there is room to approximate more.{others}"
     else:
-        room = ": there is room to approximate more" if over < 0.5 else ", with little more loss"
-        advice = f"Submit it, or go on{room}.{others}"
-    if provable <= 0:
+        advice = f"Submit it, or go on with little more loss.{others}"
+    if margin is None:
         advice += f" {len(goal.sealed):,} sealed samples cannot prove this budget: give more data."
     return replace(found, status=status, score=score, advice=advice)
 
@@ -99,9 +106,10 @@ def _why_slow(found: Attempt, wanted: float) -> str:
     if slowest is None:
         return f"The model is not shown to be {wanted:g}x as fast."
     if slowest.speedup < max(wanted, 1.05):
-        return (
-            f"{slowest.layer} runs at {slowest.speedup:.2f}x of the plain layer's speed: prepare "
-            "weights once, fuse steps, or lower the precision."
-        )
+        fix = "fuse steps, or lower the precision"
+        if found.divergence:  # it approximates already
+            fix = "fuse steps, or try a number format that this device computes faster"
+        speed = f"{slowest.speedup:.2f}x of the plain layer's speed"
+        return f"{slowest.layer} runs at {speed}: prepare weights once, {fix}."
     share = sum(own.share for own in found.layers)
     return f"Its layers are faster, but take only {share:.1%} of the time: add another kernel."

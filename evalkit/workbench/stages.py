@@ -161,16 +161,15 @@ class Stages(TrialRunner):
         if speeds:
             self._note(speedup=speeds.speedup, layers=speeds.layers[:4])
             self._note(speedup_low=speeds.low, speedup_high=speeds.high)
-        provable = (
-            1.0 if speeds and speeds.high < min(wanted, 1) else self._run_task(side, is_faster)
-        )
+        is_slower = speeds and speeds.high < min(wanted, 1)
+        margin = 0.0 if is_slower else self._run_task(side, is_faster)
         if self._is_ruined(self._found.kl or 0):
             self._note(divergence=comparing.first_divergence(differences, True))
         errors = sorted(differences, key=lambda own: -(own.error or 0))
         worst = [*dict.fromkeys(own.layer for own in errors)]
         worst = worst[: min(3, len(worst) // 2)]
         return judging.conclude(
-            self._found, self._goal, provable, is_faster, worst, self._rest(names)
+            self._found, self._goal, margin, is_faster, worst, self._rest(names)
         )
 
     def _compare_layers(self, side: Side, names: list[str]) -> list[Divergence]:
@@ -238,8 +237,8 @@ class Stages(TrialRunner):
                 seconds[own] = own.runner.call(prepared).seconds
         return [seconds[self._baseline], seconds[side]]
 
-    def _run_task(self, side: Side, is_faster: bool) -> float:
-        """The KL on one batch, and then the task. Returns the share of the budget to aim under."""
+    def _run_task(self, side: Side, is_faster: bool) -> float | None:
+        """The KL on one batch, and then the task. Returns the margin that Goal.weigh gives."""
         sums: Counter[str] = Counter()
         entries: list[SampleEntry] = []
         first, *_ = batches = self._batches[: len(self._outcomes)]
@@ -260,9 +259,9 @@ class Stages(TrialRunner):
             entries += map(self._scorer.entry, batch.samples, before, after.predictions)
         if not math.isfinite(kl := _mean_kl(sums)):
             raise EvalkitError(_NOT_FINITE)
-        figures, provable = self._goal.weigh(max(kl, 0.0), entries)
+        figures, margin = self._goal.weigh(max(kl, 0.0), entries)
         self._note(**figures)
-        return provable
+        return margin
 
     def _follow(self, side: Side, batch: Any, calls: list[teacher_forcing.Call]) -> Counter[str]:
         return teacher_forcing.follow(side.runner, batch, calls)[1]
