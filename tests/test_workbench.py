@@ -297,3 +297,13 @@ def test_a_fresh_worker_serves_where_a_fork_cannot(keys, monkeypatch):
     with evalkit.Workbench(**keys) as bench:
         assert "SIGSEGV" in bench.attempt(f"{FAULTY}:segfaults", replaces="silu").error
         assert bench.attempt("mlp.py:rounded", replaces="LlamaMLP").status == "promising"
+
+
+def test_a_damaged_try_is_named_by_the_history(bench, mlp):
+    path = Path(mlp("exact").folder, "try.json")
+    whole = path.read_text()
+    path.write_text(whole.replace('"promising"', '"fine"'))
+    with pytest.raises(evalkit.EvalkitError, match=f"{path} is damaged"):
+        bench.history()
+    path.write_text(whole)
+    assert bench.history()[-1].status == "promising"

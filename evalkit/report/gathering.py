@@ -14,7 +14,7 @@ from evalkit.report import trials, wording
 from evalkit.report.conclusion import conclude, read_row, share_among
 from evalkit.report.row import Row
 from evalkit.store.results import ResultFolder
-from evalkit.store.tries import TRY_FILE, Attempt, read_attempt
+from evalkit.store.tries import TRY_FILE, Attempt, read_try
 
 _SHAPE_ERRORS = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 
@@ -62,7 +62,7 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
             add(path, found.explanations, lambda path: _read_shown(path, trials.render_explanation))
         tries = [file for file in files if file.name == TRY_FILE]
         for path in tries:
-            add(path, loops[path.parents[1].resolve()], _read_try)
+            add(path, loops[path.parents[1].resolve()], read_try)
         if not (results or searches or explanations or tries):
             cause = "holds no results" if folder.is_dir() else "is not a folder"
             found.problems.append(f"{folder} {cause}: give the `out` of a run")
@@ -121,11 +121,6 @@ def _heed_edits(folder: ResultFolder, row: Row) -> Row:
         reason=f"stale: it was {row.verdict}, but {edited[0]} has changed since; run it again",
         details=row.details | {"stale": edited},
     )
-
-
-def _read_try(path: Path) -> tuple[str, Attempt]:
-    content = read_json(path)
-    return str(content["title"]), read_attempt(content | {"folder": str(path.parent)})
 
 
 def _read_shown(path: Path, render: Callable[[dict[str, Any]], object]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import pydantic
 
+from evalkit.errors import EvalkitError
 from evalkit.files import digest, read_json, write_json
 from evalkit.job import Job
 from evalkit.store.identity import variant_content
@@ -77,6 +78,15 @@ class Attempt:
 read_attempt = pydantic.TypeAdapter(Attempt).validate_python
 
 
+def read_try(path: Path) -> tuple[str, Attempt]:
+    """Its loop's title, and the try. The folder may have moved since."""
+    content = read_json(path)
+    try:
+        return str(content["title"]), read_attempt(content | {"folder": str(path.parent)})
+    except (KeyError, pydantic.ValidationError):
+        raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
+
+
 class Tries:
     """Those that can be compared: on one model, task, data set, baseline and budget."""
 
@@ -92,7 +102,7 @@ class Tries:
         self._title = f"{job.task.name}: {model.name}, budget {job.criteria.budget}"
 
     def read(self) -> list[Attempt]:
-        found = (read_attempt(read_json(path)) for path in self.path.glob(f"*/{TRY_FILE}"))
+        found = (read_try(path)[1] for path in self.path.glob(f"*/{TRY_FILE}"))
         return sorted(found, key=lambda attempt: attempt.number)
 
     def claim(self, prefix: str = "") -> tuple[int, Path]:
