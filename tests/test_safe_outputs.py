@@ -16,13 +16,14 @@ from evalkit.masking import mask, reveal
 QUICK = ["timing.enabled=false", "min_speedup=0", "variant=int8"]
 SWAP = """\
 from evalkit.swaps.rewrite import rewrite_model
+from evalkit.swaps.swap import Context
 
 def swap(model, api_key, url, prune_token):
     assert (api_key, url) == ("MADEUPkey1", "https://me:MADEUPpw@localhost/t?token=MADEUPquery")
     print(api_key, url)
     if prune_token == "fails":
         raise ValueError(f"{url} refused {api_key}")
-    return rewrite_model(model, lambda m: m.classifier.register_forward_hook(lambda *_: None) and m)
+    return rewrite_model(model, lambda m: m.classifier.register_forward_hook(lambda *_: None) and m, Context())
 """
 VARIANT = 'mine: {swap: "s.py:swap", api_key: null, prune_token: a, url: "https://me:MADEUPpw@localhost/t?token=MADEUPquery"}'
 
