@@ -13,6 +13,7 @@ from torch import nn
 
 from evalkit.errors import EvalkitError, MisfitError
 from evalkit.files import digest
+from evalkit.guards.calls import tensors_in
 from evalkit.job import Variant
 from evalkit.masking import reveal
 from evalkit.swaps.swap import ONE_OR_MANY, Context, Coverage, Range
@@ -109,9 +110,7 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def tensors(model: nn.Module) -> Iterator[torch.Tensor]:
-    """With those that a layer keeps as plain attributes, as users' kernels often do."""
-    values = [own for module in model.modules() for own in vars(module).values()]
-    values += [own for many in values if isinstance(many, list | tuple) for own in many]
-    for tensor in (*model.parameters(), *model.buffers(), *values):
-        if isinstance(tensor, torch.Tensor):
-            yield from plain_parts(tensor)
+    """With those kept as plain attributes, as in many users' kernels. One may come twice."""
+    # A scripted module's parameters are not among its attributes.
+    for tensor in tensors_in([*model.parameters(), *model.buffers(), *map(vars, model.modules())]):
+        yield from plain_parts(tensor)

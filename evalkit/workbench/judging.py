@@ -65,8 +65,8 @@ def conclude(
     found: Attempt, goal: Goal, margin: float | None, is_faster: bool, worst: list[str], others: str
 ) -> Attempt:
     """`worst` are the layers with most error, and `others` says what else could be replaced."""
-    # Where nothing could be approved, the budget itself is what to climb within.
     used = found.budget_used or 0
+    # Where nothing could be approved, the budget itself is what to climb within.
     needed = used + (margin or 0)
     score = (found.speedup or 1.0) / max(needed, 1.0) ** 2
     if needed > 1 and found.divergence and found.divergence.kind == "bug":
