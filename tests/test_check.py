@@ -144,6 +144,7 @@ def test_speed_decides_only_when_asked(cli, no_workers):
     )
 
 
+@pytest.mark.slow
 def test_an_approximate_kernel_is_sent_to_the_task_and_passes_a_users_rule(cli, no_workers):
     kernel = f"{ROOT / 'examples' / 'torch_activations.py'}:sigmoid_gelu"
     output = cli(

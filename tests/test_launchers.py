@@ -92,6 +92,7 @@ def test_a_failed_nvidia_smi_is_not_taken_for_no_gpu(keys, monkeypatch):
     assert device_slots.find_slots(plan(*keys, "device=cpu")[0], True)
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_counts(keys, basic):
     if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
         pytest.skip("no network namespace can be made here")

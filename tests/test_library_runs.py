@@ -19,6 +19,7 @@ def assert_judged_on_accuracy_alone(row):
     assert row["speedup"] is None and "interpreted" in row["reason"]
 
 
+@pytest.mark.slow
 def test_whisper_gets_an_accuracy_verdict_through_triton_int8(cli, report, real_data):
     keys = [f"model={WHISPER}", f"data={real_data / 'librispeech'}", "limit=1", "budget=5pp"]
     cli("run", *keys, "variant=int8", "variant.int8.include=encoder.layers.0", *INTERPRETED)

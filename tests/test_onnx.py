@@ -46,8 +46,11 @@ def export(keys, loader, path, change=lambda model: None, **extra):
 @pytest.mark.parametrize(
     "task",
     [
-        *("classify", "qa", "ctc", "perplexity"),
-        *(pytest.param(task, marks=pytest.mark.slow) for task in ("choice", "last_word")),
+        *("classify", "qa"),
+        *(
+            pytest.param(task, marks=pytest.mark.slow)
+            for task in ("ctc", "perplexity", "choice", "last_word")
+        ),
     ],
 )
 def test_every_one_pass_task_scores_as_torch_does(keys, task):

@@ -19,6 +19,7 @@ def error_rate(found):
     return 100 * errors / size
 
 
+@pytest.mark.slow
 def test_the_installed_command_judges_real_clips(command, real_data):
     keys = [
         "task=asr",

@@ -83,8 +83,11 @@ def test_scores_are_the_same_at_batch_sizes_1_and_16(task):
 @pytest.mark.parametrize(
     "task",
     [
-        *("perplexity", "sst2", "generate"),
-        *(pytest.param(task, marks=pytest.mark.slow) for task in ("choice", "last_word", "squad")),
+        *("sst2", "generate"),
+        *(
+            pytest.param(task, marks=pytest.mark.slow)
+            for task in ("perplexity", "choice", "last_word", "squad")
+        ),
     ],
 )
 def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task):
@@ -234,9 +237,9 @@ def test_sst2_gives_its_published_score(real_data):
     ("task", "file", "limit", "pinned"),
     [
         ("sst2", "sst2-dev.jsonl", 64, 92.19),
-        ("choice", "piqa-valid.jsonl", 48, 58.33),
-        ("last_word", "lambada-openai-test.jsonl", 48, 35.42),
-        ("squad", "squad-v1.1-dev-2000.jsonl", 32, 77.25),
+        pytest.param("choice", "piqa-valid.jsonl", 48, 58.33, marks=pytest.mark.slow),
+        pytest.param("last_word", "lambada-openai-test.jsonl", 48, 35.42, marks=pytest.mark.slow),
+        pytest.param("squad", "squad-v1.1-dev-2000.jsonl", 32, 77.25, marks=pytest.mark.slow),
         ("perplexity", "wikitext2-raw-test.txt", 2, 26.39),
     ],
 )
