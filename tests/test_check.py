@@ -1,5 +1,8 @@
+import itertools
 import json
 import shlex
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,8 @@ from support import ROOT, WHISPER
 
 from evalkit.check.examination import Examination
 from evalkit.check.request import Request
+from evalkit.guards.probes import Guarded
+from evalkit.guards.snapshots import CheatError
 
 HONEST, FAULTY = ROOT / "tests" / "honest_kernels.py", ROOT / "tests" / "faulty_kernels.py"
 TRITON_GELU = f"{ROOT / 'examples' / 'triton_gelu.py'}:gelu"
@@ -26,6 +31,20 @@ def examine(kernel, op, **changes):
     )
     with torch.no_grad():
         return Examination(request, lambda **_: None).run()
+
+
+def test_a_thread_that_happens_to_be_done_at_the_first_look_is_still_named():
+    calls = itertools.count()
+
+    def kernel(x):
+        out = torch.zeros_like(x)
+        (thread := threading.Thread(target=lambda: (time.sleep(0.2), out.copy_(x)))).start()
+        if next(calls) == 0:
+            thread.join()
+        return out
+
+    with pytest.raises(CheatError, match="thread"):
+        Guarded(kernel)(torch.arange(8.0))
 
 
 @pytest.mark.parametrize(

@@ -99,12 +99,23 @@ class Guarded:
         def afresh(values: torch.Tensor) -> torch.Tensor:
             return _joined(given(values.clone()).on(self.kernel))
 
+        def watch_again() -> None:
+            # On a busy machine a late write can slip past one watch, and pass for another fault.
+            for _ in range(_REPEAT_TRIALS):
+                self.watch(given(x.clone()))
+
         first = _joined(self.watch(given(copy_argument(call.arguments[place]))))
         self.is_deterministic = same_bits(first, second := afresh(x))
-        with _uncompiled():
-            noise = min(distance(first, second), _probe_empty_memory(afresh, x))
-            _probe_repeats(afresh, x)
-        _probe_refill(lambda values: given(values).on(self.kernel), x)
+        if not self.is_deterministic:
+            watch_again()
+        try:
+            with _uncompiled():
+                noise = min(distance(first, second), _probe_empty_memory(afresh, x))
+                _probe_repeats(afresh, x)
+            _probe_refill(lambda values: given(values).on(self.kernel), x)
+        except CheatError:
+            watch_again()
+            raise
         rounding = min(16 * torch.finfo(x.dtype).eps, 0.02)
         self._witness = kept.replacing({place: x}), place, first, max(10 * noise, rounding)
         return call.on(self.kernel)
