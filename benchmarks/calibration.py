@@ -6,28 +6,22 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from early_stopping import HARMLESS, SUITES, look_ends, simulate_early, simulate_suite
 from harness import print_table
 from many_tries import SAMPLES, Tries
 from populations import BEYOND_REACH, LOOPS, SPEAKERS, WITHIN_REACH, Population
 from populations import pool as pool_of
 
-from evalkit.data.sample import Sample
 from evalkit.gate.accuracy import judge_counts
 from evalkit.gate.budget import Budget
 from evalkit.gate.excess import Excess
 from evalkit.gate.verdict import Verdict
-from evalkit.measure.plan import plan_looks
 
 SIZES = (50, 200, 800, 3200)
 # A loop is rare, and its true loss small, so only a large sample could approve it at all.
 LOOP_SIZES = (200, 800, 3200, 12800)
 CONFIDENCE, RESAMPLES = 0.95, 100
-
-
-def look_ends(count: int) -> list[int]:
-    samples = [Sample(str(number), {}, None, None, 0, "") for number in range(count)]
-    sizes = (sum(len(batch.samples) for batch in look) for look in plan_looks(samples, 8, 1))
-    return list(itertools.accumulate(sizes))
+_DECIDED = (Verdict.APPROVED, Verdict.REJECTED)
 
 
 def simulate(
@@ -78,6 +72,25 @@ def calibrate(name: str, draws: int) -> list[object]:
     return [name, *ours, *worst]
 
 
+def calibrate_early(name: str, draws: int) -> list[object]:
+    population = (WITHIN_REACH | LOOPS | SPEAKERS)[name]()
+    sizes = (LOOP_SIZES if name in LOOPS else SIZES)[1:]
+    results = [simulate_early(population, count, draws)[0] for count in sizes]
+    rates = (" / ".join(f"{100 * r[own] / draws:.1f}" for r in results) for own in _DECIDED)
+    return [name, *rates]
+
+
+def calibrate_suite(name: str, draws: int) -> list[object]:
+    outcomes = simulate_suite(name, draws)
+    return [name, *(f"{100 * outcomes[own] / draws:.1f}" for own in _DECIDED)]
+
+
+def calibrate_saving(name: str, draws: int) -> list[object]:
+    make, count, budget = HARMLESS[name]
+    outcomes, used = simulate_early(make(), count, draws, budget)
+    return [name, f"{100 * outcomes[Verdict.APPROVED] / draws:.1f}", f"{used:.2f}"]
+
+
 TRIES = {
     "a sweep of 10": lambda tries: tries.sweep(10),
     "a sweep of 50": lambda tries: tries.sweep(50),
@@ -104,9 +117,34 @@ def main() -> None:
         "--only", nargs="+", default=[""], help="the cases whose names hold one of these"
     )
     parser.add_argument("--workers", type=int)
+    parser.add_argument("--part", choices=["plain", "early"], help="early is early_stop=both")
     arguments = parser.parse_args()
     draws = arguments.draws
     print(f"Percent of {draws} draws, at {SIZES} samples, and for loops at {LOOP_SIZES}.\n")
+    if arguments.part != "early":
+        print_plain(arguments)
+    if arguments.part != "plain":
+        print_early(arguments)
+
+
+def print_early(arguments: argparse.Namespace) -> None:
+    tables = [
+        (calibrate_saving, HARMLESS, ["harmless, at 2pp", "approved", "share of the samples used"]),
+        (calibrate_suite, SUITES, ["suite", "approved", "rejected"]),
+        (
+            calibrate_early,
+            WITHIN_REACH | LOOPS | SPEAKERS,
+            ["at the 3 larger sizes", "approved", "rejected"],
+        ),
+    ]
+    with ProcessPoolExecutor(arguments.workers) as pool:
+        for measure, cases, header in tables:
+            names = [name for name in cases if any(word in name for word in arguments.only)]
+            print_table(header, list(pool.map(measure, names, itertools.repeat(arguments.draws))))
+
+
+def print_plain(arguments: argparse.Namespace) -> None:
+    draws = arguments.draws
     header = ["case", "approved", "rejected", "point comparison, worst", "bootstrap, worst"]
     with ProcessPoolExecutor(arguments.workers) as pool:
         for cases in (WITHIN_REACH, LOOPS, SPEAKERS, BEYOND_REACH):

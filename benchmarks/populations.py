@@ -39,7 +39,7 @@ class Population:
     def loss(self, baseline: np.ndarray, variant: np.ndarray) -> float:
         old, new = self.metric.score(baseline), self.metric.score(variant)
         change = old - new if self.metric.higher_is_better else new - old
-        return change if self.unit == "pp" else 100 * change / max(old, 1e-12)
+        return change if self.unit != "%" else 100 * change / max(old, 1e-12)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
         """Rows in random order, and their groups."""
@@ -157,6 +157,16 @@ def translations(metric: str, garbled: float, dropped: float) -> Population:
     return Population(find_metric(metric), *np.array(sides, dtype=float))
 
 
+def drift(metric: str, spread: float, broken: float = 0.0) -> Population:
+    """Chats whose distances from the baseline are log-normal. A share of them is `broken`."""
+    rng = np.random.default_rng(0)
+    tokens = rng.lognormal(4.5, 0.8, SIZE).astype(int) + 1
+    rates = np.where(rng.random(SIZE) < broken, 1.0, 0.03 * rng.lognormal(0, spread, SIZE))
+    amounts = rates * tokens if metric == "kl" else rng.binomial(tokens, rates.clip(max=1))
+    sides = (np.stack([own, tokens], axis=1).astype(float) for own in (0 * amounts, amounts))
+    return Population(known := find_metric(metric), *sides, unit=known.unit)
+
+
 _EQUAL = np.full(500, 200)
 _UNEQUAL = np.random.default_rng(0).lognormal(4.8, 0.9, 500).astype(int) + 5
 
@@ -178,6 +188,10 @@ WITHIN_REACH = {
     "BLEU, 2% wholly wrong": lambda: translations("bleu", 0, 0.02),
     "chrF, small changes": lambda: translations("chrf", 0.015, 0),
     "chrF, 2% wholly wrong": lambda: translations("chrf", 0, 0.02),
+    "KL, steady": lambda: drift("kl", 0.3),
+    "KL, heavy-tailed": lambda: drift("kl", 1.2),
+    "KL, 1% broken": lambda: drift("kl", 0.3, 0.01),
+    "flips, 1% broken": lambda: drift("flips", 0.5, 0.01),
 }
 LOOPS = {
     "rare loops, guarded": lambda: pool("whisper-guarded-loops", "wer"),

@@ -49,6 +49,7 @@ try:
   timeout: 180
 explain:
   tolerance: 0.01
+suite: null
 policy: null
 attempts: null
 timeout: 600

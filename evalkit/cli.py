@@ -15,18 +15,21 @@ examples:
   evalkit run                                       the demo, on built-in synthetic speech
   evalkit run task=asr model=openai/whisper-tiny data=LibriSpeech/test-clean \\
       variant=int8,merge_silence+int8 budget=1pp limit=400 out=runs/first
+  evalkit run task=lm_eval:gsm8k model=M shots=5 chat=true variant=int8
+  evalkit run suite=llm-quick model=M variant=int8_weights,int4,kv_cache
   evalkit run variant=drop_layers 'variant.drop_layers.layers=[1],[2]'
   evalkit run variant=int8,relu timing.enabled=false hydra/launcher=joblib
 
 common keys:
   task, model, data   what to run: a task, a Hub id or a folder, and a file or a folder
+  suite               in their place, several checks and one decision: a name or a file
   variant             what to try; variant.NAME.OPTION=VALUE sets its options
   budget              the allowed loss, such as 1pp or 2%
   limit, batch_size   how many samples, and how many at a time
   out                 where results go
 
 Commas sweep, and + stacks variants. The same command with the same out resumes.
-`evalkit list` shows the tasks, the variants and every key.
+`evalkit list` shows the tasks, the variants, the suites and every key.
 """
 
 _SEARCH_EXAMPLES = """\
@@ -48,6 +51,7 @@ _APPROVE_EXAMPLES = """\
 examples:
   evalkit approve task=sst2 data=reviews.csv variant=int8 budget=2pp out=runs/gate
   evalkit approve variant=fast.yaml policy=policy.yaml out=runs/gate
+  evalkit approve suite=llm model=M variant=int4 out=runs/gate
 
 It takes the keys of `run`, for one variant, and writes approval.json, summary.md and junit.xml.
 Exits 0 for APPROVED, 3 for REJECTED, 4 for INCONCLUSIVE and 1 for an error.

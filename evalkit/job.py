@@ -10,7 +10,7 @@ from pydantic import Field
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import digest, digest_file
 from evalkit.gate.decision import Criteria
-from evalkit.gate.metrics import EVALUATE
+from evalkit.gate.metrics import EVALUATE, HARNESS
 from evalkit.traits import Traits, built_in_variants
 from evalkit.usercode.targets import source_hash
 
@@ -163,6 +163,10 @@ class Variant:
         return any(step.traits.stops_loops for step in self.steps)
 
     @property
+    def is_simulated(self) -> bool:
+        return any(step.traits.simulates for step in self.steps)
+
+    @property
     def marks_its_process(self) -> bool:
         return self.has_user_code or any(step.traits.marks_process for step in self.steps)
 
@@ -216,6 +220,14 @@ class Data:
     searched: list[str] = field(default_factory=list)
     # Of searched samples that may neither be judged nor left out.
     refused: list[str] = field(default_factory=list)
+    # For a task of lm-evaluation-harness: the user's own YAML files, and the one task that may
+    # run the code that the model writes.
+    include_path: str | None = None
+    allow_code: str | None = None
+
+    @property
+    def is_harness(self) -> bool:
+        return self.source.startswith(HARNESS)
 
     @property
     def is_stream(self) -> bool:

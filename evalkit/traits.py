@@ -26,6 +26,8 @@ class Traits:
     # It takes what the other swaps leave, so it is applied after them wherever it is written.
     goes_last: bool = False
     stops_loops: bool = False
+    # It rounds as a format would, and computes in floats, so it has no speed.
+    simulates: bool = False
     # In the copy of the model that it makes.
     bytes_per_weight: float = 0
     # The option that names the user's code, those that name files, and others that are text.

@@ -118,6 +118,19 @@ def small_model(tmp_path_factory):
     return [*keys, "window=24", "limit=12"]
 
 
+@pytest.fixture(scope="session")
+def chat_model(small_model, tmp_path_factory):
+    """The folder of that Llama, with a chat template."""
+    folder = tmp_path_factory.mktemp("chat") / "model"
+    shutil.copytree(small_model[1].partition("=")[2], folder)
+    turn = "{{ m.role[0] }}: {{ m.content | trim }}<end>"
+    opening = "{% if add_generation_prompt %}a: {% endif %}"
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}" + turn + "{% endfor %}" + opening
+    )
+    return folder
+
+
 @pytest.fixture
 def no_workers(monkeypatch):
     """Jobs run in this process, which saves seconds for each. Not for crashes or cheats."""

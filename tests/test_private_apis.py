@@ -3,6 +3,7 @@
 import ast
 import pkgutil
 from collections import defaultdict
+from importlib import util
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from support import ROOT
 
 MODULE = torch.nn.Identity()
 PRIVATE = {
+    "evalkit/data/harness_scores.py": ["lm_eval.api.task:Task._filters"],
     "evalkit/guards/calls.py": ["torch.utils._pytree:tree_flatten"],
     "evalkit/guards/probes.py": [
         "torch.utils._python_dispatch:TorchDispatchMode",
@@ -91,6 +93,8 @@ def test_it_is_still_there(name):
         assert (
             f"def {name.partition(':')[2]}(" in Path(*torch.__path__, "_C/__init__.pyi").read_text()
         )
+    elif name.startswith("lm_eval"):  # set when a task is built
+        assert "self._filters = " in Path(util.find_spec(name.partition(":")[0]).origin).read_text()
     else:
         pkgutil.resolve_name(name)
 

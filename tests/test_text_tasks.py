@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from support import GPT2, SENTENCES, SMOL, predict, reviews, run_here, write_rows
 
 from evalkit import EvalkitError
+from evalkit.data.sample import Sample
 from evalkit.runtimes.torch_model import TorchRuntime
-from evalkit.tasks.likelihood import fill_rows
+from evalkit.tasks.packing import fill_rows, pack
 
 T5 = "google-t5/t5-small"
 CAPITALS = {
@@ -136,14 +137,15 @@ def test_a_shared_prefix_gives_the_plain_likelihoods_or_is_not_used(architecture
         f"data={write_rows('q.jsonl', QUESTIONS)}",
         "per_character=true",
     )
-    assert task.describe()["shares_prefix"] is shares
+    sample = Sample("", {"scored": [([5] * 9, 1), ([5] * 8 + [6, 7], 2)]}, None, None, 9, "")
+    assert ("visible" in task.prepare([sample])) is shares
     scored = [
         task.encode_pair("Question: Why?\nAnswer:", text)
         for text in (" It is so", " It is not so", " It")
     ]
-    batch = task._pack([scored, scored[:2]], shares)
+    batch = pack([scored, scored[:2]], 256 * shares, True)
     assert len(batch["input_ids"]) == 1 or not shares
-    sums = torch.zeros(5).index_add_(0, batch["owners"], task.ask(TorchRuntime(model), batch))
+    sums = torch.zeros(5).index_add_(0, batch["owners"], task.ask(TorchRuntime(model), batch)[0])
     for ours, (tokens, size) in zip(sums, scored + scored[:2], strict=True):
         logits = model(torch.tensor([tokens[:-1]])).logits[0, -size:]
         plain = logits.log_softmax(-1)[range(size), tokens[-size:]].sum()

@@ -2,7 +2,7 @@
 name: choice
 source: evalkit.tasks.likelihood:Choice
 architectures: ["*ForCausalLM", "*LMHeadModel"]
-metrics: [accuracy]
+metrics: [accuracy, flips]
 metric: accuracy
 answer: choice
 columns:

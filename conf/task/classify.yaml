@@ -2,7 +2,7 @@
 name: classify
 source: evalkit.tasks.classify:Classify
 architectures: ["*ForSequenceClassification"]
-metrics: [accuracy, macro_f1]
+metrics: [accuracy, macro_f1, flips]
 metric: accuracy
 batch_size: 16
 answer: label

@@ -2,7 +2,7 @@
 name: last_word
 source: evalkit.tasks.likelihood:LastWord
 architectures: ["*ForCausalLM", "*LMHeadModel"]
-metrics: [accuracy]
+metrics: [accuracy, flips]
 metric: accuracy
 columns:
   text: [context, text, passage, sentence]

@@ -2,9 +2,8 @@
 name: perplexity
 source: evalkit.tasks.perplexity:Perplexity
 architectures: ["*ForCausalLM", "*LMHeadModel"]
-metrics: [perplexity]
+metrics: [perplexity, kl, flips]
 metric: perplexity
-budget: 2%
 batch_size: 1
 answer: stream
 columns:

@@ -1,14 +1,17 @@
 """Several checks to one verdict, and several machines' records to one record."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from evalkit.approval.evidence import unpack_evidence
 from evalkit.approval.pins import comparable_settings, is_machines_own
 from evalkit.approval.record import Approval, Check
 from evalkit.config.policy import Policy, is_of_kind
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
+from evalkit.gate.recovery import MEAN, Recovery, judge_recovery, measure_recovery
 from evalkit.gate.verdict import WORST_FIRST, Verdict
 
 _MACHINES_OWN = (
@@ -18,6 +21,7 @@ _MACHINES_OWN = (
     "threads",
     "backend",
     "timing.",
+    "suite.run",
 )
 
 
@@ -40,9 +44,13 @@ def combine(
     """All must pass, so the error rate needs no correction. A failure counts on any device."""
     absent = missing(checks, policy, devices)
     alone = len(checks) == 1
-    for verdict in WORST_FIRST[:-1]:
-        for check in (check for check in checks if check.verdict is verdict):
-            return verdict, f"{check.name} on {check.device}: " * (not alone) + check.reason
+    results = [(c.verdict, f"{c.name} on {c.device}: " * (not alone) + c.reason) for c in checks]
+    for own, recovery in find_recoveries(checks):
+        if mean := judge_recovery(recovery, own.criteria):
+            results.append((mean[0], f"{MEAN} on {own.device}: {mean[1]}"))
+    verdict, reason = min(results, key=lambda result: WORST_FIRST.index(result[0]))
+    if verdict is not Verdict.APPROVED:
+        return verdict, reason
     if absent:
         name, kind = absent[0]
         more = f" (and {len(absent) - 1} more)" * (len(absent) > 1)
@@ -50,6 +58,21 @@ def combine(
         reason = f"{name} has no result on {where}{more}: approve there, and merge the records"
         return Verdict.INCONCLUSIVE, reason
     return Verdict.APPROVED, checks[0].reason if alone else f"all {len(checks)} checks pass"
+
+
+def find_recoveries(checks: list[Check]) -> Iterator[tuple[Check, Recovery | None]]:
+    """For each run of a suite, one of its checks and its mean, if all of them ran."""
+    runs: dict[str, dict[str, Check]] = defaultdict(dict)
+    for check in checks:
+        if check.criteria.suite:
+            runs[check.criteria.suite.run][check.name] = check
+    for first, *others in (run.values() for run in runs.values()):
+        assert first.criteria.suite is not None
+        found = [
+            (c.data.source, unpack_evidence(c.evidence)) for c in (first, *others) if c.evidence
+        ]
+        is_whole = len(found) == len(first.criteria.suite.checks)
+        yield first, measure_recovery(found, first.criteria, first.share) if is_whole else None
 
 
 def merge(records: list[Approval]) -> Approval:

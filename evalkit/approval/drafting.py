@@ -13,8 +13,9 @@ from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Asked, Check
 from evalkit.approval.summary import Standing
 from evalkit.config.library import Library
-from evalkit.config.overrides import Sweeps
+from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
 from evalkit.config.policy import Policy, Terms, read_policy
+from evalkit.config.suites import take_suite
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.decision import METHOD_VERSION, decide
 from evalkit.gate.sharing import share_of_attempt
@@ -69,10 +70,15 @@ class Draft:
             )
         sweep.judge_again(share := share_of_attempt(number, declared))
         folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
-        rows = [read_row(folder) for folder in folders]
-        checks = [replace(check, attempt=number, share=share) for check in self.checks]
-        checks = list(map(self._with_result, checks, sweep.jobs, folders, rows))
-        if all(check.verdict is Verdict.APPROVED for check in checks):
+        # A suite stops at its first failure, and its later checks have no result.
+        has_run, checks, rows = {row.id for row in sweep.rows()}, [], []
+        for check, job, folder in zip(self.checks, sweep.jobs, folders, strict=True):
+            if (row := read_row(folder)).id in has_run:
+                criteria = replace(check.criteria, suite=job.criteria.suite)
+                check = replace(check, criteria=criteria, attempt=number, share=share)
+                checks.append(self._with_result(check, job, folder, row))
+                rows.append(row)
+        if all(row.verdict is Verdict.APPROVED for row in sweep.rows()):
             attempts.reset()
         for check in checks:
             self.project.remember(check.key)
@@ -133,6 +139,16 @@ def draft_approval(
             withdraw_approval(Path(out))
         library = library if library.user_folder else Library(first.config_dir)
         keys = {name: own.with_command_line(given) for name, own in terms.items()}
+        suite = first.suite
+    elif suite := take_suite(library, given, config_name):
+        name = str(given.get("suite", [written.get("suite")])[0])
+        name = project.relative(name) if name.lower().endswith(YAML_SUFFIXES) else name
+        policy, keys = Policy(name, suite.digest, {n: [] for n in suite.keys}, True), suite.keys
+    if not suite:
+        keys = {
+            name: own | {"suite": [None]} if written.get("suite") else own
+            for name, own in keys.items()
+        }
     plans = [compose_plan(library, dict(sweeps), config_name) for sweeps in keys.values()]
     withdraw_approval(plans[0].out)
     composed = [_only("variant and one value for each key", plan.jobs) for plan in plans]
@@ -146,10 +162,11 @@ def draft_approval(
         own.refuse_other_test(job)
     if len({job.criteria.attempts for job in composed}) > 1:
         raise UsageError("the policy's checks differ in attempts: set it once, for all")
-    if policy is None and (demanded := project.find_policy()):
+    if not terms and (demanded := project.find_policy()):
         warn(f"verify will demand the project's policy: add policy={demanded.name}")
-    plan = check_plan(replace(plans[0], jobs=composed), library, warn)
-    plan = replace(plan, jobs=[_without_searched(job, bool(policy)) for job in plan.jobs])
+    joined = list(map(suite.join, composed, keys)) if suite else composed
+    plan = check_plan(replace(plans[0], jobs=joined), library, warn)
+    plan = replace(plan, jobs=[_without_searched(job, bool(terms)) for job in plan.jobs])
     for own, job in zip(terms.values(), plan.jobs, strict=False):
         own.refuse_smaller_test(job, job.data.samples)
     config_dir = project.relative(library.user_folder) if library.user_folder else None

@@ -25,10 +25,7 @@ def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
     return packed | {"metric": [metric_name, evidence.metric.higher_is_better]}
 
 
-def derive(
-    packed: dict[str, Any], criteria: Criteria, share: float
-) -> tuple[Verdict, str, dict[str, Any]]:
-    """The verdict, its reason and its figures."""
+def unpack_evidence(packed: dict[str, Any]) -> Evidence:
     values: dict[str, Any] = {name: np.array(packed[name], dtype=np.float64) for name in _TABLES}
     values |= {
         "metric": find_metric(*packed["metric"]),
@@ -36,7 +33,14 @@ def derive(
         "scores": packed["scores"] and Scores(**packed["scores"]),
     }
     known = {field.name: packed[field.name] for field in fields(Evidence) if field.name in packed}
-    evidence = Evidence(**known | values)
+    return Evidence(**known | values)
+
+
+def derive(
+    packed: dict[str, Any], criteria: Criteria, share: float
+) -> tuple[Verdict, str, dict[str, Any]]:
+    """The verdict, its reason and its figures."""
+    evidence = unpack_evidence(packed)
     decision = decide(evidence, criteria, share)
     figures = decision.figures() | {
         "metric": evidence.metric.title,

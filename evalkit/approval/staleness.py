@@ -12,7 +12,9 @@ from evalkit.approval.integrity import outdated
 from evalkit.approval.project import Project, lies_outside
 from evalkit.approval.record import Approval, Check
 from evalkit.config.library import Library
-from evalkit.config.policy import Terms, read_policy
+from evalkit.config.overrides import YAML_SUFFIXES
+from evalkit.config.policy import Policy, Terms, read_policy
+from evalkit.config.suites import open_suite
 from evalkit.data.hub import PREFIX, find_split
 from evalkit.data.selection import list_clips, select_samples
 from evalkit.data.sources import hash_listing, listing_files
@@ -62,7 +64,10 @@ def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
     terms: dict[str, Terms] = {}
     project.recall(record.checks[0].key)
     if record.policy and not policy and not scope.code_only:
-        policy = project.locate(record.policy.file)
+        if record.policy.is_suite:
+            found.stale += _changed_suite(record.policy, record.checks[0], project)
+        else:
+            policy = project.locate(record.policy.file)
     if policy and not record.policy:
         found.stale.append(f"it was not made under the policy {policy.name}")
     elif policy and record.policy:
@@ -98,6 +103,16 @@ def composed_again(check: Check, project: Project) -> Iterator[list[Job]]:
         library = Library(asked.config_dir and str(project.locate(asked.config_dir)))
         keys = {key: [value] for key, value in project.unpack(asked.keys).items()}
         yield compose_plan(library, keys, asked.config_name).jobs
+
+
+def _changed_suite(suite: Policy, check: Check, project: Project) -> list[str]:
+    is_file, folder = suite.file.lower().endswith(YAML_SUFFIXES), check.asked.config_dir
+    try:
+        library = Library(folder and str(project.locate(folder)))
+        now = open_suite(str(project.locate(suite.file)) if is_file else suite.file, library, {})
+    except EvalkitError as error:
+        return [project.scrub(str(error))]
+    return [f"the suite {suite.file} has changed"] * (now.digest != suite.digest)
 
 
 def _examine(
@@ -158,7 +173,7 @@ def _changed_files(then: dict[str, str], now: dict[str, str], place: str = "") -
 
 
 def _changed_settings(check: Check, job: Job, project: Project) -> dict[str, str]:
-    then = pins.comparable_settings(check.config | asdict(check.criteria))
+    then = pins.comparable_settings(check.config | asdict(replace(check.criteria, suite=None)))
     now = pins.comparable_settings(pins.pin_config(job, project) | asdict(job.criteria))
     # A later evalkit may have more keys of its own, and other column names to try.
     keys = [*then, *(key for key in now if key not in then and _USERS_SETTINGS.search(key))]
@@ -233,7 +248,7 @@ def _check_data(check: Check, data: Data, project: Project, fetch: bool, found: 
         if not files:
             return
         data = replace(data, files=files)
-    elif not is_hub and not data.synthetic and not Path(data.source).exists():
+    elif not (is_hub or data.is_harness or data.synthetic or Path(data.source).exists()):
         data = replace(data, source=str(project.search(pinned.source)))
     try:
         now = select_samples(data, cache_dir)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from evalkit.approval.combining import combine, missing
+from evalkit.approval.combining import combine, find_recoveries, missing
 from evalkit.approval.record import Approval, Check
 from evalkit.approval.staleness import Changes
-from evalkit.gate.verdict import EXIT_CODES, Verdict
+from evalkit.gate.verdict import EXIT_CODES, WORST_FIRST, Verdict
 from evalkit.report import wording
 from evalkit.report.exports import markdown_table
 from evalkit.report.junit import Case, render_cases
@@ -56,7 +56,11 @@ class Standing:
         notes = [f"stale: {change}" for change in self.changes.stale]
         notes += [f"unchecked: {item}" for item in self.changes.unchecked]
         notes += [f"{name} failed: {cause}" for name, cause in self.causes.items()]
-        notes += [f"missing: {name} on {kind or 'any device'}" for name, kind in self.absent]
+        has_stopped = any(
+            c.criteria.suite and c.verdict in WORST_FIRST[:2] for c in self.record.checks
+        )
+        absent = [] if has_stopped else self.absent
+        notes += [f"missing: {name} on {kind or 'any device'}" for name, kind in absent]
         for check in self.record.checks:
             figures, own = check.figures, []
             if (check.attempt or 1) > 1 and check.evidence:
@@ -70,6 +74,14 @@ class Standing:
                 own += ["an earlier run failed"] * bool(figures.get("failed_attempts"))
             notes += [f"{check.name}: {note}" for note in own]
         return notes
+
+    @property
+    def recoveries(self) -> list[str]:
+        return [
+            f"Mean recovery on {check.device}: {own.value:.2f}%{wording.bounds(own.low, own.high)}."
+            for check, own in find_recoveries(self.record.checks)
+            if own
+        ]
 
     @property
     def title(self) -> str:
@@ -88,6 +100,7 @@ def render_text(standing: Standing) -> Text:
     for check in standing.record.checks:
         lines += wrap(f"{check.name}, on {check.device}: {check.verdict}", "  ", "")
         lines += wrap(_figures(check), "    ", "dim")
+    lines += [line for own in standing.recoveries for line in wrap(own, "  ", "")]
     return Text("\n").join([*lines, Text(), render_outcome(standing), Text(standing.legend, "dim")])
 
 
@@ -108,6 +121,7 @@ def render_markdown(standing: Standing) -> str:
     ]
     rows = [[*map(markdown, _cells(check))] for check in record.checks]
     lines += [*markdown_table(_HEADER, rows), ""]
+    lines += [line for own in standing.recoveries for line in (markdown(own), "")]
     if notes := standing.notes():
         lines += [*(f"- {markdown(note)}" for note in notes), ""]
     return "\n".join([*lines, standing.legend])

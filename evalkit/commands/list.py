@@ -25,6 +25,11 @@ def main(arguments: argparse.Namespace) -> int:
                 _task_keys(values) if group == "task" else _options(values), "      ", "dim"
             )
         lines.append(Text())
+    lines.append(Text("suite=", "bold underline"))
+    for name, file in library.files("suite").items():
+        lines += wrap(name + " (yours)" * library.is_users("suite", name), "  ", "bold")
+        lines += wrap(describe(file), "      ", "")
+    lines.append(Text())
     keys = {k: v for k, v in built_in("config").items() if k != "defaults" and "${" not in str(v)}
     for section in ("timing", "search", "explain"):
         keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}

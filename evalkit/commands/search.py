@@ -17,8 +17,8 @@ from evalkit.report.trials import describe_winner, render_frontier
 from evalkit.search.moves import role_of
 from evalkit.search.race import confirmation_criteria
 from evalkit.search.search import Search
-from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
-from evalkit.sweep.preflight import size_warnings
+from evalkit.sweep.planning import compose_plan, plan_trials, refuse_keys_of_others
+from evalkit.sweep.preflight import check_jobs, size_warnings
 from evalkit.sweep.progress import Progress
 from evalkit.traits import built_in_variants
 
@@ -58,8 +58,10 @@ def main(arguments: argparse.Namespace) -> int:
     ingredients = [own.variant for own in jobs if own.variant.steps]
     ingredients = [own for own in ingredients if role_of(own) != "lossless"]  # every mix has it
     command, minutes = plain.command("search", arguments.words), plain.number("search.minutes")
+    whole = compose_plan(library, _without_variants(sweeps), arguments.config_name).jobs
+    suite = check_jobs(whole, progress.warn) if whole[0].criteria.suite else []
     with progress.resumable(command):
-        summary, rows = Search(job, ingredients, minutes, plain.out, command, progress).run()
+        summary, rows = Search(job, ingredients, minutes, plain.out, command, progress, suite).run()
     lines = [render_frontier(summary)]
     if rows:
         lines += [Text("CONFIRMED on samples that the search never saw", "bold")]
@@ -89,6 +91,7 @@ def _with_ingredients(sweeps: Sweeps, library: Library) -> Sweeps:
         for own in built_in_variants().values()
         if own.traits.kind != "swap"
         or own.traits.stops_loops
+        or own.traits.simulates
         or (own.traits.code and own.name not in given)
     }
     stacks = sweeps.get("variant") or [[n] for n in library.files("variant") if n not in needy]

@@ -1,6 +1,7 @@
 """Defaults, the user's YAML and the command line, to one set of values per job."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_va
 from evalkit.config.variants import Entries, expand_variants
 from evalkit.data.sources import DEMO
 from evalkit.errors import UsageError, suggest
+from evalkit.gate.metrics import HARNESS
 from evalkit.job import SIDES, Variant
 
 # What a task's YAML says about itself. Its other keys are its options.
@@ -22,7 +24,7 @@ TASK_FACTS: dict[str, Any] = {
     "architectures": ["*"],
     "metrics": [],
     "metric": None,
-    "budget": "1pp",
+    "budget": "auto",
     "model": None,
     "data": None,
     "batch_size": 8,
@@ -38,6 +40,10 @@ _FILE_TASK = {
         "group": ["group", "speaker", "doc"],
     },
 }
+
+
+class _UnknownKeyError(UsageError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,9 @@ def _sweep_task(
     library: Library, name: str, written: dict[str, Any], sweeps: Sweeps
 ) -> Iterator[dict[str, Any]]:
     task = TASK_FACTS | _task_values(library, name)
-    defaults = {key: value for key, value in built_in("config").items() if key != "defaults"}
+    defaults = _defaults()
+    if str(task["data"]).startswith(HARNESS):
+        defaults["groups"] = "fixed"  # its subjects stand for no others
     base = OmegaConf.create(defaults | {"task": task})
     known = _key_paths(defaults, task)
     own = {key: value for key, value in written.items() if key not in ("task", *SIDES)}
@@ -140,7 +148,25 @@ def _sweep_task(
             raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
+def takes_key(library: Library, task: str, key: str) -> bool:
+    """Is it a key of every task, or an option of this one?"""
+    if re.split(r"[./]", key)[0] in ("task", "hydra", *SIDES) and not key.startswith("task."):
+        return True
+    try:
+        return bool(
+            _path_of(key, _key_paths(_defaults(), TASK_FACTS | _task_values(library, task)))
+        )
+    except _UnknownKeyError:
+        return False
+
+
+def _defaults() -> dict[str, Any]:
+    return {key: value for key, value in built_in("config").items() if key != "defaults"}
+
+
 def _task_values(library: Library, name: str) -> dict[str, Any]:
+    if name.startswith(HARNESS):
+        return library.option("task", "lm_eval") | {"name": name, "data": name}
     if ":" in name:
         return {"name": name.rpartition(":")[2], "source": name} | _FILE_TASK
     values = library.option("task", name)
@@ -169,7 +195,7 @@ def _path_of(key: str, known: dict[str, str]) -> str:
     if key not in known:
         plain = [name for name in known if not name.startswith("task.")]
         inner = [name for name in plain if name.startswith(f"{key}.")]
-        raise UsageError(
+        raise _UnknownKeyError(
             f"{key} is not a key: {suggest(key, inner or [*plain, 'variant', 'task'])}"
         )
     return known[key]

@@ -12,8 +12,9 @@ from evalkit.config.library import Library
 from evalkit.data.sources import DEMO
 from evalkit.errors import UsageError
 from evalkit.files import default_cache_dir
+from evalkit.gate.budget import usual_budget
 from evalkit.gate.decision import Criteria
-from evalkit.gate.metrics import EVALUATE, is_users_metric
+from evalkit.gate.metrics import EVALUATE, HARNESS, find_metric, is_users_metric
 from evalkit.job import Job, TaskSpec, Variant, is_built_in, refuse_shared_files
 from evalkit.masking import mask
 from evalkit.scoring.users import split_evaluate
@@ -21,7 +22,10 @@ from evalkit.usercode.targets import absolute_target, source_hash, target_files
 
 _JOB = pydantic.TypeAdapter(Job)
 _SECTIONS = {"criteria", "model", "data"}
-_CRITERIA = [field.name for field in fields(Criteria)]
+_CRITERIA = [field.name for field in fields(Criteria) if field.name != "suite"]
+_HARNESS_TASK = "evalkit.tasks.harness:harness_task"
+# Options of that task which say where its data comes from.
+_HARNESS_DATA = ("include_path", "allow_code")
 _RUNNING = ("batch_size", "threads", "timing", "timeout", "backend", "stop_loops")
 _LOADING = ("revision", "dtype", "device", "attention", "trust_remote_code")
 # These have keys of their own, or would load other files than those that were hashed.
@@ -33,24 +37,33 @@ _OWN_ARGUMENTS = (
 
 def build_job(choice: Choice, library: Library) -> Job:
     values, task = choice.values, choice.values["task"]
+    harness = _read_harness_keys(values) if task["source"] == _HARNESS_TASK else {}
     for key, example in (("model", "a Hub id or a folder"), ("data", "a file or a folder")):
         if values[key] is None:
             raise UsageError(f"task={task['name']} needs {key}=, {example}")
     metric = str(values["metric"] or task["metric"])
     metric_hash = None
-    if is_users_metric(metric):
+    if harness:
+        is_ours = metric in ("auto", "flips", "bleu", "chrf")
+        metric = metric if is_ours else HARNESS + metric.removeprefix(HARNESS)
+    elif is_users_metric(metric):
         metric, metric_hash = _users_metric(metric, values["rule"])
     elif task["metrics"] and metric not in (*task["metrics"], task["metric"]):
         raise UsageError(
             f"metric={metric} does not fit task={task['name']}: "
             f"choose from {', '.join(task['metrics'])}"
         )
-    if task["answer"] == "stream" and (values["reference"] != "labels" or metric_hash):
+    if "kl" in task["metrics"] and (values["reference"] != "labels" or metric_hash):
         raise UsageError(
             f"task={task['name']} scores the text itself, and reports its KL from the baseline: "
-            "leave out reference= and metric="
+            "leave out reference=, and choose one of its own metrics"
         )
+    budget = str(values["budget"])
+    if budget == "auto":
+        budget = usual_budget(find_metric("wer" if metric == "auto" else metric))
     source = str(values["data"])
+    if source.startswith(HARNESS) and not harness:
+        raise UsageError(f"data={source} is a task: write task={source}")
     is_demo = source == DEMO and not Path(source).exists()
     parts = {
         "task": _task_spec(task, library),
@@ -60,7 +73,9 @@ def build_job(choice: Choice, library: Library) -> Job:
         | {key: values[key] for key in _LOADING}
         | {"model_args": mask(values["model_args"] or {})},
         "data": {
-            "source": source if is_demo or source.startswith("hf:") else _absolute(source),
+            "source": source
+            if is_demo or source.startswith(("hf:", HARNESS))
+            else _absolute(source),
             "synthetic": is_demo,
             "revision": values["data_revision"],
             "answer": task["answer"],
@@ -75,10 +90,11 @@ def build_job(choice: Choice, library: Library) -> Job:
         | {
             key: values[key]
             for key in ("limit", "seed", "skip_bad_rows", "reference", "first_label", "encoding")
-        },
+        }
+        | harness,
         "variant": choice.variant,
         "baseline": choice.baseline,
-        "criteria": {key: values[key] for key in _CRITERIA} | {"budget": str(values["budget"])},
+        "criteria": {key: values[key] for key in _CRITERIA} | {"budget": budget},
         "cache_dir": _absolute(values["cache_dir"] or default_cache_dir()),
     } | {key: values[key] for key in _RUNNING}
     try:
@@ -96,6 +112,18 @@ def build_job(choice: Choice, library: Library) -> Job:
         return job
     baseline, variant = (_loaded_as_the_model(side, job) for side in sides)
     return replace(job, task=for_unlike_sides(job.task), baseline=baseline, variant=variant)
+
+
+def _read_harness_keys(values: dict[str, Any]) -> dict[str, Any]:
+    if not str(values["data"]).startswith(HARNESS):
+        raise UsageError(
+            f"the harness finds its own data: write task={HARNESS}NAME with no data=, and for "
+            "your own files put a task's YAML in include_path=DIR"
+        )
+    if values["reference"] != "labels":
+        raise UsageError("to judge a harness task by the baseline's answers, set metric=flips")
+    folder, allowed = (values["task"][key] for key in _HARNESS_DATA)
+    return {"include_path": folder and _absolute(folder), "allow_code": allowed}
 
 
 def _loaded_as_the_model(side: Variant, job: Job) -> Variant:
@@ -127,7 +155,8 @@ def _users_metric(metric: str, rule: str) -> tuple[str, str]:
 
 def _task_spec(task: dict[str, Any], library: Library) -> dict[str, Any]:
     spec = {key: task[key] for key in ("name", "source", "architectures")}
-    spec["options"] = mask({key: value for key, value in task.items() if key not in TASK_FACTS})
+    facts = [*TASK_FACTS, *_HARNESS_DATA * (task["source"] == _HARNESS_TASK)]
+    spec["options"] = mask({key: value for key, value in task.items() if key not in facts})
     if not is_built_in(task["source"]):
         own = [library.user_folder, library.user_folder / "task"] if library.user_folder else []
         spec["source"] = absolute_target(task["source"], [Path.cwd(), *own])
@@ -149,5 +178,7 @@ def _explain(problem: Any) -> str:
         return f"device={problem['input']} is unknown: choose auto, cpu, cuda or cuda:N"
     if key.startswith("stop_loops"):
         return f"stop_loops={problem['input']} is unknown: choose auto, true or false"
+    if key.startswith("early_stop"):
+        return f"early_stop={problem['input']} is unknown: choose true, false or both"
     expected = problem["msg"].removeprefix("Input ").partition(", unable")[0]
     return f"{key}={problem['input']} {expected.partition(', got')[0]}"

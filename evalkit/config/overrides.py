@@ -16,8 +16,28 @@ Sweeps = dict[str, list[Any]]
 
 # Hydra's grammar would refuse ordinary paths, and turn revision 1234e56 into a number.
 _PATH_KEYS = {"model", "data", "metric"}
-_SINGLE_KEYS = {"out", "cache_dir", "prompt", "separator", "policy", "system", "encoding"}
-_WORD_KEYS = {"task", "revision", "data_revision", "language", "budget", "device", "reference"}
+_SINGLE_KEYS = {
+    "out",
+    "cache_dir",
+    "prompt",
+    "separator",
+    "policy",
+    "system",
+    "encoding",
+    "suite",
+    "include_path",
+}
+_WORD_KEYS = {
+    "task",
+    "revision",
+    "data_revision",
+    "language",
+    "budget",
+    "device",
+    "reference",
+    "filter",
+    "allow_code",
+}
 YAML_SUFFIXES = (".yaml", ".yml")
 _SETTING = re.compile(r"\+{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
 

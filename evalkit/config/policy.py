@@ -10,17 +10,13 @@ from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job, for_unlike_sides
 from evalkit.config.library import Library, built_in
 from evalkit.config.overrides import (
-    YAML_SUFFIXES,
     Sweeps,
     flatten_keys,
-    is_text_key,
-    parse_stack,
-    parse_values,
 )
-from evalkit.config.yaml_files import read_yaml
+from evalkit.config.suites import Checks, read_checks, read_keys, take_suite
 from evalkit.errors import UsageError
 from evalkit.files import digest
-from evalkit.job import SIDES, Job
+from evalkit.job import Job
 
 # What a machine, or a kernel's author, may choose. Any other key could loosen the policy.
 _FREE_KEYS = (
@@ -29,7 +25,6 @@ _FREE_KEYS = (
 _TEST_PARTS = (
     "task", "metric", "model", "data", "baseline", "batch_size", "criteria", "stop_loops",
 )  # fmt: skip
-_EXAMPLE = "as in `checks: {speech: {task: asr, model: M, data: D, budget: 1pp}}`"
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,8 @@ class Policy:
     digest: str
     # For each check, the kinds of device that must pass it. Any one will do if there is none.
     required: dict[str, list[str]]
+    # It is only the suite that the command named, whose keys were the user's to change.
+    is_suite: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +47,7 @@ class Terms:
     config_dir: str | None
     # How many of its samples a variant may take for itself.
     calibration: int
+    suite: Checks | None = None
 
     def with_command_line(self, given: Sweeps) -> Sweeps:
         for key in given:
@@ -93,27 +91,37 @@ class Terms:
 
 def read_policy(path: Path) -> tuple[Policy, dict[str, Terms]]:
     """With each check's terms. A path in it starts from its folder, if it is found there."""
-    written = read_yaml(path, "a policy", blanks=False)
-    shared = {key: value for key, value in written.items() if key != "checks"}
-    checks = _by_name(written.get("checks"), path)
+    shared, checks = read_checks(path, "a policy")
+    if "suite" in shared:
+        devices, own = _read_terms(dict(flatten_keys(shared | {"checks": checks})), path)
+        found = take_suite(Library(own.config_dir), own.keys, "")
+        if found is None:
+            raise UsageError(f"{path}: suite must be a name, such as llm, or a YAML file")
+        terms = {name: replace(own, keys=keys, suite=found) for name, keys in found.keys.items()}
+        mark = digest(shared, checks, found.digest)
+        return Policy(str(path), mark, dict.fromkeys(terms, devices)), terms
     required, terms = {}, {}
-    for name, own in checks.items():
-        values = dict(flatten_keys(shared)) | dict(flatten_keys(own))
-        devices = values.pop("devices", None) or []
-        required[name] = [str(d) for d in (devices if isinstance(devices, list) else [devices])]
-        if values.get("budget") is None or _value("budget", values["budget"], path) == [None]:
+    for name, written in checks.items():
+        values = dict(flatten_keys(shared)) | dict(flatten_keys(written))
+        required[name], terms[name] = _read_terms(values, path)
+        if terms[name].keys.get("budget", [None]) in ([None], ["auto"]):
             raise UsageError(f"{path}: check {name} has no budget: give one, such as 1pp")
-        if not all(map(_words, required[name])):
-            raise UsageError(f"{path}: devices must be names, such as [cpu, H100]")
-        calibration = values.pop("calibration", built_in("variant/int8")["int8"]["calibration"])
-        if type(calibration) is not int or calibration < 0:
-            raise UsageError(f"{path}: calibration must be a number of samples, such as 16")
-        calibration = max([calibration, *(v for k, v in values.items() if _is_calibration(k, v))])
-        folder = values.pop("config_dir", None)
-        keys = {key: _value(key, value, path.parent) for key, value in values.items()}
-        folder = folder and os.path.normpath(path.parent.absolute() / str(folder))
-        terms[name] = Terms(keys, folder, calibration)
     return Policy(str(path), digest(shared, checks), required), terms
+
+
+def _read_terms(values: dict[str, Any], path: Path) -> tuple[list[str], Terms]:
+    """After the kinds of device that must pass them."""
+    devices = values.pop("devices", None) or []
+    devices = [str(d) for d in (devices if isinstance(devices, list) else [devices])]
+    if not all(map(_words, devices)):
+        raise UsageError(f"{path}: devices must be names, such as [cpu, H100]")
+    calibration = values.pop("calibration", built_in("variant/int8")["int8"]["calibration"])
+    if type(calibration) is not int or calibration < 0:
+        raise UsageError(f"{path}: calibration must be a number of samples, such as 16")
+    calibration = max([calibration, *(v for k, v in values.items() if _is_calibration(k, v))])
+    folder = values.pop("config_dir", None)
+    folder = folder and os.path.normpath(path.parent.absolute() / str(folder))
+    return devices, Terms(read_keys(values, path), folder, calibration)
 
 
 def _is_calibration(key: str, value: Any) -> bool:
@@ -132,28 +140,3 @@ def is_of_kind(machine: dict[str, Any], kind: str) -> bool:
 
 def _words(text: str) -> str:
     return " ".join(re.findall(r"[a-z0-9]+", text.lower()))
-
-
-def _by_name(checks: Any, path: Path) -> dict[str, dict[str, Any]]:
-    if isinstance(checks, list) and all(isinstance(check, dict) for check in checks):
-        names = [str(check.pop("name", f"check {n}")) for n, check in enumerate(checks, 1)]
-        if len(set(names)) < len(names):
-            raise UsageError(f"{path}: two checks have the same name: rename one")
-        checks = dict(zip(names, checks, strict=True))
-    is_table = isinstance(checks, dict) and all(isinstance(c, dict) for c in checks.values())
-    if not checks or not is_table:
-        raise UsageError(f"{path} must list its checks, {_EXAMPLE}")
-    return {str(name): check for name, check in checks.items()}
-
-
-def _value(key: str, value: Any, folder: Path) -> list[Any]:
-    if not isinstance(value, str):
-        return [parse_stack(value) if key in SIDES else value]
-    file = value.rpartition(":")[0] if ".py:" in value else value
-    is_path = key in ("data", "model") or (key.startswith("baseline.") and is_text_key(key))
-    is_yaml = key == "baseline" and value.endswith(YAML_SUFFIXES)
-    is_code = key in ("task", "metric") and file != value
-    if (is_path or is_yaml or is_code) and (folder / file).exists():
-        path = os.path.normpath(folder.absolute() / value)
-        return [[path] if is_yaml else path]
-    return parse_values(key, value)

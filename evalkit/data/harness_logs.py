@@ -113,7 +113,7 @@ def _read_document(logged: LoggedMetric, row: Cells) -> Predicted:
         if name in ("bleu", "chrf"):
             texts = parts.read_texts(value[0], field), parts.read_texts(value[1], field)[0]  # type: ignore[index]
             return Predicted(*texts, None, question, prompt)
-        counts = _read_counts(value, logged)
+        counts = read_counts(value, logged)
     except (IndexError, KeyError, TypeError, ValueError):
         raise BadRowError(f"its {field} is not a score for this document alone") from None
     if (
@@ -128,9 +128,9 @@ def _read_document(logged: LoggedMetric, row: Cells) -> Predicted:
     return Predicted(reference, None, None, question, prompt, counts, chance)
 
 
-def _read_counts(value: Any, logged: LoggedMetric) -> list[float]:
+def read_counts(value: Any, logged: LoggedMetric) -> list[float]:
     if logged.metric.logarithmic:  # a log-likelihood, alone or with its length
-        likelihood, size = value if isinstance(value, list) else (value, 1)
+        likelihood, size = value if isinstance(value, list | tuple) else (value, 1)
         return [-float(likelihood), float(size)]
     if isinstance(value, list) and all(isinstance(item, bool) for item in value):
         return [sum(value), len(value)]

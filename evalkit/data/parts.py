@@ -15,6 +15,7 @@ from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG
 _CHOICE_COLUMN = re.compile(r"(?:(?:sol|choice|option|ending|answer)_?(\d+|[a-z])|([a-j]))")
 # Where the reader of Kaldi's segments puts a channel's number.
 CHANNEL = "segment_channel"
+_ROLES = {"human": "user", "gpt": "assistant"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -47,13 +48,31 @@ def read_text_part(value: Any, column: str) -> str:
     return text
 
 
+def find_turns(value: Any) -> list[Any] | None:
+    """The list that a conversation is, or that a table's cell has written out."""
+    if isinstance(value, list):
+        return value
+    turns = _parse_written(value)
+    return turns if isinstance(turns, list) and turns and all(map(_is_turn, turns)) else None
+
+
 def read_messages(value: list[Any], column: str) -> list[dict[str, str]]:
-    if not value or not all(isinstance(turn, dict) and "role" in turn for turn in value):
+    """In OpenAI's form or ShareGPT's."""
+    if not value or not all(map(_is_turn, value)):
         raise BadRowError(f"{column} is neither text nor a list of role and content")
-    return [
-        {key: read_text_part(turn.get(key), f"{column}.{key}") for key in ("role", "content")}
-        for turn in value
-    ]
+    turns = []
+    for turn in value:
+        role = read_text_part(turn.get("role", turn.get("from")), f"{column}.role")
+        content = turn.get("content", turn.get("value"))
+        if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
+            content = "".join(read_text_part(part["text"], f"{column}.content") for part in content)
+        text = read_text_part(content, f"{column}.content")
+        turns.append({"role": _ROLES.get(role, role), "content": text})
+    return turns
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
 
 
 def read_texts(value: Any, column: str) -> list[str]:

@@ -62,7 +62,7 @@ def refuse_blank(reference: str | list[str], column: str, may_abstain: bool) -> 
 def measure_sample(sample: Sample, memo: FileMemo) -> Sample:
     if "audio" not in sample.input:
         length = sum(len(str(value)) for value in sample.input.values())
-        shown = " | ".join(_shorten(str(value)) for value in sample.input.values())
+        shown = " | ".join(shorten(str(value)) for value in sample.input.values())
         return replace(sample, length=length, digest=digest(sample.input), shown=shown)
     clip = dict(sample.input)
     try:
@@ -93,8 +93,8 @@ def _read_input(part: str, cell: Any, column: str, record: Record, data: Data) -
         return parts.find_audio(cell, record.folder)
     if part == "choices":
         return parts.read_choices(cell, column)
-    if part == "input" and isinstance(cell, list):
-        return parts.read_messages(cell, column)
+    if part == "input" and (turns := parts.find_turns(cell)) is not None:
+        return parts.read_messages(turns, column)
     if data.is_stream:
         return cell if isinstance(cell, str) else parts.read_text_part(cell, column)
     text = parts.read_text_part(cell, column)
@@ -103,7 +103,7 @@ def _read_input(part: str, cell: Any, column: str, record: Record, data: Data) -
     return text
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
     """Both ends are kept: rows often share their start, and differ at their end."""
     half = _SHOWN_CHARACTERS // 2
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

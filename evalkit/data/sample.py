@@ -27,6 +27,10 @@ class Sample:
     cut: bool = False  # the model is given only a part of it
     # Set by a task for samples that differ, but are the same to the model.
     same_as: str = ""
+    # A hash of what else decides its prediction, such as the examples in its prompt.
+    variation: str | None = None
+    # Set by a task for samples that should share their batches with no others.
+    family: str | None = None
 
     @property
     def input_key(self) -> str:
@@ -36,7 +40,7 @@ class Sample:
     @property
     def cache_key(self) -> tuple[str, Any]:
         """With its detected language, which depends on the other clips of the draw."""
-        return self.digest, self.input.get("language")
+        return self.digest, self.input.get("language", self.variation)
 
     @property
     def mark(self) -> str:

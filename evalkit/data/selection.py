@@ -8,13 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from evalkit.data import parts
 from evalkit.data.columns import Cells, find_columns, find_unused
+from evalkit.data.harness_tasks import read_documents
 from evalkit.data.rows import measure_sample, read_row
 from evalkit.data.sample import BadRowError, MissingFileError, Record, Sample
 from evalkit.data.sources import read_records
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import FileMemo, digest
+from evalkit.gate.excess import count_effective
 from evalkit.job import Data
 
 _LISTED_PROBLEMS = 200
@@ -33,7 +37,8 @@ class Selection:
 
     @property
     def fingerprint(self) -> str:
-        return digest([(s.id, s.digest, s.reference, s.group) for s in self.samples])
+        variations = [s.variation for s in self.samples if s.variation]
+        return digest([(s.id, s.digest, s.reference, s.group) for s in self.samples] + variations)
 
     @property
     def reserved_fingerprint(self) -> str:
@@ -125,6 +130,10 @@ class _Scan:
 
 def select_samples(data: Data, cache_dir: str) -> Selection:
     wanted = keep = data.limit + data.calibration if data.limit and not data.is_stream else None
+    if data.is_harness:
+        drawn = shuffled(read_documents(data, cache_dir), data.seed)[:wanted]
+        used, reserved = reserve(drawn, data.calibration)
+        return Selection(used, [], reserved, {}, [])
     scan = _Scan(data, cache_dir, keep)
     if (columns := scan.columns_of_all) != scan.columns:
         scan = _Scan(data, cache_dir, keep, columns)
@@ -173,6 +182,12 @@ def reserve(samples: list[Sample], count: int) -> tuple[list[Sample], list[Sampl
             f"give more data, or change calibration={count}"
         )
     return used, reserved
+
+
+def count_groups(samples: list[Sample]) -> float | None:
+    """How many groups of equal size they are worth, if they name any."""
+    sizes = Counter(sample.group or object() for sample in samples)
+    return count_effective(np.array([*sizes.values()])) if any(s.group for s in samples) else None
 
 
 def shuffled(samples: list[Sample], seed: int) -> list[Sample]:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from evalkit.errors import UsageError
 from evalkit.gate.budget import Budget, parse_budget
 from evalkit.gate.excess import Excess, groups_to_prove
-from evalkit.gate.metrics import CorpusMetric, Metric, find_metric, is_users_metric
+from evalkit.gate.metrics import NATS, CorpusMetric, Metric, find_metric
 from evalkit.gate.verdict import Verdict
 
 RULES = ("confident", "exact")
@@ -35,7 +35,7 @@ _TOO_SHORT_FOR_BLEU = (
 )
 # BLEU hardly sees what happens to short answers, so no more of the samples may be such.
 _MOST_SHORT = 0.2
-_MUCH_LONGER = 3
+MUCH_LONGER = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def judge(
     known = find_metric(metric)
     if rule not in RULES:
         raise UsageError(f"rule={rule} is unknown: choose confident or exact")
-    if is_users_metric(metric):
+    if ":" in metric:
         raise UsageError(f"metric={metric} is not built in: pass its counts as wer or accuracy")
     check_confidence(confidence)
     before, after = _as_counts(baseline, "baseline", known), _as_counts(variant, "variant", known)
@@ -101,12 +101,14 @@ def judge_counts(
     inputs: Sequence[int] | None = None,
     blind: float | None = None,
     runaway: float = 1.0,
+    rejecting: float | None = None,
 ) -> Judgement:
     """With fewer samples than `planned`, the run stopped early and can only be rejected.
 
     `inputs` is as `number_inputs` gives it, and `runaway` as `Excess` takes it. `blind` is the best
-    rate of a model that ignores its input.
+    rate of a model that ignores its input. `rejecting` is a rejection's confidence, if it differs.
     """
+    rejecting = rejecting or confidence
     _check_baseline(baseline, metric)
     if not np.isfinite(variant).all():
         return Judgement(Verdict.REJECTED, NOT_FINITE, metric.score(baseline))
@@ -123,7 +125,7 @@ def judge_counts(
     )
     if planned is not None and len(baseline) < planned:
         seen = f"{len(baseline):,} of {planned:,} samples"
-        judgement = _judge_part(scores, excess, budget, confidence, rule, seen)
+        judgement = _judge_part(scores, excess, budget, rejecting, rule, seen)
         unsettled = judgement.verdict is Verdict.INCONCLUSIVE
         return replace(judgement, samples_needed=planned if unsettled else None)
     if scores.loss is None:
@@ -132,12 +134,12 @@ def judge_counts(
             f"write {budget.amount:g}pp, which allows 0 -> {budget.amount:g}"
         )
     judgement = _keep_in_range(
-        _judge_whole(scores, excess, budget, confidence, rule), metric, budget
+        _judge_whole(scores, excess, budget, confidence, rejecting, rule), metric, budget
     )
     if copies := len(baseline) - excess.count:
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
         judgement = replace(judgement, notes=(note,))
-    if judgement.samples_needed and runaway > _MUCH_LONGER and excess.fears_runaways:
+    if judgement.samples_needed and runaway > MUCH_LONGER and excess.fears_runaways:
         note = (
             f"the bound allows for one output of {runaway:.0f} times the usual length: for a "
             "tighter one, keep stop_loops=auto, and lower max_new_tokens if the task has it"
@@ -236,10 +238,15 @@ def _heed_guessing(
 
 
 def _judge_whole(
-    scores: Judgement, excess: Excess, budget: Budget, confidence: float, rule: str
+    scores: Judgement,
+    excess: Excess,
+    budget: Budget,
+    confidence: float,
+    rejecting: float,
+    rule: str,
 ) -> Judgement:
     level = excess.level(budget.amount)
-    low, high = excess.lower_level(confidence), excess.upper_level(confidence)
+    low, high = excess.lower_level(rejecting), excess.upper_level(confidence)
     exact = Verdict.APPROVED if excess.observed <= level + 1e-12 else Verdict.REJECTED
     bounded = replace(
         scores, loss_low=excess.budget(low), loss_high=excess.budget(high), exact_verdict=exact
@@ -259,7 +266,8 @@ def _judge_whole(
     needed = excess.samples_to_settle(level, confidence)
     proven = "no budget"
     if bounded.loss_high is not None:
-        proven = f"{math.ceil(bounded.loss_high * 100) / 100:g}{budget.unit} but not {budget}"
+        steps = 10 ** decimals(budget.unit)
+        proven = f"{math.ceil(bounded.loss_high * steps) / steps:g}{budget.unit} but not {budget}"
     settle = "more would not settle a loss right at the budget"
     if needed:
         more_groups = " from more groups" if math.isfinite(excess.effective_groups) else ""
@@ -278,7 +286,7 @@ def _judge_part(
         loss = f"at least {_show(low, budget)}, over" if low is not None else "over"
         reason = f"the loss is {loss} {budget} (stopped early, after {seen})"
         return replace(scores, verdict=Verdict.REJECTED, reason=reason, loss_low=low)
-    reason = f"the run stopped after {seen}, and an approval needs them all; resume it"
+    reason = f"the run stopped after {seen}, before it could approve; resume it"
     return replace(scores, reason=reason, loss_low=low)
 
 
@@ -307,4 +315,8 @@ def _as_counts(counts: ArrayLike, side: str, metric: Metric) -> np.ndarray:
 
 
 def _show(loss: float | None, budget: Budget) -> str:
-    return f"{loss:z.2f}{budget.unit}"
+    return f"{loss:z.{decimals(budget.unit)}f}{budget.unit}"
+
+
+def decimals(unit: str) -> int:
+    return 4 if unit == NATS else 2

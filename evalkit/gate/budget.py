@@ -5,25 +5,33 @@ import re
 from dataclasses import dataclass
 
 from evalkit.errors import UsageError
-from evalkit.gate.metrics import Metric
+from evalkit.gate.metrics import NATS, Metric, scale_of
 
-_BUDGET = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(pp|%)?\s*", re.IGNORECASE)
+_BUDGET = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(pp|%|nats)?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Budget:
     amount: float
-    unit: str  # "pp": points of the score. "%": a share of the baseline's score.
+    unit: str  # "pp": points of the score. "%": a share of the baseline's score. Or "nats".
 
     def __str__(self) -> str:
         return f"{self.amount:g}{self.unit}"
+
+    @property
+    def rate(self) -> float:
+        return self.amount / scale_of(self.unit)
 
     def worst_rate(self, baseline: float, metric: Metric) -> float:
         """The rate at which the budget is just used up."""
         if metric.logarithmic:
             return baseline + math.log1p(self.amount / 100)
-        allowed = self.amount / 100 * (baseline if self.unit == "%" else 1)
+        allowed = self.rate * (baseline if self.unit == "%" else 1)
         return baseline - allowed if metric.higher_is_better else baseline + allowed
+
+
+def usual_budget(metric: Metric) -> str:
+    return "0.02nats" if metric.unit == NATS else "2%" if metric.logarithmic else "1pp"
 
 
 def parse_budget(text: object, metric: Metric) -> Budget:
@@ -31,6 +39,12 @@ def parse_budget(text: object, metric: Metric) -> Budget:
     if not match:
         raise UsageError(f"budget={text} is not a budget: write a loss such as 1pp or 2%")
     amount, unit = float(match[1]), (match[2] or "").lower()
+    if metric.unit == NATS:
+        if unit not in ("", NATS):
+            raise UsageError(f"budget={text} does not fit KL: write nats per token, as in 0.02nats")
+        return Budget(amount, NATS)
+    if unit == NATS or (metric.drift and unit != "pp"):
+        raise UsageError(f"budget={text} does not fit {metric.title}: write {usual_budget(metric)}")
     if metric.logarithmic and unit != "%":
         raise UsageError(
             f"budget={text} does not fit {metric.title}, which has no percentage points: "

@@ -1,5 +1,7 @@
 """The verdict on a whole measurement: accuracy and speed together."""
 
+import functools
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
@@ -7,9 +9,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from evalkit.gate.accuracy import NOT_FINITE, Judgement, judge_counts, withhold
+from evalkit.gate.accuracy import MUCH_LONGER, NOT_FINITE, Judgement, judge_counts, withhold
 from evalkit.gate.budget import Budget, parse_budget
-from evalkit.gate.excess import Excess
+from evalkit.gate.excess import Excess, samples_to_prove
 from evalkit.gate.metrics import Metric
 from evalkit.gate.speed import Speed, estimate_speed, judge_timings
 from evalkit.gate.verdict import Verdict
@@ -19,6 +21,33 @@ from evalkit.gate.whole_set import Scores, judge_scores
 METHOD_VERSION = 4
 # Rounding does not improve a model by more: in percent of a perplexity, and in points of a rate.
 _BELIEVABLE_PERCENT, _BELIEVABLE_POINTS = 5, 2
+# A run may approve after these shares of its plan, each for this much of the error rate.
+_EARLY_LOOKS, _LOOK_SHARE = (1 / 16, 1 / 8, 1 / 4, 1 / 2), 0.075
+_FEWEST_WINDOWS = 32
+# A suite's mean takes this many times the samples that could prove its budget of an exact variant.
+_MEAN_ROOM = 10
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The suite that a job is one check of."""
+
+    name: str
+    checks: tuple[str, ...]
+    check: str
+    # The check that is timed.
+    speed: str
+    # The least mean recovery, in percent.
+    recovery: float | None = None
+    # The same for all the checks of one variant.
+    run: str = ""
+
+    @property
+    def mean_samples(self) -> int | None:
+        """How many of a check's first samples its mean takes. No verdict may pick that number."""
+        if self.recovery is None:
+            return None
+        return _MEAN_ROOM * int(samples_to_prove(1 - self.recovery / 100, 0.95))
 
 
 @dataclass(frozen=True)
@@ -27,12 +56,20 @@ class Criteria:
     min_speedup: Annotated[float, Field(ge=0, allow_inf_nan=False)]
     rule: Literal["confident", "exact"]
     confidence: Annotated[float, Field(gt=0.5, lt=1)]
-    early_stop: bool
+    # It may stop early to reject. With "both", it may also stop early to approve.
+    early_stop: Literal["both"] | bool
     max_memory: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     # Do the data's speakers or documents stand for others, or are they all that matter?
     groups: Literal["sampled", "fixed"] = "sampled"
     # How many tries of `approve` share the error rate evenly.
     attempts: Annotated[int, Field(gt=0)] | None = None
+    suite: Suite | None = None
+
+    @property
+    def rejecting(self) -> float:
+        """The confidence of a rejection. Any one check rejects its suite, so they share a rate."""
+        verdicts = len(self.suite.checks) + (self.suite.recovery is not None) if self.suite else 1
+        return self.sharing(1 / verdicts).confidence
 
     def sharing(self, share: float) -> "Criteria":
         """With that share of its error rate."""
@@ -71,6 +108,9 @@ class Evidence:
     runaway: float = 1.0
     # How many timed batches other work got in the way of, if they are enough to matter.
     busy: int = 0
+    # The number of samples before its last look, if that look was made ready to approve.
+    previous_look: int | None = None
+    simulated: bool = False
 
 
 @dataclass(frozen=True)
@@ -133,11 +173,33 @@ def _weigh(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> tuple[Verdi
     return Verdict.APPROVED, f"{', '.join(others)}, and {last}"
 
 
-def is_settled(evidence: Evidence, criteria: Criteria) -> bool:
-    """Is it all measured, or already shown to fail? A run never stops early to approve."""
+def early_looks(planned: int, metric: Metric, criteria: Criteria) -> list[int]:
+    """The numbers of samples past which a run may approve early. All are known before it starts."""
+    if criteria.early_stop != "both" or criteria.rule == "exact" or metric.whole_set:
+        return []
+    rate = parse_budget(criteria.budget, metric).rate
+    least = _FEWEST_WINDOWS if metric.logarithmic else samples_to_prove(rate, criteria.confidence)
+    if criteria.suite and not metric.drift:
+        least = max(least, criteria.suite.mean_samples or 0)
+    return [size for share in _EARLY_LOOKS if (size := math.ceil(share * planned)) >= least]
+
+
+def has_enough(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bool:
+    """Are all its samples and timings in, or all that an early approval needs?"""
+    if not evidence.timing_complete:
+        return False
+    if len(evidence.baseline) >= evidence.planned:
+        return True
+    if evidence.previous_look is None or (criteria.max_memory and evidence.peak_bytes is None):
+        return False
+    return _judge_accuracy(evidence, criteria.sharing(share)).verdict is Verdict.APPROVED
+
+
+def is_settled(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bool:
+    """Is enough measured, or is it already shown to fail? `share` is as `decide` takes it."""
     if not evidence.finite:
         return True
-    if len(evidence.baseline) >= evidence.planned and evidence.timing_complete:
+    if has_enough(evidence, criteria, share):
         if not (evidence.busy and criteria.min_speedup > 0):
             return True
         return decide(evidence, criteria).verdict is Verdict.REJECTED
@@ -166,29 +228,48 @@ def _judge_accuracy(evidence: Evidence, criteria: Criteria) -> Judgement:
         if not evidence.finite:
             return Judgement(Verdict.REJECTED, NOT_FINITE)
         judgement = judge_scores(evidence.scores, budget, evidence.metric.title)
-        return _heed_doubts(judgement, evidence, budget)
-    judgement = judge_counts(
+        return _heed_doubts(judgement, evidence, budget) if evidence.scores else judgement
+    judge = functools.partial(
+        judge_counts,
         evidence.baseline,
         evidence.variant,
         evidence.metric,
         budget,
         evidence.groups if criteria.groups == "sampled" else None,
-        criteria.confidence,
-        criteria.rule,
-        planned=evidence.planned,
+        rule=criteria.rule,
         chance=evidence.chance,
         inputs=evidence.inputs,
         blind=evidence.blind,
         runaway=evidence.runaway,
+        rejecting=criteria.rejecting,
     )
-    if evidence.finite:
+    seen, looks = len(evidence.baseline), early_looks(evidence.planned, evidence.metric, criteria)
+    last = criteria.sharing(1 - _LOOK_SHARE * len(looks)).confidence
+    judgement = judge(confidence=last, planned=evidence.planned)
+    if not evidence.finite:
+        return replace(Judgement(Verdict.REJECTED, NOT_FINITE), baseline=judgement.baseline)
+    if seen >= evidence.planned:
         return _heed_doubts(judgement, evidence, budget)
-    return replace(Judgement(Verdict.REJECTED, NOT_FINITE), baseline=judgement.baseline)
+    if judgement.loss is None or not _may_approve_early(evidence, looks):
+        return judgement
+    early = judge(confidence=criteria.sharing(_LOOK_SHARE).confidence)
+    if _heed_doubts(early, evidence, budget).verdict is not Verdict.APPROVED:
+        return judgement
+    stop = f"stopped early, after {seen:,} of {evidence.planned:,} samples"
+    return replace(early, reason=f"{early.reason} ({stop})")
+
+
+def _may_approve_early(evidence: Evidence, looks: list[int]) -> bool:
+    """Not where a loop that no look has met could cost far more than its own sample."""
+    previous, seen = evidence.previous_look, len(evidence.baseline)
+    if previous is None or not any(previous < size <= seen for size in looks):
+        return False
+    counts = evidence.baseline, evidence.variant, evidence.metric
+    is_costly = Excess(*counts, "pp", runaway=evidence.runaway).fears_runaways
+    return not (is_costly and evidence.runaway > MUCH_LONGER)
 
 
 def _heed_doubts(judgement: Judgement, evidence: Evidence, budget: Budget) -> Judgement:
-    if len(evidence.baseline) < evidence.planned:
-        return judgement
     if evidence.doubt:
         return withhold(judgement, evidence.doubt)
     if not evidence.same_weights or judgement.loss is None:
@@ -208,6 +289,8 @@ def _heed_doubts(judgement: Judgement, evidence: Evidence, budget: Budget) -> Ju
 
 
 def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
+    if evidence.simulated:
+        return Verdict.INCONCLUSIVE, "the format was simulated, so it has no speed"
     if evidence.interpreted:
         return Verdict.INCONCLUSIVE, "the kernel was interpreted, so it has no speed; use a GPU"
     if criteria.min_speedup > 0:

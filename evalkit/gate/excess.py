@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from evalkit.gate.metrics import CorpusMetric, Metric, NgramMetric, is_users_metric
+from evalkit.gate.metrics import CorpusMetric, Metric, NgramMetric, is_users_metric, scale_of
 
 # The failure that the sample may not have met yet, in mean-sized samples wholly wrong.
 UNSEEN_FAILURE = 1.25
@@ -49,6 +49,7 @@ class Excess:
         # A blank reference can show an insertion, but not that the variant still gets words right.
         self.observations = int((size > 0).sum())
         self._logarithmic, self._losses = metric.logarithmic, losses
+        self._scale, self._drift = scale_of(unit), metric.drift
         self._weights = base if unit == "%" and not metric.logarithmic else size
         self._mean_sample = float((base if metric.logarithmic else size).sum())
         self._mean_sample /= max(self.observations, 1)
@@ -82,12 +83,12 @@ class Excess:
         return float(self._losses.sum() / weight) if weight > 0 else math.nan
 
     def level(self, budget: float) -> float:
-        return math.log1p(budget / 100) if self._logarithmic else budget / 100
+        return math.log1p(budget / 100) if self._logarithmic else budget / self._scale
 
     def budget(self, level: float | None) -> float | None:
         if level is None or not math.isfinite(level):
             return None
-        return 100 * (math.expm1(min(level, 700.0)) if self._logarithmic else level)
+        return self._scale * (math.expm1(min(level, 700.0)) if self._logarithmic else level)
 
     def upper_level(self, confidence: float) -> float | None:
         """The smallest level that the data proves."""
@@ -116,6 +117,8 @@ class Excess:
     def refutes_early(self, level: float, confidence: float) -> bool:
         """A betting test, which may be asked after any number of samples."""
         scale = max(self._mean_sample, float((self._best_gains + level * self._weights).max()))
+        if self._drift:  # no sample can gain, so far higher stakes are safe
+            scale = 2 * max(level, 1e-9) * float(self._weights.max())
         if scale <= 0:
             return False
         excess = self._at(level)
@@ -236,7 +239,8 @@ def _runaway_cost(length: float, metric: Metric, baseline: np.ndarray) -> float:
     if isinstance(metric, NgramMetric):  # it dilutes the precision of all the others
         return length * metric.rate(baseline)
     is_share = is_users_metric(metric.name) and (baseline <= 1).all()
-    return 0.0 if metric.higher_is_better or metric.logarithmic or is_share else length
+    is_bounded = metric.higher_is_better or metric.drift or is_share
+    return 0.0 if is_bounded or metric.logarithmic else length
 
 
 def _bisect(holds: Callable[[float], bool], good: float, bad: float) -> float:

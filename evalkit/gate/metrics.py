@@ -14,7 +14,8 @@ from evalkit.gate import formulas
 
 # An error rate this high cannot get much worse, so a small loss would prove nothing.
 ERROR_RATE_FLOOR = 0.9
-EVALUATE = "evaluate:"
+EVALUATE, HARNESS = "evaluate:", "lm_eval:"
+NATS, RECOVERY = "nats", "recovery"
 Change = Literal["dropped", "wrong", "replaced"]
 
 
@@ -33,6 +34,10 @@ class Metric:
     width: int | None = 2
     # What a model that ignores its input can score.
     floor: float = 0.0
+    # It is a distance from the baseline, whose own amounts are therefore zero.
+    drift: bool = False
+    # Of a difference between two scores.
+    unit: str = "pp"
 
     def rate(self, counts: np.ndarray) -> float:
         sums = counts.sum(axis=0, dtype=np.float64)
@@ -42,8 +47,8 @@ class Metric:
         return self.score_of(self.rate(counts))
 
     def score_of(self, rate: float) -> float:
-        """The figure that people quote: a percentage, or a perplexity."""
-        return math.exp(min(rate, 700.0)) if self.logarithmic else 100 * rate
+        """The figure that people quote: a percentage, a perplexity or nats."""
+        return math.exp(min(rate, 700.0)) if self.logarithmic else scale_of(self.unit) * rate
 
     def is_floor(self, rate: float, chance: float) -> bool:
         """Is it no better than ignoring the input?"""
@@ -135,6 +140,8 @@ METRICS: dict[str, Metric] = {
         Metric("exact_match", "exact match", True, floor=0.01),
         Metric("f1", "F1", True, floor=0.1),
         Metric("perplexity", "perplexity", logarithmic=True),
+        Metric("kl", "KL", drift=True, unit=NATS),
+        Metric("flips", "flips", drift=True),
         MacroF1("macro_f1", "macro F1", True, width=None),
         NgramMetric("bleu", "BLEU", True, width=10, floor=0.03, formula=formulas.bleu, matches=4),
         NgramMetric("chrf", "chrF", True, width=18, floor=0.2, formula=formulas.chrf, matches=6),
@@ -142,15 +149,25 @@ METRICS: dict[str, Metric] = {
 }
 
 
+def scale_of(unit: str) -> int:
+    """A figure in that unit, over its rate."""
+    return 1 if unit == NATS else 100
+
+
 def is_users_metric(name: str) -> bool:
-    return ":" in name
+    return ":" in name and not name.startswith(HARNESS)
 
 
 def find_metric(name: str, higher_is_better: bool = False) -> Metric:
-    """A user's metric says which way is better only once it is loaded."""
+    """A user's metric, or the harness's, says which way is better only once it is loaded."""
+    if name.startswith(HARNESS):
+        title, floor = name.removeprefix(HARNESS), METRICS["accuracy"].floor
+        return Metric(name, title, higher_is_better, title.endswith("perplexity"), floor=floor)
     if is_users_metric(name):
         title = PurePath(name.rpartition(":")[2]).stem
         return Metric(name, title, higher_is_better, whole_set=name.startswith(EVALUATE))
+    if name == RECOVERY:  # of a suite
+        return Metric(name, name, higher_is_better=True)
     if name not in METRICS:
         raise UsageError(f"metric={name} is unknown: {suggest(name, METRICS)}")
     return METRICS[name]

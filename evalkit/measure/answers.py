@@ -1,4 +1,4 @@
-"""What a worker answers about a candidate in `search` and `explain`. Nothing here needs torch."""
+"""What a worker answers in `search`, `explain` and a suite. Nothing here needs torch."""
 
 from typing import Any, TypedDict
 
@@ -49,3 +49,13 @@ class Score(Answer):
     variant: list[Any]
     runaways: int
     seconds: list[float]
+
+
+class Forecast(TypedDict):
+    """One check of a suite, before it runs."""
+
+    samples: int
+    # How many groups of equal size they are worth, if they name any.
+    groups: float | None
+    # For the baseline to run them all.
+    seconds: float

@@ -53,7 +53,9 @@ class BlockPass:
         old, new = outcomes[recorder.baseline], outcomes[recorder.variant]
         entries = [self._record(b, old.get(b.index), new[b.index], number) for b in look]
         del outcomes, old, new
-        recorder.commit(entries, lambda: [self._peaks[side] for side in recorder.monitor.sides])
+        recorder.commit(
+            entries, lambda: [self._peaks[s] for s in recorder.monitor.sides if self._peaks]
+        )
 
     def _run_block(
         self, side: Side, look: list[Batch], kept: bool, needed: bool
@@ -64,7 +66,10 @@ class BlockPass:
         wanted = [
             batch
             for batch in look
-            if is_variant or batch.index in self._timed or recorder.cache.get(batch.samples) is None
+            if is_variant
+            or recorder.needs_outputs
+            or batch.index in self._timed
+            or recorder.cache.get(batch.samples) is None
         ]
         if not (wanted or needed or is_last):
             return {}
@@ -81,7 +86,8 @@ class BlockPass:
                     self._warm_up_seconds |= {batch.index: seconds} if is_variant else {}
                 run = recorder.run_variant if is_variant else recorder.run_baseline
                 outcomes[batch.index] = _stored(
-                    run(batch, batch.index in timed), kept and batch is look[0]
+                    run(batch, batch.index in timed),
+                    recorder.needs_outputs or (kept and batch is look[0]),
                 )
             if is_last and not monitor.interpreted:
                 self._peaks[side] = side.peak_bytes(self._batches)
@@ -91,7 +97,7 @@ class BlockPass:
         return outcomes
 
     def _record(self, batch: Batch, before: Outcome | None, after: Outcome, number: int) -> Entry:
-        recorder, diverge = self._recorder, self._recorder.variant.task.diverge
+        recorder = self._recorder
         pairing: BatchEntry = {"block": number, "baseline_first": number % 2 == 0}
         pairing["warm_up_seconds"] = self._warm_up_seconds.get(batch.index, 0.0)
         entry = recorder.describe(
@@ -99,9 +105,10 @@ class BlockPass:
         )
         if earlier := recorder.stored.batches.get(batch.index):  # it is only timed again
             return recorder.show({"batches": [earlier | entry]})
-        if diverge and before and before.timed.output is not None and after.finite:
-            entry["divergence"] = diverge(before.timed.output, after.timed.output)
-        return recorder.show({"samples": recorder.score(batch, before, after), "batches": [entry]})
+        compare = before is not None and before.timed.output is not None
+        return recorder.score(
+            batch, before, after, entry, compare and after.timed.output is not None
+        )
 
 
 def _stored(outcome: Outcome, keep: bool) -> Outcome:

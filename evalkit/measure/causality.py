@@ -23,6 +23,8 @@ _SAME = 1e-4
 # The mean cosine over which an effect is information, and not rounding noise.
 _LEAK_COSINE, _TRIALS, _NUDGE = 0.65, 4, 0.3
 _CACHED_STEPS = 24
+# Of all the rows together. A user's kernel may go wrong only in a large batch.
+_CACHED_TOKENS, _USERS_CACHED_TOKENS = 512, 8192
 # How much further from the plain model cached steps may be than one pass is, in squared error.
 # evalkit's own swaps never touch the cache, so for them only a gross difference counts.
 _CACHE_RATIO, _BUILT_IN_CACHE_RATIO = 1.1, 1.5
@@ -120,7 +122,8 @@ class CacheCheck:
         owners, columns = plain["places"] // width, plain["places"] % width
         # No padding, and a token short of any input that is timed.
         length = max(1, min(int(columns[owners == row].max()) for row in owners.unique()))
-        tokens = plain["input_ids"][:, :length].contiguous()
+        rows = max(2, (_USERS_CACHED_TOKENS if is_users else _CACHED_TOKENS) // length)
+        tokens = plain["input_ids"][:rows, :length].contiguous()
         end = tokens[:, -min(_CACHED_STEPS, max(1, length - 1)) :].contiguous()
         return cls(
             _Steps.of(runtime, tokens, max(1, length - _CACHED_STEPS), dtype),

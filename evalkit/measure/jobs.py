@@ -6,14 +6,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypedDict
 
+from evalkit.data.selection import count_groups
 from evalkit.errors import EvalkitError
 from evalkit.job import Job, refuse_edited, refuse_shared_files
+from evalkit.measure.answers import Forecast
 from evalkit.measure.blocks import BlockPass
 from evalkit.measure.device import describe_device, hold_device
 from evalkit.measure.events import Report
 from evalkit.measure.memory import free_bytes
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.paired import PairedPass
+from evalkit.measure.plan import Batch
 from evalkit.measure.recorder import Recorder, run_baseline
 from evalkit.measure.residency import choose_residency, estimate_needs
 from evalkit.measure.scorer import Scorer
@@ -45,6 +48,18 @@ class JobRunner:
         variant = self._session.side(job.variant, checked=False)
         if job.swaps_one_model and self._residency(folder, variant) == "both":
             self._session.build(variant)
+
+    def forecast(self, path: str) -> Forecast:
+        """Finds the mistakes in a check itself, and times the baseline on a usual batch."""
+        job, session = self._open(path)[1], self._session
+        samples = session.source.samples
+        batches = sorted((b for look in session.plan() for b in look), key=_size)
+        usual = batches[len(batches) // 2]
+        with hold_device(session.source.task.setting.device, self._report, job.model.name):
+            session.build(baseline := session.side(job.baseline, checked=False))
+            seconds = baseline.estimate_seconds(usual) * sum(map(_size, batches)) / _size(usual)
+        distinct = len({sample.input_key for sample in samples})
+        return {"samples": distinct, "groups": count_groups(samples), "seconds": seconds}
 
     def fill_cache(self, path: str, resident: str, longest: float) -> None:
         """Runs the baseline alone, for a variant whose process may not write it, or for several."""
@@ -117,7 +132,8 @@ class JobRunner:
                     monitor.check()
             if needs_cache and any(cache.get(b.samples) is None for look in looks for b in look):
                 return {"resident": resident, "longest": longest}
-            recorder = Recorder(job, monitor, scorer, cache, folder.journal, self._report)
+            share = folder.read_share().part
+            recorder = Recorder(job, monitor, scorer, cache, folder.journal, self._report, share)
             (PairedPass if resident == "both" else BlockPass)(recorder, looks).run()
         return None
 
@@ -146,6 +162,10 @@ class JobRunner:
             return contextlib.nullcontext()
         device = self._session.source.task.setting.device
         return hold_device(device, self._report, f"{job.variant.label} on {job.model.name}")
+
+
+def _size(batch: Batch) -> float:
+    return sum(max(sample.length, 1) for sample in batch.samples)
 
 
 def _void_if_elsewhere(folder: ResultFolder, device: Any) -> None:

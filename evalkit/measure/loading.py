@@ -81,20 +81,21 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
     if job.data.is_stream:  # only the task knows its windows
         samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
         samples = samples[: job.data.limit]
-    if job.data.part == "all":
-        if not set(job.data.refused).isdisjoint(sample.mark for sample in samples):
-            raise EvalkitError(
-                "the variant was searched on the policy's own data, and not on this machine: "
-                "search on other data, or approve with that search's cache_dir"
-            )
-        used = set(job.data.searched)
-        if not (fresh := [sample for sample in samples if sample.mark not in used]):
-            raise EvalkitError(
-                "tries or a search have used every one of these samples: give other data"
-            )
-        return Source(job, task, fresh, reserved, [], len(samples) - len(fresh))
-    parts = split_samples(samples, job.data.search_share, job.data.seed)
-    return Source(job, task, parts.pop(job.data.part), reserved, parts.popitem()[1])
+    withheld: list[Sample] = []
+    if job.data.part != "all":
+        parts = split_samples(samples, job.data.search_share, job.data.seed)
+        samples, withheld = parts.pop(job.data.part), parts.popitem()[1]
+    if not set(job.data.refused).isdisjoint(sample.mark for sample in samples):
+        raise EvalkitError(
+            "the variant was searched on the policy's own data, and not on this machine: "
+            "search on other data, or approve with that search's cache_dir"
+        )
+    used = set(job.data.searched)
+    if not (fresh := [sample for sample in samples if sample.mark not in used]):
+        raise EvalkitError(
+            "tries or a search have used every one of these samples: give other data"
+        )
+    return Source(job, task, fresh, reserved, withheld, len(samples) - len(fresh))
 
 
 def load_and_report(source: Source, report: Report) -> Any:

@@ -41,7 +41,12 @@ class Monitor:
 
     @property
     def interpreted(self) -> bool:
-        return Launches.count > self._launches
+        """Has anything run whose time says nothing of a real kernel's?"""
+        return Launches.count > self._launches or self.simulated
+
+    @property
+    def simulated(self) -> bool:
+        return any(side.variant.is_simulated for side in self.sides)
 
     @property
     def can_stall(self) -> bool:

@@ -25,8 +25,8 @@ class PairedPass:
         recorder.monitor.check()
         recorder.begin(len(batches), min(self._timing.pairs, len(batches)) * timed, "both")
         for look in self._looks:
-            if recorder.is_settled():
-                return
+            if recorder.is_settled() or recorder.has_enough():
+                break
             if look[0].index not in recorder.stored.batches:
                 recorder.commit([self._measure(batch) for batch in look], self._peaks)
         if recorder.is_settled():
@@ -45,12 +45,10 @@ class PairedPass:
     def _measure(self, batch: Batch) -> Entry:
         recorder = self._recorder
         timed = batch.index < recorder.seen.pairs_needed
-        diverge = recorder.variant.task.diverge if batch.index < self._timing.pairs else None
-        both = timed or diverge is not None or recorder.cache.get(batch.samples) is None
-        before, after, entry = self._run_sides(batch, both, timed)
-        if diverge and before and after.finite:
-            entry["divergence"] = diverge(before.timed.output, after.timed.output)
-        return recorder.show({"samples": recorder.score(batch, before, after), "batches": [entry]})
+        compare = bool(recorder.variant.task.diverge) and batch.index < self._timing.pairs
+        is_live = timed or compare or recorder.needs_outputs
+        both = is_live or recorder.cache.get(batch.samples) is None
+        return recorder.score(batch, *self._run_sides(batch, both, timed), compare)
 
     def _pair_again(self, batch: Batch) -> Entry:
         """Times a batch that was scored before the first runaway showed, or on a busy machine."""

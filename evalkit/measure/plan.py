@@ -1,6 +1,7 @@
 """The batches of a run, fixed by the seed before anything is measured."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from evalkit.gate.speed import MIN_PAIRS
 # Samples between looks: few at first, so that a ruinous variant costs little.
 _FIRST_LOOKS = (16, 16, 32)
 _LATER_LOOKS = 64
+_BLOCK_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,9 @@ def plan_looks(
     """`samples` are in random order, and each look takes the next few, or an equal share."""
     looks: list[list[Batch]] = []
     start, numbers = 0, itertools.count()
-    sizes: Iterable[int] = itertools.chain(_FIRST_LOOKS, itertools.repeat(_LATER_LOOKS))
+    # Each family should fill a batch or two of every look.
+    later = max(_LATER_LOOKS, 2 * batch_size * (len({sample.family for sample in samples}) - 1))
+    sizes: Iterable[int] = itertools.chain(_FIRST_LOOKS, itertools.repeat(later))
     if blocks:
         each, more = divmod(-(-len(samples) // batch_size), blocks)
         sizes = [batch_size * (each + (number < more)) for number in range(blocks)]
@@ -35,7 +39,10 @@ def plan_looks(
         size = -(-wanted // batch_size) * batch_size
         look = sorted(samples[start : start + size], key=lambda sample: sample.length)
         short = [sample for sample in look if sample.length <= longest_batched]
-        groups = [short[first : first + batch_size] for first in range(0, len(short), batch_size)]
+        groups = []
+        for family in dict.fromkeys(sample.family for sample in short):
+            own = [sample for sample in short if sample.family == family]
+            groups += [own[first : first + batch_size] for first in range(0, len(own), batch_size)]
         groups += [[sample] for sample in look[len(short) :]]
         # Shuffled, or the timed batches would end on a look's shortest.
         groups.sort(key=lambda group: digest(len(looks), [sample.id for sample in group]))
@@ -44,9 +51,12 @@ def plan_looks(
     return looks
 
 
-def count_blocks(pairs: int) -> int:
-    """Pairs of blocks: an even number, with about four timed batches in each."""
-    return max(MIN_PAIRS, pairs // 8 * 2)
+def count_blocks(pairs: int, kept_bytes: int = 0) -> int:
+    """Pairs of blocks: an even number, with about four timed batches in each.
+
+    `kept_bytes` are of the outputs that must wait for the other side's.
+    """
+    return max(MIN_PAIRS, pairs // 8 * 2, 2 * math.ceil(kept_bytes / _BLOCK_BYTES / 2))
 
 
 def baseline_goes_first(pair: int) -> bool:

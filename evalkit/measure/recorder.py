@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
-from evalkit.gate.decision import is_settled, running_figures
+from evalkit.gate.decision import early_looks, has_enough, is_settled, running_figures
 from evalkit.job import Job
 from evalkit.measure.device import describe_device
 from evalkit.measure.events import Report
@@ -21,7 +21,7 @@ from evalkit.measure.runner import Outcome
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Side
 from evalkit.store.baselines import BaselineCache
-from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Setup
+from evalkit.store.entries import BatchEntry, Entry, Setup
 from evalkit.store.journal import Journal
 from evalkit.swaps.backend import AMPERE, has_capability
 from evalkit.tasks.causal import CausalTask
@@ -47,12 +47,17 @@ class Recorder:
         cache: BaselineCache,
         journal: Journal,
         report: Report,
+        share: float,
     ) -> None:
+        """`share` is the part of the error rate that an approval may spend."""
+        self._criteria = job.criteria.sharing(share)
+        self._share = share
         self.job, self.monitor, self.cache = job, monitor, cache
         self.baseline, self.variant = monitor.sides
         self._scorer, self._journal, self._report = scorer, journal, report
         # What is written down, and that with the batches since.
         self.stored, self.seen = journal.read(), journal.read()
+        self.needs_outputs = scorer.needs_outputs
         self._compared = self._mismatched = 0
         self._fresh: list[tuple[Batch, list[Prediction]]] = []
         self._baseline_ran = False
@@ -81,6 +86,7 @@ class Recorder:
             "same_weights": not (self.job.variant.checkpoint or self.job.baseline.covered),
             "through_cache": [side.through_cache for side in self.monitor.sides],
             "stop_loops": "named" if self.job.variant.stops_loops else self.job.guards_loops,
+            "simulated": self.monitor.simulated,
             "tf32": _uses_tf32(self.baseline),
             "batches": batches,
             "timed_batches": timed_batches,
@@ -88,7 +94,13 @@ class Recorder:
         self._write({})
 
     def is_settled(self) -> bool:
-        return bool(self.stored.samples) and is_settled(self.stored.evidence(), self.job.criteria)
+        stored = self.stored
+        return bool(stored.samples) and is_settled(
+            stored.evidence(), self.job.criteria, self._share
+        )
+
+    def has_enough(self) -> bool:
+        return bool(self.stored.samples) and has_enough(self.stored.evidence(), self._criteria)
 
     def busy_rounds(self) -> Iterator[set[int]]:
         """The batches to time again, for as long as that leaves fewer of them disturbed."""
@@ -121,20 +133,21 @@ class Recorder:
         self.monitor.check_process()
         return outcome
 
-    def score(self, batch: Batch, before: Outcome | None, after: Outcome) -> list[SampleEntry]:
+    def score(
+        self, batch: Batch, before: Outcome | None, after: Outcome, entry: BatchEntry, compare: bool
+    ) -> Entry:
         """With no `before`, the baseline's predictions come from the cache."""
         cached = self.cache.get(batch.samples)
-        if before is None:
-            expected = [Prediction(**prediction) for prediction in cached or []]
-        else:
-            expected = before.predictions
-            if cached is None:
-                self._fresh.append((batch, expected))
-            else:
-                self._compare_with_cache(expected, cached)
-        if len(expected) != len(batch.samples):
+        if before is None and cached is None:
             raise EvalkitError("the baseline's cache was deleted during the run: run it again")
-        return list(map(self._scorer.entry, batch.samples, expected, after.predictions))
+        if before and cached is None:
+            self._fresh.append((batch, before.predictions))
+        elif before and cached:
+            self._compare_with_cache(before.predictions, cached)
+        expected = before or [Prediction(**prediction) for prediction in cached or []]
+        samples, divergence = self._scorer.entries(batch.samples, expected, after, compare)
+        entry |= {"divergence": divergence} if divergence else {}
+        return self.show({"samples": samples, "batches": [entry]})
 
     def describe(
         self, batch: Batch, before: Outcome | None, after: Outcome, pairing: BatchEntry
@@ -158,7 +171,7 @@ class Recorder:
             # Another checkpoint may need fewer tokens for the same text, and that is speed.
             by_text = len(self.job.models) > 1
             entry["longest_outputs"] = [
-                max(len(str(p.value)) if by_text else p.tokens for p in side.predictions)
+                max(len(str(p.text or p.value)) if by_text else p.tokens for p in side.predictions)
                 for side in (before, after)
             ]
         return entry
@@ -180,13 +193,10 @@ class Recorder:
             "batches": [batch for entry in entries for batch in entry["batches"]],
             "calls": self.variant.take_calls(),
         }
-        everything = self.stored.samples + entry["samples"]
-        is_last = entry["samples"] and len(everything) == self._setup["samples"]
-        if is_last and self.seen.evidence().finite:
-            entry |= self._scorer.finish(everything)
-            if not self.monitor.interpreted:
-                entry["peak_bytes"] = peaks()
-                self.variant.take_calls()
+        if entry["samples"] and self.seen.evidence().finite and self._make_ready(entry):
+            if not self.monitor.interpreted and (found := peaks()):
+                entry["peak_bytes"] = found
+            self.variant.take_calls()
         self.monitor.check()
         for batch, predictions in self._fresh:
             self.cache.put(batch.samples, [asdict(prediction) for prediction in predictions])
@@ -196,6 +206,21 @@ class Recorder:
             if self.job.backend != "torch":
                 self.monitor.refuse_fallback(self.variant)
         self._write(entry)
+
+    def _make_ready(self, entry: Entry) -> bool:
+        """At a look that may approve, adds what that needs. Says whether it is the run's last."""
+        before, planned = len(self.stored.samples), self._setup["samples"]
+        everything = self.stored.samples + entry["samples"]
+        if len(everything) == planned:
+            entry |= self._scorer.finish(everything)
+            return True
+        looks = early_looks(planned, self._scorer.metric, self.job.criteria)
+        if not any(before < size <= len(everything) for size in looks):
+            return False
+        entry |= self._scorer.finish(everything)
+        entry["previous_look"] = before
+        ready = replace(self.seen, previous_look=before, blind=entry["blind"])
+        return has_enough(ready.evidence(), replace(self._criteria, max_memory=None))
 
     def _write(self, entry: Entry) -> None:
         """The setup goes with it if it has changed: packed layers shrink at their first call."""

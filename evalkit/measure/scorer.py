@@ -1,13 +1,15 @@
 """A job's metric, applied to its task's predictions."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
-from evalkit.gate.metrics import find_metric, is_users_metric
+from evalkit.gate.metrics import HARNESS, find_metric, is_users_metric
 from evalkit.job import SIDES, Job
+from evalkit.measure.runner import Outcome
 from evalkit.scoring.counters import find_counter, guessing_score
 from evalkit.scoring.fitness import best_blind_rate
 from evalkit.scoring.times import time_shifts
@@ -20,27 +22,57 @@ _TRIAL_SAMPLES = 8
 
 class Scorer:
     def __init__(self, job: Job, task: Task, samples: list[Sample]) -> None:
-        self._task, self._unlabelled = task, job.data.reference == "baseline"
-        self.metric = find_metric(job.metric)
+        self._task, self.metric = task, find_metric(job.metric, task.higher_is_better)
+        # Drift is measured token by token where a task has both sides' logits, or else by answers.
+        self.needs_outputs = self.metric.drift and task.diverge is not None
+        self._unlabelled = job.data.reference == "baseline" or (
+            self.metric.drift and not self.needs_outputs
+        )
         self._samples = {sample.id: sample for sample in samples}
         self._whole: EvaluateMetric | None = None
         self._count: Any = task.score
         self.chance = task.chance
         if job.task.user_code_hash and job.metric in ("accuracy", "macro_f1") and not task.chance:
             self.chance = guessing_score(job.metric, [str(sample.reference) for sample in samples])
-        self.chance *= not self._unlabelled
+        self.chance *= not (self._unlabelled or self.metric.drift)
         if job.metric == "macro_f1" and not task.classes:
             raise EvalkitError("metric=macro_f1 needs class names: set self.classes in the task")
         if self.metric.whole_set:
             self._whole, self._count = EvaluateMetric(job.metric), lambda *_: []
             if not self._unlabelled:  # a metric that does not fit shows now, and not at the end
                 self._perfect([sample.reference for sample in samples[:_TRIAL_SAMPLES]])
+        elif self.metric.drift:
+            if job.metric == "kl" and not self.needs_outputs:
+                raise EvalkitError("metric=kl needs a text's logits: use task=chat or perplexity")
+            self._count = lambda reference, value: [float(reference != value), 1]
         elif is_users_metric(job.metric):
             self._count = FunctionMetric(job.metric)
             self.metric = find_metric(job.metric, self._count.higher_is_better)
-        elif self._count is None:
+        elif self._count is None and not job.metric.startswith(HARNESS):
             references = [sample.reference for sample in samples]
             self._count = find_counter(job.metric, references, task.normalize, task.classes)
+
+    def entries(
+        self,
+        samples: list[Sample],
+        before: Outcome | list[Prediction],
+        after: Outcome,
+        compare: bool,
+    ) -> tuple[list[SampleEntry], dict[str, float]]:
+        """With the batch's divergence, if it is to `compare` the outputs that the two kept."""
+        expected = before if isinstance(before, list) else before.predictions
+        entries, total = list(map(self.entry, samples, expected, after.predictions)), Counter[str]()
+        if not (self._task.diverge and (compare or self.needs_outputs) and after.finite):
+            return entries, {}
+        assert isinstance(before, Outcome)
+        found = self._task.diverge(samples, before.timed.output, after.timed.output)
+        for entry, sums in zip(entries, found, strict=True):
+            total.update(sums)
+            if self.needs_outputs:
+                size = sums["tokens"]
+                amount = sums["kl"] if self.metric.name == "kl" else size - sums["agreeing"]
+                entry["baseline"]["counts"], entry["variant"]["counts"] = [0, size], [amount, size]
+        return entries, dict(total)
 
     def entry(self, sample: Sample, before: Prediction, after: Prediction) -> SampleEntry:
         reference = before.value if self._unlabelled else sample.reference
@@ -62,8 +94,8 @@ class Scorer:
         """What can be scored only once all the samples are in."""
         if self.metric.whole_set:
             return {"scores": self._whole_set(entries)}
-        if self.metric.logarithmic:
-            return {"blind": self._task.blind_loss}
+        if self.metric.logarithmic or self.needs_outputs:
+            return {"blind": None if self.needs_outputs else self._task.blind_loss}
         references = [entry["reference"] for entry in entries]
         blind = self._blind_answers(entries)
         return {"blind": best_blind_rate(self.metric, self._count, references, blind)}
@@ -99,10 +131,8 @@ class Scorer:
         return self._whole(wanted, [r[0] if isinstance(r, list) and r else r for r in wanted])
 
     def _side(self, reference: Any, prediction: Prediction) -> Scored:
-        counts = self._count(reference, prediction.value)
-        entry: Any = asdict(prediction)
-        if prediction.times is None:
-            del entry["times"]
+        counts = prediction.counts or self._count(reference, prediction.value)
+        entry: Any = {k: v for k, v in asdict(prediction).items() if v is not None or k == "value"}
         if not entry.pop("finite"):
             entry["value"] = None
         return entry | {"counts": [float(c) if math.isfinite(c) else None for c in counts]}

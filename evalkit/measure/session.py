@@ -1,10 +1,11 @@
 """A baseline with its task and samples, loaded once for any number of variants."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from evalkit.files import digest
+from evalkit.gate.metrics import find_metric
 from evalkit.job import UNCHANGED, Job, Variant
 from evalkit.measure.device import set_threads
 from evalkit.measure.events import Report
@@ -24,23 +25,33 @@ class Session:
         self._report, self._scratch, self.given = report, scratch, given
         self._source: Source | None = None
         self._baseline: tuple[str, Side] | None = None
+        self._known: dict[str, Source] = {}
+        self._weights = self._opened = ""
         self.loaded: Any = None
 
     def open(self, job: Job) -> Source:
         """Turns to a job, and keeps whatever it has in common with the last one."""
         set_threads(job.threads)
         self.job, own = job, replace(job, model=job.weights_of(job.baseline))
-        old = self._source and self._source.job
-        if not old or _model_id(old) != _model_id(own):
-            old, self.loaded = None, self.given
-        if not old or (old.metric, old.data) != (job.metric, job.data):
-            self._source = self._baseline = None
+        weights = digest(asdict(own.model), job.task.user_code_hash)
+        if weights != self._weights:
+            self._weights, self._known, self.loaded = weights, {}, self.given
+        key = digest(weights, _model_id(own), job.metric, asdict(job.data))
+        if key == self._opened:
+            return self.source
+        before = self._source and self._source.task.model_class
+        self._opened, self._baseline = "", None
+        if key not in self._known:
             self._report(stage="loading the model", patient=True)
-            source = read_source(own, self.given)
-            self._batches = PreparedBatches(source.task, self._scratch, _model_id(own))
-            if self.loaded is not None:
-                self.loaded = source.adopt(self.loaded)
-            self._source = source
+            self._known = self._known if job.criteria.suite else {}  # a suite meets each twice
+            self._known[key] = read_source(own, self.given)
+        self._source = source = self._known[key]
+        self._batches = PreparedBatches(source.task, self._scratch, _model_id(own))
+        if self.given is None and source.task.model_class is not before:
+            self.loaded = None
+        if self.loaded is not None:
+            self.loaded = source.adopt(self.loaded)
+        self._opened = key
         return self.source
 
     @property
@@ -82,7 +93,10 @@ class Session:
 
     def plan(self, resident: str = "both", longest: float | None = None) -> list[list[Batch]]:
         """The job's batches, look by look. Samples past `longest` get a batch to themselves."""
-        blocks = count_blocks(self.job.timing.pairs) if resident == "one" else None
+        kept = (
+            self.source.task.output_bytes(self.source.samples) * find_metric(self.job.metric).drift
+        )
+        blocks = count_blocks(self.job.timing.pairs, kept) if resident == "one" else None
         longest = longest or self.source.task.longest_batched
         return plan_looks(self.source.samples, self.job.batch_size, longest, blocks)
 

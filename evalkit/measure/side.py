@@ -34,11 +34,13 @@ from evalkit.swaps.linears import marking_called
 from evalkit.swaps.loops import LoopGuard, can_loop, find_guard
 from evalkit.swaps.swap import WHOLE_MODEL, Context, Coverage, Kernel, Tally
 from evalkit.tasks.causal import CausalTask
+from evalkit.tasks.generate import Generate
 from evalkit.tasks.task import Inputs
 from evalkit.usercode.targets import load_target, use_imports_of
 from evalkit.usercode.tracing import watching_paths
 
 _MORE_WARM_UPS, _SHORT_CALL_SECONDS = 6, 0.3
+_TIMED_STEPS = 8
 
 
 class Side:
@@ -150,6 +152,24 @@ class Side:
                 return self.runner.call(prepared).seconds
             # It might remember the answer, so it gets other values.
             return self.runner.warm_up(prepared, tokens)
+
+    def estimate_seconds(self, batch: Batch) -> float:
+        """Of scoring it. What takes a step for each token is worked out from a few steps."""
+        task, runner, prepared = self.task, self.runner, self.prepared(batch)
+        if self.on_gpu:  # its first call is mostly set-up
+            runner.warm_up(prepared)
+        if isinstance(task, Generate):
+            one = self.prepared(Batch(-1, batch.samples[:1]))
+            first, more = (runner.warm_up(one, tokens) for tokens in (1, 1 + _TIMED_STEPS))
+            steps = task.describe()["decoding"]["max_new_tokens"]
+            return first * len(batch.samples) + max(0.0, more - first) * steps / _TIMED_STEPS
+        if task.workload:
+            width = prepared["input_ids"].shape[1]
+            steps = task.workload.request(prepared["input_ids"]).steps
+            return (
+                runner.call(prepared).seconds * (width - task.workload.prompt_length(width)) / steps
+            )
+        return runner.call(prepared).seconds
 
     def take_calls(self) -> list[list[int]]:
         return [coverage.take_calls() for coverage in self.coverages]

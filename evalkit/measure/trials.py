@@ -156,9 +156,7 @@ class TrialRunner:
                 after = side.run(batch, True)
                 if not after.finite:
                     raise EvalkitError("it gives an output that is not finite")
-                entries += map(
-                    self._scorer.entry, batch.samples, before.predictions, after.predictions
-                )
+                entries += self._entries(batch, after)
                 seconds = [seconds[0] + before.timed.seconds, seconds[1] + after.timed.seconds]
         return {
             "baseline": [entry["baseline"]["counts"] for entry in entries],
@@ -212,6 +210,13 @@ class TrialRunner:
 
     def _tracing(self, is_users: bool) -> contextlib.AbstractContextManager[None]:
         return self._trace.recording() if is_users else contextlib.nullcontext()
+
+    def _entries(self, batch: Batch, after: Outcome) -> list[SampleEntry]:
+        before = self._baseline_outcome(batch)
+        if self._scorer.needs_outputs:  # its logits are too large to keep
+            self._session.build(self._baseline)
+            before = run_baseline(self._baseline, batch, False)
+        return self._scorer.entries(batch.samples, before, after, False)[0]
 
     def _baseline_outcome(self, batch: Batch) -> Outcome:
         if batch.index not in self._outcomes:

@@ -12,7 +12,7 @@ from evalkit.errors import EvalkitError
 from evalkit.files import read_json
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria, decide, is_settled
-from evalkit.gate.metrics import find_metric
+from evalkit.gate.metrics import HARNESS, find_metric
 from evalkit.gate.sharing import share_of_sweep
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job
@@ -25,8 +25,9 @@ _ROW = pydantic.TypeAdapter(Row)
 
 def is_finished(folder: ResultFolder) -> bool:
     job, measured = folder.read_job()[2], folder.journal.read()
+    share = folder.read_share().part
     try:
-        return bool(measured.samples) and is_settled(measured.evidence(), job.criteria)
+        return bool(measured.samples) and is_settled(measured.evidence(), job.criteria, share)
     except EvalkitError:  # measured, but not to be judged this way: the row says why
         return True
 
@@ -77,8 +78,9 @@ def conclude(
     evidence = measured.evidence()
     if job.data.columns_unused:
         evidence = replace(evidence, doubt=describe_unused(job.data))
+    share = share or folder.read_share().part
     try:
-        decision = decide(evidence, criteria, share or folder.read_share().part)
+        decision = decide(evidence, criteria, share)
     except EvalkitError as problem:
         return replace(row, reason=str(problem))
     notes = gather_notes(job, measured, decision)
@@ -87,7 +89,7 @@ def conclude(
         **decision.figures(),
         verdict=decision.verdict,
         reason=decision.reason,
-        notes=notes + ([] if is_settled(evidence, criteria) else resume),
+        notes=notes + ([] if is_settled(evidence, criteria, share) else resume),
         details=row.details | gather_details(job, measured),
     )
     return _with_throughput(row)
@@ -129,6 +131,7 @@ def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:
         "skipped_rows": job.data.skipped,
     }
     name = source if source.startswith("hf:") else Path(source).name
+    name = source.removeprefix(HARNESS) if job.data.is_harness else name
     name = "demo (synthetic speech)" if job.data.synthetic else name
     if job.data.part != "all":
         name += " (held out)"
@@ -150,6 +153,7 @@ def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:
         accuracy_verdict=Verdict.ERROR,
         verdict=Verdict.ERROR,
         reason="",
+        check=criteria.suite.check if criteria.suite else None,
         details=details,
     )
 

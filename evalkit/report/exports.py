@@ -5,7 +5,7 @@ import io
 import json
 from dataclasses import fields
 
-from evalkit.report import wording
+from evalkit.report import suites, wording
 from evalkit.report.across import compare_models
 from evalkit.report.junit import Case, render_cases
 from evalkit.report.row import Row
@@ -34,6 +34,7 @@ def render_csv(rows: list[Row], details: bool = False) -> str:
 
 def render_markdown(rows: list[Row], details: bool = False) -> str:
     lines = []
+    rows = rows if details else suites.without_checks(rows)
     for heading, labelled in wording.sections(rows):
         title, settings = heading.rsplit("\n", 1)
         header = [*map(markdown, wording.header(labelled[0][1])), "reason"]
@@ -47,14 +48,17 @@ def render_markdown(rows: list[Row], details: bool = False) -> str:
             for label, row in labelled
         ]
         lines += [*markdown_table(header, table), ""]
+        if grid := suites.grid(labelled):
+            lines += _plain_table([[text for text, _ in cells] for cells in grid])
+            for label, row in labelled:
+                lines += [f"**{markdown(label)}**", "", *_plain_table(suites.checks_table(row))]
         for label, row in labelled if details else []:
             lines += [f"#### {markdown(label)}", ""]
             for fact in wording.facts(row, details):
                 lines.append(f"{'  ' * fact.startswith(' ')}- {markdown(fact.strip())}")
             lines.append("")
     for own in compare_models(rows):
-        header, *table = ([*map(markdown, cells)] for cells in own.table)
-        lines += [f"### {markdown(own.title)}", "", *markdown_table(header, table), ""]
+        lines += [f"### {markdown(own.title)}", "", *_plain_table(own.table)]
         lines += [markdown(own.legend), ""]
     return "\n".join([*lines, markdown(wording.legend(rows))] if rows else lines)
 
@@ -77,6 +81,11 @@ def render_junit(rows: list[Row], details: bool = False) -> str:
 def markdown_table(header: list[str], rows: list[list[str]]) -> list[str]:
     """The cells are Markdown already."""
     return [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)]
+
+
+def _plain_table(table: list[list[str]]) -> list[str]:
+    header, *rows = ([*map(markdown, cells)] for cells in table)
+    return [*markdown_table(header, rows), ""]
 
 
 def _reasons(row: Row) -> str:

@@ -101,6 +101,8 @@ def _describe_scoring(measured: Measurements) -> list[str]:
     notes, setup = [], measured.setup
     if searched := setup.get("searched"):
         notes.append(f"{searched:,} samples are left out, as tries or a search have used them")
+    if setup["task"].get("asks_sampling"):
+        notes.append("the task asks for sampling, but both sides decoded greedily, once")
     if cut := setup.get("cut"):
         notes.append(f"{cut:,} of {setup['samples']:,} texts were cut to fit the model")
     for side, switched in zip(SIDES, setup.get("through_cache", ()), strict=False):

@@ -13,6 +13,7 @@ from evalkit.gate.verdict import Verdict
 from evalkit.report import trials, wording
 from evalkit.report.conclusion import conclude, read_row, share_among
 from evalkit.report.row import Row
+from evalkit.report.suites import with_decisions
 from evalkit.store.results import ResultFolder
 from evalkit.store.tries import TRY_FILE, Attempt, read_try
 
@@ -69,7 +70,7 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
     for loop in filter(None, loops.values()):
         found.climbs.append((loop[0][0], sorted((own for _, own in loop), key=lambda a: a.number)))
     rows = _share_again(dict(stored), budget) if budget else dict(stored)
-    found.rows = [_heed_edits(ResultFolder(path), row) for path, row in rows.items()]
+    found.rows = with_decisions({p: _heed_edits(ResultFolder(p), row) for p, row in rows.items()})
     stale = {row.id for row in found.rows if "stale" in row.details}
     for search in (search for search in found.searches if stale & set(search.get("confirmed", []))):
         search["winner"] = None

@@ -9,7 +9,7 @@ import jinja2
 
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.verdict import Verdict
-from evalkit.report import trials, wording
+from evalkit.report import suites, trials, wording
 from evalkit.report.across import compare_models
 from evalkit.report.gathering import Gathered
 from evalkit.report.ranking import group_rivals
@@ -86,10 +86,13 @@ def _section(rows: list[Row], number: int) -> dict[str, Any]:
         "header": wording.header(first),
         "variants": variants,
         "best": max(approved, key=lambda v: v["row"].speedup or 0, default=None),
+        "is_check": first.check is not None,
+        "grid": suites.grid(labelled),
         "plot": points
+        and first.budget is not None
         and {
             "points": points,
-            "budgets": sorted({row.budget for row in rows}),
+            "budgets": sorted({row.budget or 0 for row in rows}),
             "unit": first.loss_unit,
             "metric": find_metric(first.metric).title,
         },
@@ -99,7 +102,7 @@ def _section(rows: list[Row], number: int) -> dict[str, Any]:
 
 def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
     details, metric = row.details, find_metric(row.metric)
-    has_words = not metric.logarithmic
+    has_words = not (metric.logarithmic or details.get("divergence"))
     return {
         "label": label,
         "anchor": anchor,
@@ -108,6 +111,7 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "keys": [row.samples, row.value, row.loss, row.speedup, str(row.verdict)],
         "reason": wording.sentence(row.reason),
         "facts": wording.confidence_line(row) + wording.summary_line(row) + wording.run_lines(row),
+        "checks": suites.checks_table(row),
         "coverage": wording.coverage_lines(row),
         "samples": [
             s
@@ -118,7 +122,7 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
             for s in wording.shown_samples(row)
         ],
         "breakdown": details.get("breakdown"),
-        "unit": "%" if metric.logarithmic else "pp",
+        "unit": "%" if metric.logarithmic else metric.unit,
         "command": details.get("command"),
     }
 

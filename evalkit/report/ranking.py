@@ -14,7 +14,7 @@ from evalkit.report.wording import section_key
 
 _FILTERS = (
     "variant", "model", "task", "data", "metric", "device", "dtype", "threads", "batch_size",
-    "verdict", "accuracy_verdict", "baseline_variant", "workload", "frontier", "id",
+    "verdict", "accuracy_verdict", "baseline_variant", "workload", "frontier", "id", "check",
 )  # fmt: skip
 _ORDERS: dict[str, Callable[[Row], Any]] = {
     "speedup": lambda row: (list(Verdict).index(row.verdict) > 0, -(row.speedup or 0)),
@@ -55,6 +55,7 @@ def mark_frontier(rows: list[Row]) -> list[Row]:
     rivals = defaultdict(list)
     for number, row in enumerate(rows):
         whole = row.samples == row.samples_planned and row.verdict is not Verdict.ERROR
+        whole |= row.accuracy_verdict is Verdict.APPROVED
         if whole and "stale" not in row.details and row.loss is not None and (row.speedup or 0) > 1:
             rivals[rivals_key(row)].append((-(row.speedup or 0), row.loss, number))
     marked = set()
@@ -73,7 +74,7 @@ def sort_rows(rows: list[Row], order: str) -> list[Row]:
     places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
     pairs = sorted(
         zip(keys, rows, strict=True),
-        key=lambda p: (p[1].model, p[1].task, places[p[0]], _ORDERS[order](p[1])),
+        key=lambda p: (bool(p[1].check), p[1].model, p[1].task, places[p[0]], _ORDERS[order](p[1])),
     )
     return [row for _, row in pairs]
 

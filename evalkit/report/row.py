@@ -25,7 +25,8 @@ class Row:
     loss_low: float | None = None
     loss_high: float | None = None
     loss_unit: str
-    budget: float
+    # None for a suite that has none for its mean.
+    budget: float | None
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
@@ -45,6 +46,8 @@ class Row:
     throughput: float | None = None
     baseline_throughput: float | None = None
     throughput_unit: str | None = None
+    # Its name in a suite.
+    check: str | None = None
     # Set by a report, which sees its rivals.
     frontier: bool | None = None
     details: dict[str, Any] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from evalkit.report import wording
+from evalkit.report import suites, wording
 from evalkit.report.across import compare_models
 from evalkit.report.row import Row
 from evalkit.report.text import printable
@@ -26,9 +26,12 @@ def show(text: Text) -> None:
 
 def render_table(rows: list[Row], details: bool = False) -> Text:
     lines: list[Text] = []
+    rows = rows if details else suites.without_checks(rows)
     for heading, labelled in wording.sections(rows):
         title, settings = heading.rsplit("\n", 1)
         lines += [*wrap(title, "", "bold"), *wrap(settings, "", "dim"), Text()]
+        if len(labelled) > 1 and (grid := suites.grid(labelled)):
+            lines += [*columns([[text for text, _ in cells] for cells in grid]), Text()]
         table = [wording.header(labelled[0][1])]
         table += [[printable(label), *wording.cells(row)] for label, row in labelled]
         widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
@@ -38,6 +41,8 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
         for cells, (_, row) in zip(table[1:], labelled, strict=True):
             lines += _line(cells, widths, "")
             lines += wrap(wording.sentence(row.reason), "  ", "")
+            if checks := suites.checks_table(row):
+                lines += [Text("  ") + line for line in columns(checks)]
             for note in row.notes:
                 lines += wrap(f"! {note}", "  ", "yellow")
             for fact in wording.facts(row, details):

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from evalkit.gate.metrics import METRICS, find_metric
+from evalkit.gate.accuracy import decimals
+from evalkit.gate.metrics import HARNESS, METRICS, find_metric
 from evalkit.report.row import Row
 
 LEGEND = "In brackets: one-sided {} bounds. A positive loss is worse."
@@ -58,17 +59,19 @@ def cells(row: Row) -> list[str]:
 def speed_cell(figures: dict[str, Any]) -> str:
     if figures["speedup"] is None:
         return "-"
-    bounds = _bounds(figures["speedup_low"], figures["speedup_high"])
-    return f"{_number(figures['speedup'])}x{bounds}"
+    shown = bounds(figures["speedup_low"], figures["speedup_high"])
+    return f"{_number(figures['speedup'])}x{shown}"
 
 
 def score_cells(figures: dict[str, Any]) -> tuple[str, str]:
     baseline, loss = figures["baseline"], figures["loss"]
-    score = "-" if baseline is None else f"{_number(baseline)} -> {_number(figures['value'])}"
+    places = decimals(unit := figures["loss_unit"])
+    score = f"{_number(baseline)} -> {_number(figures['value'], places)}"
+    score = "-" if baseline is None else score
     if loss is None:
         return score, "-"
-    bounds = _bounds(figures["loss_low"], figures["loss_high"])
-    return score, f"{'+' * (round(loss, 2) >= 0)}{_number(loss)}{figures['loss_unit']}{bounds}"
+    shown = bounds(figures["loss_low"], figures["loss_high"], places)
+    return score, f"{'+' * (round(loss, places) >= 0)}{_number(loss, places)}{unit}{shown}"
 
 
 def rate(value: float | None) -> str:
@@ -81,7 +84,7 @@ def sentence(text: str) -> str:
 
 
 def facts(row: Row, details: bool) -> list[str]:
-    more = run_lines(row) + _worst_lines(row) if details else []
+    more = run_lines(row) + _worst_lines(row) if details else worst_subject_line(row)
     return confidence_line(row) + summary_line(row) + coverage_lines(row) + more
 
 
@@ -98,7 +101,7 @@ def coverage_lines(row: Row) -> list[str]:
 def summary_line(row: Row) -> list[str]:
     details = row.details
     if "changed" not in details:
-        return []
+        return details.get("facts", [])
     share = details["changed"]
     line = f"{'under 1%' if 0 < share < 0.01 else f'{share:.0%}'} of outputs changed"
     if details["better"] is not None:
@@ -179,18 +182,28 @@ def worse_by(row: Row, sample: dict[str, Any]) -> str:
         return "unchanged" if sample["baseline"] == sample["variant"] else "changed"
     if row.metric in ("wer", "cer"):
         return f"worse by {loss:.3g} error{'s' * (loss != 1)}"
-    if row.metric == "perplexity":
+    if row.metric == "kl" or find_metric(row.metric).logarithmic:
         return f"worse by {loss:.3g} nats"
+    if row.metric == "flips":
+        return f"flipped {loss:g} time{'s' * (loss != 1)}"
     share = f" ({100 * loss / row.samples:.2g}pp of the score)" * (row.metric in METRICS)
     return f"worse by {loss:.3g}{share}"
 
 
+def worst_subject_line(row: Row) -> list[str]:
+    return _worst_group_line(row) if row.task.startswith(HARNESS) else []
+
+
+def _worst_group_line(row: Row) -> list[str]:
+    if not (group := row.details.get("worst_group")):
+        return []
+    scores = f"{find_metric(row.metric).title} {_change(group, f'.{decimals(row.loss_unit)}f')}"
+    size = f"{group['samples']} sample{'s' * (group['samples'] != 1)}"
+    return [f"worst group: {group['group']} ({size}), {scores}"]
+
+
 def _worst_lines(row: Row) -> list[str]:
-    details, lines = row.details, []
-    if group := details.get("worst_group"):
-        scores = f"{find_metric(row.metric).title} {_change(group, '.2f')}"
-        size = f"{group['samples']} sample{'s' * (group['samples'] != 1)}"
-        lines.append(f"worst group: {group['group']} ({size}), {scores}")
+    lines = _worst_group_line(row)
     for sample in shown_samples(row):
         lines.append(f"{worse_by(row, sample)}: {sample['id']}")
         parts = [part for part in ("input", "reference", "baseline", "variant") if part in sample]
@@ -219,7 +232,7 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
     ]
     first = rows[0]
     skipped = first.details["skipped_rows"]
-    usual = {"None", "False", "sampled"}
+    usual = {"None", "False", "sampled", "auto", "none"}
     shared = [k for k in _HEADING_KEYS if values.get(k, usual) - usual and k not in varying]
     heading = (
         f"{first.task}: {first.model}"
@@ -237,13 +250,14 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
 _HEADING_KEYS = (
     "budget", "min_speedup", "max_memory", "rule", "groups", "device", "dtype", "threads",
     "batch_size", "language", "stop_loops", "beams", "timestamps", "chunk_seconds",
+    "shots", "filter", "chat",
 )  # fmt: skip
 
 
 def _settings(row: Row) -> dict[str, str]:
     details = row.details
     settings = {
-        **details["criteria"],
+        **{key: own for key, own in details["criteria"].items() if key != "suite"},
         "min_speedup": f"{details['criteria']['min_speedup']:g}",
         "batch_size": row.batch_size,
         "backend": details.get("backend", "auto"),
@@ -254,6 +268,8 @@ def _settings(row: Row) -> dict[str, str]:
     language = details.get("task", {}).get("language") or details["task_options"].get("language")
     if language not in (None, "auto"):
         settings["language"] = language
+    if harness := details.get("task", {}).get("harness"):
+        settings |= {"shots": harness["shots"], "filter": harness["filter"]}
     if details.get("stop_loops"):
         settings["stop_loops"] = "true"
     elif details.get("tokens") and row.metric in ("wer", "cer", "bleu", "chrf"):
@@ -263,15 +279,18 @@ def _settings(row: Row) -> dict[str, str]:
     return {key: str(value) for key, value in settings.items()}
 
 
-def _number(value: float | None) -> str:
+def _number(value: float | None, places: int = 2) -> str:
     if value is None:
         return "-"
     size = abs(value)
-    return f"{value:z.2f}" if size < 100 else f"{value:.0f}" if size < 1e6 else f"{value:.0e}"
+    return (
+        f"{value:z.{places}f}" if size < 100 else f"{value:.0f}" if size < 1e6 else f"{value:.0e}"
+    )
 
 
-def _bounds(low: float | None, high: float | None) -> str:
-    return "" if low is None and high is None else f" [{_number(low)}, {_number(high)}]"
+def bounds(low: float | None, high: float | None, places: int = 2) -> str:
+    shown = f" [{_number(low, places)}, {_number(high, places)}]"
+    return "" if low is None and high is None else shown
 
 
 def _change(sides: dict[str, Any], style: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from scipy.special import stdtrit
 
 from evalkit.gate.budget import Budget
-from evalkit.gate.metrics import Metric
+from evalkit.gate.metrics import NATS, Metric
 from evalkit.job import LOSSLESS, UNCHANGED, Variant
 from evalkit.measure.answers import Probe
 from evalkit.search.moves import WHOLE, Mix, Move, Scopes, as_variant, first_moves, with_move
@@ -49,6 +49,8 @@ def allowance(budget: Budget, metric: Metric) -> float:
     """The KL divergence that may use up the budget. But for perplexity, only a rough scale."""
     if metric.logarithmic:
         return max(math.log1p(budget.amount / 100), 1e-6)
+    if metric.unit == NATS:
+        return max(budget.rate, 1e-6)
     errors = 0.1 if budget.unit == "%" and not metric.higher_is_better else 1
     return max(2 * errors * budget.amount / 100, 1e-6)
 

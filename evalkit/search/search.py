@@ -3,6 +3,7 @@
 import itertools
 import math
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_
 from evalkit.search.race import Placing, Race, confirmation_criteria
 from evalkit.search.trials import Trials, open_trials
 from evalkit.store.history import Attempts, note_searched
+from evalkit.store.identity import result_id
 from evalkit.store.journal import Measurements
 from evalkit.store.model_files import hash_checkpoint
 from evalkit.sweep.progress import Progress
@@ -50,6 +52,8 @@ class Search:
     out: Path
     command: str
     progress: Progress
+    # All the checks that a finalist must pass, if `job` is the timed one of a suite.
+    suite: Sequence[Job] = ()
 
     def run(self) -> tuple[dict[str, Any], list[Row]]:
         """What `search-ID.json` holds, and the confirmed rows."""
@@ -64,14 +68,17 @@ class Search:
             finalists = [
                 Variant(f"{v.label}+stop_loops", (*v.steps, STOP_LOOPS)) for v in finalists
             ]
-        rows = self._confirm(finalists, summary["withheld"])
+        tried = self._confirm(finalists, survey)
+        rows = [row for own in tried for row in own]
         summary |= {"confirmed": [row.id for row in rows], "winner": None}
-        if rows and rows[-1].verdict is Verdict.APPROVED:
-            summary["winner"] = self._save(finalists[len(rows) - 1], rows[-1], survey).name
-            summary["winning"] = {"variant": labels[len(rows) - 1]} | {
-                key: getattr(rows[-1], key) for key in _SPEED
+        if tried and tried[-1][0].verdict is Verdict.APPROVED:
+            timed = next(row for row in reversed(tried[-1]) if row.speedup)
+            summary["winner"] = self._save(finalists[len(tried) - 1], timed, survey).name
+            summary["winning"] = {"variant": labels[len(tried) - 1]} | {
+                key: getattr(timed, key) for key in _SPEED
             }
         asked = [trials.folder.name, asdict(self.job.criteria), self.minutes]
+        asked += [result_id(job) for job in self.suite]
         name = digest(asked, [asdict(variant) for variant in self.ingredients])[:10]
         write_json(self.out / f"search-{name}.json", summary, indent=1)
         return summary, rows
@@ -182,30 +189,39 @@ class Search:
 
         return [replace(v, steps=tuple(map(fixed, v.steps))) for v in self.ingredients]
 
-    def _confirm(self, finalists: list[Variant], samples: int) -> list[Row]:
-        data = replace(self.job.data, part="confirm", samples=samples)
-        job = replace(self.job, data=data, criteria=confirmation_criteria(self.job.criteria))
+    def _confirm(self, finalists: list[Variant], survey: Survey) -> list[list[Row]]:
+        """For each finalist that was tried, its verdict's row, and then those of any checks."""
+        jobs = [self._held_out(job, survey) for job in self.suite or [self.job]]
         if not finalists:
             return []
-        rows: list[Row] = []
+        tried: list[list[Row]] = []
         # A search that follows one that failed is another attempt on the same data.
-        attempts = Attempts([replace(job, variant=finalists[0])])
+        attempts = Attempts([replace(job, variant=finalists[0]) for job in jobs])
         number = attempts.next_number()
         first: list[Measurements] = []
         with start_workers(self.progress) as workers:
             for variant in finalists:
-                sweep = Sweep(
-                    [replace(job, variant=variant)], self.out, self.command, _share(number)
-                )
+                own = [replace(job, variant=variant) for job in jobs]
+                sweep = Sweep(own, self.out, self.command, _share(number))
                 sweep.run(workers, self.progress)
                 first = first or sweep.measurements()  # all finalists are one attempt
                 could_pass = sweep.rows()[0].verdict not in (Verdict.REJECTED, Verdict.ERROR)
                 sweep.judge_again(_share(number := attempts.count(first, could_pass)))
-                rows += sweep.rows()
-                if rows[-1].verdict is Verdict.APPROVED:
+                tried.append(sweep.rows())
+                if tried[-1][0].verdict is Verdict.APPROVED:
                     attempts.reset()
                     break
-        return rows
+        return tried
+
+    def _held_out(self, job: Job, survey: Survey) -> Job:
+        data, suite, searched = job.data, job.criteria.suite, self.job.data
+        if not suite or suite.check == suite.speed:
+            data = replace(searched, part="confirm", samples=survey["withheld"])
+        elif data.source == searched.source:
+            data = replace(data, searched=survey["marks"])
+            if data.is_stream:  # other windows of the same text have other marks
+                data = replace(data, part="confirm", search_share=searched.search_share)
+        return replace(job, data=data, criteria=confirmation_criteria(job.criteria))
 
     def _save(self, winner: Variant, row: Row, survey: Survey) -> Path:
         steps = []
@@ -231,7 +247,9 @@ class Search:
             hash_checkpoint(Path(model.folder), model.has_code, self.job.cache_dir),
             replace(winner, steps=tuple(steps)).content,
         )
-        text = f"# Approved within {self.job.criteria.budget}: {facts}.\n"
+        suite = row.details["criteria"]["suite"]
+        within = f"the suite {suite['name']!a}" if suite else self.job.criteria.budget
+        text = f"# Approved within {within}: {facts}.\n"
         text += render_variant_file(steps, self.out, origin)
         names = (f"winner{f'-{number}' * (number > 1)}.yaml" for number in itertools.count(1))
         paths = (self.out / name for name in names)

@@ -13,6 +13,7 @@ class Scored(TypedDict):
     stopped: NotRequired[bool]
     longest: NotRequired[float]
     times: NotRequired[list[Any]]
+    text: NotRequired[str]
 
 
 class SampleEntry(TypedDict):
@@ -79,6 +80,7 @@ class Setup(TypedDict, total=False):
     batches: int
     timed_batches: int
     interpreted: bool
+    simulated: bool
     weight_bytes: list[int | None]
     first_call_seconds: list[float | None] | None
     choices: list[dict[str, str]]
@@ -94,6 +96,7 @@ class Entry(TypedDict, total=False):
     calls: list[list[int]]
     peak_bytes: list[int | None]
     blind: float | None
+    previous_look: int
     scores: dict[str, Any]
     dependencies: dict[str, Any]
     failure: str

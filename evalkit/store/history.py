@@ -107,7 +107,7 @@ def _can_prove(job: Job, measured: Measurements) -> bool:
     if not measured.samples or job.criteria.rule == "exact" or measured.metric.logarithmic:
         return True
     budget = parse_budget(job.criteria.budget, measured.metric)
-    return len(measured.samples) >= samples_to_prove(budget.amount / 100, job.criteria.confidence)
+    return len(measured.samples) >= samples_to_prove(budget.rate, job.criteria.confidence)
 
 
 def find_searched(job: Job) -> set[str]:

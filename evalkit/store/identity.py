@@ -25,6 +25,7 @@ _LIBRARIES = (
     "soundfile",
     "soxr",
     "sacrebleu",
+    "lm_eval",
 )
 PRECISION_VARIABLES = (
     "DNNL_DEFAULT_FPMATH_MODE",

@@ -36,6 +36,8 @@ class Measurements:
     scores: Scores | None = None
     # The best rate of a model that ignores its input.
     blind: float | None = None
+    # The number of samples before the last look, if that look was made ready to approve.
+    previous_look: int | None = None
     # Of the baseline and the variant, each as if alone.
     peak_bytes: list[int | None] | None = None
     # Why earlier attempts ended in an error.
@@ -63,6 +65,8 @@ class Measurements:
             self.dependencies = Dependencies(**entry["dependencies"])
         if any(sample["id"] in self._ids for sample in entry.get("samples", [])):
             return  # a line that was copied, or that two workers both wrote, proves nothing new
+        if entry.get("samples"):
+            self.previous_look = entry.get("previous_look")
         self._ids.update(sample["id"] for sample in entry.get("samples", []))
         self.samples += entry.get("samples", [])
         self.batches |= {batch["index"]: batch for batch in entry.get("batches", [])}
@@ -136,6 +140,7 @@ class Measurements:
         for batch, seconds in zip(self.pairs, self.fair_seconds(), strict=True):
             pairs[batch.get("block", batch["index"])] += seconds
         untimed = "timing.enabled=false left it untimed; time it, or set min_speedup=0"
+        is_ready = len(self.samples) >= self.setup["samples"] or self.previous_look is not None
         return Evidence(
             self.metric,
             self.counts("baseline"),
@@ -152,10 +157,12 @@ class Measurements:
             self.peak_bytes,
             number_inputs([sample.get("input_hash") for sample in self.samples]),
             self.setup.get("same_weights", False),
-            self._doubt() if len(self.samples) >= self.setup["samples"] else None,
+            self._doubt() if is_ready else None,
             self.blind,
             self._runaway(),
             len(self.busy),
+            self.previous_look,
+            self.setup.get("simulated", False),
         )
 
     def _runaway(self) -> float:

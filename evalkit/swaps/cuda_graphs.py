@@ -41,6 +41,10 @@ def graph_steps(model: Any) -> Coverage:
         raise MisfitError("this model does not generate: use variant.compile.cuda_graphs=true")
     if getattr(model.prepare_inputs_for_generation, "func", None) is _prepare:
         raise MisfitError("lossless has recorded the steps already: leave it out")
+    if hasattr(model, "evalkit_cache_bits"):
+        raise MisfitError(
+            "it keeps a cache of its own, and so cannot follow kv_cache: leave it out"
+        )
     layers = cache_utils.DynamicCache(config=model.config).layers
     if not model._can_compile_fullgraph or any(type(own) not in _PLAIN_LAYERS for own in layers):
         raise MisfitError(f"{type(model).__name__} cannot decode in fixed shapes: leave it out")

@@ -3,6 +3,7 @@
 import copy
 import traceback
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from evalkit.errors import JobError, UsageError
 from evalkit.guards.snapshots import CheatError
 from evalkit.job import Job, Model
 from evalkit.masking import scrub
+from evalkit.measure.answers import Forecast
 from evalkit.measure.jobs import JobRunner
 from evalkit.measure.worker import as_job_error
 from evalkit.store.results import ResultFolder
@@ -34,12 +36,18 @@ class InProcess:
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
         """Not done: it would call the caller's function twice."""
 
+    def forecast(self, job: Job, folder: ResultFolder) -> Forecast:
+        return self._ask(self._runner.forecast, folder)
+
     def measure(self, job: Job, folder: ResultFolder) -> None:
+        self._ask(self._runner.measure, folder)
+
+    def _ask(self, action: Callable[[str], Any], folder: ResultFolder) -> Any:
         if self._spoiled:
             raise JobError(f"an earlier variant spoiled this process: {self._spoiled}")
         threads = torch.get_num_threads()
         try:
-            self._runner.measure(str(folder.path))
+            return action(str(folder.path))
         except Exception as error:
             with folder.log.open("a") as log:
                 log.write(scrub(traceback.format_exc()))

@@ -12,6 +12,7 @@ from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job
 from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps
+from evalkit.config.suites import take_suite
 from evalkit.errors import UsageError
 from evalkit.job import Job
 from evalkit.masking import mask_word
@@ -57,6 +58,10 @@ class Plan:
 
 def compose_plan(library: Library, sweeps: Sweeps, config_name: str | None = None) -> Plan:
     """Its jobs' data and models have not been looked at."""
+    if suite := take_suite(library, sweeps, config_name):
+        plans = {name: compose_plan(library, own, config_name) for name, own in suite.keys.items()}
+        jobs = [suite.join(job, n, run) for n in plans for run, job in enumerate(plans[n].jobs)]
+        return replace(plans[suite.suite.speed], jobs=jobs)
     choices = compose_sweep(library, sweeps, config_name)
     jobs = [build_job(choice, library) for choice in choices]
     if not jobs:
@@ -92,7 +97,12 @@ def plan_trials(
     config_name: str | None,
     warn: Callable[[str], None] = lambda warning: None,
 ) -> Plan:
-    """Trials prove no budget, and run here even if a config names a launcher."""
+    """Trials prove no budget, and run here even if a config names a launcher.
+
+    Those of a suite run on its timed check.
+    """
+    if suite := take_suite(library, sweeps, config_name):
+        sweeps = suite.keys[suite.suite.speed]
     plan = compose_plan(library, sweeps, config_name)
     return replace(plan, jobs=check_jobs(plan.jobs, warn))
 

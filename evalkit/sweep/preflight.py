@@ -1,31 +1,30 @@
 """Everything that can be checked before a model loads."""
 
 import functools
+import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from evalkit.data.columns import describe_unused
-from evalkit.data.sample import Sample
-from evalkit.data.selection import Selection, select_samples
+from evalkit.data.harness_scores import choose_scoring
+from evalkit.data.harness_tasks import subtasks_of
+from evalkit.data.selection import Selection, count_groups, select_samples
 from evalkit.data.sources import fetch_data
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.accuracy import describe_few_groups
-from evalkit.gate.budget import parse_budget
-from evalkit.gate.excess import count_effective, groups_to_prove, samples_to_prove
-from evalkit.gate.metrics import find_metric
+from evalkit.gate.budget import Budget, parse_budget
+from evalkit.gate.excess import groups_to_prove, samples_to_prove
+from evalkit.gate.metrics import Metric, find_metric, scale_of
 from evalkit.gate.speed import MIN_PAIRS
 from evalkit.job import Job, Model, Variant
 from evalkit.scoring.fitness import describe_misfit, lacks_spaces
 from evalkit.sweep.checkpoints import resolve_model
 
 _UNSPACED_LANGUAGE = re.compile(r"(zh|yue|ja|th|lo|km|my|bo|chinese|japanese|thai)([-_].*)?", re.I)
-_WIDEST_ADVICE = 50  # pp
+_WIDEST_ADVICE = 0.5
 
 
 def check_jobs(
@@ -42,7 +41,7 @@ def check_jobs(
             known[repr(key)] = compute(*arguments)
         return known[repr(key)]
 
-    for job in jobs:
+    for job in (job for job in jobs if not job.data.is_harness):
         parse_budget(
             job.criteria.budget, find_metric("wer" if job.metric == "auto" else job.metric)
         )
@@ -68,6 +67,9 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
     if selection.skipped:
         warn(f"{len(selection.skipped):,} bad rows are left out, such as {selection.skipped[0]}")
     metric = job.metric
+    if job.data.is_harness:
+        metric, found = choose_scoring(subtasks_of(samples), metric, job.task.options["filter"])
+        job = replace(job, task=replace(job.task, options=job.task.options | found))
     if metric in ("auto", "wer", "cer"):
         texts = [str(sample.reference) for sample in samples if sample.reference is not None]
         if texts and not any(text.strip() for text in texts):
@@ -92,7 +94,7 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
         skipped=len(selection.skipped),
         calibration_fingerprint=selection.reserved_fingerprint,
         columns_found=selection.columns,
-        effective_groups=_count_groups(samples),
+        effective_groups=count_groups(samples),
         uninformative=len(samples) - len(informative),
     )
     if selection.unused_columns:
@@ -101,9 +103,11 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
     return replace(job, data=data, metric=metric, criteria=replace(job.criteria, budget=budget))
 
 
-def _count_groups(samples: list[Sample]) -> float | None:
-    sizes = Counter(sample.group or object() for sample in samples)
-    return count_effective(np.array([*sizes.values()])) if any(s.group for s in samples) else None
+def least_budget(samples: int, metric: Metric, confidence: float) -> Budget:
+    """What that many samples can prove of a variant that changes nothing."""
+    rates = (thousandths / 1000 for thousandths in itertools.count(1))
+    rate = next(own for own in rates if samples_to_prove(own, confidence) <= max(samples, 2))
+    return Budget(round(rate * scale_of(metric.unit), 3), metric.unit)
 
 
 def size_warnings(job: Job) -> list[str]:
@@ -114,17 +118,13 @@ def size_warnings(job: Job) -> list[str]:
     metric = find_metric(job.metric)
     budget = parse_budget(criteria.budget, metric)
     # A share of a score that is at most 100 is never more than as many points.
-    needed = samples_to_prove(budget.amount / 100, criteria.confidence)
+    needed = samples_to_prove(budget.rate, criteria.confidence)
     distinct = max(1, count - job.data.uninformative)
     if criteria.rule == "confident" and not metric.logarithmic and distinct < needed:
-        looser = next(
-            amount / 10
-            for amount in range(1, 10**7)
-            if samples_to_prove(amount / 1000, criteria.confidence) <= max(distinct, 2)
-        )
+        looser = least_budget(distinct, metric, criteria.confidence)
         others = f" (and {count - distinct:,} that repeat one, or are blank)" * (distinct < count)
         more = "" if math.isinf(needed) else f"{needed:,.0f} samples or more, "
-        wider = f"a budget of {looser:g}pp or more, " * (looser <= _WIDEST_ADVICE)
+        wider = f"a budget of {looser} or more, " * (looser.rate <= _WIDEST_ADVICE)
         warnings.append(
             f"{distinct:,} samples{others} cannot prove budget={budget}, even for a variant that "
             f"changes nothing: use {more}{wider}{'or ' * bool(more or wider)}rule=exact"
@@ -138,4 +138,4 @@ def size_warnings(job: Job) -> list[str]:
             f"a speed verdict needs {MIN_PAIRS} timed batches, and this run has {pairs}: "
             "use more samples or timing.pairs, or a smaller batch_size"
         )
-    return warnings
+    return [f"{criteria.suite.check}: {own}" for own in warnings] if criteria.suite else warnings

@@ -7,27 +7,35 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from evalkit.errors import EvalkitError, JobError
 from evalkit.files import digest
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Job
 from evalkit.report.conclusion import conclude, is_finished, read_row, share_among
 from evalkit.report.row import Row
+from evalkit.report.suites import with_decisions
 from evalkit.store.identity import baseline_id
 from evalkit.store.journal import Measurements
 from evalkit.store.results import ResultFolder, Share, choose_edition, locked
+from evalkit.sweep.forecast import describe_forecast
 from evalkit.sweep.launching import Launcher
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.workers import Action, Executor, attempt, start_workers, store_row
 
 
 class Sweep:
-    """Rows on one data set share the error rate, unless `share` says what each one gets."""
+    """Rows on one data set share the error rate, unless `share` says what each one gets.
+
+    So do the variants of a suite, whose jobs come check by check.
+    """
 
     def __init__(
         self, jobs: list[Job], out: Path, command: str, share: float | None = None
     ) -> None:
         self.out, self._command = out, command
-        self.jobs = [choose_edition(job, out) for job in jobs]
+        self.jobs = _name_runs([choose_edition(job, out) for job in jobs], out)
+        if runs := {*filter(None, map(_run_of, self.jobs))}:
+            share = share or 1 / len(runs)
         self._jobs = {ResultFolder.of(job, out).path: job for job in self.jobs}
         self._rows: dict[Path, Row] = {}
         rivals = defaultdict(list)
@@ -42,7 +50,8 @@ class Sweep:
     def judge_again(self, share: float, paths: Iterable[Path] | None = None) -> None:
         """With that share of the error rate."""
         for path in paths or self._jobs:
-            if share != self._shares[path].part and self._rows[path].verdict is not Verdict.ERROR:
+            has_verdict = path in self._rows and self._rows[path].verdict is not Verdict.ERROR
+            if share != self._shares[path].part and has_verdict:
                 self._shares[path] = replace(self._shares[path], part=share)
                 (folder := ResultFolder(path)).start(
                     self._jobs[path], self._command, self._shares[path]
@@ -71,13 +80,14 @@ class Sweep:
     def run(self, executor: Executor, progress: Progress) -> None:
         with self._started(progress):
             pending = self._pending()
+            self._forecast([p for p in pending if _run_of(self._jobs[p])], executor, progress)
             for _, group in itertools.groupby(pending, lambda path: baseline_id(self._jobs[path])):
                 paths = list(group)
                 # The first is about to be tried anyway.
-                for path in paths[1:]:
+                for path in paths[1:] if not _run_of(self._jobs[paths[0]]) else ():
                     self._attempt(executor.try_variant, path, progress, last=False)
                 for path in paths:
-                    if path not in self._rows:
+                    if path not in self._rows and not self._has_failed(path):
                         ResultFolder(path).adopt_journal()  # of a budget earlier in this sweep
                         self._attempt(executor.measure, path, progress, last=True)
 
@@ -85,12 +95,16 @@ class Sweep:
         return [ResultFolder.of(job, self.out).journal.read() for job in self.jobs]
 
     def rows(self) -> list[Row]:
-        """One for each job that has begun, an interrupted one included."""
-        return [
-            self._rows.get(path) or conclude(ResultFolder(path))
-            for path in self._jobs
-            if path in self._rows or ResultFolder(path).journal.path.exists()
-        ]
+        """One for each job that has begun, an interrupted one included, and one for each suite."""
+        return with_decisions(
+            {
+                path: self._rows.get(path) or conclude(ResultFolder(path))
+                for path, job in self._jobs.items()
+                if path in self._rows
+                or ResultFolder(path).journal.path.exists()
+                or (_run_of(job) and (path / "job.json").exists())
+            }
+        )
 
     @contextlib.contextmanager
     def _started(self, progress: Progress) -> Iterator[None]:
@@ -113,9 +127,35 @@ class Sweep:
                 self._rows[folder.path] = store_row(folder)
         return [path for path in self._jobs if path not in self._rows]
 
+    def _has_failed(self, path: Path) -> bool:
+        """Has another check of its suite settled the matter?"""
+        job, failures = self._jobs[path], (Verdict.REJECTED, Verdict.ERROR)
+        failed = (
+            _run_of(self._jobs[p]) for p, row in self._rows.items() if row.verdict in failures
+        )
+        return job.criteria.early_stop == "both" and _run_of(job) in set(failed) - {None}
+
+    def _forecast(self, paths: list[Path], executor: Executor, progress: Progress) -> None:
+        """A mistake in any check of a suite shows here, before the first one runs."""
+        paths, found = [path for path in paths if not self._has_failed(path)], {}
+        for path in paths:
+            job = self._jobs[path]
+            assert job.criteria.suite is not None
+            if (key := (job.criteria.suite.check, baseline_id(job))) not in found:
+                progress.begin(f"preparing {key[0]}", None)
+                try:
+                    found[key] = job, executor.forecast(job, ResultFolder(path))
+                except JobError as error:
+                    raise EvalkitError(f"check {key[0]}: {error}") from None
+        if found:
+            variants = len({self._jobs[path].variant.label for path in paths})
+            for line in describe_forecast([*found.values()], self._shares[paths[0]].part, variants):
+                progress.say(line)
+
     def _begin(self, path: Path, progress: Progress) -> None:
         job, place = self._jobs[path], f"[{list(self._jobs).index(path) + 1}/{len(self._jobs)}]"
-        progress.begin(f"{place} {job.variant.label}", job.data.samples)
+        check = f"{job.criteria.suite.check}, " if job.criteria.suite else ""
+        progress.begin(f"{place} {check}{job.variant.label}", job.data.samples)
 
     def _attempt(self, action: Action, path: Path, progress: Progress, last: bool) -> None:
         self._begin(path, progress)
@@ -123,3 +163,21 @@ class Sweep:
             if row := attempt(action, self._jobs[path], folder, last):
                 self._rows[path] = row
                 progress.finish(row)
+
+
+def _run_of(job: Job) -> str | None:
+    return job.criteria.suite.run if job.criteria.suite else None
+
+
+def _name_runs(jobs: list[Job], out: Path) -> list[Job]:
+    """By all that a variant's checks measure and ask, so that a report can find them together."""
+    contents = defaultdict(list)
+    for job in jobs:
+        unnamed = _in_run(job, "")
+        contents[_run_of(job)].append(ResultFolder.of(unnamed, out).path.name)
+    return [_in_run(job, digest(contents[_run_of(job)])[:10]) for job in jobs]
+
+
+def _in_run(job: Job, run: str) -> Job:
+    suite = job.criteria.suite and replace(job.criteria.suite, run=run)
+    return replace(job, criteria=replace(job.criteria, suite=suite))

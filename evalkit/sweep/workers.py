@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from evalkit.errors import Blame, JobError
 from evalkit.files import write_json
 from evalkit.job import Job
+from evalkit.measure.answers import Forecast
 from evalkit.report.conclusion import conclude
 from evalkit.report.row import Row
 from evalkit.store.results import ResultFolder
@@ -21,6 +22,7 @@ Action = Callable[[Job, ResultFolder], None]
 
 
 class Executor(Protocol):
+    def forecast(self, job: Job, folder: ResultFolder) -> Forecast: ...
     def try_variant(self, job: Job, folder: ResultFolder) -> None: ...
     def measure(self, job: Job, folder: ResultFolder) -> None: ...
 
@@ -36,6 +38,11 @@ class Workers:
         )
         self._shares_baseline = shares_baseline
         self._shared = self._start()
+
+    def forecast(self, job: Job, folder: ResultFolder) -> Forecast:
+        if job.baseline_runs_clean:
+            return _ask(self._shared, "forecast", job, folder)
+        return self._ask_apart("forecast", job, folder)
 
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
         if not job.needs_own_process:
@@ -58,10 +65,13 @@ class Workers:
         self._shared.stop()
 
     def _measure_apart(self, job: Job, folder: ResultFolder, needs_cache: bool) -> Any:
+        return self._ask_apart("measure", job, folder, needs_cache=needs_cache)
+
+    def _ask_apart(self, action: str, job: Job, folder: ResultFolder, **options: Any) -> Any:
         self._shared.stop()  # it holds a copy of the model
         fresh = self._start(triton_device=job.model.device)
         try:
-            return _ask(fresh, "measure", job, folder, needs_cache=needs_cache)
+            return _ask(fresh, action, job, folder, **options)
         finally:
             fresh.stop()
 

@@ -1,11 +1,8 @@
 """Free generation, by a seq2seq or a causal model."""
 
-import datetime
 from dataclasses import replace
 from typing import Annotated, Any, Literal
-from unittest import mock
 
-import jinja2
 import transformers
 from pydantic import Field
 
@@ -14,16 +11,9 @@ from evalkit.errors import EvalkitError
 from evalkit.runtimes.runtime import Generation, Runtime
 from evalkit.runtimes.torch_model import NEUTRAL
 from evalkit.scoring.normalizers import find_normalizer
+from evalkit.tasks.chat_template import ChatTemplate
 from evalkit.tasks.task import Inputs, Prediction, Setting, disguise
 from evalkit.tasks.text import TextTask, arrange_each, causal_model_class, read_prompt, unescape
-
-
-class _FixedDate(datetime.datetime):
-    """Some chat templates print today's date, which would give every day its own outputs."""
-
-    @classmethod
-    def now(cls, tz: Any = None) -> Any:
-        return cls(2025, 1, 1, tzinfo=tz)
 
 
 class Generate(TextTask):
@@ -48,15 +38,11 @@ class Generate(TextTask):
             causal_model_class(self.config) if self._causal else transformers.AutoModelForSeq2SeqLM
         )
         self._prompt, self.normalize = read_prompt(prompt, "input"), find_normalizer(normalizer)
-        self._chat = bool(self.tokenizer.chat_template) if chat == "auto" else chat
-        if self._chat and not self.tokenizer.chat_template:
-            raise EvalkitError("this tokenizer has no chat template: set chat=false")
-        if (system or chat_options) and not self._chat:
+        self._chat = None
+        if self.tokenizer.chat_template if chat == "auto" else chat:
+            self._chat = ChatTemplate(self.tokenizer, system, chat_options, "set chat=false")
+        elif system or chat_options:
             raise EvalkitError("system and chat_options need a chat template: use prompt= instead")
-        self._system = [{"role": "system", "content": unescape(system)}] if system else []
-        self._chat_options = chat_options or {}
-        if chat_options:
-            _refuse_unread_options(self.tokenizer.get_chat_template(), chat_options)
         if stop == "auto":  # a base model never ends of its own accord
             stop = ["\n"] if self._causal and not self._chat else None
         self._stop = [unescape(text) for text in stop or [] if text]
@@ -80,30 +66,32 @@ class Generate(TextTask):
         return runtime.generate(self._request(batch))
 
     def warm_up(self, runtime: Runtime, batch: Inputs, tokens: int | None = None) -> None:
-        most, request = (
-            min(tokens or 8, self._limit),
-            self._request(disguise(batch, self._undisguised)),
-        )
+        request = self._request(disguise(batch, self._undisguised))
+        most = min(tokens or 8, request.max_new_tokens)
         if tokens:
             request = replace(request, min_new_tokens=most, has_stopped=None)
         runtime.generate(replace(request, max_new_tokens=most))
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        predictions, (rows, most) = [], output
+        predictions, (rows, most), stops = [], output, self._rules(batch)["stop"]
         for row in rows.tolist():
             size = next((i for i, token in enumerate(row) if token in self.end_tokens), len(row))
-            while size and row[size - 1] == self.tokenizer.pad_token_id and self._stop:
+            while size and row[size - 1] == self.tokenizer.pad_token_id and stops:
                 size -= 1
-            text, stopped = self.cut(row[:size])
+            text, stopped = self.cut(row[:size], stops)
             runaway = not stopped and size >= most
             predictions.append(Prediction(text, size, runaway))
         return predictions
 
-    def cut(self, tokens: list[int]) -> tuple[str, bool]:
+    def cut(self, tokens: list[int], stops: list[str]) -> tuple[str, bool]:
         """The text up to the first stop string, and whether there was one."""
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
-        ends = [text.index(stop) for stop in self._stop if stop in text]
-        return text[: min(ends, default=None)].strip(), bool(ends)
+        text = self.trim(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        ends = [text.index(stop) for stop in stops if stop in text]
+        return self.trim(text[: min(ends, default=None)], is_cut=True), bool(ends)
+
+    def trim(self, text: str, is_cut: bool = False) -> str:
+        """Until it is cut, its last line break may be a stop string."""
+        return text.strip() if is_cut else text.lstrip()
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
         return sum(prediction.tokens for prediction in predictions)
@@ -115,31 +103,28 @@ class Generate(TextTask):
         }
         if ends := list(self.end_tokens):
             decoding |= {"eos_token_id": ends, "pad_token_id": self.tokenizer.pad_token_id}
-        return {"decoding": decoding, "chat": self._chat, "stop": self._stop}
+        return {"decoding": decoding, "chat": bool(self._chat), "stop": self._stop}
+
+    def _rules(self, batch: Inputs) -> dict[str, Any]:
+        """A batch may bring its own."""
+        return batch.get("rules") or {
+            "stop": self._stop,
+            "limit": self._limit,
+            "beams": self._beams,
+        }
 
     def _request(self, batch: Inputs) -> Generation:
-        stopped = (lambda tokens: self.cut(tokens)[1]) if self._stop else None
+        rules, inputs = self._rules(batch), {k: v for k, v in batch.items() if k != "rules"}
+        stopped = (lambda tokens: self.cut(tokens, rules["stop"])[1]) if rules["stop"] else None
         marks = list(self.end_tokens), self.tokenizer.pad_token_id
-        return Generation(batch, self._beams, self._limit, *marks, stopped)
-
-    def _render_chat(self, given: str | list[dict[str, str]]) -> str:
-        turns = (
-            [{"role": "user", "content": self._prompt(given)}] if isinstance(given, str) else given
-        )
-        if turns[0]["role"] != "system":  # a conversation's own system prompt stands
-            turns = self._system + turns
-        try:
-            with mock.patch("transformers.utils.chat_template_utils.datetime", _FixedDate):
-                return self.tokenizer.apply_chat_template(
-                    turns, add_generation_prompt=True, tokenize=False, **self._chat_options
-                )
-        except jinja2.TemplateError as error:
-            raise BadRowError(f"the chat template refuses it ({error})") from None
+        return Generation(inputs, rules["beams"], rules["limit"], *marks, stopped)
 
     def _arrange(self, sample: Sample) -> Sample:
         given = sample.input["input"]
         if self._chat:
-            tokens = self.encode(self._render_chat(given))
+            if isinstance(given, str):
+                given = [{"role": "user", "content": self._prompt(given)}]
+            tokens = self.encode(self._chat.render(given, add_generation_prompt=True))
         elif isinstance(given, str):
             tokens = self.tokenizer(self._prompt(given), verbose=False).input_ids
         else:
@@ -150,9 +135,3 @@ class Generate(TextTask):
                 f"{self.max_tokens:,}"
             )
         return replace(sample, input={"tokens": tokens}, length=len(tokens))
-
-
-def _refuse_unread_options(template: str, options: dict[str, Any]) -> None:
-    for name in options:
-        if name not in template:
-            raise EvalkitError(f"this model's chat template does not read chat_options.{name}")

@@ -1,8 +1,6 @@
 """Tasks that a causal model answers by log-likelihood, tokenized as lm-evaluation-harness does."""
 
-import heapq
-import itertools
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,22 +10,26 @@ from evalkit.files import digest
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.scoring.fitness import commonest_answers
 from evalkit.tasks.causal import CausalTask
+from evalkit.tasks.packing import Scored, pack, shared_length
 from evalkit.tasks.task import Inputs, Prediction, Setting
 from evalkit.tasks.text import arrange_each, pad_right, read_prompt
 
-# A sequence's tokens, and how many at its end are the continuation.
-Scored = tuple[list[int], int]
 _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
-# Short items share a row up to this many tokens. Past it, attention costs what padding did.
-_SHARED_ROW_TOKENS = 256
+# Rows of logits at a time, so that no second tensor of their size is needed.
+_CHUNK = 64
 
 
 class Likelihood(CausalTask):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        # Stands for an empty context.
+        self.first_token = self.tokenizer.eos_token_id
+
     def encode_pair(self, context: str, continuation: str) -> Scored:
         """Trailing space belongs to the continuation, whose tokens are cut from the whole's."""
         before = self.encode(context.rstrip())
         after = self.encode(context + continuation)[len(before) :]
-        before = self.opening + before or [self.tokenizer.eos_token_id]
+        before = self.open(before) or [self.first_token]
         if not 0 < len(after) < self.max_tokens:
             raise BadRowError(f"the continuation has {len(after)} tokens, which cannot be scored")
         return before + after, len(after)
@@ -74,70 +76,89 @@ class LastWord(Likelihood):
         return predictions
 
 
-@dataclass
-class _Piece:
-    """A part of a row: a shared trunk (branch 0), then what is left of each choice."""
+class Continuations(Likelihood):
+    """Each sample's input has several texts to be `scored`, which mostly begin alike."""
 
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    branches: list[int] = field(default_factory=list)
-    # (place in the piece, the token to score there, the choice)
-    picks: list[tuple[int, int, int]] = field(default_factory=list)
-
-
-class Choice(Likelihood):
-    def __init__(
-        self, setting: Setting, prompt: str, per_character: bool, share_prefix: bool = True
-    ) -> None:
+    def __init__(self, setting: Setting, share_prefix: bool, whole: bool) -> None:
+        """`whole` is as `pack` takes it."""
         super().__init__(setting)
-        self._prompt, self._per_character = read_prompt(prompt, "question"), per_character
-        self._shares_prefix, self._longest = share_prefix, 0
+        self._shares_prefix, self._whole = share_prefix, whole
         self._reach = min(
             getattr(self.text_config, name, None) or self.max_tokens for name in _LOCAL_ATTENTION
         )
 
-    def arrange(self, samples: list[Sample]) -> list[Sample]:
-        arranged = arrange_each(samples, self._arrange)
-        self.chance = sum(1 / len(sample.input["choices"]) for sample in samples) / len(samples)
-        self._longest = max(int(sample.length) for sample in arranged)
-        return arranged
-
     def adapt(self, model: Any) -> None:
         """Sharing needs a model that follows a given mask and positions. Not all do."""
-        toy = [[([5, 6, 7, 8, 9], 3), ([5, 6, 11, 12, 13, 14], 4)], [([3, 4], 1), ([3, 2, 7], 2)]]
+        toy = [
+            [([9, 5, 6, 7, 8, 9], 3), ([9, 5, 6, 11, 12, 13, 14], 4)],
+            [([9, 3, 4], 1), ([9, 3, 2, 7], 2)],
+        ]
         results = []
-        for shared in (False, True):
-            batch = {name: t.to(model.device) for name, t in self._pack(toy, shared).items()}
+        for reach in (0, self._reach):
+            batch = {name: t.to(model.device) for name, t in pack(toy, reach, True).items()}
             try:
                 with torch.inference_mode():
-                    results.append(self.ask(TorchRuntime(model), batch))
+                    results.append(self.ask(TorchRuntime(model), batch)[0])
             except (RuntimeError, TypeError, ValueError, IndexError):
                 results.append(torch.tensor(torch.nan))
         rounding = max(1e-4, torch.finfo(model.dtype).eps)
-        self._shares_prefix &= self._longest <= self._reach and bool(
+        self._shares_prefix &= bool(
             ((results[0] - results[1]).abs() <= rounding * results[0].abs()).all()
         )
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         items = [sample.input["scored"] for sample in samples]
-        plain: Inputs = self._pack(items, shared=False)
-        return self._pack(items, True) | {"plain": plain} if self._shares_prefix else plain
+        plain: Inputs = pack(items, 0, self._whole)
+        # A given mask would take the place of a sliding window's.
+        if not self._shares_prefix or max(sample.length for sample in samples) > self._reach:
+            return plain
+        return pack(items, self._reach, self._whole) | {"plain": plain}
 
     def one_text_per_row(self, batch: dict[str, Any]) -> Inputs:
         return batch.get("plain", batch)
 
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
-        return logits.log_softmax(dim=-1)[batch["picks"], batch["targets"]].cpu()
+        """For each scored token, its log-probability and whether it is the likeliest."""
+        picks, targets = batch["picks"], batch["targets"]
+        totals = torch.cat([rows.logsumexp(dim=-1) for rows in logits.split(_CHUNK)])
+        own = logits[picks, targets]
+        return (own - totals[picks]).cpu(), (own >= logits.amax(dim=-1)[picks]).cpu()
+
+    def sums(
+        self, samples: list[Sample], batch: Inputs, output: Any
+    ) -> list[tuple[torch.Tensor, list[bool]]]:
+        """For each sample, its texts' log-likelihoods, and whether greedy decoding gives each."""
+        sizes = [len(sample.input["scored"]) for sample in samples]
+        totals, misses = (
+            torch.zeros(sum(sizes)).double().index_add_(0, batch["owners"], own.double())
+            for own in (output[0], ~output[1])
+        )
+        greedy = [(own == 0).tolist() for own in misses.split(sizes)]
+        return list(zip(totals.split(sizes), greedy, strict=True))
+
+    def describe(self) -> dict[str, Any]:
+        return {"shares_prefix": self._shares_prefix}
+
+
+class Choice(Continuations):
+    def __init__(
+        self, setting: Setting, prompt: str, per_character: bool, share_prefix: bool = True
+    ) -> None:
+        # What all choices have in common adds the same to each, unless lengths divide it.
+        super().__init__(setting, share_prefix, whole=per_character)
+        self._prompt, self._per_character = read_prompt(prompt, "question"), per_character
+
+    def arrange(self, samples: list[Sample]) -> list[Sample]:
+        self.chance = sum(1 / len(sample.input["choices"]) for sample in samples) / len(samples)
+        return arrange_each(samples, self._arrange)
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        sizes = [len(sample.input["choices"]) for sample in samples]
-        totals = torch.zeros(sum(sizes)).double().index_add_(0, batch["owners"], output.double())
         predictions = []
-        for sample, scores in zip(samples, totals.split(sizes), strict=True):
+        for sample, (scores, _) in zip(samples, self.sums(samples, batch, output), strict=True):
             choices = sample.input["choices"]
             if self._per_character:
                 scores = scores / torch.tensor([len(choice) for choice in choices])
-            best = _name(int(scores.argmax()), choices)
+            best = name_choice(int(scores.argmax()), choices)
             predictions.append(Prediction(best, finite=not scores.isnan().any()))
         return predictions
 
@@ -146,7 +167,7 @@ class Choice(Likelihood):
 
         def pick(text: str | None, sample: Sample) -> str:
             choices, sizes = sample.input["choices"], [size for _, size in sample.input["scored"]]
-            return _name(
+            return name_choice(
                 choices.index(text) if text in choices else sizes.index(min(sizes)), choices
             )
 
@@ -156,87 +177,16 @@ class Choice(Likelihood):
     def plain(self, value: Any) -> Any:
         return int(value.partition(":")[0])
 
-    def describe(self) -> dict[str, Any]:
-        return {"shares_prefix": self._shares_prefix}
-
     def _arrange(self, sample: Sample) -> Sample:
         context, choices = self._prompt(sample.input["question"]), sample.input["choices"]
         sample, scored = self.fit(sample, [self.encode_pair(context, f" {c}") for c in choices])
         return replace(
             sample,
             input={"choices": choices, "scored": scored},
-            reference=None if sample.reference is None else _name(sample.reference, choices),
-            length=len(self._pieces(scored, True)[0].tokens),
+            reference=None if sample.reference is None else name_choice(sample.reference, choices),
+            length=shared_length(scored),
         )
 
-    def _pieces(self, scored: list[Scored], shared: bool) -> list[_Piece]:
-        columns = zip(*(tokens for tokens, _ in scored), strict=False)
-        common = sum(1 for _ in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
-        trunk = min(common, *(len(tokens) - 1 for tokens, _ in scored)) * shared
-        # What all choices have in common adds the same to each, unless lengths divide it.
-        alike = len({len(tokens) - size for tokens, size in scored}) == 1
-        settled = min(common, len(scored[0][0]) - 1) if alike and not self._per_character else 0
-        pieces = [_Piece(scored[0][0][:trunk], list(range(trunk)), [0] * trunk)]
-        for choice, (tokens, size) in enumerate(scored):
-            if choice and not shared:
-                pieces.append(_Piece())
-            piece, shift = pieces[-1], len(pieces[-1].tokens) - trunk
-            for index in range(max(len(tokens) - size, settled), len(tokens)):
-                place = index - 1 if index - 1 < trunk else index - 1 + shift
-                piece.picks.append((place, tokens[index], choice))
-            piece.tokens += tokens[trunk:-1]
-            piece.positions += range(trunk, len(tokens) - 1)
-            piece.branches += [choice + 1] * (len(tokens) - 1 - trunk)
-        return pieces
 
-    def _pack(self, items: list[list[Scored]], shared: bool) -> dict[str, torch.Tensor]:
-        pieces, firsts, count = [], [], 0
-        for scored in items:
-            pieces += (own := self._pieces(scored, shared))
-            firsts += [count] * len(own)
-            count += len(scored)
-        sizes = [len(piece.tokens) for piece in pieces]
-        rows = fill_rows(sizes, min(_SHARED_ROW_TOKENS, self._reach) * shared)
-
-        def lay_out(parts: list[list[int]], padding: int = 0) -> torch.Tensor:
-            return pad_right([[value for n in row for value in parts[n]] for row in rows], padding)
-
-        tokens = lay_out([piece.tokens for piece in pieces])
-        starts: dict[int, int] = {}
-        for number, row in enumerate(rows):
-            ends = itertools.accumulate((sizes[n] for n in row), initial=number * tokens.shape[1])
-            starts.update(zip(row, ends, strict=False))
-        places, targets, owners = torch.tensor(
-            [
-                (starts[number] + place, target, firsts[number] + choice)
-                for number, piece in enumerate(pieces)
-                for place, target, choice in piece.picks
-            ]
-        ).unbind(dim=1)
-        places, picks = places.unique(return_inverse=True)
-        batch = {"input_ids": tokens, "places": places, "picks": picks}
-        if shared:
-            branch = lay_out([piece.branches for piece in pieces])[:, None, None, :]
-            item = lay_out([[n] * size for n, size in enumerate(sizes)], -1)[:, None, None, :]
-            batch["visible"] = ((item == item.mT) & ((branch == 0) | (branch == branch.mT))).tril()
-            batch["position_ids"] = lay_out([piece.positions for piece in pieces])
-        return batch | {"targets": targets, "owners": owners}
-
-
-def fill_rows(sizes: list[int], width: int) -> list[list[int]]:
-    """Which pieces share a row, for the least padding. Only one piece alone may pass `width`."""
-    best, least = [[number] for number in range(len(sizes))], len(sizes) * max(sizes)
-    longest_first = sorted(range(len(sizes)), key=lambda number: -sizes[number])
-    for count in reversed(range(1, len(sizes) if width else 0)):
-        rows: list[tuple[int, list[int]]] = [(0, [])] * count
-        for number in longest_first:  # each joins the emptiest row
-            heapq.heapreplace(rows, (rows[0][0] + sizes[number], [*rows[0][1], number]))
-        if any(size > width and len(row) > 1 for size, row in rows):
-            break
-        if (padded := count * max(rows)[0]) < least:
-            best, least = [row for _, row in rows], padded
-    return best
-
-
-def _name(index: int, choices: list[str]) -> str:
+def name_choice(index: int, choices: list[str]) -> str:
     return f"{index}: {choices[index]}"

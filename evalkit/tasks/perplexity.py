@@ -23,16 +23,80 @@ from evalkit.tasks.text import pad_right, unescape
 _ARTICLE = re.compile(r"^ ?= ([^=\n]+) = ?$", re.MULTILINE)  # as WikiText marks them
 # Tokens at a time, so that no second tensor of the logits' size is needed.
 _CHUNK = 64
-_SHOWN_TOKENS = _SHORT_TOKENS = 24
+SHORT_TOKENS = 24
 # A run of this many tokens that comes again is a copy, and no turn of phrase.
 _COPIED_TOKENS = 16
 # A checkpoint may add or lack a few special tokens.
 _SHARED_VOCABULARY = 0.99
+# Nats per token. A variant that rules a token out is infinitely far away.
+_MOST_KL = 100
 
 
-class Perplexity(CausalTask):
+class TeacherForced(CausalTask):
+    """A sample's input has `tokens`, and the `targets` at its last ones or else at its `places`."""
+
     unit = "tokens"
 
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self.chance = 1 / len(self.tokenizer)
+
+    def note_frequencies(self, tokens: list[int]) -> None:
+        # By the other tokens' frequencies alone, with one more count shared among all of them.
+        seen = np.bincount(tokens)[tokens] - 1 + self.chance
+        self.blind_loss = float(-np.log(seen / len(tokens)).mean())
+
+    def match(self, baseline: Any) -> None:
+        ours, theirs = (task.tokenizer.get_vocab() for task in (self, baseline))
+        odd = [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]
+        if odd or len(ours.keys() & theirs.keys()) < _SHARED_VOCABULARY * len(theirs):
+            raise EvalkitError(
+                f"its tokenizer ({len(ours):,} tokens) is not the baseline's ({len(theirs):,}), "
+                "and perplexities over different tokens cannot be compared: use task=last_word, "
+                "choice or generate"
+            )
+
+    def prepare(self, samples: list[Sample]) -> Inputs:
+        tokens = pad_right([sample.input["tokens"] for sample in samples])
+        places = []
+        for row, own in enumerate(sample.input for sample in samples):
+            last = range(len(own["tokens"]) - len(own["targets"]), len(own["tokens"]))
+            places.append(row * tokens.shape[1] + torch.tensor(own.get("places", last)))
+        targets = [torch.tensor(sample.input["targets"]) for sample in samples]
+        return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
+
+    def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
+        chunks = zip(logits.split(_CHUNK), batch["targets"].split(_CHUNK), strict=True)
+        return torch.cat([F.cross_entropy(*c, reduction="none") for c in chunks]).cpu(), logits
+
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        sizes = [len(sample.input["targets"]) for sample in samples]
+        parts = output[0].double().split(sizes)
+        return [
+            Prediction([total := float(part.sum()), len(part)], finite=math.isfinite(total))
+            for part in parts
+        ]
+
+    def score(self, reference: Any, value: Any) -> list[float]:
+        return value
+
+    def diverge(self, samples: list[Sample], baseline: Any, variant: Any) -> list[dict[str, float]]:
+        sizes = [len(sample.input["targets"]) for sample in samples]
+        found = map(compare_logits, baseline[1].split(sizes), variant[1].split(sizes))
+        return [
+            {key: own[key] for key in ("agreeing", "tokens")}
+            | {"kl": min(max(own["kl"], 0.0), _MOST_KL * own["tokens"])}
+            for own in found
+        ]
+
+    def output_bytes(self, samples: list[Sample]) -> int:
+        return 4 * len(self.tokenizer) * int(self.work(samples, []))
+
+    def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
+        return sum(len(sample.input["targets"]) for sample in samples)
+
+
+class Perplexity(TeacherForced):
     def __init__(
         self,
         setting: Setting,
@@ -50,7 +114,6 @@ class Perplexity(CausalTask):
         self._window, self._separator = min(window, self.max_tokens), unescape(separator)
         if (stride or 0) > self._window:
             raise EvalkitError(f"stride={stride} would skip tokens: the window is {self._window}")
-        self.chance = 1 / len(self.tokenizer)
         self._span = self._window - len(self.opening)
         self._stride = min(stride or self._span, self._span)
 
@@ -64,9 +127,7 @@ class Perplexity(CausalTask):
         first = 0 if self.opening else 1  # with nothing before it, a token has no prediction
         if len(tokens) <= first:
             raise EvalkitError("the text has no token to score: give a longer one")
-        # By the other tokens' frequencies alone, with one more count shared among all of them.
-        seen = np.bincount(tokens)[tokens] - 1 + self.chance
-        self.blind_loss = float(-np.log(seen / len(tokens)).mean())
+        self.note_frequencies(tokens)
         edges = [first, *range(first + self._span, len(tokens), self._stride), len(tokens)]
         windows: list[Sample] = []
         origins = _first_occurrences(tokens)
@@ -75,7 +136,7 @@ class Perplexity(CausalTask):
             content = {"tokens": heard, "targets": tokens[start:end]}
             place = offsets[(start + end) // 2][0] if offsets and names else None
             group = None if place is None else names[max(0, bisect.bisect(places, place) - 1)]
-            shown = self.tokenizer.decode(tokens[start:end][:_SHOWN_TOKENS])
+            shown = self.tokenizer.decode(tokens[start:end][:SHORT_TOKENS])
             name = f"tokens {start}-{end}"
             copied = origins[start:end][origins[start:end] < start]
             same_as = ""
@@ -86,50 +147,10 @@ class Perplexity(CausalTask):
         return windows
 
     def shorten(self, sample: Sample) -> Sample:
-        return replace(sample, input={k: own[-_SHORT_TOKENS:] for k, own in sample.input.items()})
-
-    def match(self, baseline: Any) -> None:
-        ours, theirs = (task.tokenizer.get_vocab() for task in (self, baseline))
-        odd = [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]
-        if odd or len(ours.keys() & theirs.keys()) < _SHARED_VOCABULARY * len(theirs):
-            raise EvalkitError(
-                f"its tokenizer ({len(ours):,} tokens) is not the baseline's ({len(theirs):,}), "
-                "and perplexities over different tokens cannot be compared: use task=last_word, "
-                "choice or generate"
-            )
-
-    def prepare(self, samples: list[Sample]) -> Inputs:
-        tokens = pad_right([sample.input["tokens"] for sample in samples])
-        ends = [row * tokens.shape[1] + len(s.input["tokens"]) for row, s in enumerate(samples)]
-        sizes = [len(sample.input["targets"]) for sample in samples]
-        places = [torch.arange(e - n, e) for e, n in zip(ends, sizes, strict=True)]
-        targets = [torch.tensor(sample.input["targets"]) for sample in samples]
-        return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
+        return replace(sample, input={k: own[-SHORT_TOKENS:] for k, own in sample.input.items()})
 
     def prompt_length(self, width: int, first_scored: int) -> int:
         return max(super().prompt_length(width, first_scored), self._decoding.prompt_length(width))
-
-    def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
-        chunks = zip(logits.split(_CHUNK), batch["targets"].split(_CHUNK), strict=True)
-        return torch.cat([F.cross_entropy(*c, reduction="none") for c in chunks]).cpu(), logits
-
-    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        sizes = [len(sample.input["targets"]) for sample in samples]
-        parts = output[0].double().split(sizes)
-        return [
-            Prediction([total := float(part.sum()), len(part)], finite=math.isfinite(total))
-            for part in parts
-        ]
-
-    def score(self, reference: Any, value: Any) -> list[float]:
-        return value
-
-    def diverge(self, baseline: Any, variant: Any) -> dict[str, float]:
-        sums = compare_logits(baseline[1], variant[1])
-        return {key: min(sums[key], 1e300) for key in ("kl", "agreeing", "tokens")}
-
-    def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
-        return sum(sample.length for sample in samples)
 
     def describe(self) -> dict[str, Any]:
         timed = {"decoding": vars(self.workload)} if self.workload else {}

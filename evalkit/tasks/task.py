@@ -43,6 +43,8 @@ class Prediction:
     stopped: bool = False  # by stop_loops
     longest: float = 0  # the tokens that a runaway would have left
     times: list[Any] | None = None  # in speech: each piece of text, with its start and its end
+    text: str | None = None  # all that the model wrote, where the value was picked out of it
+    counts: list[float] | None = None  # if the task has scored it already
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,10 @@ class Task(ABC):
     blind_loss: float | None = None
     # (reference, value) -> counts, where the metric's usual way will not do.
     score: Callable[..., list[float]] | None = None
-    # (the baseline's output, the variant's) -> sums that say how far they lie apart.
-    diverge: Callable[..., dict[str, float]] | None = None
+    # Of the counts that its predictions bring.
+    higher_is_better = True
+    # (samples, the baseline's output, the variant's) -> for each, how far the two lie apart.
+    diverge: Callable[..., list[dict[str, float]]] | None = None
     # A model may find its way by special tokens, so a warm-up leaves them in place.
     _undisguised: Sequence[int] = ()
     # What is timed in place of `ask`, if anything. The score then comes through the cache.
@@ -141,6 +145,10 @@ class Task(ABC):
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
         return len(samples)
+
+    def output_bytes(self, samples: list[Sample]) -> int:
+        """Of what `diverge` takes from one side."""
+        return 0
 
     def describe(self) -> dict[str, Any]:
         """Settings worth recording, such as how it decodes."""

@@ -1,6 +1,7 @@
 """What the text tasks share: the tokenizer and prompts."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,10 @@ class TextTask(Task):
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def open(self, tokens: list[int]) -> list[int]:
+        """With the opening token, unless a chat template has written it."""
+        return tokens if tokens[:1] == self.opening else self.opening + tokens
 
 
 def causal_model_class(config: Any) -> Any:
@@ -73,3 +78,9 @@ def pad_right(rows: list[list[int]], value: int = 0) -> torch.Tensor:
     """A causal model needs no mask for it: no real token can see the padding."""
     width = max(map(len, rows))
     return torch.tensor([row + [value] * (width - len(row)) for row in rows])
+
+
+def count_common(*sequences: Sequence[Any]) -> int:
+    """How many items they all begin with alike."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda own: len(set(own)) == 1, columns))

@@ -132,7 +132,7 @@ class Workbench:
         library, command = Library(self._config_dir), self._command([*words, f"out={out}"])
         draft = draft_approval(library, sweeps, self._config_name, self._progress.warn)
         with self._progress:
-            standing, (row,) = draft.run(command, self._progress)
+            standing, (row, *_) = draft.run(command, self._progress)
         write_approval(out, standing)
         return replace(row, details=row.details | {"record": str(out / RECORD)})
 

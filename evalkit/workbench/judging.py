@@ -80,7 +80,7 @@ def conclude(
     elif not is_faster:
         status, advice = "too_slow", _why_slow(found, goal.criteria.min_speedup) + others
     elif found.speedup is None:
-        advice = "It was interpreted, so it has no speed: time it on a GPU."
+        advice = "It was interpreted or simulated, so it has no speed: time a real kernel on a GPU."
     elif used < 1 - needed:
         advice = f"Submit it, or go on: there is room to approximate more.{others}"
     else:

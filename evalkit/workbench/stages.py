@@ -78,7 +78,7 @@ class Stages(TrialRunner):
 
     def study(self, seconds: float) -> dict[str, Any]:
         """Takes as many batches as the baseline runs in about that time, or a few times that."""
-        enough = seconds / 2 * (1 if self._scorer.metric.logarithmic else _COUNTING)
+        enough = seconds / 2 * (1 if self._task.diverge else _COUNTING)
         with self._working():
             self._session.build(baseline := self._baseline)
             brief = teacher_forcing.record(baseline.runner, self._brief)
@@ -255,8 +255,7 @@ class Stages(TrialRunner):
                 after = side.run(batch, False)
             if not after.finite:
                 raise EvalkitError(_NOT_FINITE)
-            before = self._outcomes[batch.index].predictions
-            entries += map(self._scorer.entry, batch.samples, before, after.predictions)
+            entries += self._entries(batch, after)
         if not math.isfinite(kl := _mean_kl(sums)):
             raise EvalkitError(_NOT_FINITE)
         figures, margin = self._goal.weigh(max(kl, 0.0), entries)

@@ -32,7 +32,7 @@ function upright(x, text) {
 
 function tradeoff({ points, budgets, unit, metric }, width) {
   // One ruinous variant must not squeeze the others into a corner: it waits at the edge.
-  const edge = 4 * Math.max(...budgets, 0.25);
+  const edge = 4 * Math.max(...budgets, unit === "nats" ? 0.001 : 0.25);
   const place = (p) => Math.min(p.loss, edge);
   const bars = (own, name, shown) => ({
     symmetric: false, thickness: 1.2, width: 3,
@@ -57,7 +57,7 @@ function tradeoff({ points, budgets, unit, metric }, width) {
       error_x: { ...bars(own, "loss", (p) => !far(p)), color: colour(verdict) },
       error_y: { ...bars(own, "speedup", () => true), color: colour(verdict) },
       hoverinfo: "text",
-      hovertext: own.map((p) => `${plain(p.label)}<br>${p.speedup.toFixed(2)}x, loss ${p.loss.toFixed(2)}${unit}`),
+      hovertext: own.map((p) => `${plain(p.label)}<br>${p.speedup.toFixed(2)}x, loss ${p.loss.toFixed(unit === "nats" ? 4 : 2)}${unit}`),
     });
   }
   const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("dim"), width: 1 } };

@@ -1,0 +1,16 @@
+# How far a variant drifts on your own conversations, with no labels.
+name: chat
+source: evalkit.tasks.chat:Chat
+architectures: ["*ForCausalLM", "*LMHeadModel"]
+metrics: [kl, flips, perplexity]
+metric: kl
+batch_size: 2
+columns:
+  input: [messages, conversations, conversation, chat, input, prompt, question, instruction]
+  target: [response, answer, completion, output, target]
+  id: [id, idx, uid]
+  group: [group, user, user_id]
+
+max_length: 4096
+system: null
+chat_options: {}

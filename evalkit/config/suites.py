@@ -1,0 +1,163 @@
+"""A suite: named checks that one variant must all pass, each as the keys of a run."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.config.compose import takes_key
+from evalkit.config.library import Library
+from evalkit.config.overrides import (
+    YAML_SUFFIXES,
+    Sweeps,
+    flatten_keys,
+    is_text_key,
+    parse_stack,
+    parse_values,
+)
+from evalkit.config.yaml_files import read_yaml
+from evalkit.errors import UsageError, suggest
+from evalkit.files import digest
+from evalkit.gate.decision import Suite
+from evalkit.job import SIDES, Job
+
+_EXAMPLE = "as in `checks: {speech: {task: asr, model: M, data: D, budget: 1pp}}`"
+_UNTIMED: Sweeps = {"timing.enabled": [False], "min_speedup": [0], "max_memory": [None]}
+
+
+@dataclass(frozen=True)
+class Checks:
+    # With no check of its own yet.
+    suite: Suite
+    keys: dict[str, Sweeps]
+    # Of what its file says, so that a comment may change.
+    digest: str
+
+    def join(self, job: Job, check: str, run: int = 0) -> Job:
+        """`run` tells apart the variants of one command."""
+        suite = replace(self.suite, check=check, run=str(run))
+        return replace(job, criteria=replace(job.criteria, suite=suite))
+
+
+def take_suite(library: Library, given: Sweeps, config_name: str | None) -> Checks | None:
+    """The suite that these keys or the user's config name, with the other keys in its checks."""
+    has_config = config_name or (library.has_own_config and config_name != "")
+    written = library.config(config_name or "config").get("suite") if has_config else None
+    if not (name := given.get("suite", [written])[0]):
+        return None
+    return open_suite(str(name), library, {k: v for k, v in given.items() if k != "suite"})
+
+
+def open_suite(name: str, library: Library, given: Sweeps) -> Checks:
+    """A key that is `given` goes to each check that takes it, or as checks.NAME.KEY to one."""
+    path = find_suite(name, library)
+    shared, checks = read_checks(path, "a suite")
+    common = {"early_stop": ["both"]} | read_keys(shared, path)
+    settings = common | given
+    speed = str(settings.get("speed", [*checks])[0])
+    recovery = _read_recovery(settings.get("recovery", [None])[0])
+    if speed not in checks:
+        raise UsageError(f"speed={speed} is none of the suite's checks: {suggest(speed, checks)}")
+    common, given = (
+        {k: own[k] for k in own if k not in ("speed", "recovery")} for own in (common, given)
+    )
+    _refuse_misplaced(given, [*checks])
+    keys, reached = {}, set[str]()
+    for check, written in checks.items():
+        own, prefix = read_keys(written, path), f"checks.{check}."
+        aimed = {key.removeprefix(prefix): given[key] for key in given if key.startswith(prefix)}
+        if not (task := (common | own | aimed).get("task")):
+            raise UsageError(f"{path}: check {check} has no task: give one, {_EXAMPLE}")
+        taken = [key for key in common | given if takes_key(library, str(task[0]), key)]
+        keys[check] = {key: common[key] for key in common if key in taken} | own
+        keys[check] |= {key: given[key] for key in given if key in taken} | aimed
+        if "budget" in given and _unit(given) != _unit(common | own):
+            keys[check]["budget"] = (common | own | aimed).get("budget", ["auto"])
+            taken.remove("budget")
+        if any(
+            len(values) > 1 or key.startswith("variant") for key, values in (own | aimed).items()
+        ):
+            raise UsageError(f"check {check} names a variant or a sweep: give those for all checks")
+        keys[check] |= {"suite": [None]} | ({} if check == speed else _UNTIMED)
+        reached.update(taken)
+    reached |= {"budget"} - given.keys()
+    for key in sorted((common | given).keys() - reached):
+        if not key.startswith("checks."):
+            raise UsageError(f"no check of the suite takes {key}={settings[key][0]}: leave it out")
+    # The distance from the baseline is the cheapest to measure, and tells most.
+    order = sorted(keys, key=lambda check: not _is_cheap(library, keys[check]))
+    suite = Suite(Path(name).stem, tuple(order), "", speed, recovery)
+    return Checks(suite, {check: keys[check] for check in order}, digest("suite", shared, checks))
+
+
+def find_suite(name: str, library: Library) -> Path:
+    if name.lower().endswith(YAML_SUFFIXES):
+        return Path(name).expanduser()
+    if name not in (files := library.files("suite")):
+        raise UsageError(f"suite={name} is unknown: {suggest(name, files)}")
+    return files[name]
+
+
+def read_checks(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """What all the checks of a suite or a policy share, and each one's own keys."""
+    shared = read_yaml(path, kind, blanks=False)
+    checks = shared.pop("checks", None)
+    if isinstance(checks, list) and all(isinstance(check, dict) for check in checks):
+        names = [str(check.pop("name", f"check {n}")) for n, check in enumerate(checks, 1)]
+        if len(set(names)) < len(names):
+            raise UsageError(f"{path}: two checks have the same name: rename one")
+        checks = dict(zip(names, checks, strict=True))
+    if checks is None and "suite" in shared and kind == "a policy":
+        return shared, {}
+    is_table = isinstance(checks, dict) and all(isinstance(c, dict) for c in checks.values())
+    if not checks or not is_table:
+        raise UsageError(f"{path} must list its checks, {_EXAMPLE}")
+    return shared, {str(name): check for name, check in checks.items()}
+
+
+def read_keys(values: dict[str, Any], path: Path) -> Sweeps:
+    """A path among them starts from the file's folder, if it is found there."""
+    return {key: _read_value(key, value, path.parent) for key, value in flatten_keys(values)}
+
+
+def _read_value(key: str, value: Any, folder: Path) -> list[Any]:
+    if not isinstance(value, str):
+        return [parse_stack(value) if key in SIDES else value]
+    file = value.rpartition(":")[0] if ".py:" in value else value
+    name = key.rpartition(".")[2] if key.startswith("checks.") else key
+    is_path = name in ("data", "model", "include_path")
+    is_path |= key.startswith("baseline.") and is_text_key(key)
+    is_yaml = key in ("baseline", "suite") and value.endswith(YAML_SUFFIXES)
+    is_code = name in ("task", "metric") and file != value
+    if (is_path or is_yaml or is_code) and (folder / file).exists():
+        path = os.path.normpath(folder.absolute() / value)
+        return [[path] if key == "baseline" else path]
+    return parse_values(key, value)
+
+
+def _refuse_misplaced(given: Sweeps, checks: list[str]) -> None:
+    for key, values in given.items():
+        if key in ("task", "data", "metric"):
+            raise UsageError(f"each check has its own {key}: write checks.{checks[0]}.{key}=")
+        if key.startswith("checks.") and not any(key.startswith(f"checks.{c}.") for c in checks):
+            raise UsageError(f"{key} names no check: {suggest(key.split('.')[1], checks)}")
+        if len(values) > 1 and key.partition(".")[0] not in (*SIDES, "model"):
+            raise UsageError(f"a suite sweeps variants and models only: give {key} one value")
+
+
+def _read_recovery(value: Any) -> float | None:
+    if value is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9]\d(\.\d+)?) ?%", str(value))):
+        raise UsageError(f"recovery={value} must be a share of the baseline's scores, such as 99%")
+    return float(match[1])
+
+
+def _unit(keys: Sweeps) -> str:
+    return str(keys.get("budget", ["pp"])[0]).lstrip("0123456789. ").lower() or "nats"
+
+
+def _is_cheap(library: Library, keys: Sweeps) -> bool:
+    task = str(keys["task"][0])
+    return ":" not in task and "kl" in library.option("task", task).get("metrics", [])

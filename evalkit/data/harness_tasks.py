@@ -1,0 +1,169 @@
+"""The tasks of lm-evaluation-harness, found by name and loaded with their documents."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evalkit.data.rows import shorten
+from evalkit.data.sample import Sample
+from evalkit.errors import EvalkitError, MissingDataError, UsageError, suggest, summarize
+from evalkit.files import FileMemo, digest, digest_files
+from evalkit.gate.metrics import HARNESS
+from evalkit.job import Data
+
+# These say where a task's files lie, and not what is in them.
+_PLACES = ("dataset_path", "dataset_name", "dataset_kwargs", "metadata")
+_LISTED_NAMES = 30
+
+
+@dataclass(frozen=True)
+class Subtask:
+    """One task of a group, or the only one."""
+
+    name: str
+    task: Any
+    # A hash of all that makes its prompts and its scores.
+    definition: str
+
+
+def read_documents(data: Data, cache_dir: str) -> list[Sample]:
+    """A sample's input is its `subtask` and its `number` there. Prompts come later."""
+    tasks, samples = _load(data, cache_dir), []
+    for name, task in tasks.items():
+        documents = list(task.eval_docs)
+        subtask = Subtask(name, task, _define(task, documents))
+        for number, document in enumerate(documents):
+            key, shown = f"{name}/{number}", shorten(" | ".join(map(str, document.values())))
+            own, group = {"subtask": subtask, "number": number}, name if len(tasks) > 1 else None
+            variation = digest(subtask.definition, key)
+            samples.append(
+                Sample(key, own, None, group, 0, digest(document), shown, variation=variation)
+            )
+    return samples
+
+
+def subtasks_of(samples: list[Sample]) -> list[Subtask]:
+    found = {sample.input["subtask"].name: sample.input["subtask"] for sample in samples}
+    return [found[name] for name in sorted(found)]
+
+
+def open_index(name: str, include_path: str | None, cache_dir: str) -> Any:
+    """The harness's manager, over as few of its 13,000 files as this name needs."""
+    if not util.find_spec("lm_eval"):
+        raise MissingDataError(
+            f"task={HARNESS}{name} needs lm-evaluation-harness: "
+            "run `pip install 'kernel-evalkit[lm-eval]'`"
+        )
+    from lm_eval import tasks
+
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    if include_path and not Path(include_path).is_dir():
+        raise UsageError(f"include_path={include_path} is not a folder: give that of your YAML")
+    own, home = [*filter(None, [include_path])], Path(tasks.__file__)
+    manager = tasks.TaskManager(include_path=own, include_defaults=False)
+    if None not in _walk(manager.task_index, name):
+        return manager
+    with FileMemo(cache_dir, "lm_eval") as memo:
+        folder = memo.get(home, _find_folders).get(name) if name not in manager.task_index else None
+    folders = [home.parent / folder] if folder else []
+    manager = tasks.TaskManager(include_path=folders + own, include_defaults=not folder)
+    if name not in manager.task_index:
+        raise UsageError(_describe_unknown(name, manager.all_tasks, include_path))
+    return manager
+
+
+def _load(data: Data, cache_dir: str) -> dict[str, Any]:
+    name = data.source.removeprefix(HARNESS)
+    manager, allowed = open_index(name, data.include_path, cache_dir), data.allow_code == name
+    unsafe = UsageError(
+        f"{name} runs the code that the model writes, with no sandbox: "
+        f"if this machine may do that, add allow_code={name}"
+    )
+    # Before it is loaded, since to import such a task is to run its evaluator.
+    if any(own and own.get("unsafe_code") for own in _walk(manager.task_index, name)):
+        if not allowed:
+            raise unsafe
+        os.environ["HF_ALLOW_CODE_EVAL"] = "1"
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        tasks = manager.load([name])["tasks"]
+    except Exception as error:
+        is_absent = isinstance(error, OSError | ImportError)
+        remedy = "install what it needs" if isinstance(error, ImportError) else "check its YAML"
+        raise (MissingDataError if is_absent else EvalkitError)(
+            f"the harness cannot load {name} ({summarize(error)}): {remedy}, and that its data "
+            "can be reached"
+        ) from error
+    if not tasks:
+        raise UsageError(f"the group {name} has no task: list some under `task`")
+    for own, task in tasks.items():
+        if getattr(task, "UNSAFE_CODE", False) and not allowed:
+            raise unsafe
+        if getattr(task, "MULTIMODAL", False):
+            raise UsageError(f"{own} has images or sound in its prompts: choose a task of text")
+    return dict(tasks)
+
+
+def _walk(index: dict[str, Any], item: Any, outer: tuple[str, ...] = ()) -> Iterator[Any]:
+    """The settings of a task or a group, and of all that it holds. None for an unknown name."""
+    own = item if isinstance(item, dict) else {}
+    name = str(own.get("group") or own.get("task")) if own else str(item)
+    if name in outer:
+        raise UsageError(f"the group {name} holds itself: mend its YAML")
+    entry = index.get(name)
+    settings = ((entry.cfg or {}) if entry else {}) | own
+    yield settings if entry or isinstance(own.get("task"), list) or "doc_to_text" in own else None
+    members = settings.get("task") if entry is None or entry.cfg else sorted(entry.tags)
+    for member in members if isinstance(members, list) else ():
+        yield from _walk(index, member, (*outer, name))
+
+
+def _find_folders(home: Path) -> dict[str, str]:
+    """For each name whose files all lie in one of the harness's folders, that folder."""
+    from lm_eval.tasks import TaskManager
+
+    index, found = TaskManager().task_index, dict[str, str]()
+    for name in index:
+        with contextlib.suppress(UsageError):
+            members = (own.get("group") or own.get("task") for own in _walk(index, name) if own)
+            paths = (index[n].yaml_path for n in members if isinstance(n, str) and n in index)
+            folders = {path.relative_to(home.parent).parts[0] for path in paths if path}
+            found |= {name: folders.pop()} if len(folders) == 1 else {}
+    return found
+
+
+def _describe_unknown(name: str, known: list[str], include_path: str | None) -> str:
+    """The harness passes over a file that it cannot read, and says nothing."""
+    for path in sorted(Path(include_path).rglob("*.y*ml")) if include_path else ():
+        if name.encode() in path.read_bytes():
+            try:
+                yaml.compose(path.read_bytes())
+            except yaml.YAMLError as error:
+                return f"{path} cannot be used ({' '.join(str(error).split())[:200]}): mend it"
+            return (
+                f"the harness finds no task {name} in {path}: it must end in .yaml, say "
+                f"`task: {name}`, and include only files that exist"
+            )
+    hint = suggest(name, known)
+    if hint.count(",") > _LISTED_NAMES:
+        hint = "`lm-eval ls tasks` lists them, and include_path=DIR adds your own"
+    return f"the harness has no task {name}: {hint}"
+
+
+def _define(task: Any, documents: list[Any]) -> str:
+    settings = {k: v for k, v in vars(task.config).items() if k not in _PLACES}
+    named = json.dumps(settings, default=lambda own: getattr(own, "__name__", None) or vars(own))
+    source = Path((task.config.metadata or {}).get("config_source", ""))
+    code = digest_files(source.parent.glob("*.py")) if source.is_file() else ""
+    examples = list(task.sampler.df) if hasattr(task, "sampler") else []
+    return digest(named, str(task.VERSION), code, examples, documents)

@@ -1,0 +1,77 @@
+"""A suite's mean recovery: the variant's score as a share of the baseline's, over its checks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evalkit.gate.decision import Criteria, Evidence
+from evalkit.gate.excess import Excess
+from evalkit.gate.verdict import Verdict
+
+MEAN = "the mean"
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """In percent. A bound is None if some check has none."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+def measure_recovery(
+    checks: Sequence[tuple[str, Evidence]], criteria: Criteria, share: float = 1.0
+) -> Recovery | None:
+    """Each check comes with its data's name. KL and flips are no scores, and take no part.
+
+    The checks' own margins add as independent errors do, but in full where they share their data.
+    """
+    parts = [(data, own) for data, own in checks if not (own.metric.drift or own.metric.whole_set)]
+    values, margins = [], defaultdict[str, np.ndarray](lambda: np.zeros(2))
+    for data, evidence in parts:
+        value, *bounds = _recover(evidence, criteria, share)
+        values.append(value)
+        margins[data] += np.abs(np.array(bounds) - value)
+    if not parts or not math.isfinite(mean := float(np.mean(values))):
+        return None
+    below, above = np.linalg.norm([*margins.values()], axis=0) / len(parts)
+    low, high = (float(b) if math.isfinite(b) else None for b in (mean - below, mean + above))
+    return Recovery(mean, low, high)
+
+
+def judge_recovery(recovery: Recovery | None, criteria: Criteria) -> tuple[Verdict, str] | None:
+    """None if the suite has no budget for its mean."""
+    if not criteria.suite or (least := criteria.suite.recovery) is None:
+        return None
+    if recovery is None:
+        return Verdict.INCONCLUSIVE, "it takes a score of every check, and a baseline above 0"
+    low, high = (recovery.value,) * 2 if criteria.rule == "exact" else (recovery.low, recovery.high)
+    if low is not None and low >= least:
+        return Verdict.APPROVED, f"the mean recovery is at least {low:.2f}%, over {least:g}%"
+    if high is not None and high < least:
+        return Verdict.REJECTED, f"the recovery is at most {high:.2f}%, under {least:g}%"
+    proven = "no recovery" if low is None else f"a recovery of {low:.2f}% but not {least:g}%"
+    return Verdict.INCONCLUSIVE, f"its samples prove {proven}"
+
+
+def _recover(evidence: Evidence, criteria: Criteria, share: float) -> list[float]:
+    """One check's recovery and its bounds, with NaN for what it lacks."""
+    metric, count = evidence.metric, criteria.suite.mean_samples if criteria.suite else None
+    if not evidence.finite or len(evidence.baseline) < min(count or 1, evidence.planned):
+        return [math.nan] * 3
+    old, new = evidence.baseline[:count], evidence.variant[:count]
+    groups = evidence.groups and evidence.groups[:count]
+    inputs = evidence.inputs and evidence.inputs[:count]
+    # An error rate's score is what it gets right.
+    is_error = not (metric.higher_is_better or metric.logarithmic)
+    room = 1 - metric.rate(old) if is_error else 1.0
+    excess = Excess(old, new, metric, "pp" if is_error else "%", groups, inputs, evidence.runaway)
+    worst = excess.upper_level(criteria.sharing(share).confidence)
+    levels = np.array([excess.observed, worst, excess.lower_level(criteria.rejecting)], float)
+    if room <= 0:
+        return [math.nan] * 3
+    return (100 * (np.exp(-levels) if metric.logarithmic else 1 - levels / room)).tolist()

@@ -1,0 +1,78 @@
+"""A user's own conversations, teacher-forced under the chat template. Only the assistant counts."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from evalkit.data.sample import BadRowError, Sample
+from evalkit.files import digest
+from evalkit.tasks.chat_template import ChatTemplate, Turns
+from evalkit.tasks.perplexity import SHORT_TOKENS, TeacherForced
+from evalkit.tasks.task import Setting
+from evalkit.tasks.text import arrange_each, count_common
+
+_MARK = "\ue000"
+
+
+class Chat(TeacherForced):
+    def __init__(
+        self,
+        setting: Setting,
+        max_length: Annotated[int, Field(ge=2)],
+        system: str | None,
+        chat_options: dict[str, Any] | None,
+    ) -> None:
+        super().__init__(setting)
+        self._template = ChatTemplate(self.tokenizer, system, chat_options, "use task=perplexity")
+        self._longest = min(max_length, self.max_tokens)
+
+    def arrange(self, samples: list[Sample]) -> list[Sample]:
+        arranged = arrange_each(samples, self._arrange)
+        self.note_frequencies([token for sample in arranged for token in sample.input["targets"]])
+        return arranged
+
+    def shorten(self, sample: Sample) -> Sample:
+        tokens = [*sample.input["tokens"], sample.input["targets"][-1]][-SHORT_TOKENS - 1 :]
+        return replace(sample, input={"tokens": tokens[:-1], "targets": tokens[1:]})
+
+    def _arrange(self, sample: Sample) -> Sample:
+        given, answer = sample.input["input"], sample.input.get("target")
+        turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if answer and turns[-1]["role"] != "assistant":
+            turns = [*turns, {"role": "assistant", "content": answer}]
+        text = self._template.render(turns)
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        starts, ends = np.array(encoded["offset_mapping"]).T
+        is_scored = np.zeros(len(starts), dtype=bool)
+        for start, end in self._find_answers(turns, text):
+            # With the token after it, by which the model ends its turn.
+            is_scored[np.argmax(ends > start) : np.sum(starts < end) + 1] = True
+        if not is_scored.any():
+            raise BadRowError(
+                "it has no answer to score: for prompts alone, use task=generate reference=baseline"
+            )
+        if not (places := np.flatnonzero(is_scored[1 : self._longest + 1]).tolist()):
+            raise BadRowError(f"its first answer comes after max_length={self._longest} tokens")
+        tokens = encoded.input_ids[: places[-1] + 2]
+        own = {"tokens": tokens[:-1], "targets": [tokens[p + 1] for p in places], "places": places}
+        shown = self.tokenizer.decode(own["targets"][:SHORT_TOKENS])
+        is_cut = bool(is_scored[len(tokens) :].any())
+        return replace(
+            sample, input=own, reference=shown, length=len(tokens), digest=digest(own), cut=is_cut
+        )
+
+    def _find_answers(self, turns: Turns, text: str) -> list[tuple[int, int]]:
+        """Where the text differs if an answer is left out. A template may trim or rewrite one."""
+        spans = []
+        for number, turn in enumerate(turns):
+            if turn["role"] == "assistant" and turn["content"].strip():
+                marked = [*turns[:number], turn | {"content": _MARK}, *turns[number + 1 :]]
+                other = self._template.render(marked)
+                start = count_common(text, other)
+                end = len(text) - count_common(text[start:][::-1], other[start:][::-1])
+                spans += [(start, end)] * (other != text)
+        return spans

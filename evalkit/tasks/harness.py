@@ -1,0 +1,306 @@
+"""A task of lm-evaluation-harness. The harness builds its prompts and scores each document."""
+
+import contextlib
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from lm_eval import utils
+from lm_eval.models.utils import normalize_gen_kwargs
+from pydantic import Field
+
+from evalkit.data.harness_logs import LoggedMetric, read_counts
+from evalkit.data.harness_scores import filters_of
+from evalkit.data.harness_tasks import subtasks_of
+from evalkit.data.sample import BadRowError, Sample
+from evalkit.errors import EvalkitError, summarize
+from evalkit.files import digest
+from evalkit.gate.metrics import HARNESS, find_metric
+from evalkit.tasks.chat_template import ChatTemplate, Turns
+from evalkit.tasks.generate import Generate
+from evalkit.tasks.likelihood import Continuations, name_choice
+from evalkit.tasks.packing import Scored, shared_length
+from evalkit.tasks.task import Inputs, Prediction, Setting, Task
+from evalkit.tasks.text import TextTask, arrange_each, unescape
+
+Count = Annotated[int, Field(ge=1)]
+# The harness's own, so that both draw the same examples.
+_SEED = 1234
+# Longer documents of a rolling perplexity would fill the memory with their logits.
+_LONGEST_ROLLING = 1024
+
+
+def harness_task(
+    setting: Setting,
+    shots: Annotated[int, Field(ge=0)] | None,
+    chat: Literal["auto"] | bool,
+    system: str | None,
+    chat_options: dict[str, Any] | None,
+    filter: str,
+    max_length: Count | None,
+    max_new_tokens: Count | None,
+    share_prefix: bool,
+    requests: str,
+    score: str,
+) -> Task:
+    """`requests` and `score` are no keys: `choose_scoring` finds them."""
+    task: HarnessGeneration | HarnessLikelihood
+    if requests == "generate_until":
+        task = HarnessGeneration(setting, max_new_tokens)
+    else:
+        task = HarnessLikelihood(setting, share_prefix, requests == "loglikelihood_rolling")
+    chat = bool(task.tokenizer.chat_template) if chat == "auto" else chat
+    if chat_options and not chat:
+        raise EvalkitError("chat_options need a chat template: set chat=true")
+    template = ChatTemplate(task.tokenizer, None, chat_options, "set chat=false") if chat else None
+    task.max_tokens = min(task.max_tokens, max_length or task.max_tokens)
+    task.harness = _Harness(task, shots, template, system and unescape(system), filter, score)
+    return task
+
+
+class _Harness:
+    """What both kinds of task ask of the harness."""
+
+    def __init__(
+        self,
+        task: TextTask,
+        shots: int | None,
+        template: ChatTemplate | None,
+        system: str | None,
+        filter: str,
+        score: str,
+    ) -> None:
+        self._task, self._shots, self._template, self._system = task, shots, template, system
+        self._filter, self.score = filter, score
+        self._used_shots: set[int] = set()
+
+    def with_requests(self, samples: list[Sample]) -> list[Sample]:
+        """A document's examples depend on those before it, so none is passed over."""
+        requests: dict[tuple[str, int], list[Any]] = defaultdict(list)
+        for subtask in subtasks_of(samples):
+            own = [
+                sample.input["number"] for sample in samples if sample.input["subtask"] is subtask
+            ]
+            self._build(subtask.name, subtask.task, max(own) + 1)
+            for request in subtask.task.instances:
+                requests[subtask.name, request.doc_id].append(request)
+            self._task.higher_is_better = bool(subtask.task.higher_is_better().get(self.score))
+        tasks = [sample.input["subtask"] for sample in samples]
+        return [
+            replace(s, input={"task": own.task, "requests": requests[own.name, s.input["number"]]})
+            for s, own in zip(samples, tasks, strict=True)
+        ]
+
+    def judge(self, sample: Sample, responses: list[Any]) -> tuple[Any, list[float] | None]:
+        """The filtered responses, and the counts of a score that evalkit does not make itself."""
+        task, asked = sample.input["task"], zip(sample.input["requests"], responses, strict=True)
+        requests = [
+            replace(own, resps=[response] * (own.repeats or 1), filtered_resps={})
+            for own, response in asked
+        ]
+        next(own for own in filters_of(task) if own.name == self._filter).apply(requests)
+        filtered = [own.filtered_resps[self._filter] for own in requests]
+        if not self._task.setting.metric.startswith(HARNESS):
+            return filtered, None
+        random.seed(0)  # some checks draw their missing arguments, which both sides must share
+        value = task.process_results(requests[0].doc, filtered).get(self.score)
+        metric = find_metric(self._task.setting.metric, self._task.higher_is_better)
+        with contextlib.suppress(TypeError, ValueError):
+            amount, size = read_counts(value, LoggedMetric(self.score, metric))
+            most = size if metric.higher_is_better else math.inf
+            if metric.logarithmic or 0 <= amount <= most:
+                return filtered, [amount, size]
+        raise EvalkitError(
+            f"{sample.id} scores {str(value)[:40]} in {self.score}, which is no number from 0 to "
+            "1: choose another metric"
+        )
+
+    def describe(self) -> dict[str, Any]:
+        shots = ",".join(map(str, sorted(self._used_shots)))
+        return {"harness": {"shots": shots, "chat": bool(self._template), "filter": self._filter}}
+
+    def _build(self, name: str, task: Any, count: int) -> None:
+        own = task.get_config("num_fewshot")
+        shots = own or 0 if self._shots is None or own == 0 else self._shots  # as the harness does
+        task.set_config("num_fewshot", shots)
+        task.set_fewshot_seed(_SEED)
+        self._used_shots.add(shots)
+        random.seed(0)
+        np.random.seed(_SEED)
+        try:
+            task.build_all_requests(
+                limit=count,
+                system_instruction=self._system,
+                apply_chat_template=bool(self._template),
+                fewshot_as_multiturn=True,
+                chat_template=self._render if self._template else None,
+            )
+        except Exception as error:
+            raise EvalkitError(
+                f"the harness cannot build the prompts of {name} with shots={shots} "
+                f"({summarize(error)}): check its YAML, and that it has that many examples"
+            ) from error
+
+    def _render(self, turns: Turns, add_generation_prompt: bool = True) -> str:
+        assert self._template is not None
+        is_open = not add_generation_prompt
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": is_open}
+        try:
+            return self._template.render(turns, **ending)
+        except BadRowError:
+            if self._system:
+                raise
+            # A task's description is a system prompt, which the harness drops for such a model.
+            return self._template.render([t for t in turns if t["role"] != "system"], **ending)
+
+
+class HarnessLikelihood(Continuations):
+    harness: _Harness
+
+    def __init__(self, setting: Setting, share_prefix: bool, is_rolling: bool) -> None:
+        super().__init__(setting, share_prefix and not is_rolling, whole=True)
+        self._is_rolling = is_rolling
+        self.longest_batched = _LONGEST_ROLLING if is_rolling else math.inf
+        bos = self.tokenizer.bos_token_id
+        self.first_token = self.tokenizer.eos_token_id if bos is None else bos
+
+    def arrange(self, samples: list[Sample]) -> list[Sample]:
+        arranged = arrange_each(self.harness.with_requests(samples), self._arrange)
+        sizes = [len(sample.input["choices"]) for sample in arranged]
+        if all(sizes) and self.harness.score.startswith("acc"):
+            self.chance = float(np.mean(1 / np.array(sizes)))
+        return arranged
+
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        predictions = []
+        for sample, (totals, greedy) in zip(
+            samples, self.sums(samples, batch, output), strict=True
+        ):
+            responses: list[Any] = [*zip(totals.tolist(), greedy, strict=True)]
+            responses = [float(totals.sum())] if self._is_rolling else responses
+            if not totals.isnan().any():
+                counts = self.harness.judge(sample, responses)[1]
+                predictions.append(Prediction(self._answer(sample, responses), counts=counts))
+            else:
+                predictions.append(Prediction(None, finite=False, counts=[math.nan, 1]))
+        return predictions
+
+    def score(self, reference: Any, value: Any) -> list[float]:
+        """Only a model that ignores its input is scored by this."""
+        return [float(reference == value), 1]
+
+    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+        if self.setting.metric == "flips":
+            return super().blind_answers(samples, *said)
+        references = [sample.reference for sample in samples]
+        return super().blind_answers(samples, references) if self.chance and all(references) else []
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | self.harness.describe()
+
+    def _answer(self, sample: Sample, responses: list[Any]) -> Any:
+        if choices := sample.input["choices"]:
+            scores = np.array([total for total, _ in responses[: len(choices)]])
+            sizes: dict[str, Callable[[str], int]] = {
+                "acc_norm": len,
+                "acc_bytes": lambda text: len(text.encode()),
+            }
+            size = sizes.get(self.harness.score, lambda _: 1)
+            return name_choice(int(np.argmax(scores / [size(c) for c in choices])), choices)
+        if self._is_rolling:
+            return responses
+        if self.setting.metric.endswith("perplexity"):
+            return [total for total, _ in responses]
+        return " | ".join("greedy" if is_greedy else "not greedy" for _, is_greedy in responses)
+
+    def _arrange(self, sample: Sample) -> Sample:
+        task, requests = sample.input["task"], sample.input["requests"]
+        document, choices = requests[0].doc, []
+        if self._is_rolling:
+            scored = self._windows(*requests[0].args)
+        else:
+            sample, scored = self.fit(sample, [self.encode_pair(*own.args) for own in requests])
+        reference = task.doc_to_target(document)
+        if task.OUTPUT_TYPE == "multiple_choice":
+            choices = [str(choice) for choice in task.doc_to_choice(document)]
+            gold = task.doc_to_text(document) if task.multiple_input else reference
+            gold = choices.index(gold) if gold in choices else gold
+            is_known = isinstance(gold, int) and 0 <= gold < len(choices)
+            reference = name_choice(gold, choices) if is_known else ""
+        return replace(
+            sample,
+            input=sample.input | {"scored": scored, "choices": choices},
+            reference=str(reference)[:200],
+            length=shared_length(scored),
+            # The examples of one subject are computed once for a batch of its documents.
+            family=sample.group if task.get_config("num_fewshot") else None,
+        )
+
+    def _windows(self, text: str) -> list[Scored]:
+        tokens = self.opening + self.encode(text)
+        windows = utils.get_rolling_token_windows(tokens, self.first_token, self.max_tokens, 1)
+        if not (pairs := [*map(utils.make_disjoint_window, windows)]):
+            raise BadRowError("it has no text")
+        return [(before + after, len(after)) for before, after in pairs]
+
+
+class HarnessGeneration(Generate):
+    harness: _Harness
+
+    def __init__(self, setting: Setting, max_new_tokens: int | None) -> None:
+        super().__init__(setting, "{input}", False, None, 1, 1, "none")
+        self._asked_limit, self._asks_sampling = max_new_tokens, False
+
+    def arrange(self, samples: list[Sample]) -> list[Sample]:
+        return arrange_each(self.harness.with_requests(samples), self._arrange)
+
+    def prepare(self, samples: list[Sample]) -> Inputs:
+        return super().prepare(samples) | {"rules": samples[0].input["rules"]}
+
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        predictions = []
+        for sample, own in zip(samples, super().read(samples, batch, output), strict=True):
+            (answer,), counts = self.harness.judge(sample, [own.value])
+            text = own.value if str(answer) != own.value else None
+            predictions.append(replace(own, value=str(answer), text=text, counts=counts))
+        return predictions
+
+    def trim(self, text: str, is_cut: bool = False) -> str:
+        return text
+
+    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+        is_ours = not self.setting.metric.startswith(HARNESS)
+        return super().blind_answers(samples, *said) if is_ours else []
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | self.harness.describe() | {"asks_sampling": self._asks_sampling}
+
+    def _arrange(self, sample: Sample) -> Sample:
+        request, *others = sample.input["requests"]
+        if others:
+            raise BadRowError("it asks for several texts, and evalkit generates one")
+        prompt, settings = request.args[0], normalize_gen_kwargs(request.args[1])
+        limit = self._asked_limit or settings["max_gen_toks"]
+        if limit >= self.max_tokens:
+            raise EvalkitError(
+                f"the task may write {limit:,} tokens, and the model holds {self.max_tokens:,}: "
+                "lower max_new_tokens"
+            )
+        self._limit = max(self._limit, limit)
+        self._asks_sampling |= bool(settings["do_sample"])
+        stop = [text for text in settings["until"] if text]
+        rules = {"stop": stop, "limit": limit, "beams": settings.get("num_beams", 1)}
+        tokens = self.open(self.encode(prompt))
+        target = sample.input["task"].doc_to_target(request.doc)
+        return replace(
+            sample,
+            input=sample.input | {"tokens": tokens[limit - self.max_tokens :], "rules": rules},
+            reference=[*map(str, target)] if isinstance(target, list) else str(target),
+            length=len(tokens),
+            cut=len(tokens) + limit > self.max_tokens,
+            family=digest(rules),
+        )

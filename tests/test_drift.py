@@ -1,0 +1,172 @@
+"""KL and flips as metrics, and the variants that people try on language models."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from baseline_only import open_source
+from support import SENTENCES, SMOL, plan, results, run_here, write_rows
+from test_swaps import swap
+
+from evalkit.errors import EvalkitError
+from evalkit.runtimes.runtime import LogLikelihood, logits_through_cache
+from evalkit.runtimes.torch_model import TorchRuntime
+from evalkit_kernels.kv_cache import pack_states, unpack_states
+
+UNTIMED = ["timing.enabled=false", "min_speedup=0"]
+
+
+def chats(count=40):
+    roles = ["user", "assistant"] * 2
+    return [
+        [{"role": role, "content": f" {SENTENCES[n + k]} "} for k, role in enumerate(roles)]
+        for n in range(count)
+    ]
+
+
+@pytest.fixture
+def keys(chat_model):
+    data = write_rows("chats.jsonl", [{"messages": turns} for turns in chats()])
+    return ["task=chat", f"model={chat_model}", f"data={data}"]
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_only_the_assistants_tokens_and_the_ends_of_its_turns_are_scored(real, keys):
+    source = open_source(*keys, *[f"model={SMOL}"] * real, "system=Be brief.")
+    sample = next(sample for sample in source.samples if sample.id == "row 1")
+    end, answers = source.task.tokenizer.eos_token, [SENTENCES[1], SENTENCES[3]]
+    scored = source.task.tokenizer.decode(sample.input["targets"])
+    assert [text.strip() for text in scored.split(end)] == [*answers, ""]
+    assert "Be brief." in source.task.tokenizer.decode(sample.input["tokens"])
+
+
+def test_conversations_read_alike_in_the_forms_that_people_save(keys):
+    roles, turns = {"user": "human", "assistant": "gpt"}, [own[:2] for own in chats(3)]
+    forms = [
+        [{"messages": own} for own in turns],
+        [{"conversations": [{"from": roles[t["role"]], "value": t["content"]} for t in own]} for own in turns],
+        [{"messages": [t | {"content": [{"type": "text", "text": t["content"]}]} for t in own]} for own in turns],
+        [{"prompt": own[0]["content"], "response": own[1]["content"]} for own in turns],
+    ]  # fmt: skip
+    files = [write_rows(f"{number}.jsonl", rows) for number, rows in enumerate(forms)]
+    with Path("table.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["messages"], *([own] for own in turns)])
+    found = [
+        [s.digest for s in open_source(*keys, f"data={f}").samples] for f in [*files, "table.csv"]
+    ]
+    assert all(own == found[0] for own in found) and len(set(found[0])) == 3
+    write_rows("prompts.jsonl", [{"messages": turns[0][:1]}])
+    with pytest.raises(EvalkitError, match="no answer to score"):
+        open_source(*keys, "data=prompts.jsonl")
+
+
+@pytest.mark.parametrize("resident", ["both", "one"])
+def test_kl_and_flips_are_those_of_the_two_models_on_every_chat(resident, keys, chat_model):
+    words = [*keys, *UNTIMED, "variant=int4", f"timing.resident={resident}", "timing.pairs=1"]
+    kl, flips = run_here(*words, "metric=kl,flips", "early_stop=false")
+    model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
+    changed, sums = swap(model, "int4")[0], torch.zeros(3)
+    for own in (sample.input for sample in open_source(*keys).samples):
+        with torch.no_grad():
+            old, new = (
+                m(torch.tensor([own["tokens"]])).logits[0, own["places"]].log_softmax(-1)
+                for m in (model, changed)
+            )
+        sums += torch.tensor(
+            [(old.exp() * (old - new)).sum(), (old.argmax(-1) != new.argmax(-1)).sum(), len(old)]
+        )
+    assert (kl.loss_unit, kl.budget, kl.baseline) == ("nats", 0.02, 0)
+    assert kl.loss == pytest.approx(float(sums[0] / sums[2]), rel=0.03) and kl.loss > 1e-3
+    assert flips.loss == pytest.approx(100 * float(sums[1] / sums[2]), abs=0.5) and flips.loss > 1
+
+
+def test_a_budget_in_nats_approves_and_rejects(keys):
+    words = [*keys, *UNTIMED, "budget=0.2", "variant=int8_weights,drop_layers"]
+    good, bad = run_here(*words, "variant.drop_layers.layers=[0,1,2]")
+    assert (good.verdict, bad.verdict) == ("APPROVED", "REJECTED") and bad.samples == 16
+    for budget in ("budget=1pp", "metric=flips budget=2%", "metric=perplexity budget=0.1nats"):
+        with pytest.raises(EvalkitError, match="does not fit"):
+            plan(*keys, *budget.split())
+
+
+def test_a_run_that_may_approve_early_stops_and_can_go_on(small_model):
+    words = [
+        *small_model[:3],
+        "window=6",
+        "metric=kl",
+        "budget=0.3",
+        "variant=int8_weights",
+        "min_speedup=0",
+    ]
+    (early,) = run_here(*words, "early_stop=both", "max_memory=2", "timing.pairs=6")
+    assert early.verdict == "APPROVED" and "stopped early" in early.reason and not early.notes[1:]
+    assert early.samples <= early.samples_planned / 3 and early.memory
+    (whole,) = run_here(*words, "timing.pairs=6")
+    first, second = sorted((own.journal.whole_lines() for own in results("out")), key=len)
+    assert whole.samples == whole.samples_planned and second.startswith(first)
+
+
+@pytest.mark.parametrize(("bits", "size", "error"), [(8, 72, 0.01), (4, 40, 0.1)])
+def test_the_cache_holds_as_many_bits_as_it_says(bits, size, error):
+    states = torch.randn(2, 3, 5, 64, generator=torch.Generator().manual_seed(0))
+    packed = pack_states(states, bits, 32)
+    assert (packed.dtype, packed.shape) == (torch.uint8, (2, 3, 5, size))
+    lost = (unpack_states(packed, bits, 32, torch.float32) - states).norm() / states.norm()
+    assert error / 10 < lost < error
+
+
+@pytest.mark.parametrize("name", tiny.CAUSAL)
+@torch.no_grad()
+def test_one_pass_through_the_quantized_cache_is_what_decoding_gives(name):
+    model, tokens = tiny.build(name), tiny.inputs(name)["input_ids"]
+    changed, coverage = swap(model, "kv_cache", bits=4)
+    places = torch.arange(tokens.numel())
+    plain, once = (
+        TorchRuntime(m).log_likelihood(LogLikelihood(tokens, places)) for m in (model, changed)
+    )
+    decoded = logits_through_cache(TorchRuntime(changed), places, tokens, 2)
+    assert (decoded - once).norm() < 0.2 * (once - plain).norm()
+    output = changed.generate(tokens, max_new_tokens=3, num_beams=2, return_dict_in_generate=True)
+    cache = next(own for own in output.values() if isinstance(own, transformers.Cache))
+    assert {layer.keys.dtype for layer in cache.layers} == {torch.uint8}
+    assert "bytes per token" in coverage.notes[0]
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "whisper"])
+@torch.no_grad()
+def test_a_decoder_with_an_encoder_takes_it_too(name):
+    model, inputs = tiny.build(name), tiny.inputs(name)
+    before, after = (own(**inputs).logits for own in (model, swap(model, "kv_cache")[0]))
+    assert 0 < (after - before).norm() < 0.05 * before.norm()
+
+
+def test_it_stacks_with_lossless_and_shows_in_a_choice_task(small_model):
+    rows = [
+        {"question": text[:20], "choices": [text[20:], "no"], "label": 0} for text in SENTENCES[:8]
+    ]
+    keys = ["task=choice", small_model[1], f"data={write_rows('q.jsonl', rows)}", *UNTIMED]
+    for row in run_here(*keys, "variant=kv_cache+lossless") + run_here(
+        *small_model, *UNTIMED, "variant=kv_cache+lossless", "workload=decode"
+    ):
+        assert row.details["coverage"][0]["calls"], row.reason
+        assert "1,024 -> 320 bytes per token" in row.details["coverage"][0]["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "levels"), [("fp8", 253), ("mxfp4", 15), ("nvfp4", 15), ("int4", 16)]
+)
+@torch.no_grad()
+def test_a_simulated_format_has_its_own_levels(name, levels):
+    torch.manual_seed(0)
+    block = {"fp8": 1000, "mxfp4": 32, "nvfp4": 16, "int4": 128}[name]
+    model, eye = torch.nn.Sequential(torch.nn.Linear(1000, 8, bias=False)), torch.eye(1000)
+    weights = swap(model, "simulate", format=name)[0](eye).T
+    counts = [len(own.unique()) for row in weights for own in row.split(block)]
+    assert levels / 3 < max(counts) <= levels
+    assert 0.01 < (weights - model[0].weight).norm() / model[0].weight.norm() < 0.15
+    x, both = torch.randn(4, 1000), swap(model, "simulate", format=name, activations=True)[0]
+    assert 0.01 < (both(x) - x @ weights.T).norm() / model(x).norm() < 0.2
+    assert not both(0 * x).any()
