@@ -8,7 +8,6 @@ import numpy as np
 from populations import SIZE, Population, speech
 
 from evalkit.data.sample import Sample
-from evalkit.gate.budget import Budget
 from evalkit.gate.decision import Criteria, Evidence, Suite, decide, early_looks
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import find_metric
@@ -35,22 +34,41 @@ def run_check(
     old, new, metric = population.baseline[rows], population.variant[rows], population.metric
     names, budget = None if groups is None else groups.tolist(), criteria.budget
     approving, untimed = early_looks(count, metric, criteria), np.empty((0, 2))
+    level = Excess(old[:2], new[:2], metric, population.unit).level(float(budget.rstrip("%pnats")))
+    errors = _standard_errors(old, new, population, level)
     for previous, end in itertools.pairwise([0, *look_ends(count)]):
+        is_look = end == count or any(previous < size <= end for size in approving)
+        # No bound is as narrow as one standard error, so most looks need not be worked out.
+        if end < count and errors[end - 1] < 1 and not (is_look and errors[end - 1] < -1):
+            continue
         seen = old[:end], new[:end], names and names[:end]
         evidence = Evidence(metric, *seen, count, True, untimed, True, runaway=population.runaway)
-        if end == count or any(previous < size <= end for size in approving):
+        if abs(errors[end - 1]) < 1:
+            return Verdict.INCONCLUSIVE, evidence
+        if is_look:
             verdict = decide(replace(evidence, previous_look=previous), criteria).accuracy.verdict
             if end == count or verdict is not Verdict.INCONCLUSIVE:
                 return verdict, evidence
-        # The same test as in `decide`, without the bounds that only a reader needs.
-        look = Excess(*seen[:2], metric, population.unit, seen[2])
-        if look.refutes_early(look.level(float(budget.rstrip("%pnats"))), criteria.rejecting):
+        elif Excess(*seen[:2], metric, population.unit, seen[2]).refutes_early(
+            level, criteria.rejecting
+        ):
             return Verdict.REJECTED, evidence
     raise AssertionError
 
 
+def _standard_errors(
+    old: np.ndarray, new: np.ndarray, population: Population, level: float
+) -> np.ndarray:
+    """After each sample, how many of them the loss lies over the budget."""
+    metric, counts = population.metric, np.arange(1, len(old) + 1)
+    weights = metric.linear(old)[:, int(population.unit != "%" or metric.logarithmic)]
+    excess = metric.losses(old, new) - level * weights
+    means = excess.cumsum() / counts
+    return means / np.sqrt(((excess**2).cumsum() / counts - means**2).clip(1e-18) / counts)
+
+
 def criteria_at(amount: float, unit: str, suite: Suite | None = None) -> Criteria:
-    budget = f"{Budget(max(amount, 0), unit).amount:.12f}{unit}"
+    budget = f"{max(amount, 0):.12f}{unit}"
     return Criteria(budget, 0, "confident", 0.95, "both", suite=suite)
 
 

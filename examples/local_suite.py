@@ -49,7 +49,11 @@ def write_tasks(data: Path, folder: Path) -> None:
 def write_suite(data: Path, folder: Path) -> Path:
     write_tasks(data / "llm", folder / "tasks")
     text = str(data / "text" / "wikitext2-raw-test.txt")
-    solutions = {"data": str(data / "llm" / "gsm8k" / "test.jsonl"), "metric": "flips"}
+    solutions = {
+        "data": str(data / "llm" / "gsm8k" / "test.jsonl"),
+        "metric": "flips",
+        "limit": 300,
+    }
     decoding = {"workload": "decode", "window": 96, "batch_size": 4, "limit": 128}
     checks = {
         "kl": {
@@ -57,6 +61,7 @@ def write_suite(data: Path, folder: Path) -> Path:
             "data": text,
             "metric": "kl",
             "window": 256,
+            "limit": 300,
             "budget": "0.05nats",
         },
         "decode": {"task": "perplexity", "data": text, **decoding, "budget": "5%"},

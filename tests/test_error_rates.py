@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from calibration import simulate
+from early_stopping import LLM, questions, simulate_early, simulate_suite
 from many_tries import Tries
 from populations import LOOPS, WITHIN_REACH, skewed_speakers
 from support import DEMO, plan, reviews, run_here, write_rows
@@ -16,6 +18,7 @@ from test_gate import CRITERIA, counts, evidence
 import evalkit
 from evalkit import Verdict
 from evalkit.gate.sharing import share_of_attempt, share_of_sweep
+from evalkit.traits import BUILT_IN
 
 QUICK = ["timing.enabled=false", "min_speedup=0"]
 
@@ -172,3 +175,27 @@ def test_a_kernel_that_failed_midway_does_not_pass_on_a_second_run(sentiment, mo
     assert run_here(*keys)[0].verdict == "ERROR"
     (row,) = run_here(*keys)
     assert (row.verdict, row.loss) == ("INCONCLUSIVE", 0) and "failed midway" in row.reason
+
+
+@pytest.mark.parametrize("case", ["exact match", "KL, 1% broken"])
+def test_early_approval_keeps_its_error_rate(case):
+    assert simulate_early(WITHIN_REACH[case](), 1600, 200)[0][Verdict.APPROVED] <= 0.06 * 200
+
+
+def test_a_harmless_variant_is_approved_on_a_fraction_of_a_large_set():
+    outcomes, used = simulate_early(questions(0.65, 0.03, 0), 14_000, 20, room=2)
+    assert outcomes == {Verdict.APPROVED: 20} and used < 0.2
+
+
+def test_early_approval_waits_for_all_samples_where_a_loop_is_unguarded():
+    used = [
+        simulate_early(LOOPS[case](), 6400, 3, room=20)[1]
+        for case in ("rare loops, guarded", "rare loops, stop_loops=false")
+    ]
+    assert used[0] < 0.1 and used[1] == 1
+
+
+def test_the_shipped_budgets_can_be_proven_on_their_sets():
+    checks = yaml.safe_load((BUILT_IN / "suite" / "llm.yaml").read_bytes())["checks"]
+    assert all(checks[name]["budget"] == f"{own[-1]}pp" for name, own in LLM.items())
+    assert simulate_suite("a harmless variant, at recovery=98%", 20)[Verdict.APPROVED] >= 17

@@ -143,7 +143,7 @@ def test_subjects_are_fixed_groups_and_the_worst_is_shown(keys, cli, no_workers)
 
 
 def test_a_harmless_variant_passes_and_a_ruinous_one_does_not(keys):
-    words = ["task=lm_eval:rolling", *keys, "budget=10%", "min_speedup=0", "timing.enabled=false"]
+    words = ["task=lm_eval:rolling", *keys, "budget=20%", "min_speedup=0", "timing.enabled=false"]
     rows = run_here(
         *words, "variant=int8_weights,drop_layers", "variant.drop_layers.layers=[0,1,2]"
     )

@@ -92,7 +92,11 @@ def test_the_mean_can_fail_where_every_check_passes(suite, cli, no_workers):
 def test_a_record_pins_its_suite_and_never_stands_for_a_policy(suite, cli, no_workers):
     cli("approve", *suite, "variant=int8_weights", "recovery=80%", "out=gate")
     cli("verify", "gate")
-    assert "not made under the policy" in cli("verify", "gate", "--policy", "mine.yaml", code=5).out
+    Path("policy.yaml").write_text(Path("mine.yaml").read_text().replace("0.2nats", "0.2"))
+    assert (
+        "not made under the policy" in cli("verify", "gate", "--policy", "policy.yaml", code=5).out
+    )
+    Path("policy.yaml").unlink()
     Path("mine.yaml").write_text(Path("mine.yaml").read_text() + "  more: {task: wikitext}\n")
     assert "the suite mine.yaml has changed" in cli("verify", "gate", code=5).out
 

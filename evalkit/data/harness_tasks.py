@@ -4,12 +4,14 @@ import contextlib
 import json
 import logging
 import os
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from evalkit.data.rows import shorten
@@ -22,6 +24,8 @@ from evalkit.job import Data
 # These say where a task's files lie, and not what is in them.
 _PLACES = ("dataset_path", "dataset_name", "dataset_kwargs", "metadata")
 _LISTED_NAMES = 30
+# The harness's own, so that both draw the same examples.
+SEED = 1234
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,8 @@ def read_documents(data: Data, cache_dir: str) -> list[Sample]:
     """A sample's input is its `subtask` and its `number` there. Prompts come later."""
     tasks, samples = _load(data, cache_dir), []
     for name, task in tasks.items():
-        documents = list(task.eval_docs)
+        with seeded():
+            documents = list(task.eval_docs)
         subtask = Subtask(name, task, _define(task, documents))
         for number, document in enumerate(documents):
             key, shown = f"{name}/{number}", shorten(" | ".join(map(str, document.values())))
@@ -53,6 +58,19 @@ def read_documents(data: Data, cache_dir: str) -> list[Sample]:
 def subtasks_of(samples: list[Sample]) -> list[Subtask]:
     found = {sample.input["subtask"].name: sample.input["subtask"] for sample in samples}
     return [found[name] for name in sorted(found)]
+
+
+@contextlib.contextmanager
+def seeded() -> Iterator[None]:
+    """As the harness seeds a run. The caller's own random numbers then go on as they were."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(SEED)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def open_index(name: str, include_path: str | None, cache_dir: str) -> Any:
@@ -96,7 +114,8 @@ def _load(data: Data, cache_dir: str) -> dict[str, Any]:
 
     datasets.disable_progress_bars()
     try:
-        tasks = manager.load([name])["tasks"]
+        with seeded():  # some tasks shuffle their choices
+            tasks = manager.load([name])["tasks"]
     except Exception as error:
         is_absent = isinstance(error, OSError | ImportError)
         remedy = "install what it needs" if isinstance(error, ImportError) else "check its YAML"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from evalkit.data.parts import is_conversation
 from evalkit.data.sample import Record, column_key
 from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG, numbered_lines
 from evalkit.errors import EvalkitError
@@ -35,6 +36,8 @@ def _find_rows(content: Any, names: set[str]) -> list[Any]:
         return content if isinstance(content, list) else [content]
     values = list(content.values())
     if names.intersection(map(column_key, content)):
+        if len(values) == 1 and is_conversation(values[0]):
+            return [content]
         if all(isinstance(v, list) and len(v) == len(values[0]) for v in values):  # by column
             return [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]
         if all(isinstance(value, dict) for value in values):  # as pandas writes it

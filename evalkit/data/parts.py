@@ -48,17 +48,19 @@ def read_text_part(value: Any, column: str) -> str:
     return text
 
 
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_turn, value))
+
+
 def find_turns(value: Any) -> list[Any] | None:
     """The list that a conversation is, or that a table's cell has written out."""
-    if isinstance(value, list):
-        return value
     turns = _parse_written(value)
-    return turns if isinstance(turns, list) and turns and all(map(_is_turn, turns)) else None
+    return turns if isinstance(value, list) or is_conversation(turns) else None
 
 
 def read_messages(value: list[Any], column: str) -> list[dict[str, str]]:
     """In OpenAI's form or ShareGPT's."""
-    if not value or not all(map(_is_turn, value)):
+    if not is_conversation(value):
         raise BadRowError(f"{column} is neither text nor a list of role and content")
     turns = []
     for turn in value:

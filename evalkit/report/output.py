@@ -23,8 +23,8 @@ _STARTS = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 _TITLES = re.compile(
-    r"### [A-Z]+: |(### )?[\w.:\\-]+: [^\n]+ on [^\n]+, [\d,]+ sample|[^\n]+, on [^\n]+: [A-Z]+"
-    r"|[^\n]+, one block at a time|[\d,]+ tries on "
+    r"### [A-Z]+: |(### )?[\w.:\\-]+: [^\n]+ on [^\n]+, [\d,]+ (sample|check)"
+    r"|[^\n]+, on [^\n]+: [A-Z]+|[^\n]+, one block at a time|[\d,]+ tries on "
 )
 _ENDS = re.compile(r"(In brackets: one-sided .{,200}\.|None\s+of\s+this\s+is\s+a\s+verdict\.)\s*\Z")
 _LOOKED_AT = 2000

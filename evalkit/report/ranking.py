@@ -35,7 +35,9 @@ def conditions_of(row: Row) -> tuple[Any, ...]:
     details = row.details
     settings = [details.get(key) for key in ("task_options", "attention", "model_args")]
     run = row.batch_size, row.dtype, row.threads, row.workload, details["timing"].get("cache")
-    data = row.task, row.metric, details["data_fingerprint"], row.samples_planned
+    # A suite that stopped early has not counted its later checks' samples.
+    planned = None if "checks" in details else row.samples_planned
+    data = row.task, row.metric, details["data_fingerprint"], planned
     return (*data, section_key(row)[-1], *run, repr(settings))
 
 

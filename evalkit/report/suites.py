@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.errors import EvalkitError
+from evalkit.files import digest
 from evalkit.gate.decision import Criteria, Suite
 from evalkit.gate.metrics import RECOVERY, find_metric
 from evalkit.gate.recovery import MEAN, Recovery, judge_recovery, measure_recovery
@@ -78,6 +79,7 @@ def _decide(rows: dict[Path, Row]) -> Row:
     ran = {
         name: by_name[name] for name in suite.checks if name in by_name and _has_run(by_name[name])
     }
+    in_order = [by_name[name] for name in suite.checks if name in by_name]
     recovery = _measure(rows, criteria) if len(ran) == len(suite.checks) else None
     results = [(r.verdict, r.accuracy_verdict, f"{name}: {r.reason}") for name, r in ran.items()]
     if absent := [name for name in suite.checks if name not in ran]:
@@ -97,7 +99,7 @@ def _decide(rows: dict[Path, Row]) -> Row:
     details |= {
         "criteria": timed.details["criteria"] | {"budget": None, "groups": "sampled"},
         "task_options": {},
-        "data_fingerprint": repr([suite.name, *suite.checks]),
+        "data_fingerprint": digest([row.details["data_fingerprint"] for row in in_order]),
         "skipped_rows": sum(row.details["skipped_rows"] for row in ran.values()),
         "checks": [_describe(name, ran.get(name)) for name in suite.checks],
         "facts": [f"{n}: {line}" for n, row in ran.items() for line in _facts(row, row is timed)],

@@ -66,7 +66,7 @@ def speed_cell(figures: dict[str, Any]) -> str:
 def score_cells(figures: dict[str, Any]) -> tuple[str, str]:
     baseline, loss = figures["baseline"], figures["loss"]
     places = decimals(unit := figures["loss_unit"])
-    score = f"{_number(baseline)} -> {_number(figures['value'], places)}"
+    score = f"{_number(baseline, places)} -> {_number(figures['value'], places)}"
     score = "-" if baseline is None else score
     if loss is None:
         return score, "-"
@@ -231,13 +231,14 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
         for label, row in zip(labels, rows, strict=True)
     ]
     first = rows[0]
-    skipped = first.details["skipped_rows"]
+    skipped, checks = first.details["skipped_rows"], len(first.details.get("checks", []))
     usual = {"None", "False", "sampled", "auto", "none"}
     shared = [k for k in _HEADING_KEYS if values.get(k, usual) - usual and k not in varying]
+    size = checks or first.samples_planned
     heading = (
         f"{first.task}: {first.model}"
         f"{f' with {first.baseline_variant}' * (first.baseline_variant != 'none')}"
-        f" on {first.data}, {first.samples_planned:,} sample{'s' * (first.samples_planned != 1)}"
+        f" on {first.data}, {size:,} {'check' if checks else 'sample'}{'s' * (size != 1)}"
         f"{f' ({skipped:,} bad rows left out)' if skipped else ''}"
         f"{', scored against the baseline itself' * (first.reference == 'baseline')}\n"
         + " ".join(f"{key}={next(iter(values[key]))}" for key in shared)
@@ -274,6 +275,8 @@ def _settings(row: Row) -> dict[str, str]:
         settings["stop_loops"] = "true"
     elif details.get("tokens") and row.metric in ("wer", "cer", "bleu", "chrf"):
         settings["stop_loops"] = "false"
+    if "checks" in details:  # each of them has its own
+        del settings["batch_size"]
     if row.dtype is not None:  # known only once the model has loaded
         settings |= {"device": row.device, "dtype": row.dtype, "threads": row.threads}
     return {key: str(value) for key, value in settings.items()}

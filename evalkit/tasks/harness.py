@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import random
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +14,7 @@ from pydantic import Field
 
 from evalkit.data.harness_logs import LoggedMetric, read_counts
 from evalkit.data.harness_scores import filters_of
-from evalkit.data.harness_tasks import subtasks_of
+from evalkit.data.harness_tasks import SEED, seeded, subtasks_of
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.errors import EvalkitError, summarize
 from evalkit.files import digest
@@ -28,8 +27,6 @@ from evalkit.tasks.task import Inputs, Prediction, Setting, Task
 from evalkit.tasks.text import TextTask, arrange_each, unescape
 
 Count = Annotated[int, Field(ge=1)]
-# The harness's own, so that both draw the same examples.
-_SEED = 1234
 # Longer documents of a rolling perplexity would fill the memory with their logits.
 _LONGEST_ROLLING = 1024
 
@@ -85,7 +82,8 @@ class _Harness:
             own = [
                 sample.input["number"] for sample in samples if sample.input["subtask"] is subtask
             ]
-            self._build(subtask.name, subtask.task, max(own) + 1)
+            with seeded():
+                self._build(subtask.name, subtask.task, max(own) + 1)
             for request in subtask.task.instances:
                 requests[subtask.name, request.doc_id].append(request)
             self._task.higher_is_better = bool(subtask.task.higher_is_better().get(self.score))
@@ -106,8 +104,8 @@ class _Harness:
         filtered = [own.filtered_resps[self._filter] for own in requests]
         if not self._task.setting.metric.startswith(HARNESS):
             return filtered, None
-        random.seed(0)  # some checks draw their missing arguments, which both sides must share
-        value = task.process_results(requests[0].doc, filtered).get(self.score)
+        with seeded():  # some checks draw their missing arguments, which both sides must share
+            value = task.process_results(requests[0].doc, filtered).get(self.score)
         metric = find_metric(self._task.setting.metric, self._task.higher_is_better)
         with contextlib.suppress(TypeError, ValueError):
             amount, size = read_counts(value, LoggedMetric(self.score, metric))
@@ -127,10 +125,8 @@ class _Harness:
         own = task.get_config("num_fewshot")
         shots = own or 0 if self._shots is None or own == 0 else self._shots  # as the harness does
         task.set_config("num_fewshot", shots)
-        task.set_fewshot_seed(_SEED)
+        task.set_fewshot_seed(SEED)
         self._used_shots.add(shots)
-        random.seed(0)
-        np.random.seed(_SEED)
         try:
             task.build_all_requests(
                 limit=count,
