@@ -1,6 +1,7 @@
 """The docs' commands, with tiny models and data standing in for those that they name."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -13,8 +14,9 @@ from support import DEMO, ROOT, SENTENCES, WHISPER, reviews, write_rows
 import evalkit
 from evalkit.cli import main
 from evalkit.config.library import Library, built_in
-from evalkit.config.overrides import flatten_keys
+from evalkit.config.overrides import flatten_keys, parse_overrides
 from evalkit.gate.verdict import EXIT_CODES
+from evalkit.sweep.planning import compose_plan
 from evalkit.workbench.server import stop_servers
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -82,6 +84,10 @@ def lay_out_files(stand_ins):
             for n in range(2)
         ]
         write_rows(f"{name}/samples_piqa.jsonl", log)
+    for name in ("mmlu/astronomy", "hellaswag"):
+        Path("DATA/llm", name).mkdir(parents=True)
+    Path("DATA/llm/hellaswag/validation.jsonl").touch()
+    runpy.run_path("examples/local_suite.py")["write_suite"](Path("DATA"), Path("suite"))
     Path("distilled").symlink_to(stand_ins["perplexity"])
     Path("runs/fast").mkdir(parents=True)
     Path("runs/fast/winner.yaml").write_text("int8: {}\n")
@@ -135,6 +141,9 @@ def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch)
             shutil.copy("policy.yaml.later", "policy.yaml")
         if program == "cp":
             shutil.copy(*words)
+        elif any(word.startswith(("suite=", "task=lm_eval:", "task=chat")) for word in words):
+            # These need the Hub or a chat template, and have tests of their own.
+            assert compose_plan(Library(), parse_overrides(words[1:])).jobs
         elif words[0] != "check":  # test_check.py runs it, in a process of its own
             code = main(shrink(words, stand_ins))
             assert_it_worked(words, code, capsys.readouterr())

@@ -29,12 +29,13 @@ VARIANTS = {
     "quick_suppress": "whisper",
     "stop_loops": "seq2seq",
     "lossless": "generate",
+    "kv_cache": "generate",
 }
 LEAST_CAPABILITY = {"fp8": (8, 9), "tf32": (8, 0), "bf16": (8, 0)}
 
 
 def test_no_variant_is_left_out():
-    others = {"compile", "drop_layers", "checkpoint", "custom", "onnxruntime"}
+    others = {"compile", "drop_layers", "checkpoint", "custom", "onnxruntime", "simulate"}
     others |= {"packed_linears", "fused_projections", "quick_ops", "shortlist"}  # for a CPU
     others |= {"preallocated_cache", "drop_finished"}
     assert {*VARIANTS, *others} == set(Library().files("variant"))
@@ -62,6 +63,15 @@ def test_a_variant_is_approved(keys, graphs, variant, dtype):
         pytest.importorskip("torchao")
     task, *more = VARIANTS[variant].split()
     approved(*keys(task), f"variant={variant}", f"dtype={dtype}", *more)
+
+
+@needs()
+@pytest.mark.parametrize("name", ["fp8", "mxfp4", "nvfp4", "int4"])
+def test_a_simulated_format_has_a_kl_and_no_speed(keys, name):
+    pytest.importorskip("torchao")
+    simulated = f"variant.simulate.format={name}", "variant.simulate.activations=true"
+    row = judge(*keys("perplexity"), "variant=simulate", *simulated, "metric=kl", "budget=0.5nats")
+    assert row.loss > 0 and row.speedup is None, row.reason
 
 
 @needs()
