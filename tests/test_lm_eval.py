@@ -45,6 +45,8 @@ TASKS = {
         ],
     },
     "pairs": CHOICE | {"metric_list": [{"metric": "mcc"}]},
+    "unsaid": CHOICE
+    | {"metric_list": [{"metric": "own", "aggregation": "mean"}], "process_results": "x"},
     "runs_code": CHOICE | {"unsafe_code": True},
 }
 GROUPS = {"subjects": ["early", "late"], "mixed": ["choose", "write"], "hides": ["runs_code"]}
@@ -142,6 +144,32 @@ def test_subjects_are_fixed_groups_and_the_worst_is_shown(keys, cli, no_workers)
     )
 
 
+def test_a_cached_baseline_never_lends_its_scores_to_another_metric(keys):
+    words = ["task=lm_eval:choose", *keys, "variant=int4", "timing.enabled=false", "min_speedup=0"]
+    for metric in ("flips", "acc", "flips"):
+        (row,) = run_here(*words, f"metric={metric}", "budget=30pp", "early_stop=false")
+        assert (row.baseline == 0) == (metric == "flips")
+
+
+def test_the_usual_budget_fits_the_tasks_own_metric(keys):
+    budgets = [plan(*keys, f"task=lm_eval:{n}")[0].criteria.budget for n in ("choose", "rolling")]
+    assert budgets == ["1pp", "2%"]
+
+
+def test_code_that_comes_through_an_include_is_part_of_the_task(tasks, chat_model):
+    Path("own/deep").mkdir(parents=True)
+    base = (tasks / "choose.yaml").read_text().replace(": start", ": !function parts.ask")
+    Path("own/_base").write_text(base)
+    Path("own/deep/mine.yaml").write_text("include: ../_base\ntask: mine\n")
+    found = set()
+    for column in ("start", "text"):
+        Path("own/parts.py").write_text(f"def ask(document):\n    return document['{column}']\n")
+        found.add(
+            plan("task=lm_eval:mine", "include_path=own", f"model={chat_model}")[0].data.fingerprint
+        )
+    assert len(found) == 2
+
+
 def test_a_harmless_variant_passes_and_a_ruinous_one_does_not(keys):
     words = ["task=lm_eval:rolling", *keys, "budget=20%", "min_speedup=0", "timing.enabled=false"]
     rows = run_here(
@@ -160,6 +188,7 @@ def test_a_harmless_variant_passes_and_a_ruinous_one_does_not(keys):
         (["task=lm_eval:humaneval"], "add allow_code=humaneval"),
         (["task=lm_eval:gsm8kk"], "did you mean gsm8k"),
         (["task=lm_eval:mixed"], "checks of a suite"),
+        (["task=lm_eval:unsaid"], "give it one `higher_is_better`"),
         (["task=lm_eval:pairs"], "set metric=flips"),
         (["task=lm_eval:choose", "metric=acc_nrm"], "did you mean acc_norm"),
         (["task=lm_eval:write", "filter=first_word"], "did you mean first-word"),

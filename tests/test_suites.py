@@ -67,6 +67,12 @@ def test_one_command_judges_variants_on_every_check(suite, cli, report, no_worke
     assert (
         "| variant | kl | text | answers | recovery |" in cli("report", "out", "--format", "md").out
     )
+    strict = [row for row in report("out", "--budget", "0.01pp") if row["check"]]
+    assert {row["check"]: row["budget"] for row in strict} == {
+        "kl": 0.2,
+        "text": 10,
+        "answers": 0.01,
+    }
     before = [folder.journal.whole_lines() for folder in results("out")]
     again = cli("run", *suite, "variant=int8_weights,drop_layers", *RUIN, "out=out")
     assert again.out == done.out and before == [f.journal.whole_lines() for f in results("out")]
@@ -151,6 +157,20 @@ def test_keys_reach_the_checks_that_take_them():
 
 
 @pytest.mark.parametrize(
+    ("budget", "wanted"),
+    [("0.1%", ["0.1%", "0.02nats", "1pp"]), ("0.001nats", ["2%", "0.001nats", "1pp"]), ("9pp", ["2%", "0.02nats", "9pp"])],
+)  # fmt: skip
+def test_a_budget_reaches_a_check_that_has_the_usual_one(budget, wanted):
+    Path("s.yaml").write_text(
+        "checks: {a: {task: wikitext}, b: {task: wikitext, metric: kl}, c: {task: sst2}}"
+    )
+    words = ["suite=s.yaml", "model=m", f"budget={budget}"]
+    assert [
+        job.criteria.budget for job in compose_plan(Library(), parse_overrides(words)).jobs
+    ] == wanted
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         (["suite=lm"], "did you mean llm"),
@@ -161,6 +181,7 @@ def test_keys_reach_the_checks_that_take_them():
         (["suite=llm", "batch_size=1,2"], "sweeps variants and models only"),
         (["suite=llm", "recovery=2"], "such as 99%"),
         (["suite=llm", "speed=fast"], "none of the suite's checks"),
+        (["suite=llm", "checks.mmlu.min_speedup=2"], "write speed=mmlu"),
         (["suite=llm,speech"], "is unknown"),
     ],
 )
@@ -195,3 +216,9 @@ def test_recovery_is_the_mean_share_of_each_score():
         for least in (70, found.value, 76)
     ]  # fmt: skip
     assert verdicts == ["APPROVED", "INCONCLUSIVE", "REJECTED"]
+
+
+def test_an_exact_mean_takes_every_sample():
+    criteria = Criteria("1pp", 0, "exact", 0.95, "both", suite=Suite("", (), "", "", 90))
+    checks = [("a", evidence("accuracy", np.ones(4000), np.arange(4000) < 3000))]
+    assert measure_recovery(checks, criteria).value == pytest.approx(75)

@@ -5,6 +5,7 @@ which fails once so that the file is committed. An entry is never rewritten.
 """
 
 import json
+import shutil
 import zlib
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -15,8 +16,9 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from support import DEMO, GPT2, ROOT, SENTENCES, WHISPER, predict, reviews, write_rows
+from support import DEMO, GPT2, ROOT, SENTENCES, WHISPER, plan, predict, reviews, write_rows
 from test_dependencies import trace, write
+from test_lm_eval import write_tasks
 from test_swaps import HONEST, swap
 from test_text_tasks import JOBS
 
@@ -24,6 +26,7 @@ from evalkit.config.library import Library
 from evalkit.gate.metrics import find_metric
 from evalkit.scoring.counters import find_counter
 from evalkit.scoring.normalizers import find_normalizer, normalize_squad
+from evalkit.tasks.divergence import compare_logits
 from evalkit.traits import built_in_variants
 from evalkit.usercode.dependencies import ABSENT
 from evalkit.usercode.scopes import IMPORTS
@@ -44,6 +47,21 @@ TASKS = {
     "Generate": (JOBS["generate"][0], ["task=generate", *JOBS["generate"][1]]),
     "Perplexity": (JOBS["perplexity"][0][:9], ["task=perplexity", *JOBS["perplexity"][1]]),
     "Choice": (JOBS["choice"][0], ["task=choice", f"model={GPT2}"]),
+    "Chat": (
+        [{"input": s[:20], "target": s[20:]} for s in SENTENCES[:3]],
+        ["task=chat", "model=chat"],
+    ),
+    "harness_task": (
+        [],
+        [
+            "task=lm_eval:choose",
+            "include_path=tasks",
+            "model=chat",
+            "shots=1",
+            "chat=true",
+            "limit=6",
+        ],
+    ),
     "LastWord": (JOBS["last_word"][0][:6], ["task=last_word", f"model={GPT2}"]),
 }
 # The variant, the architecture and the options, where they are not the swap's name, llama and none.
@@ -65,6 +83,14 @@ ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
 
 def task_outputs(name):
     rows, keys = TASKS[name]
+    if "model=chat" in keys:
+        write_tasks(Path("tasks"))
+        shutil.copytree(
+            plan("task=lm_eval:choose", "include_path=tasks", f"model={GPT2}")[0].model.folder,
+            "chat",
+        )
+        turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        Path("chat/chat_template.jinja").write_text(turns)
     found, _ = predict(*keys, *[f"data={write_rows('data.jsonl', rows)}"] * bool(rows))
     return [[key, found[key]["value"], found[key]["counts"]] for key in sorted(found)]
 
@@ -72,6 +98,13 @@ def task_outputs(name):
 def metric_outputs(name):
     if name == "perplexity":
         return [find_metric(name).score(np.array([[30.0, 9], [2, 1]]))]
+    if find_metric(name.removeprefix("squad_")).drift:
+        logits = torch.arange(24.0).view(4, 6)
+        sums = compare_logits(logits.sin(), logits.cos())
+        return [
+            find_metric(name).score(np.array([[3.0, 9], [2, 1]])),
+            [float(sums[k]) for k in sorted(sums)],
+        ]
     normalize = normalize_squad if name == "squad_f1" else str
     name, outputs = name.removeprefix("squad_"), []
     for pairs in (PAIRS, UNSPACED, UNSPACED[1:]):

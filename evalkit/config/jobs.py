@@ -59,7 +59,7 @@ def build_job(choice: Choice, library: Library) -> Job:
             "leave out reference=, and choose one of its own metrics"
         )
     budget = str(values["budget"])
-    if budget == "auto":
+    if budget == "auto" and not harness:  # whose metric is known once its task is loaded
         budget = usual_budget(find_metric("wer" if metric == "auto" else metric))
     source = str(values["data"])
     if source.startswith(HARNESS) and not harness:

@@ -19,7 +19,9 @@ from evalkit.config.overrides import (
 from evalkit.config.yaml_files import read_yaml
 from evalkit.errors import UsageError, suggest
 from evalkit.files import digest
+from evalkit.gate.budget import unit_of, usual_budget
 from evalkit.gate.decision import Suite
+from evalkit.gate.metrics import HARNESS, METRICS, find_metric
 from evalkit.job import SIDES, Job
 
 _EXAMPLE = "as in `checks: {speech: {task: asr, model: M, data: D, budget: 1pp}}`"
@@ -72,13 +74,20 @@ def open_suite(name: str, library: Library, given: Sweeps) -> Checks:
         taken = [key for key in common | given if takes_key(library, str(task[0]), key)]
         keys[check] = {key: common[key] for key in common if key in taken} | own
         keys[check] |= {key: given[key] for key in given if key in taken} | aimed
-        if "budget" in given and _unit(given) != _unit(common | own):
+        if "budget" in given and unit_of(given["budget"][0]) != _unit(
+            library, common | own | aimed
+        ):
             keys[check]["budget"] = (common | own | aimed).get("budget", ["auto"])
             taken.remove("budget")
         if any(
             len(values) > 1 or key.startswith("variant") for key, values in (own | aimed).items()
         ):
             raise UsageError(f"check {check} names a variant or a sweep: give those for all checks")
+        for key in (key for key in _UNTIMED if check != speed and key in own | aimed):
+            if (own | aimed)[key] != _UNTIMED[key]:
+                raise UsageError(
+                    f"check {check} sets {key}, but only {speed} is timed: write speed={check}"
+                )
         keys[check] |= {"suite": [None]} | ({} if check == speed else _UNTIMED)
         reached.update(taken)
     reached |= {"budget"} - given.keys()
@@ -154,8 +163,13 @@ def _read_recovery(value: Any) -> float | None:
     return float(match[1])
 
 
-def _unit(keys: Sweeps) -> str:
-    return str(keys.get("budget", ["pp"])[0]).lstrip("0123456789. ").lower() or "nats"
+def _unit(library: Library, keys: Sweeps) -> str:
+    if (budget := keys.get("budget", ["auto"])[0]) != "auto":
+        return unit_of(budget)
+    task, metric = str(keys["task"][0]), keys.get("metric", [None])[0]
+    if metric is None and ":" not in task:
+        metric = library.option("task", task).get("metric")
+    return unit_of(usual_budget(METRICS.get(metric) or find_metric(f"{HARNESS}{metric}")))
 
 
 def _is_cheap(library: Library, keys: Sweeps) -> bool:

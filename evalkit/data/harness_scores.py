@@ -36,6 +36,12 @@ def choose_scoring(subtasks: list[Subtask], metric: str, asked: str | None) -> t
     if not filters:
         raise UsageError(f"its tasks have no filter in common ({_names(subtasks)}): {_SEVERAL}")
     score = name if name in scores else next(iter(scores), "")
+    ways = {own.task.higher_is_better().get(score) for own in subtasks}
+    if name != "flips" and ways not in ({True}, {False}):
+        raise UsageError(
+            f"{_names(subtasks)}: it is not known which way {score} is better: "
+            "give it one `higher_is_better`, true or false, in each `metric_list`"
+        )
     chosen = name if name == "flips" else score if score in ("bleu", "chrf") else HARNESS + score
     return chosen, {"requests": kind, "score": score, "filter": asked or filters[0]}
 

@@ -1,6 +1,7 @@
 """The tasks of lm-evaluation-harness, found by name and loaded with their documents."""
 
 import contextlib
+import inspect
 import json
 import logging
 import os
@@ -181,8 +182,16 @@ def _describe_unknown(name: str, known: list[str], include_path: str | None) -> 
 
 def _define(task: Any, documents: list[Any]) -> str:
     settings = {k: v for k, v in vars(task.config).items() if k not in _PLACES}
-    named = json.dumps(settings, default=lambda own: getattr(own, "__name__", None) or vars(own))
     source = Path((task.config.metadata or {}).get("config_source", ""))
-    code = digest_files(source.parent.glob("*.py")) if source.is_file() else ""
+    folders = {source.parent} if source.is_file() else set()
+
+    def name_code(own: Any) -> Any:
+        with contextlib.suppress(TypeError):  # it is no function or class
+            folders.add(Path(inspect.getfile(getattr(own, "func", own))).parent)
+        return getattr(own, "__name__", None) or vars(own)
+
+    named = json.dumps(settings, default=name_code)
+    # A function may come through an `include`, and import what lies beside it.
+    code = sorted({digest_files(folder.glob("*.py")) for folder in folders})
     examples = list(task.sampler.df) if hasattr(task, "sampler") else []
     return digest(named, str(task.VERSION), code, examples, documents)

@@ -34,6 +34,11 @@ def usual_budget(metric: Metric) -> str:
     return "0.02nats" if metric.unit == NATS else "2%" if metric.logarithmic else "1pp"
 
 
+def unit_of(budget: object) -> str:
+    """Only KL's budget may be a bare number."""
+    return str(budget).lstrip("0123456789. ").strip().lower() or NATS
+
+
 def parse_budget(text: object, metric: Metric) -> Budget:
     match = _BUDGET.fullmatch(str(text))
     if not match:

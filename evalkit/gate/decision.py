@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from evalkit.gate.accuracy import MUCH_LONGER, NOT_FINITE, Judgement, judge_counts, withhold
-from evalkit.gate.budget import Budget, parse_budget
+from evalkit.gate.budget import Budget, parse_budget, unit_of
 from evalkit.gate.excess import Excess, samples_to_prove
 from evalkit.gate.metrics import Metric
 from evalkit.gate.speed import Speed, estimate_speed, judge_timings
@@ -70,6 +70,12 @@ class Criteria:
         """The confidence of a rejection. Any one check rejects its suite, so they share a rate."""
         verdicts = len(self.suite.checks) + (self.suite.recovery is not None) if self.suite else 1
         return self.sharing(1 / verdicts).confidence
+
+    def with_budget(self, budget: str | None) -> "Criteria":
+        """In a suite, a budget reaches the checks whose own has its unit."""
+        if not budget or (self.suite and unit_of(budget) != unit_of(self.budget)):
+            return self
+        return replace(self, budget=budget)
 
     def sharing(self, share: float) -> "Criteria":
         """With that share of its error rate."""

@@ -60,7 +60,8 @@ def judge_recovery(recovery: Recovery | None, criteria: Criteria) -> tuple[Verdi
 
 def _recover(evidence: Evidence, criteria: Criteria, share: float) -> list[float]:
     """One check's recovery and its bounds, with NaN for what it lacks."""
-    metric, count = evidence.metric, criteria.suite.mean_samples if criteria.suite else None
+    metric, suite = evidence.metric, criteria.suite
+    count = suite.mean_samples if suite and criteria.rule != "exact" else None
     if not evidence.finite or len(evidence.baseline) < min(count or 1, evidence.planned):
         return [math.nan] * 3
     old, new = evidence.baseline[:count], evidence.variant[:count]

@@ -52,7 +52,7 @@ def conclude(
     share: float | None = None,
 ) -> Row:
     result_id, command, job = folder.read_job()
-    criteria = replace(job.criteria, budget=budget or job.criteria.budget)
+    criteria = job.criteria.with_budget(budget)
     row = _blank_row(result_id, job, criteria)
     measured = folder.journal.read()
     if measured.setup:
@@ -110,8 +110,7 @@ def share_among(rows: dict[Path, Row], size: int, budget: str | None = None) -> 
     measured = [own for folder in folders if (own := folder.journal.read()).samples]
     if not measured:
         return 1 / max(size, 1)
-    criteria = folders[0].read_job()[2].criteria
-    criteria = replace(criteria, budget=budget or criteria.budget)
+    criteria = folders[0].read_job()[2].criteria.with_budget(budget)
     return share_of_sweep([own.evidence() for own in measured], criteria, size)
 
 

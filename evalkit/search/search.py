@@ -217,9 +217,10 @@ class Search:
         data, suite, searched = job.data, job.criteria.suite, self.job.data
         if not suite or suite.check == suite.speed:
             data = replace(searched, part="confirm", samples=survey["withheld"])
-        elif data.source == searched.source:
+        else:  # a group of tasks may hold the searched one
             data = replace(data, searched=survey["marks"])
-            if data.is_stream:  # other windows of the same text have other marks
+            # Other windows of the same text have other marks.
+            if data.is_stream and data.source == searched.source:
                 data = replace(data, part="confirm", search_share=searched.search_share)
         return replace(job, data=data, criteria=confirmation_criteria(job.criteria))
 

@@ -72,6 +72,8 @@ def baseline_id(job: Job) -> str:
     swaps = [job.backend, job.data.calibration_fingerprint]
     return digest(
         asdict(job.task),
+        # These tasks may score their own predictions.
+        (job.data.is_harness or job.task.user_code_hash) and job.metric,
         [model.fingerprint, model.dtype, model.attention, model.model_args],
         job.baseline.parts and [variant_content(job.baseline), swaps],
         [job.guards_loops, job.loops_can_cost_more],

@@ -15,7 +15,7 @@ from evalkit.data.selection import Selection, count_groups, select_samples
 from evalkit.data.sources import fetch_data
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.accuracy import describe_few_groups
-from evalkit.gate.budget import Budget, parse_budget
+from evalkit.gate.budget import Budget, parse_budget, usual_budget
 from evalkit.gate.excess import groups_to_prove, samples_to_prove
 from evalkit.gate.metrics import Metric, find_metric, scale_of
 from evalkit.gate.speed import MIN_PAIRS
@@ -99,7 +99,8 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
     )
     if selection.unused_columns:
         raise UsageError(describe_unused(replace(data, columns_unused=selection.unused_columns)))
-    budget = str(parse_budget(job.criteria.budget, find_metric(metric)))
+    asked, chosen = job.criteria.budget, find_metric(metric)
+    budget = str(parse_budget(usual_budget(chosen) if asked == "auto" else asked, chosen))
     return replace(job, data=data, metric=metric, criteria=replace(job.criteria, budget=budget))
 
 
