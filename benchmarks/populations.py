@@ -86,12 +86,14 @@ def speech(
     harm: Callable[[np.random.Generator, np.ndarray, np.ndarray], np.ndarray],
     group_sizes: np.ndarray | None = None,
     metric: str = "wer",
+    long: float = 0.0,
 ) -> Population:
-    """`harm` gives each sample's extra errors, from its length and its group."""
+    """`harm` gives each sample's extra errors. A share `long` is 20 times the usual length."""
     rng = np.random.default_rng(0)
     groups = None if group_sizes is None else np.repeat(np.arange(len(group_sizes)), group_sizes)
     count = SIZE if groups is None else len(groups)
     words = rng.gamma(2.5, 8 if metric == "wer" else 45, count).astype(int) + 1
+    words[: int(long * count)] *= 20
     errors = rng.binomial(words, 0.07)
     after = np.maximum(errors + harm(rng, words, groups), 0)
     counts = [np.stack([side, words], axis=1).astype(float) for side in (errors, after)]
@@ -177,6 +179,7 @@ WITHIN_REACH = {
     "wikitext-int8": lambda: pool("wikitext-int8", "perplexity", "%"),
     "WER, no changes": lambda: speech(lambda rng, words, groups: 0 * words),
     "WER, 1% wholly wrong": lambda: speech(wholly_wrong),
+    "WER, the same with 5% long recordings": lambda: speech(wholly_wrong, long=0.05),
     "WER, speaker effects": lambda: speech(speaker_effects, _EQUAL),
     "WER, unequal groups": lambda: speech(speaker_effects, _UNEQUAL),
     "CER, 1% wholly wrong": lambda: speech(wholly_wrong, metric="cer"),

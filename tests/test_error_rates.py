@@ -61,6 +61,11 @@ def test_rare_loops_are_rarely_approved_at_the_budget(case):
     assert simulate(LOOPS[case](), 200, 100)["APPROVED"] <= 9
 
 
+@pytest.mark.parametrize("case", ["WER, the same with 5% long recordings", "KL, 1% broken"])
+def test_a_missed_failure_may_be_one_of_a_few_long_samples(case):
+    assert simulate(WITHIN_REACH[case](), 800, 200)["APPROVED"] <= 0.05 * 200
+
+
 def test_sweeps_and_attempts_share_the_error_rate():
     tries = Tries(WITHIN_REACH["wikitext-int8"]())
     ways = (lambda: tries.sweep(50), lambda: tries.attempts(50), lambda: tries.loop(200))

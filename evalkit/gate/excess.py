@@ -15,6 +15,8 @@ from evalkit.gate.metrics import CorpusMetric, Metric, NgramMetric, is_users_met
 
 # The failure that the sample may not have met yet, in mean-sized samples wholly wrong.
 UNSEEN_FAILURE = 1.25
+# That covers lengths as uneven as read sentences. Each unit of unevenness past theirs adds to it.
+_USUAL_UNEVENNESS, _PER_UNEVENNESS = 2.0, 0.75
 # The speaker or document that it may not have met loses this many times the budget.
 UNSEEN_GROUP = 3.5
 # The share of the false-rejection rate that early looks may spend.
@@ -40,7 +42,7 @@ class Excess:
         `runaway` is how many times the usual length a decoder's output could reach.
         """
         base, size = metric.linear(baseline).T
-        losses = metric.losses(baseline, variant)
+        losses, unseen = metric.losses(baseline, variant), _unseen_samples(size, metric)
         if inputs is not None:
             base, size, losses = (np.bincount(inputs, weights=x) for x in (base, size, losses))
             firsts = np.unique(inputs, return_index=True)[1]
@@ -54,7 +56,7 @@ class Excess:
         self._mean_sample = float((base if metric.logarithmic else size).sum())
         self._mean_sample /= max(self.observations, 1)
         self._best_gains = np.maximum(size - base, 0) if metric.higher_is_better else base
-        self._failure = UNSEEN_FAILURE * self._mean_sample
+        self._failure = unseen * self._mean_sample
         if metric.logarithmic:  # one token, in each copy of its window
             self._failure = metric.rate(baseline) * len(baseline) / self.count
         if isinstance(metric, CorpusMetric):
@@ -228,6 +230,17 @@ def groups_to_prove(confidence: float) -> float:
 
 def count_effective(sizes: np.ndarray) -> float:
     return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def _unseen_samples(sizes: np.ndarray, metric: Metric) -> float:
+    """Where a few long samples hold much of the text, a missed failure may be one of those."""
+    if sizes.sum() <= 0:
+        return UNSEEN_FAILURE
+    sizes = sizes / sizes[sizes > 0].mean()
+    unevenness = float((sizes**3).sum() / (sizes**2).sum())
+    unseen = UNSEEN_FAILURE + _PER_UNEVENNESS * max(0.0, unevenness - _USUAL_UNEVENNESS)
+    # Drift builds up along a text, so the longest is the likeliest to break.
+    return max(unseen, float(sizes.max()) / 2) if metric.drift else unseen
 
 
 def _student(observations: float, confidence: float) -> float:
