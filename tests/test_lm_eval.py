@@ -206,6 +206,7 @@ def test_a_task_that_runs_code_is_allowed_by_its_name(keys, monkeypatch):
     assert plan(*keys, "task=lm_eval:runs_code", "allow_code=runs_code")[0].data.samples == 32
 
 
+@pytest.mark.slow
 def test_a_file_that_the_harness_passes_over_is_named(chat_model):
     Path("own").mkdir()
     Path("own/mine.yaml").write_text("task: mine\ndoc_to_text: {{question}: x\n")

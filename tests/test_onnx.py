@@ -77,6 +77,7 @@ def test_its_int8_as_the_baseline_of_ours_and_its_memory_is_unknown(keys, cli, n
     assert any(n.op_type == "MatMulInteger" for f in files for n in onnx.load(f).graph.node)
 
 
+@pytest.mark.slow
 def test_a_record_pins_the_users_files_and_the_version(keys, cli, report, no_workers, monkeypatch):
     own, loader = keys("classify"), transformers.AutoModelForSequenceClassification
     mine = export(own, loader, "mine.onnx")
