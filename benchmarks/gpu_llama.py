@@ -96,10 +96,9 @@ def show(rows: list[Row], figure: str) -> None:
 
 def decode(common: list[str]) -> None:
     sweeps = [
-        "variant=int4,cuda_graphs,int4+cuda_graphs",
-        "baseline=cuda_graphs variant=cuda_graphs,int4+cuda_graphs,int8_weights+cuda_graphs",
-        "baseline=fused_norm+cuda_graphs variant=int4+fused_norm+cuda_graphs",
-        "baseline=cuda_graphs variant=int4+cuda_graphs batch_size=16",
+        "variant=int4,lossless,int4+lossless",
+        "baseline=lossless variant=lossless,int4+lossless,int8_weights+lossless",
+        "baseline=lossless variant=int4+lossless batch_size=16",
     ]
     sweeps = sweeps if ON_GPU else ["variant=int4"]
     show(measure([*common, *DECODE.split()], *sweeps), "per_token")

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from evalkit_kernels.gpu import activations, fast_exp, fp8, int8, norms, weight_only
+from evalkit_kernels.gpu import activations, fast_exp, fp8, int8, norms, rotary, weight_only
 
 SHARED_BYTES = {86: 99 * 1024, 90: 227 * 1024}
 TENSOR_CORES = {"_multiply", "_multiply_bulk", "_int8_matmul", "_int4_matmul", "_attend"}
@@ -48,7 +48,7 @@ triton.runtime.driver.set_active(
     )
 )
 JITFunction.run, Autotuner.run = compile_only, compile_configs
-int8._has_copy_engine = lambda device: capability >= 90
+int8._bulk_cores = lambda device: 132 * (capability >= 90)
 
 usual = torch.float16 if capability == 86 else torch.bfloat16
 for dtype in (torch.float16, torch.bfloat16, torch.float32) if everything else (usual,):
@@ -68,5 +68,6 @@ for dtype in (torch.float16, torch.bfloat16, torch.float32) if everything else (
     if capability >= 89:
         fp8.Fp8Matmul(weight, None)._quantize(x, 1024)
     q = x[:128].view(1, 8, 256, 64)
+    rotary.rotate(q, q, q[0, :1], q[0, :1])
     fast_exp.attention(q, q, q, None, True, 0.125, 2)
     fast_exp.attention(q, q, q, x[None, None, :256, :256], False, 0.125, 3)

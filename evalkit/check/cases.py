@@ -56,11 +56,11 @@ def make_cases(
         ("x".join(map(str, shape)), "shape", random_like(like, *shape))
         for shape in (_HEAD_SHAPES if heads else _SHAPES)
     ]
-    inputs += [(label, "view", view) for label, view in _views(like, plain)]
+    inputs += [(label, "view", view) for label, view in _views(like, plain, heads)]
     inputs += [(label, "values", values) for label, values in _values(x, op.offset, name)]
     cases = [Case(label, kind, op.complete(tensor)) for label, kind, tensor in inputs]
     for position in range(1, op.activations):
-        for label, view in _views(like, plain):
+        for label, view in _views(like, plain, heads):
             arguments = list(op.complete(random_like(like, *view.shape)))
             arguments[position] = view
             cases.append(Case(f"{label}, argument {position + 1}", "view", tuple(arguments)))
@@ -84,13 +84,16 @@ def make_cases(
     return cases
 
 
-def _views(like: torch.Tensor, shape: tuple[int, ...]) -> Iterator[tuple[str, torch.Tensor]]:
+def _views(
+    like: torch.Tensor, shape: tuple[int, ...], heads: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
     *outer, rows, width = shape
     yield "half of a chunk", random_like(like, *outer, rows, 2 * width).chunk(2, dim=-1)[1]
     yield "every other column", random_like(like, *outer, rows, 2 * width)[..., ::2]
     yield "transposed", random_like(like, *outer, width, rows).mT
     yield "batch and rows swapped", random_like(like, *outer[:1], 5, 3, width).transpose(-2, -3)
-    yield "unaligned start", random_like(like, torch.Size(shape).numel() + 1)[1:].view(shape)
+    if not (heads and like.is_cuda):  # torch's own attention crashes on it
+        yield "unaligned start", random_like(like, torch.Size(shape).numel() + 1)[1:].view(shape)
 
 
 def _values(x: torch.Tensor, offset: float, op: str | None) -> Iterator[tuple[str, torch.Tensor]]:

@@ -63,6 +63,15 @@ def graph_steps(model: Any) -> Coverage:
 class _FixedLayer(cache_utils.StaticLayer):
     """Marks a cache as one that this swap has padded."""
 
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_initialized or keys.shape[2] != 1:
+            return super().update(keys, values, *args, **kwargs)
+        place = self.cumulative_length.view(1)  # which saves two launches for each layer
+        self.keys.index_copy_(2, place, keys)
+        self.values.index_copy_(2, place, values)
+        place.add_(1)
+        return self.keys, self.values
+
 
 def _prepare(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Makes room in the cache before `generate` builds the step's mask for it."""

@@ -36,6 +36,7 @@ def lossless(model: nn.Module, context: Context) -> Coverage:
                 kept[name] = own
     coverage = kept.get("cuda_graphs", Coverage())
     coverage.tallies = {}
+    coverage.compiles = any(own.compiles for own in kept.values())
     model.register_forward_hook(coverage.add(WHOLE_MODEL).count)
     coverage.notes.append(f"kept: {', '.join(kept) or 'nothing, as no piece helps here'}")
     if not is_on_gpu(model) and not library("floats"):

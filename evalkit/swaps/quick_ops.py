@@ -1,4 +1,4 @@
-"""Attention, RMSNorm, GELU and rotary embedding on the CPU, each as one call of our C code."""
+"""RMSNorm and rotary embedding as one kernel each, and on the CPU also attention and GELU."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from evalkit.swaps.activations import SwappedActivation, activation_kind
 from evalkit.swaps.attention import OTHER_FORMS, uses_interface
-from evalkit.swaps.backend import require_cpu
+from evalkit.swaps.backend import is_on_gpu, load_kernels, note_backend, require_cpu, uses_triton
 from evalkit.swaps.choosing import made_up, prefers_native
 from evalkit.swaps.functions import FunctionLayer, find_functions, rebind_globals
 from evalkit.swaps.norms import SwappedNorm, read_norm
@@ -26,35 +26,43 @@ _FEW_QUERIES = 5
 
 
 def quick_ops(model: nn.Module, context: Context) -> Coverage:
-    """It leaves alone what another swap has taken, and any call that is not float32."""
-    require_cpu(model)
-    coverage = Coverage()
+    """It leaves alone what another swap has taken, and on the CPU any call that is not float32."""
+    on_gpu, coverage = is_on_gpu(model), Coverage()
+    if not on_gpu:
+        require_cpu(model)
     # These are the same for every layer.
-    wanted = functools.cache(lambda: [_prefers_ours(context, *own) for own in _ATTENTION_SIZES])
-    takes_rotary = functools.cache(functools.partial(_takes_rotary, context))
+    wanted = functools.cache(
+        lambda: [not on_gpu and _prefers_ours(context, *own) for own in _ATTENTION_SIZES]
+    )
+    quick_rotary = functools.cache(functools.partial(_quick_rotary, model, context))
     for name, layer in list(model.named_modules()):
         if uses_interface(layer):
-            if _quicken_attention(layer, wanted(), takes_rotary, tally := Tally()):
+            if _quicken_attention(layer, wanted(), quick_rotary, tally := Tally()):
                 coverage.tallies[name] = tally
         elif "forward" in vars(layer):
             continue
         elif (norm := read_norm(layer)) and norm.kind == "rmsnorm":
-            weight, eps = norm.arguments
-            x = made_up(16, len(weight))
-            ours = functools.partial(floats_cpu.rmsnorm, weight=weight.detach(), eps=eps)
-            if weight.dtype == x.dtype and (
-                kernel := _if_faster(
-                    context, f"RMSNorm {len(weight)}", layer.forward, ours, x, len(weight)
-                )
-            ):
+            if kernel := _quick_norm(model, context, layer.forward, *norm.arguments):
                 model.set_submodule(name, SwappedNorm(layer, kernel, coverage.add(name)))
-        elif activation_kind(layer) == "gelu":
+        elif not on_gpu and activation_kind(layer) == "gelu":
             title, x = f"GELU for {type(layer).__name__}", 3 * made_up(64, 1024)
             if _agree(layer.forward(x), F.gelu(x, approximate="tanh")) and (
                 kernel := _if_faster(context, title, layer.forward, floats_cpu.gelu_tanh, x)
             ):
                 model.set_submodule(name, SwappedActivation(kernel, coverage.add(name)))
-    return coverage
+    return note_backend(coverage, model, context.backend) if on_gpu else coverage
+
+
+def _quick_norm(
+    model: nn.Module, context: Context, usual: Kernel, weight: Tensor, eps: float
+) -> Any:
+    kernels = load_kernels("norms", model, context.backend) if weight.is_cuda else floats_cpu
+    ours, width = functools.partial(kernels.rmsnorm, weight=weight.detach(), eps=eps), len(weight)
+    if weight.is_cuda:  # one launch against eight needs no timing
+        return functools.partial(_where_it_fits, usual, ours, weight.dtype, width)
+    if weight.dtype is torch.float32:
+        return _if_faster(context, f"RMSNorm {width}", usual, ours, made_up(16, width), width)
+    return None
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
@@ -65,18 +73,20 @@ def _if_faster(
     context: Context, title: str, usual: Kernel, ours: Kernel, x: Tensor, width: int = 0
 ) -> Any:
     if prefers_native(context, title, "floats", lambda: usual(x), lambda: ours(x)):
-        return functools.partial(_where_it_fits, usual, ours, width)
+        return functools.partial(_where_it_fits, usual, ours, x.dtype, width)
     return None
 
 
-def _where_it_fits(usual: Kernel, ours: Kernel, width: int, x: Tensor, *_: Any) -> Tensor:
+def _where_it_fits(
+    usual: Kernel, ours: Kernel, dtype: torch.dtype, width: int, x: Tensor, *_: Any
+) -> Tensor:
     """Some norms have a weight only for show, and take rows of any width."""
-    fits = x.dtype is torch.float32 and width in (0, x.shape[-1])
+    fits = x.dtype is dtype and width in (0, x.shape[-1])
     return ours(x) if fits and not is_compiling() else usual(x)
 
 
 def _quicken_attention(
-    layer: nn.Module, wanted: list[bool], takes_rotary: Kernel, tally: Tally
+    layer: nn.Module, wanted: list[bool], quick_rotary: Kernel, tally: Tally
 ) -> bool:
     values: dict[str, Any] = {}
     if any(wanted):
@@ -85,8 +95,8 @@ def _quicken_attention(
         table["sdpa"] = functools.partial(_attend, wanted, tally)
     usual = find_functions(layer).get(_ROTARY)
     is_taken = any(isinstance(child, FunctionLayer) for child in layer.children())
-    if usual and not is_taken and takes_rotary(usual):
-        values[_ROTARY] = functools.partial(_rotate, usual, tally)
+    if usual and not is_taken and (ours := quick_rotary(usual)):
+        values[_ROTARY] = functools.partial(_rotate, usual, ours, tally)
     return rebind_globals(layer, values)
 
 
@@ -125,27 +135,35 @@ def _attend(
     return _SDPA(layer, q, k, v, attention_mask, **options)
 
 
-def _takes_rotary(context: Context, usual: Kernel) -> bool:
+def _quick_rotary(model: nn.Module, context: Context, usual: Kernel) -> Kernel | None:
     """Some models pair other channels, under the same name."""
     (q, k), (cos, sin) = made_up(2, 2, 3, 8, 64).transpose(2, 3), made_up(2, 2, 3, 64)
-    calls = lambda: usual(q, k, cos, sin), lambda: _rotate(usual, Tally(), q, k, cos, sin)
     try:
-        for found, x in zip(calls[0](), (q, k), strict=True):
+        for found, x in zip(usual(q, k, cos, sin), (q, k), strict=True):
             turned = torch.cat([-x[..., 32:], x[..., :32]], dim=-1)
             if not _agree(found, x * cos[:, None] + turned * sin[:, None]):
-                return False
+                return None
     except (RuntimeError, TypeError, ValueError):
-        return False
-    return prefers_native(context, "rotary", "floats", *calls)
+        return None
+    if is_on_gpu(model):
+        has_kernel = uses_triton(model, context.backend)
+        return load_kernels("rotary", model, context.backend).rotate if has_kernel else None
+    calls = (functools.partial(own, q, k, cos, sin) for own in (usual, _rotate_on_cpu))
+    return _rotate_on_cpu if prefers_native(context, "rotary", "floats", *calls) else None
 
 
-def _rotate(usual: Kernel, tally: Tally, /, *args: Any, **kwargs: Any) -> Any:
+def _rotate_on_cpu(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return floats_cpu.rotate(q, cos, sin), floats_cpu.rotate(k, cos, sin)
+
+
+def _rotate(usual: Kernel, ours: Kernel, tally: Tally, /, *args: Any, **kwargs: Any) -> Any:
     tally.count()
     if len(args) == 4 and not kwargs and not is_compiling():
         q, k, cos, sin = args
-        if q.ndim == k.ndim == 4 and q.dtype is k.dtype is cos.dtype is sin.dtype is torch.float32:
+        has_kernel = q.is_cuda or q.dtype is torch.float32
+        if has_kernel and q.ndim == k.ndim == 4 and q.dtype is k.dtype is cos.dtype is sin.dtype:
             batch, _, tokens, width = q.shape
             fits = cos.shape == sin.shape in ((1, tokens, width), (batch, tokens, width))
-            if fits and k.shape[::2] == (batch, tokens) and not width % 2:
-                return floats_cpu.rotate(q, cos, sin), floats_cpu.rotate(k, cos, sin)
+            if fits and (len(k), *k.shape[2:]) == (batch, tokens, width) and not width % 2:
+                return ours(q, k, cos, sin)
     return usual(*args, **kwargs)

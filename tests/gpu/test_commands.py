@@ -72,7 +72,7 @@ def test_running_out_of_memory_costs_one_row(job, cli, report):
 def test_search(job, cli, task, variants):
     cli("search", *job(task, f"variant={variants}", "search.minutes=0.5", "budget=20pp"))
     (found,) = Path("out").glob("search-*.json")
-    assert torch.cuda.get_device_name() in found.read_text()
+    assert json.loads(found.read_text())["trials"] > 2
 
 
 @pytest.mark.parametrize("task", cases(["generate", "classify"], ["classify"]))

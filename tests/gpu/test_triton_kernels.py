@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from card import CAPABILITY, DEVICE
 from support import ROOT
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 pytest.importorskip("triton")
 
@@ -19,7 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from evalkit_kernels import activations, fast_exp, fp8, norms, weight_only
 from evalkit_kernels.gpu import activations as gpu_activations
 from evalkit_kernels.gpu import fast_exp as gpu_fast_exp
-from evalkit_kernels.gpu import fastest, int4, tiling
+from evalkit_kernels.gpu import fastest, int4, rotary, tiling
 from evalkit_kernels.gpu import fp8 as gpu_fp8
 from evalkit_kernels.gpu import int8 as gpu_int8
 from evalkit_kernels.gpu import norms as gpu_norms
@@ -79,6 +80,16 @@ def test_norms(random, width):
             assert_close(gpu_norms.layernorm(x, weight, own, 1e-5), expected, x.dtype)
 
 
+@pytest.mark.parametrize(("heads", "shared", "width"), [(4, 4, 64), (10, 2, 24)])
+@pytest.mark.parametrize("angles", [1, 2])
+def test_rotary(random, heads, shared, width, angles):
+    q, k = random(2, 3, heads, width).transpose(1, 2), random(2, shared, width, 3).mT
+    inputs = q, k, *random(angles, 3, 2 * width).chunk(2, dim=-1)
+    exact = apply_rotary_pos_emb(*(x.double() for x in inputs))
+    for found, expected in zip(rotary.rotate(*inputs), exact, strict=True):
+        assert_close(found, expected, q.dtype)
+
+
 def int8_reference(x, weight, bias):
     codes, scales = quantize_weight(weight)
     x = x.float()
@@ -115,7 +126,7 @@ def test_the_kernel_for_hoppers_copy_engine_equals_the_plain_one(random, monkeyp
 
     matmul, x = gpu_int8.Int8Matmul(random(72, 77), random(72)), random(300, 77)
     expected = matmul(x)
-    monkeypatch.setattr(gpu_int8, "_has_copy_engine", lambda device: True)
+    monkeypatch.setattr(gpu_int8, "_bulk_cores", lambda device: 7)
     monkeypatch.setattr(gpu_int8, "_multiply", None)
     monkeypatch.setattr(gpu_int8, "TensorDescriptor", SimpleNamespace(from_tensor=describe))
     assert_close(matmul(x), expected.double(), x.dtype)
@@ -220,6 +231,6 @@ def test_every_kernel_compiles_and_fits(capability):
     script = [sys.executable, ROOT / "tests" / "compile_kernels.py", str(capability)]
     compiled = subprocess.check_output(script, text=True).split()
     kernels = "_activate _normalize _quantize_tokens _multiply _int8_matmul _int4_matmul _int4_vector _attend"
-    kernels += " _int8_vector _widen_int8 _widen_int4 _add_parts"
+    kernels += " _int8_vector _widen_int8 _widen_int4 _add_parts _rotate"
     kernels += " _multiply_bulk _narrow_tokens" * (capability == 90)
     assert set(compiled) == set(kernels.split())

@@ -28,6 +28,7 @@ VARIANTS = {
     "crop_audio": "whisper variant.crop_audio.margin=0.5",
     "quick_suppress": "whisper",
     "stop_loops": "seq2seq",
+    "quick_ops": "choice",
     "lossless": "generate",
     "kv_cache": "generate",
 }
@@ -36,7 +37,7 @@ LEAST_CAPABILITY = {"fp8": (8, 9), "tf32": (8, 0), "bf16": (8, 0)}
 
 def test_no_variant_is_left_out():
     others = {"compile", "drop_layers", "checkpoint", "custom", "onnxruntime", "simulate"}
-    others |= {"packed_linears", "fused_projections", "quick_ops", "shortlist"}  # for a CPU
+    others |= {"packed_linears", "fused_projections", "shortlist"}  # for a CPU
     others |= {"preallocated_cache", "drop_finished"}
     assert {*VARIANTS, *others} == set(Library().files("variant"))
 

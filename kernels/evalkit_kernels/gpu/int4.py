@@ -14,6 +14,7 @@ from evalkit_kernels.gpu.tiling import (
     VECTOR_ROWS,
     as_rows,
     bucket,
+    cdiv,
     matmul_grid,
     row_tiles,
     store_with_bias,
@@ -120,7 +121,7 @@ def _add_parts(
 @triton.jit
 def _int4_vector(
     x_ptr, words_ptr, scales_ptr, middles_ptr, bias_ptr, out_ptr,
-    outputs, width, groups, row_stride, band, step,
+    outputs, width: tl.constexpr, groups: tl.constexpr, row_stride, band, step,
     Q: tl.constexpr, BLOCK_N: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
     """One row of x. A thread reads a run of 32 codes from each of its outputs, as four int32."""
@@ -189,7 +190,7 @@ class Int4Weights:
         out = x.new_empty(*x.shape[:-1], outputs)
         scaling, sizes = (self._scales, self._middles), (outputs, width, groups, tokens.stride(0))
         if rows > VECTOR_ROWS:
-            tiles = triton.cdiv(bucket(rows), 64) * triton.cdiv(outputs, 64)
+            tiles = cdiv(bucket(rows), 64) * cdiv(outputs, 64)
             parts = max(1, min(_MOST_PARTS, _BUSY_TILES // tiles, width // 512))
             partial = x.new_empty(parts, rows, outputs, dtype=torch.float32) if parts > 1 else out
             _int4_matmul[matmul_grid(rows, outputs, parts)](
@@ -198,12 +199,12 @@ class Int4Weights:
             )  # fmt: skip
             if parts > 1:
                 height = min(bucket(rows), 1024) if INTERPRETED else 1
-                grid = triton.cdiv(outputs, 512), triton.cdiv(rows, height)
+                grid = cdiv(outputs, 512), cdiv(rows, height)
                 _add_parts[grid](partial, self._bias, out, rows, outputs, parts, height)
         elif rows:
             # band and step only size the interpreter's blocks, which have three dimensions here.
             band, step = min(outputs, 512), min(width // 32, 256)
-            _int4_vector[lambda at: (triton.cdiv(outputs, at["BLOCK_N"]), rows)](
+            _int4_vector[lambda at: (cdiv(outputs, at["BLOCK_N"]), rows)](
                 tokens, self._packed.view(torch.int32), *scaling, self._bias, out,
                 *sizes, band, step, quarter,
             )  # fmt: skip

@@ -94,38 +94,46 @@ def _size_copies(given: dict[str, Any]) -> None:
 
 @tuned(
     {"BLOCK_M": "rows", "BLOCK_N": "outputs", "BLOCK_K": "width"},
-    [(128, 256, 128, 8, 3), (128, 256, 128, 8, 4), (256, 128, 128, 8, 4), (128, 128, 128, 4, 3)],
+    [(128, 256, 128, 8, 3), (128, 256, 128, 8, 4), (128, 128, 128, 8, 4), (128, 128, 64, 4, 4)],
     ["row_bucket", "outputs", "width"],
     _size_copies,
 )
 @triton.jit(do_not_specialize=["rows", "row_bucket"])
 def _multiply_bulk(
     codes, weight, out, steps_ptr, zeros_ptr, scales_ptr, sums_ptr, bias_ptr,
-    rows, outputs, width, row_bucket,
+    rows, outputs, width, row_bucket, CORES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """`_multiply` by the copy engine of Hopper and later, which loads and stores whole tiles."""
-    top, left = tile_corner(tl.program_id(0), rows, outputs, BLOCK_M, BLOCK_N)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
-    for k in range(0, width, BLOCK_K):
-        total = tl.dot(codes.load([top, k]), weight.load([left, k]).T, total, out_dtype=tl.int32)
-    m = top + tl.arange(0, BLOCK_M)[:, None]
-    zero, step = tl.load(zeros_ptr + m, mask=m < rows), tl.load(steps_ptr + m, mask=m < rows)
-    # In two halves, which leaves more shared memory for the loads.
-    halves = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, BLOCK_N // 2)), (0, 2, 1)))
-    for half in tl.static_range(2):
-        start = left + half * (BLOCK_N // 2)
-        n = start + tl.arange(0, BLOCK_N // 2)[None, :]
-        result = halves[half].to(tl.float32) + zero * tl.load(sums_ptr + n, mask=n < outputs)
-        result *= step * tl.load(scales_ptr + n, mask=n < outputs)
-        if bias_ptr is not None:
-            result += tl.load(bias_ptr + n, mask=n < outputs)
-        out.store([top, start], result.to(out.dtype))
+    tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(outputs, BLOCK_N)
+    # One program for each core, whose next tile loads while the last is stored.
+    for tile in tl.range(tl.program_id(0), tiles, CORES, flatten=True):
+        top, left = tile_corner(tile, rows, outputs, BLOCK_M, BLOCK_N)
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+        for k in range(0, width, BLOCK_K):
+            total = tl.dot(
+                codes.load([top, k]), weight.load([left, k]).T, total, out_dtype=tl.int32
+            )
+        m = top + tl.arange(0, BLOCK_M)[:, None]
+        zero, step = tl.load(zeros_ptr + m, mask=m < rows), tl.load(steps_ptr + m, mask=m < rows)
+        # In two halves, which leaves more shared memory for the loads.
+        halves = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, BLOCK_N // 2)), (0, 2, 1)))
+        for half in tl.static_range(2):
+            start = left + half * (BLOCK_N // 2)
+            n = start + tl.arange(0, BLOCK_N // 2)[None, :]
+            result = halves[half].to(tl.float32) + zero * tl.load(sums_ptr + n, mask=n < outputs)
+            result *= step * tl.load(scales_ptr + n, mask=n < outputs)
+            if bias_ptr is not None:
+                result += tl.load(bias_ptr + n, mask=n < outputs)
+            out.store([top, start], result.to(out.dtype))
 
 
 @functools.cache
-def _has_copy_engine(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+def _bulk_cores(device: torch.device) -> int:
+    """The card's multiprocessors, or 0 if it has no copy engine."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (9, 0):
+        return 0
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 class Int8Matmul(int8.Int8Matmul):
@@ -140,13 +148,13 @@ class Int8Matmul(int8.Int8Matmul):
             _quantize_tokens[grid](
                 tokens, codes, steps, zeros, rows, width, padded, tokens.stride(0), **settings
             )
-            sizes, tiles = (rows, outputs, padded, bucket(rows)), matmul_grid(rows, outputs)
-            if rows > _BULK_ROWS and outputs % 8 == 0 and _has_copy_engine(x.device):
+            sizes = rows, outputs, padded, bucket(rows)
+            if rows > _BULK_ROWS and outputs % 8 == 0 and (cores := _bulk_cores(x.device)):
                 matrices = codes, self._codes, out.view(rows, outputs)
                 copies = (TensorDescriptor.from_tensor(own, [16, 16]) for own in matrices)
                 scaling = steps, zeros, self._scales, self._sums, self._bias
-                _multiply_bulk[tiles](*copies, *scaling, *sizes)
+                _multiply_bulk[(cores,)](*copies, *scaling, *sizes, cores)
             else:
                 weight = self._codes, self._scales, self._sums, self._bias
-                _multiply[tiles](codes, steps, zeros, *weight, out, *sizes)
+                _multiply[matmul_grid(rows, outputs)](codes, steps, zeros, *weight, out, *sizes)
         return out

@@ -40,6 +40,11 @@ def time_call(call: Callable[[], Any], quantiles: Any = None) -> Any:
     return triton.testing.do_bench(call, 1, 8, quantiles=quantiles, return_mode="median")
 
 
+def cdiv(size: int, block: int) -> int:
+    """Triton's own takes microseconds, which add up over a model's launches."""
+    return -(-size // block)
+
+
 def bucket(size: int) -> int:
     """Sizes that share a tuning. Lengths change with every batch, and tuning takes seconds."""
     return next((limit for limit in (1, 16, 64, 256, 1024) if size <= limit), 4096)
@@ -49,12 +54,12 @@ def row_tiles(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
     """The grid and the settings of a kernel that holds whole rows."""
     if width > MAX_ROW_WIDTH:
         raise ValueError(f"rows of {width:,} are over this kernel's limit of {MAX_ROW_WIDTH:,}")
-    columns = triton.next_power_of_2(width)
+    columns = 1 << (width - 1).bit_length()
     height = max(1, _ROW_TILE // columns)
     if INTERPRETED:
         height = max(1, min(INTERPRETED_SIDE**2 // columns, triton.next_power_of_2(rows)))
     warps = min(32, max(4, columns // 512))
-    return (triton.cdiv(rows, height),), {"ROWS": height, "COLUMNS": columns, "num_warps": warps}
+    return (cdiv(rows, height),), {"ROWS": height, "COLUMNS": columns, "num_warps": warps}
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:
@@ -65,7 +70,7 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
 
 def matmul_grid(rows: int, outputs: int, parts: int = 1) -> Callable[[Any], tuple[int, int]]:
     return lambda at: (
-        triton.cdiv(rows, at["BLOCK_M"]) * triton.cdiv(outputs, at["BLOCK_N"]),
+        cdiv(rows, at["BLOCK_M"]) * cdiv(outputs, at["BLOCK_N"]),
         parts,
     )
 

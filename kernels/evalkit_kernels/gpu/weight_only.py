@@ -13,6 +13,7 @@ from evalkit_kernels.gpu.tiling import (
     VECTOR_ROWS,
     as_rows,
     bucket,
+    cdiv,
     matmul_grid,
     matmul_tile,
     row_tiles,
@@ -32,7 +33,7 @@ __all__ = ["Int4Weights", "Int8Weights"]
         (256, 128, 64, 8, 3),
         (64, 64, 64, 4, 4),
         (16, 64, 128, 4, 4),
-        (16, 16, 256, 2, 4),
+        (16, 32, 256, 4, 4),
     ],
     ["row_bucket", "outputs", "width"],
 )
@@ -56,7 +57,7 @@ def _int8_matmul(
 
 @tuned(
     {"BLOCK_N": "band", "RUNS": "step"},
-    [(4, 128, 4, 1), (8, 128, 4, 1), (4, 64, 2, 1), (2, 256, 8, 1)],
+    [(4, 128, 4, 1), (8, 128, 4, 1), (4, 64, 2, 1), (2, 64, 2, 1)],
     ["outputs", "width"],
 )
 @triton.jit
@@ -110,7 +111,7 @@ class Int8Weights:
         elif rows:
             # band and step only size the interpreter's blocks, which have three dimensions here.
             band, step = min(outputs, 512), min(width // 16, 128)
-            _int8_vector[lambda at: (triton.cdiv(outputs, at["BLOCK_N"]), rows)](
+            _int8_vector[lambda at: (cdiv(outputs, at["BLOCK_N"]), rows)](
                 *tensors, *sizes, band, step
             )
         return out
