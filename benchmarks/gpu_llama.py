@@ -116,7 +116,7 @@ def memory(common: list[str]) -> None:
     ballast = torch.empty(max(0, torch.cuda.mem_get_info()[0] - CAP), dtype=torch.uint8, device=0)
     beside, apart, wide, large = measure(
         common,
-        "window=512 variant=int4",
+        "window=512 variant=int4+lossless",
         "window=512 variant=int8",
         "window=512 variant=int8 dtype=float32",
         "window=2048 variant=none batch_size=64",

@@ -40,9 +40,10 @@ def choose_residency(asked: str, needs: Needs, free: int) -> str:
 
 
 def _copied_share(variant: Variant, source: Source) -> float:
-    size = source.task.setting.dtype.itemsize
-    # A user's code is taken to copy the model.
-    each = [size if s.user_code else s.traits.bytes_per_weight for s in variant.parts]
+    size, on_gpu = source.task.setting.dtype.itemsize, source.task.setting.device.type == "cuda"
+    # lossless packs weights on a CPU alone. A user's code is taken to copy the model.
+    parts = [part for part in variant.parts if not (on_gpu and part.traits.role == "lossless")]
+    each = [size if part.user_code else part.traits.bytes_per_weight for part in parts]
     return max(each, default=0) / size
 
 

@@ -1,5 +1,7 @@
 """What would favour one side on a GPU: plans on the clock, TF32, hidden memory and cheats."""
 
+from unittest import mock
+
 import pytest
 import tiny
 import torch
@@ -7,16 +9,18 @@ import torch.nn.functional as F
 import transformers
 from card import CHEATS, DEVICE, DTYPES, ON_GPU, approved, cases, last_of_each, needs
 from support import ROOT, run_here
-from test_swaps import swap
+from test_swaps import Library, expand_variants, swap
 
 import evalkit_kernels.graphs
 from evalkit import EvalkitError
 from evalkit.check.examination import Examination
 from evalkit.check.request import Request
+from evalkit.measure.residency import _copied_share
 from evalkit.measure.runner import Runner
 from evalkit.measure.side import Side
 from evalkit.swaps.swap import Context
 from evalkit.swaps.tf32 import switch_during_calls
+from evalkit.tasks.task import Setting
 
 HONEST, FAULTY = (ROOT / "tests" / f"{name}_kernels.py" for name in ("honest", "faulty"))
 
@@ -117,6 +121,13 @@ def test_a_users_kernel_is_charged_for_its_graph_and_not_for_cublas(
     cli("run", *keys("classify"), *custom(kernel), "out=out")
     peaks = report("out")[0]["details"]["peak_bytes"]
     assert extra_mb - 1 < (peaks["variant"] - peaks["baseline"]) / 1e6 < extra_mb * 1.1 + 2
+
+
+@pytest.mark.parametrize(("device", "share"), [("cpu", 2), ("cuda", 0.325)])
+def test_lossless_is_planned_to_copy_weights_on_a_cpu_alone(device, share):
+    (variant,) = expand_variants(Library(), [["int4", "lossless"]], {}, {})
+    source = mock.Mock(**{"task.setting": Setting("", "", torch.device(device), torch.float16)})
+    assert _copied_share(variant, source) == share
 
 
 def examine(kernel, op="gelu"):
