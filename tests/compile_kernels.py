@@ -48,6 +48,7 @@ triton.runtime.driver.set_active(
     )
 )
 JITFunction.run, Autotuner.run = compile_only, compile_configs
+int8._BULK_ROWS = 256
 int8._bulk_cores = lambda device: 132 * (capability >= 90)
 
 usual = torch.float16 if capability == 86 else torch.bfloat16

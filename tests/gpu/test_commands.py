@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from card import CHEATS, DEVICE, DTYPES, ON_GPU, cases, last_of_each, needs
+from card import CAPABILITY, CHEATS, DEVICE, DTYPES, ON_GPU, cases, last_of_each, needs
 from support import ROOT
 
 import evalkit
@@ -38,6 +38,26 @@ def test_approve_verify_merge_report_and_apply(job, cli, monkeypatch):
         before = model(tokens).logits
         after = evalkit.apply(model, "approval.json")(tokens).logits
     assert 0 < (after - before).norm() / before.norm() < 0.1
+
+
+@needs()
+@pytest.mark.parametrize("variant", ["int8", "int4+lossless"])
+def test_export(job, cli, variant):
+    """It loads the folder in a process without evalkit, and compares the outputs."""
+    cli("approve", *job("generate", f"variant={variant}"))
+    cli("export", "out/approval.json", "--output", "shipped")
+    assert "triton" in Path("shipped/requirements.txt").read_text() or CAPABILITY < (8, 0)
+
+
+@needs()
+def test_a_suite(keys, cli, report):
+    own = [dict(key.split("=", 1) for key in keys(task)) for task in ("perplexity", "choice")]
+    text, choice = ({name: check[name] for name in ("task", "data", "budget")} for check in own)
+    checks = {"kl": text | {"metric": "kl", "window": 24, "budget": "0.2nats"}, "choice": choice}
+    Path("mine.yaml").write_text(json.dumps({"speed": "choice", "checks": checks}))
+    common = f"model={own[0]['model']}", f"dtype={DTYPES[0]}", "min_speedup=0", "timing.pairs=6"
+    cli("run", "suite=mine.yaml", "variant=int8_weights,kv_cache", *common, "out=out")
+    assert [row["verdict"] for row in report("out") if row["task"] == "suite"] == ["APPROVED"] * 2
 
 
 @needs()

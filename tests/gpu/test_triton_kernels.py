@@ -37,6 +37,7 @@ def small_blocks(monkeypatch):
     """So that small inputs span several."""
     torch.manual_seed(0)
     monkeypatch.setattr(tiling, "INTERPRETED_SIDE", 32)
+    monkeypatch.setattr(gpu_int8, "_BULK_ROWS", 256)
 
 
 @pytest.fixture(params=TOLERANCES, ids=str)

@@ -26,7 +26,7 @@ from evalkit_kernels.quantize import TOKEN_LEVELS
 
 _LEVELS = tl.constexpr(TOKEN_LEVELS)
 # With fewer, describing the tensors to the copy engine takes longer than it saves.
-_BULK_ROWS = 256
+_BULK_ROWS = 1024
 
 
 @triton.jit(do_not_specialize=["rows"])
