@@ -9,6 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Column
 
+from evalkit.gate.accuracy import decimals
 from evalkit.report.row import Row
 from evalkit.report.text import printable
 
@@ -76,7 +77,7 @@ class Progress:
         self._total = figures.get("total", self._total)
         parts = [stage] if stage else []
         if figures.get("loss") is not None:
-            parts.append(f"loss {figures['loss']:+.2f}{figures['unit']}")
+            parts.append(f"loss {figures['loss']:+.{decimals(figures['unit'])}f}{figures['unit']}")
         if figures.get("speedup") is not None:
             parts.append(f"speedup {figures['speedup']:.2f}x")
         status = ", ".join(parts)
