@@ -67,7 +67,7 @@ def write_suite(data: Path, folder: Path) -> Path:
         "decode": {"task": "perplexity", "data": text, **decoding, "budget": "5%"},
         # A model this small solves no GSM8K and guesses at MMLU, so only its drift can tell.
         "gsm8k": {"task": "chat", **solutions, "budget": "10pp"},
-        "mmlu": {"task": "lm_eval:local_mmlu", "shots": 5, "metric": "flips", "budget": "20pp"},
+        "mmlu": {"task": "lm_eval:local_mmlu", "shots": 5, "metric": "flips", "budget": "5pp"},
         "arc": {"task": "lm_eval:local_arc_easy", "budget": "3pp"},
         "hellaswag": {"task": "lm_eval:local_hellaswag", "metric": "acc_norm", "budget": "3pp"},
     }
