@@ -169,6 +169,41 @@ def drift(metric: str, spread: float, broken: float = 0.0) -> Population:
     return Population(known := find_metric(metric), *sides, unit=known.unit)
 
 
+def rankings(metric: str, noise: float, lost: float = 0.0) -> Population:
+    """Queries with a few relevant documents among 60. A share `lost` gets random ones."""
+    rng, count = np.random.default_rng(0), find_counter(metric, [], str, [])
+    grades = rng.integers(1, 4, (8000, 60)) * (np.arange(60) < rng.integers(1, 8, (8000, 1)))
+    old = grades + rng.normal(0, 1.2, grades.shape)
+    new = old + rng.normal(0, 1, old.shape) * np.where(rng.random((8000, 1)) < lost, 100, noise)
+    ranked = [np.argsort(-scores)[:, :10].tolist() for scores in (old, new)]
+    wanted = [{n: grade for n, grade in enumerate(own) if grade} for own in grades.tolist()]
+    wanted = ranked[0] if metric.startswith("overlap") else wanted
+    sides = [[*map(count, wanted, own)] for own in ranked]
+    return Population(find_metric(metric), *np.array(sides, dtype=float))
+
+
+def similarities(noise: float, turned: float = 0.0) -> Population:
+    """Scores from 0 to 5, with ties. For a share `turned`, the variant says the opposite."""
+    rng = np.random.default_rng(0)
+    wanted = rng.integers(0, 26, SIZE) / 5
+    old = wanted - 2.5 + rng.normal(0, 1.05, SIZE)
+    new = np.where(rng.random(SIZE) < turned, -3 * old, old + rng.normal(0, noise, SIZE))
+    return Population(find_metric("spearman"), *(np.stack([wanted, own], 1) for own in (old, new)))
+
+
+def entities(missed: float, lost: float = 0.0, formula: str = "") -> Population:
+    """Most sentences have few entities, and lists have many. A share `lost` gets all wrong."""
+    rng = np.random.default_rng(0)
+    wanted = rng.poisson(np.where(rng.random(SIZE) < 0.01, 14, 1.5))
+    hits = rng.binomial(wanted, 0.91)
+    given = hits + rng.binomial(wanted - hits, 0.8) + rng.poisson(0.03, SIZE)
+    later = rng.binomial(hits, np.where(rng.random(SIZE) < lost, 0, 1 - missed))
+    metric = find_metric("mine.py:own", True, formula) if formula else find_metric("entity_f1")
+    return Population(
+        metric, *(np.stack([h, given, wanted], 1).astype(float) for h in (hits, later))
+    )
+
+
 _EQUAL = np.full(500, 200)
 _UNEQUAL = np.random.default_rng(0).lognormal(4.8, 0.9, 500).astype(int) + 5
 
@@ -195,6 +230,16 @@ WITHIN_REACH = {
     "KL, heavy-tailed": lambda: drift("kl", 1.2),
     "KL, 1% broken": lambda: drift("kl", 0.3, 0.01),
     "flips, 1% broken": lambda: drift("flips", 0.5, 0.01),
+    "top-5": lambda: answers("top5"),
+    "nDCG, small changes": lambda: rankings("ndcg@10", 0.3),
+    "nDCG, 2% wholly wrong": lambda: rankings("ndcg@10", 0, 0.02),
+    "recall, 2% wholly wrong": lambda: rankings("recall@10", 0, 0.02),
+    "overlap, 1% wholly wrong": lambda: rankings("overlap@10", 0.02, 0.01),
+    "Spearman, small changes": lambda: similarities(0.35),
+    "Spearman, 1% turned round": lambda: similarities(0, 0.01),
+    "entity F1, small changes": lambda: entities(0.02),
+    "entity F1, 2% wholly wrong": lambda: entities(0, 0.02),
+    "a formula, 2% wholly wrong": lambda: entities(0, 0.02, "hits / (said * true) ** 0.5"),
 }
 LOOPS = {
     "rare loops, guarded": lambda: pool("whisper-guarded-loops", "wer"),

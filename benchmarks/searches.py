@@ -1,4 +1,4 @@
-"""`evalkit search` on speech, sentiment and perplexity: each winner, and how long it took."""
+"""`evalkit search` on five tasks: each winner, and how long it took."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from harness import print_machine, print_table, run_command
+from usual_tools import write_pairs
 
 from evalkit.report.wording import score_cells, speed_cell
 
@@ -16,6 +17,14 @@ CASES = {
     "gpt2": [
         "task=wikitext", "model=openai-community/gpt2", "data={data}/text/wikitext2-raw-test.txt",
         "window=256", "limit=160", "budget=5%", "search.minutes=8",
+    ],
+    "vit": [
+        "task=image", "model=google/vit-base-patch16-224", "data={data}/imagenet/labels.csv",
+        "budget=3pp", "search.minutes=10", "search.share=0.15",
+    ],
+    "minilm": [
+        "task=similarity", "model=sentence-transformers/all-MiniLM-L6-v2", "data={out}/stsb.csv",
+        "budget=3pp", "search.minutes=3",
     ],
     "whisper-tiny": [
         "model=openai/whisper-tiny", "data={test_clean}", "budget=1pp", "search.minutes=52",
@@ -31,6 +40,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     arguments = parser.parse_args()
     print_machine()
+    write_pairs(arguments.data, arguments.out)
     for name in arguments.only:
         keys, out = [key.format(**vars(arguments)) for key in CASES[name]], arguments.out / name
         done = run_command(sys.executable, "-P", "-m", "evalkit", "search", *keys, f"out={out}")

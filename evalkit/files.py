@@ -1,6 +1,7 @@
 """Content hashes, and files that are never half written."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -26,6 +27,14 @@ def default_cache_dir() -> str:
 
 def digest(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
+
+
+def files_in(path: Path) -> list[Path]:
+    """A folder's files, without the hidden ones, or the file with any other shards of it."""
+    if shard := re.fullmatch(r"(.+-)\d{5}(-of-\d{5}\.\w+)", path.name):
+        return sorted(path.parent.glob(f"{glob.escape(shard[1])}?????{shard[2]}")) or [path]
+    inner = (own for own in path.rglob("*") if "/." not in f"/{own.relative_to(path).as_posix()}")
+    return sorted(filter(Path.is_file, inner)) if path.is_dir() else [path]
 
 
 def digest_file(path: Path) -> str:

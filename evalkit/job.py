@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from evalkit.errors import EvalkitError, UsageError
-from evalkit.files import digest, digest_file
+from evalkit.files import digest, digest_file, files_in
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import EVALUATE, HARNESS
 from evalkit.traits import Traits, built_in_variants
@@ -54,12 +54,12 @@ class Step:
     def files_of(self, option: str) -> list[Path]:
         path = Path(self.options[option])
         beside = (path.with_name(path.name + ending) for ending in self.traits.companions)
-        return [path, *filter(Path.is_file, beside)]
+        return [*files_in(path), *filter(Path.is_file, beside)]
 
     def changed_files(self) -> list[str]:
         """Of those that it declares and that are here. A user's swap is traced instead."""
         files = {name: self.options[name] for name in self.traits.files if name in self.file_hashes}
-        here = {name: path for name, path in files.items() if Path(path).is_file()}
+        here = {name: path for name, path in files.items() if Path(path).exists()}
         now = self.with_files(**here).file_hashes
         return [path for name, path in here.items() if now[name] != self.file_hashes[name]]
 
@@ -190,7 +190,9 @@ class Data:
     skip_bad_rows: bool
     revision: str | None = None
     # What the reference column holds. A stream has none: its rows are one text, in their order.
-    answer: Literal["text", "texts", "label", "choice", "stream"] = "text"
+    answer: Literal["text", "texts", "label", "choice", "number", "tags", "documents", "stream"] = (
+        "text"
+    )
     reference: Literal["labels", "baseline"] = "labels"
     synthetic: bool = False
     fingerprint: str = ""
@@ -224,6 +226,12 @@ class Data:
     # run the code that the model writes.
     include_path: str | None = None
     allow_code: str | None = None
+    # The parts of a sample that name a file, beside `audio`.
+    file_columns: list[str] = field(default_factory=list)
+
+    @property
+    def file_parts(self) -> list[str]:
+        return [*dict.fromkeys(["audio"] * ("audio" in self.columns) + self.file_columns)]
 
     @property
     def is_harness(self) -> bool:
@@ -273,6 +281,16 @@ class Job:
     # Tells apart results whose users' code is the same, but read other files or variables.
     edition: int = 0
     stop_loops: Literal["auto"] | bool = False
+    # New for each command that asks a server, which may hold another model than it did before.
+    occasion: str = ""
+
+    @property
+    def servers(self) -> list[Step]:
+        return [step for step in self.steps if step.traits.remote]
+
+    @property
+    def needs_weights(self) -> bool:
+        return len(self.servers) < len(SIDES)
 
     def weights_of(self, side: Variant) -> Model:
         return side.checkpoint or self.model

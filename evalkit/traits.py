@@ -26,6 +26,10 @@ class Traits:
     # It takes what the other swaps leave, so it is applied after them wherever it is written.
     goes_last: bool = False
     stops_loops: bool = False
+    # A runtime that decodes by itself, where the loop guard cannot reach.
+    decodes: bool = False
+    # A runtime in another process, which evalkit neither loads nor sees into.
+    remote: bool = False
     # It rounds as a format would, and computes in floats, so it has no speed.
     simulates: bool = False
     # In the copy of the model that it makes.

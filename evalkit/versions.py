@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from evalkit.gate.metrics import METRICS
+from evalkit.gate.metrics import METRICS, listed_name
 from evalkit.job import SIDES, is_built_in
 from evalkit.scoring.normalizers import NORMALIZERS
 from evalkit.traits import BUILT_IN, built_in_variants
@@ -64,7 +64,9 @@ def parts_used(config: dict[str, Any], metric: str) -> list[str]:
         *_named("swap", (s["swap"] for s in steps)),
     ]
     is_squad = "task Answer" in parts
-    parts.append("metric squad_f1" if is_squad and metric == "f1" else f"metric {metric}")
+    parts.append(
+        "metric squad_f1" if is_squad and metric == "f1" else f"metric {listed_name(metric)}"
+    )
     normalizer = "squad" if is_squad else task["options"].get("normalizer")
     normalizers = ["general", "whisper_english"] if normalizer == "auto" else [normalizer]
     parts += [f"normalizer {name}" for name in normalizers]

@@ -119,6 +119,15 @@ def small_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def trained_keys(tmp_path_factory):
+    """The keys of a quick job of any task, on a tiny model that has learnt its data."""
+    import trained
+
+    folder = tmp_path_factory.mktemp("trained")
+    return lambda task: [*trained.TASKS[task](folder), "min_speedup=0", "timing.pairs=2"]
+
+
+@pytest.fixture(scope="session")
 def chat_model(small_model, tmp_path_factory):
     """The folder of that Llama, with a chat template."""
     folder = tmp_path_factory.mktemp("chat") / "model"

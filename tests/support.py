@@ -37,6 +37,15 @@ def write_rows(name, rows):
     return Path(name).absolute()
 
 
+def value_of(keys, name):
+    return [key.partition("=")[2] for key in keys if key.startswith(f"{name}=")][-1]
+
+
+def changed(keys, *more):
+    """With these in place of any that set the same."""
+    return [*{key.partition("=")[0]: key for key in (*keys, *more)}.values()]
+
+
 def plan(*keys, config_dir=None, config_name=None, warn=lambda warning: None):
     return plan_jobs(Library(config_dir), parse_overrides(list(keys)), config_name, warn).jobs
 

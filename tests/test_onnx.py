@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import trained
 import transformers
 from support import plan, run_here
 
@@ -21,13 +20,11 @@ from evalkit.runtimes.onnx import OnnxRuntime
 from evalkit.store.identity import machine
 
 onnx = pytest.importorskip("onnx")
-QUICK = ["min_speedup=0", "timing.pairs=2"]
 
 
-@pytest.fixture(scope="module")
-def keys(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    return lambda task: [*trained.TASKS[task](folder), *QUICK]
+@pytest.fixture
+def keys(trained_keys):
+    return trained_keys
 
 
 def export(keys, loader, path, change=lambda model: None, **extra):
@@ -54,7 +51,15 @@ def export(keys, loader, path, change=lambda model: None, **extra):
         *("classify", "qa"),
         *(
             pytest.param(task, marks=pytest.mark.slow)
-            for task in ("ctc", "perplexity", "choice", "last_word")
+            for task in (
+                "ctc",
+                "perplexity",
+                "choice",
+                "last_word",
+                "image",
+                "tagging",
+                "retrieval",
+            )
         ),
     ],
 )

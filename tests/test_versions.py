@@ -16,6 +16,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import trained
+from baseline_only import open_source
 from support import DEMO, GPT2, ROOT, SENTENCES, WHISPER, plan, predict, reviews, write_rows
 from test_dependencies import trace, write
 from test_lm_eval import write_tasks
@@ -24,6 +26,7 @@ from test_text_tasks import JOBS
 
 from evalkit.config.library import Library
 from evalkit.gate.metrics import find_metric
+from evalkit.guards.calls import tensors_in
 from evalkit.scoring.counters import find_counter
 from evalkit.scoring.normalizers import find_normalizer, normalize_squad
 from evalkit.tasks.divergence import compare_logits
@@ -81,7 +84,28 @@ SWAPS = {
 ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
 
 
+TRAINED = {
+    "Image": "image",
+    "Tagging": "tagging",
+    "Similarity": "similarity",
+    "Retrieval": "retrieval",
+}
+# References and predictions, for the metrics that do not compare texts.
+RANKED = [({"a": 2, "c": 1, "z": 1}, ["b", "a", "c"]), ({"b": 1}, ["b", "a", "c"])]
+VALUES = {
+    "top5": [("e", [*"abcdef"]), ("f", [*"abcdef"])],
+    "entity_f1": [(["a", "b"], ["a"]), ([], ["c", "d"])],
+    "spearman": [(1, 0.1), (1, 0.5), (2, 0.3), (5, 0.9)],
+    **dict.fromkeys(["ndcg@10", "recall@10", "overlap@10"], RANKED),
+}
+
+
 def task_outputs(name):
+    if name in TRAINED:  # training differs between CPUs, so only what it is asked is kept
+        source = open_source(*trained.TASKS[TRAINED[name]](Path()), "limit=3")
+        tensors = tensors_in(source.task.prepare(source.samples))
+        sums = [[*own.shape, round(own.double().sum().item(), 1)] for own in tensors]
+        return [[sample.reference for sample in source.samples], sums, source.task.describe()]
     rows, keys = TASKS[name]
     if "model=chat" in keys:
         write_tasks(Path("tasks"))
@@ -107,9 +131,10 @@ def metric_outputs(name):
         ]
     normalize = normalize_squad if name == "squad_f1" else str
     name, outputs = name.removeprefix("squad_"), []
-    for pairs in (PAIRS, UNSPACED, UNSPACED[1:]):
+    for pairs in [VALUES[name]] if name in VALUES else (PAIRS, UNSPACED, UNSPACED[1:]):
         references, predictions = zip(*pairs, strict=True)
-        count = find_counter(name, references, normalize, sorted({*references, *predictions}))
+        classes = sorted({*map(str, references), *map(str, predictions)})
+        count = find_counter(name, references, normalize, classes)
         counts = np.array([*map(count, references, predictions)], dtype=float)
         outputs.append([counts.tolist(), find_metric(name).score(counts)])
     return outputs
@@ -141,9 +166,9 @@ def swap_outputs(name):
     return {"matches": len(coverage.tallies), "moved": sample}
 
 
-def runtime_outputs(_name):
-    """Its outputs must be torch's, which test_onnx.py checks, so only its options are kept."""
-    return sorted(Library().option("variant", "onnxruntime")["onnxruntime"])
+def runtime_outputs(name):
+    """Its outputs must be torch's, which its own tests check, so only its options are kept."""
+    return sorted(Library().option("variant", name.lower())[name.lower()])
 
 
 def tracking_outputs(_name):

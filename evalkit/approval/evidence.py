@@ -22,7 +22,7 @@ def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
         numbers = {name: number for number, name in enumerate(dict.fromkeys(evidence.groups))}
         packed["groups"] = [None if name is None else numbers[name] for name in evidence.groups]
     packed["scores"] = evidence.scores and asdict(evidence.scores)
-    return packed | {"metric": [metric_name, evidence.metric.higher_is_better]}
+    return packed | {"metric": [metric_name, *evidence.metric.stored[1:]]}
 
 
 def unpack_evidence(packed: dict[str, Any]) -> Evidence:

@@ -10,7 +10,7 @@ from typing import Any
 from evalkit.approval.project import OUTSIDE, Project, comparable
 from evalkit.config.overrides import flatten_keys
 from evalkit.data.corpora import KALDI_FILES
-from evalkit.data.selection import list_clips
+from evalkit.data.selection import list_files
 from evalkit.data.sources import hash_listing, listing_files
 from evalkit.data.tables import ARROW_SUFFIXES
 from evalkit.files import FileMemo, digest, sha256_file
@@ -29,7 +29,7 @@ _NOT_SETTINGS = {
     "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "file_hashes",
     "metric_hash", "architectures", "cluster", "columns_found", "columns_unused",
     "uninformative", "files", "edition", "effective_groups", "searched", "refused",
-    "origins",
+    "origins", "occasion",
 }  # fmt: skip
 _USERS_OWN = ("options", "model_args", "columns")
 
@@ -154,20 +154,21 @@ def pin_weights(model: Model, cache_dir: str, project: Project) -> Weights:
 
 
 def pin_data(job: Job, project: Project) -> Dataset:
-    data, listing = job.data, hash_listing(Path(job.data.source))
+    data, listing = job.data, hash_listing(job.data)
     name, sums = project.pack(data.source), [*sha256_data(data, job.cache_dir)]
     return Dataset(name, data.fingerprint, data.calibration_fingerprint, listing, sums)
 
 
 def sha256_data(data: Data, cache_dir: str) -> Iterator[str]:
-    """Of its tables, and then of the drawn clips, which only a table that is here can name."""
+    """Of its tables, and then of the drawn files, which only a table that is here can name."""
     if not (source := Path(data.source)).exists():
         return
-    tables = listing_files(source) or sorted(filter(_is_text, source.rglob("*")))
+    tables = listing_files(data) or sorted(filter(_is_text, source.rglob("*")))
     kaldi = [t.with_name(name) for t in tables if t.name == "wav.scp" for name in KALDI_FILES]
     yield digest(_sha256([*tables, *filter(Path.is_file, kaldi)], cache_dir))
-    if "audio" in data.columns and not all(table.suffix in ARROW_SUFFIXES for table in tables):
-        yield digest(_sha256(list_clips(data, cache_dir), cache_dir))
+    is_embedded = tables and all(table.suffix in ARROW_SUFFIXES for table in tables)
+    if data.file_parts and not is_embedded:
+        yield digest(_sha256(list_files(data, cache_dir), cache_dir))
 
 
 def _is_text(path: Path) -> bool:

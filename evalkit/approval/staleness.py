@@ -16,7 +16,7 @@ from evalkit.config.overrides import YAML_SUFFIXES
 from evalkit.config.policy import Policy, Terms, read_policy
 from evalkit.config.suites import open_suite
 from evalkit.data.hub import PREFIX, find_split
-from evalkit.data.selection import list_clips, select_samples
+from evalkit.data.selection import list_files, select_samples
 from evalkit.data.sources import hash_listing, listing_files
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import default_cache_dir, lfs_hash
@@ -124,6 +124,8 @@ def _examine(
     found.stale += settings.values()
     if scope.code_only:
         return
+    for server in (step for step in job.servers if not step.file_hashes):
+        found.unchecked[f"no path pins what {server.options['url']} served"] = "weights"
     for weights, model in zip(check.weights, job.models, strict=False):
         _check_weights(weights, model, project, found)
     if not any(key.startswith("data.") for key in settings):
@@ -253,7 +255,7 @@ def _check_data(check: Check, data: Data, project: Project, fetch: bool, found: 
     try:
         now = select_samples(data, cache_dir)
     except EvalkitError as error:
-        has_pointers, listing = _has_pointers(data), hash_listing(Path(data.source))
+        has_pointers, listing = _has_pointers(data), hash_listing(data)
         if has_pointers and (same := _match_pointers(pinned, data)) is not None:
             found.stale += [] if same else [changed]
             return
@@ -283,9 +285,9 @@ def _match_pointers(pinned: pins.Dataset, data: Data) -> bool | None:
 
 
 def _has_pointers(data: Data) -> bool:
-    tables = listing_files(source := Path(data.source))
-    files = tables or [*source.rglob("*")]
-    if tables and "audio" in data.columns and not any(map(lfs_hash, tables)):
+    tables = listing_files(data)
+    files = tables or [*Path(data.source).rglob("*")]
+    if tables and data.file_parts and not any(map(lfs_hash, tables)):
         with contextlib.suppress(EvalkitError):
-            files = list_clips(data, default_cache_dir())
+            files = list_files(data, default_cache_dir())
     return any(lfs_hash(file) for file in files if file.is_file())

@@ -24,6 +24,7 @@ from evalkit.job import Data
 from evalkit.report import wording
 from evalkit.report.terminal import COLOURS, show, wrap
 from evalkit.report.text import printable
+from evalkit.scoring.counters import reads_texts
 
 _TASKS = ("asr", "classify", "generate", "qa", "choice")
 _SAME_FILE = "the baseline and the variant are the same file: give each side's own predictions"
@@ -134,6 +135,8 @@ def _read(
             "say how to score the predictions, by a built-in metric such as --metric wer"
         )
     metric = find_metric(arguments.metric)
+    if not reads_texts(metric.name):
+        raise UsageError(f"{metric.name} does not compare two texts: judge it with `evalkit run`")
     if metric.logarithmic:
         raise UsageError("perplexity needs log-likelihoods: give two lm-eval sample logs")
     before, after = (

@@ -30,6 +30,7 @@ TASK_FACTS: dict[str, Any] = {
     "batch_size": 8,
     "answer": "text",
     "columns": {},
+    "file_columns": [],
 }
 # For a task that is one Python file: every other column reaches it under its own name.
 _FILE_TASK = {

@@ -9,12 +9,13 @@ import pydantic
 
 from evalkit.config.compose import TASK_FACTS, Choice
 from evalkit.config.library import Library
+from evalkit.data.sample import column_key
 from evalkit.data.sources import DEMO
-from evalkit.errors import UsageError
+from evalkit.errors import UsageError, suggest
 from evalkit.files import default_cache_dir
 from evalkit.gate.budget import usual_budget
 from evalkit.gate.decision import Criteria
-from evalkit.gate.metrics import EVALUATE, HARNESS, find_metric, is_users_metric
+from evalkit.gate.metrics import EVALUATE, HARNESS, find_metric, is_users_metric, listed_name
 from evalkit.job import Job, TaskSpec, Variant, is_built_in, refuse_shared_files
 from evalkit.masking import mask
 from evalkit.scoring.users import split_evaluate
@@ -43,12 +44,14 @@ def build_job(choice: Choice, library: Library) -> Job:
             raise UsageError(f"task={task['name']} needs {key}=, {example}")
     metric = str(values["metric"] or task["metric"])
     metric_hash = None
+    if "overlap@10" in task["metrics"] and values["reference"] == "baseline":
+        metric = "overlap@10" if metric == task["metric"] else metric
     if harness:
         is_ours = metric in ("auto", "flips", "bleu", "chrf")
         metric = metric if is_ours else HARNESS + metric.removeprefix(HARNESS)
     elif is_users_metric(metric):
         metric, metric_hash = _users_metric(metric, values["rule"])
-    elif task["metrics"] and metric not in (*task["metrics"], task["metric"]):
+    elif task["metrics"] and listed_name(metric) not in (*task["metrics"], task["metric"]):
         raise UsageError(
             f"metric={metric} does not fit task={task['name']}: "
             f"choose from {', '.join(task['metrics'])}"
@@ -79,6 +82,7 @@ def build_job(choice: Choice, library: Library) -> Job:
             "synthetic": is_demo,
             "revision": values["data_revision"],
             "answer": task["answer"],
+            "file_columns": [_part_of(name, task) for name in _as_names(task["file_columns"])],
             "ignore_columns": _as_names(values["ignore_columns"]),
             "calibration": max(choice.variant.calibration, choice.baseline.calibration),
             "columns": {
@@ -91,6 +95,7 @@ def build_job(choice: Choice, library: Library) -> Job:
             key: values[key]
             for key in ("limit", "seed", "skip_bad_rows", "reference", "first_label", "encoding")
         }
+        | ({"reference": "baseline"} if metric.startswith("overlap@") else {})
         | harness,
         "variant": choice.variant,
         "baseline": choice.baseline,
@@ -108,6 +113,10 @@ def build_job(choice: Choice, library: Library) -> Job:
     graphs = all(any(s.options.get("cuda_graphs") for s in side.steps) for side in sides)
     if graphs and job.criteria.max_memory is not None:
         raise UsageError("compile's CUDA graphs share their memory on two sides: drop max_memory")
+    for step in (step for step in job.steps if step.traits.decodes):
+        if job.stop_loops is True:
+            raise UsageError(f"stop_loops=true cannot reach {step.name}'s decoding: leave it out")
+        job = replace(job, stop_loops=False)
     if job.swaps_one_model:
         return job
     baseline, variant = (_loaded_as_the_model(side, job) for side in sides)
@@ -162,6 +171,17 @@ def _task_spec(task: dict[str, Any], library: Library) -> dict[str, Any]:
         spec["source"] = absolute_target(task["source"], [Path.cwd(), *own])
         spec["user_code_hash"] = source_hash(spec["source"])
     return spec
+
+
+def _part_of(column: str, task: dict[str, Any]) -> str:
+    """A task that names no inputs gets each column under its own name."""
+    inputs = {p: own for p, own in task["columns"].items() if p not in ("id", "group", "reference")}
+    if column in inputs or not inputs:
+        return column
+    for part, names in inputs.items():
+        if column_key(column) in map(column_key, _as_names(names)):
+            return part
+    raise UsageError(f"file_columns={column} is no input of the task: {suggest(column, inputs)}")
 
 
 def _as_names(value: Any) -> list[str]:

@@ -61,7 +61,7 @@ class Library:
 
     def architectures(self) -> dict[str, list[str]]:
         """The model classes that each plain task takes, the most telling task first."""
-        plain = ("asr", "classify", "qa", "perplexity", "generate")
+        plain = ("asr", "classify", "qa", "image", "tagging", "perplexity", "generate")
         return {name: self.option("task", name)["architectures"] for name in plain}
 
     def config(self, name: str) -> dict[str, Any]:

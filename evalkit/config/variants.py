@@ -158,7 +158,7 @@ def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str,
     traits = step.traits
     for option in (option for option in traits.files if options[option]):
         given = Path(str(options[option])).expanduser()  # a link keeps its name, for its companions
-        if not (file := given.parent.resolve() / given.name).is_file():
+        if not (file := given.parent.resolve() / given.name).exists():
             raise UsageError(f"{file} does not exist: keep it beside the variant that names it")
         step = step.with_files(**{option: str(file)})
     if traits.code is None:

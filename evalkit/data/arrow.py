@@ -1,4 +1,4 @@
-"""Parquet and Arrow tables to records. Audio that they embed is written to the cache once."""
+"""Parquet and Arrow tables to records. A file that they embed is written to the cache once."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -34,7 +34,7 @@ def read_arrow_files(paths: list[Path], cache_dir: str) -> Iterator[Record]:
 
 
 def _read_batches(
-    path: Path, batches: Iterable[Any], classes: dict[str, list[str]], cache_dir: str
+    path: Path, batches: Iterable[Any], classes: dict[str, dict[int, str]], cache_dir: str
 ) -> Iterator[Record]:
     rows = (row for batch in batches for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
@@ -44,12 +44,14 @@ def _read_batches(
                 stored = _store(content, cache_dir)
                 given = value.get("path") if isinstance(value, dict) else None
                 row[name] = {"path": str(stored), "name": given or stored.name}
-            elif name in classes and isinstance(value, int) and 0 <= value < len(classes[name]):
+            elif name in classes and isinstance(value, list):
+                row.setdefault(f"{name}_name", [classes[name].get(own, own) for own in value])
+            elif name in classes and value in classes[name]:
                 row.setdefault(f"{name}_name", classes[name][value])
         yield Record(f"{path}, row {number}", row, path.parent)
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
+def _class_names(schema: Any) -> dict[str, dict[int, str]]:
     """What `datasets` recorded for its ClassLabel columns."""
     if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):  # a slow import
         return {}
@@ -59,11 +61,14 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
         features = datasets.Features.from_arrow_schema(schema)
     except (KeyError, TypeError, ValueError) as error:
         raise pyarrow.ArrowInvalid(f"its features cannot be read: {error}") from error
-    return {name: kind.names for name, kind in features.items() if hasattr(kind, "names")}
+    kinds = {name: getattr(kind, "feature", kind) for name, kind in features.items()}
+    return {
+        name: dict(enumerate(own.names)) for name, own in kinds.items() if hasattr(own, "names")
+    }
 
 
 def _store(content: bytes, cache_dir: str) -> Path:
-    path = Path(cache_dir, "audio", xxhash.xxh3_128_hexdigest(content))
+    path = Path(cache_dir, "embedded", xxhash.xxh3_128_hexdigest(content))
     if not path.is_file() or path.stat().st_size != len(content):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

@@ -84,7 +84,9 @@ def read_cell(row: Cells, column: str) -> Any:
 def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[str]:
     """Columns of prose that nothing reads. They may hold half of what the model should see."""
     inputs = [column for part, column in columns.items() if part not in _NOT_INPUTS]
-    if "audio" in columns or not inputs:  # a task that names no inputs gets every column
+    if {"audio", "image"} & {
+        *data.file_parts
+    } or not inputs:  # a task that names no inputs gets every column
         return []
     references = data.columns.get("reference", [])
     aside = [*map(glob.escape, _taken(columns)), *map(column_key, references + data.ignore_columns)]

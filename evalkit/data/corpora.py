@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.data.audio import AUDIO_SUFFIXES
-from evalkit.data.parts import CHANNEL, find_audio
+from evalkit.data.parts import CHANNEL, find_file
 from evalkit.data.sample import BadRowError, MissingFileError, Record
 from evalkit.data.textfile import numbered_lines, read_text
 from evalkit.errors import EvalkitError
@@ -88,7 +88,7 @@ def _find_recording(entry: str, folder: Path) -> str:
         raise BadRowError("it is a shell command, which is never run: convert the file")
     for start in (folder, Path.cwd()):
         with contextlib.suppress(BadRowError):
-            return find_audio(entry, start)
+            return find_file(entry, start)
     raise MissingFileError(
         f"{entry[:300]} does not exist, from the working folder or from {folder}: "
         "run the command where the paths start"

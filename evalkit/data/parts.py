@@ -1,6 +1,7 @@
 """A row's cells to the parts of a sample, each checked for what it must be."""
 
 import ast
+import contextlib
 import json
 import math
 import re
@@ -16,6 +17,9 @@ _CHOICE_COLUMN = re.compile(r"(?:(?:sol|choice|option|ending|answer)_?(\d+|[a-z]
 # Where the reader of Kaldi's segments puts a channel's number.
 CHANNEL = "segment_channel"
 _ROLES = {"human": "user", "gpt": "assistant"}
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ARRAY = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})\s*)+\]\s*")
+_NUMBERS = re.compile(r"\[[\d\s,]+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -98,6 +102,22 @@ def read_label(value: Any, column: str) -> str:
     return label
 
 
+def read_number(value: Any, column: str) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := _number(value)):
+            return number
+    raise BadRowError(f"{column} {str(value)[:40]!r} is not a number")
+
+
+def read_words(value: Any, column: str) -> list[str]:
+    """Words or their tags: a list, also one written out, or a text with spaces between them."""
+    if isinstance(value := _parse_written(value), str):
+        value = re.findall(r"[^\s,\[\]]+", value) if _NUMBERS.fullmatch(value) else value.split()
+    if not isinstance(value, list) or not value:
+        raise BadRowError(f"{column} must be a list that is not empty")
+    return [read_text_part(item, column) for item in value]
+
+
 def read_name(value: Any) -> str | None:
     """An id or a group. A spreadsheet's 7.0 is 7."""
     return None if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip()) or None
@@ -147,16 +167,16 @@ def read_choice_label(
     return found[0] if found else texts.index(key)
 
 
-def name_audio(cell: Any) -> str | None:
-    """An id for a clip that has none, which is the same on every machine."""
+def name_file(cell: Any) -> str | None:
+    """An id for a file that has none, which is the same on every machine."""
     name = cell.get("name") if isinstance(cell, dict) else cell
     return read_name(name.replace("\\", "/")) if isinstance(name, str) else None
 
 
-def find_audio(name: Any, folder: Path) -> str:
+def find_file(name: Any, folder: Path) -> str:
     name = name.get("path") if isinstance(name, dict) else name
     if not isinstance(name, str) or not name.strip():
-        raise BadRowError("the audio's path is empty or is not text")
+        raise BadRowError("the file's path is empty or is not text")
     tidy = name.strip().replace("\\", "/")
     spellings = [name, tidy, *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))]
     # Common Voice keeps its files in clips/, and LJSpeech in wavs/.
@@ -176,13 +196,13 @@ def find_span(fields: dict[str, Any]) -> dict[str, float]:
     try:
         if first in (None, ""):
             # Other manifests have a duration too, but only as a fact, and in any unit.
-            length = _seconds(fields.get("duration") or 0) if "audio_filepath" in fields else 0
+            length = _number(fields.get("duration") or 0) if "audio_filepath" in fields else 0
             return {"at_most": length} if length > 0 else {}
-        start = _seconds(first)
+        start = _number(first)
         if "offset" in fields:
-            end = start + _seconds(fields.get("duration") or math.inf)
+            end = start + _number(fields.get("duration") or math.inf)
         else:
-            end = _seconds(fields.get("end_time") or math.inf)
+            end = _number(fields.get("end_time") or math.inf)
     except (TypeError, ValueError):
         raise BadRowError("the clip's start and length must be seconds") from None
     if not 0 <= start < end:
@@ -191,13 +211,15 @@ def find_span(fields: dict[str, Any]) -> dict[str, float]:
     return span | ({"channel": fields[CHANNEL]} if CHANNEL in fields else {})
 
 
-def _seconds(value: Any) -> float:
+def _number(value: Any) -> float:
     return float(value.replace(",", ".") if isinstance(value, str) else value)
 
 
 def _parse_written(value: Any) -> Any:
     if not isinstance(value, str) or not re.match(r"""\s*(\[\s*['"{\]]|\{\s*['"]text)""", value):
         return value
+    if _ARRAY.fullmatch(value):  # NumPy writes no commas, and Python would join the texts
+        value = f"[{','.join(re.findall(_QUOTED, value))}]"
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(value.strip())

@@ -7,8 +7,9 @@ from typing import Any
 from evalkit.data import parts
 from evalkit.data.audio import count_channels, probe_audio
 from evalkit.data.columns import Cells, read_cell
-from evalkit.data.sample import BadRowError, Record, Sample
-from evalkit.files import FileMemo, digest
+from evalkit.data.images import probe_image
+from evalkit.data.sample import BadRowError, Record, Sample, column_key
+from evalkit.files import FileMemo, digest, digest_file
 from evalkit.job import Data
 
 # How each kind of value is read. A task's YAML names its parts, and the kind of its `answer`.
@@ -16,6 +17,9 @@ _REFERENCES: dict[str, Any] = {
     "text": parts.read_text_part,
     "texts": parts.read_texts,
     "label": parts.read_label,
+    "number": parts.read_number,
+    "tags": parts.read_words,
+    "documents": lambda grades, _: grades,
 }
 _SHOWN_CHARACTERS = 300
 # A manifest's duration is rounded, so one this near the file's length means the whole file.
@@ -37,8 +41,11 @@ def read_row(
     inputs = {p: _read_input(p, cell, columns[p], record, data) for p, cell in cells.items()}
     if not cells:  # a task that names no inputs gets every other column
         inputs = {key: value for key, value in fields.items() if key not in columns.values()}
+        for part in map(column_key, data.file_columns):
+            inputs[part] = parts.find_file(inputs.get(part), record.folder)
+    for part in {"audio", "image"}.intersection(cells, data.file_parts):
+        name = name.replace("\\", "/") if name else parts.name_file(cells[part])
     if "audio" in cells:
-        name = name.replace("\\", "/") if name else parts.name_audio(cells["audio"])
         inputs |= parts.find_span(fields)
     if reference is not None and data.answer == "choice":
         letters = parts.read_choice_names(cells["choices"])
@@ -47,7 +54,7 @@ def read_row(
         )
     elif reference is not None:
         reference = _REFERENCES[data.answer](reference, columns["reference"])
-        if "audio" not in cells:  # a silent clip has a blank transcript
+        if "audio" not in cells and data.answer != "number":  # a silent clip has a blank transcript
             refuse_blank(reference, columns["reference"], may_abstain="context" in cells)
     return Sample(name or f"row {number + 1}", inputs, reference, group, 0, "")
 
@@ -59,16 +66,24 @@ def refuse_blank(reference: str | list[str], column: str, may_abstain: bool) -> 
         raise BadRowError(f"{column} is empty{hint}")
 
 
-def measure_sample(sample: Sample, memo: FileMemo) -> Sample:
-    if "audio" not in sample.input:
-        length = sum(len(str(value)) for value in sample.input.values())
-        shown = " | ".join(shorten(str(value)) for value in sample.input.values())
-        return replace(sample, length=length, digest=digest(sample.input), shown=shown)
-    clip = dict(sample.input)
-    try:
-        facts = memo.get(path := Path(clip["audio"]), probe_audio)
-    except OSError as error:
-        raise BadRowError(f"{path} cannot be read: {error.strerror}") from None
+def files_of(sample: Sample, data: Data) -> dict[str, Path]:
+    wanted = {*map(column_key, data.file_parts)}
+    return {part: Path(own) for part, own in sample.input.items() if column_key(part) in wanted}
+
+
+def measure_sample(sample: Sample, data: Data, memo: FileMemo) -> Sample:
+    """A file counts by its content, so it may be moved."""
+    files = {part: _probe(part, path, memo) for part, path in files_of(sample, data).items()}
+    hashes = {part: facts["digest"] for part, facts in files.items() if part != "audio"}
+    if data.answer == "documents":  # the task reads its text later
+        hashes["encoding"] = data.encoding
+    if "audio" not in files:
+        length = sum(len(str(own)) for part, own in sample.input.items() if part not in files)
+        shown = " | ".join(
+            shorten(str(own)) for p, own in sample.input.items() if p != "corpus" or p not in files
+        )
+        return replace(sample, length=length, digest=digest(sample.input | hashes), shown=shown)
+    clip, facts, path = dict(sample.input), files["audio"], Path(sample.input["audio"])
     if (at_most := clip.pop("at_most", facts["seconds"])) < facts["seconds"] - _ROUNDING_SECONDS:
         clip["end"] = at_most
     start, end = clip.get("start", 0), clip.get("end", facts["seconds"])
@@ -81,16 +96,28 @@ def measure_sample(sample: Sample, memo: FileMemo) -> Sample:
         sample,
         input=clip,
         length=end - start,
-        digest=digest(facts["digest"], start, end, *channel, *filter(None, [clip.get("language")])),
+        digest=digest(
+            facts["digest"], start, end, *channel, *filter(None, [clip.get("language"), hashes])
+        ),
         shown=f"{path}, {start:g} to {end:.1f} s",
     )
+
+
+def _probe(part: str, path: Path, memo: FileMemo) -> dict[str, Any]:
+    probe = {"audio": probe_audio, "image": probe_image}.get(part)
+    try:
+        return memo.get(path, probe or (lambda own: {"digest": digest_file(own)}))
+    except OSError as error:
+        raise BadRowError(f"{path} cannot be read: {error.strerror}") from None
 
 
 def _read_input(part: str, cell: Any, column: str, record: Record, data: Data) -> Any:
     if part == "language":
         return parts.read_name(cell)
-    if part == "audio":
-        return parts.find_audio(cell, record.folder)
+    if part in data.file_parts:
+        return parts.find_file(cell, record.folder)
+    if part == "words" and data.answer == "tags":
+        return parts.read_words(cell, column)
     if part == "choices":
         return parts.read_choices(cell, column)
     if part == "input" and (turns := parts.find_turns(cell)) is not None:

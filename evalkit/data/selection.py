@@ -13,7 +13,7 @@ import numpy as np
 from evalkit.data import parts
 from evalkit.data.columns import Cells, find_columns, find_unused
 from evalkit.data.harness_tasks import read_documents
-from evalkit.data.rows import measure_sample, read_row
+from evalkit.data.rows import files_of, measure_sample, read_row
 from evalkit.data.sample import BadRowError, MissingFileError, Record, Sample
 from evalkit.data.sources import read_records
 from evalkit.errors import EvalkitError, MissingDataError
@@ -139,7 +139,7 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
         scan = _Scan(data, cache_dir, keep, columns)
     scan.refuse_labels_from_one()
     samples = _measure_rows(scan, wanted, data, cache_dir)
-    # Damaged clips show only now, and others must take their places.
+    # Damaged files show only now, and others must take their places.
     while data.skip_bad_rows and wanted and len(samples) < wanted and len(scan.rows) == keep:
         scan = _Scan(data, cache_dir, keep := 4 * len(scan.rows), columns)
         samples = _measure_rows(scan, wanted, data, cache_dir)
@@ -152,20 +152,20 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
     return Selection(used, listed, reserved, columns, unused)
 
 
-def list_clips(data: Data, cache_dir: str) -> list[Path]:
-    """The audio files that come first in the draw. None is opened."""
+def list_files(data: Data, cache_dir: str) -> list[Path]:
+    """Those that the first samples of the draw name. No clip or image is opened."""
     scan = _Scan(data, cache_dir, data.limit and data.limit + data.calibration)
-    return [Path(row.sample.input["audio"]) for row in scan.rows]
+    return [path for row in scan.rows for path in files_of(row.sample, data).values()]
 
 
 def _measure_rows(scan: _Scan, wanted: int | None, data: Data, cache_dir: str) -> list[Sample]:
     samples: list[Sample] = []
-    with FileMemo(cache_dir, f"audio {data.source}") as memo:
+    with FileMemo(cache_dir, f"files {data.file_parts} {data.source}") as memo:
         for row in scan.rows:
             if len(samples) == wanted:
                 break
             try:
-                samples.append(measure_sample(row.sample, memo))
+                samples.append(measure_sample(row.sample, data, memo))
             except BadRowError as error:
                 scan.problems[row.number] = row.where, error
     return samples

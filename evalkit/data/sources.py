@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from evalkit.data import corpora, hub
+from evalkit.data import corpora, hub, retrieval
 from evalkit.data.audio import AUDIO_SUFFIXES
+from evalkit.data.images import IMAGE_SUFFIXES
 from evalkit.data.sample import Record
-from evalkit.data.tables import ARROW_SUFFIXES, DELIMITED_SUFFIXES, JSON_SUFFIXES, read_table
+from evalkit.data.tables import ARROW_SUFFIXES, TABLE_SUFFIXES, read_table
 from evalkit.data.textfile import read_text
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import digest
@@ -17,7 +18,6 @@ from evalkit.job import Data
 from evalkit.usercode.dependencies import hash_file
 
 DEMO = "demo"
-_TABLES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, *ARROW_SUFFIXES)
 # A folder's manifest, the likeliest first. The last two are Common Voice's.
 _MANIFESTS = ("manifest", "metadata", "test", "validated")
 
@@ -45,16 +45,22 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
             return iter([Record(str(path), {"audio": path.name}, path.parent)])
         return read_table(path, data, cache_dir)
 
+    if data.source.startswith(hub.PREFIX) and data.answer == "documents":
+        raise EvalkitError("a retrieval set is several tables: download it, and give its folder")
     if data.source.startswith(hub.PREFIX):
         return read_files([Path(file) for file in fetch_data(data).files])
     path = Path(__file__).with_name("demo") if data.source == DEMO else Path(data.source)
     if not path.exists():
         raise MissingDataError(f"data={data.source} does not exist: give a file or a folder")
+    if data.answer == "documents":
+        return retrieval.read_queries(data, cache_dir)
     if not path.is_dir():
         return read_file(path)
     if files := find_layout(path):
         return read_files(files)
-    return _read_loose_files(path, data)
+    return (
+        _read_class_folders(path) if "image" in data.file_parts else _read_loose_files(path, data)
+    )
 
 
 def find_layout(folder: Path) -> list[Path]:
@@ -64,7 +70,9 @@ def find_layout(folder: Path) -> list[Path]:
     if (folder / "wav.scp").is_file():
         return [folder / "wav.scp"]
     tables = [
-        p for p in sorted(folder.iterdir()) if p.suffix.lower() in _TABLES and p.name[0] != "."
+        p
+        for p in sorted(folder.iterdir())
+        if p.suffix.lower() in TABLE_SUFFIXES and p.name[0] != "."
     ]
     for stem in _MANIFESTS:
         if named := [path for path in tables if path.stem.lower() == stem]:
@@ -73,7 +81,7 @@ def find_layout(folder: Path) -> list[Path]:
     if transcripts := [path for path in files if path.name.endswith(".trans.txt")]:
         return transcripts
     marks = ("state", "metadata", "wav")
-    inner = [p.parent for p in files if p.stem in marks and p.suffix in (*_TABLES, ".scp")]
+    inner = [p.parent for p in files if p.stem in marks and p.suffix in (*TABLE_SUFFIXES, ".scp")]
     if inner:
         return find_layout(_only(folder, sorted(set(inner)))[0])
     tables = tables or [path for path in files if path.suffix.lower() in ARROW_SUFFIXES]
@@ -81,16 +89,19 @@ def find_layout(folder: Path) -> list[Path]:
     return tables if len(splits) == 1 else _only(folder, tables)
 
 
-def listing_files(source: Path) -> list[Path]:
+def listing_files(data: Data) -> list[Path]:
     """As `find_layout`, for any path. Empty if no file lists its rows."""
+    source = Path(data.source)
     try:
+        if data.answer == "documents" and source.exists():
+            return retrieval.find_set(source)
         return find_layout(source) if source.is_dir() else [source] * source.is_file()
     except EvalkitError:
         return []
 
 
-def hash_listing(source: Path) -> str | None:
-    return digest([*map(hash_file, files)]) if (files := listing_files(source)) else None
+def hash_listing(data: Data) -> str | None:
+    return digest([*map(hash_file, files)]) if (files := listing_files(data)) else None
 
 
 def _only(folder: Path, found: list[Path]) -> list[Path]:
@@ -98,6 +109,19 @@ def _only(folder: Path, found: list[Path]) -> list[Path]:
         names = ", ".join(str(path.relative_to(folder)) for path in found[:8])
         raise EvalkitError(f"data={folder} holds several sets ({names}): give the path of one")
     return found
+
+
+def _read_class_folders(folder: Path) -> Iterator[Record]:
+    """An image's label is the name of the topmost folder that holds it."""
+    files = corpora.find_files(folder, "*")
+    names = [own.relative_to(folder) for own in files if own.suffix.lower() in IMAGE_SUFFIXES]
+    if not names:
+        raise MissingDataError(
+            f"data={folder} holds no table or image: docs/data.md lists the layouts"
+        )
+    for name in names:
+        label = {"label": name.parts[0]} if len(name.parts) > 1 else {}
+        yield Record(str(folder / name), {"image": name.as_posix()} | label, folder)
 
 
 def _read_loose_files(folder: Path, data: Data) -> Iterator[Record]:

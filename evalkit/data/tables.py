@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evalkit.data.columns import joined_names, suggest_header
+from evalkit.data.conll import read_conll
 from evalkit.data.delimited import Header, find_header, read_delimited
 from evalkit.data.json_files import read_json
 from evalkit.data.sample import Record, column_key
@@ -14,6 +15,7 @@ from evalkit.job import Data
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
 ARROW_SUFFIXES = (".parquet", ".arrow")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, *ARROW_SUFFIXES)
 _UNREAD = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "a spreadsheet: save it as CSV"),
     **dict.fromkeys((".gz", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst"), "packed: unpack it"),
@@ -37,6 +39,8 @@ def read_table(path: Path, data: Data, cache_dir: str) -> Iterator[Record]:
     if suffix in JSON_SUFFIXES or start.startswith(('{"', '[{"')):
         return read_json(path, text, names)
     header = find_header(path, text, names)
+    if data.answer == "tags" and suffix != ".csv" and (header.line or header.known < 2):
+        return read_conll(path, text)
     if suffix in DELIMITED_SUFFIXES or (
         header.known and len(header.cells) > 1 and _is_table(header)
     ):

@@ -183,6 +183,7 @@ def _keep_in_range(judgement: Judgement, metric: Metric, budget: Budget) -> Judg
         return judgement
     score = judgement.baseline
     least, most = (score - 100, score) if metric.higher_is_better else (-score, math.inf)
+    most += 100 * (metric.name == "spearman" or bool(metric.written))  # a correlation reaches -100
     scale = 100 / score if budget.unit == "%" else 1  # a share of nothing was refused before
     low, high = (
         bound and min(max(bound, scale * least), scale * most) + 0.0
@@ -309,7 +310,7 @@ def _as_counts(counts: ArrayLike, side: str, metric: Metric) -> np.ndarray:
             f"{side} is {array.shape}: {metric.title} takes n x {metric.width or '3 per class'} "
             "counts, which docs/reference.md lists"
         )
-    if (array[np.isfinite(array)] < 0).any():
+    if metric.name != "spearman" and (array[np.isfinite(array)] < 0).any():
         raise UsageError(f"{side} has a negative count")
     return array
 

@@ -296,7 +296,7 @@ def _heed_doubts(judgement: Judgement, evidence: Evidence, budget: Budget) -> Ju
 
 def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
     if evidence.simulated:
-        return Verdict.INCONCLUSIVE, "the format was simulated, so it has no speed"
+        return Verdict.INCONCLUSIVE, "the format was simulated in floats, so it has no speed"
     if evidence.interpreted:
         return Verdict.INCONCLUSIVE, "the kernel was interpreted, so it has no speed; use a GPU"
     if criteria.min_speedup > 0:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from evalkit.gate.metrics import CorpusMetric, Metric, NgramMetric, is_users_metric, scale_of
+from evalkit.gate.metrics import CorpusMetric, Metric, SummedMetric, is_users_metric, scale_of
 
 # The failure that the sample may not have met yet, in mean-sized samples wholly wrong.
 UNSEEN_FAILURE = 1.25
@@ -249,7 +249,7 @@ def _student(observations: float, confidence: float) -> float:
 
 def _runaway_cost(length: float, metric: Metric, baseline: np.ndarray) -> float:
     """In samples wholly wrong, for an output of `length` times the usual."""
-    if isinstance(metric, NgramMetric):  # it dilutes the precision of all the others
+    if isinstance(metric, SummedMetric):  # it dilutes the precision of all the others
         return length * metric.rate(baseline)
     is_share = is_users_metric(metric.name) and (baseline <= 1).all()
     is_bounded = metric.higher_is_better or metric.drift or is_share

@@ -40,6 +40,35 @@ def macro_f1_after(
     return _ratio(totals, present)
 
 
+def f1(sums: np.ndarray) -> np.ndarray:
+    """Counts: matching, predicted and reference entities."""
+    return _ratio(2 * sums[..., 0], sums[..., 1] + sums[..., 2])
+
+
+def standard_ranks(scores: np.ndarray) -> np.ndarray:
+    """Each column's ranks, with ties sharing theirs, at a mean of 0 and a variance of 1."""
+    ranks = np.stack([_sums_above(own, np.ones(len(own))) for own in scores.T], axis=1)
+    return _ratio(ranks.mean(axis=0) - ranks, ranks.std(axis=0))
+
+
+def rank_influences(scores: np.ndarray) -> np.ndarray:
+    """Each sample's pull on Spearman's correlation: by its own ranks, and by moving the others'."""
+    wanted, given = standard_ranks(scores).T
+    rho, count = (wanted * given).mean(), len(scores)
+    pull = wanted * given - rho * (wanted**2 + given**2) / 2
+    for column, own, other in zip(scores.T, (wanted, given), (given, wanted), strict=True):
+        spread = _sums_above(column, np.ones(count)).std()
+        pull += _ratio(_sums_above(column, other - rho * own), spread)
+    return pull - pull.mean()
+
+
+def _sums_above(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each key, the sum of the values at larger keys, and half of those at its own."""
+    places = np.unique(keys, return_inverse=True)[1]
+    sums = np.bincount(places, values)
+    return (sums.sum() - sums.cumsum() + sums / 2)[places]
+
+
 def bleu(sums: np.ndarray) -> np.ndarray:
     """Counts: matching 1- to 4-grams, predicted 1- to 4-grams, and the two lengths."""
     hits, totals, length, wanted = sums[..., :4], sums[..., 4:8], sums[..., 8], sums[..., 9]

@@ -1,16 +1,18 @@
 """Metrics as functions of summed per-sample counts."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from evalkit.errors import UsageError, suggest
 from evalkit.gate import formulas
+from evalkit.gate.expressions import Formula
 
 # An error rate this high cannot get much worse, so a small loss would prove nothing.
 ERROR_RATE_FLOOR = 0.9
@@ -38,6 +40,13 @@ class Metric:
     drift: bool = False
     # Of a difference between two scores.
     unit: str = "pp"
+    # A user's formula over several counts.
+    written: str = ""
+
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        """What `find_metric` takes to give it again."""
+        return self.name, self.higher_is_better, *filter(None, [self.written])
 
     def rate(self, counts: np.ndarray) -> float:
         sums = counts.sum(axis=0, dtype=np.float64)
@@ -97,7 +106,9 @@ class CorpusMetric(Metric, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NgramMetric(CorpusMetric):
+class SummedMetric(CorpusMetric):
+    """A formula over the sums of several counts."""
+
     formula: Callable[[np.ndarray], np.ndarray]
     # How many of its counts, from the left, are matches.
     matches: int
@@ -108,8 +119,40 @@ class NgramMetric(CorpusMetric):
     def rates_after(
         self, counts: np.ndarray, change: Change, others: np.ndarray | None = None
     ) -> np.ndarray:
-        lost = counts * (np.arange(counts.shape[1]) < self.matches) if change == "wrong" else counts
+        lost = self._lost_if_wrong(counts) if change == "wrong" else counts
         return self.formula(counts.sum(axis=0) - lost + (0 if others is None else others))
+
+    def _lost_if_wrong(self, counts: np.ndarray) -> np.ndarray:
+        if not self.written:
+            return counts * (np.arange(counts.shape[1]) < self.matches)
+        # Which counts are matches is not known, so all that help are taken to move to each other.
+        sums = counts.sum(axis=0)
+        helps = self.formula(sums + 1e-3 * np.eye(len(sums))) > self.formula(sums)
+        return np.where(helps, counts, -counts[:, helps].sum(axis=1, keepdims=True))
+
+
+class Spearman(CorpusMetric):
+    """A sample's counts are its two scores. One sample's effect is taken to the first order."""
+
+    def rate(self, counts: np.ndarray) -> float:
+        if not np.isfinite(counts).all():
+            return math.nan
+        return float(formulas.standard_ranks(counts).prod(axis=1).mean())
+
+    def rates_after(
+        self, counts: np.ndarray, change: Change, others: np.ndarray | None = None
+    ) -> np.ndarray:
+        rate, count = self.rate(counts), len(counts)
+        if not math.isfinite(rate) or (others is not None and not np.isfinite(others).all()):
+            return np.full(count, math.nan)
+        if change == "dropped":
+            return rate - formulas.rank_influences(counts) / max(count - 1, 1)
+        if others is not None:
+            return (
+                rate + (formulas.rank_influences(others) - formulas.rank_influences(counts)) / count
+            )
+        wanted, given = formulas.standard_ranks(counts).T  # it moves to the wrong end
+        return rate - (wanted * given + np.abs(wanted) * np.abs(given).max()) / count
 
 
 class MacroF1(CorpusMetric):
@@ -143,8 +186,16 @@ METRICS: dict[str, Metric] = {
         Metric("kl", "KL", drift=True, unit=NATS),
         Metric("flips", "flips", drift=True),
         MacroF1("macro_f1", "macro F1", True, width=None),
-        NgramMetric("bleu", "BLEU", True, width=10, floor=0.03, formula=formulas.bleu, matches=4),
-        NgramMetric("chrf", "chrF", True, width=18, floor=0.2, formula=formulas.chrf, matches=6),
+        SummedMetric("bleu", "BLEU", True, width=10, floor=0.03, formula=formulas.bleu, matches=4),
+        SummedMetric("chrf", "chrF", True, width=18, floor=0.2, formula=formulas.chrf, matches=6),
+        SummedMetric(
+            "entity_f1", "entity F1", True, width=3, floor=0.03, formula=formulas.f1, matches=1
+        ),
+        Spearman("spearman", "Spearman", True, floor=0.1),
+        Metric("top5", "top-5", True, floor=0.01),
+        Metric("ndcg@10", "nDCG@10", True, floor=0.01),
+        Metric("recall@10", "recall@10", True, floor=0.01),
+        Metric("overlap@10", "overlap@10", True, floor=0.01),
     ]
 }
 
@@ -158,16 +209,31 @@ def is_users_metric(name: str) -> bool:
     return ":" in name and not name.startswith(HARNESS)
 
 
-def find_metric(name: str, higher_is_better: bool = False) -> Metric:
+def depth_of(name: str) -> int:
+    """How many ranked answers the metric reads, or 0 if it reads a single one."""
+    found = re.fullmatch(r"top(5)|[a-z]+@([1-9]\d{0,4})", name)
+    return int(found[1] or found[2]) if found else 0
+
+
+def listed_name(name: str) -> str:
+    """In METRICS, the depth of 10 stands for any."""
+    return re.sub(r"@\d+$", "@10", name) if depth_of(name) else name
+
+
+def find_metric(name: str, higher_is_better: bool = False, written: str = "") -> Metric:
     """A user's metric, or the harness's, says which way is better only once it is loaded."""
     if name.startswith(HARNESS):
         title, floor = name.removeprefix(HARNESS), METRICS["accuracy"].floor
         return Metric(name, title, higher_is_better, title.endswith("perplexity"), floor=floor)
     if is_users_metric(name):
         title = PurePath(name.rpartition(":")[2]).stem
+        if written:
+            formula = Formula(written)
+            own: dict[str, Any] = {"width": len(formula.names), "formula": formula, "matches": 0}
+            return SummedMetric(name, title, True, written=written, **own)
         return Metric(name, title, higher_is_better, whole_set=name.startswith(EVALUATE))
     if name == RECOVERY:  # of a suite
         return Metric(name, name, higher_is_better=True)
-    if name not in METRICS:
+    if (known := METRICS.get(listed_name(name))) is None:
         raise UsageError(f"metric={name} is unknown: {suggest(name, METRICS)}")
-    return METRICS[name]
+    return replace(known, name=name, title=known.title.replace("@10", f"@{depth_of(name)}"))

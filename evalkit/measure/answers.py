@@ -25,7 +25,7 @@ class Survey(Answer):
     signature: list[str]
     withheld: int
     shares_groups: bool
-    metric: tuple[str, bool]
+    metric: tuple[Any, ...]
     stops_loops: bool
 
 

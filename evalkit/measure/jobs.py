@@ -124,7 +124,8 @@ class JobRunner:
             for side, choices in zip(monitor.sides, earlier, strict=False):
                 side.choices |= choices  # a resumed run goes on with the same kernels
             if resident == "both":
-                monitor.share(session.model())
+                if job.needs_weights:
+                    monitor.share(session.model())
                 try:
                     for side in monitor.sides:
                         session.build(side, monitor.inspect)
@@ -147,6 +148,8 @@ class JobRunner:
         if self._session.given is not None:
             if job.timing.resident == "one" or job.baseline.checkpoint:
                 raise EvalkitError("these keys load the model again: give it by name")
+            return "both"
+        if not job.needs_weights:
             return "both"
         if (earlier := folder.journal.read()).samples:  # the two kinds have different batches
             return earlier.setup["resident"]

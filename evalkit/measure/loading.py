@@ -19,8 +19,10 @@ from evalkit.job import Job, Model
 from evalkit.masking import reveal
 from evalkit.measure.device import choose_device
 from evalkit.measure.events import Report
+from evalkit.measure.inputs import copy_to_device
 from evalkit.measure.memory import read_into_memory
 from evalkit.runtimes.swapping import call_with_options
+from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.store.model_files import fingerprint
 from evalkit.swaps.backend import AMPERE, has_capability, refuse_old_gpu
 from evalkit.tasks.task import Setting, Task
@@ -48,12 +50,26 @@ class Source:
         with explained_loading(self.job):
             model = _read_weights(self.job, self.task)
         _refuse_changed(self.job)
-        return self.adopt(model)
+        if quantizer_of(self.adopt(model).config):
+            # Its library may repack or unpack the weights in the first call.
+            setting, batch = self.task.setting, self.task.prepare(self.samples[:1])
+            with torch.no_grad():
+                own = copy_to_device(batch, setting.device, setting.dtype)
+                self.task.warm_up(TorchRuntime(model), own)
+        return model.requires_grad_(False)
 
     def adopt(self, model: Any) -> Any:
         with explained_loading(self.job):
             self.task.adapt(model.eval().requires_grad_(False))
         return model
+
+
+def quantizer_of(config: Any) -> str | None:
+    """The library that has quantized a checkpoint."""
+    if not (settings := getattr(config, "quantization_config", None)):
+        return None
+    method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
+    return str(getattr(method, "value", method))
 
 
 def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> Source:
@@ -68,7 +84,9 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
             device = baseline.task.setting.device if baseline else choose_device(job.model.device)
             dtype = choose_dtype(job.model, device)
         load = functools.partial(_read_weights, job) if given is None else lambda _: given
-        setting = Setting(job.model.folder, job.metric, device, dtype, job.model.has_code, load)
+        setting = Setting(
+            job.model.folder, job.metric, device, dtype, job.model.has_code, load, job
+        )
         task = call_with_options(load_target(job.task.source), setting, job.task.options)
         if not isinstance(task, Task):
             raise EvalkitError(f"{job.task.source} must be a subclass of evalkit.Task")
@@ -123,7 +141,7 @@ def read_other_source(job: Job, baseline: Source) -> Source:
 
 def _refuse_changed(job: Job) -> None:
     """What was just read would be stored under the hash that its files had when the run began."""
-    if fingerprint(job.model, job.cache_dir) != job.model.fingerprint:
+    if fingerprint(job.model, job.cache_dir, job.needs_weights) != job.model.fingerprint:
         raise EvalkitError(f"a file in {job.model.folder} changed during the run: run it again")
 
 
@@ -173,7 +191,7 @@ def choose_dtype(model: Model, device: torch.device) -> torch.dtype:
 def _read_weights(job: Job, task: Task) -> Any:
     spec, device = job.model, task.setting.device
     # Quantized weights often cannot be moved once they are loaded.
-    placed = hasattr(_read_config(spec), "quantization_config") and util.find_spec("accelerate")
+    placed = quantizer_of(_read_config(spec)) and util.find_spec("accelerate")
     model, report = task.model_class.from_pretrained(
         spec.folder,
         dtype=task.setting.dtype,
@@ -183,7 +201,8 @@ def _read_weights(job: Job, task: Task) -> Any:
         **({"device_map": device} if placed else {}),
         **reveal(spec.model_args),
     )
-    missing = [key for key in report["missing_keys"] if not key.endswith(_UNUSED_WEIGHTS)]
+    unused = *_UNUSED_WEIGHTS, *task.unused_weights
+    missing = [key for key in report["missing_keys"] if not key.endswith(unused)]
     missing += [entry[0] for entry in report["mismatched_keys"]]
     if missing:
         raise EvalkitError(

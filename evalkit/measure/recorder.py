@@ -77,7 +77,7 @@ class Recorder:
             "workload": "decode" if task.decodes or task.workload else "forward",
             "causal": isinstance(task, CausalTask),
             "resident": resident,
-            "metric": (metric.name, metric.higher_is_better),
+            "metric": metric.stored,
             "chance": self._scorer.chance,
             "samples": len(self.baseline.source.samples),
             "cut": sum(sample.cut for sample in self.variant.source.samples),

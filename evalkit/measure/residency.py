@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+import transformers
 from safetensors import SafetensorError, safe_open
 
 from evalkit.errors import EvalkitError
 from evalkit.job import Job, Variant
-from evalkit.measure.loading import Source
+from evalkit.measure.loading import Source, quantizer_of
 
 # Room for activations, caches and libraries: a share of the weights, and a fixed part.
 _WORKING_SHARE, _WORKING_BYTES = 0.2, 1 << 30
@@ -48,20 +49,27 @@ def _copied_share(variant: Variant, source: Source) -> float:
 
 
 def _weight_bytes(source: Source) -> int:
-    """Once loaded: floats take the run's dtype, and packed weights stay as they are."""
+    """Once loaded: floats take the run's dtype, and so do weights that transformers unpacks."""
     folder, size = Path(source.job.model.folder), source.task.setting.dtype.itemsize
     files = [path for path in folder.glob("model*.safetensors") if ".fp" not in path.name]
     if not files:  # a pickle does not say without being loaded; take it for float32
         return sum(path.stat().st_size for path in folder.glob("pytorch_model*.bin")) * size // 4
-    total = 0
+    config = source.task.setting.load(transformers.AutoConfig)
+    total, unpacks = 0, quantizer_of(config) == "compressed-tensors"
     for path in files:
         try:
             with safe_open(path, "pt") as file:
-                for part in map(file.get_slice, file.keys()):
-                    kind = part.get_dtype()
+                for name in (names := file.keys()):
+                    kind, count = (
+                        (part := file.get_slice(name)).get_dtype(),
+                        math.prod(part.get_shape()),
+                    )
+                    if unpacks and name.endswith("weight_packed"):
+                        shape = name.replace("_packed", "_shape")  # or else two in each byte
+                        count = int(file.get_tensor(shape).prod()) if shape in names else 2 * count
                     stored = {"I64": 8, "I32": 4, "I16": 2}.get(kind, 1)
-                    is_float = kind in ("F64", "F32", "F16", "BF16")
-                    total += math.prod(part.get_shape()) * (size if is_float else stored)
+                    is_float = unpacks or kind in ("F64", "F32", "F16", "BF16")
+                    total += count * (size if is_float else stored)
         except SafetensorError:  # loading it will say what is wrong
             continue
     return total

@@ -3,22 +3,26 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from evalkit.data.sample import Sample
+from evalkit.errors import EvalkitError
 from evalkit.measure.clock import Clock, Timed
 from evalkit.measure.inputs import copy_to_device
 from evalkit.measure.memory import working_bytes
 from evalkit.runtimes.runtime import Runtime
 from evalkit.swaps.loops import Criterion, LoopGuard
 from evalkit.tasks.causal import CausalTask
+from evalkit.tasks.retrieval import Retrieval
 from evalkit.tasks.task import Inputs, Prediction, Task, disguise
 from evalkit_kernels.int8_cpu import keeping_backends
 
 Call = Callable[[Runtime, Inputs], Any]
+# How often a timed batch is run, until no request of it needs a second try.
+_CLEAN_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,23 @@ class Runner:
     # And from a short prompt, since that is where this model loses most?
     short_prompt: bool = False
     guard: LoopGuard | None = None
+    # For retrieval: the corpus as this runtime embeds it, once that is done, or another side's.
+    indexes: list[torch.Tensor] = field(default_factory=list)
+    kept_index: Callable[[], torch.Tensor] | None = None
 
     def run(self, samples: list[Sample], batch: Inputs, timed: bool = False) -> Outcome:
         """With `timed`, the call that a run times is made too, if it is not the scored one."""
+        for _ in range(_CLEAN_TRIES):
+            outcome = self._run(samples, batch, timed)
+            if not (timed and self.runtime.take_retries()):
+                return outcome
+        raise EvalkitError(
+            f"{self.runtime.name} keeps failing requests, so it cannot be timed: lower batch_size, "
+            "or set timing.enabled=false"
+        )
+
+    def _run(self, samples: list[Sample], batch: Inputs, timed: bool) -> Outcome:
+        self.runtime.take_retries()
         workload, apart = self.task.workload, None
         if timed and (workload or self.through_cache):
             call = self._decode if workload else self.task.ask
@@ -54,7 +72,14 @@ class Runner:
         with contextlib.ExitStack() as stack:
             calls = stack.enter_context(self.guard.recording()) if self.guard else []
             scored, finite, steps = self._score(batch)
-        predictions = _with_endings(self.task.read(samples, batch, scored.output), calls)
+        output = scored.output
+        if isinstance(self.task, Retrieval):
+            output = self.task.search((self.kept_index or self.index)(), output)
+        predictions = _with_endings(self.task.read(samples, batch, output), calls)
+        if self.task.decodes and self.runtime.module is None:  # only the limit ends its loops
+            decoding = self.task.describe()["decoding"]
+            limit = decoding.get("max_new_tokens") or decoding["max_length"]
+            predictions = [replace(own, longest=limit) for own in predictions]
         finite = finite and all(p.finite for p in predictions)
         work = self.task.work(samples, predictions)
         if apart is None:
@@ -63,6 +88,13 @@ class Runner:
         work = timing.output.shape[:2].numel() if workload else work
         timing = replace(timing, output=scored.output)
         return Outcome(predictions, finite and is_finite, timing, work, steps)
+
+    def index(self) -> torch.Tensor:
+        task = self.task
+        assert isinstance(task, Retrieval)
+        if not self.indexes:
+            self.indexes.append(task.build_index(functools.partial(self.probe, task.embed)))
+        return self.indexes[0]
 
     def warm_up(self, batch: Inputs, tokens: int | None = None) -> float:
         """On other values. A workload goes last, and is the call that layers should settle for."""
@@ -116,7 +148,8 @@ class Runner:
         with torch.inference_mode():
             timed = self.clock.time(lambda: call(self.runtime, own), self.runtime.module is None)
         self.beat()
-        return timed
+        # A local server keeps this process from the cores, and that is no disturbance.
+        return replace(timed, queued=0.0) if self.runtime.is_remote else timed
 
 
 def _with_endings(predictions: list[Prediction], calls: list[Criterion]) -> list[Prediction]:

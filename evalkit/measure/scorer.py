@@ -47,7 +47,7 @@ class Scorer:
             self._count = lambda reference, value: [float(reference != value), 1]
         elif is_users_metric(job.metric):
             self._count = FunctionMetric(job.metric)
-            self.metric = find_metric(job.metric, self._count.higher_is_better)
+            self.metric = find_metric(job.metric, self._count.higher_is_better, self._count.formula)
         elif self._count is None and not job.metric.startswith(HARNESS):
             references = [sample.reference for sample in samples]
             self._count = find_counter(job.metric, references, task.normalize, task.classes)
@@ -66,6 +66,10 @@ class Scorer:
             return entries, {}
         assert isinstance(before, Outcome)
         found = self._task.diverge(samples, before.timed.output, after.timed.output)
+        if not found:
+            if self.needs_outputs:
+                raise EvalkitError(f"metric={self.metric.name} needs logits, which a server hides")
+            return entries, {}
         for entry, sums in zip(entries, found, strict=True):
             total.update(sums)
             if self.needs_outputs:

@@ -15,6 +15,7 @@ from evalkit.measure.memory import return_freed_memory
 from evalkit.measure.plan import Batch, count_blocks, plan_looks
 from evalkit.measure.side import Side, fullest
 from evalkit.store.identity import baseline_id
+from evalkit.tasks.retrieval import Retrieval
 
 
 class Session:
@@ -79,17 +80,21 @@ class Session:
 
     def side(self, variant: Variant, checked: bool = True) -> Side:
         """A rival of the baseline. With `checked`, a causal model is probed for leaks."""
-        if not (variant.checkpoint or self.job.baseline.checkpoint):
-            return self._side(variant, self.source, self._batches, checked)
-        own = replace(self.job, model=self.job.weights_of(variant))
-        source = read_other_source(own, self.source)
-        batches = PreparedBatches(source.task, self._scratch, _model_id(own))
-        return self._side(variant, source, batches, checked)
+        source, batches = self.source, self._batches
+        if variant.checkpoint or self.job.baseline.checkpoint:
+            own = replace(self.job, model=self.job.weights_of(variant))
+            source = read_other_source(own, self.source)
+            batches = PreparedBatches(source.task, self._scratch, _model_id(own))
+        side = self._side(variant, source, batches, checked)
+        if isinstance(source.task, Retrieval) and source.task.keeps_index:
+            side.kept_index = lambda: self.baseline().index()
+        return side
 
     def build(self, side: Side, inspect: Any = lambda model: None) -> None:
         """Beside the baseline, and on its weights where they are the same."""
         if not side.is_built:
-            side.build(self.model() if side.source is self.source else None, inspect)
+            shares = side.source is self.source and self.job.needs_weights
+            side.build(self.model() if shares else None, inspect)
 
     def plan(self, resident: str = "both", longest: float | None = None) -> list[list[Batch]]:
         """The job's batches, look by look. Samples past `longest` get a batch to themselves."""

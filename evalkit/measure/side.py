@@ -16,7 +16,7 @@ from evalkit.measure.causality import CacheCheck, refuse_leaks
 from evalkit.measure.clock import Clock
 from evalkit.measure.events import Report
 from evalkit.measure.inputs import PreparedBatches
-from evalkit.measure.loading import Source, load_and_report
+from evalkit.measure.loading import Source, load_and_report, quantizer_of
 from evalkit.measure.memory import Footprint, GraphPools, giving_memory_back, return_freed_memory
 from evalkit.measure.plan import Batch
 from evalkit.measure.runner import Outcome, Runner
@@ -25,6 +25,7 @@ from evalkit.runtimes.swapping import (
     apply_variant,
     call_with_options,
     copy_sharing_weights,
+    is_unpacked,
     sign_weights,
 )
 from evalkit.runtimes.torch_model import TorchRuntime
@@ -74,6 +75,7 @@ class Side:
         self._runner: Runner | None = None
         self._warm = False
         self._quantized: list[str] = []
+        self.is_unpacked = False
         self._trial_seconds = 0.0
         self._weights = self._held_bytes = 0
         self._weight_bytes: int | None = None
@@ -81,6 +83,9 @@ class Side:
         self._graphs = GraphPools(self.task.setting.device)
         # They outlive a build, so that every block runs the same kernels.
         self.choices: dict[str, str] = {}
+        self._indexes: list[torch.Tensor] = []
+        # Gives the baseline's index, where this side must search in that.
+        self.kept_index: Callable[[], torch.Tensor] | None = None
 
     @property
     def is_built(self) -> bool:
@@ -100,7 +105,7 @@ class Side:
                 self._trial_seconds = self.runner.warm_up(prepared)
         if footprint:
             self._held_bytes = footprint.measure()
-        if self._probe:
+        if self._probe and self.runner.runtime.has_logits:
             with self._graphs.claiming():
                 self._check_causality(self.prepared(self._probe))
             self._probe = None
@@ -128,6 +133,13 @@ class Side:
         with self._graphs.claiming():
             return self.runner.run(samples, self.prepared(batch), timed)
 
+    def index(self) -> torch.Tensor:
+        if not (self._indexes or self.is_built):  # the two sides take turns in memory
+            self.build(None, lambda _: None)
+            self.runner.index()
+            self.drop()
+        return self._indexes[0] if self._indexes else self.runner.index()
+
     def warm_up(self, batches: list[Batch]) -> None:
         """On the fullest, so that the allocator has grown before any timing."""
         if not self._warm:
@@ -148,7 +160,7 @@ class Side:
             return self._warm_up(batch)
         prepared = self.prepared(batch)
         with self._graphs.claiming():
-            if not self.variant.has_user_code:
+            if not (self.variant.has_user_code or self.runner.runtime.is_remote):
                 return self.runner.call(prepared).seconds
             # It might remember the answer, so it gets other values.
             return self.runner.warm_up(prepared, tokens)
@@ -220,7 +232,8 @@ class Side:
             job = replace(self.source.job, baseline=UNCHANGED)
             stem = str(Path(job.cache_dir, "converted", baseline_id(job)))
             load = self._load if shared is None else functools.partial(copy_sharing_weights, shared)
-            host = Host(self.task.setting.device, torch.get_num_threads(), load, stem)
+            own = self.task.setting
+            host = Host(own.device, torch.get_num_threads(), load, stem, own.folder, own.load)
             runtime = call_with_options(load_target(step.swap), host, step.options)
             self._runner = self._runner_on(runtime)
             # A runtime may convert its model on the first request.
@@ -233,16 +246,16 @@ class Side:
             self.coverages.insert(0, Coverage({other.name: Tally()}, notes=self._quantized))
 
     def _load(self) -> nn.Module:
-        model = load_and_report(self.source, self._report)
-        if settings := getattr(model.config, "quantization_config", None):
-            method = (settings if isinstance(settings, dict) else vars(settings))["quant_method"]
-            self._quantized = [f"quantized by {getattr(method, 'value', method)}"]
-        return model
+        return load_and_report(self.source, self._report)
 
     def _swap(
         self, model: nn.Module, is_shared: bool, inspect: Callable[[nn.Module], None]
     ) -> None:
         inspect(model)
+        if quantizer := quantizer_of(getattr(model, "config", None)):
+            self.is_unpacked = is_unpacked(model)
+            unpacked = ", and unpacked to floats by transformers" * self.is_unpacked
+            self._quantized = [f"quantized by {quantizer}{unpacked}"]
         self.use_own_imports()
         # Compiling for one token at a time takes minutes, and changes no result.
         is_exact = self._is_built_in and any(step.traits.exact for step in self.variant.steps)
@@ -304,10 +317,11 @@ class Side:
 
     def calibrate(self, model: nn.Module) -> None:
         for sample in self.source.reserved:  # one by one, as padding would count as data
-            self._runner_on(TorchRuntime(model)).run([sample], self.task.prepare([sample]))
+            self._runner_on(TorchRuntime(model)).probe(self.task.ask, self.task.prepare([sample]))
 
     def _runner_on(self, runtime: Runtime) -> Runner:
-        return Runner(self.task, runtime, self._clock, self._report)
+        runner = Runner(self.task, runtime, self._clock, self._report)
+        return replace(runner, indexes=self._indexes, kept_index=self.kept_index)
 
     def _warm_up(self, batch: Batch) -> float:
         with self._graphs.claiming():

@@ -18,8 +18,6 @@ from evalkit.measure.runner import Runner
 from evalkit.tasks.divergence import compare_logits, squared_errors
 from evalkit.tasks.task import Inputs
 
-_FIELDS = ("logits", "start_logits", "end_logits")
-
 
 @dataclass(frozen=True)
 class Call:
@@ -43,7 +41,8 @@ def record(runner: Runner, batch: Inputs) -> list[Call]:
         if runner.task.decodes and calls and tokens is not None:
             live = ~torch.isin(tokens[:, -1], ends.to(tokens.device))
             live = live if calls[-1].live is None else live & calls[-1].live
-        calls.append(Call({k: t.clone() for k, t in _logits(output).items()}, live))
+        logits = runner.task.logits_of(inputs, output)
+        calls.append(Call({name: own.clone() for name, own in logits.items()}, live))
 
     with runner.runtime.module.register_forward_hook(keep, with_kwargs=True):
         runner.call(batch)
@@ -72,9 +71,9 @@ def following(runner: Runner, calls: list[Call], sums: Counter[str]) -> Iterator
     """Leads what the model does meanwhile along these calls, if any, and adds to the sums."""
     own: list[dict[str, torch.Tensor]] = []
 
-    def lead(_module: Any, _args: Any, output: Any) -> None:
+    def lead(_module: Any, _args: Any, inputs: dict[str, Any], output: Any) -> None:
         call = calls[min(len(own), len(calls) - 1)]
-        found = _logits(output).items()
+        found = runner.task.logits_of(inputs, output).items()
         own.append({name: t[:, :: call.step] if call.step > 1 else t for name, t in found})
         for name, logits in call.logits.items():
             if len(own) > len(calls) or own[-1][name].shape != logits.shape:
@@ -82,7 +81,8 @@ def following(runner: Runner, calls: list[Call], sums: Counter[str]) -> Iterator
             if len(calls) > 1:
                 output[name] = logits
 
-    with runner.runtime.module.register_forward_hook(lead) if calls else contextlib.nullcontext():
+    add_hook = runner.runtime.module.register_forward_hook
+    with add_hook(lead, with_kwargs=True) if calls else contextlib.nullcontext():
         yield
     for call, logits in zip(calls, own, strict=True):
         live = slice(None) if call.live is None else call.live
@@ -90,8 +90,3 @@ def following(runner: Runner, calls: list[Call], sums: Counter[str]) -> Iterator
             pair = old[live], logits[name][live]
             sums.update(compare_logits(*pair))
             sums.update(squared_errors(*pair))
-
-
-def _logits(output: Any) -> dict[str, torch.Tensor]:
-    found = {name: getattr(output, name, None) for name in _FIELDS}
-    return {name: value for name, value in found.items() if isinstance(value, torch.Tensor)}

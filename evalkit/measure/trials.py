@@ -86,7 +86,7 @@ class TrialRunner:
             "signature": self._baseline.signature,
             "withheld": len(source.withheld),
             "shares_groups": bool(groups[0] & groups[1]),
-            "metric": (metric.name, metric.higher_is_better),
+            "metric": metric.stored,
             "stops_loops": self._job.guards_loops and bool(outcome.predictions[0].longest),
         }
 

@@ -17,6 +17,10 @@ _WORST_SAMPLES, _EXAMPLES = 5, 3
 _SHOWN_CHARACTERS, _CONTEXT_CHARACTERS = 400, 100
 _NOTABLY_SHORTER = 0.98
 _SMALLER = 0.8
+_INDEXES = {
+    "new": "it embedded the documents anew: if you will keep your index, judge index=kept",
+    "kept": "its queries searched the baseline's index: it did not embed the documents",
+}
 
 
 def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
@@ -103,6 +107,8 @@ def _describe_scoring(measured: Measurements) -> list[str]:
         notes.append(f"{searched:,} samples are left out, as tries or a search have used them")
     if setup["task"].get("asks_sampling"):
         notes.append("the task asks for sampling, but both sides decoded greedily, once")
+    if index := setup["task"].get("index"):
+        notes.append(_INDEXES[index])
     if cut := setup.get("cut"):
         notes.append(f"{cut:,} of {setup['samples']:,} texts were cut to fit the model")
     for side, switched in zip(SIDES, setup.get("through_cache", ()), strict=False):

@@ -1,8 +1,6 @@
 """ONNX Runtime, on the user's own .onnx file or on one that is exported from the model."""
 
-import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -120,14 +118,7 @@ class OnnxRuntime(Runtime):
 
     def _convert(self, name: str, write: Callable[[Path], None]) -> None:
         """Writes a model into the cache, unless it is there, and makes it the one to run."""
-        folder = Path(f"{self._host.cache_stem}-{name}")
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                (draft := Path(scratch, "draft")).mkdir()
-                write(draft / "model.onnx")
-                with contextlib.suppress(OSError):  # another worker was quicker
-                    draft.rename(folder)
+        folder = self._host.converted(name, lambda draft: write(draft / "model.onnx"))
         self._files = self._files_of(folder / "model.onnx")
 
     def _export(self, path: Path, feed: Feed, outputs: tuple[str, ...], ask: Ask) -> None:

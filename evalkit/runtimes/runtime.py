@@ -1,14 +1,17 @@
 """The requests that tasks make, and the interface of a runtime that answers them."""
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
 
 from evalkit.errors import EvalkitError
+from evalkit.files import files_in
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,18 @@ class LogLikelihood:
     position_ids: Tensor | None = None
     # In place of the tokens' own embeddings. Only a torch module is asked this.
     embeddings: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """As `LogLikelihood`, for a runtime that has no logits. A row holds one text.
+
+    The answer is each target's log-probability at its place, and whether it is the likeliest.
+    """
+
+    input_ids: Tensor
+    places: Tensor
+    targets: Tensor
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,15 @@ class Generation:
     has_stopped: Callable[[list[int]], bool] | None = None
     min_new_tokens: int | None = None
 
+    @property
+    def end_token(self) -> int:
+        return (self.end_tokens or [self.pad_token])[0]
+
+    def prompts(self) -> list[list[int]]:
+        """Without their padding."""
+        pairs = zip(self.inputs["input_ids"], self.inputs["attention_mask"], strict=True)
+        return [row[mask.bool()].tolist() for row, mask in pairs]
+
 
 @dataclass(frozen=True)
 class Transcription:
@@ -86,12 +110,18 @@ class Runtime:
     module: Any = None
     # What the row should say about it.
     notes: Sequence[str] = ()
+    # Without, it answers `TokenScores` in place of `LogLikelihood`.
+    has_logits = True
+    is_remote = False
     _see: Callable[[Tensor], None] | None = None
 
     def forward(self, request: Forward) -> tuple[Tensor, ...]:
         self.refuse("run a forward pass")
 
     def log_likelihood(self, request: LogLikelihood) -> Tensor:
+        self.refuse("score given text")
+
+    def score_tokens(self, request: TokenScores) -> tuple[Tensor, Tensor]:
         self.refuse("score given text")
 
     def decode(self, request: ForcedDecoding) -> Tensor:
@@ -116,6 +146,15 @@ class Runtime:
         finally:
             self._see = None
 
+    def count_steps(self, steps: int) -> None:
+        """For a decoder that hides its logits. The first call marks its first token."""
+        for _ in range(steps) if self._see else ():
+            self._see(torch.zeros(()))  # type: ignore[misc]
+
+    def take_retries(self) -> int:
+        """How many requests it has had to repeat since it was last asked."""
+        return 0
+
     def refuse(self, what: str) -> NoReturn:
         raise EvalkitError(f"{self.name} cannot {what}, which this task needs: use another variant")
 
@@ -130,6 +169,33 @@ class Host:
     load_model: Callable[[], Any]
     # A path without a suffix in the cache, which stands for this model, dtype and task.
     cache_stem: str
+    # The checkpoint's, and a loader of its config or tokenizer from their Auto class.
+    folder: str
+    load: Callable[[Any], Any]
+
+    def converted(self, name: str, write: Callable[[Path], None]) -> Path:
+        """A folder in the cache. Unless it is there, `write` fills it."""
+        folder = Path(f"{self.cache_stem}-{name}")
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (draft := Path(scratch, "draft")).mkdir()
+                write(draft)
+                with contextlib.suppress(OSError):  # another worker was quicker
+                    draft.rename(folder)
+        return folder
+
+
+def bytes_in(path: Path) -> int:
+    return sum(file.stat().st_size for file in files_in(path))
+
+
+def end_rows(rows: list[list[int]], at_limit: list[bool], end: int) -> tuple[Tensor, int]:
+    """The answer to a `Generation`. The rows that did not run into the limit get their `end`."""
+    ended = [row + [end] * (not cut) for row, cut in zip(rows, at_limit, strict=True)]
+    width = max(map(len, ended))
+    most = min((len(row) for row, cut in zip(rows, at_limit, strict=True) if cut), default=width)
+    return torch.tensor([row + [end] * (width - len(row)) for row in ended], dtype=torch.long), most
 
 
 def logits_through_cache(runtime: Runtime, places: Tensor, tokens: Tensor, prompt: int) -> Tensor:

@@ -20,12 +20,18 @@ from evalkit.swaps.swap import ONE_OR_MANY, Context, Coverage, Range
 from evalkit.swaps.tensors import plain_parts, storage_of
 from evalkit.usercode.targets import load_kernel, load_target
 
+# Zero points and indexes stay behind when weights are unpacked, and are less than this.
+_PACKED_SHARE = 0.02
 _SAMPLED_VALUES = 64
 
 
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
     """New modules, buffers and configs around the same weights."""
-    shared = {id(p): nn.Parameter(p.data, requires_grad=False) for p in model.parameters()}
+    # A subclass of Parameter, such as bitsandbytes', holds its scales as attributes.
+    shared = {
+        id(p): p if nn.Parameter in type(p).__bases__ else nn.Parameter(p.data, requires_grad=False)
+        for p in model.parameters()
+    }
     twin = copy.deepcopy(model, shared)
     for module in twin.modules():
         # transformers and Module.compile() keep compiled calls, which stay bound to the original.
@@ -110,6 +116,12 @@ def weight_bytes(model: nn.Module) -> int:
     """Tied storage counts once, and a packed weight at its packed size."""
     sizes = dict(storage_of(tensor) for tensor in tensors(model))
     return sum(sizes.values()) + sum(getattr(m, "packed_bytes", 0) for m in model.modules())
+
+
+def is_unpacked(model: nn.Module) -> bool:
+    """Has a quantized checkpoint become plain floats?"""
+    narrow = (own for own in tensors(model) if own.itemsize == 1 or not own.is_floating_point())
+    return sum(dict(map(storage_of, narrow)).values()) < _PACKED_SHARE * weight_bytes(model)
 
 
 def tensors(model: nn.Module) -> Iterator[torch.Tensor]:

@@ -1,11 +1,13 @@
 """For each built-in metric, the function from a reference and a prediction to counts."""
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from evalkit.gate.metrics import depth_of
 from evalkit.scoring.edits import count_character_errors, count_word_errors
 from evalkit.scoring.normalizers import (
     is_unspaced,
@@ -25,6 +27,8 @@ def find_counter(
     """A reference may be a list of texts, any of which is right."""
     if metric == "macro_f1":
         return functools.partial(_count_classes, {name: i for i, name in enumerate(classes)})
+    if count_whole := _BY_VALUE.get(metric.partition("@")[0]):
+        return functools.partial(count_whole, depth_of(metric))
     if metric in ("bleu", "chrf"):
         return _count_ngrams(metric, [str(reference) for reference in references[:200]])
     count = _BY_TEXT[metric]
@@ -42,12 +46,17 @@ def find_counter(
     return count_best
 
 
+def reads_texts(metric: str) -> bool:
+    return metric.partition("@")[0] not in _BY_VALUE
+
+
 def guessing_score(metric: str, labels: Sequence[str]) -> float:
     """What a classifier scores that never looks at its input."""
     counts = Counter(labels)
     if not counts:
         return 0.0
-    return 1 / len(counts) if metric == "macro_f1" else max(counts.values()) / len(labels)
+    commonest = sum(uses for _, uses in counts.most_common(depth_of(metric) or 1))
+    return 1 / len(counts) if metric == "macro_f1" else commonest / len(labels)
 
 
 def _alternatives(reference: Any) -> list[str]:
@@ -75,6 +84,26 @@ def _count_classes(numbers: dict[str, int], reference: str, prediction: str) -> 
     return [numbers[reference], numbers[prediction]]
 
 
+def _count_top(depth: int, reference: Any, ranked: list[str]) -> list[float]:
+    """With no labels, the reference is the baseline's ranking, and its first counts."""
+    return [float(_alternatives(reference)[0] in ranked[:depth]), 1]
+
+
+def _count_recall(depth: int, relevant: Any, ranked: list[str]) -> list[float]:
+    return [len({*relevant} & {*ranked[:depth]}) / len(relevant), 1]
+
+
+def _count_ndcg(depth: int, relevant: Any, ranked: list[str]) -> list[float]:
+    """As trec_eval does it: a document's gain is its grade."""
+
+    def discounted(gains: list[int]) -> float:
+        return sum(gain / math.log2(place) for place, gain in enumerate(gains[:depth], 2))
+
+    grades = relevant if isinstance(relevant, dict) else dict.fromkeys(relevant, 1)
+    best = discounted(sorted(grades.values(), reverse=True))
+    return [discounted([grades.get(name, 0) for name in ranked]) / best, 1]
+
+
 def _count_ngrams(metric: str, references: list[str]) -> Count:
     import sacrebleu
 
@@ -100,6 +129,14 @@ def _has_kana(texts: list[str]) -> bool:
     return 10 * len(re.findall("[\u3040-\u30ff]", joined := "".join(texts))) > len(joined)
 
 
+_BY_VALUE: dict[str, Callable[[int, Any, Any], list[float]]] = {
+    "top5": _count_top,
+    "ndcg": _count_ndcg,
+    "recall": _count_recall,
+    "overlap": _count_recall,
+    "spearman": lambda _, wanted, given: [wanted, math.nan if given is None else given],
+    "entity_f1": lambda _, wanted, given: [len({*wanted} & {*given}), len(given), len(wanted)],
+}
 _BY_TEXT: dict[str, Count] = {
     "wer": count_word_errors,
     "cer": count_character_errors,

@@ -7,10 +7,15 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from evalkit.errors import EvalkitError, suggest, summarize
+from evalkit.gate.expressions import Formula
 from evalkit.gate.metrics import EVALUATE
 from evalkit.usercode.targets import load_target
 from evalkit.usercode.tracing import current_trace
+
+_NUMBER: Any = numbers.Real | np.bool_
 
 
 class FunctionMetric:
@@ -23,9 +28,21 @@ class FunctionMetric:
                 f"metric {name} must say which way is better: "
                 f"add `{name}.higher_is_better = True`, or False"
             )
+        self.formula = str(getattr(self._function, "formula", ""))
+        self._names = Formula(self.formula).names if self.formula else []
+        if self.formula and not (self.higher_is_better and self._names):
+            raise EvalkitError("a formula must use counts, and give a score up to 1 that is best")
 
     def __call__(self, reference: Any, prediction: Any) -> list[float]:
         result = self._function(reference, prediction)
+        if self.formula:
+            counts: list[Any] = [isinstance(result, dict) and result.get(n) for n in self._names]
+            if isinstance(result, dict) and all(isinstance(n, _NUMBER) and n >= 0 for n in counts):
+                return [*map(float, counts)]
+            raise EvalkitError(
+                f"the metric returned {str(result)[:60]}: its formula needs a dict with a count "
+                f"for each of {', '.join(self._names)}"
+            )
         try:
             amount, size = map(float, result if isinstance(result, tuple | list) else (result, 1))
         except (TypeError, ValueError):

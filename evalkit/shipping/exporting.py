@@ -119,7 +119,8 @@ def _write(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
         _save_processor(
             transformers.AutoProcessor.from_pretrained(job.model.folder, **options), folder
         )
-    extras = ["torchao"] * any(step.swap.endswith(":quantize") for step in steps)
+    extras = ["pillow"] * (model.main_input_name == "pixel_values")
+    extras += ["torchao"] * any(step.swap.endswith(":quantize") for step in steps)
     extras += ["triton"] * _mentions_triton(folder, mine)
     exported = Exported(fitted.variant.label, mine.requirements(["torch", "transformers", *extras]))
     (folder / "requirements.txt").write_text("".join(f"{n}\n" for n in exported.requirements))
@@ -196,13 +197,18 @@ def _made_up_inputs(model: Any) -> dict[str, torch.Tensor]:
     """A short case and a longer one, as the two may run different kernels."""
     config, name, cases = model.config, model.main_input_name, {}
     generator = torch.Generator().manual_seed(0)
+    shape: tuple[int, ...]
     for case, length in (("short", 2), ("long", 48)):
-        words = config.get_text_config().vocab_size
+        words = getattr(config.get_text_config(), "vocab_size", 1)
         inputs = {"input_ids": torch.randint(words, (1, length), generator=generator)}
         if config.is_encoder_decoder:
             inputs["decoder_input_ids"] = inputs["input_ids"].flip(1)
         if name == "input_values":
             inputs[name] = torch.randn(1, 4000 + 400 * length, generator=generator)
+        elif name == "pixel_values":
+            side = getattr(config, "image_size", None) or 224
+            shape = 1 + (case == "long"), getattr(config, "num_channels", 3), side, side
+            inputs[name] = torch.randn(shape, generator=generator)
         elif config.model_type == "whisper":
             shape = 1, config.num_mel_bins, 2 * config.max_source_positions
             inputs[name] = torch.randn(shape, generator=generator) / 2

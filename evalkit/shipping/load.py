@@ -58,6 +58,9 @@ def pipeline(task: str, weights: Any = None, device: Any = None, **options: Any)
     recipe, model = _read_recipe(), load(weights, device)
     names = ("chunk_length_s", "return_timestamps")
     judged = {name: value for name, value in recipe["decoding"].items() if name in names}
+    if model.main_input_name == "pixel_values":
+        judged["image_processor"] = transformers.AutoImageProcessor.from_pretrained(HERE)
+        return transformers.pipeline(task, model=model, device=model.device, **judged | options)
     judged |= {
         "tokenizer": transformers.AutoTokenizer.from_pretrained(HERE),
         "device": model.device,

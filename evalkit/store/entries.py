@@ -67,7 +67,7 @@ class Setup(TypedDict, total=False):
     workload: str
     causal: bool
     resident: str
-    metric: tuple[str, bool]
+    metric: tuple[Any, ...]
     chance: float
     samples: int
     cut: int

@@ -85,7 +85,7 @@ class Attempts:
 
 def _mark_data(job: Job) -> list[str]:
     """First its source, which every draw has in common, and then the samples of this draw."""
-    source = hash_listing(Path(job.data.source)) or job.data.source
+    source = hash_listing(job.data) or job.data.source
     drawn = sorted(sample.digest for sample in select_samples(job.data, job.cache_dir).samples)
     return [digest(job.model.fingerprint, own)[:16] for own in (source, *drawn)]
 

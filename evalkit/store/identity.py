@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from evalkit.files import digest, digest_file
+from evalkit.gate.metrics import depth_of
 from evalkit.job import Job, Variant
 from evalkit.traits import built_in_variants
 
@@ -24,6 +25,7 @@ _LIBRARIES = (
     "jiwer",
     "soundfile",
     "soxr",
+    "pillow",
     "sacrebleu",
     "lm_eval",
 )
@@ -56,7 +58,7 @@ def measurement_id(job: Job) -> str:
     data = job.data
     return digest(
         baseline_id(job),
-        [machine(), job.model.device, job.cluster, job.edition],
+        [machine(), job.model.device, job.cluster, job.edition, job.occasion],
         [job.variant.label, job.baseline.label, job.model.fingerprint],
         variant_content(job.variant),
         [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
@@ -74,8 +76,10 @@ def baseline_id(job: Job) -> str:
         asdict(job.task),
         # These tasks may score their own predictions.
         (job.data.is_harness or job.task.user_code_hash) and job.metric,
+        depth_of(job.metric),
         [model.fingerprint, model.dtype, model.attention, model.model_args],
         job.baseline.parts and [variant_content(job.baseline), swaps],
+        any(step.traits.remote for step in job.baseline.parts) and job.occasion,
         [job.guards_loops, job.loops_can_cost_more],
         job.threads or default_threads(),
         code_hash(),

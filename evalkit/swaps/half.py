@@ -1,4 +1,4 @@
-"""Half precision, for the whole model or for chosen linear layers."""
+"""Half precision, for the whole model or for chosen linear layers and convolutions."""
 
 import functools
 from typing import Any
@@ -29,7 +29,8 @@ def _halve(model: Any, dtype: str, include: list[str], exclude: list[str]) -> Co
     if target == torch.bfloat16:
         refuse_old_gpu(model.device, AMPERE, dtype, "use variant=fp16")
     if include or exclude:
-        return swap_linears(model, lambda _: functools.partial(_Half, target), include, exclude)
+        make, convolve = (functools.partial(own, target) for own in (_Half, _halve_convolution))
+        return swap_linears(model, lambda _: make, include, exclude, convolve)
 
     # As from_pretrained does it: rotary frequencies and the listed modules keep their precision.
     kept = [*(model._keep_in_fp32_modules_strict or [])]
@@ -61,11 +62,23 @@ def _to(value: Any, dtype: torch.dtype) -> Any:
     return value.clamp_min(torch.finfo(dtype).min).to(dtype)  # a mask must stay finite
 
 
+def _halve_convolution(dtype: torch.dtype, layer: Any) -> "_Half":
+    settings = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
+    return _Half(dtype, layer.weight, layer.bias, functools.partial(F.conv2d, **settings))
+
+
 class _Half:
-    def __init__(self, dtype: torch.dtype, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        apply: Any = F.linear,
+    ) -> None:
+        self._apply = apply
         self._weight = weight.to(dtype).contiguous()
         self._bias = None if bias is None else bias.to(dtype)
         self.nbytes = self._weight.nbytes
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(x.to(self._weight.dtype), self._weight, self._bias).to(x.dtype)
+        return self._apply(x.to(self._weight.dtype), self._weight, self._bias).to(x.dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from evalkit.swaps.image_convolutions import find_convolutions, fold_batch_norms
 from evalkit.swaps.saving import refuse_saving
 from evalkit.swaps.swap import Coverage, Tally, find_modules
 
@@ -21,6 +22,11 @@ def is_linear(module: nn.Module) -> bool:
     return type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
+def _holds_floats(layer: Any) -> bool:
+    """torchao quantizes a layer by giving it a weight of its own class."""
+    return is_linear(layer) and type(layer.weight.data) is torch.Tensor
+
+
 def weight_of(layer: Any) -> torch.Tensor:
     """(out, in), which GPT-2's Conv1D stores the other way round."""
     return layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
@@ -31,7 +37,7 @@ class SwappedLinear(nn.Module):
 
     def __init__(self, layer: Any, matmul: Matmul, tally: Tally) -> None:
         super().__init__()
-        self.out_features, self.in_features = weight_of(layer).shape
+        self.out_features, self.in_features = weight_of(layer).shape[:2]
         self.weight: torch.Tensor = layer.weight
         self.bias = layer.bias
         self._matmul, self._tally = matmul, tally
@@ -82,13 +88,22 @@ def swap_linears(
     choose: Callable[[nn.Module], Make],
     include: list[str],
     exclude: list[str],
+    convolve: Callable[[Any], Matmul] | None = None,
+    takes: Callable[[Any], bool] = bool,
 ) -> Coverage:
-    layers = find_modules(model, is_linear, "linear layer", include, exclude)
+    """`convolve` stands in for each convolution of an image model that it `takes`."""
+    others = {*filter(takes, find_convolutions(model) if convolve else ())}
+    kind = "linear layer" + " or convolution" * bool(others)
+    layers = find_modules(model, lambda m: m in others or _holds_floats(m), kind, include, exclude)
     sizes = {layer.weight.data_ptr(): layer.weight.numel() for layer in layers.values()}
     coverage = Coverage(weights=sum(sizes.values()))
+    fold_batch_norms(model, others.intersection(layers.values()))
     for name in list(layers):
         layer = layers.pop(name)  # so that its weight can be freed before the next is packed
-        matmul = choose(layer)(weight_of(layer), layer.bias)
+        if convolve and layer in others:
+            matmul = convolve(layer)
+        else:
+            matmul = choose(layer)(weight_of(layer), layer.bias)
         model.set_submodule(name, SwappedLinear(layer, matmul, coverage.add(name)))
     return note_experts(coverage, model)
 

@@ -9,6 +9,7 @@ from evalkit.swaps.backend import is_on_gpu
 from evalkit.swaps.cuda_graphs import cuda_graphs
 from evalkit.swaps.decoding import drop_finished, preallocated_cache
 from evalkit.swaps.errors import MisfitError
+from evalkit.swaps.image_convolutions import folded_convolutions
 from evalkit.swaps.loops import can_loop
 from evalkit.swaps.packed import fused_projections, packed_linears
 from evalkit.swaps.quick_ops import quick_ops
@@ -23,6 +24,7 @@ def lossless(model: nn.Module, context: Context) -> Coverage:
     pieces: dict[str, Callable[[], Coverage]] = {
         "fused_projections": lambda: fused_projections(model, context),
         "packed_linears": lambda: packed_linears(model, context),
+        "folded_convolutions": lambda: folded_convolutions(model),
         "quick_ops": lambda: quick_ops(model, context),
         "quick_suppress": lambda: quick_suppress(inner),
         "preallocated_cache": lambda: preallocated_cache(inner, context),

@@ -18,6 +18,7 @@ from evalkit.swaps.backend import (
     uses_triton,
 )
 from evalkit.swaps.errors import MisfitError
+from evalkit.swaps.image_convolutions import OnPatches, is_matmul_like
 from evalkit.swaps.linears import Make, SwappedLinear, is_linear, swap_linears, weight_of
 from evalkit.swaps.smoothing import load_peaks, measure_peaks, smoothed
 from evalkit.swaps.swap import Context, Coverage, Globs, Range, aim, matches
@@ -43,12 +44,15 @@ def int8(
     else:
         kind = load_kernels("int8", model, context.backend).Int8Matmul
         make, bits = _fastest(kind, "int8", model, context), 8
+    # A GPU has not been measured to gain from that.
+    convolve = None if is_on_gpu(model) else functools.partial(OnPatches, make)
+    aimed = include, exclude, convolve, is_matmul_like
     if smoothing is None:
-        coverage = swap_linears(model, lambda _: make, include, exclude)
+        coverage = swap_linears(model, lambda _: make, *aimed)
     else:
         found = load_peaks(model, peaks) if peaks else measure_peaks(model, context)
         coverage = swap_linears(
-            model, lambda layer: smoothed(make, found.pop(layer, None), smoothing), include, exclude
+            model, lambda layer: smoothed(make, found.pop(layer, None), smoothing), *aimed
         )
         source = "saved peaks" if peaks else f"{calibration} samples that the verdict does not use"
         coverage.notes.append(f"smoothed on {source}")

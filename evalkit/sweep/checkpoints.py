@@ -14,7 +14,7 @@ from evalkit.sweep.hub_model import HubModel
 
 
 def resolve_model(job: Job, with_weights: bool = True) -> Model:
-    model = job.model
+    model, with_weights = job.model, with_weights and job.needs_weights
     folder = Path(model.name).expanduser()
     hub = None if folder.exists() else HubModel(model.name, model.revision)
     folder = hub.folder if hub else folder

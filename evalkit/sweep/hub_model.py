@@ -18,6 +18,9 @@ SETTINGS_FILES = (
     "tiktoken.model", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json",
     "vocab.txt", "vocab-src.json", "vocab-tgt.json", "word_pronunciation.json", "word_shape.json",
 )  # fmt: skip
+_EMBEDDER_FILES = (
+    "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json",
+)  # fmt: skip
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
 _AT_ONCE = 8
 
@@ -48,7 +51,8 @@ class HubModel:
                 raise self._failure("it", error) from None
             config = cached
         self.folder = Path(config).parent
-        self._fetch(SETTINGS_FILES)
+        if "modules.json" in self._fetch([*SETTINGS_FILES, "modules.json"]):
+            self._fetch(_EMBEDDER_FILES)
 
     def fetch_weights(self) -> None:
         from huggingface_hub.utils import enable_progress_bars

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import re
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from evalkit.gate.excess import groups_to_prove, samples_to_prove
 from evalkit.gate.metrics import Metric, find_metric, scale_of
 from evalkit.gate.speed import MIN_PAIRS
 from evalkit.job import Job, Model, Variant
+from evalkit.masking import server_key
 from evalkit.scoring.fitness import describe_misfit, lacks_spaces
 from evalkit.sweep.checkpoints import resolve_model
 
@@ -58,7 +60,11 @@ def check_jobs(
             side, checkpoint=once((other, job.task), resolve_model, replace(job, model=other))
         )
 
-    jobs = [replace(job, model=once((job.model, job.task), resolve, job)) for job in jobs]
+    if any(job.servers for job in jobs):
+        server_key()
+    occasion = uuid.uuid4().hex
+    jobs = [replace(job, occasion=occasion) if job.servers else job for job in jobs]
+    jobs = [replace(j, model=once((j.model, j.task, j.needs_weights), resolve, j)) for j in jobs]
     return [replace(j, baseline=found(j.baseline, j), variant=found(j.variant, j)) for j in jobs]
 
 

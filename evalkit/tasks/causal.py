@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from evalkit.errors import EvalkitError
-from evalkit.runtimes.runtime import LogLikelihood, Runtime, logits_through_cache
+from evalkit.runtimes.runtime import LogLikelihood, Runtime, TokenScores, logits_through_cache
 from evalkit.tasks.task import Inputs, Setting
 from evalkit.tasks.text import TextTask, causal_model_class
 
@@ -28,7 +28,16 @@ class CausalTask(TextTask):
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         """From the logits at the batch's places, what `read` takes."""
 
+    def from_scores(self, scores: torch.Tensor, likeliest: torch.Tensor, batch: Inputs) -> Any:
+        """The same, from the answer to `TokenScores` for the batch's `targets`."""
+        return scores, likeliest
+
     def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        if not runtime.has_logits:
+            batch = self.one_text_per_row(batch)
+            places = batch["places"][batch.get("picks", slice(None))]
+            request = TokenScores(batch["input_ids"], places, batch["targets"])
+            return self.from_scores(*runtime.score_tokens(request), batch)
         return self.reduce(runtime.log_likelihood(self.request(batch)), batch)
 
     def ask_through_cache(self, runtime: Runtime, batch: Inputs, short: bool) -> Any:

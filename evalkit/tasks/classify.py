@@ -5,12 +5,11 @@ from typing import Any
 
 import transformers
 
-from evalkit.data.parts import label_key
 from evalkit.data.sample import Sample
-from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.runtimes.runtime import Forward, Runtime
 from evalkit.scoring.counters import guessing_score
+from evalkit.tasks.labels import name_labels, read_classes, respell
 from evalkit.tasks.task import Inputs, Prediction, Setting
 from evalkit.tasks.text import TextTask
 
@@ -22,43 +21,19 @@ class Classify(TextTask):
 
     def __init__(self, setting: Setting, labels: list[Any] | None) -> None:
         super().__init__(setting)
-        count = self.config.num_labels
-        if count < 2 or self.config.problem_type not in (None, "single_label_classification"):
-            raise EvalkitError("task=classify takes a model that picks one of several classes")
-        self.classes = [str(n) for n in labels or (self.config.id2label[i] for i in range(count))]
-        if len({label_key(name) for name in self.classes}) != count or len(self.classes) != count:
-            raise EvalkitError(f"give labels=[...]: {count} different names, in the model's order")
+        self.classes = read_classes(self.config, labels)
         self._max_length = min(self.max_tokens, self.tokenizer.model_max_length)
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         samples = [self._note_cut(sample) for sample in samples]
         if samples[0].reference is None:
             return samples
-        labels = [label_key(sample.reference) for sample in samples]
-        by_name = {label_key(name): name for name in self.classes}
-        by_number = {str(number): name for number, name in enumerate(self.classes)}
-        by_truth = dict(zip(("false", "true"), self.classes, strict=False))
-        readings = [by_name, by_number, *([by_truth] if len(self.classes) == 2 else [])]
-        names = next((reading for reading in readings if set(labels) <= reading.keys()), None)
-        if names is None:
-            odd = set(labels) - by_name.keys() - by_number.keys() or set(labels)
-            where = next(s.id for s in samples if label_key(s.reference) in odd)
-            raise EvalkitError(
-                f"the data's labels ({', '.join(sorted(odd)[:10])}; see {where}) are not the "
-                f"model's ({', '.join(self.classes[:10])}): fix them, or name the model's classes "
-                "in order with labels=[...]"
-            )
-        self.chance = guessing_score(self.setting.metric, labels)
-        return [replace(s, reference=names[label_key(s.reference)]) for s in samples]
+        samples = name_labels(samples, self.classes)
+        self.chance = guessing_score(self.setting.metric, [s.reference for s in samples])
+        return samples
 
     def match(self, baseline: Any) -> None:
-        spelled = {label_key(name): name for name in baseline.classes}
-        if {label_key(name) for name in self.classes} != spelled.keys():
-            raise EvalkitError(
-                f"its classes ({', '.join(self.classes[:10])}) are not the baseline's "
-                f"({', '.join(baseline.classes[:10])}): name both in order with labels=[...]"
-            )
-        self.classes = [spelled[label_key(name)] for name in self.classes]
+        self.classes = respell(self.classes, baseline.classes)
 
     def adapt(self, model: Any) -> None:
         if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds its end by it

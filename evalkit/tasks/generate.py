@@ -1,6 +1,7 @@
 """Free generation, by a seq2seq or a causal model."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import transformers
@@ -47,6 +48,11 @@ class Generate(TextTask):
             stop = ["\n"] if self._causal and not self._chat else None
         self._stop = [unescape(text) for text in stop or [] if text]
         self._beams, self._limit = beams, max_new_tokens
+        # Another runtime may never load the torch model.
+        has_own = Path(setting.folder, "generation_config.json").is_file()
+        self._note_ends(
+            setting.load(transformers.GenerationConfig) if has_own else self.text_config
+        )
         # A causal model goes on from the last position, so the padding goes first.
         self.tokenizer.padding_side = "left" if self._causal else "right"
 
@@ -54,7 +60,10 @@ class Generate(TextTask):
         return arrange_each(samples, self._arrange)
 
     def adapt(self, model: Any) -> None:
-        ends = model.generation_config.eos_token_id
+        self._note_ends(model.generation_config)
+
+    def _note_ends(self, config: Any) -> None:
+        ends = getattr(config, "eos_token_id", None)
         ends = [self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         self.end_tokens = sorted({token for token in ends if token is not None})
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from evalkit.data.sample import BadRowError, Sample
+from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.scoring.fitness import commonest_answers
@@ -57,7 +58,13 @@ class LastWord(Likelihood):
         tokens = pad_right([sample.input["tokens"][:-1] for sample in samples])
         ends = [row * tokens.shape[1] + int(s.length) - 1 for row, s in enumerate(samples)]
         places = [torch.arange(e - s.input["size"], e) for e, s in zip(ends, samples, strict=True)]
-        return {"input_ids": tokens, "places": torch.cat(places)}
+        targets = torch.tensor([t for s in samples for t in s.input["tokens"][-s.input["size"] :]])
+        return {"input_ids": tokens, "places": torch.cat(places), "targets": targets}
+
+    def from_scores(self, scores: torch.Tensor, likeliest: torch.Tensor, batch: Inputs) -> Any:
+        if self.setting.metric == "flips" or self.setting.job.data.reference == "baseline":
+            raise EvalkitError("a server does not say which wrong word it picks: use accuracy")
+        return batch["targets"].cpu().where(likeliest, self.first_token)
 
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         return logits.argmax(dim=-1).cpu()

@@ -69,6 +69,9 @@ class TeacherForced(CausalTask):
         chunks = zip(logits.split(_CHUNK), batch["targets"].split(_CHUNK), strict=True)
         return torch.cat([F.cross_entropy(*c, reduction="none") for c in chunks]).cpu(), logits
 
+    def from_scores(self, scores: torch.Tensor, likeliest: torch.Tensor, batch: Inputs) -> Any:
+        return -scores, None
+
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         sizes = [len(sample.input["targets"]) for sample in samples]
         parts = output[0].double().split(sizes)
@@ -81,6 +84,8 @@ class TeacherForced(CausalTask):
         return value
 
     def diverge(self, samples: list[Sample], baseline: Any, variant: Any) -> list[dict[str, float]]:
+        if baseline[1] is None or variant[1] is None:
+            return []
         sizes = [len(sample.input["targets"]) for sample in samples]
         found = map(compare_logits, baseline[1].split(sizes), variant[1].split(sizes))
         return [

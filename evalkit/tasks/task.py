@@ -15,6 +15,7 @@ from evalkit.scoring.fitness import commonest_answers
 
 # One batch, as `prepare` made it.
 Inputs = dict[str, Any]
+_LOGITS = ("logits", "start_logits", "end_logits")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Setting:
     trust_remote_code: bool = False
     # The checkpoint's plain model, for a task that must ask it something before the run.
     load_model: Callable[["Task"], Any] | None = field(default=None, compare=False)
+    job: Any = field(default=None, compare=False)
 
     def load(self, auto_class: Any) -> Any:
         """The checkpoint's config, tokenizer or processor."""
@@ -73,6 +75,8 @@ class Task(ABC):
     decodes = False
     # The tokens that end a row, beside those of the model's own settings.
     end_tokens: Sequence[int] = ()
+    # A checkpoint may lack these, as the task never uses them.
+    unused_weights: tuple[str, ...] = ()
     # What guessing scores.
     chance = 0.0
     # For perplexity: the log loss of a model that ignores its input.
@@ -136,6 +140,11 @@ class Task(ABC):
         """What a few models that ignore their input would say to each of these samples."""
         labels = [sample.reference for sample in samples if sample.reference in self.classes]
         return [[value] * len(samples) for value in commonest_answers(*said, labels)]
+
+    def logits_of(self, inputs: dict[str, Any], output: Any) -> dict[str, torch.Tensor]:
+        """What a search compares between two models, from one forward pass."""
+        found = {name: getattr(output, name, None) for name in _LOGITS}
+        return {name: value for name, value in found.items() if isinstance(value, torch.Tensor)}
 
     def plain(self, value: Any) -> Any:
         """A reference or a prediction as the `evaluate` library takes it."""

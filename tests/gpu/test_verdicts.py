@@ -29,6 +29,7 @@ VARIANTS = {
     "quick_suppress": "whisper",
     "stop_loops": "seq2seq",
     "quick_ops": "choice",
+    "folded_convolutions": "image",
     "lossless": "generate",
     "kv_cache": "generate",
 }
@@ -36,7 +37,8 @@ LEAST_CAPABILITY = {"fp8": (8, 9), "tf32": (8, 0), "bf16": (8, 0)}
 
 
 def test_no_variant_is_left_out():
-    others = {"compile", "drop_layers", "checkpoint", "custom", "onnxruntime", "simulate"}
+    others = {"compile", "drop_layers", "checkpoint", "custom", "simulate"}
+    others |= {"onnxruntime", "ctranslate2", "server"}
     others |= {"packed_linears", "fused_projections", "shortlist"}  # for a CPU
     others |= {"preallocated_cache", "drop_finished"}
     assert {*VARIANTS, *others} == set(Library().files("variant"))

@@ -10,6 +10,7 @@ import random
 from functools import partial
 
 import numpy as np
+import PIL.Image
 import soundfile
 import tiny
 import tokenizers
@@ -179,6 +180,78 @@ def wav2vec2(folder):
     return train(model, inputs, padded(frames)), tokenizer, extractor
 
 
+def picture(row):
+    """Noise, in the tint of its class."""
+    tint = [140 * (row % len(CUES) >> bit & 1) for bit in range(3)]
+    pixels = np.random.default_rng(row).integers(0, 100, (24 + row % 5, 32, 3)) + tint
+    return PIL.Image.fromarray(pixels.astype("uint8"))
+
+
+def resnet(folder):
+    sizes = {"embedding_size": 16, "hidden_sizes": [64, 128], "depths": [1, 1]}
+    torch.manual_seed(0)
+    model = tf.ResNetForImageClassification(
+        tf.ResNetConfig(**sizes, id2label=dict(enumerate(CUES)))
+    )
+    processor = tf.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    inputs = processor([*map(picture, range(SAMPLES))], return_tensors="pt")
+    model.train()(**inputs)  # so that its batch norms have statistics to fold
+    labels = torch.arange(SAMPLES)[:, None] % len(CUES)
+    return train(model, inputs, labels, logits=lambda output: output.logits[:, None]), processor
+
+
+def tag(word):
+    return {"alfa": "B-PER", "bravo": "I-PER", "golf": "B-LOC", "kilo": "B-LOC"}.get(word, "O")
+
+
+def tagger(folder):
+    tags, tokenizer = ["O", "B-PER", "I-PER", "B-LOC"], word_tokenizer(single="<start> $A <end>")
+    config = tiny.build("bert", **STACK, id2label=dict(enumerate(tags))).config
+    inputs = tokenizer(STORIES, padding=True, return_tensors="pt")
+    labels = torch.tensor([tags.index(tag(word)) for word in VOCAB])[inputs.input_ids]
+    return train(tf.BertForTokenClassification(config), inputs, labels), tokenizer
+
+
+def embedder(folder):
+    """Even with random weights, texts that share words lie near each other."""
+    (pooling := folder / "embedder" / "1_Pooling").mkdir(parents=True)
+    (pooling / "config.json").write_text('{"pooling_mode": "mean", "embedding_dimension": 64}')
+    model = tf.BertModel(tiny.build("bert", **STACK | {"initializer_range": 0.12}).config)
+    for table in (model.embeddings.position_embeddings, model.embeddings.token_type_embeddings):
+        table.weight.data *= 0.1
+    return model, word_tokenizer()
+
+
+def pictures(folder):
+    for row in range(SAMPLES):
+        picture(row).save(folder / f"picture{row}.png")
+        yield {"image": f"picture{row}.png", "label": CUES[row % len(CUES)]}
+
+
+def tagged(folder):
+    return [{"tokens": own.split(), "tags": [*map(tag, own.split())]} for own in STORIES]
+
+
+def pairs(folder):
+    for row in range(2 * SAMPLES):
+        words, shared = random.Random(row).sample(WORDS, 12), row % 7
+        texts = " ".join(words[:6]), " ".join(words[6 - shared :][:6])
+        yield {"sentence1": texts[0], "sentence2": texts[1], "score": shared}
+
+
+def retrieval(folder):
+    """A query is five of its document's six words."""
+    (beir := folder.absolute() / "beir").joinpath("qrels").mkdir(parents=True, exist_ok=True)
+    texts = [random.Random(row).sample(WORDS, 6) for row in range(SAMPLES)]
+    for name, size in (("corpus", 6), ("queries", 5)):
+        rows = ({"_id": f"{name[0]}{n}", "text": " ".join(t[:size])} for n, t in enumerate(texts))
+        write_rows(beir / f"{name}.jsonl", rows)
+    judged = "".join(f"q{row}\tc{row}\t1\n" for row in range(SAMPLES))
+    (beir / "qrels" / "test.tsv").write_text(f"query-id\tcorpus-id\tscore\n{judged}")
+    model = TASKS["similarity"](folder)[-2]
+    return ["task=retrieval", "budget=15pp", model, f"data={beir}"]
+
+
 def clips(folder):
     for row, words in enumerate(SPOKEN):
         soundfile.write(folder / f"clip{row}.wav", sound(words), RATE)
@@ -229,5 +302,8 @@ TASKS = {
         "qa": (reader, questions, "task=qa budget=15pp"),
         "whisper": (whisper, clips, "task=asr budget=15pp"),
         "ctc": (wav2vec2, clips, "task=asr budget=15pp"),
+        "image": (resnet, pictures, "task=image budget=15pp"),
+        "tagging": (tagger, tagged, "task=tagging budget=15pp"),
+        "similarity": (embedder, pairs, "task=similarity budget=20pp"),
     }.items()
-}
+} | {"retrieval": retrieval}

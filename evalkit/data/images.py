@@ -1,0 +1,43 @@
+"""Checks an image file before any model sees it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from evalkit.data.sample import BadRowError
+from evalkit.errors import EvalkitError, summarize
+from evalkit.files import digest_file
+
+# HEIC cannot be read. It is listed so that such a file is a bad row, and is not passed over.
+IMAGE_SUFFIXES = {
+    ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm",
+    ".pgm", ".heic",
+}  # fmt: skip
+MAX_PIXELS = 80_000_000
+# A processor enlarges the short side, and the long one with it.
+MAX_ASPECT = 200
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+
+
+def probe_image(path: Path) -> dict[str, Any]:
+    """Its content hash. It decodes the whole file, as damage may lie anywhere."""
+    try:
+        from PIL import Image
+    except ImportError:
+        raise EvalkitError("images need an extra: run pip install '.[image]'") from None
+    too_large = f"{path} is over the limit of {MAX_PIXELS // 10**6} megapixels: shrink it"
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise BadRowError(too_large)
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                raise BadRowError(f"{path} is over {MAX_ASPECT} times as long as wide: crop it")
+            image.load()
+            image.getexif()
+    except Image.DecompressionBombError:
+        raise BadRowError(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise BadRowError(f"{path} is none of {', '.join(_FORMATS)}: convert it") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise BadRowError(f"{path} is damaged ({summarize(error)}): copy it again") from None
+    return {"digest": digest_file(path)}

@@ -1,0 +1,89 @@
+"""An OpenAI-compatible server that the user has started. A batch's rows are sent side by side."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from evalkit.runtimes.completions import Client
+from evalkit.runtimes.runtime import Generation, Host, Runtime, TokenScores, bytes_in, end_rows
+from evalkit.swaps.swap import Range
+
+
+class Server(Runtime):
+    """Prompts go as tokens, so that no template or opening token is applied twice."""
+
+    name = "server"
+    has_logits, is_remote = False, True
+
+    def __init__(
+        self,
+        host: Host,
+        url: str | None,
+        name: str | None,
+        path: str | None,
+        timeout: Annotated[float, Range(0.01)],
+    ) -> None:
+        self._client, self._path = Client(url or "", name, timeout), path
+        self._tokenizer = host.load(transformers.AutoTokenizer)
+        self.notes = [f"{self._client.name} at {url}"]
+
+    def generate(self, request: Generation) -> tuple[Tensor, int]:
+        if request.beams > 1:
+            self.refuse("search with beams")
+        options = {"max_tokens": request.max_new_tokens, "ignore_eos": bool(request.min_new_tokens)}
+        first = threading.Lock()
+
+        def heard() -> None:
+            if first.acquire(blocking=False):
+                self.count_steps(1)
+
+        def is_enough(text: str) -> bool:
+            return bool(request.has_stopped and request.has_stopped(self._encode(text)))
+
+        def complete(prompt: list[int]) -> Any:
+            return self._client.complete(prompt, options, heard, is_enough)
+
+        replies = _side_by_side(complete, request.prompts())
+        self.count_steps(max(reply.pieces for reply in replies) - 1)
+        rows = [self._encode(reply.text) for reply in replies]
+        return end_rows(rows, [reply.at_limit for reply in replies], request.end_token)
+
+    def score_tokens(self, request: TokenScores) -> tuple[Tensor, Tensor]:
+        rows, width = request.input_ids.tolist(), request.input_ids.shape[1]
+        # Longest first: a text that another one begins with needs no request of its own.
+        pairs = enumerate(zip(request.places.tolist(), request.targets.tolist(), strict=True))
+        texts: list[list[int]] = []
+        found: dict[int, tuple[int, int]] = {}
+        latest: dict[int, list[int]] = {}
+        for number, (place, target) in sorted(pairs, key=lambda entry: -entry[1][0]):
+            row, column = divmod(place, width)
+            own = latest.setdefault(row, [])
+            if (text := next((n for n in own if texts[n][column + 1] == target), None)) is None:
+                own.append(text := len(texts))
+                texts.append([*rows[row][: column + 1], target])
+            found[number] = text, column
+        scores = _side_by_side(self._client.score, texts)
+        picked = (scores[text][column] for _, (text, column) in sorted(found.items()))
+        log_probabilities, are_likeliest = zip(*picked, strict=True)
+        return torch.tensor(log_probabilities), torch.tensor(are_likeliest)
+
+    def take_retries(self) -> int:
+        retries, self._client.retries = self._client.retries, 0
+        return retries
+
+    def weight_bytes(self) -> int | None:
+        return bytes_in(Path(self._path)) if self._path else None
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def _side_by_side(call: Callable[[Any], Any], prompts: Sequence[list[int]]) -> list[Any]:
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(call, prompts))

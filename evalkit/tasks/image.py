@@ -1,0 +1,107 @@
+"""Image classification."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from evalkit.data.parts import label_key
+from evalkit.data.sample import Sample
+from evalkit.errors import EvalkitError
+from evalkit.gate.metrics import depth_of
+from evalkit.runtimes.runtime import Forward, Runtime
+from evalkit.scoring.counters import guessing_score
+from evalkit.tasks.labels import list_some, name_labels, read_classes, respell
+from evalkit.tasks.task import Inputs, Prediction, Setting, Task
+
+# The WordNet offsets of ImageNet's 1,000 classes, in their order (Deng et al. 2009).
+_IMAGENET_IDS = Path(__file__).with_name("imagenet_ids.json")
+
+
+class Image(Task):
+    model_class = transformers.AutoModelForImageClassification
+    unit = "images"
+
+    def __init__(self, setting: Setting, labels: list[Any] | None) -> None:
+        super().__init__(setting)
+        config = setting.load(transformers.AutoConfig)
+        self._processor = setting.load(transformers.AutoImageProcessor)
+        self._names = [*map(str, labels or (own for _, own in sorted(config.id2label.items())))]
+        uses = Counter(map(label_key, self._names))  # ImageNet has two cranes
+        apart = [f"{n} ({i})" if uses[label_key(n)] > 1 else n for i, n in enumerate(self._names)]
+        self.classes, self._depth = read_classes(config, apart), depth_of(setting.metric)
+        if self._depth >= len(self.classes):
+            raise EvalkitError(f"with {len(self.classes)} classes, top5 cannot fail: use accuracy")
+
+    def arrange(self, samples: list[Sample]) -> list[Sample]:
+        if samples[0].reference is None:
+            return samples
+        samples = [replace(sample, reference=self._tidy(sample.reference)) for sample in samples]
+        labels = [sample.reference for sample in samples]
+        self.chance = guessing_score(self.setting.metric, labels)
+        aliases, few = self._aliases(), {str(number) for number in range(len(set(labels)))}
+        if set(labels) == few and 1 < len(few) <= len(self.classes) / 2:
+            raise EvalkitError(
+                f"the data's labels (0 to {len(few) - 1}) seem to number classes of its own, and "
+                f"not the model's ({list_some(self.classes)}): label it by names or WordNet ids"
+            )
+        for label in (own for own in set(labels) if len(aliases.get(own, ())) > 1):
+            raise EvalkitError(
+                f"the label {label} may be {' or '.join(map(repr, aliases[label]))}: "
+                "write one of these, or label by numbers or WordNet ids"
+            )
+        return name_labels(samples, self.classes, {key: own[0] for key, own in aliases.items()})
+
+    def match(self, baseline: Any) -> None:
+        self.classes = respell(self.classes, baseline.classes)
+
+    def prepare(self, samples: list[Sample]) -> Inputs:
+        images = (transformers.image_utils.load_image(s.input["image"]) for s in samples)
+        # One at a time, since a photograph is far larger than what the model takes.
+        parts = [self._processor(image, return_tensors="pt") for image in images]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        return runtime.forward(Forward(batch))[0].cpu()
+
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        predictions = []
+        for row in output:
+            best = [self.classes[number] for number in row.topk(self._depth or 1).indices]
+            value = best if self._depth else best[0]
+            predictions.append(Prediction(value, finite=bool(row.isfinite().all())))
+        return predictions
+
+    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+        if not self._depth:
+            return super().blind_answers(samples, *said)
+        counts = Counter(s.reference or own[0] for s, own in zip(samples, said[0], strict=True))
+        return [[[name for name, _ in counts.most_common(self._depth)]] * len(samples)]
+
+    def _tidy(self, label: str) -> str:
+        """A folder may be named n01440764-tench, or Gordon_setter."""
+        if (key := label_key(label)) in map(label_key, self.classes):
+            return key
+        wordnet = re.match(r"n\d{8}(?![a-z\d])", key)
+        return wordnet[0] if wordnet else key.replace("_", " ")
+
+    def _aliases(self) -> dict[str, list[str]]:
+        """For each other way to write a label, the classes that it may mean."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for name, own in zip(self._names, self.classes, strict=True):
+            for synonym in {label_key(part).replace("_", " ") for part in name.split(",")}:
+                found[synonym].append(own)
+        firsts = [label_key(name.partition(",")[0]) for name in self._names]
+        # A name that leads one class means that class, even if another lists it too.
+        for first in set(firsts):
+            found[first] = [c for c, own in zip(self.classes, firsts, strict=True) if own == first]
+        ids = json.loads(_IMAGENET_IDS.read_bytes())
+        if firsts[-len(ids) :][:2] == ["tench", "goldfish"]:  # some put a background class first
+            pairs = zip(ids, self.classes[-len(ids) :], strict=False)
+            found |= {f"n{number:08}": [own] for number, own in pairs}
+        return dict(found) | {label_key(own): [own] for own in self.classes}

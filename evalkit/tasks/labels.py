@@ -1,0 +1,58 @@
+"""Matches the data's labels to a classifier's own, by name or by number."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+from evalkit.data.parts import label_key
+from evalkit.data.sample import Sample
+from evalkit.errors import EvalkitError
+
+_SHOWN = 10
+
+
+def read_classes(config: Any, labels: list[Any] | None) -> list[str]:
+    count = config.num_labels
+    if count < 2 or config.problem_type not in (None, "single_label_classification"):
+        raise EvalkitError("this task takes a model that picks one of several classes")
+    classes = [str(name) for name in labels or (config.id2label[i] for i in range(count))]
+    if len({label_key(name) for name in classes}) != count or len(classes) != count:
+        raise EvalkitError(f"give labels=[...]: {count} different names, in the model's order")
+    return classes
+
+
+def name_labels(samples: list[Sample], classes: list[str], *others: dict[str, str]) -> list[Sample]:
+    """With each reference as the model spells it. `others` are more ways to read all labels."""
+    by_name = {label_key(name): name for name in classes}
+    by_number = {str(number): name for number, name in enumerate(classes)}
+    by_truth = dict(zip(("false", "true"), classes, strict=True)) if len(classes) == 2 else {}
+    labels, readings = (
+        {label_key(s.reference) for s in samples},
+        [by_name, by_number, by_truth, *others],
+    )
+    names = next((reading for reading in readings if labels <= reading.keys()), None)
+    if names is None:
+        odd = labels.difference(*readings) or labels
+        where = next(s.id for s in samples if label_key(s.reference) in odd)
+        raise EvalkitError(
+            f"the data's labels ({list_some(sorted(odd))}; see {where}) are not the model's "
+            f"({list_some(classes)}): fix them, or name the model's classes in order with "
+            "labels=[...]"
+        )
+    return [replace(s, reference=names[label_key(s.reference)]) for s in samples]
+
+
+def respell(classes: list[str], baselines: Collection[str]) -> list[str]:
+    """Another checkpoint's classes, as the baseline spells them."""
+    spelled = {label_key(name): name for name in baselines}
+    if {label_key(name) for name in classes} != spelled.keys():
+        raise EvalkitError(
+            f"its classes ({list_some(classes)}) are not the baseline's ({list_some(baselines)}): "
+            "name both in order with labels=[...]"
+        )
+    return [spelled[label_key(name)] for name in classes]
+
+
+def list_some(names: Iterable[str]) -> str:
+    names = [name.partition(",")[0][:40] for name in names]
+    return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)

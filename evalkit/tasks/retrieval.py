@@ -1,0 +1,94 @@
+"""Search in a corpus, by the embeddings of its documents and of a query."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from evalkit.data.retrieval import read_corpus
+from evalkit.data.sample import Sample
+from evalkit.errors import EvalkitError
+from evalkit.gate.metrics import depth_of
+from evalkit.runtimes.runtime import Runtime
+from evalkit.tasks.embedding import EmbeddingTask, Pooling
+from evalkit.tasks.task import Inputs, Prediction, Setting
+
+_INDEX_BATCH = 16
+# How many documents a user's own metric is shown.
+_USUAL_DEPTH = 100
+
+
+class Retrieval(EmbeddingTask):
+    def __init__(
+        self,
+        setting: Setting,
+        index: Literal["new", "kept"],
+        pooling: Pooling,
+        query_prompt: str,
+        document_prompt: str,
+    ) -> None:
+        super().__init__(setting, pooling)
+        self.keeps_index, self._depth = index == "kept", depth_of(setting.metric) or _USUAL_DEPTH
+        self._query_prompt = self.find_prompt(query_prompt, "query")
+        self._document_prompt = self.find_prompt(document_prompt, "document", "passage", "corpus")
+
+    def arrange(self, samples: list[Sample]) -> list[Sample]:
+        path, job = Path(samples[0].input["corpus"]), self.setting.job
+        documents = read_corpus(path, job.data.encoding, job.cache_dir)
+        # By length, so that a batch has little padding.
+        self._ids = sorted(documents, key=lambda name: (len(documents[name]), name))
+        self._texts = [documents[name] for name in self._ids]
+        if depth_of(self.setting.metric) >= len(self._ids):
+            raise EvalkitError(f"{path} has only {len(self._ids)} documents: lower the metric's @k")
+        return [replace(s, cut=self.is_cut(self._query_prompt + s.input["query"])) for s in samples]
+
+    def prepare(self, samples: list[Sample]) -> Inputs:
+        """Where the documents are embedded anew, their speed counts: one for each query."""
+        queries = self.tokenize([s.input["query"] for s in samples], self._query_prompt)
+        if self.keeps_index:
+            return {"queries": queries}
+        first = int(samples[0].digest, 16) % max(1, len(self._texts) - len(samples))
+        texts = self._texts[first : first + len(samples)]
+        return {"queries": queries, "documents": self.tokenize(texts, self._document_prompt)}
+
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        queries, *_ = (self.embed(runtime, texts) for texts in batch.values())
+        return queries
+
+    def build_index(self, embed: Callable[[Inputs], Tensor]) -> Tensor:
+        starts = range(0, len(self._texts), _INDEX_BATCH)
+        texts = (self._texts[start : start + _INDEX_BATCH] for start in starts)
+        return torch.cat([embed(self.tokenize(own, self._document_prompt)) for own in texts])
+
+    def search(self, index: Tensor, queries: Tensor) -> Tensor:
+        if index.shape[1] != queries.shape[1]:
+            raise EvalkitError(
+                f"its vectors have {queries.shape[1]} numbers, and the baseline's index has "
+                f"{index.shape[1]}: set index=new"
+            )
+        return queries @ index.T
+
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        best = output.topk(min(self._depth, len(self._ids))).indices.tolist()
+        return [
+            Prediction([self._ids[n] for n in own], finite=bool(scores.isfinite().all()))
+            for own, scores in zip(best, output, strict=True)
+        ]
+
+    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+        """The documents that are most often relevant."""
+        relevant = (s.reference or own for s, own in zip(samples, said[0], strict=True))
+        uses = Counter(name for own in relevant for name in own)
+        return [[[name for name, _ in uses.most_common(self._depth)]] * len(samples)]
+
+    def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
+        return len(samples) * (1 if self.keeps_index else 2)
+
+    def describe(self) -> dict[str, Any]:
+        prompts = {"query_prompt": self._query_prompt, "document_prompt": self._document_prompt}
+        index = {"index": "kept" if self.keeps_index else "new", "documents": len(self._ids)}
+        return super().describe() | prompts | index

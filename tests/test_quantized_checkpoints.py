@@ -1,0 +1,63 @@
+"""Checkpoints that torchao, bitsandbytes and compressed-tensors have quantized."""
+
+import functools
+
+import pytest
+import transformers
+from baseline_only import open_source
+from support import changed, run_here, value_of
+
+from evalkit.measure.residency import estimate_needs
+
+LOAD = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def by_transformers(make_config, source, folder):
+    LOAD(source, quantization_config=make_config(), device_map="cpu").save_pretrained(folder)
+
+
+def torchao_int8():
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+
+
+def by_compressed_tensors(source, folder):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    scheme = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "channel"}}
+    config = QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    apply_quantization_config(model := LOAD(source), config)
+    for layer in (own for own in model.modules() if hasattr(own, "weight_scale")):
+        layer.weight_scale.data = layer.weight.data.abs().amax(1, keepdim=True) / 7
+    (compressor := ModelCompressor.from_pretrained_model(model)).compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+BITS = transformers.BitsAndBytesConfig
+QUANTIZERS = {
+    "torchao": functools.partial(by_transformers, torchao_int8),
+    "bitsandbytes, 4": functools.partial(by_transformers, lambda: BITS(load_in_4bit=True)),
+    "bitsandbytes, 8": functools.partial(by_transformers, lambda: BITS(load_in_8bit=True)),
+    "compressed-tensors": by_compressed_tensors,
+}
+
+
+@pytest.mark.parametrize("library", QUANTIZERS)
+def test_as_the_variant_and_as_the_model(trained_keys, library):
+    keys = changed(trained_keys("perplexity"), "limit=16", "early_stop=false")
+    QUANTIZERS[library](source := value_of(keys, "model"), "packed")
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained("packed")
+    (other,) = run_here(*keys, "variant=checkpoint", "variant.checkpoint.path=packed")
+    rows = run_here(*changed(keys, "model=packed"), "variant=none,lossless,int8")
+    is_unpacked = library == "compressed-tensors"
+    for row in (other, *rows):
+        assert row.verdict != "ERROR" and (row.speedup is None) == is_unpacked, row.reason
+    assert other.loss != 0 and rows[0].baseline == pytest.approx(other.value, rel=1e-3)
+    assert rows[0].loss == 0 and abs(rows[1].loss) < 0.5
+
+    own = open_source(*changed(keys, "model=packed"))
+    planned = estimate_needs(own.job, own, own).largest_model
+    assert planned == pytest.approx(other.details["weight_bytes"]["variant"], rel=0.15)

@@ -1,0 +1,103 @@
+"""A server as the variant or the baseline. The server here is a stand-in on this machine."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from server_stand_in import StandIn
+from support import changed, run_here, value_of
+
+
+@pytest.fixture
+def server(trained_keys, monkeypatch):
+    monkeypatch.setattr("evalkit.runtimes.completions.WAITS", (0.05, 0, 0))
+    with StandIn(value_of(trained_keys("generate"), "model")) as own:
+        yield own
+        own.shutdown()
+
+
+@pytest.fixture
+def keys(trained_keys, server):
+    own = "variant=server", f"variant.server.url={server.url}"
+    return lambda task="generate", *more: changed(trained_keys(task), *own, "limit=24", *more)
+
+
+@pytest.mark.parametrize("task", ["generate", "perplexity", "choice", "last_word"])
+def test_it_scores_as_torch_does(keys, server, task):
+    (row,) = run_here(*keys(task))
+    assert row.value == pytest.approx(row.baseline, rel=1e-4), row.reason
+    assert row.details["changed"] == 0 or task == "perplexity"
+    assert all(own["temperature"] == 0 and not own["cache_prompt"] for own in server.requests)
+    assert len({own["cache_salt"] for own in server.requests}) == len(server.requests)
+    assert bool(row.details["latency"]["variant"]["per_token"]) == (task == "generate")
+
+
+def test_stop_strings_and_runaways_are_torchs(keys):
+    (row,) = run_here(*keys("generate", "stop=[echo]", "max_new_tokens=6", "metric=f1"))
+    runaways = row.details["runaways"]
+    assert row.details["changed"] == 0 and 0 < runaways["variant"] == runaways["baseline"] < 24
+
+
+@pytest.mark.parametrize("fault", [429, 503, "cut", "abort", "slow"])
+def test_a_passing_fault_is_tried_again_and_its_batch_is_timed_again(keys, server, fault):
+    own = keys("generate", "batch_size=1", "limit=6", "variant.server.timeout=0.4")
+    server.fault = lambda number: (
+        fault if len(server.requests[-1]["prompt"]) and number == 9 else None
+    )
+    (row,) = run_here(*own, "stop=[]")
+    assert row.details["changed"] == 0, row.reason
+    first, *again = (own["prompt"] for own in server.requests[8:11])
+    assert again == [first, first]
+
+
+@pytest.mark.parametrize(
+    ("task", "fault", "message"),
+    [
+        ("generate", 429, "failed 4 times (HTTP 429"),
+        ("generate", "cut", "cut short"),
+        ("generate", 404, "check its url"),
+        ("generate", "cached", "reuses cached prompts"),
+        ("choice", "no echo", "gives no log-probabilities of a prompt"),
+    ],
+)
+def test_a_lasting_fault_is_an_error(keys, server, task, fault, message):
+    server.fault = lambda number: fault if number > 12 or task == "choice" else None
+    (row,) = run_here(*keys(task))
+    assert row.verdict == "ERROR" and message in row.reason
+
+
+def test_a_dead_server_is_an_error_even_after_an_approval(keys, server):
+    assert run_here(*keys("generate", "limit=48"))[0].verdict == "APPROVED"
+    server.shutdown()
+    server.server_close()
+    (row,) = run_here(*keys("generate", "limit=48"))
+    assert row.verdict == "ERROR" and "check that it runs" in row.reason
+
+
+def test_kl_is_refused(keys):
+    (row,) = run_here(*keys("perplexity", "metric=kl", "budget=0.1nats"))
+    assert row.verdict == "ERROR" and "needs logits" in row.reason
+
+
+def test_its_key_comes_from_its_own_variable_and_is_never_stored(keys, server, monkeypatch, cli):
+    monkeypatch.setenv("OPENAI_API_KEY", "meant-for-another")
+    run_here(*keys("generate", "limit=2"))
+    assert server.keys == {None}
+    monkeypatch.setenv("EVALKIT_API_KEY", "opensesame")
+    server.fault = lambda number: 401
+    said = cli("run", *keys(), "out=out", code=1)
+    stored = "".join(path.read_text() for path in Path("out").rglob("*") if path.is_file())
+    assert "Bearer opensesame" in server.keys and "set EVALKIT_API_KEY" in stored
+    assert "opensesame" not in stored + said.out + said.err
+
+
+def test_two_servers_need_no_weights_and_a_record_pins_the_named_file(
+    keys, server, cli, no_workers
+):
+    shutil.copytree(value_of(keys(), "model"), "bare", ignore=lambda *_: ["model.safetensors"])
+    Path("q4.gguf").write_text("one")
+    own = "model=bare", "baseline=server", f"baseline.server.url={server.url}", "limit=48"
+    cli("approve", *keys("generate", *own), "variant.server.path=q4.gguf", "out=out")
+    assert "no path pins" in cli("verify", "out/approval.json", code=4).out  # the baseline's
+    Path("q4.gguf").write_text("two")
+    assert "q4.gguf changed" in cli("verify", "out/approval.json", code=5).out
