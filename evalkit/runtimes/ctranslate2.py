@@ -55,7 +55,10 @@ class CTranslate2(Runtime):
             (own := written.setdefault(found.batch_id, [])).append(found.token_id)
             return bool(request.has_stopped and request.has_stopped(own))
 
-        options = {"beam_size": request.beams, "end_token": request.end_tokens or None}
+        options: dict[str, Any] = {
+            "beam_size": request.beams,
+            "end_token": request.end_tokens or None,
+        }
         options |= {"callback": step} if request.beams == 1 else {}
         prompts, most = [*map(spell, request.prompts())], request.max_new_tokens
         if self._is_causal:

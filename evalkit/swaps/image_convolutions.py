@@ -45,7 +45,8 @@ def fold_batch_norms(model: nn.Module, layers: Collection[nn.Module]) -> None:
             calls = [node for node in _Children().trace(parent).nodes if node.op == "call_module"]
         uses = Counter(node.target for node in calls)
         for node in calls:
-            source, norm = next(iter(node.args), None), parent.get_submodule(node.target)
+            source: Any = next(iter(node.args), None)
+            norm: Any = parent.get_submodule(node.target)
             if source not in calls or not len(source.users) == uses[source.target] == 1:
                 continue
             layer: Any = parent.get_submodule(source.target)
