@@ -20,6 +20,9 @@ from evalkit.sweep.planning import compose_plan
 from evalkit.workbench.server import stop_servers
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need the Hub, a server or other kinds of model, and have tests of their own.
+ONLY_COMPOSED = ("suite=", "task=lm_eval:", "task=chat", "variant=server", "task=image")
+ONLY_COMPOSED += ("task=similarity", "task=retrieval", "task=tagging")
 
 
 def commands(page):
@@ -88,6 +91,7 @@ def lay_out_files(stand_ins):
         Path("DATA/llm", name).mkdir(parents=True)
     Path("DATA/llm/hellaswag/validation.jsonl").touch()
     runpy.run_path("examples/local_suite.py")["write_suite"](Path("DATA"), Path("suite"))
+    Path("q4.gguf").touch()
     Path("distilled").symlink_to(stand_ins["perplexity"])
     Path("runs/fast").mkdir(parents=True)
     Path("runs/fast/winner.yaml").write_text("int8: {}\n")
@@ -141,8 +145,7 @@ def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch)
             shutil.copy("policy.yaml.later", "policy.yaml")
         if program == "cp":
             shutil.copy(*words)
-        elif any(word.startswith(("suite=", "task=lm_eval:", "task=chat")) for word in words):
-            # These need the Hub or a chat template, and have tests of their own.
+        elif any(word.startswith(ONLY_COMPOSED) for word in words):
             assert compose_plan(Library(), parse_overrides(words[1:])).jobs
         elif words[0] != "check":  # test_check.py runs it, in a process of its own
             code = main(shrink(words, stand_ins))

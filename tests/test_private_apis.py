@@ -49,7 +49,7 @@ PRIVATE = {
     "evalkit/swaps/kernelbench.py": ["torch.utils._python_dispatch:TorchDispatchMode"],
     "evalkit/swaps/linears.py": ["torch.nn:Module._save_to_state_dict"],
     "evalkit/swaps/loops.py": ["transformers:GenerationMixin._get_stopping_criteria"],
-    "evalkit/swaps/packed.py": [
+    "evalkit/swaps/swap.py": [
         "test_private_apis:MODULE._forward_hooks",
         "test_private_apis:MODULE._forward_pre_hooks",
     ],

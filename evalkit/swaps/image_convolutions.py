@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from evalkit.swaps.convolutions import is_convolution
-from evalkit.swaps.swap import Coverage
+from evalkit.swaps.swap import Coverage, is_untouched
 
 # A narrower one, such as the first, gains nothing from int8 and loses the most.
 _FEWEST_CHANNELS = 32
@@ -21,7 +21,7 @@ def find_convolutions(model: nn.Module) -> list[nn.Module]:
     if getattr(model, "main_input_name", None) != "pixel_values":
         return []
     found = (layer for layer in model.modules() if is_convolution(nn.Conv2d, layer))
-    return [layer for layer in found if _is_untouched(layer) and type(layer) is nn.Conv2d]
+    return [layer for layer in found if is_untouched(layer) and type(layer) is nn.Conv2d]
 
 
 def folded_convolutions(model: nn.Module) -> Coverage:
@@ -51,7 +51,7 @@ def fold_batch_norms(model: nn.Module, layers: Collection[nn.Module]) -> None:
                 continue
             layer: Any = parent.get_submodule(source.target)
             is_plain = type(norm) is nn.BatchNorm2d and norm.running_mean is not None
-            if layer in layers and is_plain and _is_untouched(norm) and uses[node.target] == 1:
+            if layer in layers and is_plain and is_untouched(norm) and uses[node.target] == 1:
                 terms = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
                 weight, bias = nn.utils.fuse_conv_bn_weights(layer.weight, layer.bias, *terms)
                 _set(layer, "weight", weight)
@@ -83,10 +83,6 @@ class OnPatches:
 class _Children(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return True
-
-
-def _is_untouched(layer: Any) -> bool:
-    return "forward" not in vars(layer) and not (layer._forward_hooks or layer._forward_pre_hooks)
 
 
 def _set(layer: nn.Module, name: str, value: Tensor) -> None:

@@ -22,7 +22,7 @@ def is_linear(module: nn.Module) -> bool:
     return type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
-def _holds_floats(layer: Any) -> bool:
+def holds_floats(layer: Any) -> bool:
     """torchao quantizes a layer by giving it a weight of its own class."""
     return is_linear(layer) and type(layer.weight.data) is torch.Tensor
 
@@ -94,7 +94,7 @@ def swap_linears(
     """`convolve` stands in for each convolution of an image model that it `takes`."""
     others = {*filter(takes, find_convolutions(model) if convolve else ())}
     kind = "linear layer" + " or convolution" * bool(others)
-    layers = find_modules(model, lambda m: m in others or _holds_floats(m), kind, include, exclude)
+    layers = find_modules(model, lambda m: m in others or holds_floats(m), kind, include, exclude)
     sizes = {layer.weight.data_ptr(): layer.weight.numel() for layer in layers.values()}
     coverage = Coverage(weights=sum(sizes.values()))
     fold_batch_norms(model, others.intersection(layers.values()))

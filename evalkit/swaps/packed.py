@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from evalkit.swaps.backend import require_cpu
 from evalkit.swaps.choosing import Ways, choose, made_up
-from evalkit.swaps.linears import SwappedLinear, is_linear, weight_of
-from evalkit.swaps.swap import Context, Coverage
+from evalkit.swaps.linears import SwappedLinear, holds_floats, weight_of
+from evalkit.swaps.swap import Context, Coverage, is_untouched
 from evalkit_kernels.floats_cpu import HalvedLinear, NativeLinear, OneDnnLinear, TorchLinear
 from evalkit_kernels.native import library
 
@@ -68,11 +68,7 @@ def fused_projections(model: nn.Module, context: Context) -> Coverage:
 
 
 def _is_plain(layer: Any) -> bool:
-    """Another swap may have given a linear layer a forward, a hook or a quantized weight."""
-    if not is_linear(layer) or "forward" in vars(layer):
-        return False
-    is_hooked = layer._forward_hooks or layer._forward_pre_hooks
-    return not is_hooked and type(layer.weight.data) is Tensor and layer.weight.is_floating_point()
+    return holds_floats(layer) and is_untouched(layer) and layer.weight.is_floating_point()
 
 
 def _size_of(x: Tensor) -> int:

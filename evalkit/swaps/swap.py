@@ -85,6 +85,11 @@ class Coverage:
         return calls
 
 
+def is_untouched(layer: nn.Module) -> bool:
+    """Another swap may have given it a forward or a hook."""
+    return "forward" not in vars(layer) and not (layer._forward_hooks or layer._forward_pre_hooks)
+
+
 def matches(name: str, glob: str) -> bool:
     """A glob may name any run of a module's dotted path: `fc1`, `encoder`, `layers.0.*`."""
     return any(fnmatchcase(name, form.format(glob)) for form in ("{}", "*.{}", "{}.*", "*.{}.*"))
