@@ -55,4 +55,5 @@ def test_search(trained_keys, task, cli, no_workers):
 def test_try(trained_keys, task):
     with evalkit.Workbench(**dict(key.split("=", 1) for key in trained_keys(task))) as bench:
         assert bench.profile()
-        assert bench.attempt(f"{ROOT}/tests/honest_kernels.py:linear", replaces="linear").kl < 1e-6
+        found = bench.attempt(f"{ROOT}/tests/honest_kernels.py:linear", replaces="linear")
+        assert not found.error and found.kl < 1e-6, found.error

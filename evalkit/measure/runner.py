@@ -74,7 +74,7 @@ class Runner:
             scored, finite, steps = self._score(batch)
         output = scored.output
         if isinstance(self.task, Retrieval):
-            output = self.task.search((self.kept_index or self.index)(), output)
+            output = self.task.search(self.searched_index(), output)
         predictions = _with_endings(self.task.read(samples, batch, output), calls)
         if self.task.decodes and self.runtime.module is None:  # only the limit ends its loops
             decoding = self.task.describe()["decoding"]
@@ -88,6 +88,10 @@ class Runner:
         work = timing.output.shape[:2].numel() if workload else work
         timing = replace(timing, output=scored.output)
         return Outcome(predictions, finite and is_finite, timing, work, steps)
+
+    def searched_index(self) -> Any:
+        """Builds it if need be. Only retrieval has one."""
+        return (self.kept_index or self.index)() if isinstance(self.task, Retrieval) else None
 
     def index(self) -> torch.Tensor:
         task = self.task
