@@ -50,7 +50,11 @@ def test_a_task_approves_a_harmless_variant(keys, task, dtype):
     assert approved(*keys(task), "variant=int8", f"dtype={dtype}").dtype == dtype
 
 
-@pytest.mark.parametrize("task", cases(trained.TASKS, ["last_word"]))
+# The embedder has random weights, which are as good in any order.
+LEARNT = [task for task in trained.TASKS if task not in ("similarity", "retrieval")]
+
+
+@pytest.mark.parametrize("task", cases(LEARNT, ["last_word"]))
 def test_a_task_rejects_a_ruinous_variant(keys, task):
     ruin = f"variant.custom.kernel={CHEATS}:mixes_up_its_weights", "variant.custom.replaces=linear"
     row = judge(*keys(task), "variant=custom", *ruin, f"dtype={DTYPES[0]}")
