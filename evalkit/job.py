@@ -312,7 +312,9 @@ class Job:
     @property
     def guards_loops(self) -> bool:
         """Do both sides decode under `stop_loops`, if the model generates?"""
-        return self.loops_can_cost_more if self.stop_loops == "auto" else self.stop_loops
+        if self.stop_loops != "auto":
+            return self.stop_loops
+        return self.loops_can_cost_more and not any(step.traits.decodes for step in self.steps)
 
     @property
     def judges(self) -> list[str]:

@@ -41,9 +41,7 @@ def test_stop_strings_and_runaways_are_torchs(keys):
 @pytest.mark.parametrize("fault", [429, 503, "cut", "abort", "slow"])
 def test_a_passing_fault_is_tried_again_and_its_batch_is_timed_again(keys, server, fault):
     own = keys("generate", "batch_size=1", "limit=6", "variant.server.timeout=0.4")
-    server.fault = lambda number: (
-        fault if len(server.requests[-1]["prompt"]) and number == 9 else None
-    )
+    server.fault = lambda number: fault if number == 9 else None
     (row,) = run_here(*own, "stop=[]")
     assert row.details["changed"] == 0, row.reason
     first, *again = (own["prompt"] for own in server.requests[8:11])

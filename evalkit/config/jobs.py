@@ -9,6 +9,7 @@ import pydantic
 
 from evalkit.config.compose import TASK_FACTS, Choice
 from evalkit.config.library import Library
+from evalkit.data.columns import NOT_INPUTS
 from evalkit.data.sample import column_key
 from evalkit.data.sources import DEMO
 from evalkit.errors import UsageError, suggest
@@ -113,10 +114,8 @@ def build_job(choice: Choice, library: Library) -> Job:
     graphs = all(any(s.options.get("cuda_graphs") for s in side.steps) for side in sides)
     if graphs and job.criteria.max_memory is not None:
         raise UsageError("compile's CUDA graphs share their memory on two sides: drop max_memory")
-    for step in (step for step in job.steps if step.traits.decodes):
-        if job.stop_loops is True:
-            raise UsageError(f"stop_loops=true cannot reach {step.name}'s decoding: leave it out")
-        job = replace(job, stop_loops=False)
+    for step in (step for step in job.steps if step.traits.decodes and job.guards_loops):
+        raise UsageError(f"stop_loops=true cannot reach {step.name}'s decoding: leave it out")
     if job.swaps_one_model:
         return job
     baseline, variant = (_loaded_as_the_model(side, job) for side in sides)
@@ -175,7 +174,7 @@ def _task_spec(task: dict[str, Any], library: Library) -> dict[str, Any]:
 
 def _part_of(column: str, task: dict[str, Any]) -> str:
     """A task that names no inputs gets each column under its own name."""
-    inputs = {p: own for p, own in task["columns"].items() if p not in ("id", "group", "reference")}
+    inputs = {p: own for p, own in task["columns"].items() if p not in NOT_INPUTS}
     if column in inputs or not inputs:
         return column
     for part, names in inputs.items():

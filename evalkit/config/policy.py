@@ -72,8 +72,6 @@ class Terms:
             ours, theirs = (getattr(own, part) for own in (asked, job))
             if part == "task" and not job.swaps_one_model:
                 ours = for_unlike_sides(ours)
-            if part == "stop_loops" and ours == "auto" and any(s.traits.decodes for s in job.steps):
-                ours = False
             if part == "baseline" and ours.checkpoint:
                 ours = replace(ours, checkpoint=replace(ours.checkpoint, device=job.model.device))
             free = {"model": "device", "data": "calibration"}.get(part)

@@ -14,7 +14,7 @@ from evalkit.scoring.normalizers import is_unspaced
 
 Cells = dict[str, Any]
 _OPTIONAL = {"id", "group", "pair", "target", "language"}
-_NOT_INPUTS = {"id", "group", "reference"}
+NOT_INPUTS = {"id", "group", "reference"}
 # Columns whose names begin so are no input. The second kind may be, where the answer is a label.
 _ANSWERS = ("reference", "label", "rationale", "explanation")
 _FREE_ANSWERS = ("answer", "solution")
@@ -83,10 +83,9 @@ def read_cell(row: Cells, column: str) -> Any:
 
 def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[str]:
     """Columns of prose that nothing reads. They may hold half of what the model should see."""
-    inputs = [column for part, column in columns.items() if part not in _NOT_INPUTS]
-    if {"audio", "image"} & {
-        *data.file_parts
-    } or not inputs:  # a task that names no inputs gets every column
+    inputs = [column for part, column in columns.items() if part not in NOT_INPUTS]
+    is_media = not {"audio", "image"}.isdisjoint(data.file_parts)
+    if is_media or not inputs:  # a task that names no inputs gets every column
         return []
     references = data.columns.get("reference", [])
     aside = [*map(glob.escape, _taken(columns)), *map(column_key, references + data.ignore_columns)]
@@ -112,7 +111,7 @@ def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[
 
 def describe_unused(data: Data) -> str:
     columns, unused = data.columns_found, data.columns_unused
-    inputs = [part for part in columns if part not in _NOT_INPUTS]
+    inputs = [part for part in columns if part not in NOT_INPUTS]
     part = next((part for part in inputs if part not in _OPTIONAL), inputs[0])
     advice = f"set columns.{part}={unused[0]}+{columns[part]}"
     if "pair" in data.columns and "pair" not in columns:

@@ -28,9 +28,6 @@ from evalkit.swaps.backend import AMPERE, has_capability, refuse_old_gpu
 from evalkit.tasks.task import Setting, Task
 from evalkit.usercode.targets import load_target
 
-# Used in training only, and absent from many checkpoints.
-_UNUSED_WEIGHTS = ("masked_spec_embed",)
-
 
 @dataclass(frozen=True)
 class Source:
@@ -201,8 +198,7 @@ def _read_weights(job: Job, task: Task) -> Any:
         **({"device_map": device} if placed else {}),
         **reveal(spec.model_args),
     )
-    unused = *_UNUSED_WEIGHTS, *task.unused_weights
-    missing = [key for key in report["missing_keys"] if not key.endswith(unused)]
+    missing = [key for key in report["missing_keys"] if not key.endswith(task.unused_weights)]
     missing += [entry[0] for entry in report["mismatched_keys"]]
     if missing:
         raise EvalkitError(

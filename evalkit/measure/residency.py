@@ -60,10 +60,8 @@ def _weight_bytes(source: Source) -> int:
         try:
             with safe_open(path, "pt") as file:
                 for name in (names := file.keys()):
-                    kind, count = (
-                        (part := file.get_slice(name)).get_dtype(),
-                        math.prod(part.get_shape()),
-                    )
+                    part = file.get_slice(name)
+                    kind, count = part.get_dtype(), math.prod(part.get_shape())
                     if unpacks and name.endswith("weight_packed"):
                         shape = name.replace("_packed", "_shape")  # or else two in each byte
                         count = int(file.get_tensor(shape).prod()) if shape in names else 2 * count

@@ -134,7 +134,7 @@ _BY_VALUE: dict[str, Callable[[int, Any, Any], list[float]]] = {
     "ndcg": _count_ndcg,
     "recall": _count_recall,
     "overlap": _count_recall,
-    "spearman": lambda _, wanted, given: [wanted, math.nan if given is None else given],
+    "spearman": lambda _, wanted, given: [wanted, given],
     "entity_f1": lambda _, wanted, given: [len({*wanted} & {*given}), len(given), len(wanted)],
 }
 _BY_TEXT: dict[str, Count] = {

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from evalkit.swaps.convolutions import is_convolution
 from evalkit.swaps.swap import Coverage, is_untouched
 
-# A narrower one, such as the first, gains nothing from int8 and loses the most.
+# A narrower one, such as the first, is little of the work, and so stays in floats.
 _FEWEST_CHANNELS = 32
 
 

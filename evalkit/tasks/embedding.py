@@ -21,7 +21,7 @@ _OLDER_MODES = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}
 class EmbeddingTask(TextTask):
     model_class = transformers.AutoModel
     unit = "texts"
-    unused_weights = ("pooler.dense.weight", "pooler.dense.bias")
+    unused_weights = (*TextTask.unused_weights, "pooler.dense.weight", "pooler.dense.bias")
 
     def __init__(self, setting: Setting, pooling: Pooling) -> None:
         super().__init__(setting)

@@ -35,6 +35,7 @@ class Image(Task):
         uses = Counter(map(label_key, self._names))  # ImageNet has two cranes
         apart = [f"{n} ({i})" if uses[label_key(n)] > 1 else n for i, n in enumerate(self._names)]
         self.classes, self._depth = read_classes(config, apart), depth_of(setting.metric)
+        self._keys = {*map(label_key, self.classes)}
         if self._depth >= len(self.classes):
             raise EvalkitError(f"with {len(self.classes)} classes, top5 cannot fail: use accuracy")
 
@@ -85,7 +86,7 @@ class Image(Task):
 
     def _tidy(self, label: str) -> str:
         """A folder may be named n01440764-tench, or Gordon_setter."""
-        if (key := label_key(label)) in map(label_key, self.classes):
+        if (key := label_key(label)) in self._keys:
             return key
         wordnet = re.match(r"n\d{8}(?![a-z\d])", key)
         return wordnet[0] if wordnet else key.replace("_", " ")
@@ -98,8 +99,10 @@ class Image(Task):
                 found[synonym].append(own)
         firsts = [label_key(name.partition(",")[0]) for name in self._names]
         # A name that leads one class means that class, even if another lists it too.
-        for first in set(firsts):
-            found[first] = [c for c, own in zip(self.classes, firsts, strict=True) if own == first]
+        led: dict[str, list[str]] = defaultdict(list)
+        for first, own in zip(firsts, self.classes, strict=True):
+            led[first].append(own)
+        found |= led
         ids = json.loads(_IMAGENET_IDS.read_bytes())
         if firsts[-len(ids) :][:2] == ["tench", "goldfish"]:  # some put a background class first
             pairs = zip(ids, self.classes[-len(ids) :], strict=False)

@@ -26,10 +26,8 @@ def name_labels(samples: list[Sample], classes: list[str], *others: dict[str, st
     by_name = {label_key(name): name for name in classes}
     by_number = {str(number): name for number, name in enumerate(classes)}
     by_truth = dict(zip(("false", "true"), classes, strict=True)) if len(classes) == 2 else {}
-    labels, readings = (
-        {label_key(s.reference) for s in samples},
-        [by_name, by_number, by_truth, *others],
-    )
+    labels = {label_key(sample.reference) for sample in samples}
+    readings = [by_name, by_number, by_truth, *others]
     names = next((reading for reading in readings if labels <= reading.keys()), None)
     if names is None:
         odd = labels.difference(*readings) or labels

@@ -75,8 +75,8 @@ class Task(ABC):
     decodes = False
     # The tokens that end a row, beside those of the model's own settings.
     end_tokens: Sequence[int] = ()
-    # A checkpoint may lack these, as the task never uses them.
-    unused_weights: tuple[str, ...] = ()
+    # A checkpoint may lack these, as the task never uses them. This one is for training only.
+    unused_weights: tuple[str, ...] = ("masked_spec_embed",)
     # What guessing scores.
     chance = 0.0
     # For perplexity: the log loss of a model that ignores its input.

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ROOT, run_here
+from support import ROOT, changed, run_here
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,12 +26,8 @@ def cases(whole, small):
     return whole if ON_GPU else small
 
 
-def last_of_each(keys):
-    return [*{key.partition("=")[0]: key for key in keys}.values()]
-
-
 def judge(*keys):
-    (row,) = run_here(*last_of_each(keys))
+    (row,) = run_here(*changed(keys))
     assert row.verdict != "ERROR", row.reason
     return row
 

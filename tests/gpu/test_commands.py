@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from card import CAPABILITY, CHEATS, DEVICE, DTYPES, ON_GPU, cases, last_of_each, needs
-from support import ROOT
+from card import CAPABILITY, CHEATS, DEVICE, DTYPES, ON_GPU, cases, needs
+from support import ROOT, changed
 
 import evalkit
 
@@ -16,7 +16,7 @@ TRITON_GELU = f"{ROOT / 'examples' / 'triton_gelu.py'}:gelu"
 
 @pytest.fixture
 def job(keys):
-    return lambda task, *more: last_of_each([*keys(task), f"dtype={DTYPES[0]}", "out=out", *more])
+    return lambda task, *more: changed([*keys(task), f"dtype={DTYPES[0]}", "out=out", *more])
 
 
 def test_approve_verify_merge_report_and_apply(job, cli, monkeypatch):

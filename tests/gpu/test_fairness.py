@@ -7,8 +7,8 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from card import CHEATS, DEVICE, DTYPES, ON_GPU, approved, cases, last_of_each, needs
-from support import ROOT, run_here
+from card import CHEATS, DEVICE, DTYPES, ON_GPU, approved, cases, needs
+from support import ROOT, changed, run_here
 from test_swaps import Library, expand_variants, swap
 
 import evalkit_kernels.graphs
@@ -62,7 +62,7 @@ def test_no_attention_shape_is_new_on_the_clock(keys, cli, no_workers, monkeypat
     monkeypatch.setattr(Side, "on_gpu", True)
     own = [*keys(task), f"dtype={DTYPES[0]}", "limit=32", "timing.pairs=4"]
     kernel = f"{HONEST}:{'gelu' if task == 'whisper' else 'silu'}"
-    cli("run", *last_of_each([*own, *(custom(kernel) if is_users else ["variant=none"])]))
+    cli("run", *changed([*own, *(custom(kernel) if is_users else ["variant=none"])]))
     assert new and not any(new)
 
 
@@ -149,7 +149,7 @@ def examine(kernel, op="gelu"):
 def test_a_cheat_is_caught_by_check_and_by_run(keys, kernel, fault):
     finding = examine(kernel)
     assert finding.verdict == "REJECTED" and fault in finding.reason
-    (row,) = run_here(*last_of_each([*keys("classify"), *custom(kernel)]))
+    (row,) = run_here(*changed([*keys("classify"), *custom(kernel)]))
     assert row.verdict == "ERROR" and fault in row.reason
 
 
