@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
         fault, tokens = own.fault(len(own.requests)), torch.tensor([body["prompt"]])
         if isinstance(fault, int):
             return self.reply(fault, {"error": f"no, {key}"})
-        time.sleep(0.5 * (fault == "slow"))
+        time.sleep(2 * (fault == "slow"))
         if body.get("echo"):
             scores = own.model(tokens).logits[0].log_softmax(-1)
             given = scores[range(tokens.shape[1] - 1), tokens[0, 1:]].tolist()

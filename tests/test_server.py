@@ -40,7 +40,8 @@ def test_stop_strings_and_runaways_are_torchs(keys):
 
 @pytest.mark.parametrize("fault", [429, 503, "cut", "abort", "slow"])
 def test_a_passing_fault_is_tried_again_and_its_batch_is_timed_again(keys, server, fault):
-    own = keys("generate", "batch_size=1", "limit=6", "variant.server.timeout=0.4")
+    timeout = 1.5 if fault == "slow" else 60
+    own = keys("generate", "batch_size=1", "limit=6", f"variant.server.timeout={timeout}")
     server.fault = lambda number: fault if number == 9 else None
     (row,) = run_here(*own, "stop=[]")
     assert row.details["changed"] == 0, row.reason
@@ -99,3 +100,11 @@ def test_two_servers_need_no_weights_and_a_record_pins_the_named_file(
     assert "no path pins" in cli("verify", "out/approval.json", code=4).out  # the baseline's
     Path("q4.gguf").write_text("two")
     assert "q4.gguf changed" in cli("verify", "out/approval.json", code=5).out
+
+
+def test_a_stopped_run_does_not_promise_to_resume(keys, report):
+    run_here(*keys("generate", "stop=[]"))
+    (journal,) = Path("out").glob("*/*.jsonl")
+    journal.write_text(journal.read_text().splitlines(keepends=True)[0])
+    (row,) = report("out", "--budget=1pp")
+    assert "again" in row["notes"][-1] and "resume" not in f"{row['reason']} {row['notes']}"

@@ -29,7 +29,8 @@ def main(arguments: argparse.Namespace) -> int:
     show(render_table(rows, arguments.details))
     out = shlex.quote(str(sweep.out))
     if interrupted:
-        progress.say(f"Interrupted. The same command with out={out} goes on from here.")
+        how = "starts again" if any(job.servers for job in plan.jobs) else "goes on from here"
+        progress.say(f"Interrupted. The same command with out={out} {how}.")
         return 130
     progress.say(f"More: evalkit report {out} --details")
     return int(any(row.verdict is Verdict.ERROR for row in rows))

@@ -287,7 +287,7 @@ def _judge_part(
         loss = f"at least {_show(low, budget)}, over" if low is not None else "over"
         reason = f"the loss is {loss} {budget} (stopped early, after {seen})"
         return replace(scores, verdict=Verdict.REJECTED, reason=reason, loss_low=low)
-    reason = f"the run stopped after {seen}, before it could approve; resume it"
+    reason = f"the run stopped after {seen}, before it could approve"
     return replace(scores, reason=reason, loss_low=low)
 
 

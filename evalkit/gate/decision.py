@@ -303,13 +303,13 @@ def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
         if evidence.untimed_because:
             return Verdict.INCONCLUSIVE, evidence.untimed_because
         if not evidence.timing_complete:
-            return Verdict.INCONCLUSIVE, "the run stopped before its timed batches; resume it"
+            return Verdict.INCONCLUSIVE, "the run stopped before its timed batches"
     return judge_timings(evidence.pairs, evidence.busy, criteria.min_speedup, criteria.confidence)
 
 
 def _judge_memory(peaks: Sequence[int | None] | None, limit: float) -> tuple[Verdict, str]:
     if peaks is None:
-        return Verdict.INCONCLUSIVE, "its memory has not been measured; resume the run"
+        return Verdict.INCONCLUSIVE, "its memory has not been measured yet"
     if peaks[0] is None or peaks[1] is None:
         return (
             Verdict.INCONCLUSIVE,

@@ -25,7 +25,7 @@ class Scores:
 
 def judge_scores(scores: Scores | None, budget: Budget, title: str) -> Judgement:
     if scores is None:
-        return Judgement(Verdict.INCONCLUSIVE, "the run stopped before its last sample; resume it")
+        return Judgement(Verdict.INCONCLUSIVE, "the run stopped before its last sample")
     scale = 100 if math.isclose(scores.perfect, 1, rel_tol=1e-6) else 1
     baseline, perfect = scale * scores.baseline, scale * scores.perfect
     if scores.variant is None:

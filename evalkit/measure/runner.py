@@ -16,7 +16,6 @@ from evalkit.measure.memory import working_bytes
 from evalkit.runtimes.runtime import Runtime
 from evalkit.swaps.loops import Criterion, LoopGuard
 from evalkit.tasks.causal import CausalTask
-from evalkit.tasks.retrieval import Retrieval
 from evalkit.tasks.task import Inputs, Prediction, Task, disguise
 from evalkit_kernels.int8_cpu import keeping_backends
 
@@ -48,9 +47,10 @@ class Runner:
     # And from a short prompt, since that is where this model loses most?
     short_prompt: bool = False
     guard: LoopGuard | None = None
-    # For retrieval: the corpus as this runtime embeds it, once that is done, or another side's.
-    indexes: list[torch.Tensor] = field(default_factory=list)
-    kept_index: Callable[[], torch.Tensor] | None = None
+    # The task's index as this runtime builds it, once that is done, or another side's.
+    indexes: list[Any] = field(default_factory=list)
+    kept_index: Callable[[], Any] | None = None
+    is_remote: bool = False
 
     def run(self, samples: list[Sample], batch: Inputs, timed: bool = False) -> Outcome:
         """With `timed`, the call that a run times is made too, if it is not the scored one."""
@@ -72,9 +72,7 @@ class Runner:
         with contextlib.ExitStack() as stack:
             calls = stack.enter_context(self.guard.recording()) if self.guard else []
             scored, finite, steps = self._score(batch)
-        output = scored.output
-        if isinstance(self.task, Retrieval):
-            output = self.task.search(self.searched_index(), output)
+        output = self.task.search(self.searched_index(), scored.output)
         predictions = _with_endings(self.task.read(samples, batch, output), calls)
         if self.task.decodes and self.runtime.module is None:  # only the limit ends its loops
             decoding = self.task.describe()["decoding"]
@@ -90,14 +88,11 @@ class Runner:
         return Outcome(predictions, finite and is_finite, timing, work, steps)
 
     def searched_index(self) -> Any:
-        """Builds it if need be. Only retrieval has one."""
-        return (self.kept_index or self.index)() if isinstance(self.task, Retrieval) else None
+        return (self.kept_index or self.index)()
 
-    def index(self) -> torch.Tensor:
-        task = self.task
-        assert isinstance(task, Retrieval)
+    def index(self) -> Any:
         if not self.indexes:
-            self.indexes.append(task.build_index(functools.partial(self.probe, task.embed)))
+            self.indexes.append(self.task.build_index(self.probe))
         return self.indexes[0]
 
     def warm_up(self, batch: Inputs, tokens: int | None = None) -> float:
@@ -153,7 +148,7 @@ class Runner:
             timed = self.clock.time(lambda: call(self.runtime, own), self.runtime.module is None)
         self.beat()
         # A local server keeps this process from the cores, and that is no disturbance.
-        return replace(timed, queued=0.0) if self.runtime.is_remote else timed
+        return replace(timed, queued=0.0) if self.is_remote else timed
 
 
 def _with_endings(predictions: list[Prediction], calls: list[Criterion]) -> list[Prediction]:

@@ -15,11 +15,10 @@ from evalkit.measure.memory import return_freed_memory
 from evalkit.measure.plan import Batch, count_blocks, plan_looks
 from evalkit.measure.side import Side, fullest
 from evalkit.store.identity import baseline_id
-from evalkit.tasks.retrieval import Retrieval
 
 
 class Session:
-    """`run`, `search`, `explain` and `check --model` all measure through one of these."""
+    """Every command that runs a task measures through one of these."""
 
     def __init__(self, report: Report, scratch: Path | None = None, given: Any = None) -> None:
         """`given` is the caller's own model, if there is one."""
@@ -86,7 +85,7 @@ class Session:
             source = read_other_source(own, self.source)
             batches = PreparedBatches(source.task, self._scratch, _model_id(own))
         side = self._side(variant, source, batches, checked)
-        if isinstance(source.task, Retrieval) and source.task.keeps_index:
+        if source.task.keeps_index:
             side.kept_index = lambda: self.baseline().index()
         return side
 

@@ -65,13 +65,12 @@ def conclude(
             samples_planned=measured.setup["samples"],
             workload=measured.workload,
         )
-    row = replace(row, samples=len(measured.samples), details=row.details | {"command": command})
-    if measured.setup:
-        row.details["machine"] = measured.setup["machine"]
+    details = {"command": command} | ({"machine": machine} if measured.setup else {})
+    row = replace(row, samples=len(measured.samples), details=row.details | details)
     if error is not None:
         notes = [f"log: {folder.log}"] if folder.log.exists() else []
         return replace(row, reason=error, notes=notes, details=row.details | {"failure": error})
-    resume = _resume_hint(command, budget)
+    resume = _resume_hint(command, budget, "to start again" if job.servers else "to resume")
     if not measured.samples:
         unsettled = {"verdict": Verdict.INCONCLUSIVE, "accuracy_verdict": Verdict.INCONCLUSIVE}
         return replace(row, reason="the run has not measured it yet", notes=resume, **unsettled)  # type: ignore[arg-type]
@@ -157,10 +156,10 @@ def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:
     )
 
 
-def _resume_hint(command: str, budget: str | None) -> list[str]:
+def _resume_hint(command: str, budget: str | None, aim: str) -> list[str]:
     if not command:
-        return [f"to resume, call evalkit.run again{f' with budget={budget}' if budget else ''}"]
+        return [f"{aim}, call evalkit.run again{f' with budget={budget}' if budget else ''}"]
     words = shlex.split(command)
     if budget:
         words = [word for word in words if not word.startswith("budget=")] + [f"budget={budget}"]
-    return [f"to resume: {shlex.join(words)}"]
+    return [f"{aim}: {shlex.join(words)}"]

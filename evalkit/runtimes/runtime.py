@@ -73,6 +73,8 @@ class Generation:
     # Given a row's new tokens, says whether it has reached a stop string.
     has_stopped: Callable[[list[int]], bool] | None = None
     min_new_tokens: int | None = None
+    # Those strings, for a runtime that writes text.
+    stop: Sequence[str] = ()
 
     @property
     def end_token(self) -> int:
@@ -112,7 +114,6 @@ class Runtime:
     notes: Sequence[str] = ()
     # Without, it answers `TokenScores` in place of `LogLikelihood`.
     has_logits = True
-    is_remote = False
     _see: Callable[[Tensor], None] | None = None
 
     def forward(self, request: Forward) -> tuple[Tensor, ...]:

@@ -19,7 +19,7 @@ class Server(Runtime):
     """Prompts go as tokens, so that no template or opening token is applied twice."""
 
     name = "server"
-    has_logits, is_remote = False, True
+    has_logits = False
 
     def __init__(
         self,
@@ -44,7 +44,10 @@ class Server(Runtime):
                 self.count_steps(1)
 
         def is_enough(text: str) -> bool:
-            return bool(request.has_stopped and request.has_stopped(self._encode(text)))
+            # This is on the clock, and tokenizing takes far longer than a look at the text.
+            if not (request.has_stopped and any(stop in text for stop in request.stop)):
+                return False
+            return request.has_stopped(self._encode(text))
 
         def complete(prompt: list[int]) -> Any:
             return self._client.complete(prompt, options, heard, is_enough)

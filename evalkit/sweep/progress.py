@@ -53,7 +53,7 @@ class Progress:
             with self:
                 yield
         except KeyboardInterrupt:
-            self.say(f"Interrupted. To go on from here: {command}")
+            self.say(f"Interrupted. To finish it: {command}")
             raise
 
     def say(self, message: str) -> None:

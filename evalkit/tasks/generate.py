@@ -126,7 +126,9 @@ class Generate(TextTask):
         rules, inputs = self._rules(batch), {k: v for k, v in batch.items() if k != "rules"}
         stopped = (lambda tokens: self.cut(tokens, rules["stop"])[1]) if rules["stop"] else None
         marks = list(self.end_tokens), self.tokenizer.pad_token_id
-        return Generation(inputs, rules["beams"], rules["limit"], *marks, stopped)
+        return Generation(
+            inputs, rules["beams"], rules["limit"], *marks, stopped, stop=rules["stop"]
+        )
 
     def _arrange(self, sample: Sample) -> Sample:
         given = sample.input["input"]

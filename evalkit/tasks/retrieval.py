@@ -59,18 +59,19 @@ class Retrieval(EmbeddingTask):
         queries, *_ = (self.embed(runtime, texts) for texts in batch.values())
         return queries
 
-    def build_index(self, embed: Callable[[Inputs], Tensor]) -> Tensor:
+    def build_index(self, probe: Callable[..., Tensor]) -> Tensor:
         starts = range(0, len(self._texts), _INDEX_BATCH)
         texts = (self._texts[start : start + _INDEX_BATCH] for start in starts)
-        return torch.cat([embed(self.tokenize(own, self._document_prompt)) for own in texts])
+        batches = (self.tokenize(own, self._document_prompt) for own in texts)
+        return torch.cat([probe(self.embed, batch) for batch in batches])
 
-    def search(self, index: Tensor, queries: Tensor) -> Tensor:
-        if index.shape[1] != queries.shape[1]:
+    def search(self, index: Tensor, output: Tensor) -> Tensor:
+        if index.shape[1] != output.shape[1]:
             raise EvalkitError(
-                f"its vectors have {queries.shape[1]} numbers, and the baseline's index has "
+                f"its vectors have {output.shape[1]} numbers, and the baseline's index has "
                 f"{index.shape[1]}: set index=new"
             )
-        return queries @ index.T
+        return output @ index.T
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         best = output.topk(min(self._depth, len(self._ids))).indices.tolist()

@@ -91,6 +91,8 @@ class Task(ABC):
     _undisguised: Sequence[int] = ()
     # What is timed in place of `ask`, if anything. The score then comes through the cache.
     workload: Decoding | None = None
+    # Do both sides search the baseline's index?
+    keeps_index = False
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -132,6 +134,14 @@ class Task(ABC):
         A task that decodes makes that many `tokens`, or else a few.
         """
         self.ask(runtime, disguise(batch, self._undisguised))
+
+    def build_index(self, probe: Callable[[Callable[[Runtime, Inputs], Any], Inputs], Any]) -> Any:
+        """What a side works out once, off the clock. `probe(call, batch)` calls its runtime."""
+        return None
+
+    def search(self, index: Any, output: Any) -> Any:
+        """What `read` is given of the output of `ask`. Untimed."""
+        return output
 
     def match(self, baseline: Any) -> None:  # noqa: B027
         """On another checkpoint's task: falls in with the baseline's, or raises."""
