@@ -10,6 +10,7 @@ import pytest
 import scipy.stats
 import transformers
 from support import changed, plan, predict, run_here, value_of, write_rows
+from test_data import read
 
 from evalkit import EvalkitError
 from evalkit.gate.metrics import find_metric
@@ -150,3 +151,21 @@ def test_a_document_is_part_of_the_data(beir):
     assert plan(*changed(beir, "data=set/qrels/test.tsv"))[0].data.fingerprint == before
     write_rows("set/corpus.jsonl", [*rows_of("set/corpus.jsonl"), {"_id": "new", "text": ""}])
     assert plan(*beir)[0].data.fingerprint != before
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qrels.tsv", "corpus-id\tquery-id\tscore\tnote\n2\t1\t3\tx\n1\t1\t0\tx\n"),
+        ("qrels.csv", "Judgements\n\nqid;docid;relevance\n1;2;3,0\n"),
+        ("qrels.jsonl", '{"query-id": 1, "corpus-id": "2", "score": 3.0}'),
+        ("qrels.tsv", "1\t0\t2\t3\r\n"),
+        ("qrels", "1 2 3"),
+    ],
+)
+def test_judgements_are_any_table_or_trecs_lines(name, text):
+    Path("set").mkdir()
+    for part in ("corpus", "queries"):
+        write_rows(f"set/{part}.jsonl", [{"_id": n, "text": f"text {n}"} for n in (1, 2)])
+    Path("set", name).write_text(text)
+    assert [(own.id, own.reference) for own in read("set", "retrieval")] == [("1", {"2": 3})]

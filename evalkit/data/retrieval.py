@@ -1,14 +1,16 @@
 """A retrieval set: a corpus, its queries, and judgements in BEIR's form or TREC's."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from evalkit.data import parts
 from evalkit.data.columns import find_columns
 from evalkit.data.sample import BadRowError, Record
-from evalkit.data.tables import TABLE_SUFFIXES, read_table
+from evalkit.data.tables import ARROW_SUFFIXES, TABLE_SUFFIXES, read_table
 from evalkit.data.textfile import numbered_lines, read_text
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.job import Data
@@ -17,6 +19,11 @@ _DOCUMENT = {
     "id": ["_id", "id", "doc_id", "docid", "docno", "pid"],
     "text": ["text", "contents", "content", "passage", "body"],
     "title": ["title", "heading"],
+}
+_JUDGEMENT = {
+    "query": ["query_id", "qid", "q_id", "query", "topic"],
+    "document": ["corpus_id", "doc_id", "docid", "docno", "document_id", "pid"],
+    "grade": ["score", "relevance", "rel", "grade", "label"],
 }
 _NAMES = {
     "corpus": ("corpus", "collection", "documents", "docs"),
@@ -61,7 +68,7 @@ def read_queries(data: Data, cache_dir: str) -> Iterator[Record]:
         return
     if not qrels:
         raise MissingDataError(f"{corpus.parent} has no qrels: add them, or set reference=baseline")
-    relevant = _read_qrels(qrels[0], data.encoding)
+    relevant = _read_qrels(qrels[0], data.encoding, cache_dir)
     rows = [parts.spread_fields(record.fields, False) for record in records]
     column = find_columns(rows, {"id": data.columns["id"]}, str(queries), optional=()).get("id", "")
     names = [parts.read_name(row.get(column)) for row in rows]
@@ -99,22 +106,35 @@ def read_corpus(path: Path, encoding: str, cache_dir: str) -> dict[str, str]:
     return documents
 
 
-def _read_qrels(path: Path, encoding: str) -> dict[str, dict[str, int]]:
+def _read_qrels(path: Path, encoding: str, cache_dir: str) -> dict[str, dict[str, int]]:
     """For each query, its relevant documents and their grades."""
     relevant: dict[str, dict[str, int]] = defaultdict(dict)
-    for number, (where, line) in enumerate(numbered_lines(path, read_text(path, encoding))):
-        cells = [cell.strip(' "') for cell in line.strip().split("\t" if "\t" in line else None)]
-        grade = parts.label_key(cells[-1])
-        if len(cells) == 3 and not number and grade.isalpha():  # BEIR's header
-            continue
-        if len(cells) not in (3, 4) or not grade.removeprefix("-").isdecimal():
+    for where, cells in _judgements(path, encoding, cache_dir):
+        query, document, grade = (parts.read_name(cell) or "" for cell in cells)
+        if not (query and document and re.fullmatch(r"-?\d+", grade := parts.label_key(grade))):
             raise EvalkitError(f"{where}: write a query's id, a document's id and a whole grade")
         if int(grade) > 0:
-            query, document = (parts.read_name(cells[place]) or "" for place in (0, -2))
             relevant[query][document] = int(grade)
     if not relevant:
         raise EvalkitError(f"{path} judges no document to be relevant")
     return dict(relevant)
+
+
+def _judgements(path: Path, encoding: str, cache_dir: str) -> Iterator[tuple[str, list[Any]]]:
+    """From a table with a header, or from TREC's lines, which have none."""
+    text = "" if path.suffix.lower() in ARROW_SUFFIXES else read_text(path, encoding)
+    if re.match(r'\s*([^\s,;{]+[ \t]+){2,3}"?-?\d+"?[ \t]*(\r|\n|$)', text):
+        for where, line in numbered_lines(path, text):
+            cells = [own.strip(' "') for own in line.strip().split("\t" if "\t" in line else None)]
+            yield where, [cells[0], *cells[-2:]] if len(cells) in (3, 4) else [None] * 3
+        return
+    wanted, columns = Data(str(path), _JUDGEMENT, None, 0, False, encoding=encoding), None
+    for record in read_table(path, wanted, cache_dir):
+        if record.problem:
+            raise EvalkitError(f"{record.where}: {record.problem}")
+        row = parts.spread_fields(record.fields, False)
+        columns = columns or find_columns([row], _JUDGEMENT, str(path), flag="a header")
+        yield record.where, [row.get(columns[part]) for part in _JUDGEMENT]
 
 
 def _refuse_unknown(
