@@ -24,7 +24,7 @@ CASES = {
     ],
     "minilm": [
         "task=similarity", "model=sentence-transformers/all-MiniLM-L6-v2", "data={out}/stsb.csv",
-        "budget=3pp", "search.minutes=3",
+        "budget=4pp", "search.minutes=3",
     ],
     "whisper-tiny": [
         "model=openai/whisper-tiny", "data={test_clean}", "budget=1pp", "search.minutes=52",

@@ -1,0 +1,60 @@
+"""Other runtimes, each beside its rivals and against itself. Every table is one `evalkit run`.
+
+python benchmarks/runtimes.py whisper DATA OUT
+python benchmarks/runtimes.py llama_cpp DATA OUT F16.gguf Q4.gguf
+"""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import print_machine, print_table, run_evalkit
+
+from evalkit.report.wording import score_cells, speed_cell
+
+WINNER = Path(__file__).with_name("whisper_winner.yaml")
+
+
+def show(out: Path, *keys: str) -> None:
+    table = []
+    for row in run_evalkit(out, *keys)[0]:
+        own = row["details"]["latency"]["variant"]
+        times = (f"{1e3 * own[name]:.1f}" for name in ("first_token", "per_token"))
+        cells = *score_cells(row), speed_cell(row), *times, row["verdict"]
+        table.append([row["variant"], row["samples"], *cells])
+    header = ["variant", "samples", "score", "loss", "speedup", "first token, ms", "each"]
+    print_table([*header, "verdict"], table)
+
+
+def whisper(data: str, out: Path) -> None:
+    keys = [
+        "model=openai/whisper-tiny", f"data={data}/librispeech", "chunk_seconds=30", "budget=2pp",
+        "early_stop=false", "variant.ctranslate2.compute_type=int8",
+    ]  # fmt: skip
+    show(out / "rivals", *keys, "limit=400", f"variant=int8,{WINNER},ctranslate2")
+    same = "baseline=ctranslate2", "baseline.ctranslate2.compute_type=int8", "variant=ctranslate2"
+    show(out / "same", *keys, "limit=96", *same)
+
+
+def llama_cpp(data: str, out: Path, f16: str, q4: str) -> None:
+    urls = []
+    with contextlib.ExitStack() as servers:
+        for port, file in enumerate((f16, q4), 8080):
+            command = ["llama-server", "-m", file, "--port", str(port), "--threads", "2"]
+            servers.callback(subprocess.Popen(command, stderr=subprocess.DEVNULL).terminate)
+            urls.append(f"http://127.0.0.1:{port}/v1")
+        keys = [
+            "task=generate", "model=HuggingFaceTB/SmolLM2-135M-Instruct", "metric=f1",
+            f"data={data}/text/squad-v1.1-dev-2000.jsonl", "columns.input=context+question",
+            "columns.reference=answers", "normalizer=squad", "max_new_tokens=24", "budget=5pp",
+            "batch_size=1", "baseline=server", f"baseline.server.url={urls[0]}", "variant=server",
+        ]  # fmt: skip
+        show(out / "q4", *keys, "limit=200", f"variant.server.url={urls[1]}")
+        show(out / "same", *keys, "limit=32", f"variant.server.url={urls[0]}")
+
+
+if __name__ == "__main__":
+    part, data, out, *files = sys.argv[1:]
+    print_machine()
+    {"whisper": whisper, "llama_cpp": llama_cpp}[part](data, Path(out), *files)
