@@ -130,7 +130,7 @@ def simulate_suite(name: str, draws: int) -> Counter[str]:
                 population, count, criteria := criteria_at(budget, "pp", suite), rng
             )
             verdicts.append(verdict)
-            seen.append((str(count), evidence))
+            seen.append((str(count), evidence, criteria))
             if verdict is Verdict.REJECTED:
                 break
         else:

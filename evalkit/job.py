@@ -103,7 +103,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Origin:
-    """What a search found a variant on."""
+    """What a variant was judged on, by a search or for a record."""
 
     model: str
     # As `sign_weights` gives it. Format 1 has none.

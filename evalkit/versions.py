@@ -19,6 +19,7 @@ from evalkit.traits import BUILT_IN, built_in_variants
 _CAUSAL = "it checks that later tokens cannot be read, and that the cache scores the same"
 _LENGTH = "outputs that got shorter do not count as speed"
 _LOOPS = "loops are stopped or allowed for"
+_FIRST_REFERENCE = "of several references, the first gives the length"
 USERS_CODE = "the tracking of your code"
 
 CHANGES: dict[str, list[str]] = {
@@ -31,9 +32,11 @@ CHANGES: dict[str, list[str]] = {
         _LOOPS,
     ],
     "task Perplexity": [_CAUSAL],
-    "task Choice": [_CAUSAL],
+    "task Choice": [f"{_CAUSAL}, and a label such as `a` may be a choice's text"],
     "task LastWord": [_CAUSAL],
     "metric bleu": ["Thai, Japanese and other scripts without spaces are split into characters"],
+    "metric wer": [_FIRST_REFERENCE],
+    "metric cer": [_FIRST_REFERENCE],
     "metric f1": ["scripts without spaces are split into characters"],
     "normalizer general": ["it drops tags such as <unk>, and folds Turkish letter case"],
     "swap fused_norm": ["it keeps Gemma's 1 + weight in bfloat16"],

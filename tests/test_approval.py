@@ -2,13 +2,17 @@ import hashlib
 import json
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import DEMO, ROOT, SENTENCES, WHISPER, write_rows
+import torch
+import transformers
+from support import DEMO, ROOT, SENTENCES, WHISPER, changed, write_rows
 
+import evalkit
 from evalkit.approval.combining import combine
 from evalkit.approval.record import read_record, write_record
 from evalkit.config.policy import is_of_kind
@@ -341,3 +345,29 @@ def test_merge_and_report_do_not_approve_a_kernel_that_has_changed(cli, project,
     (row,) = report("gate")
     assert (row["verdict"], row["details"]["stale"]) == ("INCONCLUSIVE", [file])
     assert not Path("all.json").exists() and not row["frontier"]
+
+
+def test_an_option_that_starts_like_out_is_recorded(project, cli):
+    Path("mine/task").mkdir(parents=True)
+    Path("mine/own.py").write_text(
+        "from evalkit.tasks.perplexity import Perplexity\n"
+        "def make(setting, output_dim, **options):\n    return Perplexity(setting, **options)\n"
+    )
+    Path("mine/task/own.yaml").write_text(
+        "defaults: [perplexity]\nsource: mine/own.py:make\noutput_dim: 4"
+    )
+    cli("approve", "--config-dir=mine", "task=own", *KEYS[1:], "output_dim=8")
+    assert "APPROVED" in cli("verify", "gate").out
+
+
+def test_an_applied_kernel_serves_threads_that_start_later(project, cli):
+    cli("approve", *KEYS)
+    model = evalkit.apply(transformers.AutoModelForCausalLM.from_pretrained("model"), RECORD)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(model, torch.tensor([[5, 6, 7]])).result().logits.isfinite().all()
+
+
+def test_a_record_of_torchao_pins_its_version(project, cli):
+    pytest.importorskip("torchao")
+    cli("approve", *changed(KEYS, "variant=torchao"))
+    assert any("torchao" in name for name in read_record(RECORD)[0].checks[0].kernel)

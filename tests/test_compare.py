@@ -215,3 +215,17 @@ def test_the_references_cannot_stand_in_for_the_variants_predictions(cli):
     before = table("a.jsonl", lambda n, row: {"prediction": "noise"} if n < 80 else {})
     found = compare(cli, before, table("b.jsonl"), "--metric=wer", code=4)
     assert "references themselves" in found["reason"]
+
+
+def test_a_column_of_latencies_does_not_hide_copies(cli):
+    rows = [
+        {"id": n, "input": SENTENCES[n % 20], "label": n % 2, "prediction": n % 2, "latency_ms": n}
+        for n in range(600)
+    ]
+    files = write_rows("a.jsonl", rows), write_rows("b.jsonl", rows)
+    assert "repeat" in cli("compare", *files, "--metric=accuracy", "--budget=2pp", code=4).out
+
+
+def test_drift_is_not_for_two_tables(cli):
+    files = transcripts("a.jsonl"), transcripts("b.jsonl")
+    assert "evalkit run" in cli("compare", *files, "--metric=flips", code=2).err

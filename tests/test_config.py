@@ -5,7 +5,7 @@ import pytest
 from support import DEMO, GPT2, WHISPER, plan
 
 from evalkit import EvalkitError
-from evalkit.config.variant_files import render_variant_file
+from evalkit.config.variant_files import read_variant_file, render_variant_file
 from evalkit.store.identity import result_id
 
 
@@ -129,3 +129,11 @@ def test_a_variants_file_means_the_same_under_any_config_and_survives_being_save
     assert plan("variant=v.yaml", "limit=2")[0].variant == job.variant
     Path("table.txt").write_text("2")
     assert plan("variant=v.yaml", "limit=2")[0].variant != job.variant
+
+
+def test_a_folder_in_a_variants_file_lies_beside_it():
+    Path("mine/q4").mkdir(parents=True)
+    Path("mine/v.yaml").write_text("checkpoint: {path: q4}\nctranslate2: {path: q4}")
+    assert [own["path"] for own in read_variant_file(Path("mine/v.yaml")).values()] == [
+        "mine/q4"
+    ] * 2

@@ -412,3 +412,16 @@ def test_a_csv_with_broken_quoting_is_named_whatever_its_delimiter(delimiter):
     )
     with pytest.raises(EvalkitError, match="csv:3: a quoted cell does not end"):
         read("a.csv")
+
+
+def test_a_choice_that_is_a_letter_is_read_as_the_rest_of_its_file_is():
+    def labels(*given):
+        choices = [["the", "a", "an"], ["CO", "Co", "C"], ["10", "10,000", "5"]]
+        rows = [
+            {"question": str(c), "choices": c, "label": g}
+            for c, g in zip(choices, given, strict=True)
+        ]
+        return [sample.reference for sample in read(write_rows("q.jsonl", rows), "choice")]
+
+    assert labels("a", "Co", "10,000") == [1, 1, 1]
+    assert labels("a", "C", "B") == [0, 2, 1]

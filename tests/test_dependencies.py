@@ -1,9 +1,12 @@
 """What users' code reads decides whether its results and records still hold."""
 
+import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -272,3 +275,20 @@ def test_a_helper_with_the_name_of_an_imported_package_is_refused():
     trace("")
     with pytest.raises(EvalkitError, match="gets the installed package"):
         trace("try:\n    from yaml import act\nexcept ImportError: pass")
+
+
+def test_a_folder_named_triton_hides_nothing(monkeypatch):
+    Path("triton").mkdir()
+    monkeypatch.chdir("triton")
+    write({"k/a.txt": "1"})
+    reader = 'eval(compile("lambda p: open(p).close()", "/envs/triton/lib/reader.py", "eval"))'
+    found = trace(f"read = {reader}\nread(HERE + '/a' + '.txt')")
+    assert str(Path("k/a.txt").absolute()) in found.files
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="no shared memory")
+def test_a_project_in_shared_memory_is_tracked():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, contextlib.chdir(folder):
+        write({"k/impl.py": "1", "k/a.txt": "1"})
+        found = trace("import impl\nopen(HERE + '/a.txt').close()")
+    assert {f"{folder}/k/impl.py", f"{folder}/k/a.txt"} <= found.files.keys()

@@ -126,6 +126,11 @@ def test_another_draw_of_the_same_file_is_another_attempt(approve, monkeypatch):
     assert [approve(*keys, f"seed={seed}")[0] for seed in (0, 1, 2)] == [1, 2, 3]
 
 
+def test_a_small_draw_may_grow_but_another_seed_is_another_attempt(approve):
+    draws = [("limit=40", "seed=0"), ("limit=48", "seed=0"), ("limit=48", "seed=1")]
+    assert [approve("variant=gelu_tanh", *own)[0] for own in draws] == [1, 1, 2]
+
+
 def test_timing_a_borderline_kernel_afresh_is_another_attempt(approve, monkeypatch):
     monkeypatch.setattr("evalkit.gate.speed._judge_bounds", lambda *_: (Verdict.INCONCLUSIVE, ""))
     keys = ["variant=gelu_tanh", "budget=20pp", "timing.enabled=true", "min_speedup=1"]

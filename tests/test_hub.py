@@ -14,6 +14,7 @@ import transformers
 from support import DEMO, ROOT, WHISPER, reviews
 
 from evalkit.scoring.normalizers import find_normalizer
+from evalkit.store.model_files import hash_checkpoint
 from evalkit.sweep.hub_model import SETTINGS_FILES
 
 # The Hub's address is read once, at import, so each question gets a process.
@@ -130,3 +131,9 @@ def test_audiofolder_and_webdataset_need_no_decoder(hub, plan):
         [["row 1", "one"], ["row 2", "two"]],
         [["000", "one"], ["001", "two"]],
     ], found
+
+
+def test_every_file_that_is_fetched_is_hashed():
+    for name in SETTINGS_FILES:
+        Path(name).write_text("1")
+    assert {*hash_checkpoint(Path(), False, "cache")} == {*SETTINGS_FILES}

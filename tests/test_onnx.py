@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import plan, run_here
+from support import SENTENCES, plan, run_here, write_rows
 
 import evalkit
 from evalkit import EvalkitError
@@ -71,6 +71,13 @@ def test_every_one_pass_task_scores_as_torch_does(keys, task):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_it_has_no_drift_on_chats(chat_model):
+    write_rows("chats.jsonl", [{"input": own[:20], "target": own[20:]} for own in SENTENCES[:8]])
+    (row,) = run_here("task=chat", f"model={chat_model}", "data=chats.jsonl", "variant=onnxruntime")
+    assert row.loss == pytest.approx(0, abs=1e-5), row.reason
+
+
 def test_its_int8_as_the_baseline_of_ours_and_its_memory_is_unknown(keys, cli, no_workers, report):
     own = "baseline=onnxruntime", "baseline.onnxruntime.quantize=int8", "variant=int8"
     said = cli("run", *keys("perplexity"), *own, "max_memory=2", "out=out").out

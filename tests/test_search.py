@@ -3,7 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +18,17 @@ import evalkit
 from evalkit.config.variant_files import render_variant_file
 from evalkit.data.sample import Sample
 from evalkit.data.split import split_samples
+from evalkit.files import default_cache_dir, read_json
 from evalkit.gate.accuracy import judge
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import find_metric
-from evalkit.job import STOP_LOOPS, Variant
+from evalkit.job import STOP_LOOPS, Origin, Variant
 from evalkit.measure.trials import TrialRunner
 from evalkit.search.climb import Rung, thin
 from evalkit.search.race import Race, confirmation_criteria
+from evalkit.shipping.applying import fit_recipe
+from evalkit.shipping.recipes import Recipe
+from evalkit.swaps.loops import find_guard, stop_loops
 
 FRAGILE = "model.layers.0"
 
@@ -158,6 +162,34 @@ def test_a_loss_that_buys_no_measured_speed_leaves_lossless_the_winner(search, m
     assert [step.name for step in job.variant.steps] == ["lossless"]
 
 
+def test_falling_back_on_lossless_does_not_forget_the_attempts(search, monkeypatch):
+    def attempts():
+        return read_json(Path(default_cache_dir(), "history", "attempts.json"))["entries"]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Metered, "gain", lambda *_: 0)
+        assert "it is lossless" in " ".join(search("budget=200%").split())
+    assert len(attempts()) == 1
+    shutil.rmtree("out")
+    assert "it is lossless" not in " ".join(search("budget=200%").split())
+    assert attempts() == []
+
+
+def test_no_search_is_confirmed_on_what_an_earlier_one_tuned_on(search):
+    search("budget=200%", "variant.int8.smoothing=null")
+    (first,) = ({s["id"] for s in own.journal.read().samples} for own in results("out"))
+    shutil.rmtree("out")
+    search("budget=200%", "variant.int8.smoothing=null", "search.share=0.1")
+    second = {s["id"] for s in results("out")[0].journal.read().samples}
+    assert second and second <= first
+
+
+def test_a_search_calibrates_on_as_many_samples_as_it_is_told(search):
+    search("budget=200%", "variant.int8.smoothing=0.5", "variant.int8.calibration=2")
+    trials = map(json.loads, next(Path("out").glob("*/trials.jsonl")).read_text().splitlines())
+    assert [own["asked"]["count"] for own in trials if own.get("question") == "calibrate"] == [2]
+
+
 def test_a_step_whose_gain_a_later_one_undid_is_not_in_the_winner(search, monkeypatch):
     class Overlapping(Metered):
         """bf16 saves a fifth of the time alone, and costs a tenth beside int8."""
@@ -237,6 +269,12 @@ def test_the_split_keeps_groups_and_repeated_samples_on_one_side():
     assert 40 <= len(parts["search"]) <= 60
 
 
+def test_the_split_keeps_together_what_is_the_same_to_the_model():
+    samples = [Sample(str(n), {}, "", None, 1, str(n), same_as=f"s{n % 40}") for n in range(200)]
+    searched, held = ({s.same_as for s in own} for own in split_samples(samples, 0.25, 0).values())
+    assert (len(searched), len(held)) == (10, 30)
+
+
 def test_fifty_candidates_just_over_the_budget_are_approved_in_at_most_5_percent_of_searches():
     random, criteria = np.random.default_rng(0), Criteria("3pp", 0, "confident", 0.95, True)
     runs, approved, lucky = 150, 0, 0
@@ -291,5 +329,19 @@ def test_a_model_that_decodes_under_the_loop_guard_is_calibrated():
     (job,) = plan(f"model={WHISPER}", "data=demo", "limit=1", "language=en")
     runner = TrialRunner(lambda **_: None, None)
     runner._load(asdict(job))
-    runner.calibrate("peaks.safetensors")
+    runner.calibrate("peaks.safetensors", 1)
     assert "proj_out" in load_file("peaks.safetensors")
+
+
+def test_a_winner_that_was_judged_without_the_loop_guard_ships_without_it():
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
+    variant = plan("variant=int8", "limit=2")[0].variant
+    judged = replace(variant, origins=(Origin("whisper-tiny", [], [], content=variant.content),))
+    fitted = [fit_recipe(model, [Recipe(own)], None).variant for own in (judged, variant)]
+    assert [own.stops_loops for own in fitted] == [False, True]
+
+
+def test_the_loop_guard_finds_a_wrapped_model():
+    wrapper = torch.nn.Sequential(transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER))
+    stop_loops(wrapper)
+    assert find_guard(wrapper[0]).stops

@@ -1,6 +1,7 @@
 """Several checks, one load of the model, and one decision."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -205,10 +206,11 @@ def test_recovery_is_the_mean_share_of_each_score():
         ("d", evidence("kl", np.zeros(99), np.full(99, 50), 100)),
     ]
     criteria = Criteria("1pp", 0, "confident", 0.95, "both")
-    found = measure_recovery(checks, criteria)
+    found = measure_recovery([(*own, criteria) for own in checks], criteria)
     assert found.value == pytest.approx((90 + 80 + 50) / 3) and found.low < found.value < found.high
     once, twice, apart = (
-        measure_recovery([(n, checks[0][1]) for n in own], criteria) for own in ("a", "aa", "ab")
+        measure_recovery([(n, checks[0][1], criteria) for n in own], criteria)
+        for own in ("a", "aa", "ab")
     )
     assert twice.low == pytest.approx(once.low) and apart.low > once.low
     verdicts = [
@@ -218,7 +220,16 @@ def test_recovery_is_the_mean_share_of_each_score():
     assert verdicts == ["APPROVED", "INCONCLUSIVE", "REJECTED"]
 
 
+@pytest.mark.parametrize("groups", ["fixed", "sampled"])
+def test_the_mean_heeds_each_checks_own_groups(groups):
+    criteria = Criteria("1pp", 0, "confident", 0.95, "both")
+    right = np.arange(4000) % 2
+    few = replace(evidence("accuracy", right, right), groups=[n % 3 for n in range(4000)])
+    found = measure_recovery([("a", few, replace(criteria, groups=groups))], criteria)
+    assert (found.low or 0) > 99 if groups == "fixed" else found.low is None
+
+
 def test_an_exact_mean_takes_every_sample():
     criteria = Criteria("1pp", 0, "exact", 0.95, "both", suite=Suite("", (), "", "", 90))
-    checks = [("a", evidence("accuracy", np.ones(4000), np.arange(4000) < 3000))]
+    checks = [("a", evidence("accuracy", np.ones(4000), np.arange(4000) < 3000), criteria)]
     assert measure_recovery(checks, criteria).value == pytest.approx(75)

@@ -1,6 +1,7 @@
 """Whole runs on a clock that only the models advance, so that every timing is known."""
 
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -66,3 +67,18 @@ def test_only_disturbed_pairs_are_timed_again_and_in_their_first_order(sentiment
     assert (row.speedup, row.verdict, row.samples) == (pytest.approx(1.5), "APPROVED", 96)
     pairs = results("out")[0].journal.read().seconds().tolist()
     assert [*itertools.chain(*pairs)] == pytest.approx([3, 2] * 12)
+
+
+@pytest.mark.parametrize("resident", ["both", "one"])
+def test_a_users_kernel_gains_nothing_from_inputs_that_it_has_seen(sentiment, world, resident):
+    def seconds(side, number):
+        is_first = world.calls.count(world.calls[number]) == 1
+        is_disturbed = is_first and side == "A"
+        world.queued += 0.5 * is_disturbed
+        return 3 + 0.5 * is_disturbed if side == "A" else 3 if is_first else 0.1
+
+    world.seconds = seconds
+    Path("k.py").write_text("import torch\n\ndef f(x):\n    return torch.nn.functional.gelu(x)")
+    kernel = "variant=custom", "variant.custom.kernel=k.py:f", "variant.custom.replaces=gelu"
+    (row,) = run_here(*sentiment, *kernel, f"timing.resident={resident}", "early_stop=false")
+    assert world.calls.count(("B", 0)) == 2 and row.speedup == pytest.approx(3 / 2.5), row.reason

@@ -1,4 +1,4 @@
-# The model in bfloat16; with include or exclude, just those linear layers.
+# The model in bfloat16; with include or exclude, just those linear layers and convolutions.
 bf16:
   swap: evalkit.swaps.half:bfloat16
   declares: {role: precision, whole_model: true, bytes_per_weight: 2}

@@ -1,4 +1,4 @@
-# The model in float16; with include or exclude, just those linear layers.
+# The model in float16; with include or exclude, just those linear layers and convolutions.
 fp16:
   swap: evalkit.swaps.half:float16
   declares: {role: precision, whole_model: true, bytes_per_weight: 2}

@@ -69,7 +69,9 @@ def find_recoveries(checks: list[Check]) -> Iterator[tuple[Check, Recovery | Non
     for first, *others in (run.values() for run in runs.values()):
         assert first.criteria.suite is not None
         found = [
-            (c.data.source, unpack_evidence(c.evidence)) for c in (first, *others) if c.evidence
+            (c.data.source, unpack_evidence(c.evidence), c.criteria)
+            for c in (first, *others)
+            if c.evidence
         ]
         is_whole = len(found) == len(first.criteria.suite.checks)
         yield first, measure_recovery(found, first.criteria, first.share) if is_whole else None

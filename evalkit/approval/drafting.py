@@ -1,5 +1,6 @@
 """From the keys of `approve` to its jobs, and from their results to a record."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +36,7 @@ from evalkit.sweep.runner import Sweep
 from evalkit.versions import current_versions, parts_used
 
 T = TypeVar("T")
-_NOT_RECORDED = ("out", "cache_dir", "timeout", "hydra")
+_NOT_RECORDED = re.compile(r"(out|cache_dir|timeout|hydra)($|[./])")
 _MACHINE_FACTS = (
     "device", "device_name", "threads", "cpu", "cpu_flags", "cuda", "versions", "float32_precision",
 )  # fmt: skip
@@ -126,9 +127,7 @@ def draft_approval(
 ) -> Draft:
     project, policy, keys = Project.here(), None, {"": given}
     terms: dict[str, Terms] = {}
-    written = (
-        library.config(config_name or "config") if config_name or library.has_own_config else {}
-    )
+    written = library.written(config_name)
     if "out" not in given and written.get("out"):
         withdraw_approval(Path(str(written["out"])))
     if file := _only("policy", given.pop("policy", [None])) or written.get("policy"):
@@ -172,7 +171,7 @@ def draft_approval(
     config_dir = project.relative(library.user_folder) if library.user_folder else None
     checks = []
     for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):
-        typed = {k: values[0] for k, values in sweeps.items() if not k.startswith(_NOT_RECORDED)}
+        typed = {k: values[0] for k, values in sweeps.items() if not _NOT_RECORDED.match(k)}
         typed = {key: _masked(key, value, plain) for key, value in typed.items()}
         where = project.relative(Path.cwd())
         asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))

@@ -118,7 +118,7 @@ def _changed_suite(suite: Policy, check: Check, project: Project) -> list[str]:
 def _examine(
     check: Check, job: Job, terms: Terms | None, project: Project, scope: Scope, found: Changes
 ) -> None:
-    if terms and check.method_version < 3:  # approve then let two kinds of loosening pass
+    if terms and check.method_version < 3:  # those methods did not enforce all its terms
         found.stale += _loosened(check, terms, job)
     settings = _changed_settings(check, job, project)
     found.stale += settings.values()

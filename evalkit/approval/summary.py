@@ -67,7 +67,7 @@ class Standing:
                 own.append(f"this was attempt {check.attempt} since the last approval on its data")
             if not brief:
                 own += figures.get("warnings", [])
-                loops = check.method_version < 4 and figures.get("runaways")  # later, a warning
+                loops = check.method_version < 4 and figures.get("runaways")  # newer ones warn
                 if loops and loops["variant"] > loops["baseline"]:
                     own.append(f"runaways {loops['baseline']} -> {loops['variant']}")
                 own += [f"{n:,} bad rows were left out" for n in [figures.get("skipped_rows")] if n]

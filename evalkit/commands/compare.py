@@ -17,7 +17,7 @@ from evalkit.data.sources import read_records
 from evalkit.errors import EvalkitError, UsageError, suggest
 from evalkit.files import default_cache_dir
 from evalkit.gate.accuracy import check_confidence, withhold
-from evalkit.gate.budget import parse_budget
+from evalkit.gate.budget import parse_budget, usual_budget
 from evalkit.gate.metrics import Metric, find_metric, is_users_metric
 from evalkit.gate.verdict import EXIT_CODES, WORST_FIRST, Verdict
 from evalkit.job import Data
@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
     paths = Path(arguments.baseline), Path(arguments.variant)
     wanted = [_wanted_columns(arguments, side) for side in (0, 1)]
     metric, before, after = _read(paths, wanted, arguments)
-    budget = parse_budget(arguments.budget or ("2%" if metric.logarithmic else "1pp"), metric)
+    budget = parse_budget(arguments.budget or usual_budget(metric), metric)
     comparison = Comparison(
         metric, budget, arguments.confidence, arguments.rule, arguments.normalizer, arguments.groups
     )
@@ -93,7 +93,7 @@ def _wanted_columns(arguments: argparse.Namespace, side: int) -> dict[str, list[
         # `text` is last, as it may be the input.
         "reference": ["reference", "references", "ref", "target", "label", "answers", "answer"],
         "group": ["group", *usual("group")],
-        "input": usual("audio", "input", "text", "question"),
+        "input": usual("audio", "input", "text", "question", "context", "pair", "choices"),
     }
     wanted["reference"] += sorted(usual("reference"), key=lambda name: name in usual("text"))
     for part in ("id", "prediction", "reference", "group"):
@@ -135,7 +135,7 @@ def _read(
             "say how to score the predictions, by a built-in metric such as --metric wer"
         )
     metric = find_metric(arguments.metric)
-    if not reads_texts(metric.name):
+    if metric.drift or not reads_texts(metric.name):
         raise UsageError(f"{metric.name} does not compare two texts: judge it with `evalkit run`")
     if metric.logarithmic:
         raise UsageError("perplexity needs log-likelihoods: give two lm-eval sample logs")

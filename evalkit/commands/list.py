@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
         lines += wrap(describe(file), "      ", "")
     lines.append(Text())
     keys = {k: v for k, v in built_in("config").items() if k != "defaults" and "${" not in str(v)}
-    for section in ("timing", "search", "explain"):
+    for section in [key for key, value in keys.items() if isinstance(value, dict) and value]:
         keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}
     lines += [
         Text("other keys", "bold underline"),

@@ -59,9 +59,7 @@ class Choice:
 
 
 def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> list[Choice]:
-    """An empty `config_name` passes by the user's config.yaml."""
-    has_own = library.has_own_config and config_name != ""
-    written = library.config(config_name or "config") if config_name or has_own else {}
+    written = library.written(config_name)
     own = _written_sweeps(written)
     if sweeps.get("hydra/launcher") not in (None, own.get("hydra/launcher")):
         own = {key: values for key, values in own.items() if not key.startswith("hydra.")}

@@ -30,9 +30,10 @@ class Library:
         self._folders = [folder for folder in (self.user_folder, BUILT_IN) if folder]
         self._composed: dict[str, dict[str, Any]] = {}
 
-    @property
-    def has_own_config(self) -> bool:
-        return bool(self.user_folder and (self.user_folder / "config.yaml").is_file())
+    def written(self, name: str | None) -> dict[str, Any]:
+        """The config of that name, or with None the user's config.yaml. An empty name has none."""
+        has_own = self.user_folder and (self.user_folder / "config.yaml").is_file()
+        return self.config(name or "config") if name or (has_own and name is None) else {}
 
     @property
     def search_path(self) -> str:

@@ -44,8 +44,7 @@ class Checks:
 
 def take_suite(library: Library, given: Sweeps, config_name: str | None) -> Checks | None:
     """The suite that these keys or the user's config name, with the other keys in its checks."""
-    has_config = config_name or (library.has_own_config and config_name != "")
-    written = library.config(config_name or "config").get("suite") if has_config else None
+    written = library.written(config_name).get("suite")
     if not (name := given.get("suite", [written])[0]):
         return None
     return open_suite(str(name), library, {k: v for k, v in given.items() if k != "suite"})

@@ -34,8 +34,8 @@ def read_variant_file(path: Path) -> dict[str, Any]:
                 file, function = function, ""
             if file.endswith(".py") and (path.parent / file).is_file():
                 entry[key] = f"{(path.parent / file).resolve()}{colon}{function}"
-        for key in own.files:
-            if entry.get(key) and (path.parent / str(entry[key])).is_file():
+        for key in ["path"] if own.kind == "checkpoint" else own.files:
+            if entry.get(key) and (path.parent / str(entry[key])).exists():
                 entry[key] = str(path.parent / str(entry[key]))
     return entries
 

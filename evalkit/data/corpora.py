@@ -15,7 +15,7 @@ KALDI_FILES = ("wav.scp", "text", "utt2spk", "segments")
 _CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
 
 
-def find_files(folder: Path, pattern: str) -> list[Path]:
+def find_files(folder: Path) -> list[Path]:
     """Follows linked folders, and skips hidden files such as macOS's `._name`."""
     found, seen, pending = [], set(), [folder]
     while pending:
@@ -28,7 +28,7 @@ def find_files(folder: Path, pattern: str) -> list[Path]:
                 continue
             if path.is_dir():
                 pending.append(path)
-            elif path.match(pattern):
+            else:
                 found.append(path)
     return sorted(found)
 

@@ -79,7 +79,7 @@ def open_index(name: str, include_path: str | None, cache_dir: str) -> Any:
     if not util.find_spec("lm_eval"):
         raise MissingDataError(
             f"task={HARNESS}{name} needs lm-evaluation-harness: "
-            "run `pip install 'kernel-evalkit[lm-eval]'`"
+            "run `pip install '.[lm-eval]'` in evalkit's checkout"
         )
     from lm_eval import tasks
 

@@ -124,8 +124,8 @@ def read_name(value: Any) -> str | None:
 
 
 def label_key(label: Any) -> str:
-    """Labels match in any letter case, and a spreadsheet's 1.0 is 1."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", str(label).strip().casefold())
+    """Labels match in any letter case, and a spreadsheet's 1.0 is 1. But 5,000 is not 5."""
+    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", str(label).strip().casefold())
 
 
 class PastLastChoiceError(BadRowError):
@@ -142,11 +142,16 @@ def read_choice_names(value: Any) -> list[Any] | None:
 
 
 def read_choice_label(
-    value: Any, column: str, choices: list[str], letters: list[Any] | None, first: int
+    value: Any,
+    column: str,
+    choices: list[str],
+    letters: list[Any] | None,
+    first: int,
+    by_text: bool,
 ) -> int:
-    """A number from `first`, a letter, or the right choice's text."""
-    key = label_key(read_label(value, column))
-    texts = [label_key(choice) for choice in choices]
+    """A number from `first`, a letter, or the choice's text, which wins in a file `by_text`."""
+    key = label_key(label := read_label(value, column))
+    texts, written = [*map(label_key, choices)], [choice.strip() for choice in choices]
     if letters is not None:
         readings = [[label_key(letter) for letter in letters[: len(choices)]]]
     else:
@@ -158,13 +163,20 @@ def read_choice_label(
     is_written_number = isinstance(value, str) and key.isdigit() and letters is None
     if found and is_written_number and key in texts and texts.index(key) != found[0]:
         raise BadRowError(f"{column} {key} is both a number and a choice's text: use letters")
-    if not found and key not in texts:
+    if key in texts and (not found or (by_text and letters is None)):
+        return written.index(label) if label in written else texts.index(key)
+    if not found:
         is_next = letters is None and not first and key == str(len(choices))
         raise (PastLastChoiceError if is_next else BadRowError)(
             f"{column} {str(value)[:40]} is none of the {len(choices)} choices: "
             f"give a number from {first}, a letter or the choice's text"
         )
-    return found[0] if found else texts.index(key)
+    return found[0]
+
+
+def is_written_out(label: Any) -> bool:
+    """Is a choice's label neither a number nor a letter?"""
+    return isinstance(label, str) and not re.fullmatch(r"[a-z]?|\d+", label_key(label))
 
 
 def name_file(cell: Any) -> str | None:

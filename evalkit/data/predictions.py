@@ -16,6 +16,7 @@ from evalkit.files import digest
 PREDICTION_NAMES = [
     "prediction", "pred", "pred_text", "hypothesis", "hyp", "output", "response", "completion",
 ]  # fmt: skip
+_SPAN = ("offset", "start", "start_time", "channel", parts.CHANNEL)
 _PREDICTION_WORD = re.compile(r"(^|_)(predictions?|predicted|preds?|hypothesis|hyp|output)(\d|_|$)")
 
 
@@ -69,6 +70,9 @@ def read_prediction_table(
     )
     if len(wanted["prediction"]) > 1:
         _refuse_second_prediction(source, rows, columns)
+    # A context or a clip's offset may be all that tells two rows apart, but a latency does not.
+    inputs = {*wanted["input"], *_SPAN, *filter(parts.is_choice_column, rows[0])}
+    inputs -= {columns[part] for part in ("id", "prediction", "reference")}
 
     def read(row: Cells) -> Predicted:
         cells = {part: read_cell(row, column) for part, column in columns.items()}
@@ -78,9 +82,7 @@ def read_prediction_table(
         reference = parts.read_texts(cells["reference"], columns["reference"])
         if metric not in ("wer", "cer"):  # a silent clip has a blank transcript
             refuse_blank(reference, columns["reference"], metric in ("f1", "exact_match"))
-        # A context or a clip's offset may be all that tells two rows apart.
-        scored = {columns[part] for part in ("id", "prediction", "reference")}
-        asked = {name: cell for name, cell in row.items() if name not in scored}
+        asked = {name: cell for name, cell in row.items() if name in inputs}
         said = parts.read_text_part(cells["prediction"], columns["prediction"])
         # Two runtimes may spell an accent as one character or as two.
         said, *reference = (unicodedata.normalize("NFC", text) for text in (said, *reference))

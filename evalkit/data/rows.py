@@ -27,7 +27,7 @@ _ROUNDING_SECONDS = 0.1
 
 
 def read_row(
-    record: Record, fields: Cells, columns: dict[str, str], data: Data, number: int
+    record: Record, fields: Cells, columns: dict[str, str], data: Data, number: int, by_text: bool
 ) -> Sample:
     """Without its length and digest, which `measure_sample` adds."""
     if record.problem:
@@ -50,7 +50,7 @@ def read_row(
     if reference is not None and data.answer == "choice":
         letters = parts.read_choice_names(cells["choices"])
         reference = parts.read_choice_label(
-            reference, columns["reference"], inputs["choices"], letters, data.first_label
+            reference, columns["reference"], inputs["choices"], letters, data.first_label, by_text
         )
     elif reference is not None:
         reference = _REFERENCES[data.answer](reference, columns["reference"])

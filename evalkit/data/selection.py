@@ -72,6 +72,9 @@ class _Scan:
         self.columns = columns
         with contextlib.suppress(EvalkitError):  # a later row may have the missing column
             self.columns = columns or self._find_columns([*map(self._spread, first)])
+        column = (self.columns or {}).get("reference", "") if data.answer == "choice" else ""
+        labels = [self._spread(record).get(column) for record in first if column]
+        self._by_text = 2 * sum(map(parts.is_written_out, labels)) > len(labels)
         rows = self._read(itertools.chain(first, records))
         if data.is_stream:
             self.rows = list(rows)
@@ -110,7 +113,7 @@ class _Scan:
             if self.columns is None:
                 continue
             try:
-                sample = read_row(record, cells, self.columns, self._data, number)
+                sample = read_row(record, cells, self.columns, self._data, number, self._by_text)
             except BadRowError as error:
                 self.problems[number] = record.where, error.with_traceback(None)
                 continue

@@ -77,7 +77,7 @@ def find_layout(folder: Path) -> list[Path]:
     for stem in _MANIFESTS:
         if named := [path for path in tables if path.stem.lower() == stem]:
             return _only(folder, named)
-    files = corpora.find_files(folder, "*")
+    files = corpora.find_files(folder)
     if transcripts := [path for path in files if path.name.endswith(".trans.txt")]:
         return transcripts
     marks = ("state", "metadata", "wav")
@@ -113,7 +113,7 @@ def _only(folder: Path, found: list[Path]) -> list[Path]:
 
 def _read_class_folders(folder: Path) -> Iterator[Record]:
     """An image's label is the name of the topmost folder that holds it."""
-    files = corpora.find_files(folder, "*")
+    files = corpora.find_files(folder)
     names = [own.relative_to(folder) for own in files if own.suffix.lower() in IMAGE_SUFFIXES]
     if not names:
         raise MissingDataError(
@@ -129,7 +129,7 @@ def _read_loose_files(folder: Path, data: Data) -> Iterator[Record]:
     audio, labelled = "audio" in data.columns, data.reference == "labels"
     read = functools.partial(read_text, encoding=data.encoding)
     suffixes = AUDIO_SUFFIXES if audio else {".txt", ".md"}
-    files = [path for path in corpora.find_files(folder, "*") if path.suffix.lower() in suffixes]
+    files = [path for path in corpora.find_files(folder) if path.suffix.lower() in suffixes]
     if not files:
         raise MissingDataError(
             f"data={folder} holds no manifest, table or {'audio' if audio else 'text'} file: "

@@ -10,7 +10,7 @@ from evalkit.files import digest
 def split_samples(samples: list[Sample], share: float, seed: int) -> dict[str, list[Sample]]:
     """Whole groups go to one part, unless there are too few to come near the share."""
     wanted = share * len(samples)
-    for names in ([s.group or s.digest for s in samples], [s.digest for s in samples]):
+    for names in ([s.group or s.input_key for s in samples], [s.input_key for s in samples]):
         sizes, chosen, count = Counter(names), set(), 0
         for name in sorted(sizes, key=lambda name: digest("split", seed, name)):
             if count < wanted and count + sizes[name] <= min(1.5 * wanted + 1, len(samples) - 1):
@@ -18,7 +18,7 @@ def split_samples(samples: list[Sample], share: float, seed: int) -> dict[str, l
                 count += sizes[name]
         if count >= max(1, wanted / 2):
             confirm = [s for s, name in zip(samples, names, strict=True) if name not in chosen]
-            held = {sample.digest for sample in confirm}
-            if search := [sample for sample in samples if sample.digest not in held]:
+            held = {sample.input_key for sample in confirm}
+            if search := [sample for sample in samples if sample.input_key not in held]:
                 return {"search": search, "confirm": confirm}
     raise EvalkitError(f"{len(samples):,} samples are too few to search on and confirm: give more")

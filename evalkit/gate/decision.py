@@ -18,7 +18,7 @@ from evalkit.gate.verdict import Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
 
 # Raise it with any change that could give stored counts and timings another verdict.
-METHOD_VERSION = 5
+METHOD_VERSION = 6
 # Rounding does not improve a model by more: in percent of a perplexity, and in points of a rate.
 _BELIEVABLE_PERCENT, _BELIEVABLE_POINTS = 5, 2
 # A run may approve after these shares of its plan, each for this much of the error rate.
@@ -61,7 +61,7 @@ class Criteria:
     max_memory: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     # Do the data's speakers or documents stand for others, or are they all that matter?
     groups: Literal["sampled", "fixed"] = "sampled"
-    # How many tries of `approve` share the error rate evenly.
+    # How many attempts of `approve` share the error rate evenly.
     attempts: Annotated[int, Field(gt=0)] | None = None
     suite: Suite | None = None
 

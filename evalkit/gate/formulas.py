@@ -1,4 +1,4 @@
-"""Scores that are no ratio, from 0 to 1. BLEU and chrF take summed counts, one set per row."""
+"""Scores that are no ratio, and at most 1. BLEU and chrF take summed counts, one set per row."""
 
 import numpy as np
 from scipy import sparse

@@ -32,7 +32,7 @@ class Metric:
     logarithmic: bool = False
     # It has no counts, only a score for the whole set.
     whole_set: bool = False
-    # How many counts a sample has; None for three per class.
+    # How many counts a sample has; None if that depends on the classes.
     width: int | None = 2
     # What a model that ignores its input can score.
     floor: float = 0.0

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,16 +24,16 @@ class Recovery:
 
 
 def measure_recovery(
-    checks: Sequence[tuple[str, Evidence]], criteria: Criteria, share: float = 1.0
+    checks: Sequence[tuple[str, Evidence, Criteria]], criteria: Criteria, share: float = 1.0
 ) -> Recovery | None:
-    """Each check comes with its data's name. KL and flips are no scores, and take no part.
+    """Each check comes with its data's name and its criteria. KL and flips take no part.
 
     The checks' own margins add as independent errors do, but in full where they share their data.
     """
-    parts = [(data, own) for data, own in checks if not (own.metric.drift or own.metric.whole_set)]
+    parts = [own for own in checks if not (own[1].metric.drift or own[1].metric.whole_set)]
     values, margins = [], defaultdict[str, np.ndarray](lambda: np.zeros(2))
-    for data, evidence in parts:
-        value, *bounds = _recover(evidence, criteria, share)
+    for data, evidence, own in parts:
+        value, *bounds = _recover(evidence, replace(criteria, groups=own.groups), share)
         values.append(value)
         margins[data] += np.abs(np.array(bounds) - value)
     if not parts or not math.isfinite(mean := float(np.mean(values))):
@@ -65,7 +65,7 @@ def _recover(evidence: Evidence, criteria: Criteria, share: float) -> list[float
     if not evidence.finite or len(evidence.baseline) < min(count or 1, evidence.planned):
         return [math.nan] * 3
     old, new = evidence.baseline[:count], evidence.variant[:count]
-    groups = evidence.groups and evidence.groups[:count]
+    groups = evidence.groups[:count] if evidence.groups and criteria.groups == "sampled" else None
     inputs = evidence.inputs and evidence.inputs[:count]
     # An error rate's score is what it gets right.
     is_error = not (metric.higher_is_better or metric.logarithmic)

@@ -1,1 +1,1 @@
-"""Catches kernels whose measurement would mean nothing. Shared by `run` and `check`."""
+"""Catches kernels whose measurement would mean nothing."""

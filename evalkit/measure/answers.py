@@ -1,4 +1,4 @@
-"""What a worker answers in `search`, `explain` and a suite. Nothing here needs torch."""
+"""What a worker answers in `search`, `explain`, `try` and a suite. Nothing here needs torch."""
 
 from typing import Any, TypedDict
 

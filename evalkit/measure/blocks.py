@@ -103,8 +103,8 @@ class BlockPass:
         entry = recorder.describe(
             batch, before if batch.index in self._timed else None, after, pairing
         )
-        if earlier := recorder.stored.batches.get(batch.index):  # it is only timed again
-            return recorder.show({"batches": [earlier | entry]})
+        if batch.index in recorder.stored.batches:
+            return recorder.time_again(entry)
         compare = before is not None and before.timed.output is not None
         return recorder.score(
             batch, before, after, entry, compare and after.timed.output is not None

@@ -60,12 +60,17 @@ def watch_interpreter() -> None:
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
-    launch = InterpretedFunction.run
+    launch, is_old = InterpretedFunction.run, import_module("triton").__version__.startswith("3.6.")
+    is_outdated = is_old and np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 
     def counted(self: Any, *args: Any, **kwargs: Any) -> Any:
         Launches.count += 1
         if any(str(getattr(a, "dtype", "")) == "torch.bfloat16" for a in (*args, *kwargs.values())):
             raise EvalkitError("Triton's interpreter gets bfloat16 wrong: use float32, or a GPU")
+        if is_outdated:
+            raise EvalkitError(
+                "Triton 3.6 cannot interpret with NumPy 2.4 or later: upgrade Triton"
+            )
         result = launch(self, *args, **kwargs)
         Launches.finished += 1
         return result

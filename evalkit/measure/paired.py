@@ -52,13 +52,8 @@ class PairedPass:
 
     def _pair_again(self, batch: Batch) -> Entry:
         """Times a batch that was scored before the first runaway showed, or on a busy machine."""
-        recorder = self._recorder
-        earlier = recorder.stored.batches[batch.index]
-        entry = self._run_sides(batch, True, True, earlier.get("baseline_first"))[2]
-        if recorder.job.has_user_code:  # it has seen these inputs, and may remember them
-            first = earlier["variant_seconds"] - earlier.get("queued_seconds", 0.0)
-            entry["variant_seconds"] = max(entry["variant_seconds"], first)
-        return recorder.show({"batches": [earlier | entry]})
+        first = self._recorder.stored.batches[batch.index].get("baseline_first")
+        return self._recorder.time_again(self._run_sides(batch, True, True, first)[2])
 
     def _run_sides(
         self, batch: Batch, both: bool, timed: bool, first: bool | None = None

@@ -26,7 +26,7 @@ from evalkit.store.journal import Journal
 from evalkit.swaps.backend import AMPERE, has_capability
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction
-from evalkit.usercode.dependencies import combine
+from evalkit.usercode.dependencies import Dependencies
 from evalkit.usercode.tracing import current_trace
 
 # Rounding on a GPU may flip the odd output between runs; more than this is another model.
@@ -176,6 +176,14 @@ class Recorder:
             ]
         return entry
 
+    def time_again(self, entry: BatchEntry) -> Entry:
+        """Gives a scored batch its new timing."""
+        earlier = self.stored.batches[entry["index"]]
+        if self.job.has_user_code:  # it has seen these inputs, and may remember them
+            first = earlier["variant_seconds"] - earlier.get("queued_seconds", 0.0)
+            entry["variant_seconds"] = max(entry["variant_seconds"], first)
+        return self.show({"batches": [earlier | entry]})
+
     def show(self, entry: Entry) -> Entry:
         self.seen.add(entry)
         if time.monotonic() - self._shown_at < _SHOW_SECONDS:
@@ -237,7 +245,8 @@ class Recorder:
         if digest(setup) != digest(self.stored.setup):
             entry["setup"] = self.seen.setup = setup
         if trace := current_trace():
-            found = combine([self._earlier_dependencies, trace.dependencies()])
+            now, then = trace.dependencies(), self._earlier_dependencies
+            found = Dependencies(now.files | then.files, now.variables | then.variables)
             entry |= {"dependencies": asdict(found)} if found != self.stored.dependencies else {}
         if entry:
             self.stored.add(entry)

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from evalkit.errors import EvalkitError
 from evalkit.job import Job, Variant
 from evalkit.measure.loading import Source, quantizer_of
+from evalkit.store.model_files import weight_files
 
 # Room for activations, caches and libraries: a share of the weights, and a fixed part.
 _WORKING_SHARE, _WORKING_BYTES = 0.2, 1 << 30
@@ -51,9 +52,10 @@ def _copied_share(variant: Variant, source: Source) -> float:
 def _weight_bytes(source: Source) -> int:
     """Once loaded: floats take the run's dtype, and so do weights that transformers unpacks."""
     folder, size = Path(source.job.model.folder), source.task.setting.dtype.itemsize
-    files = [path for path in folder.glob("model*.safetensors") if ".fp" not in path.name]
-    if not files:  # a pickle does not say without being loaded; take it for float32
-        return sum(path.stat().st_size for path in folder.glob("pytorch_model*.bin")) * size // 4
+    files = [path for path in weight_files(folder) if ".fp" not in path.name]
+    if not any(path.suffix == ".safetensors" for path in files):
+        # A pickle does not say without being loaded, so take it for float32.
+        return sum(path.stat().st_size for path in files) * size // 4
     config = source.task.setting.load(transformers.AutoConfig)
     total, unpacks = 0, quantizer_of(config) == "compressed-tensors"
     for path in files:

@@ -32,7 +32,7 @@ from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.store.entries import CoverageEntry
 from evalkit.store.identity import baseline_id
 from evalkit.swaps.linears import marking_called
-from evalkit.swaps.loops import LoopGuard, can_loop, find_guard
+from evalkit.swaps.loops import LoopGuard, find_generating, find_guard
 from evalkit.swaps.swap import WHOLE_MODEL, Context, Coverage, Kernel, Tally
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.generate import Generate
@@ -282,8 +282,7 @@ class Side:
         return self.guards[-1]
 
     def _guard(self, model: nn.Module) -> LoopGuard | None:
-        # A user's function may have wrapped the model that generates.
-        guard, inner = find_guard(model), next(filter(can_loop, model.modules()), None)
+        guard, inner = find_guard(model), find_generating(model)
         if guard is None and inner is not None and self._watches_loops:
             guard = LoopGuard(inner)
             guard.stops = self._stops_loops

@@ -30,8 +30,8 @@ from evalkit.usercode.scopes import IMPORTS
 from evalkit.usercode.tracing import Trace
 
 _MAX_RECORDED_BYTES = 1 << 29
-_CALIBRATION_SAMPLES = 16
 _FIRST_CALL_SECONDS = 1
+NOT_FINITE = "it gives an output that is not finite"
 Steps = list[dict[str, Any]]
 
 
@@ -90,9 +90,9 @@ class TrialRunner:
             "stops_loops": self._job.guards_loops and bool(outcome.predictions[0].longest),
         }
 
-    def calibrate(self, path: str) -> Answer:
+    def calibrate(self, path: str, count: int) -> Answer:
         def run(_model: Any) -> None:
-            for sample in self._source.samples[:_CALIBRATION_SAMPLES]:
+            for sample in self._source.samples[:count]:
                 plain.run(Batch(-1, [sample]), False)
 
         self._session.build(plain := self._session.side(UNCHANGED, checked=False))
@@ -132,10 +132,10 @@ class TrialRunner:
                 if recorded > _MAX_RECORDED_BYTES:
                     break
             interpreted = monitor.interpreted
-        if not math.isfinite(sums["kl"] + sums["error"]):
-            raise EvalkitError("it gives an output that is not finite")
+        if not math.isfinite(kl := mean_kl(sums)):
+            raise EvalkitError(NOT_FINITE)
         return {
-            "kl": max(0.0, sums["kl"] / sums["tokens"]),
+            "kl": max(0.0, kl),
             "top1": 100 * sums["agreeing"] / sums["tokens"],
             "output_error": math.sqrt(sums["error"] / max(sums["size"], 1e-300)),
             "seconds": sum(seconds),
@@ -155,7 +155,7 @@ class TrialRunner:
                     self._rehearse(side, batch)
                 after = side.run(batch, True)
                 if not after.finite:
-                    raise EvalkitError("it gives an output that is not finite")
+                    raise EvalkitError(NOT_FINITE)
                 entries += self._entries(batch, after)
                 seconds = [seconds[0] + before.timed.seconds, seconds[1] + after.timed.seconds]
         return {
@@ -233,3 +233,8 @@ class TrialRunner:
             prepared = self._baseline.prepared(batch)
             self._calls[batch.index] = teacher_forcing.record(self._baseline.runner, prepared)
         return self._calls[batch.index]
+
+
+def mean_kl(sums: Counter[str]) -> float:
+    """Infinite if a logit is not finite, which the KL's own sum passes over."""
+    return sums["kl"] / sums["tokens"] if math.isfinite(sums["kl"] + sums["error"]) else math.inf

@@ -84,7 +84,7 @@ def gather(folders: list[Path], budget: str | None, with_breakdown: bool) -> Gat
 def _read_result(path: Path, budget: str | None, with_breakdown: bool) -> Row:
     row = read_row(folder := ResultFolder(path), budget)
     if with_breakdown and "changed" in row.details and "breakdown" not in row.details:
-        breakdown = conclude(folder).details.get("breakdown")  # stored by an earlier release
+        breakdown = conclude(folder).details.get("breakdown")  # format 1 does not store it
         row = replace(row, details=row.details | {"breakdown": breakdown})
     # Whatever a table would trip over shows here, where it costs only this row.
     wording.sections([row]), wording.cells(row), wording.facts(row, details=True)

@@ -140,7 +140,8 @@ def _measure(rows: dict[Path, Row], criteria: Criteria) -> Recovery | None:
         return None
     with contextlib.suppress(EvalkitError, OSError, KeyError):  # a result.json may be all there is
         folders = [*map(ResultFolder, rows)]
-        checks = [(own.read_job()[2].data.source, own.journal.read().evidence()) for own in folders]
+        found = [(own.read_job()[2], own.journal.read().evidence()) for own in folders]
+        checks = [(job.data.source, evidence, job.criteria) for job, evidence in found]
         return measure_recovery(checks, criteria, folders[0].read_share().part)
     return None
 

@@ -30,18 +30,19 @@ def find_counter(
     if count_whole := _BY_VALUE.get(metric.partition("@")[0]):
         return functools.partial(count_whole, depth_of(metric))
     if metric in ("bleu", "chrf"):
-        return _count_ngrams(metric, [str(reference) for reference in references[:200]])
+        return _count_ngrams(metric, [str(own) for own in references[:200] if own is not None])
     count = _BY_TEXT[metric]
     if metric == "f1" and normalize is normalize_squad:  # SQuAD's own rule knows only spaces
         count = functools.partial(_count_overlap, split=str.split)
-    best = min if metric in ("wer", "cer") else max
 
     def count_best(reference: Any, prediction: Any) -> list[float]:
         texts = [str(prediction), *_alternatives(reference)]
         if normalize in (normalize_general, normalize_answer):
             texts = match_turkish_case(*texts)
         said, *wanted = map(normalize, texts)
-        return best(count(text, said) for text in wanted)
+        found = [count(text, said) for text in wanted]
+        # Over the first reference's length, so that two sides' counts can be compared.
+        return [min(found)[0], found[0][1]] if metric in ("wer", "cer") else max(found)
 
     return count_best
 
@@ -107,21 +108,27 @@ def _count_ndcg(depth: int, relevant: Any, ranked: list[str]) -> list[float]:
 def _count_ngrams(metric: str, references: list[str]) -> Count:
     import sacrebleu
 
-    tokenizer = "13a"
-    if is_unspaced(references):  # sacrebleu's zh splits Chinese characters alone, and not kana
-        is_chinese = is_unspaced(references, ("CJK",))
-        tokenizer = "zh" if is_chinese and not _has_kana(references) else "char"
-    bleu, chrf = sacrebleu.BLEU(tokenize=tokenizer, force=True), sacrebleu.CHRF()
+    bleu, chrf = functools.cache(sacrebleu.BLEU), sacrebleu.CHRF()
+    for_all = references and _choose_tokenizer(references)
 
     def count(reference: Any, prediction: Any) -> list[float]:
         corpus = [str(prediction)], [[text] for text in _alternatives(reference)]
         if metric == "bleu":
-            score = bleu.corpus_score(*corpus)
+            # With no labels, the baseline's outputs are known only one by one.
+            tokenizer = for_all or _choose_tokenizer([str(reference)])
+            score = bleu(tokenize=tokenizer, force=True).corpus_score(*corpus)
             return [*score.counts, *score.totals, score.sys_len, score.ref_len]
         counts = chrf._extract_corpus_statistics(*corpus)[0]  # its score does not carry them
         return [*counts[2::3], *counts[0::3], *counts[1::3]]
 
     return count
+
+
+def _choose_tokenizer(texts: list[str]) -> str:
+    """sacrebleu's zh splits Chinese characters alone, and not kana."""
+    if not is_unspaced(texts):
+        return "13a"
+    return "zh" if is_unspaced(texts, ("CJK",)) and not _has_kana(texts) else "char"
 
 
 def _has_kana(texts: list[str]) -> bool:

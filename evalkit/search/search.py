@@ -24,7 +24,7 @@ from evalkit.search.climb import Climb, Rung, allowance, thin
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
 from evalkit.search.race import Placing, Race, confirmation_criteria
 from evalkit.search.trials import Trials, open_trials
-from evalkit.store.history import Attempts, note_searched
+from evalkit.store.history import Attempts, find_searched, note_searched
 from evalkit.store.identity import result_id
 from evalkit.store.journal import Measurements
 from evalkit.store.model_files import hash_checkpoint
@@ -40,6 +40,8 @@ _EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
 # Of the search's time, for timing a finalist against lossless.
 _TIMING_SHARE = 0.05
+# Their approval says nothing of the lossy mixes that failed before them.
+_FREE = {step.swap for step in (*LOSSLESS.steps, STOP_LOOPS)}
 _SPEED = ("speedup", "speedup_low", "speedup_high")
 
 
@@ -146,7 +148,6 @@ class Search:
             "budget": budget.amount,
             "loss_unit": budget.unit,
             "trials": trials.count,
-            "trial_seconds": trials.seconds,
             "command": self.command,
             "unconfirmed": [
                 _describe(rungs, n, race.placings.get(n - 1), scopes) for n in range(len(rungs))
@@ -176,11 +177,10 @@ class Search:
 
     def _calibrated(self, trials: Trials) -> list[Variant]:
         """A swap calibrates once, on the search's samples, and the winner takes that along."""
-        if not any(variant.calibration for variant in self.ingredients):
+        if not (count := max((variant.calibration for variant in self.ingredients), default=0)):
             return self.ingredients
-        trials.ask(
-            "calibrate", path=(path := str(trials.folder.resolve() / "calibration.safetensors"))
-        )
+        path = str(trials.folder.resolve() / f"calibration-{count}.safetensors")
+        trials.ask("calibrate", path=path, count=count)
 
         def fixed(step: Step) -> Step:
             return (
@@ -209,16 +209,19 @@ class Search:
                 sweep.judge_again(_share(number := attempts.count(first, could_pass)))
                 tried.append(sweep.rows())
                 if tried[-1][0].verdict is Verdict.APPROVED:
-                    attempts.reset()
+                    if not {step.swap for step in variant.steps} <= _FREE:
+                        attempts.reset()
                     break
         return tried
 
     def _held_out(self, job: Job, survey: Survey) -> Job:
         data, suite, searched = job.data, job.criteria.suite, self.job.data
+        used = find_searched(job)  # also by tries and searches with another seed or share
         if not suite or suite.check == suite.speed:
-            data = replace(searched, part="confirm", samples=survey["withheld"])
+            earlier = sorted(used.difference(survey["marks"]))
+            data = replace(searched, part="confirm", samples=survey["withheld"], searched=earlier)
         else:  # a group of tasks may hold the searched one
-            data = replace(data, searched=survey["marks"])
+            data = replace(data, searched=sorted(used.union(survey["marks"])))
             # Other windows of the same text have other marks.
             if data.is_stream and data.source == searched.source:
                 data = replace(data, part="confirm", search_share=searched.search_share)

@@ -59,7 +59,7 @@ class Trials:
                 is_ours = not any(step.user_code for step in steps)
                 answer = {"error": str(error), "is_misfit": error.blame is Blame.MISFIT}
                 lasting = is_ours and error.blame in (Blame.VARIANT, Blame.MISFIT)
-            entry = {"key": key, "unconfirmed": True, "question": question, "asked": details}
+            entry = {"key": key, "question": question, "asked": details}
             self._known[key] = entry | {"answer": answer, "seconds": self._clock() - start}
             if lasting:
                 self._journal.append(self._known[key])

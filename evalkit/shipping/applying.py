@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.errors import UsageError
-from evalkit.guards.probes import Guarded
 from evalkit.job import Origin, Variant
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, sign_weights
 from evalkit.shipping.recipes import Recipe
@@ -57,18 +56,14 @@ def fit_recipe(
         choices |= own.origin.choices
     if stop_loops is None and best.check:
         stop_loops = any(own.check and own.check.stop_loops for own in fitting)
-    elif stop_loops is None:  # such a model's usual metrics are judged under the guard
-        stop_loops = can_loop(model) and model.config.is_encoder_decoder
+    elif stop_loops is None:
+        # A winner lists the guard if it had it. Such a model's usual metrics are judged under it.
+        stop_loops = not best.is_judged and can_loop(model) and model.config.is_encoder_decoder
     decoding = dict(best.origin.decoding)
     if len({own.origin.decoding.get("language") for own in fitting}) > 1:
         decoding.pop("language", None)  # it was approved for several
     backend = backend or best.origin.keys.get("backend", "auto")
-    return Fitted(
-        best,
-        best.with_guard(stop_loops),
-        Context(backend, choices=choices, guard=Guarded),
-        decoding,
-    )
+    return Fitted(best, best.with_guard(stop_loops), Context(backend, choices=choices), decoding)
 
 
 def is_this_device(recipe: Recipe, model: Any) -> bool:

@@ -120,7 +120,7 @@ def _write(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
             transformers.AutoProcessor.from_pretrained(job.model.folder, **options), folder
         )
     extras = ["pillow"] * (model.main_input_name == "pixel_values")
-    extras += ["torchao"] * any(step.swap.endswith(":quantize") for step in steps)
+    extras += [package for step in steps for package in step.traits.packages]
     extras += ["triton"] * _mentions_triton(folder, mine)
     exported = Exported(fitted.variant.label, mine.requirements(["torch", "transformers", *extras]))
     (folder / "requirements.txt").write_text("".join(f"{n}\n" for n in exported.requirements))

@@ -29,7 +29,7 @@ class SampleEntry(TypedDict):
 
 
 class BatchEntry(TypedDict, total=False):
-    """A batch that was not a timed pair has only the first four."""
+    """A batch that was not a timed pair has the first four, and perhaps `divergence`."""
 
     index: int
     finite: bool

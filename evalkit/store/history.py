@@ -38,6 +38,7 @@ class _Attempt:
     sketch: list[str]
     # Of its seconds, if they were what was in question.
     timing: str | None = None
+    seeds: list[int] | None = None
 
 
 class Attempts:
@@ -59,20 +60,23 @@ class Attempts:
         outcome = digest(
             [[[s[side]["counts"] for side in SIDES] for s in own.samples] for own in measured],
             [own.dependencies.files for own in measured],
-            [[job.data.fingerprint, job.data.seed] for job in self._jobs],
+            [job.data.fingerprint for job in self._jobs],
         )
         seconds = [*map(_unsettled_timing, self._jobs, measured)] if could_pass else []
         timing = digest(seconds) if any(seconds) else None
+        seeds = [job.data.seed for job in self._jobs]
         with _opened(self._path) as attempts:
             earlier = self._earlier(attempts)
-            same = [a for a in earlier if a.variant == variant and a.outcome in (outcome, None)]
+            # A small draw may grow. Another small draw is another chance to be lucky.
+            same = [a for a in earlier if a.variant == variant and a.seeds == seeds]
+            same = [a for a in same if a.outcome in (outcome, None)]
             same = [a for a in same if a.timing in (timing, None) or timing is None]
             number = max(a.number for a in same) if same else _next_number(earlier)
             if could_pass:
                 known = outcome if all(map(_can_prove, self._jobs, measured)) else None
                 kept = timing or next((a.timing for a in same), None)
                 attempts[:] = [own for own in attempts if _Attempt(**own) not in same]
-                attempts.append(asdict(_Attempt(number, variant, known, self._sketch, kept)))
+                attempts.append(asdict(_Attempt(number, variant, known, self._sketch, kept, seeds)))
         return number
 
     def reset(self) -> None:

@@ -10,8 +10,8 @@ from evalkit.job import Model
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.tiktoken", "*.codes"]
-# The settings of an embedder's pooling.
-_SMALL_FILES += ["[0-9]_*/config.json"]
+# ProphetNet's vocabulary, and the settings of an embedder's pooling.
+_SMALL_FILES += ["*.tokenizer", "[0-9]_*/config.json"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
 # transformers loads a PEFT or a language adapter that lies beside the weights.
 _ADAPTERS = ["adapter*.safetensors", "adapter*.bin"]

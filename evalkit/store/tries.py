@@ -96,7 +96,8 @@ class Tries:
             [asdict(job.task), job.metric, job.batch_size, job.criteria.budget, job.threads],
             [model.fingerprint, model.dtype, model.device, model.attention],
             [data.fingerprint, data.limit, data.seed, data.search_share],
-            variant_content(job.baseline),
+            [variant_content(job.baseline), job.guards_loops],
+            [job.metric_hash, model.model_args, job.backend],
         )
         self.path = out.absolute() / f"tries-{name[:10]}"
         self._title = f"{job.task.name}: {model.name}, budget {job.criteria.budget}"

@@ -11,8 +11,7 @@ from transformers.generation import GenerationMode
 
 from evalkit.swaps.backend import require_cpu
 from evalkit.swaps.choosing import Ways, choose, made_up
-from evalkit.swaps.errors import MisfitError
-from evalkit.swaps.loops import can_loop
+from evalkit.swaps.loops import require_generating
 from evalkit.swaps.swap import Context, Coverage, Tally
 
 # A cache gets room for this many more tokens at a time.
@@ -55,8 +54,7 @@ def halves_of(cache: Any) -> list[Any]:
 
 def _setup_of(model: Any) -> "_CacheSetup":
     require_cpu(model)
-    if not can_loop(model):
-        raise MisfitError("it matches nothing: this model does not generate")
+    model = require_generating(model)
     return vars(model).setdefault("_prepare_cache_for_generation", _CacheSetup(model))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from evalkit.swaps.loops import can_loop
+from evalkit.swaps.loops import find_generating
 from evalkit.swaps.whisper_padding import FRAMES_PER_POSITION
 
 # An argument of the pipeline that no model can hold.
@@ -13,7 +13,7 @@ CHUNKS = "chunk_length_s"
 
 
 def set_decoding(model: nn.Module, decoding: dict[str, Any]) -> None:
-    inner: Any = next(filter(can_loop, model.modules()), None)
+    inner = find_generating(model)
     if inner is None or not decoding:
         return
     settings = inner.generation_config

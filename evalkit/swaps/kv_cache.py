@@ -15,14 +15,13 @@ from transformers import cache_utils
 
 from evalkit.swaps.decoding import find_cache, halves_of
 from evalkit.swaps.errors import MisfitError
-from evalkit.swaps.loops import can_loop
+from evalkit.swaps.loops import require_generating
 from evalkit.swaps.swap import Coverage, Tally
 from evalkit_kernels.kv_cache import pack_states, unpack_states
 
 
 def kv_cache(model: Any, bits: Literal[8, 4], group: Literal[16, 32, 64, 128]) -> Coverage:
-    if not can_loop(model):
-        raise MisfitError("it matches nothing: this model does not generate")
+    model = require_generating(model)
     if hasattr(model, "evalkit_cache_bits"):
         raise MisfitError("the cache is quantized already: leave one of the two out")
     coverage = Coverage()

@@ -33,16 +33,25 @@ _CHECK_EVERY = 32
 
 
 def stop_loops(model: nn.Module) -> Coverage:
-    if not can_loop(model):
-        raise MisfitError("it matches nothing: this model does not generate")
     coverage = Coverage()
-    guard = find_guard(model) or LoopGuard(model)
+    guard = find_guard(model) or LoopGuard(require_generating(model))
     guard.stops, guard.tally = True, coverage.add("generate")
     return coverage
 
 
 def can_loop(model: Any) -> bool:
     return hasattr(model, "_get_stopping_criteria") and model.can_generate()
+
+
+def find_generating(model: nn.Module) -> Any:
+    """The model that generates, which a user's function may have wrapped, or None."""
+    return next(filter(can_loop, model.modules()), None)
+
+
+def require_generating(model: nn.Module) -> Any:
+    if (inner := find_generating(model)) is None:
+        raise MisfitError("it matches nothing: this model does not generate")
+    return inner
 
 
 def find_guard(model: nn.Module) -> "LoopGuard | None":

@@ -10,7 +10,7 @@ from evalkit.swaps.cuda_graphs import cuda_graphs
 from evalkit.swaps.decoding import drop_finished, preallocated_cache
 from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.image_convolutions import folded_convolutions
-from evalkit.swaps.loops import can_loop
+from evalkit.swaps.loops import find_generating
 from evalkit.swaps.packed import fused_projections, packed_linears
 from evalkit.swaps.quick_ops import quick_ops
 from evalkit.swaps.suppression import quick_suppress
@@ -19,8 +19,7 @@ from evalkit_kernels.native import library
 
 
 def lossless(model: nn.Module, context: Context) -> Coverage:
-    # A user's function may have wrapped the model that generates.
-    inner = next(filter(can_loop, model.modules()), model)
+    inner = find_generating(model) or model
     pieces: dict[str, Callable[[], Coverage]] = {
         "fused_projections": lambda: fused_projections(model, context),
         "packed_linears": lambda: packed_linears(model, context),

@@ -44,7 +44,7 @@ def int8(
     else:
         kind = load_kernels("int8", model, context.backend).Int8Matmul
         make, bits = _fastest(kind, "int8", model, context), 8
-    # A GPU has not been measured to gain from that.
+    # Convolutions become matmuls only on a CPU, where that is measured to help.
     convolve = None if is_on_gpu(model) else functools.partial(OnPatches, make)
     aimed = include, exclude, convolve, is_matmul_like
     if smoothing is None:

@@ -49,23 +49,16 @@ class Workers:
             _ask(self._shared, "try_variant", job, folder)
 
     def measure(self, job: Job, folder: ResultFolder) -> None:
-        if not job.needs_own_process:
-            if batching := _ask(
-                self._shared, "measure", job, folder, needs_cache=self._shares_baseline
-            ):
-                _ask(self._shared, "fill_cache", job, folder, **batching)
-                _ask(self._shared, "measure", job, folder)
-        elif batching := self._measure_apart(
-            job, folder, (job.has_user_code or self._shares_baseline) and job.baseline_runs_clean
-        ):
+        ask, needs_cache = functools.partial(_ask, self._shared), self._shares_baseline
+        if job.needs_own_process:
+            ask = functools.partial(self._ask_apart)
+            needs_cache = (job.has_user_code or needs_cache) and job.baseline_runs_clean
+        if batching := ask("measure", job, folder, needs_cache=needs_cache):
             _ask(self._shared, "fill_cache", job, folder, **batching)
-            self._measure_apart(job, folder, needs_cache=False)
+            ask("measure", job, folder, needs_cache=False)
 
     def stop(self) -> None:
         self._shared.stop()
-
-    def _measure_apart(self, job: Job, folder: ResultFolder, needs_cache: bool) -> Any:
-        return self._ask_apart("measure", job, folder, needs_cache=needs_cache)
 
     def _ask_apart(self, action: str, job: Job, folder: ResultFolder, **options: Any) -> Any:
         self._shared.stop()  # it holds a copy of the model

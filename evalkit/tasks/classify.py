@@ -7,16 +7,15 @@ import transformers
 
 from evalkit.data.sample import Sample
 from evalkit.files import digest
-from evalkit.runtimes.runtime import Forward, Runtime
 from evalkit.scoring.counters import guessing_score
-from evalkit.tasks.labels import name_labels, read_classes, respell
-from evalkit.tasks.task import Inputs, Prediction, Setting
+from evalkit.tasks.labels import Classifier, name_labels, read_classes
+from evalkit.tasks.task import Inputs, Setting
 from evalkit.tasks.text import TextTask
 
 _SPECIAL_TOKENS = 8
 
 
-class Classify(TextTask):
+class Classify(Classifier, TextTask):
     model_class = transformers.AutoModelForSequenceClassification
 
     def __init__(self, setting: Setting, labels: list[Any] | None) -> None:
@@ -32,9 +31,6 @@ class Classify(TextTask):
         self.chance = guessing_score(self.setting.metric, [s.reference for s in samples])
         return samples
 
-    def match(self, baseline: Any) -> None:
-        self.classes = respell(self.classes, baseline.classes)
-
     def adapt(self, model: Any) -> None:
         if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds its end by it
             model.config.pad_token_id = self.tokenizer.pad_token_id
@@ -43,15 +39,6 @@ class Classify(TextTask):
         texts = map(list, zip(*map(_texts, samples), strict=True))
         options = {"padding": True, "truncation": True, "max_length": self._max_length}
         return dict(self.tokenizer(*texts, return_tensors="pt", **options))
-
-    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
-        return runtime.forward(Forward(batch))[0].cpu()
-
-    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        return [
-            Prediction(self.classes[int(row.argmax())], finite=bool(row.isfinite().all()))
-            for row in output
-        ]
 
     def describe(self) -> dict[str, Any]:
         return {"classes": self.classes, "max_length": self._max_length}

@@ -14,16 +14,15 @@ from evalkit.data.parts import label_key
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.gate.metrics import depth_of
-from evalkit.runtimes.runtime import Forward, Runtime
 from evalkit.scoring.counters import guessing_score
-from evalkit.tasks.labels import list_some, name_labels, read_classes, respell
-from evalkit.tasks.task import Inputs, Prediction, Setting, Task
+from evalkit.tasks.labels import Classifier, list_some, name_labels, read_classes
+from evalkit.tasks.task import Inputs, Setting
 
 # The WordNet offsets of ImageNet's 1,000 classes, in their order (Deng et al. 2009).
 _IMAGENET_IDS = Path(__file__).with_name("imagenet_ids.json")
 
 
-class Image(Task):
+class Image(Classifier):
     model_class = transformers.AutoModelForImageClassification
     unit = "images"
 
@@ -34,9 +33,9 @@ class Image(Task):
         self._names = [*map(str, labels or (own for _, own in sorted(config.id2label.items())))]
         uses = Counter(map(label_key, self._names))  # ImageNet has two cranes
         apart = [f"{n} ({i})" if uses[label_key(n)] > 1 else n for i, n in enumerate(self._names)]
-        self.classes, self._depth = read_classes(config, apart), depth_of(setting.metric)
+        self.classes, self.depth = read_classes(config, apart), depth_of(setting.metric)
         self._keys = {*map(label_key, self.classes)}
-        if self._depth >= len(self.classes):
+        if self.depth >= len(self.classes):
             raise EvalkitError(f"with {len(self.classes)} classes, top5 cannot fail: use accuracy")
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
@@ -58,31 +57,17 @@ class Image(Task):
             )
         return name_labels(samples, self.classes, {key: own[0] for key, own in aliases.items()})
 
-    def match(self, baseline: Any) -> None:
-        self.classes = respell(self.classes, baseline.classes)
-
     def prepare(self, samples: list[Sample]) -> Inputs:
         images = (transformers.image_utils.load_image(s.input["image"]) for s in samples)
         # One at a time, since a photograph is far larger than what the model takes.
         parts = [self._processor(image, return_tensors="pt") for image in images]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
-        return runtime.forward(Forward(batch))[0].cpu()
-
-    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        predictions = []
-        for row in output:
-            best = [self.classes[number] for number in row.topk(self._depth or 1).indices]
-            value = best if self._depth else best[0]
-            predictions.append(Prediction(value, finite=bool(row.isfinite().all())))
-        return predictions
-
     def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
-        if not self._depth:
+        if not self.depth:
             return super().blind_answers(samples, *said)
         counts = Counter(s.reference or own[0] for s, own in zip(samples, said[0], strict=True))
-        return [[[name for name, _ in counts.most_common(self._depth)]] * len(samples)]
+        return [[[name for name, _ in counts.most_common(self.depth)]] * len(samples)]
 
     def _tidy(self, label: str) -> str:
         """A folder may be named n01440764-tench, or Gordon_setter."""

@@ -1,4 +1,4 @@
-"""Matches the data's labels to a classifier's own, by name or by number."""
+"""A classifier's classes, and the data's labels matched to them by name or by number."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -7,8 +7,34 @@ from typing import Any
 from evalkit.data.parts import label_key
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
+from evalkit.runtimes.runtime import Forward, Runtime
+from evalkit.tasks.task import Inputs, Prediction, Task
 
 _SHOWN = 10
+
+
+class Classifier(Task):
+    """One forward pass gives the logits of its `classes`."""
+
+    # How many of the best classes a prediction lists. With 0, it is the best one itself.
+    depth = 0
+
+    def match(self, baseline: Any) -> None:
+        self.classes = respell(self.classes, baseline.classes)
+
+    def ask(self, runtime: Runtime, batch: Inputs) -> Any:
+        return runtime.forward(Forward(batch))[0].cpu()
+
+    def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        predictions = []
+        for row in output:
+            best = [
+                self.classes[n]
+                for n in row.argsort(descending=True, stable=True)[: self.depth or 1]
+            ]
+            value = best if self.depth else best[0]
+            predictions.append(Prediction(value, finite=bool(row.isfinite().all())))
+        return predictions
 
 
 def read_classes(config: Any, labels: list[Any] | None) -> list[str]:

@@ -26,6 +26,8 @@ class TextTask(Task):
         # A model that can also see or hear keeps its language model's limits apart.
         self.text_config = getattr(self.config, "text_config", None) or self.config
         limit = getattr(self.text_config, "max_position_embeddings", None)
+        if self.config.model_type == "xlnet":
+            raise EvalkitError("XLNet needs its padding on the left, which evalkit does not do")
         self.max_tokens: int = limit or _UNLIMITED
         self._undisguised = self.tokenizer.all_special_ids
         bos = self.tokenizer.bos_token_id

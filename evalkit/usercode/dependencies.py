@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,15 +39,6 @@ class Dependencies:
         files = [path for path, then in self.files.items() if hash_file(Path(path)) != then]
         variables = self.variables.items()
         return files + [f"${n}" for n, then in variables if hash_variable(n, environment) != then]
-
-
-def combine(parts: Iterable[Dependencies]) -> Dependencies:
-    """Where they disagree, the first one holds."""
-    whole = Dependencies()
-    for part in reversed(list(parts)):
-        whole.files.update(part.files)
-        whole.variables.update(part.variables)
-    return whole
 
 
 def hash_variable(name: str, environment: Mapping[str, str]) -> str:

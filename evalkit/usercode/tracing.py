@@ -38,11 +38,13 @@ from evalkit.usercode.native import find_headers, find_sources, mapped_libraries
 DECLARATION = "DEPENDS_ON"
 # What these read is their own business, such as their caches.
 _MACHINERY = re.compile(
-    r"<frozen importlib|/(torch/(_dynamo|_inductor|utils/cpp_ext)|triton/|huggingface_hub/|"
-    r"evalkit_kernels/|importlib/metadata|tempfile\.py|linecache\.py)"
+    r"<frozen importlib|-packages/(triton|huggingface_hub)/|"
+    r"/(torch/(_dynamo|_inductor|utils/cpp_ext)|evalkit_kernels/|importlib/metadata|tempfile\.py|linecache\.py)"
 )
 _CACHES = re.compile(r"/(\.triton|torch_extensions|torchinductor_[^/]*|__pycache__)/")
-_SYSTEM = re.compile(r"/(proc|sys|dev|run|etc|bin|lib|lib64|usr/(bin|lib|lib64|include))/")
+_SYSTEM = re.compile(
+    r"/((proc|sys)/|dev/(?!shm/)|run/(?!media/)|(etc|bin|lib|lib64|usr/(bin|lib|lib64|include))/)"
+)
 _EXISTENCE_TESTS = ("exists", "isfile", "is_file")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _LONGEST_PATH, _MOST_ITEMS = 4096, 1000
@@ -141,7 +143,7 @@ class Trace:
     def add_code(self, file: str) -> None:
         if file not in self._code and not is_library(file) and Path(file).is_file():
             self._code.add(file)
-            self._note_file(file)
+            self._note_file(file, declared=True)
             if package := installed_package(Path(file)):
                 for record in _records_of(package):  # it lists the hash of every other file
                     self._note_file(record)

@@ -30,7 +30,7 @@ _OF_THE_SHELL = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
 def ask_server(
     setup: Message, request: Message, idle: float, say: Callable[[str], None]
 ) -> Message:
-    """`setup` holds the arguments of a Workbench. The reply is that of commands.respond."""
+    """`setup` holds the arguments of a Workbench. The reply is that of Responder.respond."""
     variables = {name: own for name, own in os.environ.items() if name not in _OF_THE_SHELL}
     version = sys.executable, Path(__file__).stat().st_mtime_ns
     prefix = f"{_folder_mark()}-{digest(setup.get('out'))[:6]}"

@@ -24,7 +24,7 @@ from evalkit.measure.monitor import Monitor
 from evalkit.measure.plan import baseline_goes_first
 from evalkit.measure.runner import Outcome
 from evalkit.measure.side import Side
-from evalkit.measure.trials import Steps, TrialRunner
+from evalkit.measure.trials import NOT_FINITE, Steps, TrialRunner, mean_kl
 from evalkit.store.entries import SampleEntry
 from evalkit.store.tries import Attempt, Divergence
 from evalkit.swaps.attention import uses_interface
@@ -45,7 +45,6 @@ _LAYER_TIME, _WHOLE_TIME = 0.25, 1.0
 _NEARLY_ALL = 0.9
 # A metric that counts errors learns little from each sample, so it takes this many times more.
 _COUNTING = 3
-_NOT_FINITE = "it gives an output that is not finite"
 
 
 @dataclass(frozen=True)
@@ -149,7 +148,7 @@ class Stages(TrialRunner):
         # Kernels that pass work from layer to layer are wrong one by one, and right together.
         if any(map(comparing.is_suspect, differences)):
             sums = self._follow(side, self._brief, self._study.brief_calls)
-            is_telling = sums["tokens"] >= _TELLING_TOKENS and self._is_ruined(_mean_kl(sums))
+            is_telling = sums["tokens"] >= _TELLING_TOKENS and self._is_ruined(mean_kl(sums))
             if is_telling or (is_wrong and self._is_hopeless(sums)):
                 self._note(divergence=comparing.first_divergence(differences, True))
                 return judging.as_broken(self._found)
@@ -255,10 +254,10 @@ class Stages(TrialRunner):
             with teacher_forcing.following(side.runner, calls, sums):
                 after = side.run(batch, False)
             if not after.finite:
-                raise EvalkitError(_NOT_FINITE)
+                raise EvalkitError(NOT_FINITE)
             entries += self._entries(batch, after)
-        if not math.isfinite(kl := _mean_kl(sums)):
-            raise EvalkitError(_NOT_FINITE)
+        if not math.isfinite(kl := mean_kl(sums)):
+            raise EvalkitError(NOT_FINITE)
         figures, margin = self._goal.weigh(max(kl, 0.0), entries)
         self._note(**figures)
         return margin
@@ -267,7 +266,7 @@ class Stages(TrialRunner):
         return teacher_forcing.follow(side.runner, batch, calls)[1]
 
     def _is_hopeless(self, sums: Counter[str]) -> bool:
-        return self._goal.kl_share(_mean_kl(sums)) > _HOPELESS
+        return self._goal.kl_share(mean_kl(sums)) > _HOPELESS
 
     def _is_ruined(self, kl: float) -> bool:
         return kl > _RUINOUS_KL and self._goal.kl_share(kl) > 1
@@ -305,8 +304,3 @@ class Stages(TrialRunner):
         return hold_device(
             self._task.setting.device, self._report, f"tries on {self._job.model.name}"
         )
-
-
-def _mean_kl(sums: Counter[str]) -> float:
-    """Infinite if a logit is not finite, which the KL's own sum passes over."""
-    return sums["kl"] / sums["tokens"] if math.isfinite(sums["kl"] + sums["error"]) else math.inf
