@@ -182,6 +182,7 @@ def test_torchs_packed_int4(random, width, group):
 
 
 @pytest.mark.skipif(CAPABILITY < (8, 9) and DEVICE == "cuda", reason="this card lacks it")
+@pytest.mark.skipif(DEVICE == "cpu" and torch.__version__ < "2.13", reason="no scales by row")
 def test_fp8(random):
     def rounded(values):
         scale = values.float().abs().amax(-1, True).clamp_min(1e-30) / 448
