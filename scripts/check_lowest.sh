@@ -8,7 +8,7 @@ extras=ctranslate2,image,joblib,lm-eval,mcp,onnx,quantized,ray,server,slurm,torc
 
 check() {
   uv pip install --quiet --python "$venv" --upgrade --resolution lowest-direct --editable "$1"
-  uv pip install --quiet --python "$venv" hypothesis pytest seqeval
+  uv pip install --quiet --python "$venv" hypothesis pillow pytest seqeval
   uv pip check --python "$venv"
   shift
   CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 "$venv/bin/python" -m pytest -m 'not slow' --tb short "$@"
