@@ -17,6 +17,11 @@ class MissingDataError(EvalkitError):
     """The data, or a file that it names, is not on this machine."""
 
 
+def describe_extra(user: str, extra: str) -> str:
+    """pip finds the installed evalkit by this name, wherever it came from."""
+    return f"{user} needs an extra: run pip install 'kernel-evalkit[{extra}]'"
+
+
 class Blame(StrEnum):
     """Whose fault a job's failure is."""
 

@@ -169,3 +169,9 @@ def test_judgements_are_any_table_or_trecs_lines(name, text):
         write_rows(f"set/{part}.jsonl", [{"_id": n, "text": f"text {n}"} for n in (1, 2)])
     Path("set", name).write_text(text)
     assert [(own.id, own.reference) for own in read("set", "retrieval")] == [("1", {"2": 3})]
+
+
+def test_the_advice_on_size_knows_that_spearman_needs_more(trained_keys):
+    said = []
+    plan(*changed(trained_keys("similarity"), "budget=2pp", "limit=32"), warn=said.append)
+    assert "use 846 samples or more" in said[0]

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from importlib import metadata, util
 from typing import Any
 
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, describe_extra
 from evalkit.workbench.bench import Workbench
 from evalkit.workbench.words import as_keys
 
@@ -20,7 +20,7 @@ _BRIEF = ("number", "variant", "status", "score", "speedup", "budget_used", "fol
 
 def main(arguments: argparse.Namespace) -> int:
     if util.find_spec("mcp") is None:
-        raise EvalkitError("it needs the MCP SDK: run `pip install '.[mcp]'` in evalkit's checkout")
+        raise EvalkitError(describe_extra("mcp", "mcp"))
     configs = {"config_dir": arguments.config_dir, "config_name": arguments.config_name}
     with Workbench(**as_keys(arguments.keys) | configs) as bench:
         build_server(bench).run("stdio")

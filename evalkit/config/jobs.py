@@ -125,7 +125,7 @@ def build_job(choice: Choice, library: Library) -> Job:
 def _read_harness_keys(values: dict[str, Any]) -> dict[str, Any]:
     if not str(values["data"]).startswith(HARNESS):
         raise UsageError(
-            f"the harness finds its own data: write task={HARNESS}NAME with no data=, and for "
+            f"write task={HARNESS}NAME. The harness finds its data and takes no data=, so for "
             "your own files put a task's YAML in include_path=DIR"
         )
     if values["reference"] != "labels":

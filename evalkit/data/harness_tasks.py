@@ -17,7 +17,14 @@ import yaml
 
 from evalkit.data.rows import shorten
 from evalkit.data.sample import Sample
-from evalkit.errors import EvalkitError, MissingDataError, UsageError, suggest, summarize
+from evalkit.errors import (
+    EvalkitError,
+    MissingDataError,
+    UsageError,
+    describe_extra,
+    suggest,
+    summarize,
+)
 from evalkit.files import FileMemo, digest, digest_files
 from evalkit.gate.metrics import HARNESS
 from evalkit.job import Data
@@ -77,10 +84,7 @@ def seeded() -> Iterator[None]:
 def open_index(name: str, include_path: str | None, cache_dir: str) -> Any:
     """The harness's manager, over as few of its 13,000 files as this name needs."""
     if not util.find_spec("lm_eval"):
-        raise MissingDataError(
-            f"task={HARNESS}{name} needs lm-evaluation-harness: "
-            "run `pip install '.[lm-eval]'` in evalkit's checkout"
-        )
+        raise MissingDataError(describe_extra(f"task={HARNESS}{name}", "lm-eval"))
     from lm_eval import tasks
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)

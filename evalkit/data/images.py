@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.data.sample import BadRowError
-from evalkit.errors import EvalkitError, summarize
+from evalkit.errors import EvalkitError, describe_extra, summarize
 from evalkit.files import digest_file
 
 # HEIC cannot be read. It is listed so that such a file is a bad row, and is not passed over.
@@ -24,7 +24,7 @@ def probe_image(path: Path) -> dict[str, Any]:
     try:
         from PIL import Image
     except ImportError:
-        raise EvalkitError("images need an extra: run pip install '.[image]'") from None
+        raise EvalkitError(describe_extra("an image", "image")) from None
     too_large = f"{path} is over the limit of {MAX_PIXELS // 10**6} megapixels: shrink it"
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:

@@ -142,7 +142,7 @@ def judge_counts(
     if judgement.samples_needed and runaway > MUCH_LONGER and excess.fears_runaways:
         note = (
             f"the bound allows for one output of {runaway:.0f} times the usual length: for a "
-            "tighter one, keep stop_loops=auto, and lower max_new_tokens if the task has it"
+            "tighter one, lower max_new_tokens if the task has it, or in torch set stop_loops=true"
         )
         judgement = replace(judgement, notes=(*judgement.notes, note))
     judgement = _heed_guessing(judgement, baseline, metric, budget, chance, blind)

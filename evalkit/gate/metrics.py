@@ -36,6 +36,8 @@ class Metric:
     width: int | None = 2
     # What a model that ignores its input can score.
     floor: float = 0.0
+    # For advice on a run's size: about how many wrong answers one ruined sample is worth.
+    leverage: float = 1.0
     # It is a distance from the baseline, whose own amounts are therefore zero.
     drift: bool = False
     # Of a difference between two scores.
@@ -191,7 +193,7 @@ METRICS: dict[str, Metric] = {
         SummedMetric(
             "entity_f1", "entity F1", True, width=3, floor=0.03, formula=formulas.f1, matches=1
         ),
-        Spearman("spearman", "Spearman", True, floor=0.1),
+        Spearman("spearman", "Spearman", True, floor=0.1, leverage=5),
         Metric("top5", "top-5", True, floor=0.01),
         Metric("ndcg@10", "nDCG@10", True, floor=0.01),
         Metric("recall@10", "recall@10", True, floor=0.01),

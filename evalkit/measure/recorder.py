@@ -189,7 +189,8 @@ class Recorder:
         if time.monotonic() - self._shown_at < _SHOW_SECONDS:
             return entry
         figures = running_figures(self.seen.evidence(), self.job.criteria)
-        stage = "" if "samples" in entry else f"timing again ({len(self.seen.pairs)} pairs)"
+        why = "the machine was busy" if self.stored.busy else f"{len(self.seen.pairs)} pairs"
+        stage = "" if "samples" in entry else f"timing again ({why})"
         self._report(done=len(self.seen.samples), stage=stage, **figures)
         self._shown_at = time.monotonic()
         return entry

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from evalkit.errors import EvalkitError, summarize
+from evalkit.errors import EvalkitError, describe_extra, summarize
 from evalkit.masking import KEY_VARIABLE, scrub, server_key
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Client:
         try:
             import httpx2
         except ImportError:
-            raise EvalkitError("server is an extra: run pip install '.[server]'") from None
+            raise EvalkitError(describe_extra("server", "server")) from None
         headers = {}
         if key := server_key():
             headers["Authorization"] = f"Bearer {key}"

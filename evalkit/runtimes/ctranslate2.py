@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from evalkit.errors import EvalkitError, summarize
+from evalkit.errors import EvalkitError, describe_extra, summarize
 from evalkit.runtimes.runtime import (
     Generation,
     Host,
@@ -24,9 +24,7 @@ class CTranslate2(Runtime):
         try:
             import ctranslate2
         except ImportError:
-            raise EvalkitError(
-                "ctranslate2 is an extra: run pip install '.[ctranslate2]'"
-            ) from None
+            raise EvalkitError(describe_extra(self.name, "ctranslate2")) from None
         self._library, self._host = ctranslate2, host
         self._tokenizer = host.load(transformers.AutoTokenizer)
         config = host.load(transformers.AutoConfig)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evalkit.errors import EvalkitError, summarize
+from evalkit.errors import EvalkitError, describe_extra, summarize
 from evalkit.files import digest, digest_file
 from evalkit.runtimes.runtime import Forward, Host, LogLikelihood, Runtime
 from evalkit.runtimes.torch_model import TorchRuntime
@@ -33,7 +33,7 @@ class OnnxRuntime(Runtime):
             import onnxruntime
             import onnxscript  # noqa: F401
         except ImportError:
-            raise EvalkitError("onnxruntime is an extra: run pip install '.[onnx]'") from None
+            raise EvalkitError(describe_extra("onnxruntime", "onnx")) from None
         self._onnx, self._ort, self._host, self._quantize = onnx, onnxruntime, host, quantize
         self._files = [] if path is None else self._files_of(Path(path))
         self._session: Any = None

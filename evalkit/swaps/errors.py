@@ -33,5 +33,5 @@ def summarize(error: BaseException) -> str:
         return str(error)
     found = COMPILER_ERROR.search(text := str(error).strip())
     first_line = re.sub(r"^/\S*/", "", found[0]) if found else next(iter(text.splitlines()), "")
-    first_line = first_line[:300]
+    first_line = first_line[:300] + "..." * (len(first_line) > 300)
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -14,9 +14,11 @@ def describe_forecast(checks: list[tuple[Job, Forecast]], share: float, variants
     for job, found in checks:
         criteria, metric = job.criteria.sharing(share), find_metric(job.metric)
         assert criteria.suite is not None
-        best = str(least_budget(found["samples"], metric, criteria.confidence))
+        best = str(least := least_budget(found["samples"], metric, criteria.confidence))
         if criteria.rule == "exact" or metric.logarithmic:
             best = "any budget"
+        elif least.rate >= 1:
+            best = "nothing: too few samples"
         elif parse_budget(criteria.budget, metric).unit == "%":
             best += ", as points"
         groups = (
@@ -31,7 +33,7 @@ def describe_forecast(checks: list[tuple[Job, Forecast]], share: float, variants
     total = (1 + variants) * sum(found["seconds"] for _, found in checks)
     summary = (
         f"At the baseline's speed, it and {variants} variant{'s' * (variants > 1)} take about "
-        f"{_duration(total)}, or less where a check stops early."
+        f"{_duration(total)}, plus loading and timing, or less where a check stops early."
     )
     return [*(line.plain for line in columns(table)), summary]
 

@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from evalkit.config.library import Library, own_hydra
 from evalkit.config.yaml_files import explain_yaml
-from evalkit.errors import UsageError, suggest, summarize
+from evalkit.errors import UsageError, describe_extra, suggest, summarize
 from evalkit.files import digest
 from evalkit.job import Job
 from evalkit.store.identity import available_cores, code_hash, measurement_id
@@ -200,8 +200,7 @@ def choose_launcher(keys: dict[str, Any], library: Library) -> Launcher | None:
     if name in _EXTRAS:
         plugin = f"hydra_plugins.hydra_{name.partition('_')[0]}_launcher"
         if not (util.find_spec("hydra_plugins") and util.find_spec(plugin)):
-            extra = f"pip install '.[{_EXTRAS[name]}]'"
-            raise UsageError(f"{CHOICE}={name} is not installed: in evalkit's clone, run {extra}")
+            raise UsageError(describe_extra(f"{CHOICE}={name}", _EXTRAS[name]))
     elif name not in (own := library.files(CHOICE)):
         raise UsageError(f"{CHOICE}={name} is unknown: {suggest(name, ['basic', *_EXTRAS, *own])}")
     launcher = Launcher(name, settings, library.search_path)

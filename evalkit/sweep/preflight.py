@@ -114,7 +114,7 @@ def least_budget(samples: int, metric: Metric, confidence: float) -> Budget:
     """What that many samples can prove of a variant that changes nothing."""
     rates = (thousandths / 1000 for thousandths in itertools.count(1))
     rate = next(own for own in rates if samples_to_prove(own, confidence) <= max(samples, 2))
-    return Budget(round(rate * scale_of(metric.unit), 3), metric.unit)
+    return Budget(round(rate * metric.leverage * scale_of(metric.unit), 3), metric.unit)
 
 
 def size_warnings(job: Job) -> list[str]:
@@ -125,7 +125,7 @@ def size_warnings(job: Job) -> list[str]:
     metric = find_metric(job.metric)
     budget = parse_budget(criteria.budget, metric)
     # A share of a score that is at most 100 is never more than as many points.
-    needed = samples_to_prove(budget.rate, criteria.confidence)
+    needed = samples_to_prove(budget.rate / metric.leverage, criteria.confidence)
     distinct = max(1, count - job.data.uninformative)
     if criteria.rule == "confident" and not metric.logarithmic and distinct < needed:
         looser = least_budget(distinct, metric, criteria.confidence)

@@ -26,7 +26,7 @@ function axis(title, more = {}) {
 
 function upright(x, text) {
   const line = { color: colour("dim"), width: 1.5, dash: "dash" };
-  const label = { text, textposition: "end", textangle: 0, xanchor: "right", yanchor: "top", font: { color: colour("dim") } };
+  const label = { text, textposition: "start", textangle: 0, xanchor: "right", yanchor: "bottom", font: { color: colour("dim") } };
   return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line, label };
 }
 
