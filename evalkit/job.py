@@ -143,9 +143,13 @@ class Variant:
         return ["checkpoint"] * bool(self.checkpoint) + [part.name for part in self.parts]
 
     @property
+    def user_code(self) -> list[str]:
+        return [step.user_code for step in self.steps if step.user_code]
+
+    @property
     def has_user_code(self) -> bool:
         brings_code = self.checkpoint is not None and self.checkpoint.has_code
-        return brings_code or any(step.user_code for step in self.steps)
+        return brings_code or bool(self.user_code)
 
     @property
     def content(self) -> str:

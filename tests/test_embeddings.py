@@ -174,4 +174,4 @@ def test_judgements_are_any_table_or_trecs_lines(name, text):
 def test_the_advice_on_size_knows_that_spearman_needs_more(trained_keys):
     said = []
     plan(*changed(trained_keys("similarity"), "budget=2pp", "limit=32"), warn=said.append)
-    assert "use 846 samples or more" in said[0]
+    assert "use 848 samples or more" in said[0]

@@ -1,6 +1,7 @@
 """Several checks, one load of the model, and one decision."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -42,6 +43,16 @@ def suite(small_model, chat_model):
         yaml.safe_dump({"speed": "text", "checks": checks}, sort_keys=False)
     )
     return ["suite=mine.yaml", f"model={chat_model}", "min_speedup=0", "timing.pairs=6"]
+
+
+def test_a_fault_in_the_data_names_its_check(suite, cli):
+    Path("questions.jsonl").unlink()
+    assert "checks.answers: data=" in cli("run", *suite, "variant=int8", code=1).err
+
+
+def test_the_forecast_promises_nothing_from_a_few_samples(suite, cli, no_workers):
+    said = cli("run", *suite, "variant=none", "checks.answers.limit=3", "out=out").err
+    assert re.search("answers +3 +25pp +nothing: too few samples", said)
 
 
 def test_one_command_judges_variants_on_every_check(suite, cli, report, no_workers):

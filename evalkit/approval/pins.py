@@ -75,7 +75,7 @@ def comparable_settings(config: dict[str, Any], path: str = "") -> dict[str, Any
 
 
 def pin_kernel(variant: Variant, project: Project) -> dict[str, str]:
-    files = {f for step in variant.steps if step.user_code for f in target_files(step.user_code)}
+    files = {f for target in variant.user_code for f in target_files(target)}
     files |= {file.absolute() for step in variant.parts for file in step.files}
     packages = (name for step in variant.parts for name in step.traits.packages)
     installed = machine()["versions"]

@@ -57,7 +57,7 @@ class Monitor:
 
     def refuse_fallback(self, variant: Side) -> None:
         """A launcher may skip its kernel on a CPU, on small inputs, or when the launch raises."""
-        kernels = [step.user_code for step in variant.variant.steps if step.user_code]
+        kernels = variant.variant.user_code
         if Launches.finished == self._finished and any(
             reaches_interpreter(load_target(kernel)) for kernel in kernels
         ):

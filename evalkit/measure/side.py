@@ -63,7 +63,7 @@ class Side:
         self._backend, self._inputs, self._report = job.backend, inputs, report
         self._clock = Clock(self.task.setting.device, job.timing.cache == "cold")
         self._samples = {sample.id: sample for sample in source.samples}
-        self._user_code = [*job.judges, *(s.user_code for s in variant.steps if s.user_code)]
+        self._user_code = [*job.judges, *variant.user_code]
         self._probe = probe if isinstance(self.task, CausalTask) else None
         self._cache_check: CacheCheck | None = None
         self.through_cache = bool(self._probe and self.task.workload)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from evalkit.errors import MisfitError
+from evalkit.guards.probes import distance
 from evalkit.measure.runner import Runner
 from evalkit.swaps.drop_layers import find_stacks
 from evalkit.swaps.linears import is_linear
@@ -81,5 +82,5 @@ def worst_error(old: dict[str, list[torch.Tensor]], new: dict[str, list[torch.Te
     for name in old.keys() & new.keys():
         if [t.shape for t in old[name]] == [t.shape for t in new[name]]:
             a, b = (torch.cat([t.flatten() for t in side[name]]).double() for side in (old, new))
-            errors.append(float(((a - b).norm() / a.norm().clamp_min(1e-300)).nan_to_num(1e9, 1e9)))
+            errors.append(min(distance(b, a), 1e9))
     return max(errors, default=None)

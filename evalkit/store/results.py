@@ -77,7 +77,7 @@ class ResultFolder:
         job = self.read_job()[2]
         if changed := [file for step in job.steps for file in step.changed_files()]:
             return changed
-        targets = [*job.judges, *(step.user_code for step in job.steps if step.user_code)]
+        targets = [*job.judges, *job.baseline.user_code, *job.variant.user_code]
         files = [Path(t.rpartition(":")[0]) for t in targets if ".py:" in t]
         if not targets or (files and not any(file.exists() for file in files)):
             return []

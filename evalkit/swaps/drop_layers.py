@@ -7,7 +7,7 @@ from torch import nn
 
 from evalkit.swaps.drop_parts import drop_attention, drop_mlp, is_attention
 from evalkit.swaps.errors import EvalkitError
-from evalkit.swaps.swap import Coverage, Globs, Indices, aim
+from evalkit.swaps.swap import Coverage, Globs, Indices, aim, parents_of
 
 _COUNT_SETTING = re.compile(r"^(num_(hidden_|decoder_|encoder_)?|n_|(en|de)coder_)layers?$")
 # The first block computes a position bias for all the others.
@@ -76,8 +76,7 @@ def _drop_blocks(stack: nn.ModuleList, name: str, dropped: list[int], config: An
 
 
 def _config_of(model: nn.Module, stack_name: str) -> Any:
-    path = stack_name.split(".")
-    owners = [model.get_submodule(".".join(path[:end])) for end in reversed(range(len(path)))]
+    owners = map(model.get_submodule, parents_of(stack_name))
     return next((owner.config for owner in owners if hasattr(owner, "config")), None)
 
 

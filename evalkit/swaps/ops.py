@@ -18,6 +18,7 @@ from evalkit.swaps.functions import expose_functions, find_functions, kind_of
 from evalkit.swaps.linears import is_linear, swap_linears
 from evalkit.swaps.norms import read_norm, swap_norms
 from evalkit.swaps.swap import Coverage, Kernel, find_modules
+from evalkit_kernels.norms import layernorm, rmsnorm
 
 Arguments = tuple[Any, ...]
 # (model, kernel, include, exclude)
@@ -145,13 +146,13 @@ OPS = {
     "layernorm": _norm(
         "layernorm",
         ("x", "weight", "bias", "eps"),
-        lambda x, w, b, eps: F.layer_norm(x, w.shape, w, b, eps),
+        layernorm,
         _layernorm,
     ),
     "rmsnorm": _norm(
         "rmsnorm",
         ("x", "weight", "eps"),
-        lambda x, w, eps: F.rms_norm(x, w.shape, w, eps),
+        rmsnorm,
         _rmsnorm,
     ),
     "linear": Op(

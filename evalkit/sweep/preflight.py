@@ -47,11 +47,18 @@ def check_jobs(
         parse_budget(
             job.criteria.budget, find_metric("wer" if job.metric == "auto" else job.metric)
         )
-    jobs = [replace(job, data=once(("fetch", job.data), fetch_data, job.data)) for job in jobs]
-    jobs = [
-        _with_data(job, once(job.data, select_samples, job.data, job.cache_dir), warn_once)
-        for job in jobs
-    ]
+
+    def with_data(job: Job) -> Job:
+        try:
+            job = replace(job, data=once(("fetch", job.data), fetch_data, job.data))
+            selection = once(job.data, select_samples, job.data, job.cache_dir)
+        except EvalkitError as error:
+            if job.criteria.suite:
+                error.args = (f"checks.{job.criteria.suite.check}: {error}",)
+            raise
+        return _with_data(job, selection, warn_once)
+
+    jobs = [*map(with_data, jobs)]
 
     def found(side: Variant, job: Job) -> Variant:
         if not (other := side.checkpoint):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 # Rows at a time, so that no second tensor of the logits' size is needed.
-_CHUNK_ROWS = 64
+CHUNK_ROWS = 64
 
 
 def compare_logits(baseline: Tensor, variant: Tensor) -> Counter[str]:
@@ -34,6 +34,6 @@ def squared_errors(baseline: Tensor, variant: Tensor) -> Counter[str]:
 
 def _chunks(baseline: Tensor, variant: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     width = min(baseline.shape[-1], variant.shape[-1])  # checkpoints pad their heads
-    rows = (logits.flatten(0, -2)[:, :width].split(_CHUNK_ROWS) for logits in (baseline, variant))
+    rows = (logits.flatten(0, -2)[:, :width].split(CHUNK_ROWS) for logits in (baseline, variant))
     for old, new in zip(*rows, strict=True):
         yield old.to(new.device).float(), new.float()

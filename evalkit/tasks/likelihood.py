@@ -11,13 +11,12 @@ from evalkit.files import digest
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.scoring.fitness import commonest_answers
 from evalkit.tasks.causal import CausalTask
+from evalkit.tasks.divergence import CHUNK_ROWS
 from evalkit.tasks.packing import Scored, pack, shared_length
 from evalkit.tasks.task import Inputs, Prediction, Setting
 from evalkit.tasks.text import arrange_each, pad_right, read_prompt
 
 _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
-# Rows of logits at a time, so that no second tensor of their size is needed.
-_CHUNK = 64
 
 
 class Likelihood(CausalTask):
@@ -127,7 +126,7 @@ class Continuations(Likelihood):
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         """For each scored token, its log-probability and whether it is the likeliest."""
         picks, targets = batch["picks"], batch["targets"]
-        totals = torch.cat([rows.logsumexp(dim=-1) for rows in logits.split(_CHUNK)])
+        totals = torch.cat([rows.logsumexp(dim=-1) for rows in logits.split(CHUNK_ROWS)])
         own = logits[picks, targets]
         return (own - totals[picks]).cpu(), (own >= logits.amax(dim=-1)[picks]).cpu()
 

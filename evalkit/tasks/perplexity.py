@@ -16,13 +16,11 @@ from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.tasks.causal import CausalTask
-from evalkit.tasks.divergence import compare_logits
+from evalkit.tasks.divergence import CHUNK_ROWS, compare_logits
 from evalkit.tasks.task import Decoding, Inputs, Prediction, Setting
 from evalkit.tasks.text import pad_right, unescape
 
 _ARTICLE = re.compile(r"^ ?= ([^=\n]+) = ?$", re.MULTILINE)  # as WikiText marks them
-# Tokens at a time, so that no second tensor of the logits' size is needed.
-_CHUNK = 64
 SHORT_TOKENS = 24
 # A run of this many tokens that comes again is a copy, and no turn of phrase.
 _COPIED_TOKENS = 16
@@ -66,7 +64,7 @@ class TeacherForced(CausalTask):
         return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
 
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
-        chunks = zip(logits.split(_CHUNK), batch["targets"].split(_CHUNK), strict=True)
+        chunks = zip(logits.split(CHUNK_ROWS), batch["targets"].split(CHUNK_ROWS), strict=True)
         return torch.cat([F.cross_entropy(*c, reduction="none") for c in chunks]).cpu(), logits
 
     def from_scores(self, scores: torch.Tensor, likeliest: torch.Tensor, batch: Inputs) -> Any:

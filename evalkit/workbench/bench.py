@@ -265,7 +265,7 @@ class _UnreadableError(EvalkitError):
 
 
 def _files_of(variant: Variant | None) -> list[Path]:
-    targets = [step.user_code for step in variant.steps if step.user_code] if variant else []
+    targets = variant.user_code if variant else []
     return [file for target in targets for file in target_files(target)]
 
 

@@ -147,7 +147,7 @@ class Stages(TrialRunner):
         is_wrong = any(own.kind == "bug" for own in differences)
         # Kernels that pass work from layer to layer are wrong one by one, and right together.
         if any(map(comparing.is_suspect, differences)):
-            sums = self._follow(side, self._brief, self._study.brief_calls)
+            sums = teacher_forcing.follow(side.runner, self._brief, self._study.brief_calls)[1]
             is_telling = sums["tokens"] >= _TELLING_TOKENS and self._is_ruined(mean_kl(sums))
             if is_telling or (is_wrong and self._is_hopeless(sums)):
                 self._note(divergence=comparing.first_divergence(differences, True))
@@ -243,7 +243,9 @@ class Stages(TrialRunner):
         first, *_ = batches = self._batches[: len(self._outcomes)]
         self._note(stage="model")
         if self._is_free_running:
-            sums = self._follow(side, side.prepared(first), self._calls[first.index])
+            sums = teacher_forcing.follow(
+                side.runner, side.prepared(first), self._calls[first.index]
+            )[1]
         for batch in batches:
             if sums and (not is_faster or self._is_hopeless(sums)):
                 break
@@ -261,9 +263,6 @@ class Stages(TrialRunner):
         figures, margin = self._goal.weigh(max(kl, 0.0), entries)
         self._note(**figures)
         return margin
-
-    def _follow(self, side: Side, batch: Any, calls: list[teacher_forcing.Call]) -> Counter[str]:
-        return teacher_forcing.follow(side.runner, batch, calls)[1]
 
     def _is_hopeless(self, sums: Counter[str]) -> bool:
         return self._goal.kl_share(mean_kl(sums)) > _HOPELESS
