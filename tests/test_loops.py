@@ -125,7 +125,8 @@ def test_without_the_guard_the_bound_allows_for_a_run_to_the_limit(cli, no_worke
     guarded, plain = run_here(*keys, "stop_loops=auto,false")
     assert guarded.loss == plain.loss == 0 and guarded.details["stop_loops"]
     assert (
-        plain.samples_needed > 15 * guarded.samples_needed and "stop_loops=auto" in plain.notes[0]
+        plain.samples_needed > 15 * guarded.samples_needed
+        and "set stop_loops=true" in plain.notes[0]
     )
     said = cli("approve", *LOOPING, "variant=quick_suppress", "out=gate").out
     assert "stop_loops=true" in said
