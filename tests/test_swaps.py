@@ -227,7 +227,8 @@ def test_compiling_on_top_of_another_swap_settles(name):
     torch.compiler.reset()
     changed = apply_variant(plain, compiling, TORCH)[0]
     with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
-        changed(**inputs)
+        for _ in range(2):  # as a side rehearses it
+            changed(**inputs)
         first = len(graphs)
         results = [changed(**inputs).logits for _ in range(3)]
     assert 0 < first == len(graphs)

@@ -206,6 +206,8 @@ class Side:
         """How many calls it takes before a shape costs nothing extra."""
         if self.on_gpu and self.variant.marks_its_process:
             return 3  # torch.compile records a graph on call two, and then empties the allocator
+        if any(step.traits.marks_process for step in self.variant.steps):
+            return 2  # around layers that it cannot trace, it compiles again on call two
         # A cache that grows in the first call voids the graphs that were recorded before it.
         return 2 if self.on_gpu and any(own.skips_hooks for own in self.coverages) else 1
 
