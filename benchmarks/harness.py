@@ -1,4 +1,4 @@
-"""What the benchmarks share: running the real command, and printing tables."""
+"""What the benchmarks share: running the real command, writing data, and printing tables."""
 
 import json
 import os
@@ -34,6 +34,14 @@ def run_evalkit(out: Path, *keys: str) -> tuple[list[dict[str, Any]], Finished]:
     finished = run_command(sys.executable, "-P", "-m", "evalkit", "run", *keys, f"out={out}")
     report = [sys.executable, "-P", "-m", "evalkit", "report", str(out), "--format", "json"]
     return json.loads(subprocess.check_output(report)), finished
+
+
+def write_pairs(data: Path, out: Path) -> Path:
+    """STS-B, with the header that the file lacks."""
+    out.mkdir(parents=True, exist_ok=True)
+    rows = (data / "stsb" / "stsb-en-test.csv").read_bytes()
+    (path := out / "stsb.csv").write_bytes(b"sentence1,sentence2,score\n" + rows)
+    return path
 
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:

@@ -5,8 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from harness import print_machine, print_table, run_command
-from usual_tools import write_pairs
+from harness import print_machine, print_table, run_command, write_pairs
 
 from evalkit.report.wording import score_cells, speed_cell
 

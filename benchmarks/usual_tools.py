@@ -12,7 +12,7 @@ import seqeval.metrics
 import torch
 import transformers
 from baseline_only import open_source, run_baseline
-from harness import print_machine
+from harness import print_machine, write_pairs
 from sentence_transformers import SentenceTransformer, util
 from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
 
@@ -21,14 +21,6 @@ from evalkit.gate.metrics import find_metric
 VISION = ["google/vit-base-patch16-224", "microsoft/resnet-50"]
 EMBEDDERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
 TAGGER = "dslim/bert-base-NER"
-
-
-def write_pairs(data: Path, out: Path) -> Path:
-    """With the header that the file lacks."""
-    out.mkdir(parents=True, exist_ok=True)
-    rows = (data / "stsb" / "stsb-en-test.csv").read_bytes()
-    (path := out / "stsb.csv").write_bytes(b"sentence1,sentence2,score\n" + rows)
-    return path
 
 
 def write_cranfield(data: Path, out: Path) -> Path:

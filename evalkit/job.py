@@ -167,6 +167,10 @@ class Variant:
         return any(step.traits.stops_loops for step in self.steps)
 
     @property
+    def is_remote(self) -> bool:
+        return any(step.traits.remote for step in self.parts)
+
+    @property
     def is_simulated(self) -> bool:
         return any(step.traits.simulates for step in self.steps)
 

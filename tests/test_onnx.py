@@ -71,7 +71,6 @@ def test_every_one_pass_task_scores_as_torch_does(keys, task):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_it_has_no_drift_on_chats(chat_model):
     write_rows("chats.jsonl", [{"input": own[:20], "target": own[20:]} for own in SENTENCES[:8]])
     (row,) = run_here("task=chat", f"model={chat_model}", "data=chats.jsonl", "variant=onnxruntime")

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from evalkit.config.compose import TASK_FACTS
 from evalkit.config.library import Library, built_in, describe
+from evalkit.config.overrides import flatten_keys
 from evalkit.masking import mask
 from evalkit.report.terminal import show, wrap
 
@@ -31,8 +32,8 @@ def main(arguments: argparse.Namespace) -> int:
         lines += wrap(describe(file), "      ", "")
     lines.append(Text())
     keys = {k: v for k, v in built_in("config").items() if k != "defaults" and "${" not in str(v)}
-    for section in [key for key, value in keys.items() if isinstance(value, dict) and value]:
-        keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}
+    flat = flatten_keys(keys, whole=lambda _, inner: not inner)
+    keys = dict(sorted(flat, key=lambda entry: "." in entry[0]))  # the sections go last
     lines += [
         Text("other keys", "bold underline"),
         *wrap(f"model= data= metric= budget= batch_size= {_pairs(keys)}", "  ", ""),

@@ -69,11 +69,11 @@ class _Scan:
         records = read_records(data, cache_dir)
         if not (first := list(itertools.islice(records, _FIRST_ROWS))):
             raise EvalkitError(f"data={data.source} has no rows")
-        self.columns = columns
+        self.columns, cells = columns, [*map(self._spread, first)]
         with contextlib.suppress(EvalkitError):  # a later row may have the missing column
-            self.columns = columns or self._find_columns([*map(self._spread, first)])
+            self.columns = columns or self._find_columns(cells)
         column = (self.columns or {}).get("reference", "") if data.answer == "choice" else ""
-        labels = [self._spread(record).get(column) for record in first if column]
+        labels = [row.get(column) for row in cells if column]
         self._by_text = 2 * sum(map(parts.is_written_out, labels)) > len(labels)
         rows = self._read(itertools.chain(first, records))
         if data.is_stream:

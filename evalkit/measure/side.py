@@ -160,7 +160,7 @@ class Side:
             return self._warm_up(batch)
         prepared = self.prepared(batch)
         with self._graphs.claiming():
-            if not (self.variant.has_user_code or self.runner.is_remote):
+            if not (self.variant.has_user_code or self.variant.is_remote):
                 return self.runner.call(prepared).seconds
             # It might remember the answer, so it gets other values.
             return self.runner.warm_up(prepared, tokens)
@@ -321,9 +321,15 @@ class Side:
             self._runner_on(TorchRuntime(model)).probe(self.task.ask, self.task.prepare([sample]))
 
     def _runner_on(self, runtime: Runtime) -> Runner:
-        is_remote = any(step.traits.remote for step in self.variant.parts)
-        runner = Runner(self.task, runtime, self._clock, self._report, is_remote=is_remote)
-        return replace(runner, indexes=self._indexes, kept_index=self.kept_index)
+        return Runner(
+            self.task,
+            runtime,
+            self._clock,
+            self._report,
+            indexes=self._indexes,
+            kept_index=self.kept_index,
+            is_remote=self.variant.is_remote,
+        )
 
     def _warm_up(self, batch: Batch) -> float:
         with self._graphs.claiming():

@@ -55,8 +55,9 @@ def conclude(
     criteria = job.criteria.with_budget(budget)
     row = _blank_row(result_id, job, criteria)
     measured = folder.journal.read()
+    row = replace(row, samples=len(measured.samples), details=row.details | {"command": command})
     if measured.setup:
-        machine = measured.setup["machine"]
+        machine = row.details["machine"] = measured.setup["machine"]
         row = replace(
             row,
             device=machine["device"],
@@ -65,8 +66,6 @@ def conclude(
             samples_planned=measured.setup["samples"],
             workload=measured.workload,
         )
-    details = {"command": command} | ({"machine": machine} if measured.setup else {})
-    row = replace(row, samples=len(measured.samples), details=row.details | details)
     if error is not None:
         notes = [f"log: {folder.log}"] if folder.log.exists() else []
         return replace(row, reason=error, notes=notes, details=row.details | {"failure": error})

@@ -79,7 +79,7 @@ def baseline_id(job: Job) -> str:
         depth_of(job.metric),
         [model.fingerprint, model.dtype, model.attention, model.model_args],
         job.baseline.parts and [variant_content(job.baseline), swaps],
-        any(step.traits.remote for step in job.baseline.parts) and job.occasion,
+        job.baseline.is_remote and job.occasion,
         [job.guards_loops, job.loops_can_cost_more],
         job.threads or default_threads(),
         code_hash(),

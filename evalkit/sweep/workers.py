@@ -49,9 +49,10 @@ class Workers:
             _ask(self._shared, "try_variant", job, folder)
 
     def measure(self, job: Job, folder: ResultFolder) -> None:
-        ask, needs_cache = functools.partial(_ask, self._shared), self._shares_baseline
+        ask: Callable[..., Any] = functools.partial(_ask, self._shared)
+        needs_cache = self._shares_baseline
         if job.needs_own_process:
-            ask = functools.partial(self._ask_apart)
+            ask = self._ask_apart
             needs_cache = (job.has_user_code or needs_cache) and job.baseline_runs_clean
         if batching := ask("measure", job, folder, needs_cache=needs_cache):
             _ask(self._shared, "fill_cache", job, folder, **batching)

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.runtimes.runtime import LogLikelihood, Runtime, TokenScores, logits_through_cache
 from evalkit.tasks.task import Inputs, Setting
-from evalkit.tasks.text import TextTask, causal_model_class
+from evalkit.tasks.text import TextTask, causal_model_class, pad_right
 
 # An answer of one token would never read the cache, so this many tokens before it are decoded too.
 _LEAD_TOKENS = 8
@@ -23,6 +24,16 @@ class CausalTask(TextTask):
         if self.config.is_encoder_decoder:
             raise EvalkitError("this task takes a causal model: for this one, use task=generate")
         self.model_class = causal_model_class(self.config)
+
+    def prepare(self, samples: list[Sample]) -> Inputs:
+        """A sample's input has `tokens`, and the `targets` at its last ones or its `places`."""
+        tokens = pad_right([sample.input["tokens"] for sample in samples])
+        places = []
+        for row, own in enumerate(sample.input for sample in samples):
+            last = range(len(own["tokens"]) - len(own["targets"]), len(own["tokens"]))
+            places.append(row * tokens.shape[1] + torch.tensor(own.get("places", last)))
+        targets = [torch.tensor(sample.input["targets"]) for sample in samples]
+        return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
 
     @abstractmethod
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:

@@ -14,7 +14,7 @@ from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.divergence import CHUNK_ROWS
 from evalkit.tasks.packing import Scored, pack, shared_length
 from evalkit.tasks.task import Inputs, Prediction, Setting
-from evalkit.tasks.text import arrange_each, pad_right, read_prompt
+from evalkit.tasks.text import arrange_each, read_prompt
 
 _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
 
@@ -50,15 +50,8 @@ class LastWord(Likelihood):
             context, _, word = context.rstrip().rpartition(" ")
         scored = self.encode_pair(context.rstrip(" "), " " + word.lstrip(" "))
         sample, ((tokens, size),) = self.fit(sample, [scored])
-        own = {"tokens": tokens, "size": size}
+        own = {"tokens": tokens[:-1], "targets": tokens[-size:]}
         return replace(sample, input=own, reference=word.strip(), length=len(tokens))
-
-    def prepare(self, samples: list[Sample]) -> Inputs:
-        tokens = pad_right([sample.input["tokens"][:-1] for sample in samples])
-        ends = [row * tokens.shape[1] + int(s.length) - 1 for row, s in enumerate(samples)]
-        places = [torch.arange(e - s.input["size"], e) for e, s in zip(ends, samples, strict=True)]
-        targets = torch.tensor([t for s in samples for t in s.input["tokens"][-s.input["size"] :]])
-        return {"input_ids": tokens, "places": torch.cat(places), "targets": targets}
 
     def from_scores(self, scores: torch.Tensor, likeliest: torch.Tensor, batch: Inputs) -> Any:
         if self.setting.metric == "flips" or self.setting.job.data.reference == "baseline":
@@ -71,9 +64,9 @@ class LastWord(Likelihood):
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions = []
         for sample, best in zip(
-            samples, output.split([s.input["size"] for s in samples]), strict=True
+            samples, output.split([len(s.input["targets"]) for s in samples]), strict=True
         ):
-            if best.tolist() == sample.input["tokens"][-len(best) :]:
+            if best.tolist() == sample.input["targets"]:
                 predictions.append(Prediction(sample.reference))
             else:
                 word = "|".join(self.tokenizer.decode(token) for token in best).strip()

@@ -18,7 +18,7 @@ from evalkit.files import digest
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.divergence import CHUNK_ROWS, compare_logits
 from evalkit.tasks.task import Decoding, Inputs, Prediction, Setting
-from evalkit.tasks.text import pad_right, unescape
+from evalkit.tasks.text import unescape
 
 _ARTICLE = re.compile(r"^ ?= ([^=\n]+) = ?$", re.MULTILINE)  # as WikiText marks them
 SHORT_TOKENS = 24
@@ -31,8 +31,6 @@ _MOST_KL = 100
 
 
 class TeacherForced(CausalTask):
-    """A sample's input has `tokens`, and the `targets` at its last ones or else at its `places`."""
-
     unit = "tokens"
 
     def __init__(self, setting: Setting) -> None:
@@ -53,15 +51,6 @@ class TeacherForced(CausalTask):
                 "and perplexities over different tokens cannot be compared: use task=last_word, "
                 "choice or generate"
             )
-
-    def prepare(self, samples: list[Sample]) -> Inputs:
-        tokens = pad_right([sample.input["tokens"] for sample in samples])
-        places = []
-        for row, own in enumerate(sample.input for sample in samples):
-            last = range(len(own["tokens"]) - len(own["targets"]), len(own["tokens"]))
-            places.append(row * tokens.shape[1] + torch.tensor(own.get("places", last)))
-        targets = [torch.tensor(sample.input["targets"]) for sample in samples]
-        return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
 
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         chunks = zip(logits.split(CHUNK_ROWS), batch["targets"].split(CHUNK_ROWS), strict=True)

@@ -43,7 +43,7 @@ _MACHINERY = re.compile(
 )
 _CACHES = re.compile(r"/(\.triton|torch_extensions|torchinductor_[^/]*|__pycache__)/")
 _SYSTEM = re.compile(
-    r"/((proc|sys)/|dev/(?!shm/)|run/(?!media/)|(etc|bin|lib|lib64|usr/(bin|lib|lib64|include))/)"
+    r"/(proc|sys|dev(?!/shm/)|run(?!/media/)|etc|bin|lib|lib64|usr/(bin|lib|lib64|include))/"
 )
 _EXISTENCE_TESTS = ("exists", "isfile", "is_file")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
