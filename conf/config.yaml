@@ -35,6 +35,7 @@ rule: confident
 confidence: 0.95
 early_stop: true
 groups: sampled
+shapes: all
 
 timing:
   enabled: true

@@ -291,6 +291,8 @@ class Job:
     stop_loops: Literal["auto"] | bool = False
     # New for each command that asks a server, which may hold another model than it did before.
     occasion: str = ""
+    # Whether an approval is for every shape that the model can meet, or only for the data's.
+    shapes: Literal["all", "tested"] = "all"
 
     @property
     def servers(self) -> list[Step]:

@@ -53,8 +53,9 @@ class Draft:
 
     def run(self, command: str, progress: Progress) -> tuple[Standing, list[Row]]:
         """Measures the jobs, and judges them as one attempt."""
-        attempts, declared = Attempts(self.plan.jobs), self.plan.jobs[0].criteria.attempts
-        share = share_of_attempt(attempts.next_number(), declared)
+        attempts = Attempts(self.plan.jobs, self.plan.out)
+        declared = self.plan.jobs[0].criteria.attempts
+        share = attempts.share(attempts.next_number())
         for job in self.plan.jobs:
             for warning in size_warnings(replace(job, criteria=job.criteria.sharing(share))):
                 progress.warn(warning)
@@ -69,7 +70,7 @@ class Draft:
                 f"this is attempt {number} since the last approval on this data, and "
                 f"attempts={declared}: approve on fresh data, or raise attempts"
             )
-        sweep.judge_again(share := share_of_attempt(number, declared))
+        sweep.judge_again(share := attempts.share(number))
         folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
         # A suite stops at its first failure, and its later checks have no result.
         has_run, checks, rows = {row.id for row in sweep.rows()}, [], []
@@ -77,6 +78,7 @@ class Draft:
             if (row := read_row(folder)).id in has_run:
                 criteria = replace(check.criteria, suite=job.criteria.suite)
                 check = replace(check, criteria=criteria, attempt=number, share=share)
+                check = replace(check, rivals=attempts.rivals)
                 checks.append(self._with_result(check, job, folder, row))
                 rows.append(row)
         if all(row.verdict is Verdict.APPROVED for row in sweep.rows()):
@@ -165,7 +167,7 @@ def draft_approval(
         warn(f"verify will demand the project's policy: add policy={demanded.name}")
     joined = list(map(suite.join, composed, keys)) if suite else composed
     plan = check_plan(replace(plans[0], jobs=joined), library, warn)
-    plan = replace(plan, jobs=[_without_searched(job, bool(terms)) for job in plan.jobs])
+    plan = replace(plan, jobs=[_without_searched(job, plan.out, bool(terms)) for job in plan.jobs])
     for own, job in zip(terms.values(), plan.jobs, strict=False):
         own.refuse_smaller_test(job, job.data.samples)
     config_dir = project.relative(library.user_folder) if library.user_folder else None
@@ -189,9 +191,9 @@ def _is_test(job: Job, measured: Measurements) -> bool:
     return exact is not Verdict.INCONCLUSIVE or measured.newly_stopped > 0
 
 
-def _without_searched(job: Job, has_policy: bool) -> Job:
+def _without_searched(job: Job, out: Path, has_policy: bool) -> Job:
     """The samples that a search used would flatter what it found."""
-    known = find_searched(job)
+    known = find_searched(job, out)
     claimed = {mark for origin in job.variant.origins for mark in origin.searched}
     # A variant's file must not pick what a policy's test leaves out.
     left_out, refused = (known, claimed - known) if has_policy else (known | claimed, set())

@@ -60,6 +60,8 @@ class Check:
     # Which try it was since the last approval on its data, and its share of the error rate.
     attempt: int | None = None
     share: float = 1.0
+    # How many other variants `run` had shown on its samples, and not rejected.
+    rivals: int = 0
     # Was the guard against loops part of what was judged?
     stop_loops: bool = False
     # Of the baseline's weights in memory, for `apply`.

@@ -28,7 +28,7 @@ _CRITERIA = [field.name for field in fields(Criteria) if field.name != "suite"]
 _HARNESS_TASK = "evalkit.tasks.harness:harness_task"
 # Options of that task which say where its data comes from.
 _HARNESS_DATA = ("include_path", "allow_code")
-_RUNNING = ("batch_size", "threads", "timing", "timeout", "backend", "stop_loops")
+_RUNNING = ("batch_size", "threads", "timing", "timeout", "backend", "stop_loops", "shapes")
 _LOADING = ("revision", "dtype", "device", "attention", "trust_remote_code")
 # These have keys of their own, or would load other files than those that were hashed.
 _OWN_ARGUMENTS = (

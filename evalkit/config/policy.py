@@ -23,7 +23,7 @@ _FREE_KEYS = (
     "variant", "device", "threads", "backend", "timing", "timeout", "out", "cache_dir", "hydra",
 )  # fmt: skip
 _TEST_PARTS = (
-    "task", "metric", "model", "data", "baseline", "batch_size", "criteria", "stop_loops",
+    "task", "metric", "model", "data", "baseline", "batch_size", "criteria", "stop_loops", "shapes",
 )  # fmt: skip
 
 

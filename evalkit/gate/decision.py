@@ -18,7 +18,7 @@ from evalkit.gate.verdict import Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
 
 # Raise it with any change that could give stored counts and timings another verdict.
-METHOD_VERSION = 6
+METHOD_VERSION = 7
 # Rounding does not improve a model by more: in percent of a perplexity, and in points of a rate.
 _BELIEVABLE_PERCENT, _BELIEVABLE_POINTS = 5, 2
 # A run may approve after these shares of its plan, each for this much of the error rate.

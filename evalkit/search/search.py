@@ -63,7 +63,7 @@ class Search:
         with open_trials(searched, self.out, self.progress) as trials:
             self.progress.begin("search", None)
             survey: Survey = trials.ask("survey")
-            note_searched(self.job, survey["marks"])
+            note_searched(self.job, self.out, survey["marks"])
             finalists, summary = self._find_finalists(trials, survey)
         labels = [variant.label for variant in finalists]
         if survey["stops_loops"]:  # the winner ships with the guard that it was judged under
@@ -196,7 +196,7 @@ class Search:
             return []
         tried: list[list[Row]] = []
         # A search that follows one that failed is another attempt on the same data.
-        attempts = Attempts([replace(job, variant=finalists[0]) for job in jobs])
+        attempts = Attempts([replace(job, variant=finalists[0]) for job in jobs], self.out)
         number = attempts.next_number()
         first: list[Measurements] = []
         with start_workers(self.progress) as workers:
@@ -216,7 +216,7 @@ class Search:
 
     def _held_out(self, job: Job, survey: Survey) -> Job:
         data, suite, searched = job.data, job.criteria.suite, self.job.data
-        used = find_searched(job)  # also by tries and searches with another seed or share
+        used = find_searched(job, self.out)  # also by tries and searches with another seed or share
         if not suite or suite.check == suite.speed:
             earlier = sorted(used.difference(survey["marks"]))
             data = replace(searched, part="confirm", samples=survey["withheld"], searched=earlier)

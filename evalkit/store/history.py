@@ -44,11 +44,17 @@ class _Attempt:
 class Attempts:
     """Numbers one variant's try at these jobs, among those since the last approval."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[Job], out: Path) -> None:
+        # How many variants share the error rate with this one, because `run` has shown them.
+        self.rivals = 0
         self._jobs, self._path = jobs, Path(jobs[0].cache_dir, "history", "attempts.json")
         marks = [*map(_mark_data, jobs)]
         self._marks = {mark for own in marks for mark in own}
         self._sketch = [mark for own in marks for mark in own[:_SKETCH]]
+
+    def share(self, number: int) -> float:
+        """Return the share of the error rate that the attempt of that number may spend."""
+        return share_of_attempt(number, self._jobs[0].criteria.attempts) / (1 + self.rivals)
 
     def next_number(self) -> int:
         with _opened(self._path) as attempts:
@@ -114,13 +120,13 @@ def _can_prove(job: Job, measured: Measurements) -> bool:
     return len(measured.samples) >= samples_to_prove(budget.rate, job.criteria.confidence)
 
 
-def find_searched(job: Job) -> set[str]:
+def find_searched(job: Job, out: Path) -> set[str]:
     """The marks of the samples on which a search has tuned a variant of this model."""
     with _opened(_searched_path(job)) as marks:
         return set(marks)
 
 
-def note_searched(job: Job, marks: Iterable[str]) -> None:
+def note_searched(job: Job, out: Path, marks: Iterable[str]) -> None:
     with _opened(_searched_path(job)) as known:
         known[:] = sorted({*known, *marks})
 

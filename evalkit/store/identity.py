@@ -61,7 +61,7 @@ def measurement_id(job: Job) -> str:
         [machine(), job.model.device, job.cluster, job.edition, job.occasion],
         [job.variant.label, job.baseline.label, job.model.fingerprint],
         variant_content(job.variant),
-        [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend],
+        [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend, job.shapes],
         [data.calibration_fingerprint, data.part, data.search_share],
         [data.searched, data.refused],
         [data.fingerprint, data.seed, data.reference, data.is_stream and data.limit],

@@ -15,7 +15,6 @@ from evalkit.config.library import Library
 from evalkit.config.overrides import flatten_keys, parse_overrides
 from evalkit.config.variants import expand_variants
 from evalkit.errors import EvalkitError, JobError, UsageError
-from evalkit.gate.sharing import share_of_attempt
 from evalkit.job import UNCHANGED, Variant
 from evalkit.masking import mask_word
 from evalkit.report.row import Row
@@ -93,7 +92,7 @@ class Workbench:
         sources = read_sources(files + _files_of(variant))
         try:
             steps = [asdict(step) for step in (variant or self._read_variant(words)).steps]
-            share = share_of_attempt(self._attempts.next_number(), self._job.criteria.attempts)
+            share = self._attempts.share(self._attempts.next_number())
             criteria = asdict(self._job.criteria.sharing(share))
             reply = self._ask(
                 "attempt", folder, steps=steps, criteria=criteria, builds=self._builds
@@ -152,9 +151,10 @@ class Workbench:
         data = replace(job.data, part="search", search_share=plan.number("search.share", below=1))
         self._job = replace(job, variant=UNCHANGED, data=data)
         self._seconds, self._timeout = plan.number("try.seconds"), plan.number("try.timeout")
-        self._tries = Tries(self._job, plan.out if plan.values["out"] else Path(_OUT))
+        self._out = plan.out if plan.values["out"] else Path(_OUT)
+        self._tries = Tries(self._job, self._out)
         self._builds = str(Path(job.cache_dir, "tries", job.model.fingerprint, "torch_extensions"))
-        self._attempts, self._stamps = Attempts([job]), self._stamp_files()
+        self._attempts, self._stamps = Attempts([job], self._out), self._stamp_files()
 
     def _stamp_files(self) -> list[Any]:
         job, data = self._job, Path(self._job.data.source)
@@ -180,7 +180,7 @@ class Workbench:
             self._progress.say("Running the baseline on the practice share.")
             self._study = self._ask_cleanly("study", seconds=self._seconds)
             self._studied = self._seconds
-        note_searched(self._job, self._study["marks"])
+        note_searched(self._job, self._out, self._study["marks"])
 
     def _load(self) -> None:
         self._progress.say(f"Loading {self._job.model.name}.")
