@@ -6,6 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import trained
+import transformers
 import yaml
 from support import SENTENCES, plan, predict, results, run_here, write_rows
 
@@ -52,13 +55,16 @@ TASKS = {
 GROUPS = {"subjects": ["early", "late"], "mixed": ["choose", "write"], "hides": ["runs_code"]}
 
 
-def write_tasks(folder):
+def write_tasks(folder, wrong=()):
+    """The rows that `wrong` numbers get other answers than their sentences have."""
     rows = []
     for number, words in enumerate(WORDS):
         choices = [" ".join(SENTENCES[number + shift].split()[3:7]) for shift in (50, 100)]
         choices.insert(number % 3, " ".join(words[3:7]))
         texts = {"start": " ".join(words[:3]), "next": words[3], "text": " ".join(words)}
         rows.append(texts | {"choices": choices, "gold": number % 3})
+        if number in wrong:
+            rows[-1] |= {"next": "never", "gold": (number + 1) % 3}
     folder.mkdir(exist_ok=True)
     files = {"test": str(write_rows(folder / "test.jsonl", rows[8:]))}
     files["train"] = str(write_rows(folder / "train.jsonl", rows[:8]))
@@ -73,7 +79,22 @@ def write_tasks(folder):
 
 @pytest.fixture(scope="session")
 def tasks(tmp_path_factory):
-    return write_tasks(tmp_path_factory.mktemp("tasks"))
+    # With 16 right and 16 wrong, any 20 documents have some of each.
+    return write_tasks(tmp_path_factory.mktemp("tasks"), wrong=range(8, 40, 2))
+
+
+@pytest.fixture(scope="module")
+def chat_model(chat_model, tmp_path_factory):
+    """The shared model, trained on until it recites each sentence from its first three words."""
+    folder = shutil.copytree(chat_model, tmp_path_factory.mktemp("reciter") / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = trained.padded(tokenizer(SENTENCES[:40]).input_ids)
+    starts = torch.tensor([[len(tokenizer.encode(" ".join(words[:3])))] for words in WORDS])
+    judged = torch.arange(1, tokens.shape[1]) >= starts
+    model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
+    inputs = {"input_ids": tokens[:, :-1].clamp(min=0)}
+    trained.train(model, inputs, tokens[:, 1:], judged).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture
