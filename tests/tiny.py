@@ -89,17 +89,24 @@ def inputs(name):
 
 
 def save_trained(folder, sentences):
-    """A small Llama with a tokenizer of its own, which has learnt a little of these sentences."""
+    """A small Llama with a tokenizer of its own, trained to a perplexity of 12 on these."""
     tokenizer = _learn_tokenizer(sentences)
     sizes = {"hidden_size": 64, "intermediate_size": 192, "vocab_size": 400, "eos_token_id": 0}
     model = build("llama", **sizes, initializer_range=0.02).requires_grad_()
     tokens = torch.tensor(tokenizer("\n\n".join(sentences)).input_ids)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    for _ in range(120):
+    windows = tokens.unfold(0, 24, 24)
+    # What a fixed number of steps teaches differs widely with a CPU's rounding.
+    for step in range(600):
+        if step % 10 == 0 and model(windows, labels=windows).loss.exp() < 12:
+            break
         batch = tokens.unfold(0, 24, 1)[torch.randint(len(tokens) - 24, (8,))]
         model(batch, labels=batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
+    else:
+        raise AssertionError("the Llama did not learn its sentences")
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
@@ -116,11 +123,15 @@ def save_classifier(folder, reviews):
     labels = torch.tensor([review["label"] == "positive" for review in reviews]).long()
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
     for _ in range(300):
-        if (loss := model(**batch, labels=labels).loss) < 0.1:
+        output = model(**batch, labels=labels)
+        # A low mean loss could still hide a wrong review.
+        if output.loss < 0.1 and output.logits.softmax(-1).gather(1, labels[:, None]).min() > 0.75:
             break
-        loss.backward()
+        output.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    else:
+        raise AssertionError("the classifier did not learn its reviews")
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
