@@ -123,7 +123,7 @@ def test_generate_gives_the_same_tokens_as_rows_end(architecture, options):
             **inputs, **options, max_new_tokens=70, eos_token_id=ends, pad_token_id=0
         )
 
-    said = generate(model, [98])
+    said = generate(model, [99])  # no such token, so no row ends before its end is picked
     ends = [int(said[1, 7]), int(said[4, 12])]
     assert torch.equal(generate(changed, ends), generate(model, ends))
     if architecture in ("llama", "gemma3_text"):  # the others' rows may all say the same
