@@ -62,7 +62,9 @@ SWAPS = {
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_each_swap_runs_and_leaves_the_baseline_alone_or_refuses_by_name(architecture):
-    model, inputs = tiny.build(architecture), tiny.inputs(architecture)
+    # Each token takes every expert: one that went to another would move far more than by rounding.
+    routing = {"num_experts_per_tok": 4} if architecture == "mixtral" else {}
+    model, inputs = tiny.build(architecture, **routing), tiny.inputs(architecture)
     before, weights = model(**inputs).logits, weight_checksums(model)
     for name, (most, refusing) in SWAPS.items():
         if architecture in refusing:
@@ -76,9 +78,7 @@ def test_each_swap_runs_and_leaves_the_baseline_alone_or_refuses_by_name(archite
             with pytest.raises(EvalkitError, match="soft-capped"):
                 changed(**inputs)
             continue
-        # A token that goes to another expert moves far more than rounding would.
-        room = 3 if (name, architecture) == ("int8", "mixtral") else 1
-        assert error(changed(**inputs).logits, before) < most * room, name
+        assert error(changed(**inputs).logits, before) < most, name
         assert any(coverage.take_calls()), name
     assert torch.equal(model(**inputs).logits, before)
     assert weight_checksums(model) == weights
