@@ -107,6 +107,18 @@ def test_the_mean_can_fail_where_every_check_passes(suite, cli, no_workers):
     assert 'failures="1"' in cli("report", "gate", "--format", "junit").out.split(">")[1]
 
 
+@pytest.mark.parametrize("lenient", ["kl", "text"])
+def test_one_exact_check_loosens_the_mean_in_neither_the_record_nor_the_table(
+    suite, cli, report, no_workers, lenient
+):
+    words = [*suite, "variant=int8_weights", "recovery=99%", f"checks.{lenient}.rule=exact"]
+    cli("approve", *words, "out=gate", code=4)
+    (row,) = (row for row in report("gate") if row["task"] == "suite")
+    record = json.loads(Path("gate/approval.json").read_text())
+    assert row["value"] > 99 and row["verdict"] == record["verdict"] == "INCONCLUSIVE"
+    assert row["reason"] in record["reason"]
+
+
 def test_a_record_pins_its_suite_and_never_stands_for_a_policy(suite, cli, no_workers):
     cli("approve", *suite, "variant=int8_weights", "recovery=80%", "out=gate")
     cli("verify", "gate")

@@ -11,7 +11,7 @@ from evalkit.approval.record import Approval, Check
 from evalkit.config.policy import Policy, is_of_kind
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
-from evalkit.gate.recovery import MEAN, Recovery, judge_recovery, measure_recovery
+from evalkit.gate.suites import CheckResult, SuiteDecision, decide_suite
 from evalkit.gate.verdict import WORST_FIRST, Verdict
 
 _MACHINES_OWN = (
@@ -43,11 +43,13 @@ def combine(
 ) -> tuple[Verdict, str]:
     """All must pass, so the error rate needs no correction. A failure counts on any device."""
     absent = missing(checks, policy, devices)
-    alone = len(checks) == 1
-    results = [(c.verdict, f"{c.name} on {c.device}: " * (not alone) + c.reason) for c in checks]
-    for own, recovery in find_recoveries(checks):
-        if mean := judge_recovery(recovery, own.criteria):
-            results.append((mean[0], f"{MEAN} on {own.device}: {mean[1]}"))
+    results = [
+        (c.verdict, f"{c.name} on {c.device}: {c.reason}" if len(checks) > 1 else c.reason)
+        for c in checks
+        if not c.criteria.suite
+    ]
+    for device, decision in decide_suites(checks):
+        results.append((decision.verdict, f"on {device}, {decision.reason}"))
     verdict, reason = min(results, key=lambda result: WORST_FIRST.index(result[0]))
     if verdict is not Verdict.APPROVED:
         return verdict, reason
@@ -57,24 +59,30 @@ def combine(
         where = kind or "any device"
         reason = f"{name} has no result on {where}{more}: approve there, and merge the records"
         return Verdict.INCONCLUSIVE, reason
-    return Verdict.APPROVED, checks[0].reason if alone else f"all {len(checks)} checks pass"
+    return verdict, f"all {len(checks)} checks pass" if len(checks) > 1 else checks[0].reason
 
 
-def find_recoveries(checks: list[Check]) -> Iterator[tuple[Check, Recovery | None]]:
-    """For each run of a suite, one of its checks and its mean, if all of them ran."""
-    runs: dict[str, dict[str, Check]] = defaultdict(dict)
+def decide_suites(checks: list[Check]) -> Iterator[tuple[str, SuiteDecision]]:
+    """Yield the device and the decision of each run of a suite."""
+    runs: dict[tuple[str, str], list[Check]] = defaultdict(list)
     for check in checks:
         if check.criteria.suite:
-            runs[check.criteria.suite.run][check.name] = check
-    for first, *others in (run.values() for run in runs.values()):
-        assert first.criteria.suite is not None
-        found = [
-            (c.data.source, unpack_evidence(c.evidence), c.criteria)
-            for c in (first, *others)
-            if c.evidence
-        ]
-        is_whole = len(found) == len(first.criteria.suite.checks)
-        yield first, measure_recovery(found, first.criteria, first.share) if is_whole else None
+            runs[check.criteria.suite.run, check.device].append(check)
+    for (_, device), run in runs.items():
+        assert run[0].criteria.suite is not None
+        # Of two results of one check, the worse one stands.
+        best_first = sorted(run, key=lambda check: -WORST_FIRST.index(check.verdict))
+        results = {check.name: _as_result(check) for check in best_first}
+        share = min(check.share for check in run)
+        yield device, decide_suite(run[0].criteria.suite, results, share)
+
+
+def _as_result(check: Check) -> CheckResult:
+    accuracy = Verdict(check.figures.get("accuracy_verdict", check.verdict))
+    evidence = unpack_evidence(check.evidence) if check.evidence else None
+    return CheckResult(
+        check.verdict, accuracy, check.reason, check.criteria, check.data.source, evidence
+    )
 
 
 def merge(records: list[Approval]) -> Approval:

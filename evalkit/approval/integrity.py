@@ -12,7 +12,10 @@ from evalkit.gate.decision import METHOD_VERSION
 from evalkit.gate.verdict import Verdict
 from evalkit.versions import describe_changes
 
-_NOT_COMPARED = ("loss_low", "confidence", "samples_needed")
+# No approval rests on these, so another method may give others.
+_NOT_COMPARED = ("loss_low", "speedup_high", "confidence", "samples_needed")
+# The bounds that an approval rests on, each with the sign of a change that widens it.
+_BOUNDS = {"loss_high": 1, "speedup_low": -1}
 
 
 def open_record(path: Path) -> Approval:
@@ -26,7 +29,7 @@ def open_record(path: Path) -> Approval:
         raise EvalkitError(f"{path} is damaged: restore it, or approve again") from None
     # Under an older method, a fault is no edit: the record is stale.
     faults = [f for check, own in found if check.method_version == METHOD_VERSION for f in own]
-    if whole is not record.verdict:
+    if whole is not record.verdict and not _older(record):
         faults.append(f"it says {record.verdict}, and its checks give {whole}")
     if faults or not sealed:
         why = faults[0] if faults else "its checksum does not fit"
@@ -35,15 +38,24 @@ def open_record(path: Path) -> Approval:
 
 
 def outdated(record: Approval) -> list[str]:
-    """What has changed in evalkit. An older method's record holds if today's draws the same."""
-    older = [check for check in record.checks if check.method_version < METHOD_VERSION]
-    reasons = [f"the gate's method has changed: {f}" for c in older for f in _faults(c)[:1]]
+    """List what has changed in evalkit.
+
+    An older method's record holds if today's gives the same verdict, with bounds that are no wider.
+    """
+    faults = [fault for check in _older(record) for fault in _faults(check)[:1]]
+    if (whole := combine(record.checks, record.policy)[0]) is not record.verdict:
+        faults.append(f"it says {record.verdict}, and its checks give {whole}")
+    reasons = [f"the gate's method has changed: {fault}" for fault in faults]
     for check in record.checks:
         reasons += describe_changes(check.versions)
         is_unlabelled = check.config["data"]["reference"] == "baseline"
         if check.method_version < 4 and (is_unlabelled or ":" in check.config["metric"]):
             reasons.append("it does not show that a model that ignores its input would fail")
     return reasons
+
+
+def _older(record: Approval) -> list[Check]:
+    return [check for check in record.checks if check.method_version < METHOD_VERSION]
 
 
 def _faults(check: Check) -> list[str]:
@@ -54,10 +66,20 @@ def _faults(check: Check) -> list[str]:
         verdict, _, figures = derive(check.evidence, check.criteria, check.share)
     if verdict is not check.verdict:
         return [f"{check.name} says {check.verdict}, and its counts give {verdict}"]
-    if check.method_version < METHOD_VERSION:  # no approval rests on these
-        figures = {n: own for n, own in figures.items() if n not in _NOT_COMPARED}
+    if check.method_version < METHOD_VERSION:
+        figures = {
+            name: value
+            for name, value in figures.items()
+            if name not in _NOT_COMPARED and not _is_tighter(name, value, check.figures.get(name))
+        }
     odd = [name for name, value in figures.items() if not _same(value, check.figures.get(name))]
     return [f"the {name} of {check.name} is not what its counts give" for name in odd]
+
+
+def _is_tighter(name: str, derived: Any, stored: Any) -> bool:
+    if name not in _BOUNDS or derived is None:
+        return False
+    return stored is None or bool(_BOUNDS[name] * (derived - stored) < 0)
 
 
 def _same(derived: Any, stored: Any) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from evalkit.approval.combining import combine, find_recoveries, missing
+from evalkit.approval.combining import combine, decide_suites, missing
 from evalkit.approval.record import Approval, Check
 from evalkit.approval.staleness import Changes
 from evalkit.gate.verdict import EXIT_CODES, WORST_FIRST, Verdict
@@ -65,6 +65,9 @@ class Standing:
             figures, own = check.figures, []
             if (check.attempt or 1) > 1 and check.evidence:
                 own.append(f"this was attempt {check.attempt} since the last approval on its data")
+            if check.rivals and check.evidence:
+                shown = f"{check.rivals} other variant{'s' if check.rivals > 1 else ''}"
+                own.append(f"it shares its error rate with {shown} that `run` showed on its data")
             if not brief:
                 own += figures.get("warnings", [])
                 loops = check.method_version < 4 and figures.get("runaways")  # newer ones warn
@@ -78,9 +81,9 @@ class Standing:
     @property
     def recoveries(self) -> list[str]:
         return [
-            f"Mean recovery on {check.device}: {own.value:.2f}%{wording.bounds(own.low, own.high)}."
-            for check, own in find_recoveries(self.record.checks)
-            if own
+            f"Mean recovery on {device}: {mean.value:.2f}%{wording.bounds(mean.low, mean.high)}."
+            for device, decision in decide_suites(self.record.checks)
+            if (mean := decision.recovery)
         ]
 
     @property
@@ -148,7 +151,7 @@ def render_json(standing: Standing) -> str:
     (status, reason), record = standing.outcome, standing.record
     checks = [
         {"name": c.name, "device": c.device, "verdict": c.verdict, "reason": c.reason}
-        | {"attempt": c.attempt, "stop_loops": c.stop_loops}
+        | {"attempt": c.attempt, "rivals": c.rivals, "stop_loops": c.stop_loops}
         | c.figures
         for c in record.checks
     ]

@@ -23,6 +23,11 @@ class Recovery:
     high: float | None
 
 
+def has_score(evidence: Evidence) -> bool:
+    """Tell whether a check takes part in the mean."""
+    return not (evidence.metric.drift or evidence.metric.whole_set)
+
+
 def measure_recovery(
     checks: Sequence[tuple[str, Evidence, Criteria]], criteria: Criteria, share: float = 1.0
 ) -> Recovery | None:
@@ -30,7 +35,7 @@ def measure_recovery(
 
     The checks' own margins add as independent errors do, but in full where they share their data.
     """
-    parts = [own for own in checks if not (own[1].metric.drift or own[1].metric.whole_set)]
+    parts = [own for own in checks if has_score(own[1])]
     values, margins = [], defaultdict[str, np.ndarray](lambda: np.zeros(2))
     for data, evidence, own in parts:
         value, *bounds = _recover(evidence, replace(criteria, groups=own.groups), share)

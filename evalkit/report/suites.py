@@ -10,8 +10,9 @@ from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.decision import Criteria, Suite
 from evalkit.gate.metrics import RECOVERY, find_metric
-from evalkit.gate.recovery import MEAN, Recovery, judge_recovery, measure_recovery
-from evalkit.gate.verdict import WORST_FIRST, Verdict
+from evalkit.gate.recovery import Recovery
+from evalkit.gate.suites import CheckResult, decide_suite
+from evalkit.gate.verdict import Verdict
 from evalkit.report import wording
 from evalkit.report.row import Row
 from evalkit.store.results import ResultFolder
@@ -75,24 +76,11 @@ def _decide(rows: dict[Path, Row]) -> Row:
     stored = (first := next(iter(rows.values()))).details["criteria"]
     suite = Suite(**stored["suite"])
     timed = by_name.get(suite.speed, first)
-    criteria = Criteria(**timed.details["criteria"] | {"suite": suite})
     ran = {
         name: by_name[name] for name in suite.checks if name in by_name and _has_run(by_name[name])
     }
     in_order = [by_name[name] for name in suite.checks if name in by_name]
-    recovery = _measure(rows, criteria) if len(ran) == len(suite.checks) else None
-    results = [(r.verdict, r.accuracy_verdict, f"{name}: {r.reason}") for name, r in ran.items()]
-    if absent := [name for name in suite.checks if name not in ran]:
-        results.append((Verdict.INCONCLUSIVE, Verdict.INCONCLUSIVE, f"{absent[0]} has not run"))
-    elif mean := judge_recovery(recovery, criteria):
-        results.append((mean[0], mean[0], f"{MEAN}: {mean[1]}"))
-    verdict, _, reason = min(results, key=lambda own: [*map(WORST_FIRST.index, own[:2])])
-    accuracy = min((own[1] for own in results), key=WORST_FIRST.index)
-    if accuracy is Verdict.APPROVED:
-        passed = f"all {len(ran)} checks pass" + " on accuracy" * (verdict is not accuracy)
-        more = [results[-1][2].removeprefix(f"{MEAN}: ")] * (suite.recovery is not None)
-        speed = reason if verdict is not accuracy else f"{suite.speed}: {timed.reason}"
-        reason = "; ".join([passed, *more, speed])
+    decision = decide_suite(suite, *_read_results(rows, suite))
     any_run = next(iter(ran.values()), timed)
     details = {key: timed.details[key] for key in _FROM_TIMED_CHECK if key in timed.details}
     details |= {key: any_run.details[key] for key in _FROM_ANY_CHECK if key in any_run.details}
@@ -106,7 +94,7 @@ def _decide(rows: dict[Path, Row]) -> Row:
     }
     return replace(
         timed,
-        **_figures(recovery),
+        **_figures(decision.recovery),
         **{key: getattr(any_run, key) for key in ("device", "dtype", "threads", "confidence")},
         id=suite.run,
         task="suite",
@@ -123,9 +111,9 @@ def _decide(rows: dict[Path, Row]) -> Row:
         throughput=None,
         baseline_throughput=None,
         throughput_unit=None,
-        accuracy_verdict=accuracy,
-        verdict=verdict,
-        reason=reason,
+        accuracy_verdict=decision.accuracy,
+        verdict=decision.verdict,
+        reason=decision.reason,
         notes=[f"{name}: {note}" for name, row in ran.items() for note in row.notes],
         details=details,
     )
@@ -135,15 +123,21 @@ def _has_run(row: Row) -> bool:
     return bool(row.samples) or row.verdict is Verdict.ERROR
 
 
-def _measure(rows: dict[Path, Row], criteria: Criteria) -> Recovery | None:
-    if any(row.verdict is Verdict.ERROR or "stale" in row.details for row in rows.values()):
-        return None
-    with contextlib.suppress(EvalkitError, OSError, KeyError):  # a result.json may be all there is
-        folders = [*map(ResultFolder, rows)]
-        found = [(own.read_job()[2], own.journal.read().evidence()) for own in folders]
-        checks = [(job.data.source, evidence, job.criteria) for job, evidence in found]
-        return measure_recovery(checks, criteria, folders[0].read_share().part)
-    return None
+def _read_results(rows: dict[Path, Row], suite: Suite) -> tuple[dict[str, CheckResult], float]:
+    """Return the result of each check that has run, and their share of the error rate."""
+    results, share = {}, 1.0
+    for path, row in rows.items():
+        if not _has_run(row):
+            continue
+        criteria = Criteria(**row.details["criteria"] | {"suite": suite})
+        result = CheckResult(row.verdict, row.accuracy_verdict, row.reason, criteria)
+        if row.verdict is not Verdict.ERROR and "stale" not in row.details:
+            with contextlib.suppress(EvalkitError, OSError, KeyError):  # result.json may be alone
+                folder = ResultFolder(path)
+                source, share = folder.read_job()[2].data.source, folder.read_share().part
+                result = replace(result, source=source, evidence=folder.journal.read().evidence())
+        results[str(row.check)] = result
+    return results, share
 
 
 def _figures(recovery: Recovery | None) -> dict[str, Any]:
