@@ -255,6 +255,14 @@ def _add_export(commands: Any) -> None:
     export.add_argument("variant", metavar="VARIANT_OR_RECORD")
     export.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     export.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    export.add_argument(
+        "--allow-files",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="copy these too, though they are hidden, private or look like secrets",
+    )
     _add_config_dir(export)
 
 

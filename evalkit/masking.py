@@ -42,15 +42,23 @@ def mask(value: Any, name: str = "") -> Any:
         return {key: mask(item, f"{name}.{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [mask(item, name) for item in value]
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     is_text = isinstance(value, str) and value != ""
     # A token's number is no secret, but a password may be all digits.
-    is_number = type(value) is int and not words.endswith(("token", "key"))
-    if (is_text or is_number) and _SECRET_NAME.search(words) and not _HARMLESS_NAME.search(words):
+    is_number = type(value) is int and not name.lower().endswith(("token", "key"))
+    if (is_text or is_number) and is_secret_name(name):
         return hide(value)
     for pattern in _SECRET_TEXTS if is_text else []:
         value = pattern.sub(lambda found: found[0].replace(found[1], hide(found[1])), value)
     return value
+
+
+def is_secret_name(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
+
+
+def has_secret_text(text: str) -> bool:
+    return any(pattern.search(text) for pattern in _SECRET_TEXTS)
 
 
 def find_masks(value: Any) -> list[str]:

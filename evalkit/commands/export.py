@@ -14,6 +14,7 @@ from evalkit.config.overrides import flatten_keys, parse_overrides
 from evalkit.errors import UsageError, suggest
 from evalkit.job import Job
 from evalkit.report.terminal import show, wrap
+from evalkit.report.text import printable
 from evalkit.shipping.recipes import Recipe, read_recipes
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.planning import compose_plan
@@ -46,11 +47,15 @@ def main(arguments: argparse.Namespace) -> int:
     transformers.logging.disable_progress_bar()
     output, is_judged = Path(arguments.output).expanduser(), recipes[0].is_judged
     proof = Path(source).expanduser()
-    done = export(recipes, job, proof if is_judged and proof.is_file() else None, output)
+    proof_file = proof if is_judged and proof.is_file() else None
+    done = export(recipes, job, proof_file, output, arguments.allow_files)
     place = shlex.quote(str(output))
     lines = wrap(f"Exported {done.variant} on {job.model.name} to {place}", "", "bold green")
     lines += wrap(f"It needs {' and '.join(done.requirements)}, and no evalkit.", "", "")
     lines += wrap(f"load() in {place}/load.py gives the model. Its self-test passed here.", "", "")
+    if done.copied:
+        lines += wrap("It holds these files of yours:", "", "")
+        lines += [Text(f"  {printable(name)}") for name in done.copied]
     if done.is_checkpoint:
         lines += wrap("The folder is also a plain checkpoint, for from_pretrained.", "", "")
     if not is_judged:

@@ -4,14 +4,17 @@ import contextlib
 import inspect
 import os
 import shutil
+import stat
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from evalkit.job import Step
 from evalkit.runtimes.swapping import check_options
+from evalkit.shipping.privacy import refuse_private
 from evalkit.usercode.dependencies import Dependencies, file_of, installed_package
 from evalkit.usercode.targets import load_target, split_target
 from evalkit_kernels import native
@@ -46,9 +49,14 @@ class UsersFiles:
     def place(self, path: str | Path) -> str:
         return Path("mine", Path(path).absolute().relative_to(self._root)).as_posix()
 
-    def copy_to(self, folder: Path) -> None:
+    def copy_to(self, folder: Path, allowed: Sequence[str]) -> None:
+        """Copy them with their modes. `allowed` names those that may go along though private."""
+        refuse_private(self.files, self._root, allowed)
         for path in self.files:
             _copy(path, folder / self.place(path))
+            shutil.copymode(path, folder / self.place(path))
+        for inner in {p for f in self.files for p in f.parents if self._root in p.parents}:
+            (folder / self.place(inner)).chmod(stat.S_IMODE(inner.stat().st_mode) | stat.S_IRWXU)
 
     def import_paths(self) -> list[str]:
         """The folders in which Python found their modules."""

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -53,18 +54,22 @@ runpy.run_path(os.path.join(folder, "load.py"))["load"]()
 class Exported:
     variant: str
     requirements: list[str] = field(default_factory=list)
+    # The user's files, by their places in the folder.
+    copied: list[str] = field(default_factory=list)
     is_checkpoint: bool = False
     warnings: list[str] = field(default_factory=list)
 
 
-def export(recipes: list[Recipe], job: Job, proof: Path | None, output: Path) -> Exported:
+def export(
+    recipes: list[Recipe], job: Job, proof: Path | None, output: Path, allowed: Sequence[str]
+) -> Exported:
     """`job` names the model and how to load it. `proof` is the record, or the winner's file."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UsageError(f"{output} is not empty: move it, or choose another --output")
     (parent := output.resolve().parent).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".export-") as scratch:
         (folder := Path(scratch, "model").absolute()).mkdir()
-        exported = _write(recipes, job, folder)
+        exported = _write(recipes, job, folder, allowed)
         if proof:
             shutil.copyfile(
                 proof, folder / ("approval.json" if recipes[0].check else "variant.yaml")
@@ -78,7 +83,7 @@ def export(recipes: list[Recipe], job: Job, proof: Path | None, output: Path) ->
     return exported
 
 
-def _write(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
+def _write(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]) -> Exported:
     recipe = _describe_model(job.model)
     _refuse_other_files(recipes[0].origin, job)
     with explained_loading(job, "export"):
@@ -101,7 +106,7 @@ def _write(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
         raise EvalkitError("this model gives no logits, so it can have no self-test: use apply")
     save_file(expected, folder / "self_test.safetensors")
     mine = UsersFiles(tuple(steps), read := trace.dependencies())
-    mine.copy_to(folder)
+    mine.copy_to(folder, allowed)
     recipe |= {
         "variant": fitted.variant.label,
         "steps": [mine.describe(step, folder) for step in steps],
@@ -124,6 +129,7 @@ def _write(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
     extras += ["triton"] * _mentions_triton(folder, mine)
     exported = Exported(fitted.variant.label, mine.requirements(["torch", "transformers", *extras]))
     (folder / "requirements.txt").write_text("".join(f"{n}\n" for n in exported.requirements))
+    exported.copied = [mine.place(path) for path in mine.files]
     exported.is_checkpoint = _save_checkpoint(model, fitted, inputs, folder)
     if exported.is_checkpoint and fitted.variant.stops_loops:
         exported.warnings.append(

@@ -1,0 +1,78 @@
+"""Keeps private files out of an export, which is made to be handed on."""
+
+import re
+import shlex
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from evalkit.errors import UsageError
+from evalkit.masking import has_secret_text, is_secret_name
+
+_KEY_FILE = re.compile(
+    r"id_(rsa|dsa|ecdsa|ed25519)|_?netrc|kubeconfig|env|.*\.(env|pem|p12|pfx|jks|keystore|kdbx)"
+)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
+# NAME=VALUE or "NAME": "VALUE". In code, only a quoted value is no expression.
+_SETTING = r"""(?<![\w.-])([\w.-]+)["'\]]*[ \t]*(?:: *str *)?[:=][ \t]*"""
+_QUOTED = re.compile(_SETTING + r"""["']([^\s"']{6,})["']""")
+_BARE = re.compile(_SETTING + r"([^\s\"'\[{]{6,})")
+_BEARER = re.compile(r"\bBearer [\w.~+/-]{16,}")
+_CODE = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".ptx"}
+_SCANNED_BYTES = 1 << 22
+
+
+def refuse_private(files: Sequence[Path], root: Path, allowed: Sequence[str]) -> None:
+    """Raise for the files under `root` that look private, unless the user has allowed each."""
+    named = {Path(name).expanduser().resolve() for name in allowed}
+    found = {
+        _shorten(path): reason
+        for path in files
+        if path.resolve() not in named and (reason := _why_private(path, root))
+    }
+    if found:
+        reasons = "; ".join(f"{name} {reason}" for name, reason in found.items())
+        raise UsageError(
+            f"the export would hold files that the kernel reads and that look private ({reasons}): "
+            f"keep the kernel from reading them, or add --allow-files {shlex.join(found)}"
+        )
+
+
+def _why_private(path: Path, root: Path) -> str | None:
+    """A link is judged by its own name and by that of its target."""
+    places = [p for name in (path, path.resolve()) for p in _unshared(name, root)]
+    if any(place.name.startswith(".") for place in places):
+        return "is hidden"
+    if any(not place.stat().st_mode & _for_others(place) for place in places):
+        return "is not readable by others"
+    for name in (path.name.lower(), path.resolve().name.lower()):
+        if _KEY_FILE.fullmatch(name) or is_secret_name(name):
+            return "is named like a secret"
+    with path.open("rb") as file:
+        text = file.read(_SCANNED_BYTES).decode("utf-8", "replace")
+    return "seems to hold a secret" if _holds_secret(text, path.suffix in _CODE) else None
+
+
+def _unshared(path: Path, root: Path) -> list[Path]:
+    """Return the file and its folders, less those that all the copied files lie in."""
+    shared = {root, *root.parents, root.resolve(), *root.resolve().parents}
+    return [place for place in (path, *path.parents) if place not in shared]
+
+
+def _for_others(path: Path) -> int:
+    return stat.S_IXOTH if path.is_dir() else stat.S_IROTH
+
+
+def _holds_secret(text: str, is_code: bool) -> bool:
+    if _PRIVATE_KEY.search(text) or _BEARER.search(text) or has_secret_text(text):
+        return True
+    settings = _QUOTED.findall(text) + ([] if is_code else _BARE.findall(text))
+    # Attention has keys, and a vocabulary has tokens.
+    return any(
+        is_secret_name(name) and (name.lower() not in ("key", "token") or len(value) >= 32)
+        for name, value in settings
+    )
+
+
+def _shorten(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
