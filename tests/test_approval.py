@@ -228,6 +228,9 @@ def test_an_older_method_s_record_is_stale_only_if_it_would_now_be_judged_otherw
     older = replace(record.checks[0], method_version=1)
     write_record(RECORD, replace(record, checks=[older]))
     cli("verify", RECORD)
+    wider = older.figures | {"loss_high": older.figures["loss_high"] + 1}
+    write_record(RECORD, replace(record, checks=[replace(older, figures=wider)]))
+    cli("verify", RECORD)
     older = replace(older, figures=older.figures | {"loss_high": 0.0})
     write_record(RECORD, replace(record, checks=[older]))
     assert "method has changed" in cli("verify", RECORD, code=5).out

@@ -22,6 +22,8 @@ UNSEEN_GROUP = 3.5
 # The share of the false-rejection rate that early looks may spend.
 EARLY_SHARE = 0.2
 _STAKE = 0.9
+# Up to this confidence, t squared is at most 4% over the exact bound on misses, and is used as is.
+_USUAL_CONFIDENCE = 0.975
 
 
 class Excess:
@@ -100,7 +102,8 @@ class Excess:
 
         def bound(level: float) -> float:
             excess = self._at(level)
-            return self._bound(excess, t, t**2 * self._unseen_loss(excess, level))
+            unseen = self._unseen_loss(excess, level, self._independent, confidence)
+            return self._bound(excess, t, unseen)
 
         return self._flip(bound, +1)
 
@@ -143,8 +146,11 @@ class Excess:
             return None
         toward = -excess if over else excess
         t = self._quantile(1 - (1 - confidence) * (1 - EARLY_SHARE * over))
-        jump = self._unseen_gain(toward) if over else self._unseen_loss(toward, level)
-        needed = t**2 * (self._variance(toward) + room * jump) / room**2
+        if over:
+            unseen = t**2 * self._unseen_gain(toward)
+        else:
+            unseen = self._unseen_loss(toward, level, self._independent, confidence)
+        needed = (t**2 * self._variance(toward) + room * unseen) / room**2
         return max(math.ceil(needed * self.observations / self.count), self.observations + 1)
 
     def spread(self, level: float) -> float:
@@ -154,7 +160,7 @@ class Excess:
     def margin(self, level: float, count: int, confidence: float) -> float:
         """How far above the observed level the bound would lie, on `count` such samples."""
         excess, t = self._at(level), _student(count, confidence)
-        half = t**2 * self._unseen_loss(excess, level) / (2 * count)
+        half = self._unseen_loss(excess, level, count, confidence) / (2 * count)
         room = half + math.sqrt(half**2 + t**2 * self._variance(excess) / count)
         return room / float(self._weights.mean())
 
@@ -170,7 +176,12 @@ class Excess:
         return self._quantile(confidence) * math.sqrt(between / self.count)
 
     def _quantile(self, confidence: float) -> float:
-        return _student(self.effective_groups if self._varies else self.observations, confidence)
+        return _student(self._independent, confidence)
+
+    @property
+    def _independent(self) -> float:
+        """How many independent observations there are: groups, or else samples."""
+        return self.effective_groups if self._varies else self.observations
 
     @property
     def _varies(self) -> bool:
@@ -190,10 +201,20 @@ class Excess:
     def _unseen_gain(self, gains: np.ndarray) -> float:
         return max(self._failure, float(gains.max()))
 
-    def _unseen_loss(self, excess: np.ndarray, level: float) -> float:
-        """One failed sample, any change as large as one that was seen, or one harmed group."""
+    def _unseen_loss(
+        self, excess: np.ndarray, level: float, observations: float, confidence: float
+    ) -> float:
+        """Return the summed loss of the failures that the test set may have missed.
+
+        Each is a failed sample, a change as large as one that was seen, or a harmed group.
+        """
         group = UNSEEN_GROUP * level * float(self._weights.sum()) / self.effective_groups
-        return max(self._harm, float(np.abs(excess).max()), group)
+        change = max(float(np.abs(excess).max()), group)
+        # A failed sample's size holds the margin already.
+        return max(
+            _count_missed(observations, confidence) * self._harm,
+            _count_missed(observations, confidence, margin=UNSEEN_FAILURE) * change,
+        )
 
     def _bound(self, excess: np.ndarray, t: float, unseen: float) -> float:
         """Solves (U - mean)^2 = (t^2 variance + (U - mean) unseen) / n for U."""
@@ -218,14 +239,18 @@ def samples_to_prove(rate: float, confidence: float) -> float:
     """What a variant that changes nothing needs, to prove a loss of `rate` (0.01 is 1 pp)."""
     if rate <= 0:
         return math.inf
-    count = _student(1e9, confidence) ** 2 * UNSEEN_FAILURE / rate
-    return math.ceil(_student(count, confidence) ** 2 * UNSEEN_FAILURE / rate)
+    count = _count_missed(1e9, confidence) * UNSEEN_FAILURE / rate
+    return math.ceil(_count_missed(count, confidence) * UNSEEN_FAILURE / rate)
 
 
 @functools.cache
 def groups_to_prove(confidence: float) -> float:
     """With fewer, the allowance for an unseen group alone is over the budget, whatever it is."""
-    return _bisect(lambda count: count > UNSEEN_GROUP * _student(count, confidence) ** 2, 1e4, 1)
+
+    def are_enough(count: float) -> bool:
+        return count > UNSEEN_GROUP * _count_missed(count, confidence, margin=UNSEEN_FAILURE)
+
+    return _bisect(are_enough, 1e4, 1)
 
 
 def count_effective(sizes: np.ndarray) -> float:
@@ -241,6 +266,18 @@ def _unseen_samples(sizes: np.ndarray, metric: Metric) -> float:
     unseen = UNSEEN_FAILURE + _PER_UNEVENNESS * max(0.0, unevenness - _USUAL_UNEVENNESS)
     # Drift builds up along a text, so the longest is the likeliest to break.
     return max(unseen, float(sizes.max()) / 2) if metric.drift else unseen
+
+
+@functools.lru_cache(maxsize=256)
+def _count_missed(observations: float, confidence: float, margin: float = 1.0) -> float:
+    """Return how many rare failures a test set may be due, although it has met none.
+
+    A score bound says t squared. At small error rates that is far above the exact binomial bound,
+    ln(1 / rate), which then takes its place, times `margin`.
+    """
+    exact = -margin * math.log1p(-confidence)
+    usual = _student(observations, _USUAL_CONFIDENCE) ** 2
+    return min(_student(observations, confidence) ** 2, max(exact, usual))
 
 
 def _student(observations: float, confidence: float) -> float:
