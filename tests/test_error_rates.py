@@ -21,6 +21,20 @@ from evalkit.gate.sharing import share_of_attempt, share_of_sweep
 from evalkit.traits import BUILT_IN
 
 QUICK = ["timing.enabled=false", "min_speedup=0"]
+RUINOUS = "variant.drop_layers.layers=[1,2,3,4,5]"
+ONE_MISTAKE = ["variant=custom", "variant.custom.kernel=mistake.py:flip"]
+# It turns round the answer for one review, whichever batch holds that.
+_MISTAKE = """
+import torch, transformers
+def flip(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+    wanted = torch.tensor(tokenizer("The film was dull.").input_ids)
+    def hook(_, args, kwargs, output):
+        rows = [torch.equal(row[: len(wanted)], wanted) for row in kwargs["input_ids"].cpu()]
+        output.logits = output.logits * (1 - 2 * output.logits.new_tensor(rows))[:, None]
+        return output
+    model.register_forward_hook(hook, with_kwargs=True)
+"""
 
 
 def by_speaker(speakers, harmed):
@@ -76,13 +90,14 @@ def test_sweeps_and_attempts_share_the_error_rate():
     assert sum(share_of_attempt(number, None) for number in range(1, 10**5)) < 1
 
 
-def test_a_sweeps_rows_get_a_share_for_each_that_passes():
+def test_a_sweeps_rows_share_the_rate_among_those_that_have_not_passed():
     good, bad = evidence(samples=4000, planned=4000), evidence(extra=2)
     barely = evidence(samples=345, planned=345)
-    assert share_of_sweep([good, good, bad, bad], CRITERIA, 4) == 2 / 4
-    assert share_of_sweep([good, barely, bad, bad], CRITERIA, 4) == 1 / 4
-    assert share_of_sweep([barely] * 4, CRITERIA, 4) == 1
-    assert share_of_sweep([good], replace(CRITERIA, budget="2pp"), 10) == 1 / 10
+    assert share_of_sweep([good, good, bad, bad], CRITERIA, 4) == 1 / 2
+    assert share_of_sweep([good, barely, bad, bad], CRITERIA, 4) == 1 / 3
+    assert share_of_sweep([barely] * 4, CRITERIA, 4) == 1 / 4
+    assert share_of_sweep([barely, good, good, good], CRITERIA, 4) == 1
+    assert share_of_sweep([good], replace(CRITERIA, budget="2pp"), 10) == 1 / 9
 
 
 def test_each_row_of_a_sweep_states_its_confidence_here_and_in_reports(sentiment, cli, report):
@@ -92,13 +107,18 @@ def test_each_row_of_a_sweep_states_its_confidence_here_and_in_reports(sentiment
     assert (alone.verdict, alone.confidence, ruined.verdict) == ("APPROVED", 0.95, "REJECTED")
     assert (shared.verdict, shared.confidence) == ("INCONCLUSIVE", 0.975)
     assert "judged at 97.5% confidence" in cli("report", "out").out
-    for flags, verdict in [([], "INCONCLUSIVE"), (["--budget=6pp"], "APPROVED")]:
+    for flags in ([], ["--budget=4.1pp"]):
         (row,) = report("out", "--filter=variant=int8", *flags)
-        assert (row["verdict"], row["confidence"]) == (verdict, 0.975)
+        assert (row["verdict"], row["confidence"]) == ("INCONCLUSIVE", 0.975)
+    # Once it has passed, one row is left to share the rate.
+    (row,) = report("out", "--filter=variant=int8", "--budget=6pp")
+    assert (row["verdict"], row["confidence"]) == ("APPROVED", 0.95)
 
 
 @pytest.fixture
 def approve(cli, sentiment, no_workers):
+    Path("mistake.py").write_text(_MISTAKE)
+
     def run(*keys, code=4):
         cli("approve", *sentiment, *QUICK, "budget=4pp", "out=gate", *keys, code=code)
         (check,) = json.loads(Path("gate/approval.json").read_text())["checks"]
@@ -116,8 +136,73 @@ def test_approve_counts_its_attempts_until_one_passes(approve):
     assert approve("variant=gelu_tanh") == (2, 0.9925)
     write_rows("renamed.jsonl", reviews()[::-1])
     assert approve("variant=gelu_sigmoid", "data=renamed.jsonl", "seed=1", "limit=80")[0] == 3
-    assert approve("variant=fused_norm", "budget=25pp", code=0)[0] == 4
+    assert approve(*ONE_MISTAKE, "budget=25pp", code=0)[0] == 4
     assert approve("variant=gelu_tanh") == (1, 0.97)
+
+
+@pytest.mark.parametrize("harmless", ["lossless", "fused_norm"])
+def test_approving_a_harmless_variant_leaves_the_attempts_as_they_were(approve, harmless):
+    assert approve("variant=int8")[0] == 1
+    assert approve(f"variant={harmless}", "budget=25pp", code=0)[0] == 2
+    assert approve("variant=gelu_tanh")[0] == 2
+
+
+def test_attempts_and_their_end_outlive_the_cache(approve, cli, sentiment):
+    cli("approve", *sentiment, *QUICK, "budget=4pp", "variant=int8", "out=runs/first", code=4)
+    assert approve("variant=gelu_tanh", "cache_dir=second")[0] == 2
+    approve(*ONE_MISTAKE, "budget=25pp", "cache_dir=third", code=0)
+    assert approve("variant=gelu_sigmoid")[0] == 1
+
+
+def test_approve_allows_for_each_variant_that_run_has_shown(approve, sentiment):
+    keys = [*sentiment, *QUICK, "budget=4pp"]
+    run_here(*keys, "variant=int8,gelu_tanh,drop_layers", RUINOUS)
+    assert approve("variant=int8") == (1, 0.985)
+    run_here(*keys, "variant=gelu_tanh", "limit=40", "seed=3", "metric=macro_f1")
+    assert approve("variant=int8") == (1, 0.985)
+    write_rows("renamed.jsonl", reviews()[::-1])
+    (alone,) = run_here(*keys, "variant=gelu_sigmoid", "data=renamed.jsonl", "limit=60")
+    assert alone.confidence == 0.95
+    assert approve("variant=int8", "cache_dir=other") == (1, 0.99)
+    approve(*ONE_MISTAKE, "budget=25pp", code=0)
+    assert approve("variant=int8") == (1, 0.99)
+
+
+def test_runs_on_other_samples_cost_an_approval_nothing(approve, sentiment):
+    write_rows("other.jsonl", [row | {"text": f"{row['text']} Yes."} for row in reviews()])
+    run_here(*sentiment, *QUICK, "variant=int8,gelu_tanh", "data=other.jsonl")
+    assert approve("variant=int8") == (1, 0.97)
+
+
+def test_a_rejection_rules_a_rival_out_only_where_it_still_holds(approve, sentiment):
+    (row,) = run_here(*sentiment, *QUICK, *ONE_MISTAKE, "budget=0.5pp", "rule=exact")
+    assert row.verdict == "REJECTED"
+    assert approve("variant=int8") == (1, 0.985)
+
+
+def test_each_edit_of_a_kernels_helper_is_a_rival(approve, sentiment):
+    Path("k.py").write_text(
+        "import scale\ndef gelu(x): return scale.BY * x * (1.702 * x).sigmoid()\n"
+    )
+    keys = ["variant=custom", "variant.custom.kernel=k.py:gelu", "variant.custom.replaces=gelu"]
+    for by in ("1", "1.01", "1.001"):
+        Path("scale.py").write_text(f"BY = {by}\n")
+        run_here(*sentiment, *QUICK, *keys)
+    assert approve(*keys) == (1, 0.99)
+
+
+def test_the_luckiest_seed_of_a_partial_draw_has_the_others_as_rivals(approve, sentiment):
+    run_here(*sentiment, *QUICK, "variant=int8", "limit=80", "seed=0,1,2")
+    assert approve("variant=int8", "limit=80", "seed=1") == (1, 0.99)
+    assert approve("variant=int8", "seed=1") == (1, 0.97)
+
+
+def test_no_progress_line_gives_a_verdict_that_the_table_changes(cli, sentiment, no_workers):
+    Path("mistake.py").write_text(_MISTAKE)
+    # The first row passes only once the second has.
+    said = cli("run", *sentiment, *QUICK, "budget=6pp", "variant=custom,none", ONE_MISTAKE[1])
+    assert said.out.count("APPROVED") == 2 and "INCONCLUSIVE" not in said.out + said.err
+    assert said.err.count(": measured") == 2
 
 
 def test_another_draw_of_the_same_file_is_another_attempt(approve, monkeypatch):

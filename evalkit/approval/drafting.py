@@ -193,9 +193,9 @@ def _is_test(job: Job, measured: Measurements) -> bool:
 
 def _without_searched(job: Job, out: Path, has_policy: bool) -> Job:
     """The samples that a search used would flatter what it found."""
-    known = find_searched(job, out)
-    claimed = {mark for origin in job.variant.origins for mark in origin.searched}
-    # A variant's file must not pick what a policy's test leaves out.
+    known, claimed = find_searched(job, out, only_cached=True), find_searched(job, out)
+    claimed |= {mark for origin in job.variant.origins for mark in origin.searched}
+    # A file in the project, such as a variant's, must not pick what a policy's test leaves out.
     left_out, refused = (known, claimed - known) if has_policy else (known | claimed, set())
     return replace(job, data=replace(job.data, searched=sorted(left_out), refused=sorted(refused)))
 

@@ -12,23 +12,20 @@ _LEAST_SHARE = 1e-12
 
 
 def share_of_sweep(results: Sequence[Evidence], criteria: Criteria, size: int) -> float:
-    """Benjamini-Hochberg: k / size, for the largest k at which k of a sweep's results pass."""
-    count = len(results)
-    while count > 1:
-        results = [
-            r for r in results if decide(r, criteria, count / size).verdict is Verdict.APPROVED
-        ]
-        if len(results) == count:
-            break
-        count = len(results)
-    return max(count, 1) / size
+    """Return each row's share by Holm's procedure: 1 / (size - k), once k rows are approved."""
+    while True:
+        share = 1 / max(size, 1)
+        left = [r for r in results if decide(r, criteria, share).verdict is not Verdict.APPROVED]
+        if len(left) == len(results):
+            return share
+        results, size = left, size - (len(results) - len(left))
 
 
-def share_of_attempt(number: int, declared: int | None) -> float:
+def share_of_attempt(number: int, declared: int | None, rivals: int = 0) -> float:
     """For tries that come one after another. `declared` is how many there may be, if known.
 
     Each verdict can steer the next try by about one bit, so in the long run the share halves.
+    The variant may have been picked for its luck among `rivals` others, which each get as much.
     """
-    if declared:
-        return 1 / declared
-    return max(_FIRST_SHARE * min(1 / number**2, 0.5 ** (number - 1)), _LEAST_SHARE)
+    share = 1 / declared if declared else _FIRST_SHARE * min(1 / number**2, 0.5 ** (number - 1))
+    return max(share / (1 + rivals), _LEAST_SHARE)

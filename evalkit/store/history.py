@@ -1,64 +1,128 @@
-"""What has already been tried on a model and its data: a search's samples, and attempts to pass.
+"""What has already been tried on a model and its data: runs, attempts and a search's samples.
 
-Both are kept in the cache, by the content of the weights and of the samples. They guard an honest
-loop against its own luck. docs/method.md gives the reasoning.
+All are kept by the content of the weights and of the samples. They guard an honest loop against
+its own luck. docs/method.md gives the reasoning.
 """
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
-import filelock
+import numpy as np
 
 from evalkit.data.selection import select_samples
 from evalkit.data.sources import hash_listing
-from evalkit.errors import EvalkitError
-from evalkit.files import digest, read_json, write_json
-from evalkit.gate.budget import parse_budget
+from evalkit.files import digest
+from evalkit.gate.budget import parse_budget, unit_of
 from evalkit.gate.decision import decide
 from evalkit.gate.excess import samples_to_prove
+from evalkit.gate.metrics import find_metric
 from evalkit.gate.sharing import share_of_attempt
 from evalkit.gate.verdict import Verdict
-from evalkit.job import SIDES, Job
+from evalkit.job import LOSSLESS, SIDES, Job, Variant
 from evalkit.store.identity import variant_content
 from evalkit.store.journal import Measurements
+from evalkit.store.ledger import Ledger
 
 # Two files count as the same data if one's draw has any of this many samples of the other's.
 _SKETCH = 16
+# A sample's counts that differ by less, as a share or in all, differ by rounding alone.
+_ROUNDING = 1e-4
 
 
-@dataclass(frozen=True)
-class _Attempt:
+class _Attempt(TypedDict):
     number: int
     variant: str
     # Of its draw and its counts. None if they were too few to prove anything, and more may follow.
     outcome: str | None
     sketch: list[str]
     # Of its seconds, if they were what was in question.
-    timing: str | None = None
-    seeds: list[int] | None = None
+    timing: str | None
+    seeds: list[int]
+    # Tells it from an equal attempt that an approval has struck out.
+    serial: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class _Shown:
+    """A variant whose score `run` has shown."""
+
+    variant: str
+    # A hash of what else decides its outputs, such as its helper files and the batch size.
+    setting: str
+    sketch: list[str]
+    # None if it drew every sample.
+    seed: int | None
+    # If it was rejected: a hash of what was asked, and the loss that it was shown to have.
+    failed: str | None
+    scale: list[str]
+    least_loss: float | None
+
+    def is_ruled_out(self, job: Job) -> bool:
+        """Return whether its rejection holds for this job too, which may ask for less."""
+        if self.failed is None:
+            return False
+        if self.failed == _hash_demands(job):
+            return True
+        if self.least_loss is None or self.scale != _scale_of(job):
+            return False
+        return self.least_loss > parse_budget(job.criteria.budget, find_metric(job.metric)).amount
+
+
+class Runs:
+    """Notes the variants that `run` shows, among which a user may pick the luckiest."""
+
+    def __init__(self, jobs: Sequence[Job], out: Path) -> None:
+        self._out = out
+        # The data is read now, as it may be gone or changed when a row ends.
+        draws = {_name_draw(job): job for job in jobs}
+        self._sketches = {name: _mark_data(job)[:_SKETCH] for name, job in draws.items()}
+
+    def note(self, job: Job, measured: Measurements, verdict: Verdict, least: float | None) -> None:
+        """Note one row. `least` is the lower bound of its loss."""
+        if not measured.samples or not measured.evidence().finite:
+            return
+        setting = digest(
+            [asdict(measured.dependencies), variant_content(job.baseline), job.task.options],
+            [job.batch_size, job.backend, job.model.dtype, job.model.attention],
+            # One address may serve one model after another.
+            job.variant.is_remote and measured.counts("variant").tolist(),
+        )
+        shown = _Shown(
+            variant=digest(variant_content(job.variant)),
+            setting=setting,
+            sketch=self._sketches[_name_draw(job)],
+            seed=job.data.seed if job.data.limit else None,
+            failed=_hash_demands(job) if verdict is Verdict.REJECTED else None,
+            scale=_scale_of(job),
+            least_loss=least if verdict is Verdict.REJECTED else None,
+        )
+        with (ledger := _ledger_of_runs(job, self._out)).locked():
+            ledger.change(add=[asdict(shown)])
 
 
 class Attempts:
     """Numbers one variant's try at these jobs, among those since the last approval."""
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
-        # How many variants share the error rate with this one, because `run` has shown them.
-        self.rivals = 0
-        self._jobs, self._path = jobs, Path(jobs[0].cache_dir, "history", "attempts.json")
+        self._jobs, self._ledger = jobs, Ledger("attempts", jobs[0].cache_dir, out)
         marks = [*map(_mark_data, jobs)]
-        self._marks = {mark for own in marks for mark in own}
-        self._sketch = [mark for own in marks for mark in own[:_SKETCH]]
+        self._marks = {mark for drawn in marks for mark in drawn}
+        self._sketch = [mark for drawn in marks for mark in drawn[:_SKETCH]]
+        self._is_harmless = _is_lossless(jobs[0].variant)
+        self._counted: list[_Attempt] = []
+        # How many variants share the error rate with this one, because `run` has shown them.
+        self.rivals = _count_rivals(jobs, marks, out)
 
     def share(self, number: int) -> float:
         """Return the share of the error rate that the attempt of that number may spend."""
-        return share_of_attempt(number, self._jobs[0].criteria.attempts) / (1 + self.rivals)
+        return share_of_attempt(number, self._jobs[0].criteria.attempts, self.rivals)
 
     def next_number(self) -> int:
-        with _opened(self._path) as attempts:
-            return _next_number(self._earlier(attempts))
+        with self._ledger.locked():
+            return _next_number(self._read_earlier())
 
     def count(self, measured: Sequence[Measurements], could_pass: bool) -> int:
         """This try's number. A repeat keeps its own, and one that could not pass uses none up."""
@@ -71,26 +135,88 @@ class Attempts:
         seconds = [*map(_unsettled_timing, self._jobs, measured)] if could_pass else []
         timing = digest(seconds) if any(seconds) else None
         seeds = [job.data.seed for job in self._jobs]
-        with _opened(self._path) as attempts:
-            earlier = self._earlier(attempts)
+        with self._ledger.locked():
+            earlier = self._read_earlier()
             # A small draw may grow. Another small draw is another chance to be lucky.
-            same = [a for a in earlier if a.variant == variant and a.seeds == seeds]
-            same = [a for a in same if a.outcome in (outcome, None)]
-            same = [a for a in same if a.timing in (timing, None) or timing is None]
-            number = max(a.number for a in same) if same else _next_number(earlier)
+            same = [a for a in earlier if a["variant"] == variant and a["seeds"] == seeds]
+            same = [a for a in same if a["outcome"] in (outcome, None)]
+            same = [a for a in same if a["timing"] in (timing, None) or timing is None]
+            number = max(a["number"] for a in same) if same else _next_number(earlier)
             if could_pass:
                 known = outcome if all(map(_can_prove, self._jobs, measured)) else None
-                kept = timing or next((a.timing for a in same), None)
-                attempts[:] = [own for own in attempts if _Attempt(**own) not in same]
-                attempts.append(asdict(_Attempt(number, variant, known, self._sketch, kept, seeds)))
+                kept = timing or next((a["timing"] for a in same), None)
+                self._counted = [
+                    _Attempt(
+                        number=number, variant=variant, outcome=known, sketch=self._sketch,
+                        timing=kept, seeds=seeds, serial=uuid.uuid4().hex,
+                    )
+                ]  # fmt: skip
+                self._is_harmless |= all(map(_changes_nothing, measured))
+                self._ledger.change(add=self._counted, strike=same)
         return number
 
     def reset(self) -> None:
-        with _opened(self._path) as attempts:
-            attempts[:] = [own for own in attempts if self._marks.isdisjoint(own["sketch"])]
+        """Start the count anew, after an approval.
 
-    def _earlier(self, attempts: list[Any]) -> list[_Attempt]:
-        return [_Attempt(**own) for own in attempts if not self._marks.isdisjoint(own["sketch"])]
+        A variant that could not have failed on accuracy says nothing of the others that did. Its
+        approval leaves their attempts standing, and uses none up.
+        """
+        with self._ledger.locked():
+            self._ledger.change(strike=self._counted if self._is_harmless else self._read_earlier())
+
+    def _read_earlier(self) -> list[_Attempt]:
+        return [entry for entry in self._ledger.read() if self._marks.intersection(entry["sketch"])]
+
+
+def _count_rivals(jobs: Sequence[Job], marks: Sequence[list[str]], out: Path) -> int:
+    """Count the other variants that `run` has shown on any job's weights and samples."""
+    variant, counts = digest(variant_content(jobs[0].variant)), []
+    variants: set[str] = set()
+    for job, drawn in zip(jobs, map(set, marks), strict=True):
+        with (ledger := _ledger_of_runs(job, out)).locked():
+            rows = [_Shown(**entry) for entry in ledger.read()]
+        tries = set()
+        for row in rows:
+            if drawn.isdisjoint(row.sketch) or row.is_ruled_out(job):
+                continue
+            # A seed can be picked for its luck only if the approval too draws a part of the data.
+            seed = row.seed if job.data.limit and row.seed is not None else job.data.seed
+            tries.add((row.variant, row.setting, seed))
+        names = {name for name, _, _ in tries}
+        counts.append(len(tries) - (variant in names))
+        variants |= names
+    # A suite shows each variant once for each check, and that is one try.
+    return max(*counts, len(variants - {variant}))
+
+
+def _name_draw(job: Job) -> str:
+    return digest(job.model.fingerprint, job.data.source, job.data.fingerprint)
+
+
+def _scale_of(job: Job) -> list[str]:
+    return [job.metric, unit_of(job.criteria.budget)]
+
+
+def _hash_demands(job: Job) -> str:
+    criteria = job.criteria
+    return digest(
+        job.metric, criteria.budget, criteria.rule, criteria.min_speedup, criteria.max_memory
+    )
+
+
+def _is_lossless(variant: Variant) -> bool:
+    lossless = {step.swap for step in LOSSLESS.steps}
+    return not variant.checkpoint and all(
+        step.swap in lossless or step.traits.exact or step.traits.stops_loops
+        for step in variant.parts
+    )
+
+
+def _changes_nothing(measured: Measurements) -> bool:
+    if not measured.samples or measured.metric.whole_set:  # no counts can tell
+        return False
+    before, after = map(measured.counts, SIDES)
+    return np.allclose(before, after, rtol=_ROUNDING, atol=_ROUNDING)
 
 
 def _mark_data(job: Job) -> list[str]:
@@ -110,7 +236,7 @@ def _unsettled_timing(job: Job, measured: Measurements) -> Any:
 
 
 def _next_number(earlier: list[_Attempt]) -> int:
-    return 1 + max((attempt.number for attempt in earlier), default=0)
+    return 1 + max((attempt["number"] for attempt in earlier), default=0)
 
 
 def _can_prove(job: Job, measured: Measurements) -> bool:
@@ -120,32 +246,20 @@ def _can_prove(job: Job, measured: Measurements) -> bool:
     return len(measured.samples) >= samples_to_prove(budget.rate, job.criteria.confidence)
 
 
-def find_searched(job: Job, out: Path) -> set[str]:
-    """The marks of the samples on which a search has tuned a variant of this model."""
-    with _opened(_searched_path(job)) as marks:
-        return set(marks)
+def find_searched(job: Job, out: Path, only_cached: bool = False) -> set[str]:
+    """Return the marks of the samples on which tries or a search have tuned this model."""
+    with (ledger := _ledger_of_marks(job, out)).locked():
+        return set(ledger.read_cache() if only_cached else ledger.read())
 
 
 def note_searched(job: Job, out: Path, marks: Iterable[str]) -> None:
-    with _opened(_searched_path(job)) as known:
-        known[:] = sorted({*known, *marks})
+    with (ledger := _ledger_of_marks(job, out)).locked():
+        ledger.change(add=marks)
 
 
-def _searched_path(job: Job) -> Path:
-    return Path(job.cache_dir, "history", f"searched-{job.model.fingerprint}.json")
+def _ledger_of_marks(job: Job, out: Path) -> Ledger:
+    return Ledger(f"searched-{job.model.fingerprint}", job.cache_dir, out)
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[list[Any]]:
-    """A stored list, locked, and written back if it changed."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock")):
-            before = read_json(path)["entries"] if path.exists() else []
-            yield (entries := list(before))
-            if entries != before:
-                write_json(path, {"entries": entries})
-    except OSError as error:
-        raise EvalkitError(
-            f"earlier tries cannot be counted in {path.parent} ({error.strerror}): set cache_dir"
-        ) from None
+def _ledger_of_runs(job: Job, out: Path) -> Ledger:
+    return Ledger(f"runs-{job.model.fingerprint}", job.cache_dir, out)

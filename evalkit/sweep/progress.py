@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column
 
 from evalkit.gate.accuracy import decimals
+from evalkit.gate.verdict import Verdict
 from evalkit.report.row import Row
 from evalkit.report.text import printable
 
@@ -87,11 +88,15 @@ class Progress:
             self.say(f"{self._title}: {f'{done}/{self._total}, ' if done else ''}{status}")
 
     def finish(self, row: Row) -> None:
+        """Say how a row ended. Only a failure is final before the error rate is shared out."""
         self._bar.update(self._task, visible=False)
         self._last_line = time.monotonic()
-        self.say(
-            f"{self._title}: {row.verdict}{f': {row.reason}' if row.verdict == 'ERROR' else ''}"
-        )
+        if row.verdict is Verdict.ERROR:
+            self.say(f"{self._title}: {row.verdict}: {row.reason}")
+        elif row.verdict is Verdict.REJECTED:
+            self.say(f"{self._title}: {row.verdict}")
+        else:
+            self.say(f"{self._title}: measured")
 
 
 def _text(template: str, width: int) -> bars.TextColumn:

@@ -14,6 +14,7 @@ from evalkit.job import Job
 from evalkit.report.conclusion import conclude, is_finished, read_row, share_among
 from evalkit.report.row import Row
 from evalkit.report.suites import with_decisions
+from evalkit.store.history import Runs
 from evalkit.store.identity import baseline_id
 from evalkit.store.journal import Measurements
 from evalkit.store.results import ResultFolder, Share, choose_edition, locked
@@ -26,7 +27,8 @@ from evalkit.sweep.workers import Action, Executor, attempt, start_workers, stor
 class Sweep:
     """Rows on one data set share the error rate, unless `share` says what each one gets.
 
-    So do the variants of a suite, whose jobs come check by check.
+    So do the variants of a suite, whose jobs come check by check. Without a `share` it is a `run`,
+    whose rows are noted for a later approval to allow for.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Sweep:
     ) -> None:
         self.out, self._command = out, command
         self.jobs = _name_runs([choose_edition(job, out) for job in jobs], out)
+        self._history = Runs(self.jobs, out) if share is None else None
         if runs := {*filter(None, map(_run_of, self.jobs))}:
             share = share or 1 / len(runs)
         self._jobs = {ResultFolder.of(job, out).path: job for job in self.jobs}
@@ -65,7 +68,7 @@ class Sweep:
 
         def ended(path: Path, error: str | None) -> None:
             folder = ResultFolder(path)
-            self._rows[path] = store_row(folder, error) if error else read_row(folder)
+            self._keep(path, store_row(folder, error) if error else read_row(folder))
             self._begin(path, progress)
             progress.finish(self._rows[path])
 
@@ -113,10 +116,24 @@ class Sweep:
                 (folder := ResultFolder(path)).start(job, self._command, self._shares[path])
                 if folder.is_being_measured():
                     progress.say(f"An earlier command's worker still has {path}: waiting for it.")
-            yield
+            try:
+                yield
+            except KeyboardInterrupt:
+                for path in self._jobs.keys() - self._rows.keys():  # the table shows these too
+                    self._note(path, conclude(ResultFolder(path)))
+                raise
             for paths in self._rivals:
                 rows = {path: self._rows[path] for path in paths}
                 self.judge_again(share_among(rows, len(paths)), paths)
+
+    def _keep(self, path: Path, row: Row) -> None:
+        self._rows[path] = row
+        self._note(path, row)
+
+    def _note(self, path: Path, row: Row) -> None:
+        if self._history and row.verdict is not Verdict.ERROR:
+            measured = ResultFolder(path).journal.read()
+            self._history.note(self._jobs[path], measured, row.verdict, row.loss_low)
 
     def _pending(self) -> list[Path]:
         """The jobs that have no row yet, and cannot get one from stored measurements."""
@@ -124,7 +141,7 @@ class Sweep:
             if not is_finished(folder):
                 folder.adopt_journal()
             if is_finished(folder):
-                self._rows[folder.path] = store_row(folder)
+                self._keep(folder.path, store_row(folder))
         return [path for path in self._jobs if path not in self._rows]
 
     def _has_failed(self, path: Path) -> bool:
@@ -161,7 +178,7 @@ class Sweep:
         self._begin(path, progress)
         with (folder := ResultFolder(path)).working():
             if row := attempt(action, self._jobs[path], folder, last):
-                self._rows[path] = row
+                self._keep(path, row)
                 progress.finish(row)
 
 

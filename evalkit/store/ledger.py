@@ -1,0 +1,94 @@
+"""A list that is kept both in the cache and under `out`, so that it outlives either."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from evalkit.errors import EvalkitError
+from evalkit.files import digest, read_json, write_json
+
+FOLDER = ".evalkit-history"
+
+
+class Ledger:
+    """Its entries are those of all its copies, less those that any copy has struck out."""
+
+    def __init__(self, name: str, cache_dir: str, out: Path) -> None:
+        self._name, self._out = f"{name}.json", out.absolute()
+        self._cached = Path(cache_dir, "history", self._name)
+        self._beside_results = self._out / FOLDER / self._name
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other commands out. Every other method is called under it."""
+        with _explained(self._cached.parent, "set cache_dir"):
+            self._cached.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self._cached.with_suffix(".lock")):
+                yield
+
+    def read(self) -> list[Any]:
+        entries: dict[str, Any] = {}
+        struck: set[str] = set()
+        for path in (self._cached, self._beside_results, *self._find_other_copies()):
+            kept, gone = _read_copy(path)
+            entries |= kept
+            struck |= gone
+        return [entry for key, entry in entries.items() if key not in struck]
+
+    def read_cache(self) -> list[Any]:
+        """Return the entries of the one copy that no checkout can bring along."""
+        return [*_read_copy(self._cached)[0].values()]
+
+    def change(self, add: Iterable[Any] = (), strike: Iterable[Any] = ()) -> None:
+        added, struck = {digest(entry): entry for entry in add}, set(map(digest, strike))
+        _change_copy(self._cached, added, struck)
+        with _explained(self._out, "choose another out"):
+            _change_copy(self._beside_results, added, struck)
+            if self._beside_results.exists():  # `out` may be a folder that is committed
+                self._beside_results.with_name(".gitignore").write_text("*\n")
+
+    def _find_other_copies(self) -> set[Path]:
+        """Each command has an `out` of its own, so look beside this one, and in the usual ones."""
+        folders = {*self._out.parents}
+        for parent in {self._out.parent, Path.cwd(), Path.cwd() / "runs"}:
+            with contextlib.suppress(OSError):
+                folders.update(parent.iterdir())
+        found = set()
+        for path in (folder / FOLDER / self._name for folder in folders):
+            # In a shared folder, another user's file must not pick what a verdict leaves out.
+            with contextlib.suppress(OSError):
+                if path.stat().st_uid == os.getuid():
+                    found.add(path)
+        return found - {self._beside_results}
+
+
+def _read_copy(path: Path) -> tuple[dict[str, Any], set[str]]:
+    """Return its entries by their hashes, and the hashes that it has struck out."""
+    stored = read_json(path) if path.exists() else {"entries": []}
+    if not isinstance(entries := stored.get("entries"), list):
+        raise EvalkitError(f"{path} is damaged: restore it, or remove it")
+    return {digest(entry): entry for entry in entries}, set(stored.get("struck", []))
+
+
+def _change_copy(path: Path, added: dict[str, Any], struck: set[str]) -> None:
+    entries, gone = _read_copy(path)
+    if added.keys() <= entries.keys() and struck <= gone:
+        return
+    gone |= struck
+    kept = [entry for key, entry in (entries | added).items() if key not in gone]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, {"entries": kept, "struck": sorted(gone)})
+
+
+@contextlib.contextmanager
+def _explained(folder: Path, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EvalkitError(
+            f"earlier tries cannot be counted in {folder} ({error.strerror}): {remedy}"
+        ) from None
