@@ -305,6 +305,9 @@ class Job:
     def weights_of(self, side: Variant) -> Model:
         return side.checkpoint or self.model
 
+    def has_baselines_weights(self, side: Variant) -> bool:
+        return self.weights_of(side).fingerprint == self.weights_of(self.baseline).fingerprint
+
     @property
     def models(self) -> list[Model]:
         return [*filter(None, (self.model, self.variant.checkpoint, self.baseline.checkpoint))]

@@ -20,6 +20,7 @@ _CAUSAL = "it checks that later tokens cannot be read, and that the cache scores
 _LENGTH = "outputs that got shorter do not count as speed"
 _LOOPS = "loops are stopped or allowed for"
 _FIRST_REFERENCE = "of several references, the first gives the length"
+_END_TOKENS = "a checkpoint that has lost an end token runs on"
 USERS_CODE = "the tracking of your code"
 
 CHANGES: dict[str, list[str]] = {
@@ -30,7 +31,10 @@ CHANGES: dict[str, list[str]] = {
     "task Generate": [
         f"{_LENGTH}, forced ends count as runaways, and chats have a fixed date",
         _LOOPS,
+        _END_TOKENS,
     ],
+    "task harness_task": [f"{_END_TOKENS}, and a model that always gives one answer must fail"],
+    "task Retrieval": ["a swap must pass with a new index and with the baseline's"],
     "task Perplexity": [_CAUSAL],
     "task Choice": [f"{_CAUSAL}, and a label such as `a` may be a choice's text"],
     "task LastWord": [_CAUSAL],

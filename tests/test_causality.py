@@ -8,6 +8,7 @@ from support import ROOT, SENTENCES, predict, run_here, write_rows
 
 from evalkit.runtimes.runtime import LogLikelihood, logits_through_cache
 from evalkit.runtimes.torch_model import TorchRuntime
+from evalkit_kernels.kv_cache import pack_states
 
 KERNELS = ROOT / "tests" / "causal_kernels.py"
 
@@ -75,6 +76,19 @@ def test_harm_to_the_cache_is_scored_in_every_workload(tasks):
 def test_the_other_likelihood_tasks_switch_to_the_cache_too(tasks, task):
     (row,) = run_here(*tasks[task], *custom("rounds_its_cache"))
     assert row.details["through_cache"] == {"baseline": False, "variant": True}, row.reason
+
+
+def test_compile_does_not_hide_harm_to_the_cache(tasks, monkeypatch):
+    def pack_wrongly_in_decoding(states, *options):
+        return pack_states(-9 * states if states.shape[2] == 1 else states, *options)
+
+    monkeypatch.setattr("evalkit.swaps.kv_cache.pack_states", pack_wrongly_in_decoding)
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda call, **_: compile_(call, backend="eager"))
+    keys = ["variant=kv_cache+compile", "limit=4", "window=8"]
+    (row,) = run_here(*tasks["perplexity"], *keys)
+    assert row.verdict == "REJECTED", row.reason
+    assert row.details["through_cache"] == {"baseline": False, "variant": True}
 
 
 def test_a_kernel_that_cannot_decode_is_an_error(tasks):

@@ -117,6 +117,27 @@ def test_a_model_that_is_as_good_alone_breaks_a_kept_index(beir, resident):
     assert "index=kept" in " ".join(new.notes) and "baseline's index" in " ".join(kept.notes)
 
 
+@pytest.mark.parametrize(("index", "resident"), [("new", "both"), ("new", "one"), ("kept", "both")])
+def test_a_swap_must_pass_with_both_indexes(beir, index, resident):
+    """`flipped` agrees only with itself. `cut` spoils the documents, which are longer."""
+    Path("k.py").write_text(
+        "def flipped(layer, x):\n    return layer(x).flip(-1)\n"
+        "def cut(layer, x):\n    return layer(x).flip(-1) if x.shape[1] > 5 else layer(x)\n"
+    )
+    layers = json.loads(Path(value_of(beir, "model"), "config.json").read_text())[
+        "num_hidden_layers"
+    ]
+    keys = [f"index={index}", f"timing.resident={resident}", "variant=custom,lossless"]
+    keys += [f"variant.custom.kernel=k.py:{'flipped' if index == 'new' else 'cut'}"]
+    keys += [
+        "variant.custom.replaces=LayerNorm",
+        f"variant.custom.include=layer.{layers - 1}.output",
+    ]
+    broken, honest = run_here(*beir, *keys)
+    assert broken.verdict == "REJECTED" and "both indexes" in broken.reason, broken.reason
+    assert broken.value < 30 and (honest.verdict, honest.loss) == ("APPROVED", 0)
+
+
 def test_without_labels_it_is_the_overlap_with_the_baselines_top_ten(beir):
     shutil.rmtree("set/qrels")
     with pytest.raises(EvalkitError, match="has no qrels"):

@@ -1,8 +1,13 @@
 """Checkpoints that torchao, bitsandbytes and compressed-tensors have quantized."""
 
 import functools
+import json
+import shutil
+from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 import transformers
 from baseline_only import open_source
 from support import changed, run_here, value_of
@@ -55,9 +60,29 @@ def test_as_the_variant_and_as_the_model(trained_keys, library):
     is_unpacked = library == "compressed-tensors"
     for row in (other, *rows):
         assert row.verdict != "ERROR" and (row.speedup is None) == is_unpacked, row.reason
+    assert "activations" not in other.reason
     assert other.loss != 0 and rows[0].baseline == pytest.approx(other.value, rel=1e-3)
     assert rows[0].loss == 0 and abs(rows[1].loss) < 0.5
 
     own = open_source(*changed(keys, "model=packed"))
     planned = estimate_needs(own.job, own, own).largest_model
     assert planned == pytest.approx(other.details["weight_bytes"]["variant"], rel=0.15)
+
+
+@pytest.mark.parametrize("key", ["variant.checkpoint.path", "model"])
+def test_fp8_that_transformers_dequantizes_gets_no_speed_and_no_approval(trained_keys, key):
+    keys = changed(trained_keys("perplexity"), "limit=16")
+    shutil.copytree(value_of(keys, "model"), "fp8")
+    weights = safetensors.torch.load_file("fp8/model.safetensors")
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        scale = weights[name].abs().max() / 448
+        weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = scale.view(1, 1)
+    safetensors.torch.save_file(weights, "fp8/model.safetensors", {"format": "pt"})
+    config = json.loads(Path("fp8/config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [512, 512]}
+    Path("fp8/config.json").write_text(json.dumps(config))
+    variant = "variant=lossless" if key == "model" else "variant=checkpoint"
+    (row,) = run_here(*changed(keys, f"{key}=fp8"), variant)
+    assert (row.verdict, row.speedup) == ("INCONCLUSIVE", None), row.reason
+    assert "never rounded its activations" in row.reason and abs(row.loss) < 10

@@ -12,6 +12,7 @@ from pydantic import Field
 from evalkit.gate.accuracy import MUCH_LONGER, NOT_FINITE, Judgement, judge_counts, withhold
 from evalkit.gate.budget import Budget, parse_budget, unit_of
 from evalkit.gate.excess import Excess, samples_to_prove
+from evalkit.gate.gains import doubt_gain
 from evalkit.gate.metrics import Metric
 from evalkit.gate.speed import Speed, estimate_speed, judge_timings
 from evalkit.gate.verdict import Verdict
@@ -19,8 +20,6 @@ from evalkit.gate.whole_set import Scores, judge_scores
 
 # Raise it with any change that could give stored counts and timings another verdict.
 METHOD_VERSION = 7
-# Rounding does not improve a model by more: in percent of a perplexity, and in points of a rate.
-_BELIEVABLE_PERCENT, _BELIEVABLE_POINTS = 5, 2
 # A run may approve after these shares of its plan, each for this much of the error rate.
 _EARLY_LOOKS, _LOOK_SHARE = (1 / 16, 1 / 8, 1 / 4, 1 / 2), 0.075
 _FEWEST_WINDOWS = 32
@@ -104,7 +103,7 @@ class Evidence:
     peak_bytes: Sequence[int | None] | None = None
     # The samples' inputs by number, if any repeat.
     inputs: Sequence[int] | None = None
-    # The variant is the plain baseline with other kernels, so it has nothing new to know.
+    # The baseline scores what the variant's weights do, so the variant has nothing new to know.
     same_weights: bool = False
     # Why the counts cannot carry an approval, if the outputs behind them show that.
     doubt: str | None = None
@@ -117,6 +116,8 @@ class Evidence:
     # The number of samples before its last look, if that look was made ready to approve.
     previous_look: int | None = None
     simulated: bool = False
+    # In retrieval: the variant's counts in a second index, where it must pass as well.
+    second_index: Sequence[Sequence[float | None]] | None = None
 
 
 @dataclass(frozen=True)
@@ -229,6 +230,17 @@ def running_figures(evidence: Evidence, criteria: Criteria) -> dict[str, Any]:
 
 
 def _judge_accuracy(evidence: Evidence, criteria: Criteria) -> Judgement:
+    first = _judge_variant(evidence, criteria)
+    if not evidence.second_index or first.verdict is Verdict.REJECTED:
+        return first
+    counts = np.array(evidence.second_index, dtype=np.float64)
+    second = _judge_variant(replace(evidence, variant=counts), criteria)
+    if second.verdict in (Verdict.APPROVED, first.verdict):
+        return first
+    return replace(second, reason=f"a swap must pass with both indexes, and in one {second.reason}")
+
+
+def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
     budget = parse_budget(criteria.budget, evidence.metric)
     if evidence.metric.whole_set:
         if not evidence.finite:
@@ -276,22 +288,10 @@ def _may_approve_early(evidence: Evidence, looks: list[int]) -> bool:
 
 
 def _heed_doubts(judgement: Judgement, evidence: Evidence, budget: Budget) -> Judgement:
-    if evidence.doubt:
-        return withhold(judgement, evidence.doubt)
-    if not evidence.same_weights or judgement.loss is None:
-        return judgement
-    if evidence.metric.logarithmic:
-        too_good = -judgement.loss > _BELIEVABLE_PERCENT
-    else:  # by its bound: one loop that the baseline alone runs into is luck
-        points = (judgement.baseline or 0) / 100 if budget.unit == "%" else 1
-        too_good = -(judgement.loss_high or 0) * points > _BELIEVABLE_POINTS
-    if not too_good:
-        return judgement
-    return withhold(
-        judgement,
-        f"it beats the baseline by {-judgement.loss:.3g}{budget.unit}, too much to believe of a "
-        "kernel: look for a leak of the answers, or judge a better model as variant=checkpoint",
-    )
+    doubt = evidence.doubt
+    if evidence.same_weights and not doubt:
+        doubt = doubt_gain(judgement, evidence.metric, budget.unit, "the baseline")
+    return withhold(judgement, doubt) if doubt else judgement
 
 
 def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:

@@ -3,6 +3,7 @@
 It may not: a kernel can read the tokens that it must predict, or harm only the key-value cache.
 """
 
+import contextlib
 import itertools
 import math
 from dataclasses import dataclass, replace
@@ -134,8 +135,10 @@ class CacheCheck:
     def harmed_prompt(self, runtime: Runtime, is_built_in: bool) -> Literal["long", "short"] | None:
         """After which prompt the cache loses most beyond what one forward pass shows, if any."""
         ratio = _BUILT_IN_CACHE_RATIO if is_built_in else _CACHE_RATIO
-        long = self.after_long_prompt.hidden_error(runtime, ratio)
-        short = self.after_short_prompt.hidden_error(runtime, ratio)
+        # Compiling for one token at a time takes minutes, and changes no built-in swap's result.
+        with torch.compiler.set_stance("force_eager") if is_built_in else contextlib.nullcontext():
+            long = self.after_long_prompt.hidden_error(runtime, ratio)
+            short = self.after_short_prompt.hidden_error(runtime, ratio)
         return None if max(long, short) <= 0 else "long" if long >= short else "short"
 
     def refuse_heeding_padding(self, runtime: Runtime) -> None:

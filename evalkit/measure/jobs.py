@@ -22,6 +22,7 @@ from evalkit.measure.residency import choose_residency, estimate_needs
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.session import Session
 from evalkit.measure.side import Side
+from evalkit.measure.unswapped import predict_unswapped
 from evalkit.runtimes.swapping import weight_bytes
 from evalkit.store.baselines import BaselineCache
 from evalkit.store.results import ResultFolder
@@ -119,6 +120,12 @@ class JobRunner:
             looks = session.plan(resident, longest)
             if resident == "one":
                 session.unload()
+            batches = (batch for look in looks for batch in look)
+            lacks_cache = needs_cache and any(cache.get(b.samples) is None for b in batches)
+            if not lacks_cache:  # first, so that no more than two models are in memory
+                scorer.unswapped = predict_unswapped(
+                    session, looks, resident == "both", self._clean, monitor.inspect
+                )
             monitor.sides = [session.baseline(), variant]
             earlier = folder.journal.read().setup.get("choices", ())
             for side, choices in zip(monitor.sides, earlier, strict=False):
@@ -131,7 +138,7 @@ class JobRunner:
                         session.build(side, monitor.inspect)
                 finally:
                     monitor.check()
-            if needs_cache and any(cache.get(b.samples) is None for look in looks for b in look):
+            if lacks_cache:
                 return {"resident": resident, "longest": longest}
             share = folder.read_share().part
             recorder = Recorder(job, monitor, scorer, cache, folder.journal, self._report, share)

@@ -46,7 +46,7 @@ class Monitor:
 
     @property
     def simulated(self) -> bool:
-        return any(side.variant.is_simulated or side.is_unpacked for side in self.sides)
+        return any(side.variant.is_simulated or side.unpacking.is_unpacked for side in self.sides)
 
     @property
     def can_stall(self) -> bool:

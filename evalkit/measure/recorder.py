@@ -20,6 +20,7 @@ from evalkit.measure.plan import Batch
 from evalkit.measure.runner import Outcome
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Side
+from evalkit.measure.unswapped import baseline_is_unswapped
 from evalkit.store.baselines import BaselineCache
 from evalkit.store.entries import BatchEntry, Entry, Setup
 from evalkit.store.journal import Journal
@@ -72,6 +73,7 @@ class Recorder:
             "dtype": _name(task.setting.dtype),
             "variant_dtype": _name(self.variant.task.setting.dtype),
             "task": task.describe(),
+            "classes": task.classes,
             "unit": task.unit,
             "decodes": task.decodes or self.variant.task.decodes,
             "workload": "decode" if task.decodes or task.workload else "forward",
@@ -83,10 +85,11 @@ class Recorder:
             "cut": sum(sample.cut for sample in self.variant.source.samples),
             "signature": self.variant.signature,
             "searched": self.baseline.source.searched,
-            "same_weights": not (self.job.variant.checkpoint or self.job.baseline.covered),
+            "same_weights": baseline_is_unswapped(self.job),
             "through_cache": [side.through_cache for side in self.monitor.sides],
             "stop_loops": "named" if self.job.variant.stops_loops else self.job.guards_loops,
             "simulated": self.monitor.simulated,
+            "unrounded": any(side.unpacking.skips_activations for side in self.monitor.sides),
             "tf32": _uses_tf32(self.baseline),
             "batches": batches,
             "timed_batches": timed_batches,
@@ -228,7 +231,7 @@ class Recorder:
             return False
         entry |= self._scorer.finish(everything)
         entry["previous_look"] = before
-        ready = replace(self.seen, previous_look=before, blind=entry["blind"])
+        ready = replace(self.seen, previous_look=before, blind=entry["blind"], doubt=entry["doubt"])
         return has_enough(ready.evidence(), replace(self._criteria, max_memory=None))
 
     def _write(self, entry: Entry) -> None:

@@ -47,9 +47,10 @@ class Runner:
     # And from a short prompt, since that is where this model loses most?
     short_prompt: bool = False
     guard: LoopGuard | None = None
-    # The task's index as this runtime builds it, once that is done, or another side's.
+    # The task's index as this runtime builds it, once that is done.
     indexes: list[Any] = field(default_factory=list)
-    kept_index: Callable[[], Any] | None = None
+    # Each gives an index to search. None stands for this runtime's.
+    searched: tuple[Callable[[], Any] | None, ...] = (None,)
     is_remote: bool = False
 
     def run(self, samples: list[Sample], batch: Inputs, timed: bool = False) -> Outcome:
@@ -72,8 +73,7 @@ class Runner:
         with contextlib.ExitStack() as stack:
             calls = stack.enter_context(self.guard.recording()) if self.guard else []
             scored, finite, steps = self._score(batch)
-        output = self.task.search(self.searched_index(), scored.output)
-        predictions = _with_endings(self.task.read(samples, batch, output), calls)
+        predictions = _with_endings(self._read(samples, batch, scored.output), calls)
         if self.task.decodes and self.runtime.module is None:  # only the limit ends its loops
             decoding = self.task.describe()["decoding"]
             limit = decoding.get("max_new_tokens") or decoding["max_length"]
@@ -87,8 +87,18 @@ class Runner:
         timing = replace(timing, output=scored.output)
         return Outcome(predictions, finite and is_finite, timing, work, steps)
 
-    def searched_index(self) -> Any:
-        return (self.kept_index or self.index)()
+    def _read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        outputs = (self.task.search(index, output) for index in self.searched_indexes())
+        predictions, *others = (self.task.read(samples, batch, found) for found in outputs)
+        if not others:
+            return predictions
+        return [
+            replace(first, second_value=second.value, finite=first.finite and second.finite)
+            for first, second in zip(predictions, others[0], strict=True)
+        ]
+
+    def searched_indexes(self) -> list[Any]:
+        return [(index or self.index)() for index in self.searched]
 
     def index(self) -> Any:
         if not self.indexes:

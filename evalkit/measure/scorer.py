@@ -5,9 +5,15 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
+from evalkit.gate.accuracy import judge_counts
+from evalkit.gate.budget import Budget
+from evalkit.gate.gains import doubt_gain
 from evalkit.gate.metrics import HARNESS, find_metric, is_users_metric
+from evalkit.gate.whole_set import Scores, judge_scores
 from evalkit.job import SIDES, Job
 from evalkit.measure.runner import Outcome
 from evalkit.scoring.counters import find_counter, guessing_score
@@ -29,6 +35,8 @@ class Scorer:
             self.metric.drift and not self.needs_outputs
         )
         self._samples = {sample.id: sample for sample in samples}
+        # By id, what the variant's weights say without its swaps, if the baseline does not show it.
+        self.unswapped: dict[str, Prediction] = {}
         self._whole: EvaluateMetric | None = None
         self._count: Any = task.score
         self.chance = task.chance
@@ -96,13 +104,44 @@ class Scorer:
 
     def finish(self, entries: list[SampleEntry]) -> Entry:
         """What can be scored only once all the samples are in."""
+        doubt = self._doubt_gain(entries)
         if self.metric.whole_set:
-            return {"scores": self._whole_set(entries)}
+            return {"scores": self._whole_set(entries), "doubt": doubt}
+        return {"blind": self._blind_rate(entries), "doubt": doubt}
+
+    def _doubt_gain(self, entries: list[SampleEntry]) -> str | None:
+        entries = [
+            entry | {"baseline": self._side(entry["reference"], self.unswapped[entry["id"]])}
+            for entry in entries
+            if entry["id"] in self.unswapped
+        ]
+        if not entries:
+            return None
+        metric = self.metric
+        budget = Budget(1, "%" if metric.logarithmic or metric.whole_set else "pp")
+        if metric.whole_set:
+            judgement = judge_scores(Scores(**self._whole_set(entries)), budget, metric.title)
+        else:
+            old, new = (np.array([e[side]["counts"] for e in entries], float) for side in SIDES)
+            judgement = judge_counts(old, new, metric, budget, None, 0.95, "confident")
+        return doubt_gain(judgement, metric, budget.unit, "its own weights without the swaps")
+
+    def _blind_rate(self, entries: list[SampleEntry]) -> float | None:
         if self.metric.logarithmic or self.needs_outputs:
-            return {"blind": None if self.needs_outputs else self._task.blind_loss}
-        references = [entry["reference"] for entry in entries]
-        blind = self._blind_answers(entries)
-        return {"blind": best_blind_rate(self.metric, self._count, references, blind)}
+            return None if self.needs_outputs else self._task.blind_loss
+        answers = self._blind_answers(entries)
+        if (grade := self._task.grade) is None:
+            references = [entry["reference"] for entry in entries]
+            return best_blind_rate(self.metric, self._count, references, answers)
+        # A grader picks the answer out of a text, so it gets a text that gave that answer.
+        scored = (entry[side] for entry in entries for side in SIDES)
+        texts = {side["value"]: side.get("text", side["value"]) for side in scored}
+        return best_blind_rate(
+            self.metric,
+            lambda name, answer: grade(self._samples[name], texts[answer]),
+            [entry["id"] for entry in entries],
+            answers,
+        )
 
     def _blind_answers(self, entries: list[SampleEntry]) -> list[list[Any]]:
         samples = [self._samples[entry["id"]] for entry in entries]
@@ -113,7 +152,7 @@ class Scorer:
             answers.append(said[0][half:] + said[0][:half])
         return answers
 
-    def _whole_set(self, entries: list[SampleEntry]) -> dict[str, float | None]:
+    def _whole_set(self, entries: list[SampleEntry]) -> dict[str, Any]:
         assert self._whole is not None
         references = [entry["reference"] for entry in entries]
         wanted = [self._task.plain(reference) for reference in references]
@@ -124,6 +163,11 @@ class Scorer:
         scores["perfect"] = self._perfect(references)
         if scores["baseline"] is None or scores["perfect"] is None:
             raise EvalkitError(f"{self.metric.title} has no finite value for the baseline")
+        if "second_value" in entries[0]["variant"] and scores["variant"] is not None:
+            values = [self._task.plain(entry["variant"]["second_value"]) for entry in entries]
+            second, best = self._whole(wanted, values), scores["perfect"]
+            if second is None or abs(second - best) > abs(scores["variant"] - best):
+                scores["variant"] = second
         blind = [[*map(self._task.plain, values)] for values in self._blind_answers(entries)]
         found = (score for values in blind if (score := self._whole(wanted, values)) is not None)
         perfect = scores["perfect"]
@@ -139,4 +183,10 @@ class Scorer:
         entry: Any = {k: v for k, v in asdict(prediction).items() if v is not None or k == "value"}
         if not entry.pop("finite"):
             entry["value"] = None
-        return entry | {"counts": [float(c) if math.isfinite(c) else None for c in counts]}
+        if prediction.second_value is not None:
+            entry["second_counts"] = _as_json(self._count(reference, prediction.second_value))
+        return entry | {"counts": _as_json(counts)}
+
+
+def _as_json(counts: list[float]) -> list[float | None]:
+    return [float(count) if math.isfinite(count) else None for count in counts]

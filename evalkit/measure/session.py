@@ -85,8 +85,12 @@ class Session:
             source = read_other_source(own, self.source)
             batches = PreparedBatches(source.task, self._scratch, _model_id(own))
         side = self._side(variant, source, batches, checked)
-        if source.task.keeps_index:
-            side.kept_index = lambda: self.baseline().index()
+        if source.task.index_kind:
+            indexes: tuple[Any, ...] = (None, lambda: self.baseline().index())
+            if source.task.index_kind == "kept":
+                indexes = indexes[::-1]
+            # Whoever swaps a kernel expects old vectors and new ones to go on matching.
+            side.searched = indexes if self.job.has_baselines_weights(variant) else indexes[:1]
         return side
 
     def build(self, side: Side, inspect: Any = lambda model: None) -> None:

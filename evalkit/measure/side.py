@@ -16,16 +16,16 @@ from evalkit.measure.causality import CacheCheck, refuse_leaks
 from evalkit.measure.clock import Clock
 from evalkit.measure.events import Report
 from evalkit.measure.inputs import PreparedBatches
-from evalkit.measure.loading import Source, load_and_report, quantizer_of
+from evalkit.measure.loading import Source, load_and_report
 from evalkit.measure.memory import Footprint, GraphPools, giving_memory_back, return_freed_memory
 from evalkit.measure.plan import Batch
 from evalkit.measure.runner import Outcome, Runner
+from evalkit.measure.unpacking import Unpacking, find_unpacking
 from evalkit.runtimes.runtime import Host, Runtime
 from evalkit.runtimes.swapping import (
     apply_variant,
     call_with_options,
     copy_sharing_weights,
-    is_unpacked,
     sign_weights,
 )
 from evalkit.runtimes.torch_model import TorchRuntime
@@ -74,8 +74,7 @@ class Side:
         self._watches_loops = self._stops_loops or (may_loop and job.loops_can_cost_more)
         self._runner: Runner | None = None
         self._warm = False
-        self._quantized: list[str] = []
-        self.is_unpacked = False
+        self.unpacking = Unpacking()
         self._trial_seconds = 0.0
         self._weights = self._held_bytes = 0
         self._weight_bytes: int | None = None
@@ -84,8 +83,8 @@ class Side:
         # They outlive a build, so that every block runs the same kernels.
         self.choices: dict[str, str] = {}
         self._indexes: list[torch.Tensor] = []
-        # Gives the baseline's index, where this side must search in that.
-        self.kept_index: Callable[[], torch.Tensor] | None = None
+        # Each gives an index that this side must search. None stands for its own.
+        self.searched: tuple[Callable[[], torch.Tensor] | None, ...] = (None,)
 
     @property
     def is_built(self) -> bool:
@@ -245,7 +244,7 @@ class Side:
             self._swap(self._load() if shared is None else shared, shared is not None, inspect)
         refuse_edited(step for step in self.variant.parts if step.file_hashes)
         if other := self.variant.checkpoint:
-            self.coverages.insert(0, Coverage({other.name: Tally()}, notes=self._quantized))
+            self.coverages.insert(0, Coverage({other.name: Tally()}, notes=self.unpacking.notes))
 
     def _load(self) -> nn.Module:
         return load_and_report(self.source, self._report)
@@ -254,13 +253,9 @@ class Side:
         self, model: nn.Module, is_shared: bool, inspect: Callable[[nn.Module], None]
     ) -> None:
         inspect(model)
-        if quantizer := quantizer_of(getattr(model, "config", None)):
-            self.is_unpacked = is_unpacked(model)
-            unpacked = ", and unpacked to floats by transformers" * self.is_unpacked
-            self._quantized = [f"quantized by {quantizer}{unpacked}"]
+        self.unpacking = find_unpacking(model, self.task.setting.folder)
         self.use_own_imports()
-        # Compiling for one token at a time takes minutes, and changes no result.
-        is_exact = self._is_built_in and any(step.traits.exact for step in self.variant.steps)
+        is_exact = self._is_built_in and {s.traits.exact for s in self.variant.steps} == {True}
         plain = self._runner_on(TorchRuntime(model))
         if self._probe and not is_exact:
             assert isinstance(self.task, CausalTask)
@@ -327,7 +322,7 @@ class Side:
             self._clock,
             self._report,
             indexes=self._indexes,
-            kept_index=self.kept_index,
+            searched=self.searched,
             is_remote=self.variant.is_remote,
         )
 

@@ -21,6 +21,7 @@ _INDEXES = {
     "new": "it embedded the documents anew: if you will keep your index, judge index=kept",
     "kept": "its queries searched the baseline's index: it did not embed the documents",
 }
+_BOTH_INDEXES = "it searched a new index and the baseline's, and was timed as index={}"
 
 
 def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
@@ -108,7 +109,8 @@ def _describe_scoring(measured: Measurements) -> list[str]:
     if setup["task"].get("asks_sampling"):
         notes.append("the task asks for sampling, but both sides decoded greedily, once")
     if index := setup["task"].get("index"):
-        notes.append(_INDEXES[index])
+        is_both = any("second_counts" in sample["variant"] for sample in measured.samples)
+        notes.append(_BOTH_INDEXES.format(index) if is_both else _INDEXES[index])
     if cut := setup.get("cut"):
         notes.append(f"{cut:,} of {setup['samples']:,} texts were cut to fit the model")
     for side, switched in zip(SIDES, setup.get("through_cache", ()), strict=False):

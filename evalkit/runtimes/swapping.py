@@ -20,8 +20,6 @@ from evalkit.swaps.swap import ONE_OR_MANY, Context, Coverage, Range
 from evalkit.swaps.tensors import plain_parts, storage_of
 from evalkit.usercode.targets import load_kernel, load_target
 
-# Zero points and indexes stay behind when weights are unpacked, and are less than this.
-_PACKED_SHARE = 0.02
 _SAMPLED_VALUES = 64
 
 
@@ -116,12 +114,6 @@ def weight_bytes(model: nn.Module) -> int:
     """Tied storage counts once, and a packed weight at its packed size."""
     sizes = dict(storage_of(tensor) for tensor in tensors(model))
     return sum(sizes.values()) + sum(getattr(m, "packed_bytes", 0) for m in model.modules())
-
-
-def is_unpacked(model: nn.Module) -> bool:
-    """Has a quantized checkpoint become plain floats?"""
-    narrow = (own for own in tensors(model) if own.itemsize == 1 or not own.is_floating_point())
-    return sum(dict(map(storage_of, narrow)).values()) < _PACKED_SHARE * weight_bytes(model)
 
 
 def tensors(model: nn.Module) -> Iterator[torch.Tensor]:

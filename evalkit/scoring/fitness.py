@@ -32,6 +32,10 @@ def lacks_spaces(references: Sequence[Any]) -> bool:
     return unbroken > _UNSPACED_SHARE * len(texts)
 
 
+def is_one_answer(answers: Sequence[Any]) -> bool:
+    return len(answers) > 1 and all(answer == answers[0] for answer in answers)
+
+
 def commonest_answers(*columns: Sequence[Any]) -> list[Any]:
     """The likeliest things for a model to say that says the same to every sample.
 

@@ -14,6 +14,8 @@ class Scored(TypedDict):
     longest: NotRequired[float]
     times: NotRequired[list[Any]]
     text: NotRequired[str]
+    second_value: NotRequired[Any]
+    second_counts: NotRequired[list[float | None]]
 
 
 class SampleEntry(TypedDict):
@@ -62,6 +64,7 @@ class Setup(TypedDict, total=False):
     dtype: str
     variant_dtype: str
     task: dict[str, Any]
+    classes: list[str]
     unit: str
     decodes: bool
     workload: str
@@ -81,6 +84,7 @@ class Setup(TypedDict, total=False):
     timed_batches: int
     interpreted: bool
     simulated: bool
+    unrounded: bool
     weight_bytes: list[int | None]
     first_call_seconds: list[float | None] | None
     choices: list[dict[str, str]]
@@ -96,6 +100,7 @@ class Entry(TypedDict, total=False):
     calls: list[list[int]]
     peak_bytes: list[int | None]
     blind: float | None
+    doubt: str | None
     previous_look: int
     scores: dict[str, Any]
     dependencies: dict[str, Any]

@@ -71,7 +71,10 @@ def measurement_id(job: Job) -> str:
 def baseline_id(job: Job) -> str:
     """Everything but the samples that decides the baseline's predictions."""
     model = job.weights_of(job.baseline)
-    swaps = [job.backend, job.data.calibration_fingerprint]
+    data = job.data
+    swaps: list[Any] = [job.backend, data.calibration_fingerprint]
+    if job.baseline.calibration and data.is_stream:  # the task cuts those windows, much later
+        swaps += [data.fingerprint, data.seed, data.calibration]
     return digest(
         asdict(job.task),
         # These tasks may score their own predictions.

@@ -1,6 +1,5 @@
 """A result's measurements, one line per look, so that a cut-off run loses only its last look."""
 
-import itertools
 import json
 import os
 from collections import defaultdict
@@ -19,9 +18,19 @@ from evalkit.gate.metrics import Metric, find_metric
 from evalkit.gate.speed import at_equal_lengths, find_busy
 from evalkit.gate.whole_set import Scores
 from evalkit.job import SIDES, SideName
-from evalkit.scoring.fitness import describe_misfit
+from evalkit.scoring.fitness import describe_misfit, is_one_answer
+from evalkit.scoring.mixed_labels import describe_mixed_labels
 from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Setup
 from evalkit.usercode.dependencies import Dependencies
+
+_UNROUNDED = (
+    "transformers unpacked the checkpoint to floats here, and never rounded its activations: "
+    "judge it on a device that runs its format, or behind variant=server"
+)
+_IGNORES_INPUT = (
+    "the variant gives every sample the same answer, as a model that ignores its input would: "
+    "mend it, or use data on which that costs more"
+)
 
 
 @dataclass
@@ -36,6 +45,8 @@ class Measurements:
     scores: Scores | None = None
     # The best rate of a model that ignores its input.
     blind: float | None = None
+    # Why the worker found that the counts cannot carry an approval, if it did.
+    doubt: str | None = None
     # The number of samples before the last look, if that look was made ready to approve.
     previous_look: int | None = None
     # Of the baseline and the variant, each as if alone.
@@ -57,6 +68,7 @@ class Measurements:
             self.peak_bytes, self.dependencies, self._ids = None, Dependencies(), set()
         self.peak_bytes = entry.get("peak_bytes", self.peak_bytes)
         self.blind = entry.get("blind", self.blind)
+        self.doubt = entry.get("doubt", self.doubt)
         if "setup" in entry:
             self.setup = entry["setup"]
         if "scores" in entry:
@@ -163,7 +175,12 @@ class Measurements:
             busy=len(self.busy),
             previous_look=self.previous_look,
             simulated=self.setup.get("simulated", False),
+            second_index=self._second_counts() or None,
         )
+
+    def _second_counts(self) -> list[list[float | None]]:
+        scored = (sample["variant"] for sample in self.samples)
+        return [entry["second_counts"] for entry in scored if "second_counts" in entry]
 
     def _runaway(self) -> float:
         decoding = self.setup["task"].get("decoding", {})  # format 1 always decoded to its limit
@@ -179,11 +196,23 @@ class Measurements:
                 f"it loops on {count:,} sample{'s' * (count > 1)} where the baseline does not: to "
                 "judge it with the guard that stopped it, add +stop_loops to variant"
             )
-        if misfit := describe_misfit(self.metric.name, [s["reference"] for s in self.samples]):
+        if self.setup.get("unrounded"):
+            return _UNROUNDED
+        return self.doubt or self._doubt_answers() or self._doubt_decoding()
+
+    def _doubt_answers(self) -> str | None:
+        references = [sample["reference"] for sample in self.samples]
+        before, after = ([sample[side]["value"] for sample in self.samples] for side in SIDES)
+        if misfit := describe_misfit(self.metric.name, references):
             return misfit
-        answers = (sample["baseline"]["value"] for sample in self.samples)
-        if len(self.samples) > 1 and all(a == b for a, b in itertools.pairwise(answers)):
+        if is_one_answer(before):
             return ONE_ANSWER
+        classes = self.setup.get("classes") or self.setup["task"].get("classes")
+        if mix_up := describe_mixed_labels(references, before, classes):
+            return mix_up
+        return _IGNORES_INPUT if is_one_answer(after) else None
+
+    def _doubt_decoding(self) -> str | None:
         # Format 1 scored one pass under workload=decode, and kept the decoded steps' errors.
         checks = [batch["decoding"] for batch in self.pairs if "decoding" in batch]
         if (

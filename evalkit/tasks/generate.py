@@ -50,9 +50,10 @@ class Generate(TextTask):
         self._beams, self._limit = beams, max_new_tokens
         # Another runtime may never load the torch model.
         has_own = Path(setting.folder, "generation_config.json").is_file()
-        self._note_ends(
-            setting.load(transformers.GenerationConfig) if has_own else self.text_config
-        )
+        config = setting.load(transformers.GenerationConfig) if has_own else self.text_config
+        # Does the tokenizer's end token count too, where the checkpoint does not list it?
+        self._adds_end = True
+        self._note_ends(getattr(config, "eos_token_id", None))
         # A causal model goes on from the last position, so the padding goes first.
         self.tokenizer.padding_side = "left" if self._causal else "right"
 
@@ -60,12 +61,17 @@ class Generate(TextTask):
         return arrange_each(samples, self._arrange)
 
     def adapt(self, model: Any) -> None:
-        self._note_ends(model.generation_config)
+        self._note_ends(model.generation_config.eos_token_id)
 
-    def _note_ends(self, config: Any) -> None:
-        ends = getattr(config, "eos_token_id", None)
-        ends = [self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-        self.end_tokens = sorted({token for token in ends if token is not None})
+    def match(self, baseline: Any) -> None:
+        """A checkpoint that has lost an end token runs on when it is served, and so does here."""
+        self._adds_end = baseline.tokenizer.eos_token_id not in baseline._listed_ends
+        self._note_ends(self._listed_ends)
+
+    def _note_ends(self, ends: list[int] | int | None) -> None:
+        self._listed_ends: list[Any] = ends if isinstance(ends, list) else [ends]
+        added = self.tokenizer.eos_token_id if self._adds_end else None
+        self.end_tokens = sorted({end for end in (*self._listed_ends, added) if end is not None})
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         rows = [{"input_ids": sample.input["tokens"]} for sample in samples]

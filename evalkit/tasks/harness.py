@@ -250,6 +250,8 @@ class HarnessGeneration(Generate):
     def __init__(self, setting: Setting, max_new_tokens: int | None) -> None:
         super().__init__(setting, "{input}", False, None, 1, 1, "none")
         self._asked_limit, self._asks_sampling = max_new_tokens, False
+        if setting.metric.startswith(HARNESS):
+            self.grade = self._grade
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         return arrange_each(self.harness.with_requests(samples), self._arrange)
@@ -268,9 +270,8 @@ class HarnessGeneration(Generate):
     def trim(self, text: str, is_cut: bool = False) -> str:
         return text
 
-    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
-        is_ours = not self.setting.metric.startswith(HARNESS)
-        return super().blind_answers(samples, *said) if is_ours else []
+    def _grade(self, sample: Sample, text: str) -> Any:
+        return self.harness.judge(sample, [text])[1]
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | self.harness.describe() | {"asks_sampling": self._asks_sampling}

@@ -32,7 +32,7 @@ class Retrieval(EmbeddingTask):
         document_prompt: str,
     ) -> None:
         super().__init__(setting, pooling)
-        self.keeps_index, self._depth = index == "kept", depth_of(setting.metric) or _USUAL_DEPTH
+        self.index_kind, self._depth = index, depth_of(setting.metric) or _USUAL_DEPTH
         self._query_prompt = self.find_prompt(query_prompt, "query")
         self._document_prompt = self.find_prompt(document_prompt, "document", "passage", "corpus")
 
@@ -49,7 +49,7 @@ class Retrieval(EmbeddingTask):
     def prepare(self, samples: list[Sample]) -> Inputs:
         """Where the documents are embedded anew, their speed counts: one for each query."""
         queries = self.tokenize([s.input["query"] for s in samples], self._query_prompt)
-        if self.keeps_index:
+        if self.index_kind == "kept":
             return {"queries": queries}
         first = int(samples[0].digest, 16) % max(1, len(self._texts) - len(samples))
         texts = self._texts[first : first + len(samples)]
@@ -87,9 +87,9 @@ class Retrieval(EmbeddingTask):
         return [[[name for name, _ in uses.most_common(self._depth)]] * len(samples)]
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
-        return len(samples) * (1 if self.keeps_index else 2)
+        return len(samples) * (1 if self.index_kind == "kept" else 2)
 
     def describe(self) -> dict[str, Any]:
         prompts = {"query_prompt": self._query_prompt, "document_prompt": self._document_prompt}
-        index = {"index": "kept" if self.keeps_index else "new", "documents": len(self._ids)}
+        index = {"index": self.index_kind, "documents": len(self._ids)}
         return super().describe() | prompts | index

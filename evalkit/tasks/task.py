@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -47,6 +47,7 @@ class Prediction:
     times: list[Any] | None = None  # in speech: each piece of text, with its start and its end
     text: str | None = None  # all that the model wrote, where the value was picked out of it
     counts: list[float] | None = None  # if the task has scored it already
+    second_value: Any = None  # in retrieval: what it found in the other index
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class Task(ABC):
     blind_loss: float | None = None
     # (reference, value) -> counts, where the metric's usual way will not do.
     score: Callable[..., list[float]] | None = None
+    # (sample, the model's text) -> counts, where the reference alone does not decide them.
+    grade: Callable[[Sample, Any], list[float]] | None = None
     # Of the counts that its predictions bring.
     higher_is_better = True
     # (samples, the baseline's output, the variant's) -> for each, how far the two lie apart.
@@ -91,8 +94,8 @@ class Task(ABC):
     _undisguised: Sequence[int] = ()
     # What is timed in place of `ask`, if anything. The score then comes through the cache.
     workload: Decoding | None = None
-    # Do both sides search the baseline's index?
-    keeps_index = False
+    # In retrieval: is the corpus embedded anew, or is the baseline's index kept?
+    index_kind: Literal["new", "kept"] | None = None
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting

@@ -252,7 +252,7 @@ class Stages(TrialRunner):
             self._note(stage="task" if sums or (is_faster and len(batches) == 1) else "model")
             # One pass gives both the KL and the score, unless the model feeds on its own output.
             calls = [] if self._is_free_running else self._calls[batch.index]
-            side.runner.searched_index()  # its passes are not among those calls
+            side.runner.searched_indexes()  # their passes are not among those calls
             with teacher_forcing.following(side.runner, calls, sums):
                 after = side.run(batch, False)
             if not after.finite:

@@ -1,0 +1,73 @@
+"""The variant's weights without its swaps, which the limit on gains is measured from.
+
+Usually that is the baseline. But a lossy baseline makes an honest variant look too good, and a
+better checkpoint hides a leak, so beside those the unswapped model is run as a third side.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from torch import nn
+
+from evalkit.gate.metrics import find_metric
+from evalkit.job import Job, Variant
+from evalkit.measure.plan import Batch
+from evalkit.measure.session import Session
+from evalkit.store.baselines import BaselineCache
+from evalkit.tasks.task import Prediction
+
+# Enough to prove a gain of about four points in a rate. A perplexity's limit takes no proof.
+_SAMPLES, _WINDOWS = 400, 32
+
+
+def baseline_is_unswapped(job: Job) -> bool:
+    """Says whether the baseline scores what the variant's weights would without its swaps."""
+    if not job.has_baselines_weights(job.variant):
+        return False
+    if job.needs_weights:
+        return _only_rounds(job.baseline)
+    # Two servers hold one model, unless each pins a file of its own.
+    first, second = (server.file_hashes for server in job.servers)
+    return not (first and second and first != second)
+
+
+def predict_unswapped(
+    session: Session,
+    looks: list[list[Batch]],
+    shares_weights: bool,
+    may_cache: bool,
+    inspect: Callable[[nn.Module], None],
+) -> dict[str, Prediction]:
+    """Returns its predictions for the first samples by id, or none if the job needs none."""
+    job, metric = session.job, find_metric(session.job.metric)
+    if baseline_is_unswapped(job) or _only_rounds(job.variant) or not job.needs_weights:
+        return {}
+    if metric.drift or job.data.reference == "baseline":  # there are no answers to leak
+        return {}
+    guards = tuple(step for step in job.variant.steps if step.traits.stops_loops)
+    unswapped = Variant("unswapped", guards, job.variant.checkpoint)
+    cache = BaselineCache(replace(job, baseline=unswapped), may_cache)
+    side = session.side(unswapped, checked=False)
+    side.searched = (None,)
+    predictions: dict[str, Prediction] = {}
+    for look in looks:
+        if len(predictions) >= (_WINDOWS if metric.logarithmic else _SAMPLES):
+            break
+        for batch in look:
+            if (cached := cache.get(batch.samples)) is None:
+                if shares_weights:
+                    session.build(side, inspect)
+                elif not side.is_built:
+                    side.build(None, inspect)
+                cached = [asdict(prediction) for prediction in side.run(batch, False).predictions]
+                if not all(prediction["finite"] for prediction in cached):
+                    continue
+                cache.put(batch.samples, cached)
+            for sample, prediction in zip(batch.samples, cached, strict=True):
+                predictions[sample.id] = Prediction(**prediction)
+    side.drop()
+    return predictions
+
+
+def _only_rounds(side: Variant) -> bool:
+    return all(step.traits.exact or step.traits.role == "lossless" for step in side.parts)
