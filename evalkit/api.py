@@ -60,18 +60,24 @@ def apply(
     backend: str | None = None,
     stop_loops: bool | None = None,
     check_model: bool = True,
+    policy: str | os.PathLike[str] | None = None,
     secrets: Sequence[str | int] = (),
 ) -> Any:
     """Puts a variant into your own model, and returns it.
 
-    `path` is an approval record, a variant's YAML file, or a variant's name.
+    `path` is an approval record, a variant's YAML file, or a variant's name. A record must
+    follow the project's policy, unless `policy` names another or is "none".
     """
-    from evalkit.shipping.applying import fit_recipe, install
+    from evalkit.shipping.applying import OtherModelError, fit_recipe, install
 
     for secret in secrets:
         hide(secret)
-    recipes = read_recipes(os.fspath(path), config_dir)
-    return install(model, fit_recipe(model, recipes, backend, stop_loops, check_model))
+    recipes = read_recipes(os.fspath(path), config_dir, os.fspath(policy) if policy else None)
+    try:
+        fitted = fit_recipe(model, recipes, backend, stop_loops, check_model)
+    except OtherModelError as error:
+        raise OtherModelError(f"{error}, or pass check_model=False") from None
+    return install(model, fitted)
 
 
 def _values(key: str, value: Any, stack: contextlib.ExitStack) -> list[Any]:

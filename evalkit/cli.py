@@ -54,6 +54,7 @@ examples:
   evalkit approve suite=llm model=M variant=int4 out=runs/gate
 
 It takes the keys of `run`, for one variant, and writes approval.json, summary.md and junit.xml.
+If the project has a policy.yaml, that sets the test, unless policy=none is given.
 Exits 0 for APPROVED, 3 for REJECTED, 4 for INCONCLUSIVE and 1 for an error.
 """
 
@@ -102,7 +103,8 @@ examples:
   evalkit export int8+lossless model=./my-model --output shipped
 
 Its keys are model, revision, dtype, device, attention, backend, trust_remote_code, model_args.NAME
-and variant.NAME.OPTION. A record or a search's winner brings its own.
+and variant.NAME.OPTION. A record or a search's winner brings its own, and must follow the project's
+policy.yaml unless policy=none is given.
 """
 
 _REPORT_EXAMPLES = """\
@@ -234,7 +236,7 @@ def _add_records(commands: Any) -> None:
     summary = "check that a record still holds"
     add = _command(commands, "verify", summary, _VERIFY_EXAMPLES).add_argument
     many: dict[str, Any] = {"action": "append", "default": []}
-    add("record", metavar="RECORD", help="an approval.json")
+    add("record", metavar="RECORD", help="an approval.json, or a search's winner.yaml")
     add("--strict", action="store_true", help="download the Hub data that a check needs")
     add("--allow-unchecked", metavar="KINDS", help="may be absent: weights, data or both", **many)
     _add_project(add)

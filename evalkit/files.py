@@ -16,7 +16,7 @@ import xxhash
 
 from evalkit.errors import EvalkitError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LFS_POINTER = re.compile(rb"version https://git-lfs.*?\soid sha256:([0-9a-f]{64})", re.DOTALL)
 
 

@@ -103,7 +103,10 @@ class Model:
 
 @dataclass(frozen=True)
 class Origin:
-    """What a variant was judged on, by a search or for a record."""
+    """What a variant was judged on, as a record or a winner of format 2 tells it.
+
+    A winner of today has only `searched`, `record` and `is_edited`.
+    """
 
     model: str
     # As `sign_weights` gives it. Format 1 has none.
@@ -120,6 +123,9 @@ class Origin:
     # A hash of each of the checkpoint's files, and the variant's `content` when it was judged.
     files: dict[str, str] = field(default_factory=dict)
     content: str = ""
+    # The path of a winner's record, and whether the winner's file has changed since.
+    record: str = ""
+    is_edited: bool = False
 
 
 @dataclass(frozen=True)
@@ -369,6 +375,14 @@ def upgrade_side(stored: dict[str, Any]) -> None:
     for step in stored["steps"]:
         if own := step.pop("peaks_hash", None):
             step["file_hashes"] = {"peaks": own}
+
+
+def upgrade_decoding(stored: dict[str, Any], task_options: dict[str, Any]) -> dict[str, Any]:
+    """Drop what format 2 took for settings: a timed workload, and a language that was detected."""
+    dropped = {"prompt_tokens", "new_tokens"}
+    if task_options.get("language", "auto") == "auto":
+        dropped.add("language")
+    return {name: value for name, value in stored.items() if name not in dropped}
 
 
 def refuse_shared_files(job: Job, files_of_judges: Collection[str]) -> None:

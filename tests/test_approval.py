@@ -223,7 +223,7 @@ def test_the_workflow_in_the_docs_passes_actionlint():
 
 
 def test_an_older_method_s_record_is_stale_only_if_it_would_now_be_judged_otherwise(cli, project):
-    cli("approve", *KEYS)
+    cli("approve", *changed(KEYS, "variant=int8"))
     record = read_record(RECORD)[0]
     older = replace(record.checks[0], method_version=1)
     write_record(RECORD, replace(record, checks=[older]))
@@ -332,7 +332,10 @@ def test_the_projects_policy_is_demanded(cli, project):
     policy = "checks: {a: {task: perplexity, model: model, data: text.txt, window: 24, budget: %s}}"
     Path("policy.yaml").write_text("min_speedup: 0\n" + policy % "1%")
     Path("loose.yaml").write_text("min_speedup: 0\n" + policy % "50%")
-    for keys in (KEYS, ["variant=fast/fast.yaml", *UNDER_POLICY, "policy=loose.yaml"]):
+    for keys in (
+        [*KEYS, "policy=none"],
+        ["variant=fast/fast.yaml", *UNDER_POLICY, "policy=loose.yaml"],
+    ):
         cli("approve", *keys)
         assert "not made under the policy policy.yaml" in cli("verify", RECORD, code=5).out
         cli("merge", RECORD, "--output=all.json", code=1)

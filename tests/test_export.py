@@ -19,6 +19,7 @@ from evalkit.job import Origin, Variant
 from evalkit.shipping import exporting
 from evalkit.shipping.applying import fit_recipe
 from evalkit.shipping.recipes import Recipe
+from evalkit.store.identity import machine
 
 TOKENS = torch.arange(3, 23)[None]
 KERNEL = """
@@ -191,7 +192,7 @@ def test_a_record_is_exported_only_as_and_where_it_was_approved(
 def test_the_check_that_fits_says_how_to_load_and_decode(folder):
     def judged(device, dtype, language):
         keys, decoding = {"model": folder, "dtype": dtype}, {"language": language, "num_beams": 2}
-        origin = Origin("model", [], [], {}, decoding, keys, {"device": device})
+        origin = Origin("model", [], [], {}, decoding, keys, machine() | {"device": device})
         return Recipe(Variant("none", (), origins=(origin,)))
 
     recipes = [

@@ -12,7 +12,7 @@ import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import ROOT, SENTENCES, WHISPER, SameProcess, plan, results
+from support import ROOT, SENTENCES, WHISPER, SameProcess, plan, results, value_of
 
 import evalkit
 from evalkit.config.variant_files import render_variant_file
@@ -121,7 +121,7 @@ def test_search_spares_the_fragile_block_and_its_winner_is_usable(search, cli, r
     assert "Winner: out/winner.yaml" in search(*keys)
     (row,) = report("out")
     assert row["verdict"] == "APPROVED" and "held out" in row["data"]
-    assert row["details"]["criteria"]["confidence"] == 0.975
+    assert row["confidence"] == 0.975
     (folder,) = results("out")
     swapped = folder.journal.read().setup["coverage"][0]["modules"]
     assert any("layers.3" in n for n in swapped) and not any(FRAGILE in n for n in swapped)
@@ -166,10 +166,14 @@ def test_falling_back_on_lossless_does_not_forget_the_attempts(search, monkeypat
     def attempts():
         return read_json(Path(default_cache_dir(), "history", "attempts.json"))["entries"]
 
+    assert "no winner" in search("budget=0.5%")
+    failed = attempts()
+    assert {attempt["number"] for attempt in failed} == {1}  # all its finalists are one attempt
+    shutil.rmtree("out")
     with monkeypatch.context() as patch:
         patch.setattr(Metered, "gain", lambda *_: 0)
         assert "it is lossless" in " ".join(search("budget=200%").split())
-    assert len(attempts()) == 1
+    assert attempts()[0] == failed[0]
     shutil.rmtree("out")
     assert "it is lossless" not in " ".join(search("budget=200%").split())
     assert attempts() == []
@@ -218,6 +222,47 @@ def test_a_winner_is_exported_as_approved_until_it_is_edited(search, cli, monkey
     winner = Path("out/winner.yaml")
     winner.write_text(winner.read_text().replace("smoothing: 0.5", "smoothing: 0.9"))
     assert "nothing says that it is approved" in cli("export", winner, "--output=second").out
+
+
+def test_a_search_writes_an_ordinary_record_that_moves_with_its_winner(search, cli):
+    search("budget=200%", "variant.int8.smoothing=0.5")
+    (check,) = json.loads(cli("verify", "out/approval.json", "--format=json").out)["checks"]
+    assert (check["attempt"], check["confidence"]) == (1, 0.975)
+    search("budget=300%", "variant.int8.smoothing=0.5")
+    assert "300%" in cli("verify", "out/winner-2.yaml").out
+    shutil.move("out", "kept")
+    assert "200%" in cli("verify", "kept/winner.yaml").out
+    Path("kept/approval.json").unlink()
+    assert "not beside it" in cli("export", "kept/winner.yaml", "--output=shipped", code=1).err
+
+
+@pytest.mark.parametrize("file", ["helper.py", "k.py"])
+def test_a_winner_whose_kernel_or_helper_was_edited_is_refused(search, cli, fragile, file):
+    Path("helper.py").write_text("SLOPE = 1.001\n")
+    kernel = "from helper import SLOPE\ndef silu(x):\n    return x * (SLOPE * x).sigmoid()\n"
+    Path("k.py").write_text(kernel)
+    keys = ["variant.custom.kernel=k.py:silu", "variant.custom.replaces=silu"]
+    search("budget=200%", "variant=custom", *keys)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    evalkit.apply(load(value_of(fragile, "model")), "out/winner.yaml")
+    Path(file).write_text(Path(file).read_text() + "SLOPE = 5\n")
+    with pytest.raises(evalkit.EvalkitError, match=f"STALE .{file} changed"):
+        evalkit.apply(load(value_of(fragile, "model")), "out/winner.yaml")
+    assert f"{file} changed" in cli("export", "out/winner.yaml", "--output=shipped", code=1).err
+
+
+def test_a_search_follows_the_projects_policy(search, cli, fragile):
+    check = dict(key.split("=") for key in fragile) | {"min_speedup": 0, "batch_size": 4}
+    checks = {"tuned": {"budget": "200%"}, "kl": {"metric": "kl", "budget": "0.5nats"}}
+    Path("policy.yaml").write_text(json.dumps(check | {"checks": checks}))
+    keys = ["variant=int8", "variant.int8.smoothing=null", "timing.pairs=1"]
+    assert "policy=none" in cli("search", *fragile, *keys, "out=out", code=2).err
+    said = cli("search", *keys, "out=gate").out
+    assert "Its record: gate/approval.json" in said
+    found = json.loads(cli("verify", "gate", "--format=json").out)
+    assert [check["name"] for check in found["checks"]] == ["tuned", "kl"]
+    search("budget=200%", "policy=none")
+    assert "not made under the policy" in cli("verify", "out", code=5).out
 
 
 def test_a_winner_with_the_loop_guard_is_read_back_as_it_was_judged():

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from evalkit.approval import pins
+from evalkit.approval.checklist import Checklist, choose_checks, only
 from evalkit.approval.combining import combine
 from evalkit.approval.evidence import derive, pack_evidence
 from evalkit.approval.outputs import withdraw_approval
@@ -14,9 +15,8 @@ from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Asked, Check
 from evalkit.approval.summary import Standing
 from evalkit.config.library import Library
-from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
-from evalkit.config.policy import Policy, Terms, read_policy
-from evalkit.config.suites import take_suite
+from evalkit.config.overrides import Sweeps
+from evalkit.config.policy import Policy
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.decision import METHOD_VERSION, decide
 from evalkit.gate.sharing import share_of_attempt
@@ -27,6 +27,7 @@ from evalkit.report.conclusion import read_row
 from evalkit.report.findings import gather_notes
 from evalkit.report.row import Row
 from evalkit.store.history import Attempts, find_searched
+from evalkit.store.identity import instruction_limits
 from evalkit.store.journal import Measurements
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.planning import Plan, check_plan, compose_plan
@@ -35,7 +36,6 @@ from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Sweep
 from evalkit.versions import current_versions, parts_used
 
-T = TypeVar("T")
 _NOT_RECORDED = re.compile(r"(out|cache_dir|timeout|hydra)($|[./])")
 _MACHINE_FACTS = (
     "device", "device_name", "threads", "cpu", "cpu_flags", "cuda", "versions", "float32_precision",
@@ -50,27 +50,37 @@ class Draft:
     project: Project
     policy: Policy | None
     checks: list[Check]
+    # If it is a search's finalist, how many of them share the attempt's error rate.
+    finalists: int = 0
 
     def run(self, command: str, progress: Progress) -> tuple[Standing, list[Row]]:
-        """Measures the jobs, and judges them as one attempt."""
+        """Measure the jobs, and judge them as one attempt."""
         attempts = Attempts(self.plan.jobs, self.plan.out)
-        declared = self.plan.jobs[0].criteria.attempts
         share = attempts.share(attempts.next_number())
         for job in self.plan.jobs:
             for warning in size_warnings(replace(job, criteria=job.criteria.sharing(share))):
                 progress.warn(warning)
+        return self.judge(attempts, command, progress)
+
+    def judge(
+        self, attempts: Attempts, command: str, progress: Progress, joins: int | None = None
+    ) -> tuple[Standing, list[Row]]:
+        """`joins` is the number of an attempt that this variant is a further part of."""
+        declared = self.plan.jobs[0].criteria.attempts
+        share = self._share(attempts, joins or attempts.next_number())
         sweep = Sweep(self.plan.jobs, self.plan.out, command, share)
         sweep.run_by(self.plan.launcher, progress)
         measured = sweep.measurements()
         failed = any(row.verdict in (Verdict.ERROR, Verdict.REJECTED) for row in sweep.rows())
-        number = attempts.count(measured, not failed and all(map(_is_test, sweep.jobs, measured)))
+        could_pass = not failed and all(map(_is_test, sweep.jobs, measured))
+        number = attempts.count(measured, could_pass, joins)
         if declared and number > declared:
             sweep.judge_again(share_of_attempt(number, None))
             raise EvalkitError(
                 f"this is attempt {number} since the last approval on this data, and "
                 f"attempts={declared}: approve on fresh data, or raise attempts"
             )
-        sweep.judge_again(share := attempts.share(number))
+        sweep.judge_again(share := self._share(attempts, number))
         folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
         # A suite stops at its first failure, and its later checks have no result.
         has_run, checks, rows = {row.id for row in sweep.rows()}, [], []
@@ -94,15 +104,25 @@ class Draft:
         record = Approval(label, *combine(checks, self.policy), self.policy, checks)
         return Standing(record, causes=causes), sweep.rows()
 
+    def _share(self, attempts: Attempts, number: int) -> float:
+        if not self.finalists:
+            return attempts.share(number)
+        # A search is seldom run twice, so its first keeps nothing back for later ones.
+        is_first = number == 1 and not self.plan.jobs[0].criteria.attempts
+        return (1 / (1 + attempts.rivals) if is_first else attempts.share(number)) / self.finalists
+
     def _with_result(self, check: Check, job: Job, folder: ResultFolder, row: Row) -> Check:
         measured = folder.journal.read()
         machine = measured.setup.get("machine", {})
         facts = {key: machine[key] for key in _MACHINE_FACTS if key in machine}
+        if limits := instruction_limits(machine):
+            facts["instruction_limits"] = limits
         check = replace(
             check,
             machine=facts | {"dtype": row.dtype},
             dependencies=pins.pin_dependencies(measured.dependencies, job, self.project),
             signature=measured.setup.get("signature", []),
+            model_class=measured.setup.get("model_class"),
             choices=measured.setup.get("choices", [{}])[-1],
             decoding=measured.setup.get("task", {}).get("decoding", {}),
             stop_loops=measured.stops_loops,
@@ -127,32 +147,24 @@ class Draft:
 def draft_approval(
     library: Library, given: Sweeps, config_name: str | None, warn: Callable[[str], None]
 ) -> Draft:
-    project, policy, keys = Project.here(), None, {"": given}
-    terms: dict[str, Terms] = {}
-    written = library.written(config_name)
-    if "out" not in given and written.get("out"):
-        withdraw_approval(Path(str(written["out"])))
-    if file := _only("policy", given.pop("policy", [None])) or written.get("policy"):
-        policy, terms = read_policy(Path(str(file)).expanduser())
-        policy = replace(policy, file=project.relative(policy.file))
-        first = next(iter(terms.values()))
-        for out in filter(None, first.keys.get("out", [])):
-            withdraw_approval(Path(out))
-        library = library if library.user_folder else Library(first.config_dir)
-        keys = {name: own.with_command_line(given) for name, own in terms.items()}
-        suite = first.suite
-    elif suite := take_suite(library, given, config_name):
-        name = str(given.get("suite", [written.get("suite")])[0])
-        name = project.relative(name) if name.lower().endswith(YAML_SUFFIXES) else name
-        policy, keys = Policy(name, suite.digest, {n: [] for n in suite.keys}, True), suite.keys
-    if not suite:
-        keys = {
-            name: own | {"suite": [None]} if written.get("suite") else own
-            for name, own in keys.items()
-        }
+    """Draft what the keys of `approve` ask for, and set aside any earlier approval in its `out`."""
+    checklist = choose_checks(library, given, config_name, withdraw_approval)
+    demanded, followed = checklist.project.find_policy(), checklist.policy
+    if demanded and (not followed or checklist.project.relative(demanded) != followed.file):
+        warn(f"this is not the project's {demanded.name}, which verify, export and apply demand")
+    return draft_checks(checklist, warn, withdraw_approval)
+
+
+def draft_checks(
+    checklist: Checklist,
+    warn: Callable[[str], None],
+    on_out: Callable[[Path], None] = lambda out: None,
+) -> Draft:
+    library, config_name, project = checklist.library, checklist.config_name, checklist.project
+    keys, terms, suite = checklist.keys, checklist.terms, checklist.suite
     plans = [compose_plan(library, dict(sweeps), config_name) for sweeps in keys.values()]
-    withdraw_approval(plans[0].out)
-    composed = [_only("variant and one value for each key", plan.jobs) for plan in plans]
+    on_out(plans[0].out)
+    composed = [only("variant and one value for each key", plan.jobs) for plan in plans]
     if any(
         job.variant.parts != composed[0].variant.parts
         or _other_weights(job) != _other_weights(composed[0])
@@ -163,8 +175,6 @@ def draft_approval(
         own.refuse_other_test(job)
     if len({job.criteria.attempts for job in composed}) > 1:
         raise UsageError("the policy's checks differ in attempts: set it once, for all")
-    if not terms and (demanded := project.find_policy()):
-        warn(f"verify will demand the project's policy: add policy={demanded.name}")
     joined = list(map(suite.join, composed, keys)) if suite else composed
     plan = check_plan(replace(plans[0], jobs=joined), library, warn)
     plan = replace(plan, jobs=[_without_searched(job, plan.out, bool(terms)) for job in plan.jobs])
@@ -178,7 +188,7 @@ def draft_approval(
         where = project.relative(Path.cwd())
         asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
         checks.append(_pin(name, asked, plain, job, project))
-    return Draft(plan, project, policy, checks)
+    return Draft(plan, project, checklist.policy, checks)
 
 
 def _other_weights(job: Job) -> Any:
@@ -228,9 +238,3 @@ def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Che
     )
     refuse_edited(job.steps)
     return check
-
-
-def _only(what: str, values: list[T]) -> T:
-    if len(values) != 1:
-        raise UsageError(f"approve takes exactly one {what}: compare several by `evalkit run`")
-    return values[0]

@@ -33,6 +33,11 @@ def write_approval(out: Path, standing: Standing) -> None:
         write_text(out / name, render(standing) + "\n", _previous(out / name))
 
 
+def write_winners_record(path: Path, record: Approval) -> None:
+    _set_aside(path, True, "out")
+    write_record(path, record, _previous(path))
+
+
 def write_merged(path: Path, record: Approval, inputs: list[Path]) -> None:
     if path.exists() and any(map(path.samefile, inputs)):
         raise UsageError(f"{path} is one of the records to merge: choose another --output")

@@ -30,6 +30,8 @@ class Project:
     look_in: list[Path] = field(default_factory=list)
     # Where those things are on this machine, as far as is known.
     places: dict[str, str] = field(default_factory=dict)
+    # The names that a record gave to files which have moved since.
+    moved: dict[Path, str] = field(default_factory=dict)
 
     @classmethod
     def here(cls) -> "Project":
@@ -45,14 +47,16 @@ class Project:
         return cls((root or here).resolve(), [Path(folder).resolve() for folder in look_in])
 
     def find_policy(self, given: str | None = None) -> Path | None:
-        """The one that a record must follow."""
+        """Return the policy that a record must follow: the given one, or else the project's."""
         if given:
-            return None if given == "none" else Path(given).resolve()
+            return None if given == "none" else Path(given).expanduser().absolute()
         return next(filter(Path.is_file, (self.root / name for name in _POLICIES)), None)
 
     def relative(self, path: str | Path) -> str:
         """What shares only the file system's root with the project keeps just its name."""
         path = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links keep their names)
+        if path in self.moved:
+            return self.moved[path]
         if not path.is_relative_to(self.root) and path.resolve().is_relative_to(self.root):
             path = path.resolve()
         if path.is_relative_to(self.root):

@@ -14,7 +14,7 @@ from evalkit.errors import EvalkitError
 from evalkit.files import FORMAT_VERSION, check_version, digest, write_text
 from evalkit.gate.decision import Criteria
 from evalkit.gate.verdict import Verdict
-from evalkit.job import SIDES, upgrade_side
+from evalkit.job import SIDES, upgrade_decoding, upgrade_side
 from evalkit.usercode.dependencies import Dependencies
 from evalkit.versions import parts_used
 
@@ -66,6 +66,8 @@ class Check:
     stop_loops: bool = False
     # Of the baseline's weights in memory, for `apply`.
     signature: list[str] = field(default_factory=list)
+    # The class of transformers that loaded them, which `export` loads them with too.
+    model_class: str | None = None
     # The kernel that timing chose for each shape, which `apply` and `export` replay.
     choices: dict[str, str] = field(default_factory=dict)
     # The arguments of `generate` that were judged, which `apply` makes the model's defaults.
@@ -114,6 +116,8 @@ def read_record(path: Path) -> tuple[Approval, bool]:
         for check, side in itertools.product(record.checks, SIDES):
             upgrade_side(check.config[side])
             check.versions.pop("swap checkpoint", None)
+        if version < 3:
+            record = replace(record, checks=[*map(_from_format_2, record.checks)])
         if version == 1:
             record = replace(record, checks=[*map(_from_format_1, record.checks)])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -121,6 +125,11 @@ def read_record(path: Path) -> tuple[Approval, bool]:
             f"{path} is damaged, or is no approval record: restore it, or approve again"
         ) from None
     return record, is_whole
+
+
+def _from_format_2(check: Check) -> Check:
+    decoding = upgrade_decoding(check.decoding, check.config["task"]["options"])
+    return replace(check, decoding=decoding, config={"shapes": "all"} | check.config)
 
 
 def _from_format_1(check: Check) -> Check:

@@ -13,7 +13,7 @@ from evalkit.approval.project import Project, lies_outside
 from evalkit.approval.record import Approval, Check
 from evalkit.config.library import Library
 from evalkit.config.overrides import YAML_SUFFIXES
-from evalkit.config.policy import Policy, Terms, read_policy
+from evalkit.config.policy import Terms, read_policy
 from evalkit.config.suites import open_suite
 from evalkit.data.hub import PREFIX, find_split
 from evalkit.data.selection import list_files, select_samples
@@ -27,6 +27,8 @@ from evalkit.usercode.dependencies import ABSENT, Dependencies, hash_file
 from evalkit.versions import USERS_CODE
 
 WAIVABLE = ("weights", "data")
+UNPROBED = "an older evalkit never probed its kernel on other shapes than the data's"
+_FIRST_METHOD_WITH_PROBE = 7
 _HUB_SECONDS = 3
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _USERS_SETTINGS = re.compile(r"\b(options\.|model_args\.|checkpoint\.name$|runtime\.swap$)")
@@ -36,14 +38,16 @@ _USERS_SETTINGS = re.compile(r"\b(options\.|model_args\.|checkpoint\.name$|runti
 class Scope:
     """What is asked of a record."""
 
-    # One that it must follow.
-    policy: Path | None = None
+    # The file of one that it must follow, or "none". By default, the project's.
+    policy: str | None = None
     # Of WAIVABLE, what may be absent.
     waived: Sequence[str] = ()
     # May a Hub data set be downloaded?
     fetch: bool = False
-    # Look at the code and the settings alone.
-    code_only: bool = False
+    # Kinds of device that must have passed, beside the policy's.
+    devices: Sequence[str] = ()
+    # The caller checks the very weights that it ships, and may have neither network nor policy.
+    ships: bool = False
 
 
 @dataclass
@@ -52,6 +56,7 @@ class Changes:
     # What is not here, and its kind: code, or one of WAIVABLE.
     unchecked: dict[str, str] = field(default_factory=dict)
     waived: Sequence[str] = ()
+    breaks_policy: bool = False
 
     @property
     def blocking(self) -> list[str]:
@@ -60,26 +65,9 @@ class Changes:
 
 
 def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
-    found, policy = Changes(stale=outdated(record), waived=scope.waived), scope.policy
-    terms: dict[str, Terms] = {}
     project.recall(record.checks[0].key)
-    if record.policy and not policy and not scope.code_only:
-        if record.policy.is_suite:
-            found.stale += _changed_suite(record.policy, record.checks[0], project)
-        else:
-            policy = project.locate(record.policy.file)
-    if policy and not record.policy:
-        found.stale.append(f"it was not made under the policy {policy.name}")
-    elif policy and record.policy:
-        try:
-            now, terms = read_policy(policy)
-            if now.digest != record.policy.digest:
-                is_same = project.relative(policy) == record.policy.file
-                other = f"it was not made under the policy {policy.name}, but {record.policy.file}"
-                found.stale.append(f"the policy {policy.name} has changed" if is_same else other)
-                terms = {}
-        except EvalkitError as error:
-            found.stale.append(project.scrub(str(error)))
+    terms, breaches = _check_policy(record, project, scope)
+    found = Changes([*outdated(record), *breaches], {}, scope.waived, bool(breaches))
     files = (entry for check in record.checks for entry in check.dependencies.files.items())
     builds = {(name, own) for name, own in files if pins.is_machines_own(name)}
     for check in record.checks:
@@ -105,14 +93,32 @@ def composed_again(check: Check, project: Project) -> Iterator[list[Job]]:
         yield compose_plan(library, keys, asked.config_name).jobs
 
 
-def _changed_suite(suite: Policy, check: Check, project: Project) -> list[str]:
-    is_file, folder = suite.file.lower().endswith(YAML_SUFFIXES), check.asked.config_dir
+def _check_policy(
+    record: Approval, project: Project, scope: Scope
+) -> tuple[dict[str, Terms], list[str]]:
+    """Return the terms of the policy that the record follows, or else how it breaks it."""
+    demanded, followed = project.find_policy(scope.policy), record.policy
+    if not followed:
+        return {}, [f"it was not made under the policy {demanded.name}"] if demanded else []
+    is_file = not followed.is_suite or followed.file.lower().endswith(YAML_SUFFIXES)
+    file = demanded or project.locate(followed.file)
+    if scope.ships and not demanded and (scope.policy or (is_file and not file.exists())):
+        return {}, []
     try:
-        library = Library(folder and str(project.locate(folder)))
-        now = open_suite(str(project.locate(suite.file)) if is_file else suite.file, library, {})
+        if followed.is_suite and not demanded:
+            folder = record.checks[0].asked.config_dir
+            library = Library(folder and str(project.locate(folder)))
+            suite = open_suite(str(file) if is_file else followed.file, library, {})
+            is_same = suite.digest == followed.digest
+            return {}, [] if is_same else [f"the suite {followed.file} has changed"]
+        policy, terms = read_policy(file)
     except EvalkitError as error:
-        return [project.scrub(str(error))]
-    return [f"the suite {suite.file} has changed"] * (now.digest != suite.digest)
+        return {}, [project.scrub(str(error))]
+    if policy.digest == followed.digest:
+        return terms, []
+    if project.relative(file) == followed.file:
+        return {}, [f"the policy {file.name} has changed"]
+    return {}, [f"it was not made under the policy {file.name}, but {followed.file}"]
 
 
 def _examine(
@@ -122,12 +128,15 @@ def _examine(
         found.stale += _loosened(check, terms, job)
     settings = _changed_settings(check, job, project)
     found.stale += settings.values()
-    if scope.code_only:
-        return
+    if job.variant.user_code and check.method_version < _FIRST_METHOD_WITH_PROBE:
+        found.stale.append(UNPROBED)
     for server in (step for step in job.servers if not step.file_hashes):
         found.unchecked[f"no path pins what {server.options['url']} served"] = "weights"
-    for weights, model in zip(check.weights, job.models, strict=False):
-        _check_weights(weights, model, project, found)
+    if not scope.ships:
+        for weights, model in zip(check.weights, job.models, strict=False):
+            _check_weights(weights, model, project, found)
+    elif job.data.is_harness or job.data.source.startswith(PREFIX):
+        return
     if not any(key.startswith("data.") for key in settings):
         _check_data(check, job.data, project, scope.fetch, found)
 

@@ -15,7 +15,7 @@ from evalkit.errors import UsageError, suggest
 from evalkit.job import Job
 from evalkit.report.terminal import show, wrap
 from evalkit.report.text import printable
-from evalkit.shipping.recipes import Recipe, read_recipes
+from evalkit.shipping.recipes import Recipe, find_proofs, read_recipes
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.planning import compose_plan
 
@@ -29,9 +29,10 @@ def main(arguments: argparse.Namespace) -> int:
     options = {
         k.removeprefix("variant."): keys.pop(k) for k in list(keys) if k.startswith("variant.")
     }
+    policy = keys.pop("policy", [None])[0]
     for key in (key for key in keys if key not in _KEYS and not key.startswith("model_args.")):
-        raise UsageError(f"{key} is no key of export: {suggest(key, _KEYS)}")
-    recipes = read_recipes(source, arguments.config_dir, options)
+        raise UsageError(f"{key} is no key of export: {suggest(key, [*_KEYS, 'policy'])}")
+    recipes = read_recipes(source, arguments.config_dir, policy and str(policy), options)
     recipes, job = _choose_loading(recipes, {key: values[0] for key, values in keys.items()})
     job = replace(
         job, model=resolve_model(replace(job, task=replace(job.task, architectures=["*"])))
@@ -46,9 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     transformers.logging.disable_progress_bar()
     output, is_judged = Path(arguments.output).expanduser(), recipes[0].is_judged
-    proof = Path(source).expanduser()
-    proof_file = proof if is_judged and proof.is_file() else None
-    done = export(recipes, job, proof_file, output, arguments.allow_files)
+    done = export(recipes, job, find_proofs(recipes[0], source), output, arguments.allow_files)
     place = shlex.quote(str(output))
     lines = wrap(f"Exported {done.variant} on {job.model.name} to {place}", "", "bold green")
     lines += wrap(f"It needs {' and '.join(done.requirements)}, and no evalkit.", "", "")

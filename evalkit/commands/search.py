@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from rich.text import Text
 
+from evalkit.approval.checklist import choose_checks
+from evalkit.approval.drafting import draft_checks
 from evalkit.config.library import Library
 from evalkit.config.overrides import Sweeps, parse_overrides
 from evalkit.errors import UsageError
@@ -17,11 +19,13 @@ from evalkit.report.trials import describe_winner, render_frontier
 from evalkit.search.moves import role_of
 from evalkit.search.race import confirmation_criteria
 from evalkit.search.search import Search
-from evalkit.sweep.planning import compose_plan, plan_trials, refuse_keys_of_others
-from evalkit.sweep.preflight import check_jobs, size_warnings
+from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
+from evalkit.sweep.preflight import size_warnings
 from evalkit.sweep.progress import Progress
 from evalkit.traits import built_in_variants
 
+# A search runs in this process, even if a config names a launcher.
+_HERE: Sweeps = {"hydra/launcher": ["basic"]}
 # Tried unless the command sets them.
 _OPTIONS: Sweeps = {
     "merge_silence.stride": [8, 16, 32],
@@ -39,9 +43,15 @@ def main(arguments: argparse.Namespace) -> int:
     if any(len(values) > 1 for key, values in sweeps.items() if key.partition(".")[0] != "variant"):
         raise UsageError("search sweeps variants only: give every other key one value")
     progress = Progress()
-    plain = plan_trials(library, _without_variants(sweeps), arguments.config_name, progress.warn)
+    config_name = arguments.config_name
+    tuning = {k: sweeps.pop(k) for k in [*sweeps] if k.partition(".")[0] in ("search", "variant")}
+    checklist = choose_checks(library, sweeps | {"variant": [["none"]]}, config_name)
+    checklist = replace(checklist, keys={n: keys | _HERE for n, keys in checklist.keys.items()})
+    library, tuned = checklist.library, checklist.keys[checklist.tuned]
+    sweeps = {key: values for key, values in tuned.items() if key != "variant"} | tuning
+    plain = plan_trials(library, _without_variants(sweeps), config_name, progress.warn)
     job = plain.jobs[0]
-    jobs = plan_trials(library, _with_ingredients(sweeps, library), arguments.config_name).jobs
+    jobs = plan_trials(library, _with_ingredients(sweeps, library), config_name).jobs
     if len(plain.jobs) > 1 or not job.timing.enabled or not all(j.swaps_one_model for j in jobs):
         raise UsageError(
             "search times swaps on one model: give no sweep, checkpoint, runtime or timing.enabled"
@@ -58,19 +68,22 @@ def main(arguments: argparse.Namespace) -> int:
     ingredients = [own.variant for own in jobs if own.variant.steps]
     ingredients = [own for own in ingredients if role_of(own) != "lossless"]  # every mix has it
     command, minutes = plain.command("search", arguments.words), plain.number("search.minutes")
-    whole = compose_plan(library, _without_variants(sweeps), arguments.config_name).jobs
-    suite = check_jobs(whole, progress.warn) if whole[0].criteria.suite else []
+    checks = draft_checks(checklist, progress.warn).plan.jobs if checklist.policy else [job]
+    search = Search(job, ingredients, minutes, plain.out, command, progress, checklist, checks)
     with progress.resumable(command):
-        summary, rows = Search(job, ingredients, minutes, plain.out, command, progress, suite).run()
+        summary, rows, winner = search.run()
     lines = [render_frontier(summary)]
     if rows:
         lines += [Text("CONFIRMED on samples that the search never saw", "bold")]
         lines += [render_table(rows, arguments.details), Text()]
-    if summary["winner"]:
-        path = printable(shlex.quote(str(plain.out / summary["winner"])))
-        lines += [Text(f"Winner: {path}", "bold green")]
+    if winner:
+        file, record = (printable(shlex.quote(str(p))) for p in (winner.file, winner.record))
+        lines += [Text(f"Winner: {file}", "bold green"), Text(f"Its record: {record}")]
         lines += wrap(describe_winner(summary), "", "")
-        lines += wrap("Use it as variant=FILE, by evalkit.apply, or by evalkit export.", "", "")
+        if winner.approval.verdict is Verdict.APPROVED:
+            lines += wrap("Use it as variant=FILE, by evalkit.apply, or by evalkit export.", "", "")
+        else:  # the policy asks for other devices too
+            lines += wrap(f"! Before it ships: {winner.approval.reason}.", "", "yellow")
     else:
         advice = "Try a looser budget, more data, or more search.minutes."
         lines += wrap(f"Nothing passed, so there is no winner. {advice}", "", "bold yellow")

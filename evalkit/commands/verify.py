@@ -3,11 +3,10 @@
 import argparse
 from pathlib import Path
 
-from evalkit.approval.integrity import open_record
-from evalkit.approval.outputs import RECORD
+from evalkit.approval.checking import check_records
 from evalkit.approval.project import Project
-from evalkit.approval.staleness import WAIVABLE, Scope, find_changes
-from evalkit.approval.summary import FORMATS, Standing, render_text
+from evalkit.approval.staleness import WAIVABLE, Scope
+from evalkit.approval.summary import FORMATS, render_text
 from evalkit.errors import UsageError
 from evalkit.report.output import choose_format, deliver
 from evalkit.report.terminal import show
@@ -15,14 +14,12 @@ from evalkit.report.terminal import show
 
 def main(arguments: argparse.Namespace) -> int:
     path = Path(arguments.record).expanduser()
-    path = path / RECORD if path.is_dir() else path
-    record = open_record(path)
     waived = [kind for text in arguments.allow_unchecked for kind in text.split(",")]
     for kind in set(waived) - set(WAIVABLE):
         raise UsageError(f"--allow-unchecked {kind} is refused: only weights and data may be")
     project = Project.of(arguments.project, path, arguments.look_in)
-    scope = Scope(project.find_policy(arguments.policy), waived, arguments.strict)
-    standing = Standing(record, find_changes(record, project, scope), arguments.device)
+    scope = Scope(arguments.policy, waived, arguments.strict, arguments.device)
+    standing = check_records([path], project, scope)
     render = FORMATS.get(choose_format(arguments.format, arguments.output))
     deliver(render(standing) if render else render_text(standing), arguments.output)
     if arguments.output:

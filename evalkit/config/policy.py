@@ -49,11 +49,16 @@ class Terms:
     calibration: int
     suite: Checks | None = None
 
-    def with_command_line(self, given: Sweeps) -> Sweeps:
+    def allows(self, key: str) -> bool:
+        """Tell whether a command may set that key."""
+        return key not in self.keys and re.split(r"[./]", key)[0] in _FREE_KEYS
+
+    def with_command_line(self, given: Sweeps, file: str) -> Sweeps:
         for key in given:
-            if key in self.keys or re.split(r"[./]", key)[0] not in _FREE_KEYS:
+            if not self.allows(key):
                 raise UsageError(
-                    f"{key} is the policy's to set: change it there, or leave out policy="
+                    f"{key} is the policy's to set: leave it out, change it in {file}, "
+                    "or add policy=none"
                 )
         return self.keys | given
 

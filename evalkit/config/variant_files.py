@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ import yaml
 from evalkit.config.yaml_files import read_yaml
 from evalkit.data.textfile import read_text
 from evalkit.errors import UsageError
-from evalkit.files import FORMAT_VERSION, check_version, read_json
-from evalkit.job import Origin, Step
+from evalkit.files import FORMAT_VERSION, check_version, digest, read_json
+from evalkit.job import Origin, Step, upgrade_decoding
 from evalkit.traits import Traits, built_in_variants
 
 _ORIGIN = "found_on"
@@ -41,25 +42,49 @@ def read_variant_file(path: Path) -> dict[str, Any]:
 
 
 def read_origin(path: Path) -> Origin | None:
-    """If a search wrote the file."""
+    """Return what a winner says of its search, or None for any other variant."""
     path = path.expanduser()
-    if found := read_yaml(path, "a variant").get(_ORIGIN):
+    entries = read_yaml(path, "a variant")
+    if found := entries.pop(_ORIGIN, None):
         try:
-            signature, searched = found["signature"].split(), found["searched"].split()
-            settings = {name: dict(found.get(name, {})) for name in _SETTINGS}
-            content = str(found.get("content", ""))
-            return Origin(str(found["model"]), signature, searched, **settings, content=content)
+            if "record" not in found:
+                return _read_format_2(found, _read_confirming_job(path))
+            record, is_edited = path.with_name(found["record"]), found["content"] != _hash(entries)
+            searched = found["searched"].split()
+            return Origin("", [], searched, record=str(record), is_edited=is_edited)
         except (KeyError, TypeError, AttributeError, ValueError):
             raise UsageError(f"{path}: {_ORIGIN} is damaged: restore it") from None
-    # In format 1, a comment names the result beside it.
-    for result in re.findall(r"\A# Approved within .* result ([0-9a-f-]+)\.", read_text(path)):
-        for job in path.parent.glob(f"*-{result}/job.json"):
-            return Origin(Path(read_json(job)["job"]["model"]["name"]).name, [], [])
+    if entries.get("format_version", 1) in (1, 2) and (job := _read_confirming_job(path)):
+        return Origin(Path(job["model"]["name"]).name, [], [])
     return None
 
 
-def render_variant_file(steps: Sequence[Step], folder: Path, origin: Origin | None = None) -> str:
-    """For a file in that folder."""
+def _read_format_2(found: dict[str, Any], job: dict[str, Any] | None) -> Origin:
+    settings: dict[str, Any] = {name: dict(found.get(name, {})) for name in _SETTINGS}
+    options = job["task"]["options"] if job else {}
+    settings["decoding"] = upgrade_decoding(settings["decoding"], options)
+    signature, searched = found["signature"].split(), found["searched"].split()
+    origin = Origin(str(found["model"]), signature, searched, content=str(found.get("content", "")))
+    return replace(origin, **settings)
+
+
+def _read_confirming_job(path: Path) -> dict[str, Any] | None:
+    """A winner's first comment names its result, which may lie beside it."""
+    for result in re.findall(r"\A# Approved within .* result ([0-9a-f-]+)\.", read_text(path)):
+        for job in path.parent.glob(f"*-{result}/job.json"):
+            return dict(read_json(job)["job"])
+    return None
+
+
+def _hash(entries: dict[str, Any]) -> str:
+    """Hash the swaps, whose order matters."""
+    return digest([item for item in entries.items() if item[0] != "format_version"])
+
+
+def render_variant_file(
+    steps: Sequence[Step], folder: Path, record: str = "", searched: Sequence[str] = ()
+) -> str:
+    """Return the text of a file in that folder. A winner names its record and what was searched."""
     entries: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for step in steps:
         own = built_in_variants().get(step.swap)
@@ -76,10 +101,7 @@ def render_variant_file(steps: Sequence[Step], folder: Path, origin: Origin | No
         entries[name] = {
             k: v for k, v in entry.items() if v not in ([], None) or v != defaults.get(k, "")
         }
-    if origin:
-        texts = {"content": origin.content}
-        texts |= {"signature": " ".join(origin.signature), "searched": " ".join(origin.searched)}
-        entries[_ORIGIN] = (
-            {"model": origin.model} | {n: getattr(origin, n) for n in _SETTINGS} | texts
-        )
+    if record:
+        found = {"record": record, "content": _hash(entries), "searched": " ".join(searched)}
+        entries[_ORIGIN] = found
     return yaml.safe_dump(entries, sort_keys=False, default_flow_style=None, width=100)

@@ -22,7 +22,6 @@ class Survey(Answer):
     batch_seconds: float
     samples: int
     marks: list[str]
-    signature: list[str]
     withheld: int
     shares_groups: bool
     metric: tuple[Any, ...]

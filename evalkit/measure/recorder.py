@@ -84,6 +84,7 @@ class Recorder:
             "samples": len(self.baseline.source.samples),
             "cut": sum(sample.cut for sample in self.variant.source.samples),
             "signature": self.variant.signature,
+            "model_class": getattr(getattr(task, "model_class", None), "__name__", None),
             "searched": self.baseline.source.searched,
             "same_weights": baseline_is_unswapped(self.job),
             "through_cache": [side.through_cache for side in self.monitor.sides],

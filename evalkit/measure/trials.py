@@ -83,7 +83,6 @@ class TrialRunner:
             "batch_seconds": outcome.timed.seconds,
             "samples": len(source.samples),
             "marks": sorted({sample.mark for sample in source.samples}),
-            "signature": self._baseline.signature,
             "withheld": len(source.withheld),
             "shares_groups": bool(groups[0] & groups[1]),
             "metric": metric.stored,

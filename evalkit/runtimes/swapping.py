@@ -100,12 +100,20 @@ def sign_weights(model: nn.Module) -> list[str]:
 
     Two loads of one checkpoint share at least one, unless they are in different kinds of it.
     """
-    plain = (w for w in model.parameters() if w.ndim > 1 and type(w.data) is torch.Tensor)
-    values = [w.detach().flatten()[:: w.numel() // _SAMPLED_VALUES + 1].cpu() for w in plain]
+    values = {
+        name: w.detach().flatten()[:: w.numel() // _SAMPLED_VALUES + 1].cpu()
+        for name, w in model.named_parameters()
+        if w.ndim > 1 and type(w.data) is torch.Tensor
+    }
+    choices = [[*values.values()]]
+    # An embedder never uses its pooler, which is random in each load if the checkpoint lacks it.
+    if values.pop("pooler.dense.weight", None) is not None:
+        choices.append([*values.values()])
     return [
         digest(
-            sorted(xxhash.xxh3_64_hexdigest(v.to(half).float().numpy().tobytes()) for v in values)
+            sorted(xxhash.xxh3_64_hexdigest(v.to(half).float().numpy().tobytes()) for v in chosen)
         )
+        for chosen in choices
         for half in (torch.float16, torch.bfloat16)
     ]
 

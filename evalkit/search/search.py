@@ -1,8 +1,6 @@
 """One search, from its trials to a confirmed winner."""
 
-import itertools
 import math
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
@@ -10,27 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.config.variant_files import render_variant_file
+from evalkit.approval.checklist import Checklist
 from evalkit.files import digest, write_json
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.metrics import find_metric
-from evalkit.gate.sharing import share_of_attempt
 from evalkit.gate.speed import MIN_PAIRS, estimate_speed
-from evalkit.gate.verdict import Verdict
-from evalkit.job import LOSSLESS, STOP_LOOPS, UNCHANGED, Job, Origin, Step, Variant
+from evalkit.job import LOSSLESS, STOP_LOOPS, UNCHANGED, Job, Step, Variant
 from evalkit.measure.answers import Score, Survey
 from evalkit.report.row import Row
 from evalkit.search.climb import Climb, Rung, allowance, thin
+from evalkit.search.confirming import Confirmation, Winner
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
-from evalkit.search.race import Placing, Race, confirmation_criteria
+from evalkit.search.race import Placing, Race
 from evalkit.search.trials import Trials, open_trials
-from evalkit.store.history import Attempts, find_searched, note_searched
+from evalkit.store.history import note_searched
 from evalkit.store.identity import result_id
-from evalkit.store.journal import Measurements
-from evalkit.store.model_files import hash_checkpoint
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import Sweep
-from evalkit.sweep.workers import start_workers
 
 # A confirmation's cost in passes of the baseline over its data, and its start-up.
 _CONFIRMING_PASSES, _CONFIRMING_SECONDS = 1.8, 30
@@ -40,8 +33,6 @@ _EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
 # Of the search's time, for timing a finalist against lossless.
 _TIMING_SHARE = 0.05
-# Their approval says nothing of the lossy mixes that failed before them.
-_FREE = {step.swap for step in (*LOSSLESS.steps, STOP_LOOPS)}
 _SPEED = ("speedup", "speedup_low", "speedup_high")
 
 
@@ -54,11 +45,12 @@ class Search:
     out: Path
     command: str
     progress: Progress
-    # All the checks that a finalist must pass, if `job` is the timed one of a suite.
-    suite: Sequence[Job] = ()
+    # All that a finalist must pass, of which `job` is one, and their jobs without a variant.
+    checklist: Checklist
+    checks: Sequence[Job]
 
-    def run(self) -> tuple[dict[str, Any], list[Row]]:
-        """What `search-ID.json` holds, and the confirmed rows."""
+    def run(self) -> tuple[dict[str, Any], list[Row], Winner | None]:
+        """Return what `search-ID.json` holds, the confirmed rows and the winner."""
         searched = replace(self.job, data=replace(self.job.data, part="search"))
         with open_trials(searched, self.out, self.progress) as trials:
             self.progress.begin("search", None)
@@ -70,20 +62,19 @@ class Search:
             finalists = [
                 Variant(f"{v.label}+stop_loops", (*v.steps, STOP_LOOPS)) for v in finalists
             ]
-        tried = self._confirm(finalists, survey)
-        rows = [row for own in tried for row in own]
+        confirmation = Confirmation(self.checklist, self.job, survey, self.out)
+        rows, winner = confirmation.run(finalists, self.command, self.progress)
         summary |= {"confirmed": [row.id for row in rows], "winner": None}
-        if tried and tried[-1][0].verdict is Verdict.APPROVED:
-            timed = next(row for row in reversed(tried[-1]) if row.speedup)
-            summary["winner"] = self._save(finalists[len(tried) - 1], timed, survey).name
-            summary["winning"] = {"variant": labels[len(tried) - 1]} | {
-                key: getattr(timed, key) for key in _SPEED
+        if winner:
+            summary |= {"winner": winner.file.name, "record": winner.record.name}
+            summary["winning"] = {"variant": labels[winner.place]} | {
+                key: getattr(winner.timed, key) for key in _SPEED
             }
         asked = [trials.folder.name, asdict(self.job.criteria), self.minutes]
-        asked += [result_id(job) for job in self.suite]
+        asked += [result_id(job) for job in self.checks] if self.checklist.policy else []
         name = digest(asked, [asdict(variant) for variant in self.ingredients])[:10]
         write_json(self.out / f"search-{name}.json", summary, indent=1)
-        return summary, rows
+        return summary, rows, winner
 
     def _find_finalists(
         self, trials: Trials, survey: Survey
@@ -188,82 +179,6 @@ class Search:
             )
 
         return [replace(v, steps=tuple(map(fixed, v.steps))) for v in self.ingredients]
-
-    def _confirm(self, finalists: list[Variant], survey: Survey) -> list[list[Row]]:
-        """For each finalist that was tried, its verdict's row, and then those of any checks."""
-        jobs = [self._held_out(job, survey) for job in self.suite or [self.job]]
-        if not finalists:
-            return []
-        tried: list[list[Row]] = []
-        # A search that follows one that failed is another attempt on the same data.
-        attempts = Attempts([replace(job, variant=finalists[0]) for job in jobs], self.out)
-        number = attempts.next_number()
-        first: list[Measurements] = []
-        with start_workers(self.progress) as workers:
-            for variant in finalists:
-                own = [replace(job, variant=variant) for job in jobs]
-                sweep = Sweep(own, self.out, self.command, _share(number))
-                sweep.run(workers, self.progress)
-                first = first or sweep.measurements()  # all finalists are one attempt
-                could_pass = sweep.rows()[0].verdict not in (Verdict.REJECTED, Verdict.ERROR)
-                sweep.judge_again(_share(number := attempts.count(first, could_pass)))
-                tried.append(sweep.rows())
-                if tried[-1][0].verdict is Verdict.APPROVED:
-                    if not {step.swap for step in variant.steps} <= _FREE:
-                        attempts.reset()
-                    break
-        return tried
-
-    def _held_out(self, job: Job, survey: Survey) -> Job:
-        data, suite, searched = job.data, job.criteria.suite, self.job.data
-        used = find_searched(job, self.out)  # also by tries and searches with another seed or share
-        if not suite or suite.check == suite.speed:
-            earlier = sorted(used.difference(survey["marks"]))
-            data = replace(searched, part="confirm", samples=survey["withheld"], searched=earlier)
-        else:  # a group of tasks may hold the searched one
-            data = replace(data, searched=sorted(used.union(survey["marks"])))
-            # Other windows of the same text have other marks.
-            if data.is_stream and data.source == searched.source:
-                data = replace(data, part="confirm", search_share=searched.search_share)
-        return replace(job, data=data, criteria=confirmation_criteria(job.criteria))
-
-    def _save(self, winner: Variant, row: Row, survey: Survey) -> Path:
-        steps = []
-        for step in winner.steps:
-            for option in step.file_hashes.keys() & {*step.traits.calibrates}:
-                copy = self.out.resolve() / f"{option}-{step.file_hashes[option][:8]}.safetensors"
-                if not copy.exists():
-                    shutil.copyfile(step.options[option], copy)
-                step = step.with_files(**{option: str(copy)})
-            steps.append(step)
-        facts = f"{row.dtype} on {row.device}, batch_size={row.batch_size}"
-        facts += f", backend={self.job.backend}, result {row.id}"
-        model, details = self.job.model, row.details
-        revision = None if Path(model.name).expanduser().exists() else Path(model.folder).name
-        origin = Origin(
-            Path(model.name).name,
-            survey["signature"],
-            survey["marks"],
-            details["choices"]["variant"],
-            details["task"].get("decoding", {}),
-            model.keys | {"revision": revision, "dtype": row.dtype, "backend": self.job.backend},
-            {key: details["machine"][key] for key in ("device", "device_name", "cpu_flags")},
-            hash_checkpoint(Path(model.folder), model.has_code, self.job.cache_dir),
-            replace(winner, steps=tuple(steps)).content,
-        )
-        suite = row.details["criteria"]["suite"]
-        within = f"the suite {suite['name']!a}" if suite else self.job.criteria.budget
-        text = f"# Approved within {within}: {facts}.\n"
-        text += render_variant_file(steps, self.out, origin)
-        names = (f"winner{f'-{number}' * (number > 1)}.yaml" for number in itertools.count(1))
-        paths = (self.out / name for name in names)
-        path = next(p for p in paths if not p.exists() or p.read_bytes() == text.encode())
-        path.write_text(text, encoding="utf-8")
-        return path
-
-
-def _share(attempt: int) -> float:
-    return 1.0 if attempt == 1 else share_of_attempt(attempt, None)
 
 
 def _describe(

@@ -4,16 +4,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalkit.errors import UsageError
+from evalkit.errors import EvalkitError, UsageError
+from evalkit.files import default_cache_dir
 from evalkit.job import Origin, Variant
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, sign_weights
 from evalkit.shipping.recipes import Recipe
-from evalkit.store.identity import machine
+from evalkit.store.identity import instruction_limits, machine
+from evalkit.store.model_files import hash_checkpoint
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
 from evalkit.swaps.loops import can_loop
 from evalkit.swaps.saving import forbid_saving
 from evalkit.swaps.swap import Context
+
+
+class OtherModelError(EvalkitError, ValueError):
+    """The model has other weights, another dtype or another kind of device than was judged."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,19 @@ class Fitted:
     # With `stop_loops`, if it ships with it.
     variant: Variant
     context: Context
-    decoding: dict[str, Any]
+    # All those that were judged on this model, in its dtype and on its kind of device.
+    judged: list[Recipe]
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        """The settings of the first check that decodes, with room for what the others judged."""
+        judged = [recipe.origin.decoding for recipe in self.judged if recipe.origin.decoding]
+        decoding = dict(judged[0]) if judged else {}
+        if len({settings.get("language") for settings in judged}) > 1:
+            decoding.pop("language", None)
+        if "max_new_tokens" in decoding:
+            decoding["max_new_tokens"] = max(s.get("max_new_tokens", 0) for s in judged)
+        return decoding
 
 
 def fit_recipe(
@@ -34,21 +52,14 @@ def fit_recipe(
 ) -> Fitted:
     if backend not in (None, "auto", "torch", "triton"):
         raise UsageError(f"backend={backend} is unknown: choose auto, torch or triton")
-    signature, name = sign_weights(model), Path(getattr(model, "name_or_path", "")).name
-
-    def fits(origin: Origin) -> bool:
-        return (
-            bool({*origin.signature} & {*signature}) if origin.signature else origin.model == name
-        )
-
-    fitting = [own for own in recipes if fits(own.origin)] or recipes
-    fitting.sort(key=lambda own: not is_this_device(own, model))
+    signature = sign_weights(model)
+    fitting = [r for r in recipes if has_weights_of(r.origin, model, signature)] or recipes
+    fitting.sort(key=lambda recipe: len(_find_mismatches(recipe, model)))
     best, choices = fitting[0], dict[str, str]()
-    for origin in (origin for origin in best.variant.origins if check_model and not fits(origin)):
-        raise UsageError(
-            f"the variant was judged on {origin.model}, and this model has other weights: "
-            "judge it on this one, or pass check_model=False"
-        )
+    if check_model:
+        _refuse_other_model(best, model, signature)
+    # Checks in another dtype, or on another kind of device, say nothing of this model.
+    alike = [r for r in fitting if _find_mismatches(r, model) == _find_mismatches(best, model)]
     # Any CPU runs the kernels that were approved. Another kind of GPU times its own.
     for own in (
         own for own in reversed(fitting) if not gpu_name(model) or is_this_device(own, model)
@@ -59,20 +70,66 @@ def fit_recipe(
     elif stop_loops is None:
         # A winner lists the guard if it had it. Such a model's usual metrics are judged under it.
         stop_loops = not best.is_judged and can_loop(model) and model.config.is_encoder_decoder
-    decoding = dict(best.origin.decoding)
-    if len({own.origin.decoding.get("language") for own in fitting}) > 1:
-        decoding.pop("language", None)  # it was approved for several
     backend = backend or best.origin.keys.get("backend", "auto")
-    return Fitted(best, best.with_guard(stop_loops), Context(backend, choices=choices), decoding)
+    return Fitted(best, best.with_guard(stop_loops), Context(backend, choices=choices), alike)
+
+
+def has_weights_of(origin: Origin, model: Any, signature: list[str]) -> bool:
+    if origin.signature:
+        return bool({*origin.signature} & {*signature})
+    return origin.model == Path(getattr(model, "name_or_path", "")).name
 
 
 def is_this_device(recipe: Recipe, model: Any) -> bool:
-    """Of the kind that it was judged on. CPUs with the same instructions are one kind."""
+    """Tell whether it was judged on this kind. CPUs that use the same instructions are one kind."""
     judged = recipe.origin.machine
     if gpu := gpu_name(model):
         return judged.get("device_name") == gpu
-    is_cpu = judged.get("device") == "cpu"
-    return is_cpu and judged.get("cpu_flags") == machine()["cpu_flags"]
+    return (
+        judged.get("device") == next(model.parameters()).device.type
+        and judged.get("cpu_flags") == machine()["cpu_flags"]
+        and judged.get("instruction_limits", {}) == instruction_limits(machine())
+    )
+
+
+def find_changed_files(origin: Origin, folder: Path, cache_dir: str) -> list[str]:
+    """List a checkpoint's files that are not as they were judged, absent and new ones included."""
+    then = origin.files
+    # A Hub commit stands for its files, of which a cache may hold more or fewer.
+    if not then or origin.keys.get("revision") == folder.name:
+        return []
+    now = hash_checkpoint(folder, any(name.endswith(".py") for name in then), cache_dir)
+    return sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
+
+
+def _refuse_other_model(recipe: Recipe, model: Any, signature: list[str]) -> None:
+    problems = [
+        f"on {origin.model}, and this model has other weights: judge it on this one"
+        for origin in recipe.variant.origins
+        if not has_weights_of(origin, model, signature)
+    ]
+    origin, folder = recipe.origin, Path(getattr(model, "name_or_path", "")).resolve()
+    if str(folder) == origin.keys.get("model"):  # the signature sees no config, and few weights
+        changed = find_changed_files(origin, folder, default_cache_dir())
+        changed = [name for name in changed if name in origin.files and (folder / name).exists()]
+        problems += [f"before {origin.model}/{name} changed: approve it again" for name in changed]
+    if problems := problems or _find_mismatches(recipe, model):
+        raise OtherModelError(f"the variant was judged {problems[0]}")
+
+
+def _find_mismatches(recipe: Recipe, model: Any) -> list[str]:
+    """List how the model would compute otherwise than the one that was judged."""
+    judged, found = recipe.origin.machine, []
+    floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    dtype = str(next(floats, None)).removeprefix("torch.")
+    if (wanted := recipe.origin.keys.get("dtype", dtype)) != dtype:
+        found.append(f"in {wanted}, and this model is in {dtype}: load it with dtype={wanted!r}")
+    if judged and not is_this_device(recipe, model):
+        limits = [f"{name}={value}" for name, value in judged.get("instruction_limits", {}).items()]
+        flags = [*judged.get("cpu_flags", []), *limits] if judged.get("device") == "cpu" else []
+        kind = " ".join([str(judged.get("device_name")), *flags])
+        found.append(f"on {kind}, and this model is on another: use a device of that kind")
+    return found
 
 
 def install(model: Any, fitted: Fitted) -> Any:

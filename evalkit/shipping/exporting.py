@@ -17,27 +17,26 @@ from safetensors.torch import save_file
 
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import write_json
-from evalkit.job import UNCHANGED, Job, Model, Origin, Step, Variant
+from evalkit.job import UNCHANGED, Job, Model, Step, Variant
 from evalkit.masking import find_masks
 from evalkit.measure.device import choose_device
 from evalkit.measure.loading import choose_dtype, explained_loading
 from evalkit.measure.session import Session
-from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights
+from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, sign_weights
 from evalkit.shipping import load
-from evalkit.shipping.applying import Fitted, fit_recipe, is_this_device
+from evalkit.shipping.applying import Fitted, find_changed_files, fit_recipe, has_weights_of
 from evalkit.shipping.bundling import UsersFiles, copy_own_code
 from evalkit.shipping.recipes import Recipe
 from evalkit.store.identity import machine
-from evalkit.store.model_files import hash_checkpoint
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
-from evalkit.swaps.loops import can_loop
 from evalkit.swaps.smoothing import measure_peaks, save_peaks
 from evalkit.sweep.preflight import check_jobs
+from evalkit.tasks.embedding import EmbeddingTask
 from evalkit.usercode.scopes import IMPORTS
+from evalkit.usercode.targets import load_target
 from evalkit.usercode.tracing import Trace, watching_paths
 
-_SAMPLING, _BEAM_SEARCH = ("temperature", "top_k", "top_p", "min_p"), ("early_stopping",)
 # Runs load.py as a service would. The files that were copied must not be read in their old places.
 _TRIAL = """
 import json, os, runpy, sys
@@ -61,19 +60,17 @@ class Exported:
 
 
 def export(
-    recipes: list[Recipe], job: Job, proof: Path | None, output: Path, allowed: Sequence[str]
+    recipes: list[Recipe], job: Job, proofs: dict[str, Path], output: Path, allowed: Sequence[str]
 ) -> Exported:
-    """`job` names the model and how to load it. `proof` is the record, or the winner's file."""
+    """`job` names the model and how to load it. `proofs` are copied along, by their names."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UsageError(f"{output} is not empty: move it, or choose another --output")
     (parent := output.resolve().parent).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".export-") as scratch:
         (folder := Path(scratch, "model").absolute()).mkdir()
         exported = _write(recipes, job, folder, allowed)
-        if proof:
-            shutil.copyfile(
-                proof, folder / ("approval.json" if recipes[0].check else "variant.yaml")
-            )
+        for name, proof in proofs.items():
+            shutil.copyfile(proof, folder / name)
         # safetensors writes files that a service under another user could not read.
         for path in folder.glob("*.safetensors"):
             shutil.copymode(folder / "load.py", path)
@@ -85,11 +82,15 @@ def export(
 
 def _write(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]) -> Exported:
     recipe = _describe_model(job.model)
-    _refuse_other_files(recipes[0].origin, job)
+    if edited := find_changed_files(recipes[0].origin, Path(job.model.folder), job.cache_dir):
+        raise EvalkitError(
+            f"{job.model.name}/{edited[0]} is not as it was judged: approve it again"
+        )
     with explained_loading(job, "export"):
-        model = load.load_plain(recipe, job.model.folder)
+        recipe["model_class"], model = _load_as_judged(recipe, recipes[0], job.model)
     fitted = fit_recipe(model, recipes, job.backend)
-    _refuse_unfit(fitted, model, recipe)
+    if find_masks([recipe, [step.options for step in fitted.variant.steps]]):
+        raise UsageError("an option is a secret, which no export may hold: read it from a variable")
     recipe["weights_hash"], decoding = load.hash_weights(model), fitted.decoding
     inputs, trace = _made_up_inputs(model), Trace()
     IMPORTS.forget()  # what a module reads as it is imported must be seen
@@ -125,6 +126,7 @@ def _write(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]
             transformers.AutoProcessor.from_pretrained(job.model.folder, **options), folder
         )
     extras = ["pillow"] * (model.main_input_name == "pixel_values")
+    extras += ["timm"] if model.config.model_type == "timm_wrapper" else []
     extras += [package for step in steps for package in step.traits.packages]
     extras += ["triton"] * _mentions_triton(folder, mine)
     exported = Exported(fitted.variant.label, mine.requirements(["torch", "transformers", *extras]))
@@ -143,43 +145,48 @@ def _write(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]
 
 def _describe_model(model: Model) -> dict[str, Any]:
     device, is_local = choose_device(model.device), Path(model.name).expanduser().exists()
-    config = json.loads(Path(model.folder, "config.json").read_bytes())
-    names = [name for name in config.get("auto_map", {}) if name.startswith("AutoModelFor")]
-    names = (names if model.has_code else []) + (config.get("architectures") or [])
-    if not (known := [name for name in names if hasattr(transformers, name)]):
-        raise EvalkitError(
-            f"{model.name} names no model class of transformers: save it with save_pretrained, "
-            "or set trust_remote_code=true"
-        )
     dtype = str(choose_dtype(model, device)).removeprefix("torch.")
     options = {"attn_implementation": model.attention, "trust_remote_code": model.has_code}
     return {
         "model": model.folder if is_local else model.name,
         "revision": None if is_local else Path(model.folder).name,
-        "model_class": known[0],
         "from_pretrained": {"dtype": dtype} | options | model.model_args,
         "device": device.type,
     }
 
 
-def _refuse_other_files(origin: Origin, job: Job) -> None:
-    """A Hub commit stands for its files, of which a cache may hold more or fewer."""
-    folder, then = Path(job.model.folder), origin.files
-    if not then or origin.keys.get("revision") == folder.name:
-        return
-    now = hash_checkpoint(folder, job.model.has_code, job.cache_dir)
-    for name in sorted(
-        name for name in then.keys() | now.keys() if then.get(name) != now.get(name)
-    ):
-        raise EvalkitError(f"{job.model.name}/{name} is not as it was judged: approve it again")
+def _load_as_judged(loading: dict[str, Any], recipe: Recipe, spec: Model) -> tuple[str, Any]:
+    """Return the model and its class. Where no record names the class, the weights must tell."""
+    if recipe.check and (name := recipe.check.model_class) and hasattr(transformers, name):
+        return name, load.load_plain(loading | {"model_class": name}, spec.folder)[0]
+    failures = []
+    for name in _guess_classes(recipe, spec):
+        try:
+            model, missing = load.load_plain(loading | {"model_class": name}, spec.folder)
+        except ValueError as error:  # as an Auto class raises for a config that it does not know
+            failures.append(error)
+            continue
+        is_whole = all(key.endswith(EmbeddingTask.unused_weights) for key in missing)
+        origin = recipe.origin
+        if has_weights_of(origin, model, sign_weights(model)) if origin.signature else is_whole:
+            return name, model
+        failures.append(ValueError(f"a {name} would have other weights"))
+    raise failures[0]
 
 
-def _refuse_unfit(fitted: Fitted, model: Any, recipe: dict[str, Any]) -> None:
-    if find_masks([recipe, [step.options for step in fitted.variant.steps]]):
-        raise UsageError("an option is a secret, which no export may hold: read it from a variable")
-    if (judged := fitted.recipe.origin.machine) and not is_this_device(fitted.recipe, model):
-        kind = " ".join(map(str, [judged.get("device_name"), *(judged.get("cpu_flags") or [])]))
-        raise EvalkitError(f"it was approved on {kind}: export it on a device of that kind")
+def _guess_classes(recipe: Recipe, spec: Model) -> list[str]:
+    config = json.loads(Path(spec.folder, "config.json").read_bytes())
+    names = []
+    if recipe.job:
+        task_class = getattr(load_target(recipe.job.task.source), "model_class", None)
+        names.append(getattr(task_class, "__name__", ""))
+    if spec.has_code:
+        names += [name for name in config.get("auto_map", {}) if name.startswith("AutoModelFor")]
+    names += config.get("architectures") or []
+    if "pretrained_cfg" in config:  # timm's own config names no class of transformers
+        names.append("AutoModelForImageClassification")
+    names += ["AutoModelForCausalLM", "AutoModel"] if recipe.origin.signature else ["AutoModel"]
+    return [name for name in dict.fromkeys(names) if hasattr(transformers, name)]
 
 
 def _calibrated(step: Step, model: Any, fitted: Fitted, scratch: Path) -> Step:
@@ -212,7 +219,8 @@ def _made_up_inputs(model: Any) -> dict[str, torch.Tensor]:
         if name == "input_values":
             inputs[name] = torch.randn(1, 4000 + 400 * length, generator=generator)
         elif name == "pixel_values":
-            side = getattr(config, "image_size", None) or 224
+            sizes = getattr(config, "pretrained_cfg", {}).get("input_size", [224])
+            side = getattr(config, "image_size", None) or sizes[-1]
             shape = 1 + (case == "long"), getattr(config, "num_channels", 3), side, side
             inputs[name] = torch.randn(shape, generator=generator)
         elif config.model_type == "whisper":
@@ -253,11 +261,13 @@ def _save_checkpoint(model: Any, fitted: Fitted, inputs: Any, folder: Path) -> b
     if not is_ordinary or not any(coverage.weights for coverage in coverages):
         return False
     set_decoding(model, fitted.decoding)
-    if fitted.decoding and can_loop(model):
-        for name in _SAMPLING + _BEAM_SEARCH * (model.generation_config.num_beams == 1):
-            setattr(model.generation_config, name, None)  # transformers saves no idle setting
     inputs = {k: t.to(model.dtype) if t.is_floating_point() else t for k, t in inputs.items()}
+    settings = getattr(model, "generation_config", None) if model.can_generate() else None
+    if settings:  # save_pretrained refuses idle settings, such as a temperature without sampling
+        model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(plain := folder.with_name("plain"))
+    if settings:
+        settings.to_json_file(plain / "generation_config.json")
     again = type(model).from_pretrained(plain).to(model.device)
     if load.find_difference(again, inputs | load.replay(model, inputs)) is not None:
         return False

@@ -23,7 +23,7 @@ import transformers
 from safetensors.torch import load_file
 
 HERE = Path(__file__).resolve().parent
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _PACKAGES = ("evalkit", "evalkit_kernels")
 _OUTPUTS = ("logits", "start_logits", "end_logits", "last_hidden_state")
 _KEPT_CLASSES = 256
@@ -36,7 +36,7 @@ class SelfTestError(RuntimeError):
 def load(weights: Any = None, device: Any = None, check: bool = True) -> Any:
     """`weights` is a folder or Hub id, if the checkpoint is not where it was at export."""
     recipe = _read_recipe()
-    model = load_plain(recipe, weights, device)
+    model = load_plain(recipe, weights, device)[0]
     if check and hash_weights(model) != recipe["weights_hash"]:
         raise SelfTestError(f"these are not the weights of {recipe['model']}: load that checkpoint")
     with _own_packages(recipe["paths"]):
@@ -70,12 +70,18 @@ def pipeline(task: str, weights: Any = None, device: Any = None, **options: Any)
     return transformers.pipeline(task, model=model, **judged | options)
 
 
-def load_plain(recipe: dict[str, Any], weights: Any = None, device: Any = None) -> Any:
+def load_plain(
+    recipe: dict[str, Any], weights: Any = None, device: Any = None
+) -> tuple[Any, list[str]]:
+    """Return the model without its variant, and the weights that the checkpoint lacks."""
     source = {} if weights else {"revision": recipe["revision"]}
-    model = getattr(transformers, recipe["model_class"]).from_pretrained(
-        weights or recipe["model"], **source, **recipe["from_pretrained"]
+    model, report = getattr(transformers, recipe["model_class"]).from_pretrained(
+        weights or recipe["model"], **source, **recipe["from_pretrained"], output_loading_info=True
     )
-    return model.to(device or recipe["device"]).eval().requires_grad_(False)
+    for name, weight in model.requires_grad_(False).named_parameters():
+        if name in report["missing_keys"]:  # such as an unused pooler, which would be random
+            weight.zero_()
+    return model.to(device or recipe["device"]).eval(), sorted(report["missing_keys"])
 
 
 def hash_weights(model: Any) -> str:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from evalkit.approval.checking import check_records, find_record, with_variant
 from evalkit.approval.integrity import open_record
 from evalkit.approval.project import Project
 from evalkit.approval.record import Check
-from evalkit.approval.staleness import Scope, composed_again, find_changes
-from evalkit.approval.summary import Standing
+from evalkit.approval.staleness import UNPROBED, WAIVABLE, Scope, composed_again
 from evalkit.config.library import Library
-from evalkit.config.overrides import Sweeps, parse_stack
+from evalkit.config.overrides import YAML_SUFFIXES, Sweeps, parse_stack
+from evalkit.config.variant_files import read_origin
 from evalkit.config.variants import expand_variants
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.verdict import Verdict
@@ -39,15 +40,25 @@ class Recipe:
         return replace(self.variant, steps=(*self.variant.steps, STOP_LOOPS))
 
 
-def read_recipes(path: str, config_dir: str | None, options: Sweeps | None = None) -> list[Recipe]:
-    """A record has one for each check, those with `stop_loops` first."""
-    if path.endswith(".json"):
-        if options:
-            raise UsageError(f"variant.{min(options)} would change what {path} approves: drop it")
-        recipes = _read_approved(Path(path))
+def read_recipes(
+    source: str, config_dir: str | None, policy: str | None, options: Sweeps | None = None
+) -> list[Recipe]:
+    """Return one for each check of a record, those with `stop_loops` first, or else just one."""
+    path, stack = Path(source).expanduser(), [source]
+    if not source.endswith(".json"):
+        stack = parse_stack(source)
+    elif options:
+        raise UsageError(f"variant.{min(options)} would change what {source} approves: drop it")
+    is_plain_file = len(stack) == 1 and not options and source.endswith(YAML_SUFFIXES)
+    winner = read_origin(path) if is_plain_file else None
+    if source.endswith(".json") or (winner and winner.record and not winner.is_edited):
+        recipes = _read_approved(path, policy)
     else:
-        variants = expand_variants(Library(config_dir), [parse_stack(path)], options or {}, {})
-        recipes = [Recipe(variant) for variant in variants]
+        (variant,) = expand_variants(Library(config_dir), [stack], options or {}, {})
+        if winner and winner.model:
+            _refuse_outdated(variant, path, policy)
+        origins = tuple(filter(None, map(_complete, variant.origins)))
+        recipes = [Recipe(replace(variant, origins=origins))]
     if recipes[0].variant.checkpoint:
         raise UsageError("a checkpoint is another model: load it with from_pretrained")
     if runtime := recipes[0].variant.runtime:
@@ -55,23 +66,58 @@ def read_recipes(path: str, config_dir: str | None, options: Sweeps | None = Non
     return recipes
 
 
-def _read_approved(path: Path) -> list[Recipe]:
-    """The code must be as it was judged."""
-    record, project = open_record(path), Project.of(None, path)
-    standing = Standing(record, find_changes(record, project, Scope(code_only=True)))
-    if (status := standing.outcome[0]) != Verdict.APPROVED:
-        why = [*standing.changes.stale, *standing.changes.unchecked, standing.outcome[1]][0]
-        raise EvalkitError(f"{path} is {status} ({why}): approve the variant again")
-    found = []
-    for check in sorted(record.checks, key=lambda check: not check.stop_loops):
-        with composed_again(check, project) as (job, *_):
-            weights = check.weights[0]
-            name = (
-                weights.name if weights.commit else str(Path(job.model.name).expanduser().resolve())
-            )
-        job = replace(job, model=replace(job.model, name=name, revision=weights.commit))
-        keys = job.model.keys | {"dtype": check.machine["dtype"], "backend": job.backend}
-        settings = check.choices, check.decoding, keys, check.machine, weights.files
-        origin = Origin(Path(weights.name).name, check.signature, [], *settings)
-        found.append(Recipe(replace(job.variant, origins=(origin,)), check, job))
-    return found
+def find_proofs(recipe: Recipe, source: str) -> dict[str, Path]:
+    """Return the files that show its approval, by their names in an export."""
+    path, proofs = Path(source).expanduser(), {}
+    if recipe.check:
+        proofs["approval.json"] = find_record(path)
+    if recipe.is_judged and source.endswith(YAML_SUFFIXES) and path.is_file():
+        proofs["variant.yaml"] = path
+    return proofs
+
+
+def _refuse_outdated(winner: Variant, path: Path, policy: str | None) -> None:
+    """A winner of format 1 or 2 has no record, so nothing pins its helpers or its policy."""
+    if winner.user_code:
+        raise EvalkitError(f"{path} is STALE ({UNPROBED}): approve variant={path}")
+    if demanded := Project.of(None, path).find_policy(policy):
+        raise EvalkitError(
+            f"{path} is STALE (it was not made under the policy {demanded.name}): "
+            f"approve variant={path}, or give policy=none"
+        )
+
+
+def _read_approved(path: Path, policy: str | None) -> list[Recipe]:
+    project = Project.of(None, path)
+    # A service need not have the test data, and brings the weights itself.
+    standing = check_records([path], project, Scope(policy, WAIVABLE, ships=True))
+    status, reason = standing.outcome
+    if status != Verdict.APPROVED:
+        absent = [name for name, kind in standing.changes.unchecked.items() if kind not in WAIVABLE]
+        why = [*standing.changes.stale, *absent, reason][0]
+        way_out = ", or give policy=none" if standing.changes.breaks_policy else ""
+        raise EvalkitError(f"{path} is {status} ({why}): approve the variant again{way_out}")
+    checks = sorted(standing.record.checks, key=lambda check: not check.stop_loops)
+    return [_as_recipe(check, project) for check in checks]
+
+
+def _complete(origin: Origin) -> Origin | None:
+    """A changed winner is not approved, but its record still says which model it is for."""
+    if not origin.record:
+        return origin
+    if not (path := Path(origin.record)).is_file():
+        return None
+    check, project = open_record(path).checks[0], Project.of(None, path)
+    project.recall(check.key)
+    return _as_recipe(with_variant(check, None, project), project).origin
+
+
+def _as_recipe(check: Check, project: Project) -> Recipe:
+    weights = check.weights[0]
+    with composed_again(check, project) as (job, *_):
+        name = weights.name if weights.commit else str(Path(job.model.name).expanduser().resolve())
+    job = replace(job, model=replace(job.model, name=name, revision=weights.commit))
+    keys = job.model.keys | {"dtype": check.machine["dtype"], "backend": job.backend}
+    settings = check.choices, check.decoding, keys, check.machine, weights.files
+    origin = Origin(Path(weights.name).name, check.signature, [], *settings)
+    return Recipe(replace(job.variant, origins=(origin,)), check, job)

@@ -76,6 +76,7 @@ class Setup(TypedDict, total=False):
     cut: int
     searched: int
     signature: list[str]
+    model_class: str | None
     same_weights: bool
     through_cache: list[bool]
     stop_loops: str | bool

@@ -124,8 +124,13 @@ class Attempts:
         with self._ledger.locked():
             return _next_number(self._read_earlier())
 
-    def count(self, measured: Sequence[Measurements], could_pass: bool) -> int:
-        """This try's number. A repeat keeps its own, and one that could not pass uses none up."""
+    def count(
+        self, measured: Sequence[Measurements], could_pass: bool, joins: int | None = None
+    ) -> int:
+        """This try's number. A repeat keeps its own, and one that could not pass uses none up.
+
+        A search's later finalist `joins` the number of its first.
+        """
         variant = digest(variant_content(self._jobs[0].variant))
         outcome = digest(
             [[[s[side]["counts"] for side in SIDES] for s in own.samples] for own in measured],
@@ -141,7 +146,7 @@ class Attempts:
             same = [a for a in earlier if a["variant"] == variant and a["seeds"] == seeds]
             same = [a for a in same if a["outcome"] in (outcome, None)]
             same = [a for a in same if a["timing"] in (timing, None) or timing is None]
-            number = max(a["number"] for a in same) if same else _next_number(earlier)
+            number = max(a["number"] for a in same) if same else joins or _next_number(earlier)
             if could_pass:
                 known = outcome if all(map(_can_prove, self._jobs, measured)) else None
                 kept = timing or next((a["timing"] for a in same), None)

@@ -36,14 +36,19 @@ PRECISION_VARIABLES = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     "TRITON_F32_DEFAULT",
 )
+# These keep libraries from some of a CPU's instructions, so that it computes as another kind does.
+_INSTRUCTION_LIMITS = (
+    "ATEN_CPU_CAPABILITY",
+    "DNNL_MAX_CPU_ISA",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "ONEDNN_MAX_CPU_ISA",
+)
 # These change which kernels run, and so their results.
 _ENVIRONMENT = (
     *PRECISION_VARIABLES,
-    "ATEN_CPU_CAPABILITY",
+    *_INSTRUCTION_LIMITS,
     "CUDA_VISIBLE_DEVICES",
-    "MKL_ENABLE_INSTRUCTIONS",
     "OMP_NUM_THREADS",
-    "ONEDNN_MAX_CPU_ISA",
     "TRITON_INTERPRET",
 )
 _CPU_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8", "i8mm")
@@ -140,6 +145,12 @@ def machine() -> dict[str, Any]:
         "environment": {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ},
         "versions": versions,
     }
+
+
+def instruction_limits(facts: dict[str, Any]) -> dict[str, str]:
+    """Return the variables that limit the CPU, of a machine as `machine` describes it."""
+    variables = facts.get("environment", {})
+    return {name: variables[name].upper() for name in _INSTRUCTION_LIMITS if name in variables}
 
 
 def default_threads() -> int:

@@ -26,7 +26,7 @@ _OWNERS = {
     "search": ["search", "try"],
     "try": ["try"],
     "explain": ["explain"],
-    "policy": ["approve"],
+    "policy": ["approve", "search", "try"],
     "attempts": ["approve", "try"],
     "hydra": ["run", "approve"],
 }

@@ -204,7 +204,7 @@ class Whisper(SpeechTask):
     def describe(self) -> dict[str, Any]:
         found = super().describe()
         decoding = {"do_sample": False, "num_beams": self.mode.beams, "max_length": self._limit}
-        decoding |= self._languages.options(self._spoken) if len(self._spoken) == 1 else {}
+        decoding |= self._languages.defaults()
         return found | {
             "decoding": decoding | found["decoding"],
             "language": ",".join(self._spoken),

@@ -46,6 +46,12 @@ class Languages:
             return {}
         return {"language": codes if len(set(codes)) > 1 else codes[0], "task": "transcribe"}
 
+    def defaults(self) -> dict[str, Any]:
+        """Return the settings to ship. A service may hear other languages than the data has."""
+        if not self._tokens:
+            return {}
+        return self.options([self._given]) if self._given else {"task": "transcribe"}
+
     def _stated(self, sample: Sample) -> str | None:
         if not (cell := sample.input.get("language")):
             return self._given or (None if self._tokens else "en")

@@ -145,7 +145,7 @@ class Perplexity(TeacherForced):
         return max(super().prompt_length(width, first_scored), self._decoding.prompt_length(width))
 
     def describe(self) -> dict[str, Any]:
-        timed = {"decoding": vars(self.workload)} if self.workload else {}
+        timed = {"workload": vars(self.workload)} if self.workload else {}
         return {"window": self._window, "stride": self._stride} | timed
 
     def _groups(self, rows: list[Sample], text: str) -> tuple[list[int], list[str]]:

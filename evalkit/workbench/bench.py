@@ -9,10 +9,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from evalkit.approval.checklist import find_policy
 from evalkit.approval.drafting import draft_approval
 from evalkit.approval.outputs import RECORD, write_approval
 from evalkit.config.library import Library
 from evalkit.config.overrides import flatten_keys, parse_overrides
+from evalkit.config.policy import read_policy
 from evalkit.config.variants import expand_variants
 from evalkit.errors import EvalkitError, JobError, UsageError
 from evalkit.job import UNCHANGED, Variant
@@ -127,6 +129,8 @@ class Workbench:
         if self._worker:
             self._worker.ask("rest", self._tries.path / "log.txt", self._job.timeout)
         out = self._tries.claim("submission-")[1]
+        if policy := self._find_policy():
+            self._progress.warn(f"{policy.name} sets the test, unless the keys have policy=none")
         sweeps = parse_overrides(self._approving(words)) | {"out": [str(out)]}
         library, command = Library(self._config_dir), self._command([*words, f"out={out}"])
         draft = draft_approval(library, sweeps, self._config_name, self._progress.warn)
@@ -142,6 +146,7 @@ class Workbench:
     def _plan(self) -> None:
         sweeps, library = parse_overrides(self._words), Library(self._config_dir)
         refuse_keys_of_others(sweeps, "try")
+        sweeps.pop("policy", None)  # it bears on a submission alone
         plan = plan_trials(
             library, sweeps | {"variant": [["none"]]}, self._config_name, self._progress.warn
         )
@@ -252,7 +257,16 @@ class Workbench:
         return variants[0]
 
     def _approving(self, words: list[str]) -> list[str]:
-        return [w for w in self._words if not w.startswith(("out=", "try.", "search."))] + words
+        kept = [word for word in self._words if not word.startswith(("out=", "try.", "search."))]
+        if policy := self._find_policy():
+            terms = read_policy(policy)[1].values()
+            keys = ((word, word.partition("=")[0]) for word in kept)
+            kept = [w for w, key in keys if key == "policy" or all(t.allows(key) for t in terms)]
+        return kept + words
+
+    def _find_policy(self) -> Path | None:
+        library = Library(self._config_dir)
+        return find_policy(library, parse_overrides(self._words), self._config_name)
 
     def _command(self, words: list[str]) -> str:
         flags = {"--config-dir": self._config_dir, "--config-name": self._config_name}

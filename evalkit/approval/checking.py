@@ -1,0 +1,58 @@
+"""The one check of a record, which `verify`, `merge`, `apply` and `export` all make."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from evalkit.approval.combining import merge
+from evalkit.approval.integrity import open_record
+from evalkit.approval.outputs import RECORD
+from evalkit.approval.project import Project
+from evalkit.approval.record import Approval, Check
+from evalkit.approval.staleness import Scope, find_changes
+from evalkit.approval.summary import Standing
+from evalkit.config.overrides import YAML_SUFFIXES
+from evalkit.config.variant_files import read_origin
+from evalkit.errors import EvalkitError
+
+
+def check_records(paths: Sequence[Path], project: Project, scope: Scope) -> Standing:
+    """Tell whether the records hold together for the project as it is now.
+
+    Each path is a record, the folder that holds one, or a search's winner.
+    """
+    records = [_open(path, project) for path in paths]
+    record = merge(records) if len(records) > 1 else records[0]
+    return Standing(record, find_changes(record, project, scope), scope.devices)
+
+
+def find_record(path: Path) -> Path:
+    """Return the file of the record that a path stands for."""
+    if path.suffix.lower() not in YAML_SUFFIXES:
+        return path / RECORD if path.is_dir() else path
+    if not (origin := read_origin(path)) or not origin.record:
+        raise EvalkitError(f"{path} names no record: approve variant={path}")
+    if not (record := Path(origin.record)).is_file():
+        raise EvalkitError(
+            f"{path} was approved in {record.name}, which is not beside it: "
+            f"copy that too, or approve variant={path}"
+        )
+    return record
+
+
+def _open(path: Path, project: Project) -> Approval:
+    record = open_record(find_record(path))
+    if path.suffix.lower() not in YAML_SUFFIXES:
+        return record
+    # The record must fit this very file, which may have moved with its calibration.
+    for name in record.checks[0].kernel:
+        if name.endswith(".safetensors"):
+            project.moved[path.parent.resolve() / Path(name).name] = name
+    return replace(record, checks=[with_variant(c, path, project) for c in record.checks])
+
+
+def with_variant(check: Check, file: Path | None, project: Project) -> Check:
+    """Return the check as if it had been asked of the variant in that file, or of none."""
+    keys = {key: value for key, value in check.asked.keys.items() if not key.startswith("variant.")}
+    keys["variant"] = [project.pack(str(file.absolute()), typed=True) if file else "none"]
+    return replace(check, asked=replace(check.asked, keys=keys))

@@ -1,0 +1,113 @@
+"""Approves a search's finalists in turn, on what it never saw, and saves the first that passes."""
+
+import itertools
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from evalkit.approval.checking import with_variant
+from evalkit.approval.checklist import Checklist
+from evalkit.approval.drafting import Draft, draft_checks
+from evalkit.approval.outputs import write_winners_record
+from evalkit.approval.record import Approval
+from evalkit.config.overrides import Sweeps
+from evalkit.config.variant_files import render_variant_file
+from evalkit.files import write_text
+from evalkit.gate.verdict import Verdict
+from evalkit.job import Job, Step, Variant
+from evalkit.measure.answers import Survey
+from evalkit.report.row import Row
+from evalkit.search.race import FINALISTS
+from evalkit.store.history import Attempts, find_searched
+from evalkit.sweep.progress import Progress
+
+
+@dataclass(frozen=True)
+class Winner:
+    # Among the finalists.
+    place: int
+    file: Path
+    record: Path
+    approval: Approval
+    # The row of the check that the search tuned on.
+    timed: Row
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    checklist: Checklist
+    # What the search tuned on, and what it found of that job's samples.
+    job: Job
+    survey: Survey
+    out: Path
+
+    def run(
+        self, finalists: list[Variant], command: str, progress: Progress
+    ) -> tuple[list[Row], Winner | None]:
+        """Return the rows of those that were tried. Together they are one attempt."""
+        shown, number = list[Row](), None
+        for place, finalist in enumerate(finalists):
+            steps = [*map(self._with_calibration_in_out, finalist.steps)]
+            draft = self._draft(steps, finalist.label)
+            attempts = Attempts(draft.plan.jobs, self.out)
+            standing, rows = draft.judge(attempts, command, progress, number)
+            shown, number = shown + rows, standing.record.checks[0].attempt
+            if all(row.verdict is Verdict.APPROVED for row in rows):
+                timed = [row for row in rows if row.task != "suite"][self._tuned]
+                return shown, self._save(place, steps, standing.record, timed)
+        return shown, None
+
+    @property
+    def _tuned(self) -> int:
+        return [*self.checklist.keys].index(self.checklist.tuned)
+
+    def _with_calibration_in_out(self, step: Step) -> Step:
+        for option in step.file_hashes.keys() & {*step.traits.calibrates}:
+            copy = self.out.resolve() / f"{option}-{step.file_hashes[option][:8]}.safetensors"
+            if not copy.exists():
+                shutil.copyfile(step.options[option], copy)
+            step = step.with_files(**{option: str(copy)})
+        return step
+
+    def _draft(self, steps: list[Step], label: str) -> Draft:
+        """Draft it from a file, so that what is judged is what the winner's file will give."""
+        with tempfile.NamedTemporaryFile(dir=self.out, prefix=".finalist-", suffix=".yaml") as file:
+            Path(file.name).write_text(render_variant_file(steps, self.out), encoding="utf-8")
+            named: Sweeps = {"variant": [[file.name]], "out": [str(self.out)]}
+            keys = {name: sweeps | named for name, sweeps in self.checklist.keys.items()}
+            draft = draft_checks(replace(self.checklist, keys=keys), lambda warning: None)
+        jobs = [self._held_out(job, n == self._tuned) for n, job in enumerate(draft.plan.jobs)]
+        jobs = [replace(job, variant=replace(job.variant, label=label)) for job in jobs]
+        return replace(draft, plan=replace(draft.plan, jobs=jobs), finalists=FINALISTS)
+
+    def _held_out(self, job: Job, is_tuned: bool) -> Job:
+        data, marks = job.data, self.survey["marks"]
+        if is_tuned:
+            # Tries, and searches with another seed or share, may have used more.
+            earlier = sorted(find_searched(job, self.out).difference(marks))
+            data = replace(self.job.data, samples=self.survey["withheld"], searched=earlier)
+        # Other windows of the same text may have other marks.
+        if is_tuned or (data.is_stream and data.source == self.job.data.source):
+            data = replace(data, part="confirm", search_share=self.job.data.search_share)
+        return replace(job, data=data)
+
+    def _save(self, place: int, steps: list[Step], approval: Approval, row: Row) -> Winner:
+        policy, project = approval.policy, self.checklist.project
+        within = f"the checks of {policy.file!a}" if policy else self.job.criteria.budget
+        comment = f"# Approved within {within}: {row.dtype} on {row.device}, "
+        comment += f"batch_size={row.batch_size}, backend={self.job.backend}, result {row.id}.\n"
+        for number in itertools.count(1):
+            ending = f"-{number}" if number > 1 else ""
+            file, record = self.out / f"winner{ending}.yaml", self.out / f"approval{ending}.json"
+            text = comment + render_variant_file(steps, self.out, record.name, self.survey["marks"])
+            if file.read_bytes() == text.encode() if file.exists() else not record.exists():
+                break
+        write_text(file, text)
+        approval = replace(
+            approval, checks=[with_variant(c, file, project) for c in approval.checks]
+        )
+        for check in approval.checks:
+            project.remember(check.key)
+        write_winners_record(record, approval)
+        return Winner(place, file, record, approval, row)

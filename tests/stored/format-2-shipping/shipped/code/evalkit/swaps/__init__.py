@@ -1,0 +1,1 @@
+"""A model to a changed model, with the coverage of the change."""

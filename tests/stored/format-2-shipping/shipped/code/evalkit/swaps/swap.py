@@ -1,0 +1,140 @@
+"""What every swap shares: aiming by globs, and reporting what it covered.
+
+A swap is a function `(model, **options) -> Coverage`. It changes the instance that it is given,
+never a class or a global, and never a weight in place: the baseline shares them.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from evalkit.swaps.errors import MisfitError
+
+Kernel = Callable[..., Any]
+WHOLE_MODEL = "the whole model"
+# In an option's annotation: one value, or none, stands for a list.
+ONE_OR_MANY = "one or many"
+Globs = Annotated[list[str], ONE_OR_MANY]
+Indices = Annotated[list[int], ONE_OR_MANY]
+
+
+@dataclass(frozen=True)
+class Range:
+    """In an option's annotation: its least and greatest values."""
+
+    least: float
+    most: float | None = None
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a swap gets beside its options, if it has a parameter named `context`."""
+
+    backend: str = "auto"
+    # Runs a model on the samples that were kept apart from the verdict.
+    calibrate: Callable[[nn.Module], None] | None = None
+    # Which kernel serves each shape. A shape that is not listed is timed, and added.
+    choices: dict[str, str] = field(default_factory=dict)
+    # Wraps a user's kernel in the probes that catch cheats. With `in_place=True`, the kernel may
+    # overwrite an input that it returns.
+    guard: Callable[..., Kernel] = lambda kernel, **_: kernel
+
+
+@dataclass
+class Tally:
+    """A plain counter: setting an attribute on a module costs microseconds."""
+
+    calls: int = 0
+
+    def count(self, *_: Any) -> None:
+        # Compiled code that read the counter would be compiled again for each of its values.
+        self.calls = 1 if is_compiling() else self.calls + 1
+
+
+@dataclass
+class Coverage:
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    # Changed modules that lie inside those, and are not counted.
+    inner: list[str] = field(default_factory=list)
+    # The number of weights that it replaced or removed, where that makes sense.
+    weights: int | None = None
+    notes: list[str] = field(default_factory=list)
+    # Set by a swap that hands back another object than the one that it was given.
+    model: nn.Module | None = None
+    # It compiles or tunes on meeting a new shape, which must not happen on the clock.
+    compiles: bool = False
+    # It replays recorded calls, so hooks on the layers inside them cannot time anything.
+    skips_hooks: bool = False
+    # Its float32 matmuls round as TF32 does.
+    tf32: bool = False
+    # What it keeps on the device between calls, beside weights.
+    kept_bytes: Callable[[], int] = int
+
+    def add(self, name: str) -> Tally:
+        return self.tallies.setdefault(name, Tally())
+
+    def take_calls(self) -> list[int]:
+        """Each module's calls since the last time that this was asked."""
+        calls = [tally.calls for tally in self.tallies.values()]
+        for tally in self.tallies.values():
+            tally.calls = 0
+        return calls
+
+
+def is_untouched(layer: nn.Module) -> bool:
+    """Another swap may have given it a forward or a hook."""
+    return "forward" not in vars(layer) and not (layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def matches(name: str, glob: str) -> bool:
+    """A glob may name any run of a module's dotted path: `fc1`, `encoder`, `layers.0.*`."""
+    return any(fnmatchcase(name, form.format(glob)) for form in ("{}", "*.{}", "{}.*", "*.{}.*"))
+
+
+def outermost(names: Iterable[str]) -> list[str]:
+    """The modules that lie inside none of the others. The model itself has the empty name."""
+    known = dict.fromkeys(names)
+    return [name for name in known if not any(outer in known for outer in parents_of(name))]
+
+
+def parents_of(name: str) -> list[str]:
+    """The nearest first."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:end]) for end in reversed(range(len(parts)))]
+
+
+def aim(names: Sequence[str], kind: str, include: list[str], exclude: list[str]) -> list[str]:
+    """The names that the globs pick. A glob that picks nothing is an error: it is a typo."""
+    if not names:
+        raise MisfitError(f"it matches nothing: this model has no {kind} left to swap")
+    examples = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
+    for option, globs in (("include", include), ("exclude", exclude)):
+        for glob in globs:
+            if not any(matches(name, glob) for name in names):
+                raise MisfitError(
+                    f"{option}={glob} matches no {kind}; they have names such as {examples}"
+                )
+    picked = [
+        name
+        for name in names
+        if (not include or any(matches(name, glob) for glob in include))
+        and not any(matches(name, glob) for glob in exclude)
+    ]
+    if not picked:
+        raise MisfitError(f"it matches nothing: exclude removes every {kind}")
+    return picked
+
+
+def find_modules(
+    model: nn.Module,
+    wanted: Callable[[nn.Module], bool],
+    kind: str,
+    include: list[str],
+    exclude: list[str],
+) -> dict[str, Any]:
+    found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
+    return {name: found[name] for name in aim(list(found), kind, include, exclude)}

@@ -1,0 +1,1 @@
+"""Tensor code. Nothing here imports evalkit."""

@@ -1,0 +1,144 @@
+"""An integer matmul on the CPU: int8 weights per channel, uint8 activations per token.
+
+With x ~ step * (q + zero) for each token and w ~ scale * k for each output channel,
+
+    x @ w.T ~ step * (scale * (q @ k.T) + zero * scale * k.sum(1))
+
+oneDNN or our own C code computes q @ k.T, accumulating in int32. Both give the same sums, so a
+token's result depends neither on the back end nor on the other tokens.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+
+from evalkit_kernels.floats_cpu import checked
+from evalkit_kernels.int8_passes import best_passes
+from evalkit_kernels.native import library
+from evalkit_kernels.quantize import TOKEN_LEVELS, quantize_weight
+
+# Above this many rows, oneDNN is the faster on a CPU with VNNI or AMX.
+FEW_ROWS = 32
+# Rows per chunk: few enough that the passes before and after the matmul stay in cache.
+CHUNK_ROWS = 1024
+_CALLS_BEFORE_REPACKING = 3
+
+
+class OneDnn:
+    def __init__(self, codes: torch.Tensor, terms: torch.Tensor) -> None:
+        """`terms` has three rows: each output's scale, its scaled sum of codes, and its bias."""
+        self._packed = torch.ops.onednn.qlinear_prepack(codes, None)
+        self._scales, self._sums, self._bias = terms
+        self._zeros = torch.zeros(len(codes), dtype=torch.long)
+        self._passes = best_passes()
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.view(-1, x.shape[-1])
+        if 0 < len(rows) <= CHUNK_ROWS:
+            result = self._multiply(rows, None)
+        else:
+            result = rows.new_empty(len(rows), len(self._sums))
+            for start in range(0, len(rows), CHUNK_ROWS):
+                self._multiply(rows[start : start + CHUNK_ROWS], result[start : start + CHUNK_ROWS])
+        return result.view(*x.shape[:-1], len(self._sums))
+
+    def unpack(self) -> torch.Tensor:
+        return self._packed.to_dense().t()
+
+    def _multiply(self, rows: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+        levels, scaling = self._passes.quantize(rows)
+        product = torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, 0, self._packed, self._scales, self._zeros,
+            None, 1.0, 0, torch.float32, "none", [], "",
+        )  # fmt: skip
+        out = product if out is None else out
+        self._passes.finish(product, scaling, self._sums, self._bias, out)
+        return out
+
+
+class Native:
+    """Quantizes, multiplies and scales in one call. It needs AVX2 and a C compiler."""
+
+    def __init__(self, codes: torch.Tensor, terms: torch.Tensor) -> None:
+        panel = library("int8").panel_width()
+        self._outputs, self._width = codes.shape
+        codes = F.pad(codes, (0, -self._width % 4, 0, more := -self._outputs % panel))
+        self._packed = codes.reshape(len(codes) // panel, panel, -1, 4).transpose(1, 2).contiguous()
+        self._terms = F.pad(terms, (0, more)).view(3, -1, panel).transpose(0, 1).contiguous()
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty((*x.shape[:-1], self._outputs))
+        if library("int8").linear(
+            x.data_ptr(), x.numel() // self._width, self._width, TOKEN_LEVELS,
+            self._packed.data_ptr(), self._terms.data_ptr(), self._outputs, out.data_ptr(),
+        ):  # fmt: skip
+            raise MemoryError
+        return out
+
+
+@functools.cache
+def exact_weight_bits(backend: type[OneDnn] | type[Native]) -> int:
+    """The widest weights that this back end multiplies exactly here, or 0 if it cannot run.
+
+    Without VNNI, sums of two products saturate at 16 bits unless one operand stays within 7.
+    """
+    terms = torch.tensor([[1.0], [0.0], [0.0]]).repeat(1, 64)
+    for bits in (8, 7):
+        top = 2 ** (bits - 1) - 1
+        try:
+            matmul = backend(torch.full((64, 64), top, dtype=torch.int8), terms)
+            results = [matmul(torch.full((rows, 64), float(TOKEN_LEVELS))) for rows in (1, 64)]
+        except (RuntimeError, AttributeError):
+            return 0
+        if all((result == 64 * TOKEN_LEVELS * top).all() for result in results):
+            return bits
+    return 0
+
+
+def weight_bits() -> int:
+    usable = [bits for bits in map(exact_weight_bits, (OneDnn, Native)) if bits]
+    if not usable:
+        raise RuntimeError("this build of torch has no working int8 matmul for this CPU")
+    return min(usable)
+
+
+@contextlib.contextmanager
+def keeping_backends() -> Iterator[None]:
+    """For calls whose shapes are not those that the layers should be fast on."""
+    Int8Matmul.follows_shape = False
+    try:
+        yield
+    finally:
+        Int8Matmul.follows_shape = True
+
+
+class Int8Matmul:
+    """linear(x, weight, bias), holding one packed int8 copy of the weight."""
+
+    follows_shape = True
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        codes, scales = quantize_weight(weight, weight_bits())
+        bias = torch.zeros_like(scales) if bias is None else bias.detach().float()
+        self._terms = torch.stack([scales, codes.sum(dim=1) * scales, bias])
+        self._width, self.nbytes = codes.shape[1], codes.nbytes + 2 * scales.nbytes
+        # Without VNNI, ours is the faster at any number of rows.
+        is_ours = exact_weight_bits(Native) and exact_weight_bits(OneDnn) < 8
+        self.backend = (Native if is_ours else OneDnn)(codes, self._terms)
+        self._few_row_lead = 0
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dtype is not torch.float32:
+            return self(x.float()).to(x.dtype)
+        if self.follows_shape and isinstance(self.backend, OneDnn):
+            self._follow_shape(self.backend, x.numel() // self._width)
+        return self.backend(checked(x, self._width))
+
+    def _follow_shape(self, backend: OneDnn, rows: int) -> None:
+        """A layer that mostly sees few rows is decoding: repack it once, for our own code."""
+        self._few_row_lead += 1 if rows <= FEW_ROWS else -1
+        if self._few_row_lead >= _CALLS_BEFORE_REPACKING and exact_weight_bits(Native):
+            self.backend = Native(backend.unpack(), self._terms)

@@ -1,0 +1,59 @@
+"""Builds the C files in `c/` for this very CPU, and loads them. Each takes about a second."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+SOURCES = Path(__file__).with_name("c")
+_FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp"
+# Each function's arguments, as pointers, sizes and floats.
+_SIGNATURES = {
+    "int8": {"quantize": "pnnfpp", "finish": "pnnpppp", "linear": "pnnfppnp"},
+    "floats": {
+        "linear": "pnnppnpn",
+        "rescore": "pnnppnpf",
+        "rmsnorm": "pnnpfp",
+        "gelu_tanh": "pnp",
+        "rotate": "pnnnppnp",
+    },
+    "attention": {"attention": "pfp"},
+}
+_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "f": ctypes.c_float}
+loaded: set[str] = set()
+
+
+@functools.cache
+def library(name: str) -> Any:
+    """None if it cannot be built. An exported model brings builds for its own kind of CPU."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            shipped = SOURCES / _file_name(name)
+            found = ctypes.CDLL(str(shipped if shipped.exists() else build(name, Path(folder))))
+    except (OSError, subprocess.SubprocessError):
+        return None
+    for function, letters in _SIGNATURES[name].items():
+        if hasattr(found, function):
+            getattr(found, function).argtypes = [_TYPES[letter] for letter in letters]
+    loaded.add(name)
+    return found
+
+
+def build(name: str, folder: Path) -> Path:
+    built = folder / _file_name(name)
+    command = [os.environ.get("CC", "cc"), *_FLAGS.split(), "-shared", "-fPIC"]
+    command += [str(SOURCES / f"{name}.c"), "-o", str(built), "-lm"]
+    subprocess.run(command, check=True, capture_output=True, timeout=120)
+    return built
+
+
+def _file_name(name: str) -> str:
+    """It names the CPU's instructions, as a build for other ones would crash."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
+    flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return f"{name}-{hashlib.sha256(flags.encode()).hexdigest()[:12]}.so"

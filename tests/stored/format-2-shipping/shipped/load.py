@@ -1,0 +1,165 @@
+"""Loads this folder's model, with its variant in it. It needs torch and transformers alone.
+
+    from load import load, pipeline
+
+    model = load()
+    pipe = pipeline("automatic-speech-recognition")
+
+`python load.py [WEIGHTS]` runs the self-test. `export.json` says what is loaded.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+HERE = Path(__file__).resolve().parent
+_FORMAT_VERSION = 2
+_PACKAGES = ("evalkit", "evalkit_kernels")
+_OUTPUTS = ("logits", "start_logits", "end_logits", "last_hidden_state")
+_KEPT_CLASSES = 256
+
+
+class SelfTestError(RuntimeError):
+    pass
+
+
+def load(weights: Any = None, device: Any = None, check: bool = True) -> Any:
+    """`weights` is a folder or Hub id, if the checkpoint is not where it was at export."""
+    recipe = _read_recipe()
+    model = load_plain(recipe, weights, device)
+    if check and hash_weights(model) != recipe["weights_hash"]:
+        raise SelfTestError(f"these are not the weights of {recipe['model']}: load that checkpoint")
+    with _own_packages(recipe["paths"]):
+        context = _find("evalkit.swaps.swap:Context")(recipe["backend"], choices=recipe["choices"])
+        for step in recipe["steps"]:
+            options = step["options"] | {name: str(HERE / p) for name, p in step["files"].items()}
+            options |= {name: _find(target) for name, target in step["code"].items()}
+            options |= {"context": context} if step["takes_context"] else {}
+            model = _find(step["swap"])(model, **options).model or model
+        _find("evalkit.swaps.defaults:set_decoding")(model, recipe["decoding"])
+        _find("evalkit.swaps.saving:forbid_saving")(model)
+        if check:
+            self_test(model, recipe)
+    return model
+
+
+def pipeline(task: str, weights: Any = None, device: Any = None, **options: Any) -> Any:
+    """transformers' pipeline around `load()`, with the arguments that were judged."""
+    recipe, model = _read_recipe(), load(weights, device)
+    names = ("chunk_length_s", "return_timestamps")
+    judged = {name: value for name, value in recipe["decoding"].items() if name in names}
+    if model.main_input_name == "pixel_values":
+        judged["image_processor"] = transformers.AutoImageProcessor.from_pretrained(HERE)
+        return transformers.pipeline(task, model=model, device=model.device, **judged | options)
+    judged |= {
+        "tokenizer": transformers.AutoTokenizer.from_pretrained(HERE),
+        "device": model.device,
+    }
+    if (HERE / "preprocessor_config.json").exists():
+        judged["feature_extractor"] = transformers.AutoFeatureExtractor.from_pretrained(HERE)
+    return transformers.pipeline(task, model=model, **judged | options)
+
+
+def load_plain(recipe: dict[str, Any], weights: Any = None, device: Any = None) -> Any:
+    source = {} if weights else {"revision": recipe["revision"]}
+    model = getattr(transformers, recipe["model_class"]).from_pretrained(
+        weights or recipe["model"], **source, **recipe["from_pretrained"]
+    )
+    return model.to(device or recipe["device"]).eval().requires_grad_(False)
+
+
+def hash_weights(model: Any) -> str:
+    """Of every value, whatever the names and the order that this transformers gives them."""
+    values = (w.detach().cpu().contiguous().view(-1).view(torch.uint8) for w in model.parameters())
+    digests = sorted(hashlib.sha256(own.numpy()).digest() for own in values)
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+@torch.inference_mode()
+def replay(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Inputs are named `CASE.in.NAME`, and outputs `CASE.out.NAME`."""
+    found, device = {}, next(model.parameters()).device
+    for case in sorted({key.partition(".")[0] for key in tensors}):
+        start = f"{case}.in."
+        inputs = {k.removeprefix(start): t for k, t in tensors.items() if k.startswith(start)}
+        output = model(**{name: tensor.to(device, copy=True) for name, tensor in inputs.items()})
+        for name in (name for name in _OUTPUTS if getattr(output, name, None) is not None):
+            found[f"{case}.out.{name}"] = output[name][..., :_KEPT_CLASSES].cpu().contiguous()
+    return found
+
+
+def find_difference(model: Any, expected: dict[str, torch.Tensor]) -> float | None:
+    """The relative error of the first output that is off by more than rounding."""
+    for key, found in replay(model, expected).items():
+        new, old = found.double(), expected[key].double()
+        # Logits may share a large offset, which would hide any error.
+        size = (old - old.mean() * (old.numel() >= _KEPT_CLASSES)).norm()
+        error = float((new - old).norm() / size.clamp_min(1e-30))
+        if not error <= max(1e-3, 2 * torch.finfo(found.dtype).eps):
+            return error
+    return None
+
+
+def self_test(model: Any, recipe: dict[str, Any]) -> None:
+    if (error := find_difference(model, load_file(HERE / "self_test.safetensors"))) is not None:
+        raise SelfTestError(
+            f"the outputs are off by {error:.2%} from those on {recipe['exported_on']}: either "
+            "the checkpoint's config has changed, or this device or these libraries compute "
+            "otherwise. Approve and export the variant here"
+        )
+
+
+def _read_recipe() -> dict[str, Any]:
+    recipe = json.loads((HERE / "export.json").read_bytes())
+    if recipe["format_version"] != _FORMAT_VERSION:
+        raise SelfTestError("export.json is of another export than load.py: export it again")
+    return recipe
+
+
+@contextlib.contextmanager
+def _own_packages(paths: list[str]) -> Iterator[None]:
+    """Imports find this folder's code, even beside an installed evalkit or another export."""
+
+    def take() -> dict[str, Any]:
+        names = [name for name in sys.modules if name.partition(".")[0] in _PACKAGES]
+        return {name: sys.modules.pop(name) for name in names}
+
+    others, ours = take(), [str(HERE / path) for path in ("code", *paths)]
+    is_alone = not others and importlib.util.find_spec("evalkit") is None
+    sys.path[:0] = ours
+    try:
+        yield
+    finally:
+        sys.path.remove(ours[0])  # a kernel's own folders stay: it may import when it is called
+        if not is_alone:
+            take()
+            sys.modules.update(others)
+
+
+def _find(target: str) -> Any:
+    where, _, name = target.rpartition(":")
+    if not where.endswith(".py"):
+        return getattr(importlib.import_module(where), name)
+    key = f"exported_{hashlib.sha256(bytes(HERE / where)).hexdigest()[:12]}"
+    if key not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(key, HERE / where)
+        spec.loader.exec_module(sys.modules.setdefault(key, importlib.util.module_from_spec(spec)))
+    return getattr(sys.modules[key], name)
+
+
+if __name__ == "__main__":
+    try:
+        load(sys.argv[1] if sys.argv[1:] else None)
+    except SelfTestError as failure:
+        sys.exit(f"FAILED: {failure}")
+    print("The self-test passed.")

@@ -1,0 +1,2 @@
+def silu(x):
+    return x * (1.01 * x).sigmoid()
