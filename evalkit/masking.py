@@ -14,8 +14,6 @@ from typing import Any
 from evalkit.errors import EvalkitError
 
 _VARIABLE = "EVALKIT_SECRET_"
-# Not OPENAI_API_KEY, which many people have set, and which would then go to any URL.
-KEY_VARIABLE = "EVALKIT_API_KEY"
 _MASK = re.compile(r"<hidden:([0-9a-f]{12})>")
 _SECRET_NAME = re.compile(
     r"(^|[._-])(secrets?|pass(word|wd|phrase)s?|pwd|credentials?|auth(orization)?|cookies?)($|[._-])"
@@ -78,13 +76,6 @@ def scrub(text: str) -> str:
         if len(secret) >= _SHORTEST_SCRUBBED:
             text = text.replace(secret, f"<hidden:{name.removeprefix(_VARIABLE)}>")
     return str(mask(text))
-
-
-def server_key() -> str:
-    """From now on it is scrubbed, as a server may quote it in an error."""
-    if key := os.environ.get(KEY_VARIABLE, "").strip():
-        hide(key)
-    return key
 
 
 def holds_secrets() -> bool:

@@ -16,6 +16,7 @@ class StandIn(ThreadingHTTPServer):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.url, self.requests, self.keys = f"http://127.0.0.1:{self.server_port}/v1", [], set()
+        self.models = [{"id": "tiny"}]
         # From a request's number, what goes wrong with it.
         self.fault = lambda number: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -34,7 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(content).encode() if content else b"")
 
     def do_GET(self):
-        self.reply(200, {"data": [{"id": "tiny"}]})
+        self.server.keys.add(self.headers["Authorization"])
+        self.reply(200, {"data": self.server.models})
 
     @torch.inference_mode()
     def do_POST(self):

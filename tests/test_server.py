@@ -17,6 +17,13 @@ def server(trained_keys, monkeypatch):
 
 
 @pytest.fixture
+def other(trained_keys):
+    with StandIn(value_of(trained_keys("generate"), "model")) as second:
+        yield second
+        second.shutdown()
+
+
+@pytest.fixture
 def keys(trained_keys, server):
     own = "variant=server", f"variant.server.url={server.url}"
     return lambda task="generate", *more: changed(trained_keys(task), *own, "limit=24", *more)
@@ -91,15 +98,85 @@ def test_its_key_comes_from_its_own_variable_and_is_never_stored(keys, server, m
 
 
 def test_two_servers_need_no_weights_and_a_record_pins_the_named_file(
-    keys, server, cli, no_workers
+    keys, server, other, cli, no_workers
 ):
     shutil.copytree(value_of(keys(), "model"), "bare", ignore=lambda *_: ["model.safetensors"])
     Path("q4.gguf").write_text("one")
-    own = "model=bare", "baseline=server", f"baseline.server.url={server.url}", "limit=48"
+    own = "model=bare", "baseline=server", f"baseline.server.url={other.url}", "limit=48"
+    server.models = [{"id": "/models/q4.gguf"}]
     cli("approve", *keys("generate", *own), "variant.server.path=q4.gguf", "out=out")
     assert "no path pins" in cli("verify", "out/approval.json", code=4).out  # the baseline's
     Path("q4.gguf").write_text("two")
     assert "q4.gguf changed" in cli("verify", "out/approval.json", code=5).out
+
+
+def beside(url, *more):
+    return "generate", "limit=2", "baseline=server", f"baseline.server.url={url}", *more
+
+
+@pytest.mark.parametrize(
+    ("listed", "name", "is_served"),
+    [
+        ([{"id": "f16.gguf"}], None, False),
+        ([{"id": "f16.gguf"}], "q4.gguf", False),
+        ([{"id": "old/q4.gguf"}], None, False),
+        ([{"id": "q4.gguf", "root": "/models/f16.gguf"}], None, False),
+        ([{"id": "a"}, {"id": "b"}], "q4.gguf", False),
+        ([{"id": "copy/q4.gguf"}], None, True),
+        ([{"id": "Q4"}], None, True),
+        ([{"id": "a"}, {"id": "alias", "root": "/models/q4.gguf"}], "alias", True),
+    ],
+    ids=str,
+)
+def test_the_pinned_file_must_be_the_one_that_the_server_names(
+    keys, server, listed, name, is_served
+):
+    for path, content in (("q4.gguf", "one"), ("copy/q4.gguf", "one"), ("old/q4.gguf", "two")):
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text(content)
+    server.models = listed
+    options = "variant.server.path=q4.gguf", f"variant.server.name={name or 'null'}"
+    (row,) = run_here(*keys("generate", "limit=2", *options))
+    assert (row.verdict != "ERROR") == is_served == ("path pins q4.gguf" not in row.reason)
+
+
+def test_one_server_and_model_cannot_be_both_sides(keys, server):
+    respelled = server.url.replace("127.0.0.1", "localhost") + "/"
+    names = "baseline.server.name=a", "variant.server.name=b"
+    for words in (beside(respelled), beside(server.url, *names)):
+        (row,) = run_here(*keys(*words))
+        assert row.verdict == "ERROR" and "both sides are tiny" in row.reason
+    server.models = [{"id": "a"}, {"id": "b"}]
+    assert run_here(*keys(*beside(server.url, *names)))[0].loss == 0
+
+
+def test_a_key_goes_only_to_the_server_that_it_was_set_for(keys, server, other, monkeypatch):
+    monkeypatch.setenv("EVALKIT_API_KEY", "for-one-of-them")
+    run_here(*keys(*beside(other.url)))
+    monkeypatch.setenv("EVALKIT_VARIANT_API_KEY", "the-variants")
+    run_here(*keys("generate", "limit=2", f"variant.server.url={server.url},{other.url}"))
+    assert server.keys == other.keys == {None}
+    server.keys.clear()
+    run_here(*keys(*beside(other.url)))
+    assert (server.keys, other.keys) == ({"Bearer the-variants"}, {None})
+    monkeypatch.setenv("EVALKIT_BASELINE_API_KEY", "the-baselines")
+    run_here(*keys(*beside(other.url)))
+    assert (server.keys, other.keys) == ({"Bearer the-variants"}, {None, "Bearer the-baselines"})
+
+
+def test_a_proxy_gets_no_loopback_request_and_no_key_in_clear(keys, server, other, monkeypatch):
+    """`other` plays the proxy, so the made-up host is never looked up."""
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", other.url.removesuffix("/v1"))
+    assert run_here(*keys("generate", "limit=2"))[0].loss == 0
+    far = "variant.server.url=http://{}server.invalid/v1"
+    (with_login,) = run_here(*keys("generate", "limit=2", far.format("me:opensesame@")))
+    monkeypatch.setenv("EVALKIT_API_KEY", "opensesame")
+    (with_key,) = run_here(*keys("generate", "limit=2", far.format("")))
+    assert all("in clear" in row.reason for row in (with_login, with_key)) and not other.keys
+    monkeypatch.delenv("EVALKIT_API_KEY")
+    assert run_here(*keys("generate", "limit=2", far.format("")))[0].loss == 0 and other.requests
 
 
 def test_a_stopped_run_does_not_promise_to_resume(keys, report):

@@ -138,6 +138,7 @@ class JobRunner:
                         session.build(side, monitor.inspect)
                 finally:
                     monitor.check()
+                monitor.refuse_one_server()
             if lacks_cache:
                 return {"resident": resident, "longest": longest}
             share = folder.read_share().part

@@ -66,6 +66,15 @@ class Monitor:
                 "is what you ship"
             )
 
+    def refuse_one_server(self) -> None:
+        """Call it while both sides are built."""
+        baseline, variant = (side.runner.runtime.served for side in self.sides)
+        if baseline and baseline == variant:
+            raise EvalkitError(
+                f"both sides are {baseline[-1]} at {baseline[0]}, so nothing can differ: give "
+                "each side its own url, or its own name"
+            )
+
     def check_process(self) -> None:
         """Quick enough for every batch."""
         for snapshot in self._snapshots:

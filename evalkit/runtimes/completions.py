@@ -1,14 +1,20 @@
 """A client of OpenAI's completions API that gives a whole reply or an error, and never a blank."""
 
+import contextlib
+import ipaddress
 import json
 import secrets
+import socket
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from evalkit.errors import EvalkitError, describe_extra, summarize
-from evalkit.masking import KEY_VARIABLE, scrub, server_key
+from evalkit.masking import mask, scrub
+from evalkit.runtimes.server_keys import KEY_ADVICE, key_for
 
 T = TypeVar("T")
 # Seconds before each new try, unless the server asks for more.
@@ -40,16 +46,21 @@ class Client:
             import httpx2
         except ImportError:
             raise EvalkitError(describe_extra("server", "server")) from None
-        headers = {}
-        if key := server_key():
-            headers["Authorization"] = f"Bearer {key}"
         if not url.startswith(("http://", "https://")):
             raise EvalkitError("server needs a url, such as http://127.0.0.1:8080/v1")
+        key = key_for(url, name)
         self._url, self._failures = url, (httpx2.TransportError, _PassingError)
         limits = httpx2.Limits(max_connections=None)
-        self._client = httpx2.Client(base_url=url, headers=headers, timeout=timeout, limits=limits)
+        self._client = httpx2.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=timeout,
+            limits=limits,
+            # With a transport of its own, it heeds no proxy.
+            transport=httpx2.HTTPTransport(limits=limits) if _goes_direct(url, key) else None,
+        )
         self.retries = 0
-        self.name = name or self._patiently(self._only_model)
+        self.name, self.reported = self._find_model(name)
 
     def complete(
         self,
@@ -101,13 +112,30 @@ class Client:
         own = {"model": self.name, "prompt": prompt, "cache_salt": secrets.token_hex(16)}
         return _GREEDY | own | options
 
-    def _only_model(self) -> str:
-        listed = self._read(self._checked(self._client.get("models")).text)["data"]
-        if len(names := [str(model["id"]) for model in listed]) != 1:
+    def _find_model(self, name: str | None) -> tuple[str, list[str]]:
+        """Returns the model to ask for, and what the server calls it, with its source first."""
+        try:
+            listed = self._patiently(self._list_models)
+        except EvalkitError:
+            if name:  # a gateway may list nothing
+                return name, []
+            raise
+        # A server of one model may answer to any name, as llama.cpp's does.
+        if len(listed) == 1:
+            return name or next(iter(listed)), next(iter(listed.values()))
+        if not name:
             raise EvalkitError(
-                f"{self._url} serves {', '.join(names[:8]) or 'no model'}: set its name"
+                f"{self._url} serves {', '.join([*listed][:8]) or 'no model'}: set its name"
             )
-        return names[0]
+        return name, listed.get(name, [])
+
+    def _list_models(self) -> dict[str, list[str]]:
+        listed = self._read(self._checked(self._client.get("models")).text)["data"]
+        # vLLM and SGLang give an alias as the `id`, and what they loaded as the `root`.
+        return {
+            str(model["id"]): [str(name) for name in (model.get("root"), model["id"]) if name]
+            for model in listed
+        }
 
     def _events(self, response: Any) -> Iterator[dict[str, Any]]:
         for line in response.iter_lines():
@@ -130,7 +158,7 @@ class Client:
         if status in (408, 429) or status >= 500:
             asked = response.headers.get("Retry-After", "")
             raise _PassingError(said, min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else 0)
-        remedy = f"set {KEY_VARIABLE}" if status in (401, 403) else "check its url and its name"
+        remedy = KEY_ADVICE if status in (401, 403) else "check its url and its name"
         raise EvalkitError(f"{self._url} refuses the request ({said.strip()}): {remedy}")
 
     def _patiently(self, attempt: Callable[[], T]) -> T:
@@ -151,3 +179,29 @@ class Client:
         raise EvalkitError(
             scrub(f"{self._url} failed {len(WAITS) + 1} times ({cause}): check that it runs")
         )
+
+
+def _goes_direct(url: str, key: str) -> bool:
+    """Says whether requests must pass by any proxy, and refuses to show a proxy a secret."""
+    parts = urlsplit(url)
+    if _is_loopback(parts.hostname or ""):
+        return True
+    if parts.scheme == "https" or not (key or mask(url) != url):
+        return False
+    has_proxy = urllib.request.getproxies().keys() & {"http", "all"}
+    if has_proxy and not urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
+        raise EvalkitError(
+            f"the key for {parts.hostname} would go in clear through your HTTP proxy: use an "
+            f"https:// url, or add {parts.hostname} to no_proxy"
+        )
+    return True
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(OSError):  # short forms, such as 127.1
+        host = socket.inet_ntoa(socket.inet_aton(host))
+    try:
+        address = ipaddress.ip_address(host.removeprefix("::ffff:"))
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified

@@ -114,6 +114,8 @@ class Runtime:
     notes: Sequence[str] = ()
     # Without, it answers `TokenScores` in place of `LogLikelihood`.
     has_logits = True
+    # Of a runtime in another process: where it answers, and with which model.
+    served: tuple[str, ...] | None = None
     _see: Callable[[Tensor], None] | None = None
 
     def forward(self, request: Forward) -> tuple[Tensor, ...]:

@@ -1,17 +1,21 @@
 """An OpenAI-compatible server that the user has started. A batch's rows are sent side by side."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from evalkit.errors import EvalkitError
+from evalkit.files import digest_file, files_in
 from evalkit.runtimes.completions import Client
 from evalkit.runtimes.runtime import Generation, Host, Runtime, TokenScores, bytes_in, end_rows
+from evalkit.runtimes.server_keys import locate
 from evalkit.swaps.swap import Range
 
 
@@ -32,6 +36,14 @@ class Server(Runtime):
         self._client, self._path = Client(url or "", name, timeout), path
         self._tokenizer = host.load(transformers.AutoTokenizer)
         self.notes = [f"{self._client.name} at {url}"]
+        reported = self._client.reported
+        self.served = *locate(url or ""), (reported or [self._client.name])[0]
+        if path and not _is_served(Path(path), reported):
+            said = f"serves {reported[0]}" if reported else f"does not list {self._client.name}"
+            raise EvalkitError(
+                f"{url} {said}, and path pins {Path(path).name}: give the url and the path of "
+                "one file, and start the server with no other name for it"
+            )
 
     def generate(self, request: Generation) -> tuple[Tensor, int]:
         if request.beams > 1:
@@ -85,6 +97,21 @@ class Server(Runtime):
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def _is_served(path: Path, reported: list[str]) -> bool:
+    """Says whether the server's own name for its model stands for this file or folder."""
+    if not reported:
+        return False
+    # A source that it gives beside an alias is what it really loaded.
+    source = reported[0]
+    if os.path.exists(source) and ("/" in source or Path(source).is_file()):  # noqa: PTH110 (any text)
+        sides = ([*map(digest_file, files_in(side))] for side in (path, Path(source)))
+        return path.samefile(source) or next(sides) == next(sides)
+    name = PureWindowsPath(source).name.lower()  # it takes either kind of slash
+    names = path.name, path.resolve().name, path.name.removesuffix(".gguf")
+    in_hub_cache = f"models--{source.replace('/', '--')}" in path.absolute().parts
+    return name in map(str.lower, names) or in_hub_cache
 
 
 def _side_by_side(call: Callable[[Any], Any], prompts: Sequence[list[int]]) -> list[Any]:

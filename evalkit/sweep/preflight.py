@@ -21,7 +21,7 @@ from evalkit.gate.excess import groups_to_prove, samples_to_prove
 from evalkit.gate.metrics import Metric, find_metric, scale_of
 from evalkit.gate.speed import MIN_PAIRS
 from evalkit.job import Job, Model, Variant
-from evalkit.masking import server_key
+from evalkit.runtimes.server_keys import assign_keys
 from evalkit.scoring.fitness import describe_misfit, lacks_spaces
 from evalkit.sweep.checkpoints import resolve_model
 
@@ -68,7 +68,7 @@ def check_jobs(
         )
 
     if any(job.servers for job in jobs):
-        server_key()
+        assign_keys(jobs)
     occasion = uuid.uuid4().hex
     jobs = [replace(job, occasion=occasion) if job.servers else job for job in jobs]
     jobs = [replace(j, model=once((j.model, j.task, j.needs_weights), resolve, j)) for j in jobs]
