@@ -19,6 +19,7 @@ from evalkit.data.sample import BadRowError, Sample
 from evalkit.errors import EvalkitError, summarize
 from evalkit.files import digest
 from evalkit.gate.metrics import HARNESS, find_metric
+from evalkit.scoring.evaluated_text import refusing_code
 from evalkit.tasks.chat_template import ChatTemplate, Turns
 from evalkit.tasks.generate import Generate
 from evalkit.tasks.likelihood import Continuations, name_choice
@@ -95,6 +96,13 @@ class _Harness:
 
     def judge(self, sample: Sample, responses: list[Any]) -> tuple[Any, list[float] | None]:
         """The filtered responses, and the counts of a score that evalkit does not make itself."""
+        data = self._task.setting.job.data
+        name = data.source.removeprefix(HARNESS)
+        is_guarded = self._task.decodes and data.allow_code != name
+        with refusing_code(name) if is_guarded else contextlib.nullcontext():
+            return self._judge(sample, responses)
+
+    def _judge(self, sample: Sample, responses: list[Any]) -> tuple[Any, list[float] | None]:
         task, asked = sample.input["task"], zip(sample.input["requests"], responses, strict=True)
         requests = [
             replace(own, resps=[response] * (own.repeats or 1), filtered_resps={})
