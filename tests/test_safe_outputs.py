@@ -71,6 +71,20 @@ def test_output_replaces_only_a_report_and_keeps_its_mode(cli, sentiment, approv
     assert stat.S_IMODE(approved.stat().st_mode) == 0o600
 
 
+@pytest.mark.parametrize("suffix", ["txt", "md", "csv", "json", "xml", "html"])
+def test_output_keeps_a_report_that_was_annotated_anywhere(cli, approved, suffix):
+    cli("report", "gate", "--output", path := Path(f"report.{suffix}"))
+    written = path.read_bytes()
+    for place in (len(written) // 2, len(written) - 1):
+        path.write_bytes(annotated := written[:place] + b",ship this one" + written[place:])
+        assert "move or delete it" in cli("report", "gate", "--output", path, code=2).err
+        assert path.read_bytes() == annotated
+    path.write_bytes(written)
+    cli("report", "gate", "--budget=12pp", "--output", path)
+    assert path.read_bytes() != written
+    cli("report", "gate", "--output=gate/summary.md")  # which approve wrote
+
+
 def test_merge_does_not_write_over_a_failure(cli, sentiment, approved):
     ruined = ["variant=drop_layers", "variant.drop_layers.layers=[1,2,3,4,5]"]
     cli("approve", *sentiment, *QUICK, *ruined, "out=bad", code=3)

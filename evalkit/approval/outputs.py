@@ -6,9 +6,8 @@ from pathlib import Path
 from evalkit.approval.record import Approval, read_record, write_record
 from evalkit.approval.summary import Standing, render_junit, render_markdown
 from evalkit.errors import EvalkitError, UsageError
-from evalkit.files import write_text
 from evalkit.gate.verdict import Verdict
-from evalkit.report.output import is_own_report, refuse_to_replace
+from evalkit.report.output import is_own_report, refuse_to_replace, write_report
 
 RECORD = "approval.json"
 _SUMMARIES = {"summary.md": render_markdown, "junit.xml": render_junit}
@@ -30,7 +29,7 @@ def write_approval(out: Path, standing: Standing) -> None:
     withdraw_approval(out)  # the run was long enough for another file to appear
     write_record(out / RECORD, standing.record, _previous(out / RECORD))
     for name, render in _SUMMARIES.items():
-        write_text(out / name, render(standing) + "\n", _previous(out / name))
+        write_report(out / name, render(standing) + "\n", _previous(out / name))
 
 
 def write_winners_record(path: Path, record: Approval) -> None:

@@ -1,32 +1,20 @@
 """Where a command's result goes, and in which format. It never replaces a file of the user's."""
 
+import contextlib
 import re
 from pathlib import Path
 
 from rich.text import Text
 
 from evalkit.errors import UsageError
-from evalkit.files import write_text
+from evalkit.files import default_cache_dir, digest_file, write_text
 from evalkit.report.terminal import show
 
 _SUFFIXES = {"xml": "junit", "htm": "html", "markdown": "md"}
-# How evalkit's reports start. Those in text and Markdown are known by both of their ends.
-_STARTS = re.compile(
-    r"""\s*(
-        (\[\s*\])?\s*\Z
-        | <\?xml[^>]*>\s*<testsuites[^>]*\ name="evalkit"
-        | <!doctype\ html>.*?<title>evalkit\ report</title>
-        | \[\s*\{\s*"id":\ "[0-9a-f-]+",\s*"variant":
-        | \{\s*"variant":\ "[^\n]*",\s*"verdict":\ "[A-Z]+",\s*"reason":
-        | id,variant,model,task,data,metric,reference,
-    )""",
-    re.DOTALL | re.VERBOSE,
-)
-_TITLES = re.compile(
-    r"### [A-Z]+: |(### )?[\w.:\\-]+: [^\n]+ on [^\n]+, [\d,]+ (sample|check)"
-    r"|[^\n]+, on [^\n]+: [A-Z]+|[^\n]+, one block at a time|[\d,]+ tries on "
-)
-_ENDS = re.compile(r"(In brackets: one-sided .{,200}\.|None\s+of\s+this\s+is\s+a\s+verdict\.)\s*\Z")
+# The summaries of `approve` may come from another machine, so they are known by their form.
+_JUNIT = re.compile(r"""\s*(<\?xml[^>]*>\s*<testsuites[^>]* name="evalkit"|\Z)""")
+_TITLE = re.compile(r"### [A-Z]+: ")
+_ENDS = re.compile(r"In brackets: one-sided .{,200}\.\s*\Z")
 _LOOKED_AT = 2000
 
 
@@ -36,14 +24,32 @@ def choose_format(given: str | None, output: str | None) -> str:
 
 
 def is_own_report(path: Path) -> bool:
-    """Or else empty, so that nothing is lost with it."""
+    """Says whether it looks like a summary of `approve`, which is set aside and not lost."""
     with path.open("rb") as file:
         start = file.read(_LOOKED_AT).decode("latin-1")
         file.seek(max(0, path.stat().st_size - _LOOKED_AT))
         end = file.read().decode("latin-1").replace("\n  ", " ")
-    return bool(
-        _STARTS.match(start) or (_TITLES.match(start.replace("\n  ", " ")) and _ENDS.search(end))
-    )
+    is_summary = _JUNIT.match(start) or (_TITLE.match(start) and _ENDS.search(end))
+    return bool(is_summary) or _receipt(path).exists()
+
+
+def write_report(path: Path, text: str, like: Path | None = None) -> None:
+    """Notes its hash in the cache, so that `--output` may replace it while it is unchanged."""
+    write_text(path, text, like)
+    with contextlib.suppress(OSError):  # the next command then refuses, and nothing is lost
+        receipt = _receipt(path)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+def _loses_nothing(path: Path, content: bytes) -> bool:
+    if path.stat().st_size <= len(content) and path.read_bytes() in (b"", content):
+        return True
+    return _receipt(path).exists()
+
+
+def _receipt(report: Path) -> Path:
+    return Path(default_cache_dir(), "reports", digest_file(report)).expanduser()
 
 
 def refuse_to_replace(path: Path, is_own: bool, key: str) -> None:
@@ -62,8 +68,13 @@ def deliver(result: str | Text, output: str | None) -> None:
                 stream.write(text + "\n")
             return
         if path.exists():
-            refuse_to_replace(path, is_own_report(path), "--output")
-        write_text(path.resolve(), text + "\n")
+            if not _loses_nothing(path, (text + "\n").encode()):
+                raise UsageError(
+                    f"{path} is not a report just as evalkit wrote it here, and may hold your "
+                    "edits: move or delete it, or choose another --output"
+                )
+            refuse_to_replace(path, True, "--output")
+        write_report(path.resolve(), text + "\n")
     elif isinstance(result, Text):
         show(result)
     else:
