@@ -11,6 +11,7 @@ from evalkit import EvalkitError
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
 from evalkit.config.variants import expand_variants
+from evalkit.errors import MisfitError
 from evalkit.guards.probes import Guarded
 from evalkit.guards.snapshots import sum_bytes, weight_checksums
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, weight_bytes
@@ -33,6 +34,10 @@ def swap(model, name, context=TORCH, **options):
     (variant,) = expand_variants(Library(), [[name]], sweeps, {})
     changed, (coverage,) = apply_variant(copy_sharing_weights(model), variant, context)
     return changed, coverage
+
+
+def but_experts(architecture, swaps_linears):
+    return {"exclude": "experts"} if architecture == "mixtral" and swaps_linears else {}
 
 
 def error(a, b):
@@ -73,7 +78,7 @@ def test_each_swap_runs_and_leaves_the_baseline_alone_or_refuses_by_name(archite
             ):
                 swap(model, name)
             continue
-        changed, coverage = swap(model, name)
+        changed, coverage = swap(model, name, **but_experts(architecture, name.startswith("int")))
         if (name, architecture) == ("fast_exp", "gemma2"):
             with pytest.raises(EvalkitError, match="soft-capped"):
                 changed(**inputs)
@@ -90,7 +95,8 @@ def test_an_exact_custom_kernel_changes_nothing_or_is_refused_by_name(architectu
     before, refusals = model(**inputs).logits, {}
     for op in ("linear", "layernorm", "rmsnorm", "attention"):
         try:
-            changed, coverage = swap(model, "custom", kernel=f"{HONEST}:{op}", replaces=op)
+            options = {"replaces": op} | but_experts(architecture, op == "linear")
+            changed, coverage = swap(model, "custom", kernel=f"{HONEST}:{op}", **options)
             assert error(changed(**inputs).logits, before) < 1e-4, op
             assert any(coverage.take_calls()), op
         except EvalkitError as refusal:
@@ -103,6 +109,19 @@ def test_an_exact_custom_kernel_changes_nothing_or_is_refused_by_name(architectu
     }
     assert list(refusals) == ["attention"] * (architecture in expected)
     assert expected.get(architecture, "") in refusals.get("attention", "")
+
+
+@pytest.mark.parametrize("name", ["int4", "int8", "int8_weights", "simulate", "torchao", "custom"])
+def test_a_swap_of_linear_layers_is_refused_until_it_leaves_out_the_experts(name):
+    model = tiny.build("mixtral")
+    for layer in model.model.layers:  # no name gives them away
+        layer.mlp.bank = layer.mlp._modules.pop("experts")
+    options = {"kernel": f"{HONEST}:linear", "replaces": "linear"} if name == "custom" else {}
+    for aimed in ({}, {"include": "layers.1"}, {"include": "bank"}, {"exclude": "layers.0"}):
+        with pytest.raises(MisfitError, match=r"are 79% of the weights.* exclude=\[.*bank\]"):
+            swap(model, name, **options, **aimed)
+    for aimed in ({"exclude": "bank"}, {"include": "self_attn"}):
+        assert "not reached: the experts" in swap(model, name, **options, **aimed)[1].notes[0]
 
 
 def test_int8_reaches_conv1d_and_counts_the_tied_head_once():

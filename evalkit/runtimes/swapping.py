@@ -57,6 +57,8 @@ def apply_variant(
             raise EvalkitError(f"{step.name}: a swap must return its Coverage")
         if not coverage.tallies:
             raise MisfitError(f"{step.name}: it matches nothing in this model")
+        if coverage.misfit:
+            raise MisfitError(f"{step.name}: {coverage.misfit}")
         coverages.append(coverage)
         model = model if coverage.model is None else coverage.model
     return model, coverages

@@ -58,6 +58,7 @@ def _several(model: nn.Module, kernels: Any, replaces: str | None, *options: Any
         whole.tallies |= own.tallies
         whole.inner += own.inner
         whole.notes += own.notes
+        whole.misfit = whole.misfit or own.misfit
     return whole
 
 

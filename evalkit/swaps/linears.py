@@ -8,13 +8,16 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.image_convolutions import find_convolutions, fold_batch_norms
 from evalkit.swaps.saving import refuse_saving
-from evalkit.swaps.swap import Coverage, Tally, find_modules
+from evalkit.swaps.swap import Coverage, Tally, aim
 
 Matmul = Callable[[torch.Tensor], torch.Tensor]
 # From a weight and a bias.
 Make = Callable[[torch.Tensor, torch.Tensor | None], Matmul]
+# A swap that misses this share of the weights in experts says little about the model's format.
+_EXPERTS_SHARE = 0.1
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -94,9 +97,11 @@ def swap_linears(
     """`convolve` stands in for each convolution of an image model that it `takes`."""
     others = {*filter(takes, find_convolutions(model) if convolve else ())}
     kind = "linear layer" + " or convolution" * bool(others)
-    layers = find_modules(model, lambda m: m in others or holds_floats(m), kind, include, exclude)
+    layers, coverage = find_linears(
+        model, lambda m: m in others or holds_floats(m), kind, include, exclude
+    )
     sizes = {layer.weight.data_ptr(): layer.weight.numel() for layer in layers.values()}
-    coverage = Coverage(weights=sum(sizes.values()))
+    coverage.weights = sum(sizes.values())
     fold_batch_norms(model, others.intersection(layers.values()))
     for name in list(layers):
         layer = layers.pop(name)  # so that its weight can be freed before the next is packed
@@ -105,11 +110,46 @@ def swap_linears(
         else:
             matmul = choose(layer)(weight_of(layer), layer.bias)
         model.set_submodule(name, SwappedLinear(layer, matmul, coverage.add(name)))
-    return note_experts(coverage, model)
-
-
-def note_experts(coverage: Coverage, model: nn.Module) -> Coverage:
-    fused = [n for n, p in model.named_parameters() if p.ndim == 3 and "expert" in n]
-    if fused:
-        coverage.notes.append(f"not reached: {len(fused)} fused expert weights, such as {fused[0]}")
     return coverage
+
+
+def find_linears(
+    model: nn.Module,
+    wanted: Callable[[nn.Module], bool],
+    kind: str,
+    include: list[str],
+    exclude: list[str],
+) -> tuple[dict[str, Any], Coverage]:
+    """Returns the layers that the globs pick, and a coverage that says if they pick experts too."""
+    found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
+    experts, coverage = _find_experts(model), Coverage()
+    share = sum(experts.values()) / max(1, sum(weight.numel() for weight in model.parameters()))
+    picked = aim([*found, *experts], kind, include, exclude)
+    picked = picked if share >= _EXPERTS_SHARE else [name for name in picked if name in found]
+    if experts:
+        coverage.notes.append(f"not reached: the experts, which are {share:.0%} of the weights")
+    if missed := [name for name in picked if name in experts]:
+        owners = dict.fromkeys(name.split(".")[-2:][0] for name in missed)
+        coverage.misfit = (
+            f"it cannot reach the experts, whose stacked matrices (such as {missed[0]}) are "
+            f"{share:.0%} of the weights: to swap only the rest, set its option "
+            f"exclude=[{','.join([*exclude, *owners])}]"
+        )
+    if len(missed) == len(picked):
+        raise MisfitError(coverage.misfit or f"it matches nothing: no {kind} is left to swap")
+    return {name: found[name] for name in picked if name in found}, coverage
+
+
+def _find_experts(model: nn.Module) -> dict[str, int]:
+    """Returns the size of each stack of matrices, which a mixture of experts runs by itself."""
+    filters = {
+        weight
+        for layer in model.modules()
+        if hasattr(layer, "kernel_size")  # a convolution's weights may have three axes too
+        for weight in layer.parameters()
+    }
+    return {
+        name: weight.numel()
+        for name, weight in model.named_parameters()
+        if weight.ndim == 3 and min(weight.shape) > 1 and weight not in filters
+    }

@@ -63,6 +63,8 @@ class Coverage:
     # The number of weights that it replaced or removed, where that makes sense.
     weights: int | None = None
     notes: list[str] = field(default_factory=list)
+    # Why it may not be judged or shipped as it is aimed. Its layers can still be checked.
+    misfit: str | None = None
     # Set by a swap that hands back another object than the one that it was given.
     model: nn.Module | None = None
     # It compiles or tunes on meeting a new shape, which must not happen on the clock.

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from evalkit.swaps.errors import EvalkitError, suggest, summarize
-from evalkit.swaps.linears import is_linear, note_experts, weight_of
-from evalkit.swaps.swap import Coverage, Globs, find_modules
+from evalkit.swaps.linears import find_linears, is_linear, weight_of
+from evalkit.swaps.swap import Coverage, Globs
 
 
 def quantize(
@@ -28,8 +28,8 @@ def quantize(
     if hasattr(settings, "set_inductor_config"):  # it would change the baseline's matmuls too
         settings.set_inductor_config = False
 
-    coverage, sizes, skipped = Coverage(), {}, []
-    layers = find_modules(model, is_linear, "linear layer", include, exclude)
+    layers, coverage = find_linears(model, is_linear, "linear layer", include, exclude)
+    sizes, skipped = {}, []
     places = {name: layer.weight.data_ptr() for name, layer in layers.items()}
     for name in list(layers):
         layer = layers.pop(name)  # so that its weight can be freed before the next is packed
@@ -45,7 +45,7 @@ def quantize(
     coverage.weights = sum(sizes.values())
     if skipped:
         coverage.notes.append(f"not reached: torchao left {len(skipped)} alone ({skipped[0]})")
-    return note_experts(coverage, model)
+    return coverage
 
 
 def own_linear(layer: Any) -> nn.Linear:
