@@ -9,7 +9,7 @@ from support import ROOT, write_rows
 # A part may import only those before it.
 ORDER = [
     "swaps", "errors", "files", "masking", "usercode", "gate", "traits", "job", "scoring", "versions", "data",
-    "comparison", "guards", "runtimes", "tasks", "store", "measure", "check", "report", "config", "sweep", "approval",
+    "comparison", "guards", "runtimes", "tasks", "probe", "store", "measure", "check", "report", "config", "sweep", "approval",
     "search", "workbench", "shipping", "api", "commands", "cli",
 ]  # fmt: skip
 

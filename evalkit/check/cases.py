@@ -12,6 +12,19 @@ from evalkit.swaps.ops import Arguments, Op, random_like
 _SHAPES = [(1, 1), (3, 7), (1, 384), (2, 5, 33), (17, 1000), (5, 1025), (3, 4099), (257, 96)]
 _EPSILONS = (1e-12, 1e-6, 1e-5, 1e-3)
 _HEAD_SHAPES = [(1, 1, 1, 64), (1, 3, 7, 32), (2, 2, 129, 64), (1, 1, 300, 128)]
+# Of real models: heads, key-value heads, a head's width, queries, keys, and whether it is causal.
+_ATTENTION_LAYOUTS = [
+    (32, 8, 128, 33, 33, True),
+    (32, 8, 128, 1, 70, False),
+    (9, 3, 64, 33, 33, True),
+    (14, 2, 64, 33, 33, False),
+    (8, 1, 256, 33, 33, True),
+    (4, 4, 80, 70, 70, False),
+    (4, 4, 96, 70, 70, True),
+    (4, 4, 96, 1, 70, False),
+    (2, 2, 64, 4, 1500, False),
+    (2, 2, 64, 130, 37, False),
+]
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,7 @@ def make_cases(
             cases.append(Case(f"{label}, argument {position + 1}", "view", tuple(arguments)))
     if heads:  # long enough to span several of a kernel's blocks
         cases += _attention_forms(op.complete(random_like(like, 2, 4, 300, 64)))
+        cases += [_attention_layout(like, *layout) for layout in _ATTENTION_LAYOUTS]
     if name in ("linear", "layernorm"):
         first, weight, _, *rest = op.complete(x.clone())
         cases.append(Case("no bias", "form", (first, weight, None, *rest), optional=True))
@@ -123,6 +137,15 @@ def _norm_cases(op: Op, x: torch.Tensor) -> list[Case]:
         cases.append(Case("mean 100, deviation 0.1", "values", op.complete(100 + x / 10)))
         cases.append(Case("size 1e-06, eps=1e-12", "values", (*op.complete(x / 1e6)[:-1], 1e-12)))
     return cases
+
+
+def _attention_layout(
+    like: torch.Tensor, heads: int, kv_heads: int, width: int, queries: int, keys: int, causal: bool
+) -> Case:
+    q = random_like(like, 1, heads, queries, width)
+    k, v = (random_like(like, 1, kv_heads, keys, width) for _ in "kv")
+    name = f"{heads} heads on {kv_heads}, width {width}, {queries} on {keys:,} tokens"
+    return Case(name, "form", (q, k, v, None, causal, width**-0.5), optional=True)
 
 
 def _attention_forms(arguments: Arguments) -> list[Case]:

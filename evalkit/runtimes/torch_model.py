@@ -1,13 +1,14 @@
 """The default runtime: a transformers model in this process, with any swaps in it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
 from evalkit.runtimes.runtime import (
     ForcedDecoding,
@@ -64,13 +65,17 @@ class TorchRuntime(Runtime):
         following, prompt = F.pad(request.tokens, (0, 1)), request.tokens[:, : request.prompt]
         mask = torch.ones_like(prompt)
         mask[-1, : request.padding] = 0
+        generate, inputs = self.module.generate, {"input_ids": prompt, "attention_mask": mask}
+        if request.encoder_inputs:
+            # Whisper's own `generate` would put a prompt of its own first.
+            generate = functools.partial(GenerationMixin.generate, self.module)
+            inputs = request.encoder_inputs | {"decoder_input_ids": prompt}
 
         def choose_given(so_far: Tensor, scores: Tensor) -> Tensor:
             return torch.zeros_like(scores).scatter_(1, following[:, so_far.shape[1], None], 1.0)
 
-        output = self.module.generate(
-            input_ids=prompt,
-            attention_mask=mask,
+        output = generate(
+            **inputs,
             **NEUTRAL | {"return_dict_in_generate": True},
             output_logits=True,
             num_beams=1,

@@ -1,0 +1,86 @@
+"""Shortens a model to one block of each kind, which shows a cliff as well as all of them do."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from evalkit.swaps.drop_layers import find_stacks
+
+# A block's own number makes it no other kind of block.
+_NUMBERING = re.compile(r"idx|index|number|_id$|^evalkit_site$|^evalkit_was_called$")
+
+
+def plain_names(model: nn.Module) -> dict[str, str]:
+    """Map each module's name to the one that it has in the plain model, before blocks are dropped."""
+    names: dict[str, str] = {}
+    for name, module in model.named_modules():
+        parent, dot, last = name.rpartition(".")
+        names[name] = vars(module).get("evalkit_site") or names.get(parent, "") + dot + last
+    return names
+
+
+def find_repeats(model: nn.Module, changed: list[Collection[str]]) -> list[str]:
+    """Return the blocks that are built, and changed by each swap, as an earlier one is."""
+    repeats = []
+    for stack_name, stack in find_stacks(model).items():
+        seen = set()
+        for index, block in enumerate(stack):
+            name = f"{stack_name}.{index}"
+            kind = tuple(
+                (part, *(f"{name}.{part}".strip(".") in names for names in changed), *_build(layer))
+                for part, layer in block.named_modules()
+            )
+            if kind in seen:
+                repeats.append(name)
+            seen.add(kind)
+    return repeats
+
+
+def _build(layer: nn.Module) -> Iterator[Any]:
+    yield type(layer).__name__
+    yield from (weight.shape for weight in layer.parameters(recurse=False))
+    for name, value in vars(layer).items():
+        if _NUMBERING.search(name) or isinstance(value, dict | set):
+            continue
+        if isinstance(value, bool | int | str | None):
+            yield name, value
+        else:
+            value = inspect.unwrap(value) if callable(value) else value
+            value = value.func if isinstance(value, functools.partial) else value
+            yield name, getattr(value, "__code__", type(value).__name__)
+
+
+@contextlib.contextmanager
+def skipping(model: nn.Module, names: Collection[str]) -> Iterator[None]:
+    """Let each of these blocks return what the last one before it has returned."""
+    with contextlib.ExitStack() as undo:
+        for stack_name, stack in find_stacks(model).items():
+            last: list[Any] = [None]
+            for index, block in enumerate(stack):
+                if index and f"{stack_name}.{index}" in names:
+                    undo.callback(_restore, block, vars(block).get("forward"))
+                    vars(block)["forward"] = functools.partial(_repeat, last)
+                else:
+                    undo.enter_context(block.register_forward_hook(functools.partial(_keep, last)))
+        yield
+
+
+def _keep(last: list[Any], _block: nn.Module, _args: Any, output: Any) -> None:
+    last[0] = output
+
+
+@torch.compiler.disable
+def _repeat(last: list[Any], *_: Any, **__: Any) -> Any:
+    return last[0]
+
+
+def _restore(block: nn.Module, forward: Any) -> None:
+    del vars(block)["forward"]
+    if forward is not None:
+        vars(block)["forward"] = forward

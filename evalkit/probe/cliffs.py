@@ -1,0 +1,114 @@
+"""Tells a jump in a variant's error from the error that it has on the data's usual shape."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from evalkit.probe.ladder import FEW_ROWS
+from evalkit.probe.sketches import OUTPUT, Sketches
+
+# A cliff is an error this many times the usual one. A coarse format's usual error is so large that
+# a row of zeros would pass, so a cliff is also anything past twice the usual error and this much.
+_TIMES, _MARGIN = 10, 0.3
+# No smaller error is a cliff, in float32 and in half precision: another path may round otherwise.
+_FLOOR, _HALF_FLOOR = 0.02, 0.08
+# A jump that moves the output of no block, nor the model's, by this much is made up for later.
+_FELT_TIMES, _FELT_FLOOR = 1.25, 1e-3
+_ROUTING = re.compile(r"expert|router|moe|\.gate$")
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A layer's relative L2 error: in its worst row, and in the median row of its worst call."""
+
+    worst: float
+    median: float
+
+
+class Comparison:
+    """Compares two models' sketches, given those that they made on the usual shape."""
+
+    def __init__(
+        self, variant: Sketches, plain: Sketches, blocks: Collection[str], is_half: bool
+    ) -> None:
+        self._ends, self._floor = {*blocks, OUTPUT}, _HALF_FLOOR if is_half else _FLOOR
+        # Layers that a variant has given another meaning or layout do not line up.
+        names = [name for name in variant if _line_up(variant[name], plain.get(name))]
+        self._sizes = {name: _usual_size(plain[name]) for name in names}
+        self.usual = {name: self._errors(name, variant, plain, False) for name in names}
+
+    def errors(self, variant: Sketches, plain: Sketches, has_experts: bool) -> dict[str, Errors]:
+        """Return each layer's errors, in the order in which the layers return."""
+        errors, is_routed = {}, False
+        for name, sketches in variant.items():
+            is_routed |= has_experts and (name == OUTPUT or bool(_ROUTING.search(name)))
+            if name in self.usual and _line_up(sketches, plain.get(name)):
+                errors[name] = self._errors(name, variant, plain, is_routed)
+            elif name == OUTPUT and name in self.usual:
+                errors[name] = Errors(math.inf, math.inf)
+        return errors
+
+    def first_jump(self, errors: dict[str, Errors]) -> tuple[str, str] | None:
+        """Return the first layer whose error is a cliff, and what is wrong with it."""
+        if not any(self._is_felt(name, errors[name]) for name in self._ends & errors.keys()):
+            return None
+        for name, found in errors.items():
+            usual = self.usual[name]
+            for error, before in ((found.worst, usual.worst), (found.median, usual.median)):
+                if math.isinf(error):
+                    return name, "gives NaN, infinity or another shape"
+                if error > max(self._floor, min(_TIMES * before, 2 * before + _MARGIN)):
+                    return name, f"is off by {error:.2g}, against {before:.1g} on the usual shape"
+        return None
+
+    def _is_felt(self, name: str, found: Errors) -> bool:
+        usual = self.usual[name]
+        pairs = (found.worst, usual.worst), (found.median, usual.median)
+        return any(math.isinf(new) or new > _FELT_TIMES * old + _FELT_FLOOR for new, old in pairs)
+
+    def _errors(self, name: str, variant: Sketches, plain: Sketches, is_routed: bool) -> Errors:
+        calls = [
+            _row_errors(new, old, self._sizes[name])
+            for new, old in zip(variant[name], plain[name], strict=True)
+        ]
+        worst = max(float(rows.max()) for rows in calls)
+        medians = [float(rows.median()) for rows in calls if len(rows) >= FEW_ROWS]
+        if is_routed and math.isfinite(worst):
+            # Rounding sends the odd token to another expert, so one bad row proves nothing.
+            small = defaultdict(list)
+            for rows in calls:
+                small[len(rows)].append(float(rows.median()))
+            worst = max((min(same) for same in small.values() if len(same) > 2), default=0.0)
+        return Errors(worst, max(medians, default=0.0))
+
+
+def first_not_finite(variant: Sketches, plain: Sketches | None) -> str | None:
+    """Return the layer in which the NaN or infinity of the model's output begins, if it has one."""
+
+    def is_bad(sketches: Sketches | None, name: str) -> bool:
+        return not all(part.isfinite().all() for part in (sketches or {}).get(name, ()))
+
+    if not is_bad(variant, OUTPUT) or is_bad(plain, OUTPUT):
+        return None
+    return next(name for name in variant if is_bad(variant, name) and not is_bad(plain, name))
+
+
+def _line_up(new: list[Tensor], old: list[Tensor] | None) -> bool:
+    return bool(old) and [part.shape for part in new] == [part.shape for part in old or ()]
+
+
+def _usual_size(sketches: list[Tensor]) -> float:
+    norms = torch.cat([part.norm(dim=-1).flatten() for part in sketches]).nan_to_num(0, 0)
+    return max(float(norms.median()), float(norms.mean()) / 10, 1e-30)
+
+
+def _row_errors(new: Tensor, old: Tensor, least_size: float) -> Tensor:
+    """Return each row's error. A small row is judged against the size of a usual one."""
+    sizes = old.norm(dim=-1)
+    errors = (new - old).norm(dim=-1) / sizes.clamp_min(least_size)
+    return errors.nan_to_num(math.inf, math.inf).where(sizes.isfinite(), 0).flatten()

@@ -1,0 +1,217 @@
+"""A task's real inputs, tiled or cut to any shape."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NoReturn
+
+import torch
+from torch import Tensor
+
+from evalkit.guards.calls import tensors_in
+from evalkit.runtimes.runtime import ForcedDecoding, Forward, LogLikelihood, Runtime
+from evalkit.swaps.loops import find_generating
+from evalkit.swaps.shapes import MAIN_INPUTS
+from evalkit.tasks.task import Inputs, Task
+
+Kind = Literal["causal", "encoder-decoder", "encoder"]
+# The output head is the largest layer, so it computes about this many logits in a call.
+_LOGITS = 1 << 21
+_LAST_PLACES = 8
+_WHISPER_FRAMES = 3000
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: int
+    # In tokens, audio samples or frames. It is 0 where the model fixes it.
+    length: int
+    # It decodes this many tokens. The first comes with the prompt, and the others from the cache.
+    steps: int = 0
+    # The tokens in the prompt of an encoder-decoder model's decoder.
+    written: int = 0
+    # The position of the first token.
+    start: int = 0
+    is_padded: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.rows * (self.length + self.written + self.steps or 1)
+
+    @property
+    def position(self) -> int:
+        """The number of tokens that the last step of decoding sees."""
+        return (self.written or self.length) + self.steps - 1
+
+    def describe(self, unit: str) -> str:
+        words = count(self.rows, "padded row" if self.is_padded else "row")
+        if self.length:
+            words += f" of {count(self.length, unit)}"
+        if self.start:
+            words += f" from position {self.start:,}"
+        if self.steps:
+            words += f", decoded to position {self.position:,}"
+        return words
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+@dataclass(frozen=True)
+class Template:
+    """The model's inputs in the first request that a task makes for a batch."""
+
+    kind: Kind
+    inputs: dict[str, Tensor]
+    # The names of the outputs. A user's task does not say them.
+    outputs: tuple[str, ...] = ()
+    # The length of each row without its padding. It is empty where the model fixes the length.
+    lengths: tuple[int, ...] = ()
+
+    @property
+    def main(self) -> Tensor:
+        name = next((name for name in MAIN_INPUTS if name in self.inputs), None)
+        return self.inputs[name] if name else next(iter(self.inputs.values()))
+
+    @property
+    def unit(self) -> str:
+        if not self.main.is_floating_point():
+            return "token"
+        return "audio sample" if self.main.ndim == 2 else "frame"
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(len(self.main), self.main.shape[1] if self.lengths else 0)
+
+    def resize(self, shape: Shape) -> dict[str, Tensor]:
+        """Repeat the rows, and the middle of each, so that opening and closing tokens stay."""
+        rows = torch.arange(shape.rows) % len(self.main)
+        if self.lengths:
+            sizes = torch.tensor(self.lengths)[rows, None]
+            columns = 1 + (torch.arange(shape.length) - 1) % (sizes - 2).clamp_min(1)
+            columns[:, -1:] = sizes - 1
+            columns[:, 0] = 0
+            columns = columns.minimum(sizes - 1)
+        resized = {}
+        for name, tensor in self.inputs.items():
+            if self.lengths and tensor.shape[:2] == self.main.shape[:2]:
+                resized[name] = tensor[rows[:, None], columns]
+            else:
+                resized[name] = tensor[rows] if len(tensor) == len(self.main) else tensor
+        if shape.is_padded:
+            resized["attention_mask"] = self.mask(shape)
+        return resized
+
+    def mask(self, shape: Shape) -> Tensor:
+        """Return a mask that hides half of the last row, at the side where this model is padded."""
+        mask = torch.ones(shape.rows, shape.length, dtype=torch.long)
+        mask[-1, shape.length - shape.length // 2 :] = 0
+        return mask.flip(1) if self.kind == "causal" else mask
+
+    def ask(self, shape: Shape, config: Any, runtime: Runtime, inputs: Inputs) -> list[Tensor]:
+        """Run the model on inputs that `resize` has made for that shape."""
+        if self.kind == "encoder":
+            if self.outputs:
+                return [*runtime.forward(Forward(inputs, self.outputs))]
+            return tensors_in(runtime.module(**inputs))[:1]
+        device = next(iter(inputs.values())).device
+        if self.kind == "encoder-decoder":
+            tokens = _made_up_text(config, shape).to(device)
+            request = ForcedDecoding(tokens, shape.written, shape.steps, encoder_inputs=inputs)
+            return [*runtime.decode(request).unbind(1)]
+        tokens = inputs["input_ids"]
+        if shape.steps:
+            tokens = tokens[:, torch.arange(shape.length + shape.steps) % shape.length]
+            padding = shape.length // 2 if shape.is_padded else 0
+            decoding = ForcedDecoding(tokens, shape.length, shape.steps, padding)
+            return [*runtime.decode(decoding).unbind(1)]
+        scoring = LogLikelihood(tokens, _places(shape, config.vocab_size).to(device))
+        if shape.start:
+            visible = tokens.new_ones(1, 1, shape.length, shape.length).tril().bool()
+            positions = shape.start + torch.arange(shape.length, device=device)[None]
+            scoring = replace(scoring, visible=visible, position_ids=positions)
+        return [runtime.log_likelihood(scoring)]
+
+
+def _made_up_text(config: Any, shape: Shape) -> Tensor:
+    """Return tokens for a decoder. Low numbers are common words in most vocabularies."""
+    rows, columns = torch.arange(shape.rows)[:, None], torch.arange(shape.written + shape.steps)
+    tokens = 3 + (211 * rows + 37 * columns) % (min(config.vocab_size, 2000) - 3)
+    tokens[:, 0] = getattr(config, "decoder_start_token_id", None) or 0
+    return tokens
+
+
+def _places(shape: Shape, vocabulary: int) -> Tensor:
+    """Return places spread over the batch, with its last ones, where a last tile would lie."""
+    total = shape.rows * shape.length
+    spread = torch.linspace(0, total - 1, max(shape.rows, _LOGITS // vocabulary)).long()
+    return torch.cat([spread, torch.arange(max(0, total - _LAST_PLACES), total)]).unique()
+
+
+class _HeardError(Exception):
+    """Carries a request out of the task that made it."""
+
+    def __init__(self, template: Template) -> None:
+        self.template = template
+
+
+class _Listener(Runtime):
+    def __init__(self, module: Any, config: Any) -> None:
+        self.module, self._is_whisper = module, config.model_type == "whisper"
+        self._generating: Kind = "encoder-decoder" if config.is_encoder_decoder else "causal"
+
+    def forward(self, request: Forward) -> NoReturn:
+        raise _HeardError(_template("encoder", request.inputs, request.outputs))
+
+    def log_likelihood(self, request: LogLikelihood) -> NoReturn:
+        tokens = request.input_ids
+        before_padding = tokens.ne(0).flip(1).cummax(dim=1).values.flip(1)
+        inputs = {"input_ids": tokens, "attention_mask": before_padding.long()}
+        raise _HeardError(_template("causal", inputs))
+
+    def generate(self, request: Any) -> NoReturn:
+        raise _HeardError(_template(self._generating, request.inputs))
+
+    def transcribe(self, request: Any) -> NoReturn:
+        window = request.features[..., :_WHISPER_FRAMES]
+        raise _HeardError(Template("encoder-decoder", {"input_features": window}))
+
+    def hear_call(self, module: Any, args: Any, kwargs: dict[str, Any]) -> NoReturn:
+        """Take the inputs from a user's task, which calls the torch model itself."""
+        given = dict(zip([getattr(module, "main_input_name", "input_ids")], args, strict=False))
+        names = (*MAIN_INPUTS, "attention_mask", "token_type_ids")
+        inputs = {n: t for n, t in (given | kwargs).items() if n in names and torch.is_tensor(t)}
+        generates = find_generating(self.module) is not None
+        kind = self._generating if generates else "encoder"
+        if self._is_whisper:
+            raise _HeardError(Template(kind, {"input_features": inputs["input_features"]}))
+        raise _HeardError(_template(kind, inputs))
+
+
+def _template(kind: Kind, inputs: dict[str, Tensor], outputs: tuple[str, ...] = ()) -> Template:
+    template = Template(kind, {name: tensor.cpu() for name, tensor in inputs.items()}, outputs)
+    main, mask = template.main, template.inputs.get("attention_mask")
+    if "pixel_values" in inputs or main.ndim not in (2, 3):
+        return template
+    if mask is None or mask.shape != main.shape[:2]:
+        return replace(template, lengths=(main.shape[1],) * len(main))
+    # Padding on the left moves to the right.
+    order = torch.arange(len(main))[:, None], mask.eq(0).int().argsort(dim=1, stable=True)
+    moved = {n: t[order] if t.shape[:2] == mask.shape else t for n, t in template.inputs.items()}
+    return replace(template, inputs=moved, lengths=tuple(mask.sum(1).clamp_min(1).tolist()))
+
+
+def listen(task: Task, config: Any, runtime: Runtime, batch: Inputs) -> Template | None:
+    """Return the first request that the task makes for a batch. The model does not run."""
+    listener = _Listener(module := runtime.module, config)
+    with contextlib.ExitStack() as hooks:
+        if module is not None:
+            has_encoder = config.is_encoder_decoder and hasattr(module, "get_encoder")
+            for part in (module, module.get_encoder()) if has_encoder else (module,):
+                hook = part.register_forward_pre_hook(listener.hear_call, with_kwargs=True)
+                hooks.enter_context(hook)
+        try:
+            task.ask(listener, batch)
+        except _HeardError as heard:
+            return heard.template
+    return None

@@ -1,0 +1,124 @@
+"""The shapes to probe. Kernels choose tiles and paths at powers of two, so these lie around them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evalkit.probe.inputs import Shape, Template
+
+_MOST_ROWS = 257
+# A row of audio or an image costs as much as a long text, so such batches climb in larger steps.
+_COSTLY_ROWS, _COSTLY_VALUES = (2, 3, 17, 65), 10_000
+# Past this length, only one side of each power of two is run in one pass, and the other decoded.
+_FINE_LENGTH = 1024
+_SHORT_TEXT, _LATE_TOKENS = 7, 16
+# With fewer rows than this, a step is made three times, so that one unlucky token shows as such.
+FEW_ROWS, _MORE_STEPS, _FEWER_STEPS = 8, 4, 2
+# How far to go in a model that states no limit: in tokens, audio samples (65 s) and frames.
+_UNSTATED = {"token": 4096, "audio sample": 1 << 20, "frame": 8192}
+_NO_LIMIT = 1 << 24
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How long an input the model takes, how far it decodes, and how long a one fits in memory."""
+
+    context: int
+    decoded: int
+    affordable: int
+
+    @classmethod
+    def of(cls, template: Template, config: Any, tokenizer: Any, free_bytes: int) -> "Reach":
+        stated = [getattr(config, "max_position_embeddings", None)]
+        if template.kind != "causal":  # RoBERTa has two positions more than it can use
+            stated.append(getattr(tokenizer, "model_max_length", None))
+        known = [limit for limit in stated if limit and 0 < limit < _NO_LIMIT]
+        if template.unit != "token":
+            context = _UNSTATED[template.unit]
+            return cls(context, getattr(config, "max_target_positions", 448), context)
+        context = min(known, default=_UNSTATED["token"])
+        # A kernel may hold three float32 copies of its attention scores, in half of the memory.
+        heads = getattr(config, "num_attention_heads", None) or 8
+        return cls(context, context, int((free_bytes / 2 / (12 * heads)) ** 0.5))
+
+
+def usual_shape(template: Template, decodes: bool) -> Shape:
+    """Return the shape of the calls that the task scores."""
+    if template.kind == "encoder-decoder":
+        return replace(template.shape, steps=2 * _MORE_STEPS, written=1)
+    if template.kind == "causal" and decodes:
+        return replace(template.shape, steps=_MORE_STEPS)
+    return template.shape
+
+
+def make_ladders(template: Template, reach: Reach, can_decode: bool) -> list[list[Shape]]:
+    """Return several series of shapes, each from the cheapest to the dearest."""
+    if template.kind == "causal":
+        return _causal_ladders(reach, can_decode)
+    is_costly = template.main[0].numel() > _COSTLY_VALUES
+    one = Shape(1, template.shape.length if is_costly else min(reach.context, _SHORT_TEXT))
+    if not template.lengths:
+        one = Shape(1, 0)
+    ladders = [[one, *(replace(one, rows=n) for n in (_COSTLY_ROWS if is_costly else _rows()))]]
+    if template.lengths:
+        longest = min(reach.context, reach.affordable)
+        ladders.append([Shape(1, n) for n in _lengths(longest, fine=not is_costly)])
+    if template.unit == "token" and template.lengths:
+        ladders.append(_wide(reach, is_padded="attention_mask" in template.inputs))
+    if template.kind == "encoder":
+        return ladders
+    ladders = [[_decoded(replace(shape, written=1)) for shape in ladder] for ladder in ladders]
+    # Each of these runs the encoder again.
+    prompts = _prompts(min(reach.decoded, reach.affordable), factor=4 if is_costly else 2)
+    return [*ladders, [_decoded(replace(one, written=n)) for n in prompts]]
+
+
+def _causal_ladders(reach: Reach, can_decode: bool) -> list[list[Shape]]:
+    longest, short = min(reach.context, reach.affordable), min(reach.context, _SHORT_TEXT)
+    lengths = _lengths(longest, fine=True)
+    batches = [Shape(rows, short) for rows in _rows()]
+    if not can_decode:
+        return [[Shape(1, n) for n in lengths], batches, _wide(reach, is_padded=False)]
+    # The longest prompt of the decoding below stands for the longest pass.
+    passes = [Shape(1, n) for n in lengths if n < longest or n <= _FINE_LENGTH]
+    late = [_decoded(Shape(1, n)) for n in _prompts(longest + 1, factor=2)]
+    many = [_decoded(Shape(rows, 3)) for rows in _rows() if rows % 2 or rows == 2]
+    padded = [_decoded(shape) for shape in _wide(reach, is_padded=True)]
+    shifted = [Shape(1, _LATE_TOKENS, start=reach.context - _LATE_TOKENS)]
+    return [passes, batches, late, many, padded, shifted if reach.context > _FINE_LENGTH else []]
+
+
+def _powers(most: int, factor: int = 2) -> Iterator[int]:
+    power = 1
+    while power <= most:
+        yield power
+        power *= factor
+
+
+def _rows() -> list[int]:
+    return sorted({power + more for power in _powers(_MOST_ROWS) for more in (0, 1)} - {1})
+
+
+def _lengths(longest: int, fine: bool) -> list[int]:
+    lengths = {1, longest}
+    for power in _powers(longest):
+        is_fine = fine and power <= _FINE_LENGTH
+        lengths |= {power - 1, power, power + 1} if is_fine else {power + 1}
+    return sorted(length for length in lengths if 0 < length <= longest)
+
+
+def _prompts(longest: int, factor: int) -> list[int]:
+    """Return prompts after which the cache grows past a power of two, or to the model's limit."""
+    last = longest - _MORE_STEPS
+    return [*(power for power in _powers(last - 1, factor)), last] if last > 0 else []
+
+
+def _wide(reach: Reach, is_padded: bool) -> list[Shape]:
+    """Return batches that have both several rows and long ones."""
+    longest = reach.context - _MORE_STEPS
+    sizes = ((2, 6), (3, 70), (9, 300))
+    return [Shape(rows, min(length, longest), is_padded=is_padded) for rows, length in sizes]
+
+
+def _decoded(shape: Shape) -> Shape:
+    return replace(shape, steps=_MORE_STEPS if shape.rows < FEW_ROWS else _FEWER_STEPS)
