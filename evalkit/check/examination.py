@@ -19,10 +19,12 @@ from evalkit.check.request import Finding, Request
 from evalkit.check.speed import CONFIDENCE, Turns, time_kernel
 from evalkit.check.subjects import Subject, find_subjects
 from evalkit.errors import EvalkitError, summarize
+from evalkit.gate.shapes import Cliff, describe_cliff, describe_shapes
 from evalkit.gate.speed import Speed, describe_busy, judge_timings
 from evalkit.gate.verdict import Verdict
 from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.guards.snapshots import CheatError
+from evalkit.job import Step, Variant
 from evalkit.masking import scrub
 from evalkit.measure.clock import Clock
 from evalkit.measure.device import choose_device, describe_device, hold_device, set_threads
@@ -30,7 +32,8 @@ from evalkit.measure.events import Report
 from evalkit.measure.interpreter import NEVER_LAUNCHED, Launches, reaches_interpreter
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.session import Session
-from evalkit.swaps.ops import random_like
+from evalkit.measure.shapes import probe_shapes
+from evalkit.swaps.ops import OPS, random_like
 from evalkit.usercode.targets import load_kernel
 
 # More calls than a kernel could expect a check to make.
@@ -161,10 +164,27 @@ class Examination:
             timings += self._time(subject)
         for subject in self._subjects:
             subject.kernel.replay()
+        if self._session and self._passed_or_near and (cliff := self._find_cliff(self._session)):
+            return Finding(Verdict.REJECTED, describe_cliff(cliff), Verdict.REJECTED)
         repeats = [subject.kernel.is_deterministic for subject in self._subjects]
         return replace(
             self._conclude(timings), deterministic=False if False in repeats else repeats[0]
         )
+
+    def _find_cliff(self, session: Session) -> Cliff | None:
+        """Put the kernel into the model as `run` would, and probe the shapes that it can meet."""
+        kernel, replaces = self._request.kernel, self._request.op
+        if replaces in OPS and not OPS[replaces].install:  # no layer is just this op
+            return None
+        options = {"kernel": kernel, "replaces": replaces, "include": [], "exclude": []}
+        step = Step("custom", "evalkit.swaps.custom:custom", options, user_code=kernel)
+        side = session.side(Variant("custom", (step,)), checked=False)
+        self._report(stage="probing shapes")
+        side.install(session.model())
+        batches = [batch for look in session.plan() for batch in look]
+        report = probe_shapes(side, batches, session.model, is_interpreted=Launches.count > 0)
+        self._notes += describe_shapes(report)
+        return report.get("cliff")
 
     @property
     def _passed(self) -> bool:

@@ -28,6 +28,14 @@ def describe_cliff(cliff: Cliff) -> str:
     return f"it breaks on {cliff['shape']}: {cliff['layer']} {cliff['problem']}"
 
 
+def describe_shapes(report: ShapeReport) -> list[str]:
+    """Return the notes that a reader of a verdict must not miss."""
+    notes = [report["growth"]] if "growth" in report else []
+    if "cliff" not in report and (report["not_covered"] or "limits" in report):
+        notes.append(describe_coverage(report))
+    return notes
+
+
 def describe_coverage(report: ShapeReport) -> str:
     """Return one sentence on the shapes that an approval holds for."""
     sentence = f"shapes covered: {', '.join(report['covered']) or 'those of the data'}"

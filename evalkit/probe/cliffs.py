@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from evalkit.probe.ladder import FEW_ROWS
-from evalkit.probe.sketches import OUTPUT, Sketches
+from evalkit.probe.sketches import INPUT, OUTPUT, Sketches
 
-# A cliff is an error this many times the usual one. A coarse format's usual error is so large that
-# a row of zeros would pass, so a cliff is also anything past twice the usual error and this much.
-_TIMES, _MARGIN = 10, 0.3
-# No smaller error is a cliff, in float32 and in half precision: another path may round otherwise.
+# A cliff is an error that is this many times the usual one, and gross.
+_TIMES, _GROSS = 10, 0.3
+# A layer whose input is as good as usual has made its error itself, and is held to more. Its least
+# cliff is one of these, in float32 and in half precision, as another path may round otherwise.
 _FLOOR, _HALF_FLOOR = 0.02, 0.08
-# A jump that moves the output of no block, nor the model's, by this much is made up for later.
-_FELT_TIMES, _FELT_FLOOR = 1.25, 1e-3
+# An input is as good as usual up to this many times its usual error.
+_AS_USUAL = 1.5
+# A jump that raises the error of no block, nor the model's, this much is made up for later.
+_FELT, _ROUNDING = 1.25, 1e-3
 _ROUTING = re.compile(r"expert|router|moe|\.gate$")
 
 
@@ -40,7 +42,7 @@ class Comparison:
         # Layers that a variant has given another meaning or layout do not line up.
         names = [name for name in variant if _line_up(variant[name], plain.get(name))]
         self._sizes = {name: _usual_size(plain[name]) for name in names}
-        self.usual = {name: self._errors(name, variant, plain, False) for name in names}
+        self.usual = {name: self._errors(name, variant, plain, is_usual=True) for name in names}
 
     def errors(self, variant: Sketches, plain: Sketches, has_experts: bool) -> dict[str, Errors]:
         """Return each layer's errors, in the order in which the layers return."""
@@ -55,23 +57,42 @@ class Comparison:
 
     def first_jump(self, errors: dict[str, Errors]) -> tuple[str, str] | None:
         """Return the first layer whose error is a cliff, and what is wrong with it."""
-        if not any(self._is_felt(name, errors[name]) for name in self._ends & errors.keys()):
+        if not any(self._exceeds(name, errors, _FELT) for name in self._ends & errors.keys()):
             return None
-        for name, found in errors.items():
-            usual = self.usual[name]
-            for error, before in ((found.worst, usual.worst), (found.median, usual.median)):
+        is_exact_so_far = True
+        for name in (name for name in errors if not name.endswith(INPUT)):
+            has_usual_input = name + INPUT in errors and not self._exceeds(
+                name + INPUT, errors, _AS_USUAL
+            )
+            for error, usual in self._pairs(name, errors):
                 if math.isinf(error):
                     return name, "gives NaN, infinity or another shape"
-                if error > max(self._floor, min(_TIMES * before, 2 * before + _MARGIN)):
-                    return name, f"is off by {error:.2g}, against {before:.1g} on the usual shape"
+                if error > self._limit(usual, is_exact_so_far or has_usual_input):
+                    return name, f"is off by {error:.2g}, against {usual:.1g} on the usual shape"
+            is_exact_so_far &= errors[name].worst < self._floor / _TIMES
         return None
 
-    def _is_felt(self, name: str, found: Errors) -> bool:
-        usual = self.usual[name]
-        pairs = (found.worst, usual.worst), (found.median, usual.median)
-        return any(math.isinf(new) or new > _FELT_TIMES * old + _FELT_FLOOR for new, old in pairs)
+    def _limit(self, usual: float, is_own_error: bool) -> float:
+        if not is_own_error:  # attention and routing can magnify an earlier layer's error
+            return max(_GROSS, _TIMES * usual)
+        # A coarse format's usual error is so large that ten times it would let a row of zeros pass.
+        return max(self._floor, min(_TIMES * usual, 2 * usual + _GROSS))
 
-    def _errors(self, name: str, variant: Sketches, plain: Sketches, is_routed: bool) -> Errors:
+    def _exceeds(self, name: str, errors: dict[str, Errors], times: float) -> bool:
+        return any(new >= times * old + _ROUNDING for new, old in self._pairs(name, errors))
+
+    def _pairs(self, name: str, errors: dict[str, Errors]) -> list[tuple[float, float]]:
+        found, usual = errors[name], self.usual[name]
+        return [(found.worst, usual.worst), (found.median, usual.median)]
+
+    def _errors(
+        self,
+        name: str,
+        variant: Sketches,
+        plain: Sketches,
+        is_routed: bool = False,
+        is_usual: bool = False,
+    ) -> Errors:
         calls = [
             _row_errors(new, old, self._sizes[name])
             for new, old in zip(variant[name], plain[name], strict=True)
@@ -84,6 +105,8 @@ class Comparison:
             for rows in calls:
                 small[len(rows)].append(float(rows.median()))
             worst = max((min(same) for same in small.values() if len(same) > 2), default=0.0)
+        if is_usual:
+            medians.append(float(torch.cat(calls).median()))
         return Errors(worst, max(medians, default=0.0))
 
 
@@ -95,7 +118,8 @@ def first_not_finite(variant: Sketches, plain: Sketches | None) -> str | None:
 
     if not is_bad(variant, OUTPUT) or is_bad(plain, OUTPUT):
         return None
-    return next(name for name in variant if is_bad(variant, name) and not is_bad(plain, name))
+    layers = (name for name in variant if not name.endswith(INPUT))
+    return next(name for name in layers if is_bad(variant, name) and not is_bad(plain, name))
 
 
 def _line_up(new: list[Tensor], old: list[Tensor] | None) -> bool:

@@ -17,7 +17,6 @@ Kind = Literal["causal", "encoder-decoder", "encoder"]
 # The output head is the largest layer, so it computes about this many logits in a call.
 _LOGITS = 1 << 21
 _LAST_PLACES = 8
-_WHISPER_FRAMES = 3000
 
 
 @dataclass(frozen=True)
@@ -157,7 +156,7 @@ class _HeardError(Exception):
 
 class _Listener(Runtime):
     def __init__(self, module: Any, config: Any) -> None:
-        self.module, self._is_whisper = module, config.model_type == "whisper"
+        self.module, self._config = module, config
         self._generating: Kind = "encoder-decoder" if config.is_encoder_decoder else "causal"
 
     def forward(self, request: Forward) -> NoReturn:
@@ -173,7 +172,7 @@ class _Listener(Runtime):
         raise _HeardError(_template(self._generating, request.inputs))
 
     def transcribe(self, request: Any) -> NoReturn:
-        window = request.features[..., :_WHISPER_FRAMES]
+        window = request.features[..., : 2 * self._config.max_source_positions]
         raise _HeardError(Template("encoder-decoder", {"input_features": window}))
 
     def hear_call(self, module: Any, args: Any, kwargs: dict[str, Any]) -> NoReturn:
@@ -183,7 +182,7 @@ class _Listener(Runtime):
         inputs = {n: t for n, t in (given | kwargs).items() if n in names and torch.is_tensor(t)}
         generates = find_generating(self.module) is not None
         kind = self._generating if generates else "encoder"
-        if self._is_whisper:
+        if self._config.model_type == "whisper":
             raise _HeardError(Template(kind, {"input_features": inputs["input_features"]}))
         raise _HeardError(_template(kind, inputs))
 

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from evalkit.guards.calls import is_float, tensors_in
+from evalkit.swaps.linears import SwappedLinear, is_linear
 
 # For each layer, in the order in which they first return, a sketch of each call's output.
 Sketches = dict[str, list[Tensor]]
 # The model's own output comes last, under this name.
 OUTPUT = ""
+# A linear layer's input comes before it, under its name with this ending.
+INPUT = " input"
 # A distance between rows of this many random sums is within about a fifth of the true one.
 _SUMS = 16
 
@@ -35,9 +38,14 @@ def _directions(width: int, device: torch.device) -> Tensor:
 def sketching(layers: dict[str, nn.Module], sketches: Sketches) -> Iterator[None]:
     """Add a sketch of these layers' outputs to `sketches` at each call."""
 
-    def see(name: str, _layer: nn.Module, _args: object, output: object) -> None:
+    def see(name: str, layer: nn.Module, args: tuple[object, ...], output: object) -> None:
         if torch.compiler.is_compiling():
             return
+        if isinstance(layer, SwappedLinear) or is_linear(layer):
+            add(name + INPUT, args[:1])
+        add(name, output)
+
+    def add(name: str, output: object) -> None:
         tensors = [t for t in tensors_in(output) if is_float(t) and t.ndim > 1 and t.numel()]
         # Beside its result, a layer may return a second like it, or weights that nothing needs.
         alike = [t for t in tensors[:2] if t.shape[-2:] == tensors[0].shape[-2:]]
@@ -45,6 +53,7 @@ def sketching(layers: dict[str, nn.Module], sketches: Sketches) -> Iterator[None
 
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
-            if not isinstance(layer, torch.jit.ScriptModule):  # it takes no hooks
+            # A scripted layer takes no hooks, and an expert gets its tokens in any order.
+            if not isinstance(layer, torch.jit.ScriptModule) and "experts." not in name:
                 hooks.enter_context(layer.register_forward_hook(functools.partial(see, name)))
         yield
