@@ -176,7 +176,7 @@ class Examination:
         kernel, replaces = self._request.kernel, self._request.op
         if replaces in OPS and not OPS[replaces].install:  # no layer is just this op
             return None
-        options = {"kernel": kernel, "replaces": replaces, "include": [], "exclude": []}
+        options = dict[str, Any](kernel=kernel, replaces=replaces, include=[], exclude=[])
         step = Step("custom", "evalkit.swaps.custom:custom", options, user_code=kernel)
         side = session.side(Variant("custom", (step,)), checked=False)
         self._report(stage="probing shapes")

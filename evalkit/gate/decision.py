@@ -14,6 +14,7 @@ from evalkit.gate.budget import Budget, parse_budget, unit_of
 from evalkit.gate.excess import Excess, samples_to_prove
 from evalkit.gate.gains import doubt_gain
 from evalkit.gate.metrics import Metric
+from evalkit.gate.shapes import ShapeReport, describe_cliff
 from evalkit.gate.speed import Speed, estimate_speed, judge_timings
 from evalkit.gate.verdict import Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
@@ -118,6 +119,9 @@ class Evidence:
     simulated: bool = False
     # In retrieval: the variant's counts in a second index, where it must pass as well.
     second_index: Sequence[Sequence[float | None]] | None = None
+    # What the shape probe found, and whether it has yet to run. Format 2 has neither.
+    shapes: ShapeReport | None = None
+    awaits_probe: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,7 @@ class Decision:
 
 def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Decision:
     """An approval may spend `share` of the error rate. A rejection needs no such care."""
-    accuracy = _judge_accuracy(evidence, criteria)
+    accuracy = _judge_shapes(_judge_accuracy(evidence, criteria), evidence)
     speed = estimate_speed(evidence.pairs, criteria.confidence)
     costs = [_judge_speed(evidence, criteria)]
     if criteria.max_memory is not None:
@@ -161,6 +165,17 @@ def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Decisi
     peaks = evidence.peak_bytes
     memory = peaks[1] / peaks[0] if peaks and peaks[0] and peaks[1] else None
     return Decision(verdict, reason, accuracy, speed, criteria.confidence, memory)
+
+
+def _judge_shapes(accuracy: Judgement, evidence: Evidence) -> Judgement:
+    if accuracy.verdict is Verdict.APPROVED and evidence.awaits_probe:
+        return withhold(accuracy, "the run stopped before its shapes were probed")
+    if not (evidence.shapes and "cliff" in evidence.shapes):
+        return accuracy
+    cliff = describe_cliff(evidence.shapes["cliff"])
+    if accuracy.verdict is Verdict.REJECTED:
+        return replace(accuracy, reason=f"{accuracy.reason}, and {cliff}")
+    return replace(accuracy, verdict=Verdict.REJECTED, reason=cliff, samples_needed=None)
 
 
 def _weigh(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> tuple[Verdict, str]:
@@ -207,6 +222,8 @@ def is_settled(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bo
     if not evidence.finite:
         return True
     if has_enough(evidence, criteria, share):
+        if evidence.awaits_probe:
+            return False
         if not (evidence.busy and criteria.min_speedup > 0):
             return True
         return decide(evidence, criteria).verdict is Verdict.REJECTED

@@ -13,6 +13,7 @@ from evalkit.measure.answers import Forecast
 from evalkit.measure.blocks import BlockPass
 from evalkit.measure.device import describe_device, hold_device
 from evalkit.measure.events import Report
+from evalkit.measure.loading import load_and_report
 from evalkit.measure.memory import free_bytes
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.paired import PairedPass
@@ -21,6 +22,7 @@ from evalkit.measure.recorder import Recorder, run_baseline
 from evalkit.measure.residency import choose_residency, estimate_needs
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.session import Session
+from evalkit.measure.shapes import probe_shapes
 from evalkit.measure.side import Side
 from evalkit.measure.unswapped import predict_unswapped
 from evalkit.runtimes.swapping import weight_bytes
@@ -144,7 +146,35 @@ class JobRunner:
             share = folder.read_share().part
             recorder = Recorder(job, monitor, scorer, cache, folder.journal, self._report, share)
             (PairedPass if resident == "both" else BlockPass)(recorder, looks).run()
+            if recorder.needs_probe():
+                self._probe_shapes(recorder, [batch for look in looks for batch in look])
         return None
+
+    def _probe_shapes(self, recorder: Recorder, batches: list[Batch]) -> None:
+        """It comes last, so that what a kernel tunes or keeps for other shapes is never timed."""
+        session, side, monitor = self._session, recorder.variant, recorder.monitor
+        is_alone = not side.is_built
+
+        def load_plain() -> Any:
+            monitor.check()
+            is_own = side.source is not session.source and bool(side.variant.parts)
+            if is_alone or is_own:
+                side.drop()
+                return load_and_report(side.source if is_own else session.source, self._report)
+            return session.model()
+
+        self._report(stage="probing shapes")
+        if is_alone:
+            side.build(None, monitor.inspect)
+        report = probe_shapes(
+            side,
+            batches,
+            load_plain,
+            is_interpreted=monitor.interpreted and not monitor.simulated,
+            run_seconds=sum(entry["variant_seconds"] for entry in recorder.stored.batches.values()),
+            limits=recorder.stored.tested_shapes,
+        )
+        recorder.commit_shapes(report)
 
     def _open(self, path: str) -> tuple[ResultFolder, Job]:
         folder = ResultFolder(Path(path))

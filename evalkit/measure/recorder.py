@@ -12,6 +12,7 @@ import torch
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.decision import early_looks, has_enough, is_settled, running_figures
+from evalkit.gate.shapes import ShapeReport
 from evalkit.job import Job
 from evalkit.measure.device import describe_device
 from evalkit.measure.events import Report
@@ -64,6 +65,8 @@ class Recorder:
         self._baseline_ran = False
         self._shown_at = 0.0
         self._earlier_dependencies = self.stored.dependencies
+        if job.shapes == "tested":
+            self.variant.tested_shapes = dict(self.stored.tested_shapes)
 
     def begin(self, batches: int, timed_batches: int, resident: str) -> None:
         """Call it once both sides have been built."""
@@ -91,6 +94,7 @@ class Recorder:
             "stop_loops": "named" if self.job.variant.stops_loops else self.job.guards_loops,
             "simulated": self.monitor.simulated,
             "unrounded": any(side.unpacking.skips_activations for side in self.monitor.sides),
+            "probes_shapes": bool(self.job.variant.covered),
             "tf32": _uses_tf32(self.baseline),
             "batches": batches,
             "timed_batches": timed_batches,
@@ -98,10 +102,21 @@ class Recorder:
         self._write({})
 
     def is_settled(self) -> bool:
-        stored = self.stored
-        return bool(stored.samples) and is_settled(
-            stored.evidence(), self.job.criteria, self._share
-        )
+        """Say whether the batches have done their part. The shape probe comes after them."""
+        if not self.stored.samples:
+            return False
+        evidence = replace(self.stored.evidence(), awaits_probe=False)
+        return is_settled(evidence, self.job.criteria, self._share)
+
+    def needs_probe(self) -> bool:
+        """Say whether it could be approved, with this budget or with another."""
+        evidence = self.stored.evidence()
+        is_scored = len(evidence.baseline) >= evidence.planned
+        return evidence.awaits_probe and evidence.finite and (is_scored or self.has_enough())
+
+    def commit_shapes(self, report: ShapeReport) -> None:
+        self.monitor.check()
+        self._append({"shapes": report})
 
     def has_enough(self) -> bool:
         return bool(self.stored.samples) and has_enough(self.stored.evidence(), self._criteria)
@@ -210,6 +225,8 @@ class Recorder:
             if not self.monitor.interpreted and (found := peaks()):
                 entry["peak_bytes"] = found
             self.variant.take_calls()
+        if (tested := self.variant.tested_shapes) and tested != self.stored.tested_shapes:
+            entry["tested_shapes"] = dict(tested)
         self.monitor.check()
         for batch, predictions in self._fresh:
             self.cache.put(batch.samples, [asdict(prediction) for prediction in predictions])
@@ -249,6 +266,9 @@ class Recorder:
         }
         if digest(setup) != digest(self.stored.setup):
             entry["setup"] = self.seen.setup = setup
+        self._append(entry)
+
+    def _append(self, entry: Entry) -> None:
         if trace := current_trace():
             now, then = trace.dependencies(), self._earlier_dependencies
             found = Dependencies(now.files | then.files, now.variables | then.variables)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from evalkit.gate.shapes import ShapeReport
 from evalkit.measure.layers import PlainLayers
@@ -30,7 +30,7 @@ _RUN_SHARE = 0.25
 def probe_shapes(
     side: Side,
     batches: list[Batch],
-    load_plain: Callable[[], nn.Module | None],
+    load_plain: Callable[[], Any],
     *,
     is_interpreted: bool = False,
     run_seconds: float = 0.0,
@@ -53,8 +53,8 @@ def probe_shapes(
     has_functions = _has_functions(runner)
     runner = replace(runner, runtime=TorchRuntime(None), guard=None)
     del subject
-    plain = load_plain() if took_any else None
-    if plain is not None:
+    # Another checkpoint's tokens or positions may lie outside this one's tables.
+    if took_any and _limits_of((plain := load_plain()).config) == _limits_of(plan.config):
         plain = PlainLayers(plain).copy if has_functions else plain
         probe.run_plain(Subject(replace(runner, runtime=TorchRuntime(plain)).probe, plain))
     steps = zip(side.variant.steps[::-1], coverages[::-1], strict=False)
@@ -84,8 +84,7 @@ def _plan(side: Side, batches: list[Batch], seconds: float, limits: Limits | Non
     decodes = task.decodes or side.through_cache
     longest = max((s for batch in batches for s in batch.samples), key=lambda s: s.length)
     extremes = filter(None, map(hear, (fullest(batches), Batch(-1, [longest]))))
-    text_config = getattr(config, "text_config", None) or config
-    free = free_bytes(task.setting.device)
+    text_config, free = _text_config(config), free_bytes(task.setting.device)
     reach = Reach.of(template, text_config, getattr(task, "tokenizer", None), free)
     ladders = make_ladders(template, reach, can_decode=runner.runtime.module is not None)
     if limits:
@@ -94,6 +93,15 @@ def _plan(side: Side, batches: list[Batch], seconds: float, limits: Limits | Non
     return Plan(
         template, text_config, reach, usual_shape(template, decodes), required, ladders, seconds
     )
+
+
+def _limits_of(config: Any) -> list[int | None]:
+    config = _text_config(config)
+    return [getattr(config, name, None) for name in ("vocab_size", "max_position_embeddings")]
+
+
+def _text_config(config: Any) -> Any:
+    return getattr(config, "text_config", None) or config
 
 
 def _clamp(shape: Shape, limits: Limits) -> Shape:

@@ -20,6 +20,7 @@ from evalkit.measure.loading import Source, load_and_report
 from evalkit.measure.memory import Footprint, GraphPools, giving_memory_back, return_freed_memory
 from evalkit.measure.plan import Batch
 from evalkit.measure.runner import Outcome, Runner
+from evalkit.measure.sites import mark_sites
 from evalkit.measure.unpacking import Unpacking, find_unpacking
 from evalkit.runtimes.runtime import Host, Runtime
 from evalkit.runtimes.swapping import (
@@ -33,6 +34,7 @@ from evalkit.store.entries import CoverageEntry
 from evalkit.store.identity import baseline_id
 from evalkit.swaps.linears import marking_called
 from evalkit.swaps.loops import LoopGuard, find_generating, find_guard
+from evalkit.swaps.shapes import Limits, watch_shapes, widen
 from evalkit.swaps.swap import WHOLE_MODEL, Context, Coverage, Kernel, Tally
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.generate import Generate
@@ -82,6 +84,8 @@ class Side:
         self._graphs = GraphPools(self.task.setting.device)
         # They outlive a build, so that every block runs the same kernels.
         self.choices: dict[str, str] = {}
+        # If it is set, `run` notes here which shapes the model has met.
+        self.tested_shapes: Limits | None = None
         self._indexes: list[torch.Tensor] = []
         # Each gives an index that this side must search. None stands for its own.
         self.searched: tuple[Callable[[], torch.Tensor] | None, ...] = (None,)
@@ -129,7 +133,11 @@ class Side:
         samples = [self._samples[sample.id] for sample in batch.samples]
         for coverage in self.coverages[: len(self.variant.covered) - len(self.variant.steps)]:
             next(iter(coverage.tallies.values())).count()  # a checkpoint's, or a runtime's
-        with self._graphs.claiming():
+        with self._graphs.claiming(), contextlib.ExitStack() as hooks:
+            module = self.runner.runtime.module
+            if self.tested_shapes is not None and module is not None:
+                note = functools.partial(widen, self.tested_shapes)
+                hooks.enter_context(watch_shapes(module, note))
             return self.runner.run(samples, self.prepared(batch), timed)
 
     def index(self) -> torch.Tensor:
@@ -268,6 +276,8 @@ class Side:
         elif self.variant.steps:
             with marking_called(model):
                 plain.warm_up(self.task.prepare(self.source.samples[:1]))
+        if self.variant.steps:
+            mark_sites(model)  # the shape probe follows each block through the swaps
         with watching_paths():
             context = Context(self._backend, self.calibrate, self.choices, self._guard_kernel)
             model, self.coverages = apply_variant(model, self.variant, context)

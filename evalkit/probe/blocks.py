@@ -17,7 +17,7 @@ _NUMBERING = re.compile(r"idx|index|number|_id$|^evalkit_site$|^evalkit_was_call
 
 
 def plain_names(model: nn.Module) -> dict[str, str]:
-    """Map each module's name to the one that it has in the plain model, before blocks are dropped."""
+    """Map each module's name to its name in the plain model, where no block is dropped."""
     names: dict[str, str] = {}
     for name, module in model.named_modules():
         parent, dot, last = name.rpartition(".")

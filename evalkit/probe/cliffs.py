@@ -61,14 +61,15 @@ class Comparison:
             return None
         is_exact_so_far = True
         for name in (name for name in errors if not name.endswith(INPUT)):
-            has_usual_input = name + INPUT in errors and not self._exceeds(
-                name + INPUT, errors, _AS_USUAL
-            )
+            given = errors.get(name + INPUT)
+            is_own = is_exact_so_far
+            if given and not self._exceeds(name + INPUT, errors, _AS_USUAL):
+                is_own |= errors[name].worst > 2 * given.worst
             for error, usual in self._pairs(name, errors):
                 if math.isinf(error):
                     return name, "gives NaN, infinity or another shape"
-                if error > self._limit(usual, is_exact_so_far or has_usual_input):
-                    return name, f"is off by {error:.2g}, against {usual:.1g} on the usual shape"
+                if error > self._limit(usual, is_own):
+                    return name, f"has a relative error of {error:.2g} (usually {usual:.1g})"
             is_exact_so_far &= errors[name].worst < self._floor / _TIMES
         return None
 

@@ -1,4 +1,4 @@
-"""The shapes to probe. Kernels choose tiles and paths at powers of two, so these lie around them."""
+"""The shapes to probe. They lie around powers of two, where kernels change tiles and paths."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -61,7 +61,7 @@ class ShapeProbe:
         self._too_dear: list[Shape] = []
         self._skipped: list[str] = []
         self._blocks: list[str] = []
-        self._is_watched = self._has_plain = False
+        self._is_watched = False
 
     def run_variant(self, subject: Subject, changed: list[Collection[str]]) -> bool:
         """Return whether it took any shape. `changed` has the layers that each swap has changed."""
@@ -82,9 +82,7 @@ class ShapeProbe:
         tried = self._variant.keys() | self._refused.keys()
         ladders = [[shape for shape in ladder if shape in tried] for ladder in self._plan.ladders]
         subject = subject if self._is_watched else replace(subject, module=None)
-        self._plain, self._has_plain = self._climb(subject, ladders, {}), True
-        if self._blocks and not self._plain:  # it cannot do without the other blocks
-            self._blocks, self._plain = [], {}
+        self._plain = self._climb(subject, ladders, {})
 
     def report(self, suspects: Collection[str], has_experts: bool, is_half: bool) -> ShapeReport:
         """Return what was found. A cliff is blamed on the nearest of the `suspects` around it."""

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from evalkit.gate.decision import Decision
+from evalkit.gate.shapes import describe_shapes
 from evalkit.gate.speed import describe_busy, describe_drift, find_drift
 from evalkit.gate.verdict import Verdict
 from evalkit.job import SIDES, Job
@@ -59,6 +60,7 @@ def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
         "warm_up_seconds": sum(pair.get("warm_up_seconds", 0.0) for pair in pairs),
         "coverage": _coverage(job, measured),
         "through_cache": dict(zip(SIDES, setup.get("through_cache", ()), strict=False)),
+        "shapes": measured.shapes,
         "stop_loops": measured.stops_loops,
         "tf32": setup.get("tf32"),
         "choices": dict(zip(SIDES, setup.get("choices", ()), strict=False)),
@@ -73,6 +75,8 @@ def gather_notes(
 ) -> list[str]:
     """What a reader of the verdict must not miss. `public` notes quote neither data nor errors."""
     notes = [*decision.accuracy.notes, *_describe_scoring(measured)]
+    if measured.shapes:
+        notes += describe_shapes(measured.shapes)
     if not public:
         notes += [f"an earlier run failed: {why}" for why in dict.fromkeys(measured.failures)]
     new = [s["id"] for s in measured.samples if s["variant"]["runaway"] > s["baseline"]["runaway"]]

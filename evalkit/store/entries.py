@@ -2,6 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from evalkit.gate.shapes import ShapeReport
+
 
 class Scored(TypedDict):
     """One side's prediction for one sample."""
@@ -85,6 +87,7 @@ class Setup(TypedDict, total=False):
     timed_batches: int
     interpreted: bool
     simulated: bool
+    probes_shapes: bool
     unrounded: bool
     weight_bytes: list[int | None]
     first_call_seconds: list[float | None] | None
@@ -105,6 +108,8 @@ class Entry(TypedDict, total=False):
     previous_look: int
     scores: dict[str, Any]
     dependencies: dict[str, Any]
+    shapes: ShapeReport
+    tested_shapes: dict[str, list[int]]
     failure: str
     blame: str
     restart: bool

@@ -15,6 +15,7 @@ from evalkit.files import FORMAT_VERSION, parse_json
 from evalkit.gate.accuracy import ONE_ANSWER, number_inputs
 from evalkit.gate.decision import Evidence
 from evalkit.gate.metrics import Metric, find_metric
+from evalkit.gate.shapes import ShapeReport
 from evalkit.gate.speed import at_equal_lengths, find_busy
 from evalkit.gate.whole_set import Scores
 from evalkit.job import SIDES, SideName
@@ -51,6 +52,9 @@ class Measurements:
     previous_look: int | None = None
     # Of the baseline and the variant, each as if alone.
     peak_bytes: list[int | None] | None = None
+    shapes: ShapeReport | None = None
+    # With `shapes=tested`: the least and the greatest of each size that the variant has met.
+    tested_shapes: dict[str, list[int]] = field(default_factory=dict)
     # Why earlier attempts ended in an error.
     failures: list[str] = field(default_factory=list)
     # Did the variant itself fail in one of them, after it had run well for a while?
@@ -66,7 +70,11 @@ class Measurements:
         if entry.get("restart"):
             self.samples, self.batches, self.calls, self.scores = [], {}, [], None
             self.peak_bytes, self.dependencies, self._ids = None, Dependencies(), set()
+            self.shapes, self.tested_shapes = None, {}
         self.peak_bytes = entry.get("peak_bytes", self.peak_bytes)
+        self.shapes = entry.get("shapes", self.shapes)
+        if "tested_shapes" in entry:  # the probe has not seen the new ones
+            self.shapes, self.tested_shapes = None, entry["tested_shapes"]
         self.blind = entry.get("blind", self.blind)
         self.doubt = entry.get("doubt", self.doubt)
         if "setup" in entry:
@@ -176,6 +184,8 @@ class Measurements:
             previous_look=self.previous_look,
             simulated=self.setup.get("simulated", False),
             second_index=self._second_counts() or None,
+            shapes=self.shapes,
+            awaits_probe=self.setup.get("probes_shapes", False) and self.shapes is None,
         )
 
     def _second_counts(self) -> list[list[float | None]]:

@@ -23,6 +23,7 @@ from evalkit.measure.layers import PlainLayers
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.plan import baseline_goes_first
 from evalkit.measure.runner import Outcome
+from evalkit.measure.shapes import probe_shapes
 from evalkit.measure.side import Side
 from evalkit.measure.trials import NOT_FINITE, Steps, TrialRunner, mean_kl
 from evalkit.store.entries import SampleEntry
@@ -124,6 +125,7 @@ class Stages(TrialRunner):
             monitor.inspect(model := self._session.model())
             monitor.share(model)
             monitor.sides = [side := self._session.side(variant, checked=False)]
+            side.tested_shapes = {} if self._job.shapes == "tested" else None
             try:
                 self._report(stage="building")
                 side.install(model)
@@ -167,9 +169,22 @@ class Stages(TrialRunner):
         errors = sorted(differences, key=lambda own: -(own.error or 0))
         worst = [*dict.fromkeys(own.layer for own in errors)]
         worst = worst[: min(3, len(worst) // 2)]
-        return judging.conclude(
-            self._found, self._goal, margin, is_faster, worst, self._rest(names)
+        rest = self._rest(names)
+        found = judging.conclude(self._found, self._goal, margin, is_faster, worst, rest)
+        return self._probe_shapes(side, found) if found.status == "promising" else found
+
+    def _probe_shapes(self, side: Side, found: Attempt) -> Attempt:
+        """Find the cliff for which a submission would be rejected, if there is one."""
+        self._report(stage="probing shapes")
+        is_interpreted = self._monitor.interpreted and not self._monitor.simulated
+        model, limits = self._session.model, side.tested_shapes
+        report = probe_shapes(
+            side, self._batches, model, is_interpreted=is_interpreted, limits=limits
         )
+        if not (cliff := report.get("cliff")):
+            return found
+        how = f"it {cliff['problem']}, on {cliff['shape']}"
+        return judging.as_broken(replace(found, divergence=Divergence(cliff["layer"], "bug", how)))
 
     def _compare_layers(self, side: Side, names: list[str]) -> list[Divergence]:
         """On each one's first call and its second, which in decoding is of another kind."""
