@@ -9,6 +9,7 @@ from rich.text import Text
 from evalkit.approval.combining import combine, decide_suites, missing
 from evalkit.approval.record import Approval, Check
 from evalkit.approval.staleness import Changes
+from evalkit.gate.shapes import describe_coverage
 from evalkit.gate.verdict import EXIT_CODES, WORST_FIRST, Verdict
 from evalkit.report import wording
 from evalkit.report.exports import markdown_table
@@ -70,6 +71,9 @@ class Standing:
                 own.append(f"it shares its error rate with {shown} that `run` showed on its data")
             if not brief:
                 own += figures.get("warnings", [])
+                shapes = (check.evidence or {}).get("shapes")
+                if shapes and "cliff" not in shapes and describe_coverage(shapes) not in own:
+                    own.append(describe_coverage(shapes))
                 loops = check.method_version < 4 and figures.get("runaways")  # newer ones warn
                 if loops and loops["variant"] > loops["baseline"]:
                     own.append(f"runaways {loops['baseline']} -> {loops['variant']}")

@@ -15,6 +15,7 @@ from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
 from evalkit.swaps.loops import can_loop
 from evalkit.swaps.saving import forbid_saving
+from evalkit.swaps.shapes import Limits, refuse_other_shapes
 from evalkit.swaps.swap import Context
 
 
@@ -41,6 +42,13 @@ class Fitted:
         if "max_new_tokens" in decoding:
             decoding["max_new_tokens"] = max(s.get("max_new_tokens", 0) for s in judged)
         return decoding
+
+    @property
+    def tested_shapes(self) -> list[Limits]:
+        """The limits that it must be held to, unless some check covers all shapes."""
+        checks = [recipe.check for recipe in self.judged if recipe.check]
+        limits = [((check.evidence or {}).get("shapes") or {}).get("limits") for check in checks]
+        return [] if None in limits else [*filter(None, limits)]
 
 
 def fit_recipe(
@@ -137,6 +145,7 @@ def install(model: Any, fitted: Fitted) -> Any:
     apply_variant(copy_sharing_weights(model), fitted.variant, fitted.context)
     changed = apply_variant(model.eval(), fitted.variant, fitted.context)[0]
     set_decoding(changed, fitted.decoding)
+    refuse_other_shapes(changed, fitted.tested_shapes)
     for own in (model, changed) if fitted.variant.steps else ():
         forbid_saving(own)
     return changed

@@ -115,6 +115,7 @@ def _write(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]
         "backend": fitted.context.backend,
         "choices": fitted.context.choices,
         "decoding": decoding,
+        "tested_shapes": fitted.tested_shapes,
         "exported_on": gpu_name(model) or " ".join([machine()["cpu"], *machine()["cpu_flags"]]),
     }
     write_json(folder / "export.json", recipe, indent=1)

@@ -59,8 +59,9 @@ def describe_limits(limits: Limits) -> list[str]:
 
 
 def refuse_other_shapes(model: nn.Module, tested: list[Limits]) -> None:
-    """Make the model raise on a call that lies within none of these limits."""
-    watch_shapes(model, functools.partial(_refuse, tested))
+    """Make the model raise on a call that lies within none of these limits, if there are any."""
+    if tested:
+        watch_shapes(model, functools.partial(_refuse, tested))
 
 
 def _refuse(tested: list[Limits], sizes: dict[str, int]) -> None:
