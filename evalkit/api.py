@@ -77,7 +77,7 @@ def apply(
         fitted = fit_recipe(model, recipes, backend, stop_loops, check_model)
     except OtherModelError as error:
         raise OtherModelError(f"{error}, or pass check_model=False") from None
-    return install(model, fitted)
+    return install(model, fitted, check_model)
 
 
 def _values(key: str, value: Any, stack: contextlib.ExitStack) -> list[Any]:

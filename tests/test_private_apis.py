@@ -47,6 +47,7 @@ PRIVATE = {
         "transformers:PreTrainedModel._keep_in_fp32_modules_strict",
     ],
     "evalkit/swaps/kernelbench.py": ["torch.utils._python_dispatch:TorchDispatchMode"],
+    "evalkit/swaps/saving.py": ["torch.nn:Module._apply"],
     "evalkit/swaps/linears.py": ["torch.nn:Module._save_to_state_dict"],
     "evalkit/swaps/loops.py": ["transformers:GenerationMixin._get_stopping_criteria"],
     "evalkit/swaps/swap.py": [

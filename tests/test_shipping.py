@@ -60,6 +60,22 @@ def test_apply_refuses_another_dtype_or_kind_of_device(cli, keys, monkeypatch):
     assert type(evalkit.apply(half, RECORD, check_model=False).lm_head) is not torch.nn.Linear
 
 
+def test_a_shipped_model_cannot_be_cast_or_moved_afterwards(cli, keys):
+    cli("approve", *keys, "variant=int8")
+    cli("export", RECORD, "--output=shipped")
+    for model in (evalkit.apply(plain(), RECORD), shipped()):
+        assert model.to("cpu").float() is model
+        for change in (
+            model.half,
+            torch.nn.Sequential(model).bfloat16,
+            lambda m=model: m.to("meta"),
+        ):
+            with pytest.raises(Exception, match=r"was checked in torch\.float32 on cpu"):
+                change()
+        assert model.dtype == torch.float32
+    assert evalkit.apply(plain(), RECORD, check_model=False).half().dtype == torch.float16
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new"), [("text.txt", SENTENCES[3], "A"), ("model/config.json", "silu", "gelu")]
 )

@@ -14,7 +14,7 @@ from evalkit.store.model_files import hash_checkpoint
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
 from evalkit.swaps.loops import can_loop
-from evalkit.swaps.saving import forbid_saving
+from evalkit.swaps.saving import forbid_casting, forbid_saving
 from evalkit.swaps.shapes import Limits, refuse_other_shapes
 from evalkit.swaps.swap import Context
 
@@ -140,7 +140,7 @@ def _find_mismatches(recipe: Recipe, model: Any) -> list[str]:
     return found
 
 
-def install(model: Any, fitted: Fitted) -> Any:
+def install(model: Any, fitted: Fitted, check_model: bool = True) -> Any:
     # First on a copy, so that a variant which does not fit leaves the model as it was.
     apply_variant(copy_sharing_weights(model), fitted.variant, fitted.context)
     changed = apply_variant(model.eval(), fitted.variant, fitted.context)[0]
@@ -148,4 +148,6 @@ def install(model: Any, fitted: Fitted) -> Any:
     refuse_other_shapes(changed, fitted.tested_shapes)
     for own in (model, changed) if fitted.variant.steps else ():
         forbid_saving(own)
+        if check_model and fitted.recipe.origin.machine:
+            forbid_casting(own)
     return changed

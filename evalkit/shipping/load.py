@@ -50,6 +50,7 @@ def load(weights: Any = None, device: Any = None, check: bool = True) -> Any:
         _find("evalkit.swaps.saving:forbid_saving")(model)
         if check:
             self_test(model, recipe)
+            _find("evalkit.swaps.saving:forbid_casting")(model)
         _find("evalkit.swaps.shapes:refuse_other_shapes")(model, recipe["tested_shapes"])
     return model
 
