@@ -156,7 +156,7 @@ def test_a_language_is_pinned_only_if_it_was_given(cli, given, pinned):
     cli("approve", *keys, "variant=quick_suppress", *QUICK)
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
     settings = evalkit.apply(model, RECORD).generation_config
-    assert (getattr(settings, "language", None), settings.task) == (pinned, "transcribe")
+    assert (settings.language, settings.task) == (pinned, "transcribe")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ def set_decoding(model: nn.Module, decoding: dict[str, Any]) -> None:
     for name in decoding.keys() - {CHUNKS}:
         setattr(settings, name, decoding[name])
     if inner.config.model_type == "whisper":
+        vars(settings).setdefault("language", None)  # which stands for detecting it
         generate = functools.partial(_transcribe, inner, inner.generate)
         inner.generate = functools.wraps(inner.generate)(generate)
 
