@@ -36,6 +36,7 @@ CHANGES: dict[str, list[str]] = {
     "task harness_task": [f"{_END_TOKENS}, and a model that always gives one answer must fail"],
     "task Retrieval": ["a swap must pass with a new index and with the baseline's"],
     "task Perplexity": [_CAUSAL],
+    "task Chat": ["it reads the model's whole context, and scores at most 8,192 tokens of a row"],
     "task Choice": [f"{_CAUSAL}, and a label such as `a` may be a choice's text"],
     "task LastWord": [_CAUSAL],
     "metric bleu": ["Thai, Japanese and other scripts without spaces are split into characters"],

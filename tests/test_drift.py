@@ -1,6 +1,8 @@
 """KL and flips as metrics, and the variants that people try on language models."""
 
 import csv
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from support import SENTENCES, SMOL, plan, results, run_here, write_rows
 from test_swaps import swap
 
 from evalkit.errors import EvalkitError
+from evalkit.measure.plan import plan_looks
 from evalkit.runtimes.runtime import LogLikelihood, logits_through_cache
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit_kernels.kv_cache import pack_states, unpack_states
@@ -170,3 +173,39 @@ def test_a_simulated_format_has_its_own_levels(name, levels):
     x, both = torch.randn(4, 1000), swap(model, "simulate", format=name, activations=True)[0]
     assert 0.01 < (both(x) - x @ weights.T).norm() / model(x).norm() < 0.2
     assert not both(0 * x).any()
+
+
+@pytest.fixture
+def long_chats(chat_model):
+    """The keys of two conversations of about 5,000 tokens, on a model that holds 8,192."""
+    config = Path(shutil.copytree(chat_model, "model"), "config.json")
+    longer = json.loads(config.read_text()) | {"max_position_embeddings": 8192}
+    config.write_text(json.dumps(longer))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    tokens = tokenizer(" ".join(SENTENCES * 2)).input_ids
+    rows = [{"prompt": "Go.", "response": tokenizer.decode(tokens[n : n + 5000])} for n in (0, 9)]
+    return ["task=chat", "model=./model", f"data={write_rows('long.jsonl', rows)}"]
+
+
+def test_a_conversation_is_read_to_the_end_of_the_models_context(long_chats):
+    source = open_source(*long_chats)
+    assert all(len(s.input["targets"]) > 4990 and not s.cut for s in source.samples)
+    (look,) = plan_looks(source.samples, 2, source.task.longest_batched)
+    assert [len(batch.samples) for batch in look] == [1, 1]
+
+
+def test_a_very_long_conversation_is_scored_on_a_draw_of_its_whole_length(long_chats, monkeypatch):
+    monkeypatch.setattr("evalkit.tasks.chat._MOST_SCORED", 500)
+    for sample in open_source(*long_chats).samples:
+        places, tokens = sample.input["places"], sample.input["tokens"]
+        assert len(set(places)) == 500 and places[-1] == len(tokens) - 1 > 4990
+        assert 60 < sum(place > 4096 for place in places) < 130 and not sample.cut
+        assert sample.input["targets"][:-1] == [tokens[place + 1] for place in places[:-1]]
+
+
+def test_the_note_on_cut_conversations_names_what_cut_them(long_chats):
+    config = Path("model/config.json")
+    config.write_text(config.read_text().replace("8192", "128"))
+    rows = run_here(*long_chats, *UNTIMED, "variant=fused_norm", "max_length=100,200")
+    assert "2 of 2 texts were cut to max_length=100" in rows[0].notes
+    assert "2 of 2 texts were cut to fit the model" in rows[1].notes

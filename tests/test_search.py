@@ -365,7 +365,7 @@ def test_a_winners_file_cannot_pick_what_a_policy_leaves_out(search, cli, fragil
     Path("policy.yaml").write_text(json.dumps({"checks": {"a": check}}))
     keys = ["variant=out/winner.yaml", "policy=policy.yaml", "timing.enabled=false", "out=gate"]
     assert "searched on the policy's own data" in cli("approve", *keys, code=1).err
-    Path("other.txt").write_text("\n".join(SENTENCES[:40]))
+    Path("other.txt").write_text("\n".join(text[:-1] for text in SENTENCES[:40]))
     Path("policy.yaml").write_text(json.dumps({"checks": {"a": check | {"data": "other.txt"}}}))
     cli("approve", *keys)
 

@@ -221,7 +221,8 @@ def test_a_submission_is_judged_on_the_samples_that_no_try_saw_and_is_counted(be
         sample["input_hash"][:10] for sample in ResultFolder(job.parent).journal.read().samples
     }
     seen = find_searched(bench._job, bench._out)
-    assert judged and seen and not judged & seen and len(seen) == bench._study["samples"]
+    windows = {mark for mark in seen if ":" not in mark}  # the others name their text
+    assert judged and seen and not judged & seen and len(windows) == bench._study["samples"]
     assert row.verdict == "APPROVED" and record["checks"][0]["attempt"] == 1
     cli("verify", row.details["record"])
     assert shlex.split(practice.submit)[:2] == ["evalkit", "approve"]

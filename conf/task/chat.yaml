@@ -11,6 +11,7 @@ columns:
   id: [id, idx, uid]
   group: [group, user, user_id]
 
-max_length: 4096
+# The model's whole context, unless set.
+max_length: null
 system: null
 chat_options: {}

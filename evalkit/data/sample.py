@@ -31,6 +31,10 @@ class Sample:
     variation: str | None = None
     # Set by a task for samples that should share their batches with no others.
     family: str | None = None
+    # The mark of the row that it was made from, before a task rewrote that.
+    row_mark: str = ""
+    # For a window, the marks of the stretches of text that it scores.
+    spans: tuple[str, ...] = ()
 
     @property
     def input_key(self) -> str:
@@ -46,6 +50,11 @@ class Sample:
     def mark(self) -> str:
         """A short name for its input, the same in any file and any draw."""
         return self.digest[:10]
+
+    @property
+    def marks(self) -> set[str]:
+        """Any one of these shows that a search has used it, or some of it."""
+        return {self.mark, self.row_mark or self.mark, *self.spans}
 
 
 class BadRowError(Exception):

@@ -9,8 +9,8 @@ from evalkit.files import digest
 
 def split_samples(samples: list[Sample], share: float, seed: int) -> dict[str, list[Sample]]:
     """Whole groups go to one part, unless there are too few to come near the share."""
-    wanted = share * len(samples)
-    for names in ([s.group or s.input_key for s in samples], [s.input_key for s in samples]):
+    wanted, keys = share * len(samples), [*map(_name_source, samples)]
+    for names in ([s.group or key for s, key in zip(samples, keys, strict=True)], keys):
         sizes, chosen, count = Counter(names), set(), 0
         for name in sorted(sizes, key=lambda name: digest("split", seed, name)):
             if count < wanted and count + sizes[name] <= min(1.5 * wanted + 1, len(samples) - 1):
@@ -22,3 +22,10 @@ def split_samples(samples: list[Sample], share: float, seed: int) -> dict[str, l
             if search := [sample for sample in samples if sample.input_key not in held]:
                 return {"search": search, "confirm": confirm}
     raise EvalkitError(f"{len(samples):,} samples are too few to search on and confirm: give more")
+
+
+def _name_source(sample: Sample) -> str:
+    """A row stays in its part under any prompt, so that trying prompts uses up no more rows."""
+    if sample.same_as or sample.row_mark in ("", sample.mark):
+        return sample.input_key
+    return sample.row_mark

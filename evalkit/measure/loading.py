@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import util
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ class Source:
     reserved: list[Sample]
     # The other part, where a search has split the data.
     withheld: list[Sample]
-    # How many samples are left out because an earlier search used them.
+    # How many samples are left out, wholly or in part, because an earlier search used them.
     searched: int = 0
 
     def load_model(self) -> Any:
@@ -90,7 +90,8 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
         if baseline:
             task.match(baseline.task)
         reserved = task.arrange(selection.reserved) if selection.reserved else []
-        samples = task.arrange(selection.samples)  # last: the task notes what guessing scores
+        rows = [replace(row, row_mark=row.mark) for row in selection.samples]
+        samples = task.arrange(rows)  # last: the task notes what guessing scores
     if given is None:
         _refuse_changed(job)
     if job.data.is_stream:  # only the task knows its windows
@@ -100,17 +101,22 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
     if job.data.part != "all":
         parts = split_samples(samples, job.data.search_share, job.data.seed)
         samples, withheld = parts.pop(job.data.part), parts.popitem()[1]
-    if not set(job.data.refused).isdisjoint(sample.mark for sample in samples):
+    if _count_touched(samples, task.leave_out(samples, {*job.data.refused})):
         raise EvalkitError(
             "the variant was searched on the policy's own data, and not on this machine: "
             "search on other data, or approve with that search's cache_dir"
         )
-    used = set(job.data.searched)
-    if not (fresh := [sample for sample in samples if sample.mark not in used]):
+    if not (fresh := task.leave_out(samples, {*job.data.searched})):
         raise EvalkitError(
             "tries or a search have used every one of these samples: give other data"
         )
-    return Source(job, task, fresh, reserved, withheld, len(samples) - len(fresh))
+    return Source(job, task, fresh, reserved, withheld, _count_touched(samples, fresh))
+
+
+def _count_touched(samples: list[Sample], fresh: list[Sample]) -> int:
+    """Count the samples that were left out, wholly or in part."""
+    untouched = {(sample.id, sample.digest) for sample in fresh}
+    return sum((sample.id, sample.digest) not in untouched for sample in samples)
 
 
 def load_and_report(source: Source, report: Report) -> Any:

@@ -82,7 +82,7 @@ class TrialRunner:
             "batches": len(self._batches),
             "batch_seconds": outcome.timed.seconds,
             "samples": len(source.samples),
-            "marks": sorted({sample.mark for sample in source.samples}),
+            "marks": sorted({mark for sample in source.samples for mark in sample.marks}),
             "withheld": len(source.withheld),
             "shares_groups": bool(groups[0] & groups[1]),
             "metric": metric.stored,

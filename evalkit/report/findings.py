@@ -110,13 +110,16 @@ def _describe_scoring(measured: Measurements) -> list[str]:
     notes, setup = [], measured.setup
     if searched := setup.get("searched"):
         notes.append(f"{searched:,} samples are left out, as tries or a search have used them")
+        if "stride" in setup["task"]:
+            notes[-1] += "; a window that was used in part is scored on the rest"
     if setup["task"].get("asks_sampling"):
         notes.append("the task asks for sampling, but both sides decoded greedily, once")
     if index := setup["task"].get("index"):
         is_both = any("second_counts" in sample["variant"] for sample in measured.samples)
         notes.append(_BOTH_INDEXES.format(index) if is_both else _INDEXES[index])
     if cut := setup.get("cut"):
-        notes.append(f"{cut:,} of {setup['samples']:,} texts were cut to fit the model")
+        where = f"to {limit}" if (limit := setup["task"].get("cut_at")) else "to fit the model"
+        notes.append(f"{cut:,} of {setup['samples']:,} texts were cut {where}")
     for side, switched in zip(SIDES, setup.get("through_cache", ()), strict=False):
         if switched and measured.workload != "decode":
             notes.append(

@@ -14,28 +14,28 @@ from evalkit.tasks.task import Setting
 from evalkit.tasks.text import arrange_each, count_common
 
 _MARK = "\ue000"
+# Each scored token holds a row of logits on both sides, so a longer conversation scores a draw.
+_MOST_SCORED = 8192
 
 
 class Chat(TeacherForced):
+    longest_batched = _MOST_SCORED // 2
+
     def __init__(
         self,
         setting: Setting,
-        max_length: Annotated[int, Field(ge=2)],
+        max_length: Annotated[int, Field(ge=2)] | None,
         system: str | None,
         chat_options: dict[str, Any] | None,
     ) -> None:
         super().__init__(setting)
         self._template = ChatTemplate(self.tokenizer, system, chat_options, "use task=perplexity")
-        self._longest = min(max_length, self.max_tokens)
+        self._longest = self.limit_length(max_length)
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         arranged = arrange_each(samples, self._arrange)
         self.note_frequencies([token for sample in arranged for token in sample.input["targets"]])
         return arranged
-
-    def shorten(self, sample: Sample) -> Sample:
-        tokens = [*sample.input["tokens"], sample.input["targets"][-1]][-SHORT_TOKENS - 1 :]
-        return replace(sample, input={"tokens": tokens[:-1], "targets": tokens[1:]})
 
     def _arrange(self, sample: Sample) -> Sample:
         given, answer = sample.input["input"], sample.input.get("target")
@@ -56,7 +56,11 @@ class Chat(TeacherForced):
                 "it has no answer to score: for prompts alone, use task=generate reference=baseline"
             )
         if not (places := np.flatnonzero(is_scored[1 : self._longest + 1]).tolist()):
-            raise BadRowError(f"its first answer comes after max_length={self._longest} tokens")
+            limit = self.cut_at or f"the model's context of {self.max_tokens:,} tokens"
+            raise BadRowError(f"its first answer comes after {limit}")
+        if len(places) > _MOST_SCORED:  # by chance, as a stride could miss one lane of a kernel
+            drawn = np.random.default_rng(0).choice(places[:-1], _MOST_SCORED - 1, replace=False)
+            places = [*sorted(drawn.tolist()), places[-1]]
         tokens = encoded.input_ids[: places[-1] + 2]
         own = {"tokens": tokens[:-1], "targets": [tokens[p + 1] for p in places], "places": places}
         shown = self.tokenizer.decode(own["targets"][:SHORT_TOKENS])

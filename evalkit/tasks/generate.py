@@ -118,7 +118,8 @@ class Generate(TextTask):
         }
         if ends := list(self.end_tokens):
             decoding |= {"eos_token_id": ends, "pad_token_id": self.tokenizer.pad_token_id}
-        return {"decoding": decoding, "chat": bool(self._chat), "stop": self._stop}
+        facts = {"decoding": decoding, "chat": bool(self._chat), "stop": self._stop}
+        return super().describe() | facts
 
     def _rules(self, batch: Inputs) -> dict[str, Any]:
         """A batch may bring its own."""

@@ -55,7 +55,7 @@ def harness_task(
     if chat_options and not chat:
         raise EvalkitError("chat_options need a chat template: set chat=true")
     template = ChatTemplate(task.tokenizer, None, chat_options, "set chat=false") if chat else None
-    task.max_tokens = min(task.max_tokens, max_length or task.max_tokens)
+    task.max_tokens = task.limit_length(max_length)
     task.harness = _Harness(task, shots, template, system and unescape(system), filter, score)
     return task
 

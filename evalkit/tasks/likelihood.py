@@ -136,7 +136,7 @@ class Continuations(Likelihood):
         return list(zip(totals.split(sizes), greedy, strict=True))
 
     def describe(self) -> dict[str, Any]:
-        return {"shares_prefix": self._shares_prefix}
+        return super().describe() | {"shares_prefix": self._shares_prefix}
 
 
 class Choice(Continuations):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from pydantic import Field
 
 from evalkit.data.sample import Sample
+from evalkit.data.spans import Spans
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.tasks.causal import CausalTask
@@ -41,6 +42,12 @@ class TeacherForced(CausalTask):
         # By the other tokens' frequencies alone, with one more count shared among all of them.
         seen = np.bincount(tokens)[tokens] - 1 + self.chance
         self.blind_loss = float(-np.log(seen / len(tokens)).mean())
+
+    def shorten(self, sample: Sample) -> Sample:
+        tokens, targets = sample.input["tokens"], sample.input["targets"]
+        read = sample.input["places"][-1] + 1 if "places" in sample.input else len(tokens)
+        tokens = tokens[:read][-SHORT_TOKENS:]
+        return replace(sample, input={"tokens": tokens, "targets": [*tokens[1:], targets[-1]]})
 
     def match(self, baseline: Any) -> None:
         ours, theirs = (task.tokenizer.get_vocab() for task in (self, baseline))
@@ -110,7 +117,8 @@ class Perplexity(TeacherForced):
         self._stride = min(stride or self._span, self._span)
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
-        text = self._separator.join(sample.input["text"] for sample in samples)
+        rows = [sample.input["text"] for sample in samples]
+        text, self._spans = self._separator.join(rows), Spans(rows, self._separator)
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
@@ -123,6 +131,10 @@ class Perplexity(TeacherForced):
         edges = [first, *range(first + self._span, len(tokens), self._stride), len(tokens)]
         windows: list[Sample] = []
         origins = _first_occurrences(tokens)
+        # Where each token ends in the text. Without offsets, any rule will do that no window sways.
+        evenly = np.arange(1, len(tokens) + 1) * len(text) // len(tokens)
+        ends = np.array([end for _, end in offsets]) if offsets else evenly
+        self._last_characters: dict[str, np.ndarray] = {}
         for start, end in itertools.pairwise(edges):
             heard = self.opening + tokens[max(0, end - 1 - self._span) : end - 1]
             content = {"tokens": heard, "targets": tokens[start:end]}
@@ -134,12 +146,26 @@ class Perplexity(TeacherForced):
             same_as = ""
             if windows and len(copied) > (end - start) / 2:
                 same_as = windows[max(0, bisect.bisect(edges, np.median(copied)) - 1)].input_key
-            size, content_hash = end - start, digest(content)
-            windows.append(Sample(name, content, shown, group, size, content_hash, same_as=same_as))
+            window = Sample(name, content, shown, group, end - start, digest(content))
+            marks = self._spans.mark(int(ends[start - 1]) if start else 0, int(ends[end - 1]))
+            windows.append(replace(window, same_as=same_as, spans=marks))
+            self._last_characters[name] = ends[start:end] - 1
         return windows
 
-    def shorten(self, sample: Sample) -> Sample:
-        return replace(sample, input={k: own[-SHORT_TOKENS:] for k, own in sample.input.items()})
+    def leave_out(self, samples: list[Sample], marks: set[str]) -> list[Sample]:
+        """A window that holds some used text still reads it, but scores only its other tokens."""
+        is_used, fresh = self._spans.find(marks), []
+        for sample in (sample for sample in samples if sample.mark not in marks):
+            kept = np.flatnonzero(~is_used[self._last_characters[sample.id]]).tolist()
+            tokens, targets = sample.input["tokens"], sample.input["targets"]
+            if len(kept) == len(targets):
+                fresh.append(sample)
+            elif kept:
+                places = [len(tokens) - len(targets) + place for place in kept]
+                part = {"tokens": tokens, "targets": [targets[n] for n in kept], "places": places}
+                same_as = sample.input_key  # a copy of this window is still a copy
+                fresh.append(replace(sample, input=part, digest=digest(part), same_as=same_as))
+        return fresh
 
     def prompt_length(self, width: int, first_scored: int) -> int:
         return max(super().prompt_length(width, first_scored), self._decoding.prompt_length(width))

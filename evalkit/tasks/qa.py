@@ -95,7 +95,8 @@ class Answer(TextTask):
         return predictions
 
     def describe(self) -> dict[str, Any]:
-        return {"window": self._window, "may_abstain": self._may_abstain}
+        cut_at = f"a question's first {_QUESTION_TOKENS} tokens"
+        return {"window": self._window, "may_abstain": self._may_abstain, "cut_at": cut_at}
 
     def _shorten(self, question: str) -> str:
         encoded = self.tokenizer(question, add_special_tokens=False, return_offsets_mapping=True)

@@ -124,6 +124,10 @@ class Task(ABC):
         """The samples as this model takes them. Raises for those that it cannot take."""
         return samples
 
+    def leave_out(self, samples: list[Sample], marks: set[str]) -> list[Sample]:
+        """Return the arranged samples without what tries or a search have used."""
+        return [sample for sample in samples if marks.isdisjoint(sample.marks)]
+
     def shorten(self, sample: Sample) -> Sample:
         """A quick one, on which to look for faults. It is never scored."""
         return sample

@@ -16,6 +16,9 @@ _UNLIMITED = 1 << 30
 
 
 class TextTask(Task):
+    # The key that cuts texts short of the model's context, with its value.
+    cut_at: str | None = None
+
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self.config = setting.load(transformers.AutoConfig)
@@ -33,6 +36,16 @@ class TextTask(Task):
         bos = self.tokenizer.bos_token_id
         # What this model expects before any text.
         self.opening = [bos] if self.tokenizer("a").input_ids[0] == bos else []
+
+    def limit_length(self, max_length: int | None) -> int:
+        """Return the most tokens to read, and note if the key and not the model sets that."""
+        if not max_length or max_length >= self.max_tokens:
+            return self.max_tokens
+        self.cut_at = f"max_length={max_length}"
+        return max_length
+
+    def describe(self) -> dict[str, Any]:
+        return {"cut_at": self.cut_at} if self.cut_at else {}
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids

@@ -1,0 +1,52 @@
+"""Marks for stretches of one long text, which name the same text however it is cut."""
+
+import bisect
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from evalkit.files import digest
+
+_LINE = re.compile(r"\S(?:[^\n]*\S)?")
+_MARK = re.compile(r"(\w+):(\d+)-(\d+)")
+
+
+class Spans:
+    """A mark is `LINE:FROM-TO`: the hash of a line, and a range of its characters.
+
+    It thus holds in any file, beside any other lines, and under any separator.
+    """
+
+    def __init__(self, rows: Sequence[str], separator: str) -> None:
+        # Each line's start and end in the joined text, and its hash.
+        self._lines: list[tuple[int, int, str]] = []
+        offset = 0
+        for row in rows:
+            for line in _LINE.finditer(row):
+                name = digest(line[0])[:10]
+                self._lines.append((offset + line.start(), offset + line.end(), name))
+            offset += len(row) + len(separator)
+        self._size = offset
+
+    def mark(self, start: int, end: int) -> tuple[str, ...]:
+        """Return the marks of these characters of the joined text."""
+        first = bisect.bisect_right(self._lines, start, key=lambda line: line[1])
+        last = bisect.bisect_left(self._lines, end, key=lambda line: line[0])
+        return tuple(
+            f"{name}:{max(start, opens) - opens}-{min(end, closes) - opens}"
+            for opens, closes, name in self._lines[first:last]
+        )
+
+    def find(self, marks: Iterable[str]) -> np.ndarray:
+        """Return whether each character is marked. A line's end takes the gap after it along."""
+        ranges = defaultdict(list)
+        for match in filter(None, map(_MARK.fullmatch, marks)):
+            ranges[match[1]].append((int(match[2]), int(match[3])))
+        is_marked = np.zeros(self._size + 1, dtype=bool)
+        following = [*(line[0] for line in self._lines[1:]), self._size]
+        for (opens, closes, name), gap_end in zip(self._lines, following, strict=False):
+            for start, end in ranges.get(name, ()):
+                is_marked[opens + start : opens + end if opens + end < closes else gap_end] = True
+        return is_marked
