@@ -338,6 +338,8 @@ def _add_compare(commands: Any) -> None:
     add("--rule", choices=["confident", "exact"], default="confident")
     add("--confidence", type=float, default=0.95)
     add("--groups", choices=["sampled", "fixed"], default="sampled", help="fixed: no others matter")
+    add("--stop-loops", action="store_true", help="the variant has a loop guard, or cannot loop")
+    add("--max-new-tokens", type=int, default=448, metavar="N", help="how far a loop can run")
     add("--encoding", default="utf-8", help="of files with no byte-order mark, such as cp1252")
     add("--normalizer", choices=["general", "whisper_english", "answer", "squad", "none"])
     add("--format", choices=["table", "json"], default="table")

@@ -1,5 +1,6 @@
 """Pairs two files' predictions by id, and judges them."""
 
+import functools
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -11,7 +12,14 @@ from evalkit.data.parts import label_key
 from evalkit.data.predictions import Predicted, Predictions
 from evalkit.data.selection import describe_problems
 from evalkit.errors import EvalkitError
-from evalkit.gate.accuracy import ONE_ANSWER, Judgement, judge_counts, number_inputs, withhold
+from evalkit.gate.accuracy import (
+    ONE_ANSWER,
+    Judgement,
+    estimate_runaway,
+    judge_counts,
+    number_inputs,
+    withhold,
+)
 from evalkit.gate.budget import Budget
 from evalkit.gate.metrics import Metric
 from evalkit.gate.verdict import WORST_FIRST, Verdict
@@ -24,6 +32,7 @@ Pair = tuple[Predicted, Predicted]
 _NORMALIZERS = {"wer": "general", "cer": "general", "f1": "answer"}
 _F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
 _COPIED = "the variant's predictions are the references themselves: check which column was read"
+_GUARD = "give a lower --max-new-tokens, or --stop-loops if the runtime has a guard or cannot loop"
 _MOST_CLASSES, _SAMPLES_PER_CLASS = 20, 3
 
 
@@ -67,6 +76,8 @@ class Comparison:
     rule: str
     normalizer: str | None
     groups: str
+    # The most tokens that a looping output can reach. None if the runtime stops loops.
+    token_limit: int | None
 
     def judge(self, pairs: list[Pair]) -> Judgement:
         judgement = self._judge(pairs)
@@ -87,11 +98,14 @@ class Comparison:
             chance = guessing_score(name, [label_key(a.reference[0]) for a, _ in pairs])
         old, new, blind = self._count(pairs)
         groups = [a.group or b.group for a, b in pairs] if self.groups == "sampled" else []
-        judgement = judge_counts(
-            old, new, self.metric, self.budget, groups if any(groups) else None, self.confidence,
-            self.rule, chance=chance, inputs=number_inputs([a.question for a, _ in pairs]),
-            blind=blind,
+        limit = self.token_limit
+        runaway = 1.0 if limit is None else estimate_runaway(old, self.metric, limit)
+        judge = functools.partial(
+            judge_counts, old, new, self.metric, self.budget, groups if any(groups) else None,
+            self.confidence, self.rule, chance=chance, blind=blind, guard=_GUARD,
+            inputs=number_inputs([a.question for a, _ in pairs]),
         )  # fmt: skip
+        judgement = judge(runaway=runaway)
         if is_logged:
             return judgement
         if name == "f1" and _has_classes(pairs):
@@ -101,7 +115,7 @@ class Comparison:
         if len(pairs) > 1 and len({label_key(a.prediction) for a, _ in pairs}) == 1:
             judgement = withhold(judgement, ONE_ANSWER)
         is_copy = all(b.prediction == b.reference[0] for _, b in pairs if b.reference)
-        if is_copy and (judgement.loss_high or 0) < 0:
+        if is_copy and (judge(runaway=1.0).loss_high or 0) < 0:  # references do not loop
             judgement = withhold(judgement, _COPIED)
         misfit = describe_misfit(name, [a.reference for a, _ in pairs])
         return withhold(judgement, misfit) if misfit else judgement

@@ -1,8 +1,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import SENTENCES, write_rows
+
+import evalkit
 
 
 def transcripts(name, ruined=0, order=1):
@@ -37,9 +40,7 @@ def harness_log(name, wrong):
 )
 def test_rows_pair_by_id_and_the_exit_code_is_the_verdict(cli, ruined, budget, code):
     files = transcripts("a.jsonl"), transcripts("b.jsonl", ruined, order=-1)
-    result = json.loads(
-        cli("compare", *files, "--metric=wer", "--budget", budget, "--format=json", code=code).out
-    )
+    result = compare(cli, *files, "--metric=wer", "--stop-loops", "--budget", budget, code=code)
     assert (result["samples"], result["baseline"]) == (200, 0)
     assert result["loss"] == pytest.approx(ruined / 2, rel=0.2)
 
@@ -229,3 +230,26 @@ def test_a_column_of_latencies_does_not_hide_copies(cli):
 def test_drift_is_not_for_two_tables(cli):
     files = transcripts("a.jsonl"), transcripts("b.jsonl")
     assert "evalkit run" in cli("compare", *files, "--metric=flips", code=2).err
+
+
+@pytest.mark.parametrize("metric", ["wer", "cer", "bleu", "chrf"])
+def test_a_loop_is_allowed_for_unless_the_runtime_has_a_guard(cli, metric):
+    words = [table("a.jsonl"), table("b.jsonl"), f"--metric={metric}", "--budget=5pp"]
+    unguarded = compare(cli, *words, code=4)
+    assert "--stop-loops" in unguarded["notes"][0]
+    guarded = compare(cli, *words, "--stop-loops")
+    capped = compare(cli, *words, "--max-new-tokens=40")
+    assert guarded["loss_high"] <= capped["loss_high"] < 5 < unguarded["loss_high"]
+    assert "1 or more" in cli("compare", *words, "--max-new-tokens=0", code=2).err
+
+
+@pytest.mark.parametrize("clips", [400, 1600])
+def test_a_rare_loop_that_the_clips_may_have_missed_is_not_approved(clips):
+    """One clip in 500 gains 440 words, which is a true loss of 4.4pp."""
+    rng, approved = np.random.default_rng(0), {True: 0, False: 0}
+    for _ in range(60):
+        before = np.c_[rng.binomial(20, 0.07, clips), np.full(clips, 20)]
+        after = before + np.outer(rng.random(clips) < 1 / 500, [440, 0])
+        for guard in approved:
+            approved[guard] += evalkit.judge(before, after, stop_loops=guard).verdict == "APPROVED"
+    assert approved[False] == 0 and approved[True] >= (20 if clips == 400 else 1)

@@ -13,9 +13,8 @@ from early_stopping import LLM, questions, simulate_early, simulate_suite
 from many_tries import Tries
 from populations import LOOPS, WITHIN_REACH, skewed_speakers
 from support import DEMO, plan, reviews, run_here, write_rows
-from test_gate import CRITERIA, counts, evidence
+from test_gate import CRITERIA, counts, evidence, judge_guarded
 
-import evalkit
 from evalkit import Verdict
 from evalkit.gate.sharing import share_of_attempt, share_of_sweep
 from evalkit.traits import BUILT_IN
@@ -42,7 +41,7 @@ def by_speaker(speakers, harmed):
         counts([1] * 1000 * speakers),
         counts([1] * (1000 * speakers - harmed) + [2] * harmed),
     )
-    return evalkit.judge(old, new, groups=np.arange(1000 * speakers) // 1000)
+    return judge_guarded(old, new, groups=np.arange(1000 * speakers) // 1000)
 
 
 def test_fewer_speakers_never_prove_more():
@@ -56,7 +55,7 @@ def test_fewer_speakers_never_prove_more():
 @pytest.mark.parametrize("speakers", [1, 2, 3])
 def test_a_ruined_model_is_rejected_however_few_the_speakers(speakers):
     groups = np.arange(96) % speakers
-    assert evalkit.judge(counts([1] * 96), counts([15] * 96), groups=groups).verdict == "REJECTED"
+    assert judge_guarded(counts([1] * 96), counts([15] * 96), groups=groups).verdict == "REJECTED"
 
 
 def test_fixed_groups_are_all_that_matter(sentiment):

@@ -1,3 +1,4 @@
+import functools
 import math
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from evalkit.gate.whole_set import Scores, judge_scores
 from evalkit.scoring.counters import find_counter
 
 CRITERIA = Criteria("1pp", 1.02, "confident", 0.95, True)
+judge_guarded = functools.partial(evalkit.judge, stop_loops=True)
 
 
 def counts(errors, words=20):
@@ -42,27 +44,27 @@ def test_a_lossless_variant_needs_about_340_samples_to_prove_one_point():
     needed = int(samples_to_prove(0.01, 0.95))
     assert 335 <= needed <= 345
     same = counts([1] * needed)
-    assert evalkit.judge(same, same).verdict == "APPROVED"
-    short = evalkit.judge(same[:300], same[:300])
+    assert judge_guarded(same, same).verdict == "APPROVED"
+    short = judge_guarded(same[:300], same[:300])
     assert short.verdict == "INCONCLUSIVE"
     assert short.samples_needed == pytest.approx(needed, abs=3)
     assert "rule=exact would say APPROVED" in short.reason
 
 
 def test_a_loss_right_at_the_budget_cannot_be_settled():
-    found = evalkit.judge(counts([1] * 100), counts([2] * 20 + [1] * 80))
+    found = judge_guarded(counts([1] * 100), counts([2] * 20 + [1] * 80))
     assert (found.verdict, found.samples_needed) == ("INCONCLUSIVE", None)
     assert "right at the budget" in found.reason
 
 
 def test_the_rate_is_the_corpus_rate_and_not_a_mean_of_rates():
-    assert evalkit.judge([[1, 1], [0, 9]], [[1, 1], [0, 9]]).baseline == 10
+    assert judge_guarded([[1, 1], [0, 9]], [[1, 1], [0, 9]]).baseline == 10
 
 
 def test_points_and_percent_are_different_budgets():
     old, new = counts([15] * 10, 200), counts([16] * 10, 200)
-    assert evalkit.judge(old, new, budget="1pp", rule="exact").verdict == "APPROVED"
-    relative = evalkit.judge(old, new, budget="1%", rule="exact")
+    assert judge_guarded(old, new, budget="1pp", rule="exact").verdict == "APPROVED"
+    relative = judge_guarded(old, new, budget="1%", rule="exact")
     assert (relative.verdict, relative.loss) == ("REJECTED", pytest.approx(100 / 15))
 
 
@@ -80,25 +82,25 @@ def test_points_and_percent_are_different_budgets():
 )
 def test_arguments_that_make_no_sense_are_refused(options, message):
     with pytest.raises(EvalkitError, match=message):
-        evalkit.judge(counts([1, 2]), counts([1, 2]), **options)
+        judge_guarded(counts([1, 2]), counts([1, 2]), **options)
 
 
 def test_a_share_of_no_errors_and_no_samples_are_refused():
     with pytest.raises(EvalkitError, match="allows nothing"):
-        evalkit.judge(counts([0] * 9), counts([0] * 9), budget="1%")
+        judge_guarded(counts([0] * 9), counts([0] * 9), budget="1%")
     with pytest.raises(EvalkitError, match="no samples"):
-        evalkit.judge([], [])
+        judge_guarded([], [])
 
 
 def test_nan_is_rejected():
     variant = counts([1] * 999 + [math.nan])
-    assert evalkit.judge(counts([1] * 1000), variant).verdict == "REJECTED"
+    assert judge_guarded(counts([1] * 1000), variant).verdict == "REJECTED"
 
 
 def test_a_baseline_at_the_floor_approves_nothing():
     hopeless = counts([20] * 1000)
-    assert "baseline itself fails" in evalkit.judge(hopeless, hopeless).reason
-    assert evalkit.judge(hopeless, hopeless, rule="exact").verdict == "INCONCLUSIVE"
+    assert "baseline itself fails" in judge_guarded(hopeless, hopeless).reason
+    assert judge_guarded(hopeless, hopeless, rule="exact").verdict == "INCONCLUSIVE"
 
 
 def test_a_whole_set_metric_approves_nothing_if_the_baseline_is_no_better_than_blind():
@@ -110,8 +112,8 @@ def test_a_whole_set_metric_approves_nothing_if_the_baseline_is_no_better_than_b
 
 def test_harm_that_lies_in_few_speakers_widens_the_bound():
     old, new = counts([1] * 1200), counts([2] * 120 + [1] * 1080)
-    assert evalkit.judge(old, new).verdict == "APPROVED"
-    assert evalkit.judge(old, new, groups=np.arange(1200) // 100).verdict == "INCONCLUSIVE"
+    assert judge_guarded(old, new).verdict == "APPROVED"
+    assert judge_guarded(old, new, groups=np.arange(1200) // 100).verdict == "INCONCLUSIVE"
 
 
 @given(st.integers(0, 10**6), st.integers(30, 400))
@@ -119,10 +121,10 @@ def test_the_bounds_are_the_budgets_at_which_the_verdict_flips(seed, size):
     rng = np.random.default_rng(seed)
     old = counts(rng.poisson(2, size))
     new = old + counts(rng.poisson(6, size), 0)
-    found = evalkit.judge(old, new)
+    found = judge_guarded(old, new)
     assert found.loss_low < found.loss < found.loss_high
     steps = [(found.loss_high, 1), (found.loss_high, -1), (found.loss_low, 1), (found.loss_low, -1)]
-    verdicts = [evalkit.judge(old, new, budget=f"{b + s * 1e-3:f}pp").verdict for b, s in steps]
+    verdicts = [judge_guarded(old, new, budget=f"{b + s * 1e-3:f}pp").verdict for b, s in steps]
     assert verdicts == ["APPROVED", "INCONCLUSIVE", "INCONCLUSIVE", "REJECTED"]
 
 
@@ -211,12 +213,12 @@ def hits(right, samples=1000):
 @pytest.mark.parametrize("rule", ["confident", "exact"])
 def test_a_variant_that_fails_the_task_is_not_approved_by_a_wide_budget(rule):
     def judge(after, budget="10pp"):
-        return evalkit.judge(hits(72), hits(after), metric="exact_match", budget=budget, rule=rule)
+        return judge_guarded(hits(72), hits(after), metric="exact_match", budget=budget, rule=rule)
 
     assert judge(0).verdict == "INCONCLUSIVE" and "tighten budget" in judge(0).reason
     assert judge(60).verdict == "INCONCLUSIVE" and "ignores its input" in judge(60).reason
     assert judge(70, "2pp").verdict == "APPROVED" and not judge(70, "2pp").notes
-    silent = evalkit.judge(counts([2] * 400), counts([20] * 400), budget="99pp", rule=rule)
+    silent = judge_guarded(counts([2] * 400), counts([20] * 400), budget="99pp", rule=rule)
     assert silent.verdict == "INCONCLUSIVE"
     blind = judge_scores(Scores(0.8, 0.79, 1.0, 0.5), Budget(40, "pp"), "accuracy")
     assert blind.verdict == "INCONCLUSIVE" and "ignores its input" in blind.reason
@@ -228,7 +230,7 @@ def test_bleu_on_short_answers_approves_nothing_and_nothing_beats_a_perfect_base
     answers = ["Paris", "New York", "the old red barn by the river", "Rome", "Oslo"] * 4
     before = np.array([count(text, text) for text in answers])
     after = np.array([count(text, text if n % 3 else "no") for n, text in enumerate(answers)])
-    same = evalkit.judge(before, before, metric="bleu", rule="exact")
+    same = judge_guarded(before, before, metric="bleu", rule="exact")
     assert same.verdict == "INCONCLUSIVE" and "metric=exact_match" in same.reason
     losses = find_metric("bleu").own_losses(before, after)
     assert (losses[::3] > 0).all() and np.count_nonzero(losses) == len(losses[::3])

@@ -37,8 +37,9 @@ def main(arguments: argparse.Namespace) -> int:
     metric, before, after = _read(paths, wanted, arguments)
     budget = parse_budget(arguments.budget or usual_budget(metric), metric)
     comparison = Comparison(
-        metric, budget, arguments.confidence, arguments.rule, arguments.normalizer, arguments.groups
-    )
+        metric, budget, arguments.confidence, arguments.rule, arguments.normalizer,
+        arguments.groups, token_limit=None if arguments.stop_loops else arguments.max_new_tokens,
+    )  # fmt: skip
     names, unmatched = _choose_filters(list(before), list(after), arguments.filter)
     doubt = None
     results: list[dict[str, Any]] = []

@@ -36,6 +36,11 @@ _TOO_SHORT_FOR_BLEU = (
 # BLEU hardly sees what happens to short answers, so no more of the samples may be such.
 _MOST_SHORT = 0.2
 MUCH_LONGER = 3
+# The token limit of a decoder that evalkit cannot see, unless it is told. This is Whisper's.
+USUAL_TOKEN_LIMIT = 448
+# For each metric that a loop can ruin: the column of a reference's length, and its units per token.
+_LENGTHS = {"wer": (1, 1 / 1.2), "bleu": (9, 1 / 1.2), "cer": (1, 4.5), "chrf": (12, 4.5)}
+_GUARD_IN_RUN = "lower max_new_tokens if the task has it, or in torch set stop_loops=true"
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,14 @@ def judge(
     groups: Sequence[Hashable] | None = None,
     confidence: float = 0.95,
     rule: str = "confident",
+    stop_loops: bool = False,
+    max_new_tokens: int = USUAL_TOKEN_LIMIT,
 ) -> Judgement:
-    """Judge paired per-sample counts (n x k, such as errors and words) against a budget."""
+    """Judge paired per-sample counts (n x k, such as errors and words) against a budget.
+
+    For WER, CER, BLEU and chrF it allows for an output that loops up to `max_new_tokens`, unless
+    `stop_loops` says that the variant's runtime has a guard against that, or cannot loop.
+    """
     known = find_metric(metric)
     if rule not in RULES:
         raise UsageError(f"rule={rule} is unknown: choose confident or exact")
@@ -79,7 +90,24 @@ def judge(
         )
     if groups is not None and len(groups) != len(before):
         raise UsageError(f"{len(groups)} groups for {len(before)} samples: give one per sample")
-    return judge_counts(before, after, known, parse_budget(budget, known), groups, confidence, rule)
+    return judge_counts(
+        before, after, known, parse_budget(budget, known), groups, confidence, rule,
+        runaway=1.0 if stop_loops else estimate_runaway(before, known, max_new_tokens),
+        guard="give a lower max_new_tokens, or stop_loops=True if the runtime cannot loop so far",
+    )  # fmt: skip
+
+
+def estimate_runaway(counts: np.ndarray, metric: Metric, token_limit: int) -> float:
+    """Return how many times the references' mean length an output of that many tokens is."""
+    if token_limit < 1:
+        raise UsageError(
+            f"max_new_tokens={token_limit} must be 1 or more: give the decoder's limit"
+        )
+    if metric.name not in _LENGTHS:
+        return 1.0
+    column, per_token = _LENGTHS[metric.name]
+    lengths = counts[counts[:, column] > 0, column]
+    return max(1.0, token_limit * per_token / float(lengths.mean())) if len(lengths) else 1.0
 
 
 def check_confidence(confidence: float) -> None:
@@ -102,11 +130,13 @@ def judge_counts(
     blind: float | None = None,
     runaway: float = 1.0,
     rejecting: float | None = None,
+    guard: str = _GUARD_IN_RUN,
 ) -> Judgement:
     """With fewer samples than `planned`, the run stopped early and can only be rejected.
 
     `inputs` is as `number_inputs` gives it, and `runaway` as `Excess` takes it. `blind` is the best
     rate of a model that ignores its input. `rejecting` is a rejection's confidence, if it differs.
+    `guard` tells the user how to rule a runaway out.
     """
     rejecting = rejecting or confidence
     _check_baseline(baseline, metric)
@@ -142,7 +172,7 @@ def judge_counts(
     if judgement.samples_needed and runaway > MUCH_LONGER and excess.fears_runaways:
         note = (
             f"the bound allows for one output of {runaway:.0f} times the usual length: for a "
-            "tighter one, lower max_new_tokens if the task has it, or in torch set stop_loops=true"
+            f"tighter one, {guard}"
         )
         judgement = replace(judgement, notes=(*judgement.notes, note))
     judgement = _heed_guessing(judgement, baseline, metric, budget, chance, blind)
