@@ -9,7 +9,15 @@ import numpy as np
 from early_stopping import HARMLESS, SUITES, look_ends, simulate_early, simulate_suite
 from harness import print_table
 from many_tries import SAMPLES, Tries
-from populations import BEYOND_REACH, LOOPS, SPEAKERS, WITHIN_REACH, Population
+from populations import (
+    BEYOND_REACH,
+    BURSTS,
+    LOOPS,
+    MANY_SPEAKERS,
+    SPEAKERS,
+    WITHIN_REACH,
+    Population,
+)
 from populations import pool as pool_of
 
 from evalkit.gate.accuracy import judge_counts
@@ -21,6 +29,13 @@ SIZES = (50, 200, 800, 3200)
 # A loop is rare, and its true loss small, so only a large sample could approve it at all.
 LOOP_SIZES = (200, 800, 3200, 12800)
 CONFIDENCE, RESAMPLES = 0.95, 100
+# What `approve` has left after a sweep of 20.
+SMALL_RATE, SMALL_RATE_SIZES, _MORE_DRAWS = 0.0015, (900, 3200), 20
+SMALL_RATE_CASES = (
+    "whisper-merge8", "sst2-int8", "wikitext-int8", "exact match", "WER, 1% wholly wrong",
+    "WER, speaker effects", "KL, heavy-tailed", "KL, 1% broken", *BURSTS, *LOOPS,
+    "30 skewed speakers", "40 skewed speakers", *MANY_SPEAKERS,
+)  # fmt: skip
 _DECIDED = (Verdict.APPROVED, Verdict.REJECTED)
 
 
@@ -80,6 +95,31 @@ def calibrate_early(name: str, draws: int) -> list[object]:
     return [name, *rates]
 
 
+def calibrate_small_rate(name: str, draws: int) -> list[object]:
+    population = (WITHIN_REACH | BURSTS | LOOPS | SPEAKERS | MANY_SPEAKERS)[name]()
+    sizes = LOOP_SIZES[2:] if name in LOOPS else SMALL_RATE_SIZES
+    rates = [spend_small_rate(population, count, _MORE_DRAWS * draws) for count in sizes]
+    return [name, " / ".join(f"{100 * rate:.2f}" for rate in rates)]
+
+
+def spend_small_rate(population: Population, count: int, draws: int) -> float:
+    """Return the share of draws that pass at the budget, at the confidence that a sweep leaves."""
+    rng, approved = np.random.default_rng(count), 0
+    metric, budget = population.metric, Budget(population.true_loss, population.unit)
+    for _ in range(draws):
+        rows, groups = population.draw(count, rng)
+        old, new = population.baseline[rows], population.variant[rows]
+        if population.loss(old, new) >= budget.amount:
+            continue
+        excess = Excess(old, new, metric, budget.unit, groups, runaway=population.runaway)
+        level = excess.level(budget.amount)
+        # The bound at this confidence lies over two standard errors up, and takes long to find.
+        if excess.observed + 2 * excess.spread(level) / np.sqrt(count) < level:
+            high = excess.upper_level(1 - SMALL_RATE)
+            approved += high is not None and high <= level
+    return approved / draws
+
+
 def calibrate_suite(name: str, draws: int) -> list[object]:
     outcomes = simulate_suite(name, draws)
     return [name, *(f"{100 * outcomes[own] / draws:.1f}" for own in _DECIDED)]
@@ -95,16 +135,20 @@ TRIES = {
     "a sweep of 10": lambda tries: tries.sweep(10),
     "a sweep of 50": lambda tries: tries.sweep(50),
     "a sweep of 5, beside 5 harmless": lambda tries: tries.sweep(5, 5),
+    "a sweep of 25, beside 25 harmless": lambda tries: tries.sweep(25, 25),
+    "a sweep of 20, then approve": lambda tries: tries.pick(20, in_one_sweep=True),
+    "a sweep of 50, then approve": lambda tries: tries.pick(50, in_one_sweep=True),
+    "50 single runs, then approve": lambda tries: tries.pick(50, in_one_sweep=False),
     "50 attempts": lambda tries: tries.attempts(50),
     "1,000 attempts": lambda tries: tries.attempts(1000),
     "a climb of 1,000 tries": lambda tries: tries.loop(1000),
     "a climb on the verdicts too": lambda tries: tries.loop(1000, heeds_verdicts=True),
 }
-TRIED = ("exact match", "wikitext-int8")
+TRIED = ("exact match", "2% wholly wrong", "wikitext-int8")
 
 
 def calibrate_tries(name: str, case: str, draws: int) -> list[object]:
-    tries = Tries(WITHIN_REACH[case]())
+    tries = Tries((WITHIN_REACH | BURSTS)[case]())
     found = [TRIES[name](tries) for _ in range(draws)]
     rates = (f"{100 * np.mean([own[key] for own in found]):.1f}" for key in ("shared", "alone"))
     return [name, case, *rates]
@@ -117,14 +161,30 @@ def main() -> None:
         "--only", nargs="+", default=[""], help="the cases whose names hold one of these"
     )
     parser.add_argument("--workers", type=int)
-    parser.add_argument("--part", choices=["plain", "early"], help="early is early_stop=both")
+    parser.add_argument("--part", choices=PARTS, help="early is early_stop=both")
     arguments = parser.parse_args()
     draws = arguments.draws
     print(f"Percent of {draws} draws, at {SIZES} samples, and for loops at {LOOP_SIZES}.\n")
-    if arguments.part != "early":
-        print_plain(arguments)
-    if arguments.part != "plain":
-        print_early(arguments)
+    for name, print_part in PARTS.items():
+        if arguments.part in (None, name):
+            print_part(arguments)
+
+
+def print_small_rate(arguments: argparse.Namespace) -> None:
+    names = [name for name in SMALL_RATE_CASES if any(word in name for word in arguments.only)]
+    with ProcessPoolExecutor(arguments.workers) as pool:
+        rows = list(pool.map(calibrate_small_rate, names, itertools.repeat(arguments.draws)))
+    print_table(
+        [f"at a rate of {SMALL_RATE:.2%}, in {_MORE_DRAWS} times the draws", "approved"], rows
+    )
+
+
+def print_tries(arguments: argparse.Namespace) -> None:
+    names = [name for name in TRIES if any(word in name for word in arguments.only)]
+    asked = [(name, case, arguments.draws) for name in names for case in TRIED]
+    with ProcessPoolExecutor(arguments.workers) as pool:
+        rows = [job.result() for job in [pool.submit(calibrate_tries, *one) for one in asked]]
+    print_table([f"tries, on {SAMPLES} samples", "case", "any approved", "each judged alone"], rows)
 
 
 def print_early(arguments: argparse.Namespace) -> None:
@@ -150,12 +210,6 @@ def print_plain(arguments: argparse.Namespace) -> None:
         for cases in (WITHIN_REACH, LOOPS, SPEAKERS, BEYOND_REACH):
             names = [name for name in cases if any(word in name for word in arguments.only)]
             print_table(header, list(pool.map(calibrate, names, itertools.repeat(draws))))
-        names = [name for name in TRIES if any(word in name for word in arguments.only)]
-        asked = [(name, case, draws) for name in names for case in TRIED]
-        rows = [own.result() for own in [pool.submit(calibrate_tries, *one) for one in asked]]
-        print_table(
-            [f"tries, on {SAMPLES} samples", "case", "any approved", "each judged alone"], rows
-        )
     merged = [pool_of("whisper-merge8", "wer", grouped=own) for own in (False, True)]
     power = [
         [n, *(f"{simulate(own, n, draws, 1.0)[Verdict.APPROVED] / draws:.1%}" for own in merged)]
@@ -163,6 +217,13 @@ def print_plain(arguments: argparse.Namespace) -> None:
     ]
     print_table(["samples", "approved with 1 pp of room", "drawn by speaker"], power)
 
+
+PARTS = {
+    "plain": print_plain,
+    "tries": print_tries,
+    "small": print_small_rate,
+    "early": print_early,
+}
 
 if __name__ == "__main__":
     main()

@@ -31,6 +31,21 @@ class Tries:
             for name, own in (("alone", 1.0), ("shared", share))
         }
 
+    def pick(self, count: int, in_one_sweep: bool) -> dict[str, bool]:
+        """`run` shows that many variants, and `approve` is given the one that looks best.
+
+        Those that `run` has not rejected are its rivals. `alone` allows for none of them.
+        """
+        draws = sorted((self._rows() for _ in range(count)), key=lambda r: self._excess[r].sum())
+        rows = [row for draw in draws if (row := self._settled(draw))]
+        share = share_of_sweep(rows, self._criteria, count) if in_one_sweep else 1.0
+        rejected = sum(self._verdict(row, share) is Verdict.REJECTED for row in rows)
+        best = self._evidence(draws[0])
+        return {
+            name: self._verdict(best, share_of_attempt(1, None, rivals)) is Verdict.APPROVED
+            for name, rivals in (("alone", 0), ("shared", max(0, count - 1 - rejected)))
+        }
+
     def attempts(self, count: int) -> dict[str, bool]:
         """As `approve` counts them: a rejection uses none up."""
         number, found = 1, {"alone": False, "shared": False}

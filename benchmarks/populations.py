@@ -123,6 +123,19 @@ def answers(metric: str) -> Population:
     return Population(find_metric(metric), sides[0], sides[1])
 
 
+def failures(share: float) -> Population:
+    """The baseline is always right, and the variant is wrong on exactly that share."""
+    old = np.ones((SIZE, 2))
+    return Population(
+        find_metric("exact_match"), old, old - np.outer(np.arange(SIZE) < share * SIZE, [1, 0])
+    )
+
+
+def bursts(share: float, words: int) -> Population:
+    """A share of the clips gains that many errors at once, as when a phrase is repeated."""
+    return speech(lambda rng, sizes, _: words * (rng.random(len(sizes)) < share))
+
+
 def classes(shares: list[float], harmed: list[float]) -> Population:
     """`harmed` is, for each class, the chance that the variant's answer turns to the next class."""
     rng = np.random.default_rng(0)
@@ -241,6 +254,12 @@ WITHIN_REACH = {
     "entity F1, 2% wholly wrong": lambda: entities(0, 0.02),
     "a formula, 2% wholly wrong": lambda: entities(0, 0.02, "hits / (said * true) ** 0.5"),
 }
+BURSTS = {
+    "1% wholly wrong": lambda: failures(0.01),
+    "2% wholly wrong": lambda: failures(0.02),
+    "WER, bursts of 10 words in 3%": lambda: bursts(0.03, 10),
+    "WER, bursts of 24 words in 1%": lambda: bursts(0.01, 24),
+}
 LOOPS = {
     "rare loops, guarded": lambda: pool("whisper-guarded-loops", "wer"),
     "rare loops, stop_loops=false": lambda: unguarded("whisper-rare-runaways"),
@@ -250,4 +269,9 @@ SPEAKERS = {
     f"{count} skewed speakers": functools.partial(skewed_speakers, [1.0] * count)
     for count in (3, 5, 10, 12, 15, 20, 30, 40)
 } | {"40 skewed speakers, one with a fifth": lambda: skewed_speakers([39 / 4] + [1.0] * 39)}
+# A small error rate takes more speakers to prove anything.
+MANY_SPEAKERS = {
+    f"{count} skewed speakers": functools.partial(skewed_speakers, [1.0] * count)
+    for count in (60, 100)
+}
 BEYOND_REACH = {"1 speaker in 50 ruined": lambda: speech(ruined_speakers, _EQUAL)}

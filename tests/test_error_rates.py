@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from calibration import simulate
+from calibration import TRIES, simulate
 from early_stopping import LLM, questions, simulate_early, simulate_suite
 from many_tries import Tries
-from populations import LOOPS, WITHIN_REACH, skewed_speakers
+from populations import BURSTS, LOOPS, WITHIN_REACH, skewed_speakers
+from scipy.stats import beta
 from support import DEMO, plan, reviews, run_here, write_rows
 from test_gate import CRITERIA, counts, evidence, judge_guarded
 
@@ -87,6 +88,48 @@ def test_sweeps_and_attempts_share_the_error_rate():
         assert sum(own["shared"] for own in found) <= 3
     assert sum(tries.loop(300, heeds_verdicts=True)["shared"] for _ in range(20)) <= 3
     assert sum(share_of_attempt(number, None) for number in range(1, 10**5)) < 1
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "a sweep of 50, then approve",
+        "a sweep of 25, beside 25 harmless",
+        "50 single runs, then approve",
+    ],
+)
+def test_exploring_with_run_rarely_ends_in_a_wrong_approval(way):
+    tries = Tries(BURSTS["2% wholly wrong"]())
+    found = [TRIES[way](tries) for _ in range(40)]
+    assert sum(draw["alone"] for draw in found) >= 16
+    assert sum(draw["shared"] for draw in found) <= 0.05 * 40
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.0015, 1e-5])
+@pytest.mark.parametrize("samples", [300, 900, 5000])
+def test_the_bound_is_never_under_the_exact_binomial_one_and_is_near_it(rate, samples):
+    def bounds(errors):
+        before, after = np.ones((samples, 2)), np.ones((samples, 2))
+        after[:errors, 0] = 0
+        found = judge_guarded(before, after, metric="exact_match", confidence=1 - rate)
+        return found.loss_high / 100 / beta.ppf(1 - rate, errors + 1, samples - errors)
+
+    ratios = [bounds(errors) for errors in (0, 1, 2, 5, 10, 30)]
+    assert min(ratios) >= 1 and max(ratios) < 1.3
+
+
+def test_after_a_sweep_of_20_a_variant_that_changes_nothing_proves_1pp_on_900(approve, sentiment):
+    rows = [row | {"text": f"{row['text']} {n}"} for n in range(10) for row in reviews()]
+    keys = [f"data={write_rows('900.jsonl', rows[:900])}", "budget=1pp", "batch_size=64"]
+    Path("k.py").write_text(
+        "import torch\n"
+        + "".join(f"def k{n}(x): return torch.nn.functional.gelu(x)\n" for n in range(21))
+    )
+    keys += ["variant=custom", "variant.custom.replaces=gelu"]
+    kernels = ",".join(f"k.py:k{n}" for n in range(20))
+    run_here(*sentiment, *QUICK, *keys, "limit=8", f"variant.custom.kernel={kernels}")
+    attempt, confidence = approve(*keys, "variant.custom.kernel=k.py:k20", code=0)
+    assert (attempt, confidence) == (1, pytest.approx(1 - 0.03 / 21))
 
 
 def test_a_sweeps_rows_share_the_rate_among_those_that_have_not_passed():
