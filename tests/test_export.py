@@ -213,6 +213,7 @@ def test_a_plain_pipeline_decodes_as_was_approved(cli, no_workers, no_trial):
         "approve",
         *keys,
         "variant=merge_silence+lossless",
+        "language=en",
         "timing.enabled=false",
         "min_speedup=0",
         "out=gate",

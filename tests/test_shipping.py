@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import transformers
 from support import DEMO, SENTENCES, WHISPER, value_of, write_rows
 
 import evalkit
+from evalkit.approval.record import read_record, write_record
 from evalkit.store.identity import machine
 
 QUICK = ["min_speedup=0", "timing.enabled=false", "out=gate"]
@@ -153,7 +155,7 @@ def test_a_suite_ships_the_decoding_that_was_judged_and_keeps_the_other_settings
 @pytest.mark.parametrize(("given", "pinned"), [("auto", None), ("english", "en")])
 def test_a_language_is_pinned_only_if_it_was_given(cli, given, pinned):
     keys = [f"model={WHISPER}", f"data={DEMO}", "limit=1", "rule=exact", f"language={given}"]
-    cli("approve", *keys, "variant=quick_suppress", *QUICK)
+    cli("approve", *keys, "variant=quick_suppress", "shapes=tested", *QUICK)
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
     settings = evalkit.apply(model, RECORD).generation_config
     assert (settings.language, settings.task) == (pinned, "transcribe")
@@ -177,3 +179,25 @@ def test_an_embedder_ships_as_the_class_that_was_judged(cli, small_model, family
     tokens, loaded = torch.arange(3, 23)[None], shipped()
     assert type(loaded) is type(applied)
     assert torch.equal(loaded(tokens).last_hidden_state, applied(tokens).last_hidden_state)
+
+
+def test_a_model_that_also_sees_ships_as_the_text_model_that_was_judged(cli, keys):
+    text = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    text |= {"layer_types": ["full_attention"] * 2, "max_position_embeddings": 64}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=text, vision_config=vision | {"out_hidden_size": 32}
+    )
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained("model")
+    cli("approve", *keys, "variant=int8_weights", "metric=kl", "budget=0.001nats", "rule=exact")
+    cli("export", RECORD, "--output=shipped")
+    assert type(shipped()).__name__ == "Qwen3_5ForCausalLM"
+    # A record of format 2 names no class, so its weights must tell.
+    record = read_record(Path(RECORD))[0]
+    write_record(
+        Path(RECORD), replace(record, checks=[replace(record.checks[0], model_class=None)])
+    )
+    shutil.rmtree("shipped")
+    cli("export", RECORD, "--output=shipped")
+    assert type(shipped()).__name__ == "Qwen3_5ForCausalLM"

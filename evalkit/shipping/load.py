@@ -61,7 +61,10 @@ def pipeline(task: str, weights: Any = None, device: Any = None, **options: Any)
     names = ("chunk_length_s", "return_timestamps")
     judged = {name: value for name, value in recipe["decoding"].items() if name in names}
     if model.main_input_name == "pixel_values":
-        judged["image_processor"] = transformers.AutoImageProcessor.from_pretrained(HERE)
+        # timm keeps its preprocessing in the checkpoint's own config.
+        is_here = any(HERE.glob("*processor_config.json"))
+        place, source = (HERE, {}) if is_here else _locate(recipe, weights)
+        judged["image_processor"] = transformers.AutoImageProcessor.from_pretrained(place, **source)
         return transformers.pipeline(task, model=model, device=model.device, **judged | options)
     judged |= {
         "tokenizer": transformers.AutoTokenizer.from_pretrained(HERE),
@@ -76,9 +79,9 @@ def load_plain(
     recipe: dict[str, Any], weights: Any = None, device: Any = None
 ) -> tuple[Any, list[str]]:
     """Return the model without its variant, and the weights that the checkpoint lacks."""
-    source = {} if weights else {"revision": recipe["revision"]}
+    place, source = _locate(recipe, weights)
     model, report = getattr(transformers, recipe["model_class"]).from_pretrained(
-        weights or recipe["model"], **source, **recipe["from_pretrained"], output_loading_info=True
+        place, **source, **recipe["from_pretrained"], output_loading_info=True
     )
     for name, weight in model.requires_grad_(False).named_parameters():
         if name in report["missing_keys"]:  # such as an unused pooler, which would be random
@@ -125,6 +128,10 @@ def self_test(model: Any, recipe: dict[str, Any]) -> None:
             "the checkpoint's config has changed, or this device or these libraries compute "
             "otherwise. Approve and export the variant here"
         )
+
+
+def _locate(recipe: dict[str, Any], weights: Any) -> tuple[Any, dict[str, Any]]:
+    return (weights, {}) if weights else (recipe["model"], {"revision": recipe["revision"]})
 
 
 def _read_recipe() -> dict[str, Any]:
