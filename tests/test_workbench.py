@@ -308,3 +308,10 @@ def test_a_damaged_try_is_named_by_the_history(bench, mlp):
         bench.history()
     path.write_text(whole)
     assert bench.history()[-1].status == "promising"
+
+
+def test_a_try_finds_the_cliff_that_its_submission_would_meet(bench):
+    faults = Path(__file__).with_name("shape_faults.py")
+    found = bench.attempt(f"{faults}:norm_to_1024", replaces="rmsnorm")
+    assert (found.status, found.divergence.layer) == ("broken", "model.layers.0.input_layernorm")
+    assert "1 row of 1,025 tokens" in found.advice

@@ -17,6 +17,8 @@ Kind = Literal["causal", "encoder-decoder", "encoder"]
 # The output head is the largest layer, so it computes about this many logits in a call.
 _LOGITS = 1 << 21
 _LAST_PLACES = 8
+# In pixels or frames.
+_SHIFT = 37
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,16 @@ class Template:
         return Shape(len(self.main), self.main.shape[1] if self.lengths else 0)
 
     def resize(self, shape: Shape) -> dict[str, Tensor]:
-        """Repeat the rows, and the middle of each, so that opening and closing tokens stay."""
-        rows = torch.arange(shape.rows) % len(self.main)
+        """Repeat the rows, and the middle of each, so that opening and closing tokens stay.
+
+        Each repeat of a row is shifted, or a kernel that reads the wrong row could get the same.
+        """
+        numbers = torch.arange(shape.rows)
+        rows, shifts = numbers % len(self.main), numbers // len(self.main)
         if self.lengths:
+            length = shape.length + (shape.steps if self.kind == "causal" else 0)
             sizes = torch.tensor(self.lengths)[rows, None]
-            columns = 1 + (torch.arange(shape.length) - 1) % (sizes - 2).clamp_min(1)
+            columns = 1 + (torch.arange(length) - 1 + shifts[:, None]) % (sizes - 2).clamp_min(1)
             columns[:, -1:] = sizes - 1
             columns[:, 0] = 0
             columns = columns.minimum(sizes - 1)
@@ -95,6 +102,9 @@ class Template:
         for name, tensor in self.inputs.items():
             if self.lengths and tensor.shape[:2] == self.main.shape[:2]:
                 resized[name] = tensor[rows[:, None], columns]
+            elif tensor is self.main:
+                moves = zip(rows.tolist(), shifts.tolist(), strict=True)
+                resized[name] = torch.stack([tensor[r].roll(_SHIFT * n, -1) for r, n in moves])
             else:
                 resized[name] = tensor[rows] if len(tensor) == len(self.main) else tensor
         if shape.is_padded:
@@ -120,7 +130,6 @@ class Template:
             return [*runtime.decode(request).unbind(1)]
         tokens = inputs["input_ids"]
         if shape.steps:
-            tokens = tokens[:, torch.arange(shape.length + shape.steps) % shape.length]
             padding = shape.length // 2 if shape.is_padded else 0
             decoding = ForcedDecoding(tokens, shape.length, shape.steps, padding)
             return [*runtime.decode(decoding).unbind(1)]

@@ -6,9 +6,9 @@ from typing import Any
 
 from evalkit.probe.inputs import Shape, Template
 
-_MOST_ROWS = 257
+_MOST_ROWS, _DECODED_ROWS = 257, (2, 3, 5, 9, 17, 33, 65, 129)
 # A row of audio or an image costs as much as a long text, so such batches climb in larger steps.
-_COSTLY_ROWS, _COSTLY_VALUES = (2, 3, 17, 65), 10_000
+_COSTLY_ROWS, _COSTLY_VALUES = (2, 3, 17), 10_000
 # Past this length, only one side of each power of two is run in one pass, and the other decoded.
 _FINE_LENGTH = 1024
 _SHORT_TEXT, _LATE_TOKENS = 7, 16
@@ -82,7 +82,7 @@ def _causal_ladders(reach: Reach, can_decode: bool) -> list[list[Shape]]:
     # The longest prompt of the decoding below stands for the longest pass.
     passes = [Shape(1, n) for n in lengths if n < longest or n <= _FINE_LENGTH]
     late = [_decoded(Shape(1, n)) for n in _prompts(longest + 1, factor=2)]
-    many = [_decoded(Shape(rows, 3)) for rows in _rows() if rows % 2 or rows == 2]
+    many = [_decoded(Shape(rows, 3)) for rows in _DECODED_ROWS]
     padded = [_decoded(shape) for shape in _wide(reach, is_padded=True)]
     shifted = [Shape(1, _LATE_TOKENS, start=reach.context - _LATE_TOKENS)]
     return [passes, batches, late, many, padded, shifted if reach.context > _FINE_LENGTH else []]
