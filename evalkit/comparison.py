@@ -25,6 +25,7 @@ from evalkit.gate.metrics import Metric
 from evalkit.gate.verdict import WORST_FIRST, Verdict
 from evalkit.scoring.counters import find_counter, guessing_score
 from evalkit.scoring.fitness import best_blind_rate, commonest_answers, describe_misfit
+from evalkit.scoring.mixed_labels import describe_mixed_labels
 from evalkit.scoring.normalizers import find_normalizer
 
 Pair = tuple[Predicted, Predicted]
@@ -118,6 +119,11 @@ class Comparison:
         if is_copy and (judge(runaway=1.0).loss_high or 0) < 0:  # references do not loop
             judgement = withhold(judgement, _COPIED)
         misfit = describe_misfit(name, [a.reference for a, _ in pairs])
+        if name in ("accuracy", "macro_f1"):
+            labels = [label_key(a.reference[0]) for a, _ in pairs]
+            misfit = describe_mixed_labels(
+                labels, [label_key(a.prediction) for a, _ in pairs], None
+            )
         return withhold(judgement, misfit) if misfit else judgement
 
     def _count(self, pairs: list[Pair]) -> tuple[np.ndarray, np.ndarray, float | None]:

@@ -134,7 +134,9 @@ def test_a_swap_must_pass_with_both_indexes(beir, index, resident):
         f"variant.custom.include=layer.{layers - 1}.output",
     ]
     broken, honest = run_here(*beir, *keys)
-    assert broken.verdict == "REJECTED" and "both indexes" in broken.reason, broken.reason
+    assert broken.verdict == "REJECTED" and broken.details["changed"] == 1, broken.reason
+    worse = "the baseline's index" if index == "new" else "a new index"
+    assert f"its worse score is with {worse}" in " ".join(broken.notes)
     assert broken.value < 30 and (honest.verdict, honest.loss) == ("APPROVED", 0)
 
 

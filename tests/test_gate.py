@@ -286,6 +286,13 @@ def test_a_kernel_cannot_make_a_model_much_better(gain, same_weights, verdict):
     assert ("too much to believe" in decision.reason) == (verdict != "APPROVED")
 
 
+def test_a_second_index_that_is_better_but_noisier_must_be_proven_too():
+    noisy = counts([0, 2] * 50 + [0] * 285 + [19] * 15)
+    assert noisy[:, 0].sum() < 400 and decide(evidence(), CRITERIA).verdict == "APPROVED"
+    decision = decide(evidence(second_index=noisy.tolist()), CRITERIA)
+    assert decision.verdict == "INCONCLUSIVE" and "with the other index" in decision.reason
+
+
 def test_saying_less_is_not_speed_and_saying_more_is_paid_for():
     pairs, first_token = np.array([[11.0, 6.0]]), np.array([1.0])
     assert at_equal_lengths(pairs, first_token, np.array([[20, 10]])).tolist() == [[6, 6]]

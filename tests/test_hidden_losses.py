@@ -95,6 +95,13 @@ def test_a_kernel_that_loses_two_swapped_classes_is_not_approved(trained_keys):
     assert "labels=[...]" in row.reason
 
 
+def test_compare_sees_swapped_labels_too(cli):
+    rows = [{"id": n, "reference": "012354"[n % 6], "prediction": str(n % 6)} for n in range(900)]
+    files = write_rows("a.jsonl", rows), write_rows("b.jsonl", rows)
+    said = cli("compare", *files, "--metric=accuracy", "--format=json", code=4).out
+    assert "'4' as '5', '5' as '4'" in json.loads(said)["reason"]
+
+
 @pytest.mark.parametrize(
     ("written", "form"),
     [("abdc", "{}"), ("bcad", "{}"), ("abce", "{}"), ("bacd", "{} at 1: Ann")],

@@ -254,7 +254,7 @@ def _judge_accuracy(evidence: Evidence, criteria: Criteria) -> Judgement:
     second = _judge_variant(replace(evidence, variant=counts), criteria)
     if second.verdict in (Verdict.APPROVED, first.verdict):
         return first
-    return replace(second, reason=f"a swap must pass with both indexes, and in one {second.reason}")
+    return replace(second, reason=f"with the other index, {second.reason}")
 
 
 def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:

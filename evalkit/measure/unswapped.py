@@ -46,7 +46,9 @@ def predict_unswapped(
         return {}
     guards = tuple(step for step in job.variant.steps if step.traits.stops_loops)
     unswapped = Variant("unswapped", guards, job.variant.checkpoint)
-    cache = BaselineCache(replace(job, baseline=unswapped), may_cache)
+    cache = BaselineCache(replace(job, baseline=unswapped, stop_loops=job.guards_loops), may_cache)
+    # Unchecked, and with its task matched to the baseline's, it must not pass for a baseline.
+    cache.folder /= f"beside-{job.weights_of(job.baseline).fingerprint}"
     side = session.side(unswapped, checked=False)
     side.searched = (None,)
     predictions: dict[str, Prediction] = {}

@@ -22,10 +22,10 @@ _INDEXES = {
     "new": "it embedded the documents anew: if you will keep your index, judge index=kept",
     "kept": "its queries searched the baseline's index: it did not embed the documents",
 }
-_BOTH_INDEXES = "it searched a new index and the baseline's, and was timed as index={}"
 
 
 def gather_details(job: Job, measured: Measurements) -> dict[str, Any]:
+    measured = measured.in_worse_index()
     samples, setup, pairs, metric = (
         measured.samples,
         measured.setup,
@@ -115,8 +115,7 @@ def _describe_scoring(measured: Measurements) -> list[str]:
     if setup["task"].get("asks_sampling"):
         notes.append("the task asks for sampling, but both sides decoded greedily, once")
     if index := setup["task"].get("index"):
-        is_both = any("second_counts" in sample["variant"] for sample in measured.samples)
-        notes.append(_BOTH_INDEXES.format(index) if is_both else _INDEXES[index])
+        notes.append(_describe_indexes(measured, index))
     if cut := setup.get("cut"):
         where = f"to {limit}" if (limit := setup["task"].get("cut_at")) else "to fit the model"
         notes.append(f"{cut:,} of {setup['samples']:,} texts were cut {where}")
@@ -133,6 +132,14 @@ def _describe_scoring(measured: Measurements) -> list[str]:
             f"and the clock alone gave {plain[0] / plain[1]:.2f}x"
         )
     return notes
+
+
+def _describe_indexes(measured: Measurements, timed: str) -> str:
+    if not any("second_counts" in sample["variant"] for sample in measured.samples):
+        return _INDEXES[timed]
+    is_kept = (timed == "kept") == (measured.in_worse_index() is measured)
+    worst = "the baseline's index" if is_kept else "a new index"
+    return f"a swap must pass with both indexes, and its worse score is with {worst}"
 
 
 def _advice_if_slow(job: Job, measured: Measurements, decision: Decision) -> list[str]:

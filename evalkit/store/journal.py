@@ -4,7 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from evalkit.gate.whole_set import Scores
 from evalkit.job import SIDES, SideName
 from evalkit.scoring.fitness import describe_misfit, is_one_answer
 from evalkit.scoring.mixed_labels import describe_mixed_labels
-from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Setup
+from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Scored, Setup
 from evalkit.usercode.dependencies import Dependencies
 
 _UNROUNDED = (
@@ -153,7 +153,21 @@ class Measurements:
         lengths = np.array([pair["longest_outputs"] for pair in pairs])
         return at_equal_lengths(self.seconds(), first_token, lengths)
 
+    def in_worse_index(self) -> "Measurements":
+        """Returns itself, or a copy with the variant's two indexes in each other's place."""
+        second, metric = np.array(self._second_counts(), dtype=np.float64), self.metric
+        if not second.size:
+            return self
+        lead = metric.rate(second) - metric.rate(self.counts("variant"))
+        if not (lead < 0 if metric.higher_is_better else lead > 0):
+            return self
+        samples = [sample | {"variant": _turned(sample["variant"])} for sample in self.samples]
+        return replace(self, samples=samples)
+
     def evidence(self) -> Evidence:
+        return self.in_worse_index()._evidence()
+
+    def _evidence(self) -> Evidence:
         groups = [sample["group"] for sample in self.samples]
         # Batches that shared a block share its luck, so they count as one pair.
         pairs: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
@@ -234,6 +248,15 @@ class Measurements:
         ):
             return "it decodes otherwise than it was scored: run it again, to score its decoding"
         return None
+
+
+def _turned(scored: Scored) -> Scored:
+    return scored | {
+        "value": scored["second_value"],
+        "counts": scored["second_counts"],
+        "second_value": scored["value"],
+        "second_counts": scored["counts"],
+    }
 
 
 class Journal:
