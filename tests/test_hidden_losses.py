@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import trained
 import transformers
 import yaml
@@ -90,7 +91,7 @@ def test_a_kernel_that_loses_two_swapped_classes_is_not_approved(trained_keys):
     keys = [*keys, "variant=custom", *custom("drops_the_last_two", "classifier")]
     (named,) = run_here(*keys)
     (row,) = run_here(*changed(keys, f"data={write_rows('numbers.jsonl', rows)}"))
-    assert named.loss > 15 and row.loss <= 0 and row.verdict == "INCONCLUSIVE"
+    assert named.loss > 15 and row.loss <= 0 and row.verdict == "INCONCLUSIVE", row.reason
     assert f"{count - 2} ({trained.CUES[-2]}) as {count - 1} ({trained.CUES[-1]})" in row.reason
     assert "labels=[...]" in row.reason
 
@@ -170,6 +171,18 @@ def test_a_harness_task_approves_nothing_if_one_answer_would_pass(trained_keys, 
     wide, tight = run_here(*keys, "budget=10pp,1pp")
     assert wide.verdict == "INCONCLUSIVE" and "ignores its input" in wide.reason, wide.reason
     assert tight.verdict == ("APPROVED" if variant == "none" else "REJECTED")
+
+
+def test_a_linear_kernel_is_checked_in_a_mixture_of_experts_and_not_judged(
+    small_model, cli, no_workers
+):
+    tiny.build("mixtral", vocab_size=400, max_position_embeddings=64).save_pretrained("moe")
+    transformers.AutoTokenizer.from_pretrained(value_of(small_model, "model")).save_pretrained(
+        "moe"
+    )
+    (row,) = run_here(*changed(small_model, "model=moe"), "variant=custom", *custom("exact", "[]"))
+    assert row.verdict == "ERROR" and "exclude=[experts]" in row.reason
+    assert "APPROVED" in cli("check", "k.py:exact", "--op=linear", "--model=moe").out
 
 
 def test_a_checkpoint_that_lost_its_end_token_runs_on(trained_keys):

@@ -122,7 +122,7 @@ def find_linears(
 ) -> tuple[dict[str, Any], Coverage]:
     """Returns the layers that the globs pick, and a coverage that says if they pick experts too."""
     found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
-    experts, coverage = _find_experts(model), Coverage()
+    experts, coverage = find_experts(model), Coverage()
     share = sum(experts.values()) / max(1, sum(weight.numel() for weight in model.parameters()))
     picked = aim([*found, *experts], kind, include, exclude)
     picked = picked if share >= _EXPERTS_SHARE else [name for name in picked if name in found]
@@ -140,7 +140,7 @@ def find_linears(
     return {name: found[name] for name in picked if name in found}, coverage
 
 
-def _find_experts(model: nn.Module) -> dict[str, int]:
+def find_experts(model: nn.Module) -> dict[str, int]:
     """Returns the size of each stack of matrices, which a mixture of experts runs by itself."""
     filters = {
         weight
