@@ -177,7 +177,8 @@ def test_apply_takes_a_record_for_the_model_that_it_approved(cli, sentiment, no_
     cli("approve", *sentiment, *QUICK, *keys, "out=gate")
     tokens, record = torch.tensor([[5, 6, 7]]), "gate/approval.json"
     assert not torch.equal(evalkit.apply(load(), record)(tokens).logits, load()(tokens).logits)
-    evalkit.apply(load(dtype=torch.bfloat16), record)
+    with pytest.raises(evalkit.EvalkitError, match="this model is in bfloat16"):
+        evalkit.apply(load(dtype=torch.bfloat16), record)
     tuned = load()
     tuned.classifier.weight.data *= 1.05
     with pytest.raises(evalkit.EvalkitError, match="has other weights"):
