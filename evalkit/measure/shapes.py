@@ -14,7 +14,7 @@ from evalkit.measure.plan import Batch
 from evalkit.measure.runner import Runner
 from evalkit.measure.side import Side, fullest
 from evalkit.probe.inputs import Shape, Template, listen
-from evalkit.probe.ladder import Reach, make_ladders, usual_shape
+from evalkit.probe.ladder import Reach, make_ladders, thin_out, usual_shape
 from evalkit.probe.probing import Plan, ShapeProbe, Subject
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.swaps.functions import FunctionLayer
@@ -22,7 +22,7 @@ from evalkit.swaps.shapes import Limits, describe_limits
 from evalkit.swaps.swap import Coverage
 
 # The seconds for each ladder. Where no block can be skipped, built-in code gets a shorter one.
-_SECONDS, _SHORT_SECONDS = 20.0, 1.0
+_SECONDS, _SHORT_SECONDS = 20.0, 1.5
 # A ladder may also take this share of the time that the variant's samples took.
 _RUN_SHARE = 0.25
 
@@ -47,6 +47,8 @@ def probe_shapes(
     plan = _plan(side, batches, seconds, limits)
     if plan is None:
         return {"claim": "all", "covered": [], "not_covered": []}
+    if is_brief:
+        plan = replace(plan, ladders=[*map(thin_out, plan.ladders)])
     probe = ShapeProbe(plan)
     subject = Subject(runner.probe, None if is_whole else runner.runtime.module)
     took_any = probe.run_variant(subject, [_changed(coverage) for coverage in coverages])

@@ -73,6 +73,16 @@ def make_ladders(template: Template, reach: Reach, can_decode: bool) -> list[lis
     return [*ladders, [_decoded(replace(one, written=n)) for n in prompts]]
 
 
+def thin_out(ladder: list[Shape]) -> list[Shape]:
+    """Keep about one shape for each doubling, so that a model which is dear to run gets further."""
+    kept = ladder[:1]
+    for shape in ladder[1:]:
+        is_odd = (shape.rows * (shape.length or 1)) % 2
+        if shape is ladder[-1] or shape.steps or (is_odd and shape.size > 1.8 * kept[-1].size):
+            kept.append(shape)
+    return kept
+
+
 def _causal_ladders(reach: Reach, can_decode: bool) -> list[list[Shape]]:
     longest, short = min(reach.context, reach.affordable), min(reach.context, _SHORT_TEXT)
     lengths = _lengths(longest, fine=True)
