@@ -18,6 +18,7 @@ from test_gate import CRITERIA, counts, evidence, judge_guarded
 
 from evalkit import Verdict
 from evalkit.gate.sharing import share_of_attempt, share_of_sweep
+from evalkit.store.journal import Journal
 from evalkit.traits import BUILT_IN
 
 QUICK = ["timing.enabled=false", "min_speedup=0"]
@@ -208,6 +209,32 @@ def test_approve_allows_for_each_variant_that_run_has_shown(approve, sentiment):
     assert approve("variant=int8", "cache_dir=other") == (1, 0.99)
     approve(*ONE_MISTAKE, "budget=25pp", code=0)
     assert approve("variant=int8") == (1, 0.99)
+
+
+def test_a_run_whose_cache_cannot_be_written_is_still_a_rival(approve, sentiment):
+    Path("blocked").write_text("a file, where the cache would be")
+    (row,) = run_here(*sentiment, *QUICK, "variant=gelu_tanh", "cache_dir=blocked")
+    assert row.verdict == "APPROVED" and approve("variant=int8") == (1, 0.985)
+
+
+def test_an_interrupted_row_is_a_rival(approve, sentiment, monkeypatch):
+    def interrupt(journal, entry, append=Journal.append):
+        append(journal, entry)
+        if "samples" in entry:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "append", interrupt)
+        run_here(*sentiment, *QUICK, "variant=gelu_tanh")
+    assert approve("variant=int8") == (1, 0.985)
+
+
+def test_the_variants_of_a_suite_are_rivals_once_each(approve, sentiment):
+    check = dict(key.split("=") for key in [*sentiment, "min_speedup=0"])
+    checks = {"plain": check, "macro": check | {"metric": "macro_f1"}}
+    Path("both.yaml").write_text(json.dumps({"checks": checks}))
+    run_here("suite=both.yaml", "timing.enabled=false", "variant=int8,gelu_tanh")
+    assert approve("variant=int8") == (1, 0.985)
 
 
 def test_runs_on_other_samples_cost_an_approval_nothing(approve, sentiment):

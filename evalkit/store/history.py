@@ -99,8 +99,7 @@ class Runs:
             scale=_scale_of(job),
             least_loss=least if verdict is Verdict.REJECTED else None,
         )
-        with (ledger := _ledger_of_runs(job, self._out)).locked():
-            ledger.change(add=[asdict(shown)])
+        _ledger_of_runs(job, self._out).add_anywhere(asdict(shown))
 
 
 class Attempts:

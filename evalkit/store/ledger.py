@@ -24,7 +24,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other commands out. Every other method is called under it."""
+        """Keep other commands out. The ledger is read and changed under it."""
         with _explained(self._cached.parent, "set cache_dir"):
             self._cached.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self._cached.with_suffix(".lock")):
@@ -46,6 +46,17 @@ class Ledger:
     def change(self, add: Iterable[Any] = (), strike: Iterable[Any] = ()) -> None:
         added, struck = {digest(entry): entry for entry in add}, set(map(digest, strike))
         _change_copy(self._cached, added, struck)
+        self._change_beside_results(added, struck)
+
+    def add_anywhere(self, entry: Any) -> None:
+        """Add one entry, for a command that needs no cache: the copy under `out` will do."""
+        try:
+            with self.locked():
+                self.change(add=[entry])
+        except EvalkitError:
+            self._change_beside_results({digest(entry): entry}, set())
+
+    def _change_beside_results(self, added: dict[str, Any], struck: set[str]) -> None:
         with _explained(self._out, "choose another out"):
             _change_copy(self._beside_results, added, struck)
             if self._beside_results.exists():  # `out` may be a folder that is committed
