@@ -26,7 +26,10 @@ def blunter(x, weight, bias):
 def exact(x, weight, bias):
     return F.linear(x, weight, bias)
 def drops_the_last_two(x, weight, bias):
-    return F.pad(F.linear(x, weight[:-2], bias[:-2]), (0, 2), value=-1e4)
+    logits = F.linear(x, weight, bias)
+    # Each row is off by the same share, so that no shape stands out.
+    logits[:, -2:] = -100 * logits.norm(dim=-1, keepdim=True)
+    return logits
 """
 
 
@@ -87,7 +90,10 @@ def test_a_kernel_that_loses_two_swapped_classes_is_not_approved(trained_keys):
     source = Path(value_of(keys, "data"))
     numbers = dict(zip(trained.CUES, [*range(count - 2), count - 1, count - 2], strict=True))
     rows = [json.loads(line) for line in source.read_text().splitlines()]
-    rows = [{"image": str(source.parent / r["image"]), "label": numbers[r["label"]]} for r in rows]
+    rows = [
+        {"id": n, "image": str(source.parent / row["image"]), "label": numbers[row["label"]]}
+        for n, row in enumerate(rows)
+    ]
     keys = [*keys, "variant=custom", *custom("drops_the_last_two", "classifier")]
     (named,) = run_here(*keys)
     (row,) = run_here(*changed(keys, f"data={write_rows('numbers.jsonl', rows)}"))
