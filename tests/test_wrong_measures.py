@@ -45,6 +45,7 @@ def compare(cli, rows, metric, *flags, code):
             name, [{"id": n, "reference": r, "prediction": p} for n, (r, p) in enumerate(rows)]
         )
     words = ["compare", "a.jsonl", "b.jsonl", "--metric", metric, "--format=json", *flags]
+    words.append("--stop-loops")
     return json.loads(cli(*words, code=code).out)["reason"]
 
 
