@@ -46,6 +46,17 @@ def quiet_machine(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def short_ladders(monkeypatch):
+    """In this process, the shape probe takes one step of each ladder. Its own tests undo this."""
+    from evalkit.probe.ladder import make_ladders
+
+    def first_steps(*given, **named):
+        return [ladder[:1] for ladder in make_ladders(*given, **named)]
+
+    monkeypatch.setattr("evalkit.measure.shapes.make_ladders", first_steps)
+
+
+@pytest.fixture(autouse=True)
 def no_earlier_tries():
     shutil.rmtree(Path(os.environ["EVALKIT_CACHE"], "history"), ignore_errors=True)
 

@@ -179,7 +179,7 @@ def test_its_clock_starts_only_once_the_threads_of_torch_are_idle(keys, monkeypa
     monkeypatch.setattr(clock, "_wait_for_other_threads", lambda: events.append("wait"))
     monkeypatch.setattr(OnnxRuntime, "forward", lambda *own: events.append("run") or forward(*own))
     run_here(*keys("classify"), "variant=onnxruntime")
-    assert events and events == ["wait", "run"] * (len(events) // 2)
+    assert events.count("run") == " ".join(events).count("wait run") > 0
 
 
 def test_waiting_for_other_threads_outlasts_one_that_computes(monkeypatch):

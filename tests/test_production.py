@@ -109,7 +109,8 @@ def test_one_at_a_time_gives_the_same_scores_and_never_holds_two_models(text, mo
     monkeypatch.setattr(linears.SwappedLinear, "__init__", swap_frugally)
     (one,) = run_here(*text, "variant=int8", "timing.resident=one")
     assert (one.value, one.baseline) == pytest.approx((both.value, both.baseline)), one.reason
-    assert len(loaded) == 12 and "one model at a time" in " ".join(one.notes)
+    assert len(loaded) == 14  # six pairs of blocks, and the shape probe's pair
+    assert "one model at a time" in " ".join(one.notes)
     assert one.details["peak_bytes"] == pytest.approx(both.details["peak_bytes"], rel=0.02)
     (folder,) = [f for f in results("out") if f.read_job()[0] == one.id]
     measured = folder.journal.read()

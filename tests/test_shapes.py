@@ -19,6 +19,11 @@ QUICK = ["timing.enabled=false", "min_speedup=0", "threads=1"]
 BLOCK = "model.layers.0"
 
 
+@pytest.fixture
+def short_ladders():
+    """These tests climb the whole of each."""
+
+
 def custom(name, replaces):
     kernel = f"variant.custom.kernel={FAULTS}:{name}"
     return ["variant=custom", kernel, f"variant.custom.replaces={replaces}"]

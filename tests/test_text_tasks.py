@@ -91,7 +91,8 @@ def test_scores_are_the_same_at_batch_sizes_1_and_16(task):
         ),
     ],
 )
-def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task):
+@pytest.mark.parametrize("short_ladders", ["whole"])  # T5's outliers could pass for a cliff
+def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task, short_ladders):
     int8, dropped = run_here(
         *keys_of(task),
         "variant=int8,drop_layers",

@@ -2,14 +2,13 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from evalkit.probe.ladder import FEW_ROWS
+from evalkit.probe.ladder import FEW_ROWS, RUN
 from evalkit.probe.sketches import INPUT, OUTPUT, Sketches
 
 # A cliff is an error that is this many times the usual one, and gross.
@@ -42,7 +41,7 @@ class Comparison:
         # Layers that a variant has given another meaning or layout do not line up.
         names = [name for name in variant if _line_up(variant[name], plain.get(name))]
         self._sizes = {name: _usual_size(plain[name]) for name in names}
-        self.usual = {name: self._errors(name, variant, plain, is_usual=True) for name in names}
+        self.usual = {name: _usual_errors(self._measure(name, variant, plain)) for name in names}
 
     def errors(self, variant: Sketches, plain: Sketches, has_experts: bool) -> dict[str, Errors]:
         """Return each layer's errors, in the order in which the layers return."""
@@ -50,7 +49,8 @@ class Comparison:
         for name, sketches in variant.items():
             is_routed |= has_experts and (name == OUTPUT or bool(_ROUTING.search(name)))
             if name in self.usual and _line_up(sketches, plain.get(name)):
-                errors[name] = self._errors(name, variant, plain, is_routed)
+                is_noisy = is_routed or self.usual[name].worst > self._floor / _TIMES
+                errors[name] = _probed_errors(self._measure(name, variant, plain), is_noisy)
             elif name == OUTPUT and name in self.usual:
                 errors[name] = Errors(math.inf, math.inf)
         return errors
@@ -70,7 +70,7 @@ class Comparison:
                     return name, "gives NaN, infinity or another shape"
                 if error > self._limit(usual, is_own):
                     return name, f"has a relative error of {error:.2g} (usually {usual:.1g})"
-            is_exact_so_far &= errors[name].worst < self._floor / _TIMES
+            is_exact_so_far &= self.usual[name].worst < self._floor / _TIMES
         return None
 
     def _limit(self, usual: float, is_own_error: bool) -> float:
@@ -86,29 +86,29 @@ class Comparison:
         found, usual = errors[name], self.usual[name]
         return [(found.worst, usual.worst), (found.median, usual.median)]
 
-    def _errors(
-        self,
-        name: str,
-        variant: Sketches,
-        plain: Sketches,
-        is_routed: bool = False,
-        is_usual: bool = False,
-    ) -> Errors:
-        calls = [
-            _row_errors(new, old, self._sizes[name])
-            for new, old in zip(variant[name], plain[name], strict=True)
-        ]
-        worst = max(float(rows.max()) for rows in calls)
-        medians = [float(rows.median()) for rows in calls if len(rows) >= FEW_ROWS]
-        if is_routed and math.isfinite(worst):
-            # Rounding sends the odd token to another expert, so one bad row proves nothing.
-            small = defaultdict(list)
-            for rows in calls:
-                small[len(rows)].append(float(rows.median()))
-            worst = max((min(same) for same in small.values() if len(same) > 2), default=0.0)
-        if is_usual:
-            medians.append(float(torch.cat(calls).median()))
-        return Errors(worst, max(medians, default=0.0))
+    def _measure(self, name: str, variant: Sketches, plain: Sketches) -> list[Tensor]:
+        """Return the errors of each call's rows."""
+        calls = zip(variant[name], plain[name], strict=True)
+        return [_row_errors(new, old, self._sizes[name]) for new, old in calls]
+
+
+def _usual_errors(calls: list[Tensor]) -> Errors:
+    rows = torch.cat(calls)
+    return Errors(float(rows.max()), max(float(rows.median()), _largest_median(calls)))
+
+
+def _probed_errors(calls: list[Tensor], is_noisy: bool) -> Errors:
+    """In a noisy layer, an outlier or another expert can spoil any one row, so it takes a run."""
+    worst = float(torch.cat(calls).max())
+    if is_noisy and math.isfinite(worst):
+        small = torch.cat([torch.zeros(0), *(rows for rows in calls if len(rows) < RUN)])
+        runs = [rows.unfold(0, RUN, 1).amin(1) for rows in (*calls, small) if len(rows) >= RUN]
+        worst = max((float(errors.max()) for errors in runs), default=0.0)
+    return Errors(worst, _largest_median(calls))
+
+
+def _largest_median(calls: list[Tensor]) -> float:
+    return max((float(rows.median()) for rows in calls if len(rows) >= FEW_ROWS), default=0.0)
 
 
 def first_not_finite(variant: Sketches, plain: Sketches | None) -> str | None:

@@ -84,19 +84,21 @@ class Template:
     def shape(self) -> Shape:
         return Shape(len(self.main), self.main.shape[1] if self.lengths else 0)
 
-    def resize(self, shape: Shape) -> dict[str, Tensor]:
+    def resize(self, shape: Shape, turn: int = 0) -> dict[str, Tensor]:
         """Repeat the rows, and the middle of each, so that opening and closing tokens stay.
 
         Each repeat of a row is shifted, or a kernel that reads the wrong row could get the same.
+        Each `turn` gives other values.
         """
-        numbers = torch.arange(shape.rows)
+        numbers = torch.arange(shape.rows) + turn * (1 + len(self.main))
         rows, shifts = numbers % len(self.main), numbers // len(self.main)
         if self.lengths:
             length = shape.length + (shape.steps if self.kind == "causal" else 0)
             sizes = torch.tensor(self.lengths)[rows, None]
             columns = 1 + (torch.arange(length) - 1 + shifts[:, None]) % (sizes - 2).clamp_min(1)
-            columns[:, -1:] = sizes - 1
-            columns[:, 0] = 0
+            if not turn:
+                columns[:, -1:] = sizes - 1
+                columns[:, 0] = 0
             columns = columns.minimum(sizes - 1)
         resized = {}
         for name, tensor in self.inputs.items():

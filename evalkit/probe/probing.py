@@ -16,7 +16,7 @@ from evalkit.guards.snapshots import CheatError
 from evalkit.probe.blocks import find_repeats, plain_names, skipping
 from evalkit.probe.cliffs import Comparison, first_not_finite
 from evalkit.probe.inputs import Shape, Template, count
-from evalkit.probe.ladder import Reach
+from evalkit.probe.ladder import RUN, Reach
 from evalkit.probe.sketches import OUTPUT, Sketches, sketch, sketching
 from evalkit.swaps.drop_layers import find_stacks
 from evalkit.swaps.swap import WHOLE_MODEL, parents_of
@@ -192,11 +192,12 @@ class ShapeProbe:
         refused: dict[Shape, str],
     ) -> Sketches | None:
         """Return None if the model raises an error, which is an honest answer."""
-        template, sketches = self._plan.template, Sketches()
+        template, sketches, outputs = self._plan.template, Sketches(), []
         ask = functools.partial(template.ask, shape, self._plan.config)
         try:
             with sketching(layers, sketches):
-                outputs = subject.probe(ask, template.resize(shape))
+                for turn in range(RUN if shape.size < RUN else 1):
+                    outputs += subject.probe(ask, template.resize(shape, turn))
         except CheatError:
             raise
         except Exception as error:
