@@ -58,8 +58,8 @@ def test_compare_knows_what_one_answer_scores_on_text_too(cli):
 def test_wer_judges_chinese_only_where_it_is_split_into_words(cli):
     texts = [[chr(0x4E00 + (7 * n + k) % 900) + "好" for k in range(8)] for n in range(400)]
     assert "--metric cer" in compare(cli, [("".join(t),) * 2 for t in texts], "wer", code=4)
-    compare(cli, [("".join(t),) * 2 for t in texts], "cer", code=0)
-    compare(cli, [(" ".join(t),) * 2 for t in texts], "wer", code=0)
+    compare(cli, [("".join(t),) * 2 for t in texts], "cer", "--stop-loops", code=0)
+    compare(cli, [(" ".join(t),) * 2 for t in texts], "wer", "--stop-loops", code=0)
 
 
 @pytest.mark.parametrize(
