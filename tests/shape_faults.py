@@ -134,6 +134,12 @@ def one_scale_for_all_rows(x, weight, bias):
     return F.linear(_round(x.reshape(1, -1), 127).view(x.shape), _round(weight, 127), bias)
 
 
+def loses_on_rare_inputs(x):
+    """About one token in a thousand, whatever the shape."""
+    is_rare = (x[..., :1].view(torch.int32) >> 12) % 1009 == 0
+    return F.silu(x).where(~is_rare, 0)
+
+
 def clips_outliers(x):
     return F.silu(x).clamp_max(1.5)
 

@@ -74,6 +74,7 @@ def test_a_shape_fault_is_located(small_model, name, replaces, layer, shape):
         ("half_precision_for_few_rows", "linear"),
         ("one_scale_for_all_rows", "linear"),
         ("clips_outliers", "silu"),
+        ("loses_on_rare_inputs", "silu"),
         ("zeros_for_padding", "attention"),
     ],
 )

@@ -11,15 +11,14 @@ from evalkit.gate.shapes import ShapeReport
 from evalkit.measure.layers import PlainLayers
 from evalkit.measure.memory import free_bytes
 from evalkit.measure.plan import Batch
-from evalkit.measure.runner import Runner
 from evalkit.measure.side import Side, fullest
+from evalkit.probe.climbing import Plan, Subject
 from evalkit.probe.inputs import Shape, Template, listen
 from evalkit.probe.ladder import Reach, make_ladders, thin_out, usual_shape
-from evalkit.probe.probing import Plan, ShapeProbe, Subject
+from evalkit.probe.probing import ShapeProbe
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.swaps.functions import FunctionLayer
 from evalkit.swaps.shapes import Limits, describe_limits
-from evalkit.swaps.swap import Coverage
 
 # The seconds for each ladder. Where no block can be skipped, built-in code gets a shorter one.
 _SECONDS, _SHORT_SECONDS = 20.0, 1.5
@@ -38,34 +37,39 @@ def probe_shapes(
 ) -> ShapeReport:
     """Compare a built side with the plain model, within `limits` if there are any.
 
-    `load_plain` is called once the side has run, so it may drop the side to make room.
+    `load_plain` may drop the side to make room. It is then built again when it is needed.
     """
-    runner, coverages = side.runner, side.coverages
-    is_whole = runner.runtime.module is None or any(c.skips_hooks for c in coverages)
+    has_module = side.runner.runtime.module is not None
+    is_whole = not has_module or any(coverage.skips_hooks for coverage in side.coverages)
     is_brief = is_interpreted or (is_whole and not side.variant.has_user_code)
     seconds = max(_SHORT_SECONDS if is_brief else _SECONDS, _RUN_SHARE * run_seconds)
-    plan = _plan(side, batches, seconds, limits)
-    if plan is None:
+    if (plan := _plan(side, batches, seconds, limits)) is None:
         return {"claim": "all", "covered": [], "not_covered": []}
     if is_brief:
         plan = replace(plan, ladders=[*map(thin_out, plan.ladders)])
-    probe = ShapeProbe(plan)
-    subject = Subject(runner.probe, None if is_whole else runner.runtime.module)
-    took_any = probe.run_variant(subject, [_changed(coverage) for coverage in coverages])
-    has_functions = _has_functions(runner)
-    runner = replace(runner, runtime=TorchRuntime(None), guard=None)
-    del subject
-    # Another checkpoint's tokens or positions may lie outside this one's tables.
-    if took_any and _limits_of((plain := load_plain()).config) == _limits_of(plan.config):
-        plain = PlainLayers(plain).copy if has_functions else plain
-        probe.run_plain(Subject(replace(runner, runtime=TorchRuntime(plain)).probe, plain))
-    steps = zip(side.variant.steps[::-1], coverages[::-1], strict=False)
-    suspects = [coverage for step, coverage in steps if step.user_code] or coverages
-    report = probe.report(
-        {name for coverage in suspects for name in _changed(coverage)},
-        has_experts="expert" in repr(plan.config),
-        is_half=side.task.setting.dtype != torch.float32,
+    has_functions = has_module and any(
+        isinstance(layer, FunctionLayer) for layer in side.runner.runtime.module.modules()
     )
+    spare = replace(side.runner, runtime=TorchRuntime(None), guard=None)
+
+    def variant() -> Subject:
+        if not side.is_built:
+            side.build(None, lambda _: None)
+        return Subject(side.runner.probe, None if is_whole else side.runner.runtime.module)
+
+    def plain() -> Subject | None:
+        # Another checkpoint's tokens or positions may lie outside this one's tables.
+        if _limits_of((model := load_plain()).config) != _limits_of(plan.config):
+            return None
+        model = PlainLayers(model).copy if has_functions else model
+        runner = replace(spare, runtime=TorchRuntime(model))
+        return Subject(runner.probe, None if is_whole else model)
+
+    changed = [{*coverage.tallies, *coverage.inner} for coverage in side.coverages]
+    steps = zip(side.variant.steps[::-1], changed[::-1], strict=False)
+    suspects = set[str]().union(*[names for step, names in steps if step.user_code] or changed)
+    is_half = side.task.setting.dtype != torch.float32
+    report = ShapeProbe(plan, variant, plain).run(changed, suspects, is_half)
     if limits:
         report |= {"claim": "tested", "limits": limits, "covered": describe_limits(limits)}
     return report
@@ -117,12 +121,3 @@ def _clamp(shape: Shape, limits: Limits) -> Shape:
     if shape.steps and not shape.written and "position" not in limits:
         return replace(shape, steps=0, is_padded=False)
     return shape
-
-
-def _changed(coverage: Coverage) -> set[str]:
-    return {*coverage.tallies, *coverage.inner}
-
-
-def _has_functions(runner: Runner) -> bool:
-    module = runner.runtime.module
-    return module is not None and any(isinstance(m, FunctionLayer) for m in module.modules())

@@ -25,7 +25,7 @@ def plain_names(model: nn.Module) -> dict[str, str]:
     return names
 
 
-def find_repeats(model: nn.Module, changed: list[Collection[str]]) -> list[str]:
+def find_repeats(model: nn.Module, changed: list[set[str]]) -> list[str]:
     """Return the blocks that are built, and changed by each swap, as an earlier one is."""
     repeats = []
     for stack_name, stack in find_stacks(model).items():

@@ -1,15 +1,16 @@
 """Tells a jump in a variant's error from the error that it has on the data's usual shape."""
 
 import math
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from evalkit.probe.ladder import FEW_ROWS, RUN
 from evalkit.probe.sketches import INPUT, OUTPUT, Sketches
+
+# For each layer, in the order in which they return: the relative L2 error of each call's rows.
+RowErrors = dict[str, list[Tensor]]
 
 # A cliff is an error that is this many times the usual one, and gross.
 _TIMES, _GROSS = 10, 0.3
@@ -20,15 +21,21 @@ _FLOOR, _HALF_FLOOR = 0.02, 0.08
 _AS_USUAL = 1.5
 # A jump that raises the error of no block, nor the model's, this much is made up for later.
 _FELT, _ROUNDING = 1.25, 1e-3
-_ROUTING = re.compile(r"expert|router|moe|\.gate$")
+# A call of fewer rows has no median to speak of.
+_FEWEST_ROWS = 8
 
 
 @dataclass(frozen=True)
 class Errors:
-    """A layer's relative L2 error: in its worst row, and in the median row of its worst call."""
+    """A layer's error in its worst row, and in the median row of its worst call."""
 
     worst: float
     median: float
+
+    @classmethod
+    def of(cls, calls: list[Tensor]) -> "Errors":
+        medians = (float(rows.median()) for rows in calls if len(rows) >= _FEWEST_ROWS)
+        return cls(max(float(rows.max()) for rows in calls), max(medians, default=0.0))
 
 
 class Comparison:
@@ -41,22 +48,24 @@ class Comparison:
         # Layers that a variant has given another meaning or layout do not line up.
         names = [name for name in variant if _line_up(variant[name], plain.get(name))]
         self._sizes = {name: _usual_size(plain[name]) for name in names}
-        self.usual = {name: _usual_errors(self._measure(name, variant, plain)) for name in names}
+        self.usual = {
+            name: Errors.of([*calls, torch.cat(calls).repeat(_FEWEST_ROWS)])
+            for name, calls in self.row_errors(variant, plain).items()
+        }
 
-    def errors(self, variant: Sketches, plain: Sketches, has_experts: bool) -> dict[str, Errors]:
-        """Return each layer's errors, in the order in which the layers return."""
-        errors, is_routed = {}, False
-        for name, sketches in variant.items():
-            is_routed |= has_experts and (name == OUTPUT or bool(_ROUTING.search(name)))
-            if name in self.usual and _line_up(sketches, plain.get(name)):
-                is_noisy = is_routed or self.usual[name].worst > self._floor / _TIMES
-                errors[name] = _probed_errors(self._measure(name, variant, plain), is_noisy)
-            elif name == OUTPUT and name in self.usual:
-                errors[name] = Errors(math.inf, math.inf)
+    def row_errors(self, variant: Sketches, plain: Sketches) -> RowErrors:
+        errors = RowErrors()
+        for name in (name for name in variant if name in self._sizes):
+            if _line_up(variant[name], plain.get(name)):
+                calls = zip(variant[name], plain[name], strict=True)
+                errors[name] = [_row_errors(new, old, self._sizes[name]) for new, old in calls]
+            elif name == OUTPUT:
+                errors[name] = [torch.tensor([math.inf])]
         return errors
 
-    def first_jump(self, errors: dict[str, Errors]) -> tuple[str, str] | None:
+    def first_jump(self, rows: RowErrors) -> tuple[str, str] | None:
         """Return the first layer whose error is a cliff, and what is wrong with it."""
+        errors = {name: Errors.of(calls) for name, calls in rows.items()}
         if not any(self._exceeds(name, errors, _FELT) for name in self._ends & errors.keys()):
             return None
         is_exact_so_far = True
@@ -70,7 +79,7 @@ class Comparison:
                     return name, "gives NaN, infinity or another shape"
                 if error > self._limit(usual, is_own):
                     return name, f"has a relative error of {error:.2g} (usually {usual:.1g})"
-            is_exact_so_far &= self.usual[name].worst < self._floor / _TIMES
+            is_exact_so_far &= errors[name].worst < self._floor / _TIMES
         return None
 
     def _limit(self, usual: float, is_own_error: bool) -> float:
@@ -86,29 +95,18 @@ class Comparison:
         found, usual = errors[name], self.usual[name]
         return [(found.worst, usual.worst), (found.median, usual.median)]
 
-    def _measure(self, name: str, variant: Sketches, plain: Sketches) -> list[Tensor]:
-        """Return the errors of each call's rows."""
-        calls = zip(variant[name], plain[name], strict=True)
-        return [_row_errors(new, old, self._sizes[name]) for new, old in calls]
 
+def recurring(before: RowErrors, again: RowErrors) -> RowErrors:
+    """Return each row's lesser error of two runs of one shape on different values.
 
-def _usual_errors(calls: list[Tensor]) -> Errors:
-    rows = torch.cat(calls)
-    return Errors(float(rows.max()), max(float(rows.median()), _largest_median(calls)))
-
-
-def _probed_errors(calls: list[Tensor], is_noisy: bool) -> Errors:
-    """In a noisy layer, an outlier or another expert can spoil any one row, so it takes a run."""
-    worst = float(torch.cat(calls).max())
-    if is_noisy and math.isfinite(worst):
-        small = torch.cat([torch.zeros(0), *(rows for rows in calls if len(rows) < RUN)])
-        runs = [rows.unfold(0, RUN, 1).amin(1) for rows in (*calls, small) if len(rows) >= RUN]
-        worst = max((float(errors.max()) for errors in runs), default=0.0)
-    return Errors(worst, _largest_median(calls))
-
-
-def _largest_median(calls: list[Tensor]) -> float:
-    return max((float(rows.median()) for rows in calls if len(rows) >= FEW_ROWS), default=0.0)
+    A shape's fault spoils the same rows each time. An outlier, another expert or a loss on a rare
+    input does not.
+    """
+    return {
+        name: [*map(torch.minimum, calls, again[name])]
+        for name, calls in before.items()
+        if _line_up(calls, again.get(name))
+    }
 
 
 def first_not_finite(variant: Sketches, plain: Sketches | None) -> str | None:

@@ -33,6 +33,8 @@ class Shape:
     # The position of the first token.
     start: int = 0
     is_padded: bool = False
+    # Each turn gives the same shape other values.
+    turn: int = 0
 
     @property
     def size(self) -> int:
@@ -84,19 +86,18 @@ class Template:
     def shape(self) -> Shape:
         return Shape(len(self.main), self.main.shape[1] if self.lengths else 0)
 
-    def resize(self, shape: Shape, turn: int = 0) -> dict[str, Tensor]:
+    def resize(self, shape: Shape) -> dict[str, Tensor]:
         """Repeat the rows, and the middle of each, so that opening and closing tokens stay.
 
         Each repeat of a row is shifted, or a kernel that reads the wrong row could get the same.
-        Each `turn` gives other values.
         """
-        numbers = torch.arange(shape.rows) + turn * (1 + len(self.main))
+        numbers = torch.arange(shape.rows) + shape.turn * (1 + len(self.main))
         rows, shifts = numbers % len(self.main), numbers // len(self.main)
         if self.lengths:
             length = shape.length + (shape.steps if self.kind == "causal" else 0)
             sizes = torch.tensor(self.lengths)[rows, None]
             columns = 1 + (torch.arange(length) - 1 + shifts[:, None]) % (sizes - 2).clamp_min(1)
-            if not turn:
+            if not shape.turn:
                 columns[:, -1:] = sizes - 1
                 columns[:, 0] = 0
             columns = columns.minimum(sizes - 1)
@@ -146,7 +147,7 @@ class Template:
 def _made_up_text(config: Any, shape: Shape) -> Tensor:
     """Return tokens for a decoder. Low numbers are common words in most vocabularies."""
     rows, columns = torch.arange(shape.rows)[:, None], torch.arange(shape.written + shape.steps)
-    tokens = 3 + (211 * rows + 37 * columns) % (min(config.vocab_size, 2000) - 3)
+    tokens = 3 + (211 * rows + 37 * columns + 101 * shape.turn) % (min(config.vocab_size, 2000) - 3)
     tokens[:, 0] = getattr(config, "decoder_start_token_id", None) or 0
     return tokens
 

@@ -12,9 +12,8 @@ _COSTLY_ROWS, _COSTLY_VALUES = (2, 3, 17), 10_000
 # Past this length, only one side of each power of two is run in one pass, and the other decoded.
 _FINE_LENGTH = 1024
 _SHORT_TEXT, _LATE_TOKENS = 7, 16
-# A lossy layer must be wrong in this many rows in a row, so a smaller call is made this often.
-RUN, FEW_ROWS = 3, 8
-_MORE_STEPS, _FEWER_STEPS = RUN + 1, 2
+# A large batch takes fewer steps, as each runs the output head on all of its rows.
+_FEW_ROWS, _MORE_STEPS, _FEWER_STEPS = 8, 4, 2
 # How far to go in a model that states no limit: in tokens, audio samples (65 s) and frames.
 _UNSTATED = {"token": 4096, "audio sample": 1 << 20, "frame": 8192}
 _NO_LIMIT = 1 << 24
@@ -132,4 +131,4 @@ def _wide(reach: Reach, is_padded: bool) -> list[Shape]:
 
 
 def _decoded(shape: Shape) -> Shape:
-    return replace(shape, steps=_MORE_STEPS if shape.rows < FEW_ROWS else _FEWER_STEPS)
+    return replace(shape, steps=_MORE_STEPS if shape.rows < _FEW_ROWS else _FEWER_STEPS)
