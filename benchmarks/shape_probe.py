@@ -5,6 +5,7 @@ import time
 
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
+from evalkit.measure.memory import keep_freed_memory
 from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
 from evalkit.sweep.planning import plan_jobs
@@ -16,9 +17,10 @@ def main(data: str) -> None:
     jobs = [
         f"task=perplexity model={SMOL} data={data}/text/wikitext2-raw-test.txt "
         "variant=lossless,int8,int4,int8_weights,kv_cache,hard_silu,fast_exp,drop_layers",
-        f"task=asr data={data}/librispeech "
+        f"task=librispeech data={data}/librispeech "
         "variant=lossless,int8,int4,kv_cache,crop_audio,fast_exp,merge_silence+int8+lossless",
     ]
+    keep_freed_memory()  # as a worker does
     session = Session(lambda **event: None)
     for keys in jobs:
         for job in plan_jobs(Library(), parse_overrides([*keys.split(), "limit=64"])).jobs:

@@ -67,9 +67,10 @@ def probe_shapes(
 
     changed = [{*coverage.tallies, *coverage.inner} for coverage in side.coverages]
     steps = zip(side.variant.steps[::-1], changed[::-1], strict=False)
-    suspects = set[str]().union(*[names for step, names in steps if step.user_code] or changed)
+    by_users = [names for step, names in steps if step.user_code]
+    suspects = set[str]().union(*by_users or changed)
     is_half = side.task.setting.dtype != torch.float32
-    report = ShapeProbe(plan, variant, plain).run(changed, suspects, is_half)
+    report = ShapeProbe(plan, variant, plain).run(by_users, suspects, is_half)
     if limits:
         report |= {"claim": "tested", "limits": limits, "covered": describe_limits(limits)}
     return report

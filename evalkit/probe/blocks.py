@@ -26,7 +26,7 @@ def plain_names(model: nn.Module) -> dict[str, str]:
 
 
 def find_repeats(model: nn.Module, changed: list[set[str]]) -> list[str]:
-    """Return the blocks that are built, and changed by each swap, as an earlier one is."""
+    """Return the blocks that are built, and changed by each kernel, as an earlier one is."""
     repeats = []
     for stack_name, stack in find_stacks(model).items():
         seen = set()

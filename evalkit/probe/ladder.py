@@ -9,7 +9,7 @@ from evalkit.probe.inputs import Shape, Template
 _MOST_ROWS, _DECODED_ROWS = 257, (2, 3, 5, 9, 17, 33, 65, 129)
 # A row of audio or an image costs as much as a long text, so such batches climb in larger steps.
 _COSTLY_ROWS, _COSTLY_VALUES = (2, 3, 17), 10_000
-# Past this length, only one side of each power of two is run in one pass, and the other decoded.
+# Past this length, only the far side of each power of two is probed.
 _FINE_LENGTH = 1024
 _SHORT_TEXT, _LATE_TOKENS = 7, 16
 # A large batch takes fewer steps, as each runs the output head on all of its rows.
@@ -89,9 +89,11 @@ def _causal_ladders(reach: Reach, can_decode: bool) -> list[list[Shape]]:
     batches = [Shape(rows, short) for rows in _rows()]
     if not can_decode:
         return [[Shape(1, n) for n in lengths], batches, _wide(reach, is_padded=False)]
-    # The longest prompt of the decoding below stands for the longest pass.
-    passes = [Shape(1, n) for n in lengths if n < longest or n <= _FINE_LENGTH]
-    late = [_decoded(Shape(1, n)) for n in _prompts(longest + 1, factor=2)]
+    # A long pass is dear, so there the prompts of decoding stand for them.
+    passes = [Shape(1, n) for n in lengths if n <= _FINE_LENGTH + 1]
+    *prompts, last = _prompts(longest + 1, factor=2) or [1]
+    prompts = [n if n <= _FINE_LENGTH else n + 1 for n in prompts]
+    late = [_decoded(Shape(1, n)) for n in (*prompts, last)]
     many = [_decoded(Shape(rows, 3)) for rows in _DECODED_ROWS]
     padded = [_decoded(shape) for shape in _wide(reach, is_padded=True)]
     shifted = [Shape(1, _LATE_TOKENS, start=reach.context - _LATE_TOKENS)]

@@ -29,7 +29,7 @@ class ShapeProbe:
         self._refused: dict[Shape, str] = {}
 
     def run(self, changed: list[set[str]], suspects: Collection[str], is_half: bool) -> ShapeReport:
-        """Return what it finds. `changed` has the layers that each swap has changed.
+        """Return what it finds. `changed` has the layers that each of a user's kernels has changed.
 
         A cliff is blamed on the nearest of the `suspects` around the layer in which it shows.
         """
@@ -96,10 +96,10 @@ class ShapeProbe:
             return ""
         shape = max(longer, key=longer.__getitem__)
         times = longer[shape] / max(comparison.usual[OUTPUT].median, _VISIBLE)
+        if times <= _GROWTH:
+            return ""
         where = shape.describe(self._plan.template.unit)
-        return (
-            f"its error grows to {times:.0f} times the usual on {where}" if times > _GROWTH else ""
-        )
+        return f"its error grows to {times:.0f} times the usual on {where}"
 
     def _describe_covered(self, shapes: list[Shape]) -> list[str]:
         if not shapes:
