@@ -25,7 +25,7 @@ class Tries:
         """Is any borderline row approved: each judged alone, and with the rate shared?"""
         rows = [row for _ in range(borderline) if (row := self._draw())]
         others = [self._evidence(self._rows(), harmless=True) for _ in range(harmless)]
-        share = share_of_sweep(rows + others, self._criteria, borderline + harmless)
+        share = self._share(rows + others, borderline + harmless)
         return {
             name: any(self._verdict(row, own) is Verdict.APPROVED for row in rows)
             for name, own in (("alone", 1.0), ("shared", share))
@@ -38,7 +38,7 @@ class Tries:
         """
         draws = sorted((self._rows() for _ in range(count)), key=lambda r: self._excess[r].sum())
         rows = [row for draw in draws if (row := self._settled(draw))]
-        share = share_of_sweep(rows, self._criteria, count) if in_one_sweep else 1.0
+        share = self._share(rows, count) if in_one_sweep else 1.0
         rejected = sum(self._verdict(row, share) is Verdict.REJECTED for row in rows)
         best = self._evidence(draws[0])
         return {
@@ -85,6 +85,9 @@ class Tries:
                     found[name] = True
                     break
         return found
+
+    def _share(self, rows: list[Evidence], size: int) -> float:
+        return share_of_sweep([(row, self._criteria) for row in rows], size)
 
     def _verdict(self, row: Evidence, share: float) -> Verdict:
         return decide(row, self._criteria, share).verdict

@@ -136,11 +136,15 @@ def test_after_a_sweep_of_20_a_variant_that_changes_nothing_proves_1pp_on_900(ap
 def test_a_sweeps_rows_share_the_rate_among_those_that_have_not_passed():
     good, bad = evidence(samples=4000, planned=4000), evidence(extra=2)
     barely = evidence(samples=345, planned=345)
-    assert share_of_sweep([good, good, bad, bad], CRITERIA, 4) == 1 / 2
-    assert share_of_sweep([good, barely, bad, bad], CRITERIA, 4) == 1 / 3
-    assert share_of_sweep([barely] * 4, CRITERIA, 4) == 1 / 4
-    assert share_of_sweep([barely, good, good, good], CRITERIA, 4) == 1
-    assert share_of_sweep([good], replace(CRITERIA, budget="2pp"), 10) == 1 / 9
+
+    def share(results, criteria, size):
+        return share_of_sweep([(result, criteria) for result in results], size)
+
+    assert share([good, good, bad, bad], CRITERIA, 4) == 1 / 2
+    assert share([good, barely, bad, bad], CRITERIA, 4) == 1 / 3
+    assert share([barely] * 4, CRITERIA, 4) == 1 / 4
+    assert share([barely, good, good, good], CRITERIA, 4) == 1
+    assert share([good], replace(CRITERIA, budget="2pp"), 10) == 1 / 9
 
 
 def test_each_row_of_a_sweep_states_its_confidence_here_and_in_reports(sentiment, cli, report):
@@ -180,7 +184,20 @@ def test_approve_counts_its_attempts_until_one_passes(approve):
     write_rows("renamed.jsonl", reviews()[::-1])
     assert approve("variant=gelu_sigmoid", "data=renamed.jsonl", "seed=1", "limit=80")[0] == 3
     assert approve(*ONE_MISTAKE, "budget=25pp", code=0)[0] == 4
-    assert approve("variant=gelu_tanh") == (1, 0.97)
+    assert approve("variant=gelu_tanh", "budget=25pp", code=0) == (1, 0.97)
+
+
+def test_an_approval_at_a_looser_budget_leaves_the_stricter_attempts(approve):
+    assert approve(*ONE_MISTAKE)[0] == 1
+    assert approve(*ONE_MISTAKE, "budget=25pp", code=0)[0] == 1
+    assert approve("variant=gelu_tanh")[0] == 2
+
+
+def test_rows_with_other_data_or_criteria_share_the_rate_too(sentiment):
+    keys = [*sentiment, *QUICK, "variant=int8", "budget=1pp,2pp"]
+    files = [write_rows(f"{n}.jsonl", reviews()[n::2]) for n in range(2)]
+    rows = run_here(*keys, f"data={files[0]},{files[1]}")
+    assert [row.confidence for row in rows] == [pytest.approx(1 - 0.05 / 4)] * 4
 
 
 @pytest.mark.parametrize("harmless", ["lossless", "fused_norm"])
@@ -194,7 +211,7 @@ def test_attempts_and_their_end_outlive_the_cache(approve, cli, sentiment):
     cli("approve", *sentiment, *QUICK, "budget=4pp", "variant=int8", "out=runs/first", code=4)
     assert approve("variant=gelu_tanh", "cache_dir=second")[0] == 2
     approve(*ONE_MISTAKE, "budget=25pp", "cache_dir=third", code=0)
-    assert approve("variant=gelu_sigmoid")[0] == 1
+    assert approve("variant=gelu_sigmoid", "budget=25pp", code=0)[0] == 1
 
 
 def test_approve_allows_for_each_variant_that_run_has_shown(approve, sentiment):

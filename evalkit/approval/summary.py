@@ -65,7 +65,8 @@ class Standing:
         for check in self.record.checks:
             figures, own = check.figures, []
             if (check.attempt or 1) > 1 and check.evidence:
-                own.append(f"this was attempt {check.attempt} since the last approval on its data")
+                since = "since the last approval on its data that asked as much"
+                own.append(f"this was attempt {check.attempt} {since}")
             if check.rivals and check.evidence:
                 shown = f"{check.rivals} other variant{'s' if check.rivals > 1 else ''}"
                 own.append(f"it shares its error rate with {shown} that `run` showed on its data")

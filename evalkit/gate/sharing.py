@@ -11,11 +11,11 @@ _FIRST_SHARE = 0.6
 _LEAST_SHARE = 1e-12
 
 
-def share_of_sweep(results: Sequence[Evidence], criteria: Criteria, size: int) -> float:
+def share_of_sweep(results: Sequence[tuple[Evidence, Criteria]], size: int) -> float:
     """Return each row's share by Holm's procedure: 1 / (size - k), once k rows are approved."""
     while True:
         share = 1 / max(size, 1)
-        left = [r for r in results if decide(r, criteria, share).verdict is not Verdict.APPROVED]
+        left = [r for r in results if decide(*r, share).verdict is not Verdict.APPROVED]
         if len(left) == len(results):
             return share
         results, size = left, size - (len(results) - len(left))

@@ -105,11 +105,12 @@ def share_among(rows: dict[Path, Row], size: int, budget: str | None = None) -> 
     """The share of the error rate for each of a sweep's `size` rows, of which these are known."""
     folders = [ResultFolder(path) for path, row in rows.items() if row.verdict is not Verdict.ERROR]
     size -= len(rows) - len(folders)  # an error was never judged
-    measured = [own for folder in folders if (own := folder.journal.read()).samples]
-    if not measured:
-        return 1 / max(size, 1)
-    criteria = folders[0].read_job()[2].criteria.with_budget(budget)
-    return share_of_sweep([own.evidence() for own in measured], criteria, size)
+    results = [
+        (measured.evidence(), folder.read_job()[2].criteria.with_budget(budget))
+        for folder in folders
+        if (measured := folder.journal.read()).samples
+    ]
+    return share_of_sweep(results, size)
 
 
 def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:

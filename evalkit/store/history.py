@@ -4,6 +4,7 @@ All are kept by the content of the weights and of the samples. They guard an hon
 its own luck. docs/method.md gives the reasoning.
 """
 
+import operator
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -32,6 +33,14 @@ _SKETCH = 16
 _ROUNDING = 1e-4
 
 
+class _Demand(TypedDict):
+    """What one job asks of a variant."""
+
+    scale: list[str]
+    # A lower one is harder to meet.
+    limits: list[float]
+
+
 class _Attempt(TypedDict):
     number: int
     variant: str
@@ -43,6 +52,9 @@ class _Attempt(TypedDict):
     seeds: list[int]
     # Tells it from an equal attempt that an approval has struck out.
     serial: NotRequired[str]
+    # All that it was asked, and what each later approval met that asked for less.
+    demands: NotRequired[list[_Demand]]
+    ended_for: NotRequired[list[list[_Demand]]]
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,7 @@ class Attempts:
         self._sketch = [mark for drawn in marks for mark in drawn[:_SKETCH]]
         self._is_harmless = _is_lossless(jobs[0].variant)
         self._counted: list[_Attempt] = []
+        self._demands = [*map(_demand_of, jobs)]
         # How many variants share the error rate with this one, because `run` has shown them.
         self.rivals = _count_rivals(jobs, marks, out)
 
@@ -149,10 +162,12 @@ class Attempts:
             if could_pass:
                 known = outcome if all(map(_can_prove, self._jobs, measured)) else None
                 kept = timing or next((a["timing"] for a in same), None)
+                asked = [demand for a in same for demand in a.get("demands", [])]
                 self._counted = [
                     _Attempt(
                         number=number, variant=variant, outcome=known, sketch=self._sketch,
                         timing=kept, seeds=seeds, serial=uuid.uuid4().hex,
+                        demands=asked + [d for d in self._demands if d not in asked],
                     )
                 ]  # fmt: skip
                 self._is_harmless |= all(map(_changes_nothing, measured))
@@ -160,16 +175,44 @@ class Attempts:
         return number
 
     def reset(self) -> None:
-        """Start the count anew, after an approval.
+        """Start the count anew after an approval, for all later tries that ask for no more.
 
         A variant that could not have failed on accuracy says nothing of the others that did. Its
         approval leaves their attempts standing, and uses none up.
         """
         with self._ledger.locked():
-            self._ledger.change(strike=self._counted if self._is_harmless else self._read_earlier())
+            ended = self._counted if self._is_harmless else self._read_earlier()
+            kept = [
+                attempt | {"ended_for": [*attempt.get("ended_for", []), self._demands]}
+                for attempt in ended
+                if not _covers(self._demands, attempt.get("demands", []))
+            ]
+            self._ledger.change(add=kept, strike=ended)
 
     def _read_earlier(self) -> list[_Attempt]:
-        return [entry for entry in self._ledger.read() if self._marks.intersection(entry["sketch"])]
+        return [
+            attempt
+            for attempt in self._ledger.read()
+            if self._marks.intersection(attempt["sketch"])
+            and not any(_covers(met, self._demands) for met in attempt.get("ended_for", []))
+        ]
+
+
+def _demand_of(job: Job) -> _Demand:
+    criteria = job.criteria
+    budget = parse_budget(criteria.budget, find_metric(job.metric)).amount
+    limits = [budget, float(criteria.rule == "exact"), -criteria.confidence, -criteria.min_speedup]
+    return _Demand(scale=_scale_of(job), limits=limits)
+
+
+def _covers(met: list[_Demand], asked: list[_Demand]) -> bool:
+    """Tell whether to meet the first demands is to meet all the others."""
+
+    def implies(one: _Demand, other: _Demand) -> bool:
+        is_as_hard = all(map(operator.le, one["limits"], other["limits"]))
+        return one["scale"] == other["scale"] and is_as_hard
+
+    return all(any(implies(one, other) for one in met) for other in asked)
 
 
 def _count_rivals(jobs: Sequence[Job], marks: Sequence[list[str]], out: Path) -> int:

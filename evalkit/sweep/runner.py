@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from evalkit.sweep.workers import Action, Executor, attempt, start_workers, stor
 
 
 class Sweep:
-    """Rows on one data set share the error rate, unless `share` says what each one gets.
+    """All rows share the error rate, unless `share` says what each one gets.
 
     So do the variants of a suite, whose jobs come check by check. Without a `share` it is a `run`,
     whose rows are noted for a later approval to allow for.
@@ -41,18 +41,16 @@ class Sweep:
             share = share or 1 / len(runs)
         self._jobs = {ResultFolder.of(job, out).path: job for job in self.jobs}
         self._rows: dict[Path, Row] = {}
-        rivals = defaultdict(list)
-        for path, job in self._jobs.items():
-            rivals[job.data.source, job.criteria].append(path)
-        self._rivals = [paths for paths in rivals.values() if len(paths) > 1 and share is None]
-        self._shares = dict.fromkeys(self._jobs, Share(share or 1.0))
-        for paths in self._rivals:  # until all are in, each row gets the least that it could
-            name = digest(sorted(path.name for path in paths))[:10]
-            self._shares |= dict.fromkeys(paths, Share(1 / len(paths), name, len(paths)))
+        self._is_shared = share is None and len(self._jobs) > 1
+        first = Share(share or 1.0)
+        if self._is_shared:  # until all are in, each row gets the least that it could
+            name = digest(sorted(path.name for path in self._jobs))[:10]
+            first = Share(1 / len(self._jobs), name, len(self._jobs))
+        self._shares = dict.fromkeys(self._jobs, first)
 
-    def judge_again(self, share: float, paths: Iterable[Path] | None = None) -> None:
+    def judge_again(self, share: float) -> None:
         """With that share of the error rate."""
-        for path in paths or self._jobs:
+        for path in self._jobs:
             has_verdict = path in self._rows and self._rows[path].verdict is not Verdict.ERROR
             if share != self._shares[path].part and has_verdict:
                 self._shares[path] = replace(self._shares[path], part=share)
@@ -122,9 +120,8 @@ class Sweep:
                 for path in self._jobs.keys() - self._rows.keys():  # the table shows these too
                     self._note(path, conclude(ResultFolder(path)))
                 raise
-            for paths in self._rivals:
-                rows = {path: self._rows[path] for path in paths}
-                self.judge_again(share_among(rows, len(paths)), paths)
+            if self._is_shared:
+                self.judge_again(share_among(self._rows, len(self._jobs)))
 
     def _keep(self, path: Path, row: Row) -> None:
         self._rows[path] = row
