@@ -34,6 +34,10 @@ _NORMALIZERS = {"wer": "general", "cer": "general", "f1": "answer"}
 _F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
 _COPIED = "the variant's predictions are the references themselves: check which column was read"
 _GUARD = "give a lower --max-new-tokens, or --stop-loops if the runtime has a guard or cannot loop"
+_ONLY_LOOPS = (
+    "only a repetition loop that these samples may have missed keeps it from passing: "
+    "add --stop-loops if the variant's runtime has a guard against loops, or cannot loop"
+)
 _MOST_CLASSES, _SAMPLES_PER_CLASS = 20, 3
 
 
@@ -99,14 +103,16 @@ class Comparison:
             chance = guessing_score(name, [label_key(a.reference[0]) for a, _ in pairs])
         old, new, blind = self._count(pairs)
         groups = [a.group or b.group for a, b in pairs] if self.groups == "sampled" else []
-        limit = self.token_limit
-        runaway = 1.0 if limit is None else estimate_runaway(old, self.metric, limit)
+        limit, text = self.token_limit, "".join(str(r) for a, _ in pairs for r in a.reference)
+        runaway = 1.0 if limit is None else estimate_runaway(old, self.metric, limit, text)
         judge = functools.partial(
             judge_counts, old, new, self.metric, self.budget, groups if any(groups) else None,
             self.confidence, self.rule, chance=chance, blind=blind, guard=_GUARD,
             inputs=number_inputs([a.question for a, _ in pairs]),
         )  # fmt: skip
         judgement = judge(runaway=runaway)
+        if judgement.samples_needed and judge(runaway=1.0).verdict is Verdict.APPROVED:
+            judgement = replace(judgement, reason=f"{_ONLY_LOOPS}. Otherwise {judgement.reason}")
         if is_logged:
             return judgement
         if name == "f1" and _has_classes(pairs):

@@ -243,6 +243,15 @@ def test_a_loop_is_allowed_for_unless_the_runtime_has_a_guard(cli, metric):
     assert "1 or more" in cli("compare", *words, "--max-new-tokens=0", code=2).err
 
 
+def test_a_loop_in_chinese_is_shorter_and_the_reason_names_the_way_out(cli):
+    texts = ["".join(chr(0x4E00 + n + k) for k in range(16)) for n in range(400)]
+    rows = [{"id": n, "reference": text, "prediction": text} for n, text in enumerate(texts)]
+    words = [write_rows("a.jsonl", rows), write_rows("b.jsonl", rows), "--metric=cer"]
+    result = compare(cli, *words, "--budget=1pp", code=4)
+    assert "42 times" in result["notes"][0] and "add --stop-loops" in result["reason"]
+    compare(cli, *words, "--budget=1pp", "--stop-loops")
+
+
 @pytest.mark.parametrize("clips", [400, 1600])
 def test_a_rare_loop_that_the_clips_may_have_missed_is_not_approved(clips):
     """One clip in 500 gains 440 words, which is a true loss of 4.4pp."""

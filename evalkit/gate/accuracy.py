@@ -1,6 +1,7 @@
 """The accuracy verdict."""
 
 import math
+import unicodedata
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -38,8 +39,11 @@ _MOST_SHORT = 0.2
 MUCH_LONGER = 3
 # The token limit of a decoder that evalkit cannot see, unless it is told. This is Whisper's.
 USUAL_TOKEN_LIMIT = 448
+# A token holds fewer of the wide characters of Chinese, Japanese and Korean.
+_LETTERS_PER_TOKEN, _WIDE_PER_TOKEN = 4.5, 1.5
 # For each metric that a loop can ruin: the column of a reference's length, and its units per token.
-_LENGTHS = {"wer": (1, 1 / 1.2), "bleu": (9, 1 / 1.2), "cer": (1, 4.5), "chrf": (12, 4.5)}
+_LENGTHS = {"wer": (1, 1 / 1.2), "bleu": (9, 1 / 1.2)}
+_LENGTHS |= {"cer": (1, _LETTERS_PER_TOKEN), "chrf": (12, _LETTERS_PER_TOKEN)}
 _GUARD_IN_RUN = "lower max_new_tokens if the task has it, or in torch set stop_loops=true"
 
 
@@ -97,8 +101,11 @@ def judge(
     )  # fmt: skip
 
 
-def estimate_runaway(counts: np.ndarray, metric: Metric, token_limit: int) -> float:
-    """Return how many times the references' mean length an output of that many tokens is."""
+def estimate_runaway(counts: np.ndarray, metric: Metric, token_limit: int, text: str = "") -> float:
+    """Return how many times the references' mean length an output of that many tokens is.
+
+    `text` is the references, whose script says how many characters a token holds.
+    """
     if token_limit < 1:
         raise UsageError(
             f"max_new_tokens={token_limit} must be 1 or more: give the decoder's limit"
@@ -106,6 +113,9 @@ def estimate_runaway(counts: np.ndarray, metric: Metric, token_limit: int) -> fl
     if metric.name not in _LENGTHS:
         return 1.0
     column, per_token = _LENGTHS[metric.name]
+    if text and per_token == _LETTERS_PER_TOKEN:
+        wide = sum(unicodedata.east_asian_width(letter) == "W" for letter in text) / len(text)
+        per_token = 1 / (wide / _WIDE_PER_TOKEN + (1 - wide) / per_token)
     lengths = counts[counts[:, column] > 0, column]
     return max(1.0, token_limit * per_token / float(lengths.mean())) if len(lengths) else 1.0
 
