@@ -44,6 +44,15 @@ def test_approve_leaves_other_files_of_its_names_alone(cli, sentiment, name):
         assert Path(name).read_text() == mine
 
 
+def test_an_annotated_summary_outlives_later_approvals(cli, sentiment, approved):
+    summary = Path("gate/summary.md")
+    summary.write_text(summary.read_text().replace("\n\n", "\n\nMy note.\n\n", 1))
+    for _ in range(3):
+        cli("approve", *sentiment, *QUICK, "out=gate")
+    kept = ["My note." in path.read_text() for path in sorted(Path("gate").glob("summary.md*"))]
+    assert kept == [False, False, True]
+
+
 def test_output_replaces_only_a_report_and_keeps_its_mode(cli, sentiment, approved):
     Path("data.csv").write_text("id,text,label\n1,a,b\n")
     Path("k.py").write_text("def f(x): return x\n")

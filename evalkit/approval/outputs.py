@@ -6,8 +6,14 @@ from pathlib import Path
 from evalkit.approval.record import Approval, read_record, write_record
 from evalkit.approval.summary import Standing, render_junit, render_markdown
 from evalkit.errors import EvalkitError, UsageError
+from evalkit.files import digest_file
 from evalkit.gate.verdict import Verdict
-from evalkit.report.output import is_own_report, refuse_to_replace, write_report
+from evalkit.report.output import (
+    is_own_report,
+    is_unchanged_report,
+    refuse_to_replace,
+    write_report,
+)
 
 RECORD = "approval.json"
 _SUMMARIES = {"summary.md": render_markdown, "junit.xml": render_junit}
@@ -53,7 +59,10 @@ def _set_aside(path: Path, is_record: bool, key: str) -> None:
     for own in filter(Path.exists, (path, _previous(path))):
         is_own = own.is_file() and (_read_if_record(own) if is_record else is_own_report(own))
         refuse_to_replace(own, bool(is_own), key)
-    path.replace(_previous(path))
+    older = _previous(path)
+    if not is_record and older.exists() and not is_unchanged_report(older):  # it may hold notes
+        older.replace(f"{older}-{digest_file(older)[:8]}")
+    path.replace(older)
 
 
 def _read_if_record(path: Path) -> Approval | None:

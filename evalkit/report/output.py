@@ -30,7 +30,11 @@ def is_own_report(path: Path) -> bool:
         file.seek(max(0, path.stat().st_size - _LOOKED_AT))
         end = file.read().decode("latin-1").replace("\n  ", " ")
     is_summary = _JUNIT.match(start) or (_TITLE.match(start) and _ENDS.search(end))
-    return bool(is_summary) or _receipt(path).exists()
+    return bool(is_summary) or is_unchanged_report(path)
+
+
+def is_unchanged_report(path: Path) -> bool:
+    return _receipt(path).exists()
 
 
 def write_report(path: Path, text: str, like: Path | None = None) -> None:
@@ -45,7 +49,7 @@ def write_report(path: Path, text: str, like: Path | None = None) -> None:
 def _loses_nothing(path: Path, content: bytes) -> bool:
     if path.stat().st_size <= len(content) and path.read_bytes() in (b"", content):
         return True
-    return _receipt(path).exists()
+    return is_unchanged_report(path)
 
 
 def _receipt(report: Path) -> Path:

@@ -10,14 +10,20 @@ from evalkit.errors import UsageError
 from evalkit.masking import has_secret_text, is_secret_name
 
 _KEY_FILE = re.compile(
-    r"id_(rsa|dsa|ecdsa|ed25519)|_?netrc|kubeconfig|env|.*\.(env|pem|p12|pfx|jks|keystore|kdbx)"
+    r"id_(rsa|dsa|ecdsa|ed25519).*|_?netrc|pgpass|htpasswd|kubeconfig|env(\.(?!py$).*)?"
+    r"|.*\.(env|pem|ppk|p8|p12|pfx|jks|keystore|kdbx)"
 )
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
+_CREDENTIAL = re.compile(
+    r"-----BEGIN [A-Z ]*PRIVATE KEY|\bBearer [\w.~+/-]{16,}|\blogin\s+\S+\s+password\s+\S"
+    r"|\b(AKIA[A-Z0-9]{16}\b|AIza[\w-]{35}|(xox[abp]|glpat)-[\w-]{16,})"
+)
 # NAME=VALUE or "NAME": "VALUE". In code, only a quoted value is no expression.
 _SETTING = r"""(?<![\w.-])([\w.-]+)["'\]]*[ \t]*(?:: *str *)?[:=][ \t]*"""
 _QUOTED = re.compile(_SETTING + r"""["']([^\s"']{6,})["']""")
 _BARE = re.compile(_SETTING + r"([^\s\"'\[{]{6,})")
-_BEARER = re.compile(r"\bBearer [\w.~+/-]{16,}")
+# Outside code, also <NAME>VALUE, or a quoted phrase.
+_TAGGED = re.compile(r"<([\w.-]+)>([^\s<]{6,})")
+_PHRASE = re.compile(_SETTING + r"""["']([^\n"']{6,})["']""")
 _CODE = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".ptx"}
 _SCANNED_BYTES = 1 << 22
 
@@ -64,9 +70,10 @@ def _for_others(path: Path) -> int:
 
 
 def _holds_secret(text: str, is_code: bool) -> bool:
-    if _PRIVATE_KEY.search(text) or _BEARER.search(text) or has_secret_text(text):
+    if _CREDENTIAL.search(text) or has_secret_text(text):
         return True
-    settings = _QUOTED.findall(text) + ([] if is_code else _BARE.findall(text))
+    forms = [_QUOTED] if is_code else [_BARE, _PHRASE, _TAGGED]
+    settings = [setting for form in forms for setting in form.findall(text)]
     # Attention has keys, and a vocabulary has tokens.
     return any(
         is_secret_name(name) and (name.lower() not in ("key", "token") or len(value) >= 32)
