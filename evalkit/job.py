@@ -105,7 +105,7 @@ class Model:
 class Origin:
     """What a variant was judged on, as a record or a winner of format 2 tells it.
 
-    A winner of today has only `searched`, `record` and `is_edited`.
+    A winner of today has only `searched` and `record`.
     """
 
     model: str
@@ -123,9 +123,8 @@ class Origin:
     # A hash of each of the checkpoint's files, and the variant's `content` when it was judged.
     files: dict[str, str] = field(default_factory=dict)
     content: str = ""
-    # The path of a winner's record, and whether the winner's file has changed since.
+    # The path of a winner's record.
     record: str = ""
-    is_edited: bool = False
 
 
 @dataclass(frozen=True)

@@ -176,7 +176,7 @@ def test_falling_back_on_lossless_does_not_forget_the_attempts(search, monkeypat
     assert attempts()[0] == failed[0]
     shutil.rmtree("out")
     assert "it is lossless" not in " ".join(search("budget=200%").split())
-    assert attempts() == []
+    assert all(attempt["ended_for"] for attempt in attempts())  # but not for 0.5%
 
 
 def test_no_search_is_confirmed_on_what_an_earlier_one_tuned_on(search):
@@ -213,7 +213,7 @@ def test_a_step_whose_gain_a_later_one_undid_is_not_in_the_winner(search, monkey
     assert [step.name for step in job.variant.steps] == ["int8", "lossless"]
 
 
-def test_a_winner_is_exported_as_approved_until_it_is_edited(search, cli, monkeypatch):
+def test_a_winner_is_exported_as_approved_until_it_is_edited(search, cli, monkeypatch, fragile):
     monkeypatch.setattr("evalkit.shipping.exporting._try_it", lambda *_: None)
     search("budget=200%", "variant.int8.smoothing=0.5")
     Path("first").mkdir()
@@ -221,7 +221,10 @@ def test_a_winner_is_exported_as_approved_until_it_is_edited(search, cli, monkey
     assert Path("first/variant.yaml").exists() and list(Path("first").glob("peaks-*"))
     winner = Path("out/winner.yaml")
     winner.write_text(winner.read_text().replace("smoothing: 0.5", "smoothing: 0.9"))
-    assert "nothing says that it is approved" in cli("export", winner, "--output=second").out
+    assert "STALE" in cli("export", winner, "--output=second", code=1).err
+    model = transformers.AutoModelForCausalLM.from_pretrained(value_of(fragile, "model"))
+    with pytest.raises(evalkit.EvalkitError, match=r"STALE.*smoothing was 0\.5"):
+        evalkit.apply(model, winner)
 
 
 def test_a_search_writes_an_ordinary_record_that_moves_with_its_winner(search, cli):

@@ -74,7 +74,9 @@ def test_a_shipped_model_cannot_be_cast_or_moved_afterwards(cli, keys):
         ):
             with pytest.raises(Exception, match=r"was checked in torch\.float32 on cpu"):
                 change()
-        assert model.dtype == torch.float32
+        with torch.autocast("cpu"), pytest.raises(Exception, match="outside autocast"):
+            model.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
+        assert model(torch.tensor([[1, 2]])).logits.dtype == model.dtype == torch.float32
     assert evalkit.apply(plain(), RECORD, check_model=False).half().dtype == torch.float16
 
 
@@ -97,7 +99,9 @@ def test_approve_export_and_apply_demand_the_projects_policy(cli, keys):
     assert "not made under the policy" in cli("export", RECORD, "--output=shipped", code=1).err
     with pytest.raises(evalkit.EvalkitError, match=r"not made under the policy.*policy=none"):
         evalkit.apply(plain(), RECORD)
-    cli("export", RECORD, "policy=none", "--output=shipped")
+    with pytest.raises(evalkit.EvalkitError, match=r"not made under the policy.*policy=none"):
+        evalkit.apply(plain(), "int8")
+    cli("export", "gate", "policy=none", "--output=shipped")
     evalkit.apply(plain(), RECORD, policy="none")
 
 

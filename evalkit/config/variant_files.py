@@ -12,7 +12,7 @@ import yaml
 from evalkit.config.yaml_files import read_yaml
 from evalkit.data.textfile import read_text
 from evalkit.errors import UsageError
-from evalkit.files import FORMAT_VERSION, check_version, digest, read_json
+from evalkit.files import FORMAT_VERSION, check_version, read_json
 from evalkit.job import Origin, Step, upgrade_decoding
 from evalkit.traits import Traits, built_in_variants
 
@@ -49,9 +49,8 @@ def read_origin(path: Path) -> Origin | None:
         try:
             if "record" not in found:
                 return _read_format_2(found, _read_confirming_job(path))
-            record, is_edited = path.with_name(found["record"]), found["content"] != _hash(entries)
-            searched = found["searched"].split()
-            return Origin("", [], searched, record=str(record), is_edited=is_edited)
+            record = path.with_name(found["record"])
+            return Origin("", [], found["searched"].split(), record=str(record))
         except (KeyError, TypeError, AttributeError, ValueError):
             raise UsageError(f"{path}: {_ORIGIN} is damaged: restore it") from None
     if entries.get("format_version", 1) in (1, 2) and (job := _read_confirming_job(path)):
@@ -76,11 +75,6 @@ def _read_confirming_job(path: Path) -> dict[str, Any] | None:
     return None
 
 
-def _hash(entries: dict[str, Any]) -> str:
-    """Hash the swaps, whose order matters."""
-    return digest([item for item in entries.items() if item[0] != "format_version"])
-
-
 def render_variant_file(
     steps: Sequence[Step], folder: Path, record: str = "", searched: Sequence[str] = ()
 ) -> str:
@@ -102,6 +96,5 @@ def render_variant_file(
             k: v for k, v in entry.items() if v not in ([], None) or v != defaults.get(k, "")
         }
     if record:
-        found = {"record": record, "content": _hash(entries), "searched": " ".join(searched)}
-        entries[_ORIGIN] = found
+        entries[_ORIGIN] = {"record": record, "searched": " ".join(searched)}
     return yaml.safe_dump(entries, sort_keys=False, default_flow_style=None, width=100)

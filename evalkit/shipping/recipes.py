@@ -5,6 +5,7 @@ from pathlib import Path
 
 from evalkit.approval.checking import check_records, find_record, with_variant
 from evalkit.approval.integrity import open_record
+from evalkit.approval.outputs import RECORD
 from evalkit.approval.project import Project
 from evalkit.approval.record import Check
 from evalkit.approval.staleness import UNPROBED, WAIVABLE, Scope, composed_again
@@ -31,7 +32,7 @@ class Recipe:
 
     @property
     def is_judged(self) -> bool:
-        """A winner is not, once it is edited, stacked on something or given other options."""
+        """A winner is not, once it is stacked on something or given other options."""
         return self.check is not None or self.origin.content == self.variant.content
 
     def with_guard(self, wanted: bool) -> Variant:
@@ -45,18 +46,26 @@ def read_recipes(
 ) -> list[Recipe]:
     """Return one for each check of a record, those with `stop_loops` first, or else just one."""
     path, stack = Path(source).expanduser(), [source]
-    if not source.endswith(".json"):
+    is_record = source.endswith(".json") or (path / RECORD).is_file()
+    if not is_record:
         stack = parse_stack(source)
     elif options:
         raise UsageError(f"variant.{min(options)} would change what {source} approves: drop it")
     is_plain_file = len(stack) == 1 and not options and source.endswith(YAML_SUFFIXES)
     winner = read_origin(path) if is_plain_file else None
-    if source.endswith(".json") or (winner and winner.record and not winner.is_edited):
+    if is_record or (winner and winner.record):
         recipes = _read_approved(path, policy)
     else:
         (variant,) = expand_variants(Library(config_dir), [stack], options or {}, {})
-        if winner and winner.model:
-            _refuse_outdated(variant, path, policy)
+        if winner and variant.user_code:  # of format 1 or 2, which pins no helper
+            raise EvalkitError(f"{path} is STALE ({UNPROBED}): approve variant={path}")
+        if winner and winner.content not in ("", variant.content):
+            raise EvalkitError(f"{path} is STALE (it was edited): approve variant={path}")
+        if demanded := Project.of(None, path).find_policy(policy):
+            raise EvalkitError(
+                f"{source} was not made under the policy {demanded.name}: "
+                f"approve variant={source} and ship that record, or give policy=none"
+            )
         origins = tuple(filter(None, map(_complete, variant.origins)))
         recipes = [Recipe(replace(variant, origins=origins))]
     if recipes[0].variant.checkpoint:
@@ -76,17 +85,6 @@ def find_proofs(recipe: Recipe, source: str) -> dict[str, Path]:
     return proofs
 
 
-def _refuse_outdated(winner: Variant, path: Path, policy: str | None) -> None:
-    """A winner of format 1 or 2 has no record, so nothing pins its helpers or its policy."""
-    if winner.user_code:
-        raise EvalkitError(f"{path} is STALE ({UNPROBED}): approve variant={path}")
-    if demanded := Project.of(None, path).find_policy(policy):
-        raise EvalkitError(
-            f"{path} is STALE (it was not made under the policy {demanded.name}): "
-            f"approve variant={path}, or give policy=none"
-        )
-
-
 def _read_approved(path: Path, policy: str | None) -> list[Recipe]:
     project = Project.of(None, path)
     # A service need not have the test data, and brings the weights itself.
@@ -96,13 +94,15 @@ def _read_approved(path: Path, policy: str | None) -> list[Recipe]:
         absent = [name for name, kind in standing.changes.unchecked.items() if kind not in WAIVABLE]
         why = [*standing.changes.stale, *absent, reason][0]
         way_out = ", or give policy=none" if standing.changes.breaks_policy else ""
-        raise EvalkitError(f"{path} is {status} ({why}): approve the variant again{way_out}")
+        raise EvalkitError(
+            f"{path} is {status} ({why}): approve again and ship that record{way_out}"
+        )
     checks = sorted(standing.record.checks, key=lambda check: not check.stop_loops)
     return [_as_recipe(check, project) for check in checks]
 
 
 def _complete(origin: Origin) -> Origin | None:
-    """A changed winner is not approved, but its record still says which model it is for."""
+    """A winner in a stack is not approved, but its record still says which model it is for."""
     if not origin.record:
         return origin
     if not (path := Path(origin.record)).is_file():

@@ -24,15 +24,29 @@ def refuse_saving(*_: Any, **__: Any) -> None:
 
 
 def forbid_casting(model: nn.Module) -> None:
-    """Guard the one method through which `to`, `half` and `cuda` all pass, also from a parent."""
+    """Refuse autocast, and guard the one method through which `to`, `half` and `cuda` all pass."""
     vars(model)["_apply"] = functools.partial(_convert_if_harmless, model)
+    if (weight := _first_float(model)) is not None:
+        refuse = functools.partial(_refuse_autocast, weight.device.type, weight.dtype)
+        model.register_forward_pre_hook(refuse)
+
+
+def _first_float(model: nn.Module) -> torch.Tensor | None:
+    return next((weight for weight in model.parameters() if weight.is_floating_point()), None)
+
+
+def _refuse_autocast(device: str, dtype: torch.dtype, *_: Any) -> None:
+    if torch.is_autocast_enabled(device) and (other := torch.get_autocast_dtype(device)) != dtype:
+        raise EvalkitError(
+            f"the variant was checked in {dtype}, and torch.autocast would compute in {other}: "
+            "call the model outside autocast, or approve it in that dtype and load it so"
+        )
 
 
 def _convert_if_harmless(
     model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], /, *args: Any, **options: Any
 ) -> nn.Module:
-    floats = (weight for weight in model.parameters() if weight.is_floating_point())
-    if (weight := next(floats, None)) is not None:
+    if (weight := _first_float(model)) is not None:
         before = torch.empty(1, 1, 1, 1, dtype=weight.dtype, device=weight.device)
         after = convert(before)
         if (after.dtype, after.device.type) != (before.dtype, before.device.type):
