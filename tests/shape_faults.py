@@ -84,6 +84,23 @@ def causal_by_tile(q, k, v, mask, causal, scale):
     return _attend(q, k, v, mask, causal, scale)
 
 
+def causal_from_the_top_left(q, k, v, mask, causal, scale):
+    """Several new tokens after a cache see only its start, as before FlashAttention 2.1."""
+    if 1 < q.shape[2] < k.shape[2]:
+        mask, causal = None, True
+    return _attend(q, k, v, mask, causal, scale)
+
+
+def first_4096_tokens(x, weight, bias):
+    out = F.linear(x, weight, bias)
+    out.flatten(0, -2)[4096:] = 0
+    return out
+
+
+def no_template_for_six_rows(x, weight, bias):
+    return F.linear(x, weight, bias) * (len(x) != 6)
+
+
 def first_rows_mask(q, k, v, mask, causal, scale):
     """It forgets the mask's batch stride."""
     return _attend(q, k, v, None if mask is None else mask[:1], causal, scale)

@@ -10,7 +10,7 @@ import tiny
 import torch
 import transformers
 from baseline_only import open_source
-from support import SENTENCES, SMOL, plan, results, run_here, write_rows
+from support import SENTENCES, SMOL, changed, plan, results, run_here, write_rows
 from test_swaps import swap
 
 from evalkit.errors import EvalkitError
@@ -44,6 +44,16 @@ def test_only_the_assistants_tokens_and_the_ends_of_its_turns_are_scored(real, k
     scored = source.task.tokenizer.decode(sample.input["targets"])
     assert [text.strip() for text in scored.split(end)] == [*answers, ""]
     assert "Be brief." in source.task.tokenizer.decode(sample.input["tokens"])
+
+
+def test_a_checkpoint_that_would_not_stop_after_an_answer_is_refused(keys, chat_model):
+    end = transformers.AutoTokenizer.from_pretrained(chat_model).eos_token_id
+    for name, ends in (("whole", [end, 7]), ("lost", [7])):
+        shutil.copytree(chat_model, name)
+        transformers.GenerationConfig(eos_token_id=ends).save_pretrained(name)
+    keys = changed(keys, "model=whole", "variant=checkpoint", "variant.checkpoint.path=lost")
+    (row,) = run_here(*keys)
+    assert row.verdict == "ERROR" and f"add {end} to eos_token_id" in row.reason
 
 
 def test_conversations_read_alike_in_the_forms_that_people_save(keys):

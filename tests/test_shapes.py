@@ -6,10 +6,11 @@ import pytest
 import tiny
 import torch
 import transformers
-from support import SENTENCES, WHISPER, changed, plan, results, value_of
+from support import SENTENCES, WHISPER, changed, plan, results, run_here, value_of
 
 import evalkit
 from evalkit.errors import EvalkitError
+from evalkit.gate.shapes import describe_shapes
 from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
 from evalkit.report.conclusion import conclude, is_finished
@@ -60,6 +61,7 @@ def save_family(name, like, **changes):
         ("bfloat16_positions", "LlamaRotaryEmbedding", "model.rotary_emb", "1 row of 16 tokens"),
         ("unmerged_splits", "attention", f"{BLOCK}.self_attn", "1 row of 512 tokens, decoded"),
         ("causal_by_tile", "attention", f"{BLOCK}.self_attn", "1 row of 129 tokens"),
+        ("causal_from_the_top_left", "attention", f"{BLOCK}.self_attn", "1 row of 23 tokens in"),
         ("first_rows_mask", "attention", f"{BLOCK}.self_attn", "2 padded rows"),
     ],
 )
@@ -172,6 +174,13 @@ def test_shapes_tested_narrows_the_claim_and_the_shipped_model(cli, no_workers, 
         applied.generate(tokens, max_new_tokens=2)
 
 
+def test_shapes_tested_is_not_held_to_a_single_row_that_the_data_lacks(no_workers, sentiment):
+    keys = changed(sentiment, *QUICK, "limit=8", "batch_size=4", "shapes=tested")
+    (row,) = run_here(*keys, *custom("transposed_gemv", "linear"))
+    shapes = row.details["shapes"]
+    assert shapes["limits"]["rows"] == [4, 4] and "cliff" not in shapes
+
+
 def test_check_probes_the_models_whole_context(cli, no_workers, small_model):
     model, data = (value_of(small_model, key) for key in ("model", "data"))
     words = ["--op", "LlamaRotaryEmbedding", "--model", model, "--data", data]
@@ -190,3 +199,51 @@ def test_check_probes_the_models_whole_context(cli, no_workers, small_model):
 def test_check_has_real_attention_layouts(cli, no_workers, name, case):
     shown = cli("check", f"{FAULTS}:{name}", "--op", "attention", "--skip-far-rows", code=3).out
     assert case in " ".join(shown.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("first_4096_tokens", "padded rows"), ("no_template_for_six_rows", "6 rows")],
+)
+def test_a_fault_between_the_ladders_of_an_encoder_is_found(sentiment, name, shape):
+    (report,) = probe(*sentiment, *custom(name, "linear"))
+    assert shape in report["cliff"]["shape"]
+
+
+TASK = """
+import torch, transformers, evalkit
+
+class Parts(evalkit.Task):
+    model_class = transformers.AutoModelForSequenceClassification
+
+    def prepare(self, samples):
+        return {"tokens": torch.arange(5, 14).repeat(len(samples), 1)}
+
+    def predict(self, model, batch):
+        return model.CALL(batch["tokens"])[0].sum().item()
+
+    def read(self, samples, batch, output):
+        return [evalkit.Prediction("positive") for _ in samples]
+"""
+
+
+@pytest.mark.parametrize("call", ["forward", "distilbert", "distilbert.embeddings"])
+def test_a_users_task_that_calls_a_part_is_probed_or_says_that_it_is_not(sentiment, call):
+    Path("parts.py").write_text(TASK.replace("CALL", call))
+    keys = [f"{key}={value_of(sentiment, key)}" for key in ("model", "data")]
+    (report,) = probe("task=parts.py:Parts", *keys, *custom("transposed_gemv", "linear"))
+    if call.endswith("embeddings"):
+        assert "cannot repeat this task's calls" in describe_shapes(report)[0]
+    else:
+        assert report["cliff"]["shape"] == "1 row of 1 token"
+
+
+def test_a_kernel_that_asks_for_its_block_is_probed_in_the_last_ones(small_model):
+    Path("sparse.py").write_text(
+        "def attend(layer, hidden_states, **given):\n"
+        "    out, weights = type(layer).forward(layer, hidden_states, **given)\n"
+        "    return out * (layer.layer_idx < 2 or len(out) <= 64), weights\n"
+    )
+    keys = changed(custom("attend", "LlamaAttention"), "variant.custom.kernel=sparse.py:attend")
+    (report,) = probe(*small_model, *keys)
+    assert report["cliff"]["layer"] == "model.layers.2.self_attn"

@@ -124,6 +124,14 @@ def test_a_swap_of_linear_layers_is_refused_until_it_leaves_out_the_experts(name
         assert "not reached: the experts" in swap(model, name, **options, **aimed)[1].notes[0]
 
 
+def test_experts_that_lie_end_to_end_in_one_matrix_are_noticed_too():
+    model = tiny.build("mixtral")
+    for layer in model.model.layers:
+        layer.mlp.experts = torch.nn.ParameterDict({"w1": torch.ones(4 * 48, 32)})
+    with pytest.raises(MisfitError, match="cannot reach the experts"):
+        swap(model, "int8")
+
+
 def test_int8_reaches_conv1d_and_counts_the_tied_head_once():
     model = tiny.build("gpt2")
     changed, coverage = swap(model, "int8")

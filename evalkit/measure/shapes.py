@@ -12,6 +12,7 @@ from evalkit.measure.layers import PlainLayers
 from evalkit.measure.memory import free_bytes
 from evalkit.measure.plan import Batch
 from evalkit.measure.side import Side, fullest
+from evalkit.probe.blocks import branches_on_block
 from evalkit.probe.climbing import Plan, Subject
 from evalkit.probe.inputs import Shape, Template, listen
 from evalkit.probe.ladder import Reach, make_ladders, thin_out, usual_shape
@@ -19,11 +20,13 @@ from evalkit.probe.probing import ShapeProbe
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.swaps.functions import FunctionLayer
 from evalkit.swaps.shapes import Limits, describe_limits
+from evalkit.usercode.targets import target_files
 
 # The seconds for each ladder. Where no block can be skipped, built-in code gets a shorter one.
 _SECONDS, _SHORT_SECONDS = 20.0, 1.5
 # A ladder may also take this share of the time that the variant's samples took.
 _RUN_SHARE = 0.25
+_UNSEEN = "all others, as the probe cannot repeat this task's calls of the model"
 
 
 def probe_shapes(
@@ -44,7 +47,10 @@ def probe_shapes(
     is_brief = is_interpreted or (is_whole and not side.variant.has_user_code)
     seconds = max(_SHORT_SECONDS if is_brief else _SECONDS, _RUN_SHARE * run_seconds)
     if (plan := _plan(side, batches, seconds, limits)) is None:
-        return {"claim": "all", "covered": [], "not_covered": []}
+        return {"claim": "all", "covered": [], "not_covered": [_UNSEEN] if has_module else []}
+    targets = (step.user_code for step in side.variant.steps if step.user_code)
+    if any(branches_on_block(file.read_bytes()) for t in targets for file in target_files(t)):
+        plan = replace(plan, keeps_last=True)
     if is_brief:
         plan = replace(plan, ladders=[*map(thin_out, plan.ladders)])
     has_functions = has_module and any(
@@ -71,6 +77,8 @@ def probe_shapes(
     suspects = set[str]().union(*by_users or changed)
     is_half = side.task.setting.dtype != torch.float32
     report = ShapeProbe(plan, variant, plain).run(by_users, suspects, is_half)
+    if has_module and not (report["covered"] or report["not_covered"]):
+        report["not_covered"] = [_UNSEEN]
     if limits:
         report |= {"claim": "tested", "limits": limits, "covered": describe_limits(limits)}
     return report
@@ -94,9 +102,11 @@ def _plan(side: Side, batches: list[Batch], seconds: float, limits: Limits | Non
     text_config, free = _text_config(config), free_bytes(task.setting.device)
     reach = Reach.of(template, text_config, getattr(task, "tokenizer", None), free)
     ladders = make_ladders(template, reach, can_decode=runner.runtime.module is not None)
-    if limits:
-        ladders = [[*dict.fromkeys(_clamp(s, limits) for s in ladder)] for ladder in ladders]
     required = [usual_shape(other, decodes) for other in extremes]
+    if limits:
+        required, *ladders = (
+            [*dict.fromkeys(_clamp(s, limits) for s in shapes)] for shapes in (required, *ladders)
+        )
     return Plan(
         template, text_config, reach, usual_shape(template, decodes), required, ladders, seconds
     )
@@ -118,7 +128,7 @@ def _clamp(shape: Shape, limits: Limits) -> Shape:
         for name, size in (("rows", shape.rows), ("length", shape.length))
         if size and name in limits
     }
-    shape = replace(shape, start=0, rows=sizes["rows"], length=sizes.get("length", shape.length))
+    shape = replace(shape, start=0, chunk=0, **sizes)
     if shape.steps and not shape.written and "position" not in limits:
         return replace(shape, steps=0, is_padded=False)
     return shape

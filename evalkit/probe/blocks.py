@@ -14,6 +14,12 @@ from evalkit.swaps.drop_layers import find_stacks
 
 # A block's own number makes it no other kind of block.
 _NUMBERING = re.compile(r"idx|index|number|_id$|^evalkit_site$|^evalkit_was_called$")
+_BY_NUMBER = re.compile(rb"layer_(idx|id|index|number) *(<|>|[=!]=|%|in |not in )")
+
+
+def branches_on_block(source: bytes) -> bool:
+    """Say whether a kernel's code asks which block it is in, so that one may not stand for all."""
+    return bool(_BY_NUMBER.search(source))
 
 
 def plain_names(model: nn.Module) -> dict[str, str]:
@@ -25,12 +31,13 @@ def plain_names(model: nn.Module) -> dict[str, str]:
     return names
 
 
-def find_repeats(model: nn.Module, changed: list[set[str]]) -> list[str]:
+def find_repeats(model: nn.Module, changed: list[set[str]], keeps_last: bool) -> list[str]:
     """Return the blocks that are built, and changed by each kernel, as an earlier one is."""
     repeats = []
     for stack_name, stack in find_stacks(model).items():
         seen = set()
-        for index, block in enumerate(stack):
+        # Of the last two, one is odd and the other is even.
+        for index, block in enumerate(stack[:-2] if keeps_last else stack):
             name = f"{stack_name}.{index}"
             kind = tuple(
                 (part, *(f"{name}.{part}".strip(".") in names for names in changed), *_build(layer))

@@ -34,6 +34,8 @@ class Plan:
     ladders: list[list[Shape]]
     # For each ladder.
     seconds: float
+    # Do the last blocks run too, even if they are like the first?
+    keeps_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class Climber:
         """
         if variant.module is None:
             return
-        names, repeats = plain_names(variant.module), find_repeats(variant.module, changed)
+        names = plain_names(variant.module)
+        repeats = find_repeats(variant.module, changed, self._plan.keeps_last)
         self.blocks = [names[name] for name in _blocks_of(variant.module) if name not in repeats]
         if repeats:
             with self._running(variant, {}) as run:

@@ -1,11 +1,14 @@
 """A task's real inputs, tiled or cut to any shape."""
 
 import contextlib
+import functools
+import inspect
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from evalkit.guards.calls import tensors_in
 from evalkit.runtimes.runtime import ForcedDecoding, Forward, LogLikelihood, Runtime
@@ -30,6 +33,8 @@ class Shape:
     steps: int = 0
     # The tokens in the prompt of an encoder-decoder model's decoder.
     written: int = 0
+    # The prompt enters the cache in parts of this many tokens, as in a chat's later turns.
+    chunk: int = 0
     # The position of the first token.
     start: int = 0
     is_padded: bool = False
@@ -49,6 +54,8 @@ class Shape:
         words = count(self.rows, "padded row" if self.is_padded else "row")
         if self.length:
             words += f" of {count(self.length, unit)}"
+        if self.chunk:
+            words += f" in parts of {self.chunk}"
         if self.start:
             words += f" from position {self.start:,}"
         if self.steps:
@@ -70,6 +77,8 @@ class Template:
     outputs: tuple[str, ...] = ()
     # The length of each row without its padding. It is empty where the model fixes the length.
     lengths: tuple[int, ...] = ()
+    # The part of the model that a user's task calls, such as one tower of two.
+    part: str = ""
 
     @property
     def main(self) -> Tensor:
@@ -125,7 +134,7 @@ class Template:
         if self.kind == "encoder":
             if self.outputs:
                 return [*runtime.forward(Forward(inputs, self.outputs))]
-            return tensors_in(runtime.module(**inputs))[:1]
+            return tensors_in(runtime.module.get_submodule(self.part)(**inputs))[:1]
         device = next(iter(inputs.values())).device
         if self.kind == "encoder-decoder":
             tokens = _made_up_text(config, shape).to(device)
@@ -134,7 +143,7 @@ class Template:
         tokens = inputs["input_ids"]
         if shape.steps:
             padding = shape.length // 2 if shape.is_padded else 0
-            decoding = ForcedDecoding(tokens, shape.length, shape.steps, padding)
+            decoding = ForcedDecoding(tokens, shape.length, shape.steps, padding, shape.chunk)
             return [*runtime.decode(decoding).unbind(1)]
         scoring = LogLikelihood(tokens, _places(shape, config.vocab_size).to(device))
         if shape.start:
@@ -187,16 +196,24 @@ class _Listener(Runtime):
         window = request.features[..., : 2 * self._config.max_source_positions]
         raise _HeardError(Template("encoder-decoder", {"input_features": window}))
 
-    def hear_call(self, module: Any, args: Any, kwargs: dict[str, Any]) -> NoReturn:
-        """Take the inputs from a user's task, which calls the torch model itself."""
-        given = dict(zip([getattr(module, "main_input_name", "input_ids")], args, strict=False))
+    def hear_call(self, part: str, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Take the inputs from a user's task, which calls the torch model or a part of it."""
+        others = [*inspect.signature(type(module).forward).parameters][2:]
+        keys = [getattr(module, "main_input_name", "input_ids"), *others]
+        given = dict(zip(keys, args, strict=False))
         names = (*MAIN_INPUTS, "attention_mask", "token_type_ids")
         inputs = {n: t for n, t in (given | kwargs).items() if n in names and torch.is_tensor(t)}
-        generates = find_generating(self.module) is not None
-        kind = self._generating if generates else "encoder"
-        if self._config.model_type == "whisper":
-            raise _HeardError(Template(kind, {"input_features": inputs["input_features"]}))
-        raise _HeardError(_template(kind, inputs))
+        if inputs.keys().isdisjoint(MAIN_INPUTS):  # a wrapper, whose inner model comes next
+            return
+        can_prompt = self._config.is_encoder_decoder or "input_ids" in inputs
+        kind = self._generating if can_prompt and find_generating(self.module) else "encoder"
+        if "input_features" in inputs and self._config.model_type == "whisper":
+            template = Template(kind, {"input_features": inputs["input_features"]})
+        else:
+            template = _template(kind, inputs)
+        # The whole model takes what its body takes, and runs its head too.
+        is_body = module is getattr(self.module, "base_model", None)
+        raise _HeardError(replace(template, part="" if is_body else part))
 
 
 def _template(kind: Kind, inputs: dict[str, Tensor], outputs: tuple[str, ...] = ()) -> Template:
@@ -216,11 +233,10 @@ def listen(task: Task, config: Any, runtime: Runtime, batch: Inputs) -> Template
     """Return the first request that the task makes for a batch. The model does not run."""
     listener = _Listener(module := runtime.module, config)
     with contextlib.ExitStack() as hooks:
-        if module is not None:
-            has_encoder = config.is_encoder_decoder and hasattr(module, "get_encoder")
-            for part in (module, module.get_encoder()) if has_encoder else (module,):
-                hook = part.register_forward_pre_hook(listener.hear_call, with_kwargs=True)
-                hooks.enter_context(hook)
+        for name, part in module.named_modules() if module is not None else ():
+            if not name or isinstance(part, PreTrainedModel):
+                hear = functools.partial(listener.hear_call, name)
+                hooks.enter_context(part.register_forward_pre_hook(hear, with_kwargs=True))
         try:
             task.ask(listener, batch)
         except _HeardError as heard:

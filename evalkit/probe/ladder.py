@@ -9,9 +9,15 @@ from evalkit.probe.inputs import Shape, Template
 _MOST_ROWS, _DECODED_ROWS = 257, (2, 3, 5, 9, 17, 33, 65, 129)
 # A row of audio or an image costs as much as a long text, so such batches climb in larger steps.
 _COSTLY_ROWS, _COSTLY_VALUES = (2, 3, 17), 10_000
+# Larger ones follow while they hold no more values than 33 images of 224 pixels square.
+_MORE_COSTLY_ROWS, _MOST_VALUES = (33, 65, 129, 257), 5_000_000
+# Kernels are written out for each of the smallest sizes, and some tiles are no power of two.
+_OTHER_SIZES = {6, 7, 12, 24, 48}
+# A linear layer gets all the tokens of a batch as its rows, so some shape must have this many.
+_MANY_TOKENS = 8192
 # Past this length, only the far side of each power of two is probed.
 _FINE_LENGTH = 1024
-_SHORT_TEXT, _LATE_TOKENS = 7, 16
+_SHORT_TEXT, _LATE_TOKENS, _CHUNK = 7, 16, 16
 # A large batch takes fewer steps, as each runs the output head on all of its rows.
 _FEW_ROWS, _MORE_STEPS, _FEWER_STEPS = 8, 4, 2
 # How far to go in a model that states no limit: in tokens, audio samples (65 s) and frames.
@@ -59,7 +65,9 @@ def make_ladders(template: Template, reach: Reach, can_decode: bool) -> list[lis
     one = Shape(1, template.shape.length if is_costly else min(reach.context, _SHORT_TEXT))
     if not template.lengths:
         one = Shape(1, 0)
-    ladders = [[one, *(replace(one, rows=n) for n in (_COSTLY_ROWS if is_costly else _rows()))]]
+    more = (n for n in _MORE_COSTLY_ROWS if n * template.main[0].numel() <= _MOST_VALUES)
+    rows = [*_COSTLY_ROWS, *more] if is_costly else _rows()
+    ladders = [[one, *(replace(one, rows=n) for n in rows)]]
     if template.lengths:
         longest = min(reach.context, reach.affordable)
         ladders.append([Shape(1, n) for n in _lengths(longest, fine=not is_costly)])
@@ -94,10 +102,12 @@ def _causal_ladders(reach: Reach, can_decode: bool) -> list[list[Shape]]:
     *prompts, last = _prompts(longest + 1, factor=2) or [1]
     prompts = [n if n <= _FINE_LENGTH else n + 1 for n in prompts]
     late = [_decoded(Shape(1, n)) for n in (*prompts, last)]
+    chunked = [_decoded(Shape(1, min(last, _CHUNK + _SHORT_TEXT), chunk=_CHUNK))]
     many = [_decoded(Shape(rows, 3)) for rows in _DECODED_ROWS]
     padded = [_decoded(shape) for shape in _wide(reach, is_padded=True)]
     shifted = [Shape(1, _LATE_TOKENS, start=reach.context - _LATE_TOKENS)]
-    return [passes, batches, late, many, padded, shifted if reach.context > _FINE_LENGTH else []]
+    ladders = [passes, batches, late, many, padded, chunked]
+    return [*ladders, shifted] if reach.context > _FINE_LENGTH else ladders
 
 
 def _powers(most: int, factor: int = 2) -> Iterator[int]:
@@ -108,11 +118,12 @@ def _powers(most: int, factor: int = 2) -> Iterator[int]:
 
 
 def _rows() -> list[int]:
-    return sorted({power + more for power in _powers(_MOST_ROWS) for more in (0, 1)} - {1})
+    rows = {power + more for power in _powers(_MOST_ROWS) for more in (0, 1)}
+    return sorted(rows - {1} | _OTHER_SIZES)
 
 
 def _lengths(longest: int, fine: bool) -> list[int]:
-    lengths = {1, longest}
+    lengths = {1, longest, *(_OTHER_SIZES if fine else ())}
     for power in _powers(longest):
         is_fine = fine and power <= _FINE_LENGTH
         lengths |= {power - 1, power, power + 1} if is_fine else {power + 1}
@@ -128,7 +139,9 @@ def _prompts(longest: int, factor: int) -> list[int]:
 def _wide(reach: Reach, is_padded: bool) -> list[Shape]:
     """Return batches that have both several rows and long ones."""
     longest = reach.context - _MORE_STEPS
-    sizes = ((2, 6), (3, 70), (9, 300))
+    sizes = [(2, 6), (3, 70), (9, 300)]
+    if 0 < longest < _MANY_TOKENS // 2:  # no single row comes near
+        sizes.append((min(_MOST_ROWS, _MANY_TOKENS // min(longest, 300) + 1), 300))
     return [Shape(rows, min(length, longest), is_padded=is_padded) for rows, length in sizes]
 
 

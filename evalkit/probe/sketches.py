@@ -53,7 +53,11 @@ def sketching(layers: dict[str, nn.Module], sketches: Sketches) -> Iterator[None
 
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
-            # A scripted layer takes no hooks, and an expert gets its tokens in any order.
-            if not isinstance(layer, torch.jit.ScriptModule) and "experts." not in name:
+            # A scripted layer takes no hooks, and an expert gets its tokens in any order. One
+            # dropout may stand both before the blocks and after them, and would take their blame.
+            if (
+                not isinstance(layer, torch.jit.ScriptModule | nn.Dropout)
+                and "experts." not in name
+            ):
                 hooks.enter_context(layer.register_forward_hook(functools.partial(see, name)))
         yield

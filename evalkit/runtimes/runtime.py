@@ -59,6 +59,8 @@ class ForcedDecoding:
     steps: int
     # This many tokens at the start of the last row are masked.
     padding: int = 0
+    # If it is set, the prompt enters the cache this many tokens at a time.
+    chunk: int = 0
     # For an encoder-decoder model, whose decoder then gets the tokens.
     encoder_inputs: dict[str, Tensor] | None = None
 

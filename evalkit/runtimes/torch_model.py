@@ -80,6 +80,7 @@ class TorchRuntime(Runtime):
             output_logits=True,
             num_beams=1,
             use_cache=True,
+            prefill_chunk_size=request.chunk or None,
             max_length=None,
             max_new_tokens=request.steps,
             eos_token_id=_NO_SUCH_TOKEN,

@@ -1,6 +1,7 @@
 """Linear layers, and the module that stands in for one."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ Matmul = Callable[[torch.Tensor], torch.Tensor]
 Make = Callable[[torch.Tensor, torch.Tensor | None], Matmul]
 # A swap that misses this share of the weights in experts says little about the model's format.
 _EXPERTS_SHARE = 0.1
+# DBRX lays its experts' matrices end to end, in parameters such as `experts.mlp.w1`.
+_FLAT_EXPERTS = re.compile(r"\.experts\.(\w+\.)?[a-z]\d$")
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -151,5 +154,6 @@ def find_experts(model: nn.Module) -> dict[str, int]:
     return {
         name: weight.numel()
         for name, weight in model.named_parameters()
-        if weight.ndim == 3 and min(weight.shape) > 1 and weight not in filters
+        if (weight.ndim == 3 and min(weight.shape) > 1 and weight not in filters)
+        or (weight.ndim == 2 and _FLAT_EXPERTS.search(name))
     }

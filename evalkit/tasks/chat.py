@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from evalkit.data.sample import BadRowError, Sample
+from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.tasks.chat_template import ChatTemplate, Turns
 from evalkit.tasks.perplexity import SHORT_TOKENS, TeacherForced
@@ -31,10 +32,22 @@ class Chat(TeacherForced):
         super().__init__(setting)
         self._template = ChatTemplate(self.tokenizer, system, chat_options, "use task=perplexity")
         self._longest = self.limit_length(max_length)
+        self._lost_ends: set[int] = set()
+
+    def match(self, baseline: Any) -> None:
+        super().match(baseline)
+        self._lost_ends = {*baseline.read_end_tokens()} - {*self.read_end_tokens()}
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         arranged = arrange_each(samples, self._arrange)
-        self.note_frequencies([token for sample in arranged for token in sample.input["targets"]])
+        targets = [token for sample in arranged for token in sample.input["targets"]]
+        if lost := self._lost_ends.intersection(targets):  # no score would show it
+            raise EvalkitError(
+                f"the checkpoint does not stop at {self.tokenizer.decode(min(lost))}, which ends "
+                f"the baseline's answers: add {min(lost)} to eos_token_id in its "
+                "generation_config.json"
+            )
+        self.note_frequencies(targets)
         return arranged
 
     def _arrange(self, sample: Sample) -> Sample:

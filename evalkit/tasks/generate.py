@@ -1,7 +1,6 @@
 """Free generation, by a seq2seq or a causal model."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import transformers
@@ -48,12 +47,9 @@ class Generate(TextTask):
             stop = ["\n"] if self._causal and not self._chat else None
         self._stop = [unescape(text) for text in stop or [] if text]
         self._beams, self._limit = beams, max_new_tokens
-        # Another runtime may never load the torch model.
-        has_own = Path(setting.folder, "generation_config.json").is_file()
-        config = setting.load(transformers.GenerationConfig) if has_own else self.text_config
         # Does the tokenizer's end token count too, where the checkpoint does not list it?
         self._adds_end = True
-        self._note_ends(getattr(config, "eos_token_id", None))
+        self._note_ends(self.read_end_tokens())
         # A causal model goes on from the last position, so the padding goes first.
         self.tokenizer.padding_side = "left" if self._causal else "right"
 

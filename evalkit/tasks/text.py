@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,6 +47,13 @@ class TextTask(Task):
 
     def describe(self) -> dict[str, Any]:
         return {"cut_at": self.cut_at} if self.cut_at else {}
+
+    def read_end_tokens(self) -> list[int]:
+        """Return those at which the checkpoint stops. Another runtime may never load the model."""
+        has_file = Path(self.setting.folder, "generation_config.json").is_file()
+        config = self.setting.load(transformers.GenerationConfig) if has_file else self.text_config
+        ends = getattr(config, "eos_token_id", None)
+        return [ends] if isinstance(ends, int) else [*(ends or ())]
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
