@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 import yaml
 from calibration import TRIES, simulate
 from early_stopping import LLM, questions, simulate_early, simulate_suite
@@ -16,6 +17,7 @@ from scipy.stats import beta
 from support import DEMO, plan, reviews, run_here, write_rows
 from test_gate import CRITERIA, counts, evidence, judge_guarded
 
+import evalkit
 from evalkit import Verdict
 from evalkit.gate.sharing import share_of_attempt, share_of_sweep
 from evalkit.store.journal import Journal
@@ -212,6 +214,13 @@ def test_attempts_and_their_end_outlive_the_cache(approve, cli, sentiment):
     assert approve("variant=gelu_tanh", "cache_dir=second")[0] == 2
     approve(*ONE_MISTAKE, "budget=25pp", "cache_dir=third", code=0)
     assert approve("variant=gelu_sigmoid", "budget=25pp", code=0)[0] == 1
+
+
+def test_approve_allows_for_a_sweep_on_a_model_object(approve, sentiment):
+    keys = dict(key.split("=") for key in [*sentiment, *QUICK, "budget=4pp"])
+    keys["model"] = transformers.AutoModelForSequenceClassification.from_pretrained(keys["model"])
+    evalkit.run(**keys, variant="int8,gelu_tanh")
+    assert approve("variant=int8") == (1, 0.985)
 
 
 def test_approve_allows_for_each_variant_that_run_has_shown(approve, sentiment):

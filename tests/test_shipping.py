@@ -62,6 +62,14 @@ def test_apply_refuses_another_dtype_or_kind_of_device(cli, keys, monkeypatch):
     assert type(evalkit.apply(half, RECORD, check_model=False).lm_head) is not torch.nn.Linear
 
 
+def test_a_second_variant_is_not_put_on_top_of_the_first(cli, keys):
+    cli("approve", *keys, "variant=int8")
+    for first, second in [("int8_weights", RECORD), (RECORD, "int4"), (RECORD, RECORD)]:
+        model = evalkit.apply(plain(), first)
+        with pytest.raises(evalkit.EvalkitError, match="has a variant in it already"):
+            evalkit.apply(model, second)
+
+
 def test_a_shipped_model_cannot_be_cast_or_moved_afterwards(cli, keys):
     cli("approve", *keys, "variant=int8")
     cli("export", RECORD, "--output=shipped")

@@ -14,13 +14,13 @@ from evalkit.store.model_files import hash_checkpoint
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
 from evalkit.swaps.loops import can_loop
-from evalkit.swaps.saving import forbid_casting, forbid_saving
+from evalkit.swaps.saving import forbid_casting, forbid_saving, refuse_saving
 from evalkit.swaps.shapes import Limits, refuse_other_shapes
 from evalkit.swaps.swap import Context
 
 
 class OtherModelError(EvalkitError, ValueError):
-    """The model has other weights, another dtype or another kind of device than was judged."""
+    """The model is not the one that was judged, as in its weights, dtype or kind of device."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ def fit_recipe(
 ) -> Fitted:
     if backend not in (None, "auto", "torch", "triton"):
         raise UsageError(f"backend={backend} is unknown: choose auto, torch or triton")
+    if check_model and vars(model).get("save_pretrained") is refuse_saving:
+        raise OtherModelError(
+            "this model has a variant in it already: load it anew and apply one stack, as in a+b"
+        )
     signature = sign_weights(model)
     fitting = [r for r in recipes if has_weights_of(r.origin, model, signature)] or recipes
     fitting.sort(key=lambda recipe: len(_find_mismatches(recipe, model)))

@@ -236,8 +236,13 @@ def _count_rivals(jobs: Sequence[Job], marks: Sequence[list[str]], out: Path) ->
     return max(*counts, len(variants - {variant}))
 
 
+def _checkpoint_of(job: Job) -> str:
+    """A model object's fingerprint ends in that of the checkpoint which it was loaded from."""
+    return job.model.fingerprint.rpartition("+")[2]
+
+
 def _name_draw(job: Job) -> str:
-    return digest(job.model.fingerprint, job.data.source, job.data.fingerprint)
+    return digest(_checkpoint_of(job), job.data.source, job.data.fingerprint)
 
 
 def _scale_of(job: Job) -> list[str]:
@@ -270,7 +275,7 @@ def _mark_data(job: Job) -> list[str]:
     """First its source, which every draw has in common, and then the samples of this draw."""
     source = hash_listing(job.data) or job.data.source
     drawn = sorted(sample.digest for sample in select_samples(job.data, job.cache_dir).samples)
-    return [digest(job.model.fingerprint, own)[:16] for own in (source, *drawn)]
+    return [digest(_checkpoint_of(job), own)[:16] for own in (source, *drawn)]
 
 
 def _unsettled_timing(job: Job, measured: Measurements) -> Any:
@@ -305,8 +310,8 @@ def note_searched(job: Job, out: Path, marks: Iterable[str]) -> None:
 
 
 def _ledger_of_marks(job: Job, out: Path) -> Ledger:
-    return Ledger(f"searched-{job.model.fingerprint}", job.cache_dir, out)
+    return Ledger(f"searched-{_checkpoint_of(job)}", job.cache_dir, out)
 
 
 def _ledger_of_runs(job: Job, out: Path) -> Ledger:
-    return Ledger(f"runs-{job.model.fingerprint}", job.cache_dir, out)
+    return Ledger(f"runs-{_checkpoint_of(job)}", job.cache_dir, out)

@@ -16,6 +16,7 @@ from evalkit.masking import scrub
 from evalkit.measure.answers import Forecast
 from evalkit.measure.jobs import JobRunner
 from evalkit.measure.worker import as_job_error
+from evalkit.store.model_files import fingerprint
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.progress import Progress
@@ -31,7 +32,9 @@ class InProcess:
         if self._model is None:
             return resolve_model(job)
         # Hooks and patches cannot be hashed, so its results are never taken for another run's.
-        return replace(resolve_model(job, with_weights=False), fingerprint=uuid.uuid4().hex)
+        # Its scores still count in the history of the checkpoint that it came from.
+        model = resolve_model(job, with_weights=False)
+        return replace(model, fingerprint=f"{uuid.uuid4().hex}+{fingerprint(model, job.cache_dir)}")
 
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
         """Not done: it would call the caller's function twice."""
