@@ -113,7 +113,7 @@ def test_a_fault_in_whispers_decoder_is_found_at_a_batch_that_the_data_lacks():
 def test_a_cliff_rejects_a_kernel_that_the_data_would_pass(cli, no_workers, small_model, resident):
     keys = [*small_model, *QUICK, "rule=exact", f"timing.resident={resident}", "batch_size=2"]
     shown = cli("approve", *keys, *custom("norm_to_1024", "rmsnorm"), "out=gate", code=3).out
-    assert "breaks on 1 row of 1,025 tokens" in " ".join(shown.split())
+    assert "breaks on 1 row of 1,025 tokens" in " ".join(shown.split()) and "shapes=tested" in shown
     (check,) = json.loads(Path("gate/approval.json").read_text())["checks"]
     assert check["figures"]["loss"] == pytest.approx(0, abs=1e-3)
 

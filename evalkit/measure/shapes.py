@@ -128,7 +128,8 @@ def _clamp(shape: Shape, limits: Limits) -> Shape:
         for name, size in (("rows", shape.rows), ("length", shape.length))
         if size and name in limits
     }
-    shape = replace(shape, start=0, chunk=0, **sizes)
+    rows, length = sizes["rows"], sizes.get("length", shape.length)
+    shape = replace(shape, rows=rows, length=length, start=0, chunk=0)
     if shape.steps and not shape.written and "position" not in limits:
         return replace(shape, steps=0, is_padded=False)
     return shape

@@ -77,6 +77,8 @@ def gather_notes(
     notes = [*decision.accuracy.notes, *_describe_scoring(measured)]
     if measured.shapes:
         notes += describe_shapes(measured.shapes)
+        if "cliff" in measured.shapes and job.shapes == "all":
+            notes.append("if it will never meet that shape, shapes=tested claims only the data's")
     if not public:
         notes += [f"an earlier run failed: {why}" for why in dict.fromkeys(measured.failures)]
     new = [s["id"] for s in measured.samples if s["variant"]["runaway"] > s["baseline"]["runaway"]]

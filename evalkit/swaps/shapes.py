@@ -55,7 +55,10 @@ def is_within(limits: Limits, sizes: dict[str, int]) -> bool:
 
 
 def describe_limits(limits: Limits) -> list[str]:
-    return [f"{name} {least:,} to {most:,}" for name, (least, most) in limits.items()]
+    return [
+        f"{name} {least:,}" if least == most else f"{name} {least:,} to {most:,}"
+        for name, (least, most) in limits.items()
+    ]
 
 
 def refuse_other_shapes(model: nn.Module, tested: list[Limits]) -> None:
