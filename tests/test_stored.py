@@ -130,6 +130,7 @@ def test_a_winner_of_format_2_with_a_kernel_must_be_approved_before_it_ships(rel
 
 def test_a_record_of_format_2_is_exported_as_it_was_then(released, cli):
     cli("export", "decode/approval.json", "--output=new")
+    shutil.unpack_archive("shipped/code.tar.xz", "shipped")  # that release's own swaps and kernels
     old, new = (runpy.run_path(f"{folder}/load.py")["load"] for folder in ("shipped", "new"))
     tokens = torch.arange(3, 23)[None]
     # The old self-test is of one kind of CPU.

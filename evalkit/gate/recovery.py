@@ -35,7 +35,7 @@ def measure_recovery(
 
     The checks' own margins add as independent errors do, but in full where they share their data.
     """
-    parts = [own for own in checks if has_score(own[1])]
+    parts = [check for check in checks if has_score(check[1])]
     values, margins = [], defaultdict[str, np.ndarray](lambda: np.zeros(2))
     for data, evidence, own in parts:
         value, *bounds = _recover(evidence, replace(criteria, groups=own.groups), share)

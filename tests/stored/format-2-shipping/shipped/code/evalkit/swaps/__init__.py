@@ -1,1 +1,0 @@
-"""A model to a changed model, with the coverage of the change."""

@@ -1,1 +1,0 @@
-"""Tensor code. Nothing here imports evalkit."""
