@@ -16,7 +16,7 @@ from evalkit.probe.inputs import Shape, Template
 from evalkit.probe.ladder import Reach
 from evalkit.probe.sketches import OUTPUT, Sketches, sketch, sketching
 from evalkit.swaps.drop_layers import find_stacks
-from evalkit.swaps.swap import parents_of
+from evalkit.swaps.swap import is_untouched, parents_of
 
 # Runs one shape. It gives None if the model raises an error, which is an honest answer.
 Run = Callable[[Shape], Sketches | None]
@@ -124,7 +124,11 @@ class Climber:
             for name, layer in model.named_modules()
             if name and skipped.isdisjoint([name, *parents_of(name)])
         }
-        with skipping(model, skipped):
+        with skipping(model, skipped), contextlib.ExitStack() as hooks:
+            for layer in layers.values():
+                # Given each row's last token as a view, torch reads the weight once for each row.
+                if type(layer) is nn.Linear and is_untouched(layer):
+                    hooks.enter_context(layer.register_forward_pre_hook(_make_contiguous))
             yield functools.partial(self._run, subject, layers, refused)
 
     def _run(
@@ -148,6 +152,10 @@ class Climber:
             return None
         sketches[OUTPUT] = [sketch(output) for output in outputs]
         return _without_padding(sketches, template.mask(shape)) if shape.is_padded else sketches
+
+
+def _make_contiguous(_layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.contiguous() for x in args)
 
 
 def _blocks_of(model: nn.Module) -> list[str]:
