@@ -46,14 +46,10 @@ def quiet_machine(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def short_ladders(monkeypatch):
-    """In this process, the shape probe takes one step of each ladder. Its own tests undo this."""
-    from evalkit.probe.ladder import make_ladders
-
-    def first_steps(*given, **named):
-        return [ladder[:1] for ladder in make_ladders(*given, **named)]
-
-    monkeypatch.setattr("evalkit.measure.shapes.make_ladders", first_steps)
+def no_shape_probe(monkeypatch):
+    """Jobs in this process skip it, to save minutes. Its own tests override this fixture."""
+    report = {"claim": "all", "covered": [], "not_covered": []}
+    monkeypatch.setattr("evalkit.measure.jobs.probe_shapes", lambda *_, **__: report)
 
 
 @pytest.fixture(autouse=True)

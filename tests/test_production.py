@@ -89,7 +89,10 @@ def test_a_baseline_that_is_a_variant(text):
     assert len({baseline_id(job) for job in plan(*text, "baseline=none,int4,int8")}) == 3
 
 
-def test_one_at_a_time_gives_the_same_scores_and_never_holds_two_models(text, monkeypatch):
+@pytest.mark.parametrize("no_shape_probe", ["probed"])
+def test_one_at_a_time_gives_the_same_scores_and_never_holds_two_models(
+    no_shape_probe, text, monkeypatch
+):
     (both,) = run_here(*text, "variant=int8", "timing.resident=both")
     loaded, load, swap = [], Source.load_model, linears.SwappedLinear.__init__
 

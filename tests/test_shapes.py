@@ -21,8 +21,8 @@ BLOCK = "model.layers.0"
 
 
 @pytest.fixture
-def short_ladders():
-    """These tests climb the whole of each."""
+def no_shape_probe():
+    """Here every job is probed."""
 
 
 def custom(name, replaces):

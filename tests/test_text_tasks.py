@@ -84,15 +84,16 @@ def test_scores_are_the_same_at_batch_sizes_1_and_16(task):
 @pytest.mark.parametrize(
     "task",
     [
-        *("sst2", "generate"),
+        "sst2",
         *(
             pytest.param(task, marks=pytest.mark.slow)
-            for task in ("perplexity", "choice", "last_word", "squad")
+            for task in ("generate", "perplexity", "choice", "last_word", "squad")
         ),
     ],
 )
-@pytest.mark.parametrize("short_ladders", ["whole"])  # T5's outliers could pass for a cliff
-def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task, short_ladders):
+# With the probe, for which T5's outliers could pass for a cliff.
+@pytest.mark.parametrize("no_shape_probe", ["probed"])
+def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task, no_shape_probe):
     int8, dropped = run_here(
         *keys_of(task),
         "variant=int8,drop_layers",

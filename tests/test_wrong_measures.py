@@ -27,7 +27,8 @@ def test_nothing_is_approved_if_always_giving_one_answer_would_be(sentiment, key
     Path("m.py").write_text(METRICS)
     rows = [row for n, row in enumerate(reviews()) if row["label"] == "negative" or n < 5]
     write_rows("skewed.jsonl", rows)  # 5 of 53 are positive
-    wide, tight = run_here(*sentiment, *QUICK, *keys, "data=skewed.jsonl", "budget=10pp,9pp")
+    keys = [*sentiment, *QUICK, *keys, "data=skewed.jsonl"]
+    (wide,), (tight,) = (run_here(*keys, f"budget={budget}pp") for budget in (10, 9))
     assert wide.verdict == "INCONCLUSIVE" and "ignores its input" in wide.reason
     assert tight.verdict == "APPROVED"
 
