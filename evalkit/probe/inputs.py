@@ -43,7 +43,7 @@ class Shape:
 
     @property
     def size(self) -> int:
-        return self.rows * (self.length + self.written + self.steps or 1)
+        return self.rows * (self.start + self.length + self.written + self.steps or 1)
 
     @property
     def position(self) -> int:
