@@ -275,7 +275,7 @@ def _mark_data(job: Job) -> list[str]:
     """First its source, which every draw has in common, and then the samples of this draw."""
     source = hash_listing(job.data) or job.data.source
     drawn = sorted(sample.digest for sample in select_samples(job.data, job.cache_dir).samples)
-    return [digest(_checkpoint_of(job), own)[:16] for own in (source, *drawn)]
+    return [digest(_checkpoint_of(job), part)[:16] for part in (source, *drawn)]
 
 
 def _unsettled_timing(job: Job, measured: Measurements) -> Any:
