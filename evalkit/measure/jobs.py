@@ -17,7 +17,7 @@ from evalkit.measure.loading import load_and_report
 from evalkit.measure.memory import free_bytes
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.paired import PairedPass
-from evalkit.measure.plan import Batch
+from evalkit.measure.plan import Batch, usual_batch
 from evalkit.measure.recorder import Recorder, run_baseline
 from evalkit.measure.residency import choose_residency, estimate_needs
 from evalkit.measure.scorer import Scorer
@@ -56,11 +56,11 @@ class JobRunner:
         """Finds the mistakes in a check itself, and times the baseline on a usual batch."""
         job, session = self._open(path)[1], self._session
         samples = session.source.samples
-        batches = sorted((b for look in session.plan() for b in look), key=_size)
-        usual = batches[len(batches) // 2]
+        batches = [batch for look in session.plan() for batch in look]
+        usual = usual_batch(batches)
         with hold_device(session.source.task.setting.device, self._report, job.model.name):
             session.build(baseline := session.side(job.baseline, checked=False))
-            seconds = baseline.estimate_seconds(usual) * sum(map(_size, batches)) / _size(usual)
+            seconds = baseline.estimate_seconds(usual) * sum(b.size for b in batches) / usual.size
         distinct = len({sample.input_key for sample in samples})
         return {"samples": distinct, "groups": count_groups(samples), "seconds": seconds}
 
@@ -172,7 +172,6 @@ class JobRunner:
             load_plain,
             is_interpreted=monitor.interpreted and not monitor.simulated,
             run_seconds=sum(entry["variant_seconds"] for entry in recorder.stored.batches.values()),
-            limits=recorder.stored.tested_shapes,
         )
         recorder.commit_shapes(report)
 
@@ -203,10 +202,6 @@ class JobRunner:
             return contextlib.nullcontext()
         device = self._session.source.task.setting.device
         return hold_device(device, self._report, f"{job.variant.label} on {job.model.name}")
-
-
-def _size(batch: Batch) -> float:
-    return sum(max(sample.length, 1) for sample in batch.samples)
 
 
 def _void_if_elsewhere(folder: ResultFolder, device: Any) -> None:

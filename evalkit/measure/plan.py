@@ -20,6 +20,15 @@ class Batch:
     index: int
     samples: list[Sample]
 
+    @property
+    def size(self) -> float:
+        return sum(max(sample.length, 1) for sample in self.samples)
+
+
+def usual_batch(batches: list[Batch]) -> Batch:
+    """Return the one of median size."""
+    return sorted(batches, key=lambda batch: batch.size)[len(batches) // 2]
+
 
 def plan_looks(
     samples: list[Sample], batch_size: int, longest_batched: float, blocks: int | None = None

@@ -10,7 +10,7 @@ import transformers
 from evalkit.gate.shapes import ShapeReport
 from evalkit.measure.layers import PlainLayers
 from evalkit.measure.memory import free_bytes
-from evalkit.measure.plan import Batch
+from evalkit.measure.plan import Batch, usual_batch
 from evalkit.measure.side import Side, fullest
 from evalkit.probe.blocks import branches_on_block
 from evalkit.probe.climbing import Plan, Subject
@@ -36,9 +36,8 @@ def probe_shapes(
     *,
     is_interpreted: bool = False,
     run_seconds: float = 0.0,
-    limits: Limits | None = None,
 ) -> ShapeReport:
-    """Compare a built side with the plain model, within `limits` if there are any.
+    """Compare a built side with the plain model, within its `tested_shapes` if it has any.
 
     `load_plain` may drop the side to make room. It is then built again when it is needed.
     """
@@ -46,7 +45,7 @@ def probe_shapes(
     is_whole = not has_module or any(coverage.skips_hooks for coverage in side.coverages)
     is_brief = is_interpreted or (is_whole and not side.variant.has_user_code)
     seconds = max(_SHORT_SECONDS if is_brief else _SECONDS, _RUN_SHARE * run_seconds)
-    if (plan := _plan(side, batches, seconds, limits)) is None:
+    if (plan := _plan(side, batches, seconds)) is None:
         return {"claim": "all", "covered": [], "not_covered": [_UNSEEN] if has_module else []}
     targets = (step.user_code for step in side.variant.steps if step.user_code)
     if any(branches_on_block(file.read_bytes()) for t in targets for file in target_files(t)):
@@ -79,12 +78,12 @@ def probe_shapes(
     report = ShapeProbe(plan, variant, plain).run(by_users, suspects, is_half)
     if has_module and not (report["covered"] or report["not_covered"]):
         report["not_covered"] = [_UNSEEN]
-    if limits:
+    if limits := side.tested_shapes:
         report |= {"claim": "tested", "limits": limits, "covered": describe_limits(limits)}
     return report
 
 
-def _plan(side: Side, batches: list[Batch], seconds: float, limits: Limits | None) -> Plan | None:
+def _plan(side: Side, batches: list[Batch], seconds: float) -> Plan | None:
     """Return None for a task whose inputs to the model cannot be seen."""
     task, runner = side.task, side.runner
     config = getattr(runner.runtime.module, "config", None)
@@ -93,8 +92,7 @@ def _plan(side: Side, batches: list[Batch], seconds: float, limits: Limits | Non
     def hear(batch: Batch) -> Template | None:
         return runner.probe(lambda *given: listen(task, config, *given), side.prepared(batch))
 
-    by_size = sorted(batches, key=lambda batch: sum(max(s.length, 1) for s in batch.samples))
-    if (template := hear(by_size[len(by_size) // 2])) is None:
+    if (template := hear(usual_batch(batches))) is None:
         return None
     decodes = task.decodes or side.through_cache
     longest = max((s for batch in batches for s in batch.samples), key=lambda s: s.length)
@@ -103,7 +101,7 @@ def _plan(side: Side, batches: list[Batch], seconds: float, limits: Limits | Non
     reach = Reach.of(template, text_config, getattr(task, "tokenizer", None), free)
     ladders = make_ladders(template, reach, can_decode=runner.runtime.module is not None)
     required = [usual_shape(other, decodes) for other in extremes]
-    if limits:
+    if limits := side.tested_shapes:
         required, *ladders = (
             [*dict.fromkeys(_clamp(s, limits) for s in shapes)] for shapes in (required, *ladders)
         )

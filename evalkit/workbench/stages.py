@@ -177,10 +177,8 @@ class Stages(TrialRunner):
         """Find the cliff for which a submission would be rejected, if there is one."""
         self._report(stage="probing shapes")
         is_interpreted = self._monitor.interpreted and not self._monitor.simulated
-        model, limits = self._session.model, side.tested_shapes
-        report = probe_shapes(
-            side, self._batches, model, is_interpreted=is_interpreted, limits=limits
-        )
+        model = self._session.model
+        report = probe_shapes(side, self._batches, model, is_interpreted=is_interpreted)
         if not (cliff := report.get("cliff")):
             return found
         how = f"it {cliff['problem']}, on {cliff['shape']}"
