@@ -21,6 +21,7 @@ _LENGTH = "outputs that got shorter do not count as speed"
 _LOOPS = "loops are stopped or allowed for"
 _FIRST_REFERENCE = "of several references, the first gives the length"
 _END_TOKENS = "a checkpoint that has lost an end token runs on"
+_EMBEDDER = "it follows the chat template and the lengths that sentence-transformers has saved"
 USERS_CODE = "the tracking of your code"
 
 CHANGES: dict[str, list[str]] = {
@@ -34,7 +35,8 @@ CHANGES: dict[str, list[str]] = {
         _END_TOKENS,
     ],
     "task harness_task": [f"{_END_TOKENS}, and a model that always gives one answer must fail"],
-    "task Retrieval": ["a swap must pass with a new index and with the baseline's"],
+    "task Retrieval": ["a swap must pass with a new index and with the baseline's", _EMBEDDER],
+    "task Similarity": [_EMBEDDER],
     "task Perplexity": [_CAUSAL],
     "task Chat": ["it reads the model's whole context, and scores at most 8,192 tokens of a row"],
     "task Choice": [f"{_CAUSAL}, and a label such as `a` may be a choice's text"],

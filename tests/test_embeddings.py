@@ -64,7 +64,11 @@ def test_a_models_own_files_decide_its_vectors(trained_keys, pooling, include_pr
             {"pooling_mode_weightedmean_tokens": True},
             "pools by weightedmean",
         ),
-        ("modules.json", [{"type": "st.models.Dense", "path": "2_Dense"}], "has a Dense module"),
+        (
+            "modules.json",
+            [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}],
+            "has a Dense module",
+        ),
     ],
 )
 def test_an_embedder_that_would_be_run_wrongly_is_refused(trained_keys, file, content, message):

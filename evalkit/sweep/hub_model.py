@@ -20,6 +20,7 @@ SETTINGS_FILES = (
 )  # fmt: skip
 _EMBEDDER_FILES = (
     "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json",
+    "2_Normalize/config.json",
 )  # fmt: skip
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
 _AT_ONCE = 8

@@ -1,6 +1,6 @@
 """A text's vector, as the model's sentence-transformers files say."""
 
-import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -11,11 +11,19 @@ from torch import Tensor
 
 from evalkit.errors import EvalkitError
 from evalkit.runtimes.runtime import Forward, Runtime
+from evalkit.tasks.embedder_files import read_embedder_files
 from evalkit.tasks.task import Inputs, Setting
-from evalkit.tasks.text import TextTask, unescape
+from evalkit.tasks.text import TextTask, count_common, unescape
 
 Pooling = Literal["auto", "mean", "cls", "max", "lasttoken"]
 _OLDER_MODES = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    # "query" or "document". Each may have a length of its own, and a template may read it.
+    role: str | None
 
 
 class EmbeddingTask(TextTask):
@@ -25,51 +33,59 @@ class EmbeddingTask(TextTask):
 
     def __init__(self, setting: Setting, pooling: Pooling) -> None:
         super().__init__(setting)
-        modules = {
-            own["type"].rpartition(".")[2]: own["path"] for own in self._read("modules.json")
-        }
-        for name in modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-            raise EvalkitError(f"this embedder has a {name} module, which evalkit cannot run")
-        pooler = self._read(f"{modules.get('Pooling', '1_Pooling')}/config.json")
-        self._pooling = _read_mode(pooler) if pooling == "auto" else pooling
-        self._pools_prompt = pooler.get("include_prompt", True)
-        self._settings = self._read("config_sentence_transformers.json")
+        files = read_embedder_files(Path(setting.folder))
+        self._settings, self._text_settings = files.model, files.transformer
+        self._pooling = _read_mode(files.pooling) if pooling == "auto" else pooling
         measure = self._settings.get("similarity_fn_name") or "cosine"
-        self._normalizes = "Normalize" in modules or measure == "cosine"
-        if measure != "dot" and not self._normalizes:
+        self._has_normalize, self._is_cosine = files.normalizes, measure == "cosine"
+        # Between unit vectors, distance ranks as cosine does.
+        if measure == "euclidean" and (not files.normalizes or self._settings.get("truncate_dim")):
             raise EvalkitError(f"this embedder compares by {measure}, and evalkit by cosine or dot")
-        texts = self._read("sentence_bert_config.json")
-        self._lowers = texts.get("do_lower_case", False)
-        longest = texts.get("max_seq_length") or self.tokenizer.model_max_length
-        self._max_length = min(longest, self.max_tokens)
+        self._processing = files.transformer.get("processing_kwargs") or {}
+        self._chat = (files.transformer.get("modality_config") or {}).get("message")
+        self._lowers = files.transformer.get("do_lower_case", False)
+        if self._chat and (self._lowers or "format" not in self._chat):
+            raise EvalkitError(
+                "evalkit follows an embedder's chat template only without do_lower_case, and with "
+                "modality_config.message.format: save it again with sentence-transformers"
+            )
+        # The library cannot tell a prompt's tokens from a template's, and pools them all.
+        self._pools_prompt = files.pooling.get("include_prompt", True) or bool(self._chat)
 
-    def find_prompt(self, given: str, *names: str) -> str:
-        """For `auto`, the first of these prompts that the model has, or its default one."""
-        if given != "auto":
-            return unescape(given)
+    def find_prompt(self, given: str, *names: str) -> Prompt:
+        """For `auto`, the first of these prompts that the model has, or its default one.
+
+        The first name is the role of the texts.
+        """
         prompts = self._settings.get("prompts") or {}
         wanted = *names, self._settings.get("default_prompt_name")
-        return next((prompts[name] for name in wanted if prompts.get(name)), "")
+        saved = next((prompts[name] for name in wanted if name in prompts), None) or ""
+        return Prompt(saved if given == "auto" else unescape(given), names[0] if names else None)
 
-    def tokenize(self, texts: list[str], prompt: str) -> Inputs:
-        def encode(own: list[str], **options: Any) -> Any:
-            own = [text.lower() for text in own] if self._lowers else own
-            return self.tokenizer(own, truncation=True, max_length=self._max_length, **options)
-
-        inputs = encode([prompt + text for text in texts], padding=True, return_tensors="pt")
+    def tokenize(self, texts: list[str], prompt: Prompt) -> Inputs:
+        cut = {"truncation": True, "max_length": self._max_length(prompt.role)}
+        inputs = self._encode(texts, prompt, padding=True, return_tensors="pt", **cut)
         pooled = inputs["attention_mask"].clone()
-        if prompt and not self._pools_prompt:
-            (tokens,) = encode([prompt]).input_ids
+        if self._chat and (ending := self._ending(prompt)[-cut["max_length"] :]):
+            # A text that is cut keeps the template's last tokens, which the model may pool.
+            for row in (pooled.sum(dim=1) == cut["max_length"]).nonzero().flatten():
+                inputs["input_ids"][row, -len(ending) :] = torch.tensor(ending)
+        if prompt.text and not self._pools_prompt:
+            (tokens,) = self._encode([""], prompt, **cut).input_ids
             pooled[:, : len(tokens) - (tokens[-1] in self.tokenizer.all_special_ids)] = 0
         return {"inputs": dict(inputs), "pooled": pooled}
 
-    def is_cut(self, text: str) -> bool:
-        return len(self.tokenizer(text, verbose=False).input_ids) > self._max_length
+    def is_cut(self, text: str, prompt: Prompt) -> bool:
+        (tokens,) = self._encode([text], prompt, verbose=False).input_ids
+        return len(tokens) > self._max_length(prompt.role)
 
     def embed(self, runtime: Runtime, texts: Inputs) -> Tensor:
         (states,) = runtime.forward(Forward(texts["inputs"], ("last_hidden_state",)))
-        vectors = self._pool(states, texts["pooled"])[:, : self._settings.get("truncate_dim")]
-        return (F.normalize(vectors, dim=-1) if self._normalizes else vectors).cpu()
+        vectors = self._pool(states, texts["pooled"])
+        if self._has_normalize:
+            vectors = F.normalize(vectors, dim=-1)
+        vectors = vectors[:, : self._settings.get("truncate_dim")]
+        return (F.normalize(vectors, dim=-1) if self._is_cosine else vectors).cpu()
 
     def logits_of(self, inputs: dict[str, Any], output: Any) -> dict[str, Tensor]:
         """Vectors at unit variance, whose KL is about one less their cosine."""
@@ -77,8 +93,41 @@ class EmbeddingTask(TextTask):
         return {"logits": F.normalize(vectors, dim=-1) * vectors.shape[-1] ** 0.5}
 
     def describe(self) -> dict[str, Any]:
-        facts = self._pooling, self._normalizes, self._max_length
+        facts = self._pooling, self._has_normalize or self._is_cosine, self._max_length(None)
         return dict(zip(("pooling", "normalized", "max_length"), facts, strict=True))
+
+    def _max_length(self, role: str | None) -> int:
+        longest = (
+            (self._processing.get("text") or {}).get("max_length")
+            or self._text_settings.get(f"{role}_length")
+            or self._text_settings.get("max_seq_length")
+            or self.tokenizer.model_max_length
+        )
+        return min(longest, self.max_tokens)
+
+    def _encode(self, texts: list[str], prompt: Prompt, **options: Any) -> Any:
+        if self._chat:
+            rendered = [self._render(text, prompt) for text in texts]
+            return self.tokenizer(rendered, add_special_tokens=False, **options)
+        texts = [prompt.text + text for text in texts]
+        return self.tokenizer([*map(str.lower, texts)] if self._lowers else texts, **options)
+
+    def _render(self, text: str, prompt: Prompt) -> str:
+        """The prompt is a system turn, and the text a user's."""
+        turns: dict[str, Any] = {"system": prompt.text} if prompt.text else {}
+        turns["user"] = text
+        if self._chat and self._chat["format"] == "structured":
+            turns = {role: [{"type": "text", "text": said}] for role, said in turns.items()}
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        options = {"task": prompt.role} if prompt.role else {}
+        options |= self._processing.get("chat_template") or {}
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+    def _ending(self, prompt: Prompt) -> list[int]:
+        """Returns the tokens that the chat template puts after any text."""
+        first, second = self._encode(["0", "1 2 3 4"], prompt).input_ids
+        count = count_common(first[::-1], second[::-1])
+        return first[len(first) - count :] if count < min(len(first), len(second)) else []
 
     def _pool(self, states: Tensor, mask: Tensor) -> Tensor:
         states, rows = states.float(), torch.arange(len(mask), device=mask.device)
@@ -89,10 +138,6 @@ class EmbeddingTask(TextTask):
         if self._pooling == "max":
             return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(dim=1)
         return states.masked_fill(mask[..., None] == 0, 0).sum(1) / mask.sum(1, True).clamp_min(1)
-
-    def _read(self, name: str) -> Any:
-        path = Path(self.setting.folder, name)
-        return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _read_mode(pooler: dict[str, Any]) -> str:

@@ -44,7 +44,7 @@ class Retrieval(EmbeddingTask):
         self._texts = [documents[name] for name in self._ids]
         if depth_of(self.setting.metric) >= len(self._ids):
             raise EvalkitError(f"{path} has only {len(self._ids)} documents: lower the metric's @k")
-        return [replace(s, cut=self.is_cut(self._query_prompt + s.input["query"])) for s in samples]
+        return [replace(s, cut=self.is_cut(s.input["query"], self._query_prompt)) for s in samples]
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         """Where the documents are embedded anew, their speed counts: one for each query."""
@@ -90,6 +90,9 @@ class Retrieval(EmbeddingTask):
         return len(samples) * (1 if self.index_kind == "kept" else 2)
 
     def describe(self) -> dict[str, Any]:
-        prompts = {"query_prompt": self._query_prompt, "document_prompt": self._document_prompt}
+        prompts = {
+            "query_prompt": self._query_prompt.text,
+            "document_prompt": self._document_prompt.text,
+        }
         index = {"index": self.index_kind, "documents": len(self._ids)}
         return super().describe() | prompts | index

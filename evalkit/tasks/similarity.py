@@ -20,7 +20,7 @@ class Similarity(EmbeddingTask):
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         return [
-            replace(s, cut=any(self.is_cut(self._prompt + text) for text in s.input.values()))
+            replace(s, cut=any(self.is_cut(text, self._prompt) for text in s.input.values()))
             for s in samples
         ]
 
@@ -42,4 +42,4 @@ class Similarity(EmbeddingTask):
         return 2 * len(samples)
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"prompt": self._prompt}
+        return super().describe() | {"prompt": self._prompt.text}
