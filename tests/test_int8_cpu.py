@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from evalkit_kernels.int8_cpu import Int8Matmul, Native, OneDnn, exact_weight_bits, weight_bits
 from evalkit_kernels.int8_passes import FusedPasses, TorchPasses
-from evalkit_kernels.native import library
+from evalkit_kernels.native import _load
 from evalkit_kernels.quantize import quantize_weight
 
 
@@ -76,7 +76,7 @@ def test_the_c_code_equals_torchs_passes(kind, width):
 
 def test_without_a_compiler_it_still_multiplies(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert library.__wrapped__("int8") is None
+    assert _load.__wrapped__("int8") is None
     for module in ("int8_cpu", "int8_passes"):
         monkeypatch.setattr(f"evalkit_kernels.{module}.library", lambda _: None)
     monkeypatch.setattr("evalkit_kernels.int8_cpu.exact_weight_bits", exact_weight_bits.__wrapped__)

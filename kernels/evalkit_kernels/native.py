@@ -5,10 +5,13 @@ import functools
 import hashlib
 import os
 import platform
+import shlex
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
+
+import torch
 
 SOURCES = Path(__file__).with_name("c")
 _FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp"
@@ -28,9 +31,17 @@ _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "f": ctypes.c_float}
 loaded: set[str] = set()
 
 
-@functools.cache
 def library(name: str) -> Any:
-    """None if it cannot be built. An exported model brings builds for its own kind of CPU."""
+    """None if it cannot be built. Ask for it before each call, so that it has torch's threads."""
+    if found := _load(name):
+        # clang links another OpenMP runtime than torch's, which would take every core.
+        found.omp_set_num_threads(torch.get_num_threads())
+    return found
+
+
+@functools.cache
+def _load(name: str) -> Any:
+    """An exported model brings builds for its own kind of CPU."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             shipped = SOURCES / _file_name(name)
@@ -40,13 +51,16 @@ def library(name: str) -> Any:
     for function, letters in _SIGNATURES[name].items():
         if hasattr(found, function):
             getattr(found, function).argtypes = [_TYPES[letter] for letter in letters]
+    if hasattr(found, "kmp_set_defaults") and not hasattr(ctypes.CDLL(None), "kmp_set_defaults"):
+        # It is not torch's runtime, and its idle threads would spin on torch's cores for 200 ms.
+        found.kmp_set_defaults(b"KMP_BLOCKTIME=0")
     loaded.add(name)
     return found
 
 
 def build(name: str, folder: Path) -> Path:
     built = folder / _file_name(name)
-    command = [os.environ.get("CC", "cc"), *_FLAGS.split(), "-shared", "-fPIC"]
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS.split(), "-shared", "-fPIC"]
     command += [str(SOURCES / f"{name}.c"), "-o", str(built), "-lm"]
     subprocess.run(command, check=True, capture_output=True, timeout=120)
     return built
