@@ -72,7 +72,21 @@ def pipeline(task: str, weights: Any = None, device: Any = None, **options: Any)
     }
     if (HERE / "preprocessor_config.json").exists():
         judged["feature_extractor"] = transformers.AutoFeatureExtractor.from_pretrained(HERE)
+    is_ctc = type(model.config) in transformers.MODEL_FOR_CTC_MAPPING
+    if is_ctc and not hasattr(model.config, "inputs_to_logits_ratio"):
+        # Without it the pipeline takes each sample for a frame, and keeps only the first chunk.
+        model.config.inputs_to_logits_ratio = _samples_per_frame(model, judged["feature_extractor"])
     return transformers.pipeline(task, model=model, **judged | options)
+
+
+@torch.no_grad()
+def _samples_per_frame(model: Any, extractor: Any) -> int:
+    rate, frames = extractor.sampling_rate, []
+    for seconds in (4, 8):
+        silence = torch.zeros(seconds * rate).numpy()
+        inputs = extractor(silence, sampling_rate=rate, return_tensors="pt")
+        frames.append(model(**inputs.to(model.device, model.dtype)).logits.shape[1])
+    return round(4 * rate / (frames[1] - frames[0]))
 
 
 def load_plain(

@@ -218,6 +218,8 @@ class Ctc(SpeechTask):
     # Longer clips are heard in windows, with this much context on each side.
     WINDOW_SECONDS, CONTEXT_SECONDS = 60, 4
     SHORTEST_SECONDS = 0.1
+    # What unpadded convolutions may take off a piece.
+    EDGE_FRAMES = 2
 
     def __init__(self, setting: Setting, config: Any, normalizer: str, mode: Mode) -> None:
         if mode.beams > 1:
@@ -232,6 +234,11 @@ class Ctc(SpeechTask):
         )
         self._config, self.longest_batched = config, mode.chunk_seconds or self.WINDOW_SECONDS
         self._frame = getattr(config, "inputs_to_logits_ratio", 1)
+        has_offsets = isinstance(self.tokenizer, transformers.Wav2Vec2CTCTokenizer)
+        if mode.timestamps and not (has_offsets and self._frame > 1):
+            raise EvalkitError(
+                f"transformers gives no word times for {config.model_type}: set timestamps=false"
+            )
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         windows = [
@@ -268,7 +275,9 @@ class Ctc(SpeechTask):
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         frames: list[list[int]] = [[] for _ in samples]
         for (owner, start, end, count), row in zip(batch["spans"], output, strict=True):
-            count = count or len(row)
+            # The pipeline's count is far off where a config does not give samples to a frame.
+            is_near = count and abs(count - len(row)) <= self.EDGE_FRAMES
+            count = count if is_near else len(row)
             frames[owner] += row[round(start * count) : round(end * count)].tolist()
         return [Prediction(self.tokenizer.decode(t).strip(), times=self._times(t)) for t in frames]
 
@@ -281,10 +290,10 @@ class Ctc(SpeechTask):
             [w["word"], *(int(w[end]) * self._frame / self.rate for end in ends)] for w in words
         ]
 
-    def _windows(self, clip: np.ndarray) -> list[tuple[np.ndarray, float, float, int]]:
+    def _windows(self, clip: np.ndarray) -> list[tuple[np.ndarray, float, float, int | None]]:
         """Pieces of the clip, each with the shares of it between which its frames count.
 
-        The last number is how many frames the pipeline takes the piece to have, or else 0.
+        The last number is how many frames the pipeline takes the piece to have, if it cuts it.
         """
         clip = np.pad(clip, (0, max(0, int(self.SHORTEST_SECONDS * self.rate) - len(clip))))
         if self.mode.chunk_seconds:
@@ -298,5 +307,5 @@ class Ctc(SpeechTask):
             first = max(0, start - context)
             piece = clip[first : start + size + context]
             end = min(len(clip), start + size)
-            windows.append((piece, (start - first) / len(piece), (end - first) / len(piece), 0))
+            windows.append((piece, (start - first) / len(piece), (end - first) / len(piece), None))
         return windows
