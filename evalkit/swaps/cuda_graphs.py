@@ -48,6 +48,9 @@ def graph_steps(model: Any) -> Coverage:
     layers = cache_utils.DynamicCache(config=model.config).layers
     if not model._can_compile_fullgraph or any(type(own) not in _PLAIN_LAYERS for own in layers):
         raise MisfitError(f"{type(model).__name__} cannot decode in fixed shapes: leave it out")
+    # The type is one name, or a name for each kind of layer.
+    if any("dynamic" in str(getattr(layer, "rope_type", "")) for layer in model.modules()):
+        raise MisfitError("dynamic RoPE reads each step's position on the host: leave it out")
     coverage = Coverage(compiles=True, skips_hooks=True)
     steps = _Steps(model.forward, coverage.add("the steps of generate"))
     coverage.kept_bytes = steps.kept_bytes

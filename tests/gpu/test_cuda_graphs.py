@@ -74,6 +74,16 @@ def test_a_model_that_does_not_generate_is_refused():
         graph_steps(tiny.build("wav2vec2"))
 
 
+def test_lossless_leaves_graphs_out_for_dynamic_rope():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = tiny.build("llama", rope_parameters=rope).to(DEVICE)
+    changed, coverage = swap(model, "lossless", Context())
+    assert "cuda_graphs" not in coverage.notes[0]
+    assert_same(changed, model)
+    with pytest.raises(EvalkitError, match="dynamic RoPE"):
+        swap(model, "cuda_graphs")
+
+
 def test_a_step_that_reads_values_on_the_host_is_refused():
     changed = swap(tiny.build("llama").to(DEVICE), "cuda_graphs")[0]
     changed.lm_head.register_forward_hook(lambda _, args, out: out * (float(out.max()) > -1e9))
