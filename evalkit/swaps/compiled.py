@@ -25,7 +25,7 @@ def compile_stacks(model: nn.Module, cuda_graphs: bool, include: Globs, exclude:
     for layer in model.modules():
         if isinstance(layer, SwappedLinear):  # packed weights cannot be traced
             layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
-    for name in aim([name for name in owners if name], "stack of blocks", include, exclude):
+    for name in aim(model, [name for name in owners if name], "stack of blocks", include, exclude):
         owner = model.get_submodule(name)
         mode = "reduce-overhead" if cuda_graphs else None
         compiled = torch.compile(owner.forward, dynamic=True, mode=mode)

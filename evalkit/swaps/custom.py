@@ -13,7 +13,7 @@ from evalkit.swaps.functions import FunctionLayer
 from evalkit.swaps.kernelbench import Problem, file_member, is_kernelbench, is_module_class
 from evalkit.swaps.ops import OPS, find_layers
 from evalkit.swaps.rewrite import rewrite_model
-from evalkit.swaps.swap import Context, Coverage, Globs, Kernel
+from evalkit.swaps.swap import Context, Coverage, Globs, Kernel, replace_layer
 
 
 def custom(
@@ -73,7 +73,7 @@ def _swap_layers(
             misfits.append((name, error))
             continue
         if new is not layer:
-            model.set_submodule(name, new)
+            replace_layer(model, name, new)
         if not coverage.tallies:
             forward = context.guard(forward, in_place=isinstance(layer, FunctionLayer))
         vars(new)["forward"] = forward

@@ -7,6 +7,7 @@ from torch import nn
 
 from evalkit.swaps.drop_parts import drop_attention, drop_mlp, is_attention
 from evalkit.swaps.errors import EvalkitError
+from evalkit.swaps.loops import find_generating
 from evalkit.swaps.swap import Coverage, Globs, Indices, aim, parents_of
 
 _COUNT_SETTING = re.compile(r"^(num_(hidden_|decoder_|encoder_)?|n_|(en|de)coder_)layers?$")
@@ -37,7 +38,7 @@ def drop_layers(
     if not layers:
         raise EvalkitError("layers is empty: name the blocks to drop, such as layers=[1]")
     stacks, coverage, before = find_stacks(model), Coverage(), _count_weights(model)
-    for name in aim(list(stacks), "stack of blocks", include, exclude):
+    for name in aim(model, list(stacks), "stack of blocks", include, exclude):
         stack = stacks[name]
         count = len(stack)
         if not all(-count <= index < count for index in layers):
@@ -49,6 +50,8 @@ def drop_layers(
         _refuse_entangled(config, name)
         if part == "block":
             _drop_blocks(stack, name, dropped, config)
+            if "decoder" in name:
+                _move_alignment_heads(model, dropped, config)
         for index in dropped:
             label, drop = f"{name}.{index}", drop_mlp if part == "mlp" else drop_attention
             # A dropped block "runs" each time its stack does without it.
@@ -104,6 +107,22 @@ def _renumber(stack: nn.ModuleList) -> None:
                 if getattr(module, "scale_attn_by_inverse_layer_idx", False):
                     raise EvalkitError("this model scales attention by depth: blocks cannot move")
                 module.layer_idx = index  # type: ignore[assignment]
+
+
+def _move_alignment_heads(model: nn.Module, dropped: list[int], config: Any) -> None:
+    """Whisper's word times come from attention heads that it names by their layer's number."""
+    settings = getattr(find_generating(model), "generation_config", None)
+    if settings is None or not getattr(settings, "alignment_heads", None):
+        return
+    kept = [
+        [layer - sum(index < layer for index in dropped), head]
+        for layer, head in settings.alignment_heads
+        if layer not in dropped
+    ]
+    # Where no head is known to align, OpenAI's code takes all those of the later half.
+    later = range(config.decoder_layers // 2, config.decoder_layers)
+    heads = range(config.decoder_attention_heads)
+    settings.alignment_heads = kept or [[layer, head] for layer in later for head in heads]
 
 
 def _shorten_config(config: Any, stack_name: str, count: int, kept: list[int]) -> None:

@@ -9,6 +9,7 @@ from transformers import Cache
 from evalkit.swaps.attention import uses_interface
 from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.linears import is_linear, weight_of
+from evalkit.swaps.swap import replace_layer
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -37,7 +38,7 @@ def drop_attention(block: nn.Module, name: str) -> nn.Module:
             f"the attention of {name} is not on transformers' attention interface, or hands on a "
             "position bias: drop the whole block"
         )
-    block.set_submodule(path, stand_in := _NoAttention(getattr(layer, "layer_idx", None)))
+    replace_layer(block, path, stand_in := _NoAttention(getattr(layer, "layer_idx", None)))
     # BERT keeps the output projection beside the attention, and its bias must go too.
     outer = block.get_submodule(path.rpartition(".")[0])
     if outer is not block and is_attention(outer):

@@ -127,7 +127,7 @@ def find_linears(
     found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
     experts, coverage = find_experts(model), Coverage()
     share = sum(experts.values()) / max(1, sum(weight.numel() for weight in model.parameters()))
-    picked = aim([*found, *experts], kind, include, exclude)
+    picked = aim(model, [*found, *experts], kind, include, exclude)
     picked = picked if share >= _EXPERTS_SHARE else [name for name in picked if name in found]
     if experts:
         coverage.notes.append(f"not reached: the experts, which are {share:.0%} of the weights")

@@ -81,7 +81,7 @@ def shortlist(
     name = next(name for name, layer in model.named_modules() if layer is head)
     if include and not any(matches(name, glob) for glob in include):
         raise MisfitError(f"it matches nothing: include leaves out the output head, {name}")
-    aim([name], "output head", [], exclude)
+    aim(model, [name], "output head", [], exclude)
     if not library("floats"):
         raise MisfitError("its kernel needs a C compiler: install one")
     make: Make = int8_cpu.Int8Matmul

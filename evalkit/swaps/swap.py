@@ -4,7 +4,7 @@ A swap is a function `(model, **options) -> Coverage`. It changes the instance t
 never a class or a global, and never a weight in place: the baseline shares them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -109,14 +109,20 @@ def parents_of(name: str) -> list[str]:
     return [".".join(parts[:end]) for end in reversed(range(len(parts)))]
 
 
-def aim(names: Sequence[str], kind: str, include: list[str], exclude: list[str]) -> list[str]:
-    """The names that the globs pick. A glob that picks nothing is an error: it is a typo."""
+def aim(
+    model: nn.Module, names: Sequence[str], kind: str, include: list[str], exclude: list[str]
+) -> list[str]:
+    """The names that the globs pick. A glob that matches nothing is an error: it is a typo.
+
+    `exclude` may match any layer of the model, as an earlier swap may have taken those it means.
+    """
     if not names:
         raise MisfitError(f"it matches nothing: this model has no {kind} left to swap")
     examples = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
-    for option, globs in (("include", include), ("exclude", exclude)):
+    for option, globs, others in (("include", include, ()), ("exclude", exclude, _layers(model))):
+        known = [*names, *others] if globs else []
         for glob in globs:
-            if not any(matches(name, glob) for name in names):
+            if not any(matches(name, glob) for name in known):
                 raise MisfitError(
                     f"{option}={glob} matches no {kind}; they have names such as {examples}"
                 )
@@ -131,6 +137,18 @@ def aim(names: Sequence[str], kind: str, include: list[str], exclude: list[str])
     return picked
 
 
+def replace_layer(model: nn.Module, name: str, new: nn.Module) -> None:
+    """Puts a layer in the place of one that has parts, which a later `exclude` may still name."""
+    vars(new)["evalkit_replaced"] = [*_layers(model.get_submodule(name))]
+    model.set_submodule(name, new)
+
+
+def _layers(model: nn.Module) -> Iterator[str]:
+    for name, layer in model.named_modules(remove_duplicate=False):
+        parts = getattr(layer, "evalkit_replaced", ())
+        yield from filter(None, [name, *(f"{name}.{part}".lstrip(".") for part in parts)])
+
+
 def find_modules(
     model: nn.Module,
     wanted: Callable[[nn.Module], bool],
@@ -139,4 +157,4 @@ def find_modules(
     exclude: list[str],
 ) -> dict[str, Any]:
     found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
-    return {name: found[name] for name in aim(list(found), kind, include, exclude)}
+    return {name: found[name] for name in aim(model, list(found), kind, include, exclude)}
