@@ -6,6 +6,8 @@ from evalkit.measure.runner import Outcome
 from evalkit.store.entries import BatchEntry, Entry
 
 _BATCHES_PER_ENTRY = 8
+# A judgement reads every sample, so a long run is judged again only once it has grown this much.
+_GROWTH = 17 / 16
 
 
 class PairedPass:
@@ -24,9 +26,14 @@ class PairedPass:
             side.take_calls()
         recorder.monitor.check()
         recorder.begin(len(batches), min(self._timing.pairs, len(batches)) * timed, "both")
+        judged = 0
         for look in self._looks:
-            if recorder.is_settled() or recorder.has_enough():
-                break
+            stored = recorder.stored
+            may_end = stored.previous_look is not None or not stored.finite
+            if may_end or len(stored.samples) >= _GROWTH * judged:
+                if recorder.is_settled() or recorder.has_enough():
+                    break
+                judged = len(stored.samples)
             if look[0].index not in recorder.stored.batches:
                 recorder.commit([self._measure(batch) for batch in look], self._peaks)
         if recorder.is_settled():
@@ -59,9 +66,9 @@ class PairedPass:
         self, batch: Batch, both: bool, timed: bool, first: bool | None = None
     ) -> tuple[Outcome | None, Outcome, BatchEntry]:
         recorder, seen = self._recorder, self._recorder.seen
-        is_wanted = first is not None or len(seen.pairs) < seen.pairs_needed
+        is_wanted = first is not None or seen.pair_count < seen.pairs_needed
         if first is None:
-            first = both and baseline_goes_first(len(seen.pairs))
+            first = both and baseline_goes_first(seen.pair_count)
         in_order = recorder.monitor.sides[:: 1 if first else -1]
         seconds = recorder.rehearse(in_order, batch) if is_wanted else 0.0
         before = recorder.run_baseline(batch, timed) if first else None

@@ -34,8 +34,9 @@ from evalkit.usercode.tracing import current_trace
 # Rounding on a GPU may flip the odd output between runs; more than this is another model.
 _MISMATCH_SHARE = 0.02
 _MISMATCH_RELATIVE = 1e-3
-# The running figures take longer to work out as the samples grow.
 _SHOW_SECONDS = 0.5
+# The running figures take longer to work out as the samples grow, and get this share of the time.
+_SHOW_SHARE = 0.02
 # A variant's outputs may be a little longer than the baseline's.
 _SPARE_TOKENS = 4
 
@@ -63,7 +64,7 @@ class Recorder:
         self._compared = self._mismatched = 0
         self._fresh: list[tuple[Batch, list[Prediction]]] = []
         self._baseline_ran = False
-        self._shown_at = 0.0
+        self._show_at = 0.0
         self._earlier_dependencies = self.stored.dependencies
         if job.shapes == "tested":
             self.variant.tested_shapes = dict(self.stored.tested_shapes)
@@ -205,13 +206,13 @@ class Recorder:
 
     def show(self, entry: Entry) -> Entry:
         self.seen.add(entry)
-        if time.monotonic() - self._shown_at < _SHOW_SECONDS:
+        if (start := time.monotonic()) < self._show_at:
             return entry
         figures = running_figures(self.seen.evidence(), self.job.criteria)
-        why = "the machine was busy" if self.stored.busy else f"{len(self.seen.pairs)} pairs"
+        why = "the machine was busy" if self.stored.busy else f"{self.seen.pair_count} pairs"
         stage = "" if "samples" in entry else f"timing again ({why})"
         self._report(done=len(self.seen.samples), stage=stage, **figures)
-        self._shown_at = time.monotonic()
+        self._show_at = start + max(_SHOW_SECONDS, (time.monotonic() - start) / _SHOW_SHARE)
         return entry
 
     def commit(self, entries: list[Entry], peaks: Callable[[], list[int | None]]) -> None:
@@ -221,7 +222,7 @@ class Recorder:
             "batches": [batch for entry in entries for batch in entry["batches"]],
             "calls": self.variant.take_calls(),
         }
-        if entry["samples"] and self.seen.evidence().finite and self._make_ready(entry):
+        if entry["samples"] and self.seen.finite and self._make_ready(entry):
             if not self.monitor.interpreted and (found := peaks()):
                 entry["peak_bytes"] = found
             self.variant.take_calls()
@@ -240,14 +241,13 @@ class Recorder:
     def _make_ready(self, entry: Entry) -> bool:
         """At a look that may approve, adds what that needs. Says whether it is the run's last."""
         before, planned = len(self.stored.samples), self._setup["samples"]
-        everything = self.stored.samples + entry["samples"]
-        if len(everything) == planned:
-            entry |= self._scorer.finish(everything)
-            return True
+        after = before + len(entry["samples"])
         looks = early_looks(planned, self._scorer.metric, self.job.criteria)
-        if not any(before < size <= len(everything) for size in looks):
+        if not any(before < size <= after for size in (*looks, planned)):
             return False
-        entry |= self._scorer.finish(everything)
+        entry |= self._scorer.finish(self.stored.samples + entry["samples"])
+        if after == planned:
+            return True
         entry["previous_look"] = before
         ready = replace(self.seen, previous_look=before, blind=entry["blind"], doubt=entry["doubt"])
         return has_enough(ready.evidence(), replace(self._criteria, max_memory=None))

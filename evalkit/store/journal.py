@@ -61,6 +61,10 @@ class Measurements:
     is_flaky: bool = False
     # What users' code read.
     dependencies: Dependencies = field(default_factory=Dependencies)
+    # These are kept up as entries come, since they are asked for at every batch.
+    finite: bool = True
+    ran_away: bool = False
+    _pairs: dict[int, BatchEntry] = field(default_factory=dict)
     _ids: set[str] = field(default_factory=set)
 
     def add(self, entry: Entry) -> None:
@@ -71,6 +75,7 @@ class Measurements:
             self.samples, self.batches, self.calls, self.scores = [], {}, [], None
             self.peak_bytes, self.dependencies, self._ids = None, Dependencies(), set()
             self.shapes, self.tested_shapes = None, {}
+            self.finite, self.ran_away, self._pairs = True, False, {}
         self.peak_bytes = entry.get("peak_bytes", self.peak_bytes)
         self.shapes = entry.get("shapes", self.shapes)
         if "tested_shapes" in entry:  # the probe has not seen the new ones
@@ -89,7 +94,12 @@ class Measurements:
             self.previous_look = entry.get("previous_look")
         self._ids.update(sample["id"] for sample in entry.get("samples", []))
         self.samples += entry.get("samples", [])
-        self.batches |= {batch["index"]: batch for batch in entry.get("batches", [])}
+        self.ran_away |= any(s[side]["runaway"] for s in entry.get("samples", []) for side in SIDES)
+        for batch in entry.get("batches", []):
+            self.batches[batch["index"]] = batch
+            self.finite &= batch["finite"]
+            if batch["baseline_seconds"] is not None:
+                self._pairs[batch["index"]] = batch
         if calls := [np.array(counts) for counts in entry.get("calls", [])]:
             self.calls = [a + b for a, b in zip(self.calls, calls, strict=False)] or calls
 
@@ -101,15 +111,15 @@ class Measurements:
     def pairs(self) -> list[BatchEntry]:
         if self.setup["interpreted"]:  # it may have shown only after some were timed
             return []
-        return [batch for batch in self.batches.values() if batch["baseline_seconds"] is not None]
+        return [self._pairs[index] for index in sorted(self._pairs)]
+
+    @property
+    def pair_count(self) -> int:
+        return 0 if self.setup["interpreted"] else len(self._pairs)
 
     @property
     def workload(self) -> str:
         return self.setup.get("workload") or ("decode" if self.setup["decodes"] else "forward")
-
-    @property
-    def ran_away(self) -> bool:
-        return any(s["baseline"]["runaway"] or s["variant"]["runaway"] for s in self.samples)
 
     @property
     def pairs_needed(self) -> int:
@@ -181,9 +191,9 @@ class Measurements:
             variant=self.counts("variant"),
             groups=groups if any(groups) else None,
             planned=self.setup["samples"],
-            finite=all(batch["finite"] for batch in self.batches.values()),
+            finite=self.finite,
             pairs=np.array([*pairs.values()], dtype=np.float64).reshape(-1, 2),
-            timing_complete=len(self.pairs) >= self.pairs_needed,
+            timing_complete=self.pair_count >= self.pairs_needed,
             untimed_because=None if self.setup["timed_batches"] else untimed,
             interpreted=self.setup["interpreted"],
             chance=self.setup["chance"],
