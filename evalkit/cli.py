@@ -333,6 +333,7 @@ def _add_compare(commands: Any) -> None:
     add("--filter", metavar="NAME", help="judge this filter of a log, and not all of them")
     for part in ("id", "reference", "prediction", "group"):
         add(f"--{part}-column", metavar="NAME", help="or BASELINE_NAME,VARIANT_NAME")
+    add("--references", metavar="TABLE", help="take the references from it, by their ids")
     add("--skip-bad-rows", action="store_true", help="leave them out, and show their count")
     add("--budget", help="the allowed loss: 1pp by default, or 2%% for perplexity")
     add("--rule", choices=["confident", "exact"], default="confident")

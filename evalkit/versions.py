@@ -22,6 +22,7 @@ _LOOPS = "loops are stopped or allowed for"
 _FIRST_REFERENCE = "of several references, the first gives the length"
 _END_TOKENS = "a checkpoint that has lost an end token runs on"
 _EMBEDDER = "it follows the chat template and the lengths that sentence-transformers has saved"
+_SHARP_S = "STRASSE and Straße are one word"
 USERS_CODE = "the tracking of your code"
 
 CHANGES: dict[str, list[str]] = {
@@ -36,7 +37,11 @@ CHANGES: dict[str, list[str]] = {
         _END_TOKENS,
     ],
     "task harness_task": [f"{_END_TOKENS}, and a model that always gives one answer must fail"],
-    "task Retrieval": ["a swap must pass with a new index and with the baseline's", _EMBEDDER],
+    "task Retrieval": [
+        "a swap must pass with a new index and with the baseline's",
+        f"{_EMBEDDER}, and no query finds itself",
+    ],
+    "task Image": ["16-bit images are scaled to 8 bits"],
     "task Similarity": [_EMBEDDER],
     "task Perplexity": [_CAUSAL],
     "task Chat": ["it reads the model's whole context, and scores at most 8,192 tokens of a row"],
@@ -46,7 +51,8 @@ CHANGES: dict[str, list[str]] = {
     "metric wer": [_FIRST_REFERENCE],
     "metric cer": [_FIRST_REFERENCE],
     "metric f1": ["scripts without spaces are split into characters"],
-    "normalizer general": ["it drops tags such as <unk>, and folds Turkish letter case"],
+    "normalizer general": ["it drops tags such as <unk>, and folds Turkish letter case", _SHARP_S],
+    "normalizer answer": [_SHARP_S],
     "swap fused_norm": ["it keeps Gemma's 1 + weight in bfloat16"],
     "swap int4": ["on a GPU, backend=torch takes the packed kernel, which rounds to bfloat16"],
     USERS_CODE: ["it records the files and variables that your code really reads"],

@@ -4,8 +4,11 @@ import json
 import sys
 from pathlib import Path
 
+from evalkit.config.compose import compose_sweep
+from evalkit.config.jobs import build_job
 from evalkit.config.library import Library
 from evalkit.config.overrides import parse_overrides
+from evalkit.data.selection import select_samples
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.planning import plan_jobs
 from evalkit.usercode.targets import load_target
@@ -48,6 +51,21 @@ def changed(keys, *more):
 
 def plan(*keys, config_dir=None, config_name=None, warn=lambda warning: None):
     return plan_jobs(Library(config_dir), parse_overrides(list(keys)), config_name, warn).jobs
+
+
+def read_samples(task, data, *keys):
+    """What the task's reader makes of the data, in the order of the ids. No model is loaded."""
+    sweeps = parse_overrides([f"task={task}", f"data={data}", "model=unused", *keys])
+    job = build_job(compose_sweep(Library(), sweeps, None)[0], Library())
+    selection = select_samples(job.data, job.cache_dir)
+    assert selection.unused_columns == []
+    return sorted(selection.samples, key=lambda sample: sample.id)
+
+
+def write_files(files):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def predict(*keys):

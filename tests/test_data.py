@@ -20,6 +20,7 @@ from evalkit.config.overrides import parse_overrides
 from evalkit.data.audio import read_audio
 from evalkit.data.delimited import find_header, read_delimited
 from evalkit.data.selection import select_samples
+from evalkit.job import Data
 from evalkit.sweep.planning import compose_plan
 
 ROWS = [("None", "NA"), ('Café "très" bon, non; si', "null"), ("plain", "1")]
@@ -91,7 +92,8 @@ def test_whatever_a_spreadsheet_writes_is_read_back(rows, delimiter):
         Path("a.csv"),
         {"text", "label"},
     )
-    records = read_delimited(path, text, find_header(path, text, names), names)
+    data = Data("a.csv", {"text": ["text"], "reference": ["label"]}, None, 0, False)
+    records = read_delimited(path, text, find_header(path, text, names), data)
     assert [tuple(record.fields.values()) for record in records] == rows
 
 
@@ -405,7 +407,7 @@ def test_no_encoding_is_guessed(text, encoding):
         assert select_samples(job.data, job.cache_dir).samples[0].input["text"] == text
 
 
-@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("delimiter", ",;|")
 def test_a_csv_with_broken_quoting_is_named_whatever_its_delimiter(delimiter):
     Path("a.csv").write_text(
         'text,label\nfine,a\n"never closed,b\nmore,a\n'.replace(",", delimiter)

@@ -7,6 +7,8 @@ answer: documents
 columns:
   query: [text, query, title]
   corpus: [corpus]
+  # Of the corpus. Unless it is set, a document is its title and its text.
+  document: null
   reference: [relevant]
   id: [_id, id, qid, query_id, num]
 file_columns: [corpus]

@@ -12,7 +12,14 @@ from rich.text import Text
 from evalkit.comparison import Comparison, pair_up
 from evalkit.config.library import Library
 from evalkit.data import harness_logs
-from evalkit.data.predictions import PREDICTION_NAMES, Predictions, read_prediction_table
+from evalkit.data.predictions import (
+    JOINED,
+    PREDICTION_NAMES,
+    Predictions,
+    add_references,
+    read_prediction_table,
+)
+from evalkit.data.sample import Record
 from evalkit.data.sources import read_records
 from evalkit.errors import EvalkitError, UsageError, suggest
 from evalkit.files import default_cache_dir
@@ -78,6 +85,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _with_flags(message: str) -> str:
     """Advice names the keys of `run`, which are flags here."""
+    message = re.sub(r"columns\.(\w+)=", r"--\1-column ", message)
     return re.sub(r"(?<!\S)(groups|metric|rule|budget|encoding)=", r"--\1 ", message)
 
 
@@ -96,6 +104,7 @@ def _wanted_columns(arguments: argparse.Namespace, side: int) -> dict[str, list[
         "group": ["group", *usual("group")],
         "input": usual("audio", "input", "text", "question", "context", "pair", "choices"),
     }
+    wanted["id"].insert(0, "custom_id")  # a batch's `id` differs from run to run
     wanted["reference"] += sorted(usual("reference"), key=lambda name: name in usual("text"))
     for part in ("id", "prediction", "reference", "group"):
         if given := getattr(arguments, f"{part}_column"):
@@ -108,17 +117,15 @@ def _read(
 ) -> tuple[Metric, dict[str, Predictions], dict[str, Predictions]]:
     """Each side's predictions by filter. A table has one, with no name."""
     files = []
-    for path, columns in zip(paths, wanted, strict=True):
-        if not path.exists():
-            raise EvalkitError(f"{path} does not exist: give a table or a sample log")
-        data = Data(str(path) if path.suffix else str(path.absolute()), columns, None, 0, False)
-        data = replace(data, encoding=arguments.encoding)
-        try:
-            files.append(list(read_records(data, default_cache_dir())))
-        except EvalkitError as error:
-            raise type(error)(_with_flags(str(error))) from None
-        if not files[-1]:
-            raise EvalkitError(f"{path} has no rows")
+    for side, path in enumerate(paths):
+        columns = wanted[side]
+        if source := arguments.references:
+            wanted[side] = columns | {"reference": [JOINED]}
+        files.append(_read_file(path, wanted[side], arguments.encoding))
+        if source:
+            asked = {part: columns[part] for part in ("id", "reference")}
+            table = _read_file(Path(source), asked, arguments.encoding)
+            files[side] = add_references(files[side], asked, source, table)
     kinds = set(map(harness_logs.is_harness_log, files))
     if len(kinds) > 1:
         raise UsageError("one file is a sample log, and the other a table: give two of a kind")
@@ -145,6 +152,19 @@ def _read(
         for path, records, columns in zip(paths, files, wanted, strict=True)
     )
     return metric, before, after
+
+
+def _read_file(path: Path, columns: dict[str, list[str]], encoding: str) -> list[Record]:
+    if not path.exists():
+        raise EvalkitError(f"{path} does not exist: give a table or a sample log")
+    data = Data(str(path) if path.suffix else str(path.absolute()), columns, None, 0, False)
+    try:
+        records = list(read_records(replace(data, encoding=encoding), default_cache_dir()))
+    except EvalkitError as error:
+        raise type(error)(_with_flags(str(error))) from None
+    if not records:
+        raise EvalkitError(f"{path} has no rows")
+    return records
 
 
 def _choose_filters(

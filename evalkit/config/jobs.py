@@ -174,7 +174,7 @@ def _task_spec(task: dict[str, Any], library: Library) -> dict[str, Any]:
 
 def _part_of(column: str, task: dict[str, Any]) -> str:
     """A task that names no inputs gets each column under its own name."""
-    inputs = {p: own for p, own in task["columns"].items() if p not in NOT_INPUTS}
+    inputs = {p: own for p, own in task["columns"].items() if own and p not in NOT_INPUTS}
     if column in inputs or not inputs:
         return column
     for part, names in inputs.items():

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Any
 
+from evalkit.data.column_names import column_numbers, joined_names
 from evalkit.data.parts import is_choice_column, read_text_part
 from evalkit.data.sample import BadRowError, column_key
 from evalkit.errors import EvalkitError
@@ -59,17 +60,28 @@ def find_columns(
     return columns
 
 
-def suggest_header(wanted: dict[str, list[str]]) -> str:
-    optional = {"group", "input"} if "prediction" in wanted else _OPTIONAL
-    names = [names[0] for part, names in wanted.items() if part not in optional]
-    return ",".join("A,B,C,D" if name == "choices" else name for name in names)
+def required_parts(data: Data) -> list[str]:
+    optional = {"group", "input"} if "prediction" in data.columns else _OPTIONAL
+    if data.answer == "documents":
+        optional = {"title"}
+    if data.reference == "baseline":
+        optional = optional | {"reference"}
+    return [part for part in data.columns if part not in optional]
 
 
-def joined_names(column: str) -> list[str]:
-    return [name.strip("_") for name in column.split("+")] if "+" in column else [column]
+def refuse_misnumbered(rows: list[Cells], columns: dict[str, str], source: str) -> None:
+    """Refuse a column of numbers as a text. Whoever counts from 0 names the id before it."""
+    for part, column in columns.items():
+        cells = [str(row.get(column)) for row in rows]
+        is_numeric = all(re.fullmatch(r"-?[\d.]+", cell) for cell in cells)
+        if part not in NOT_INPUTS and column_numbers([column]) and is_numeric:
+            raise EvalkitError(
+                f"column {column} of {source} holds only numbers, so it is not the {part}: "
+                "columns count from 1. If it is, name it in a header"
+            )
 
 
-def read_cell(row: Cells, column: str) -> Any:
+def read_cell(row: Cells, column: str, as_list: bool = False) -> Any:
     """`first+second` joins several columns' texts, or lists of them, with blank lines between."""
     if column in row or "+" not in column:
         return row.get(column)
@@ -77,8 +89,8 @@ def read_cell(row: Cells, column: str) -> Any:
         if row.get(name) is None:
             raise BadRowError(f"no {name}")
     cells = [(name, row[name] if isinstance(row[name], list) else [row[name]]) for name in names]
-    texts = (read_text_part(item, name) for name, items in cells for item in items)
-    return "\n\n".join(text for text in texts if text.strip())
+    texts = [read_text_part(item, name) for name, items in cells for item in items]
+    return texts if as_list else "\n\n".join(text for text in texts if text.strip())
 
 
 def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[str]:
@@ -88,7 +100,8 @@ def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[
     if is_media or not inputs:  # a task that names no inputs gets every column
         return []
     references = data.columns.get("reference", [])
-    aside = [*map(glob.escape, _taken(columns)), *map(column_key, references + data.ignore_columns)]
+    taken = _taken(columns)
+    aside = [*map(glob.escape, taken), *map(column_key, references + data.ignore_columns)]
     answers = _ANSWERS + (_FREE_ANSWERS if data.answer != "label" else ())
     aside += [f"{name}.*" for name in aside] + [f"{start}*" for start in answers]
     read = _taken(dict(zip(inputs, inputs, strict=True)))
@@ -104,6 +117,7 @@ def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[
         name
         for name, own in texts.items()
         if not any(fnmatchcase(name, pattern) for pattern in aside)
+        and not any(path.startswith((f"{name}[", f"{name}.")) for path in taken)
         and not (gathered and is_choice_column(name))
         and _is_input(name, own)
     ]
@@ -150,5 +164,5 @@ def _remedy(part: str, is_speech: bool) -> str:
         return f"{remedy}; if it is not speech, set task= (the default is asr)"
     if part != "reference":
         return remedy
-    beside = ", put a .txt beside each loose clip" * is_speech
+    beside = ", put a .txt, .srt or .vtt beside each loose clip" if is_speech else ""
     return f"{remedy}{beside}, or do without labels by reference=baseline"

@@ -1,13 +1,12 @@
 """Speech corpora, by their folder layouts."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from evalkit.data.audio import AUDIO_SUFFIXES
 from evalkit.data.parts import CHANNEL, find_file
-from evalkit.data.sample import BadRowError, MissingFileError, Record
+from evalkit.data.sample import BadRowError, Record
 from evalkit.data.textfile import numbered_lines, read_text
 from evalkit.errors import EvalkitError
 
@@ -83,16 +82,9 @@ def read_kaldi(folder: Path, encoding: str) -> Iterator[Record]:
 
 
 def _find_recording(entry: str, folder: Path) -> str:
-    """Kaldi's paths start from the working folder. Other tools write them from wav.scp's own."""
     if entry.endswith("|"):
         raise BadRowError("it is a shell command, which is never run: convert the file")
-    for start in (folder, Path.cwd()):
-        with contextlib.suppress(BadRowError):
-            return find_file(entry, start)
-    raise MissingFileError(
-        f"{entry[:300]} does not exist, from the working folder or from {folder}: "
-        "run the command where the paths start"
-    )
+    return find_file(entry, folder)
 
 
 def read_ljspeech(path: Path, encoding: str) -> Iterator[Record]:

@@ -1,19 +1,23 @@
 """CSV and TSV to records. Every cell stays text."""
 
 import csv
-import re
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from evalkit.data.column_names import column_numbers, rename_numbered, wanted_names
+from evalkit.data.headerless import name_columns, starts_with_a_row
 from evalkit.data.sample import Record, column_key
 from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG, split_lines
 from evalkit.errors import EvalkitError
+from evalkit.job import Data
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
-# A number, a sentence's end, or four words: what no column is named.
-_VALUE = re.compile(r"-?[\d.]+|.*[?!.]|(\S+ ){3}.+")
+# The first rows show whether there is a header, and what each column holds.
+_FIRST_ROWS = 200
 
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -25,35 +29,51 @@ class Header:
     cells: list[str]
     known: int  # how many of its names are looked for
 
-    @property
-    def is_a_row(self) -> bool:
-        return not self.known and any(_VALUE.fullmatch(cell.strip()) for cell in self.cells)
-
 
 def find_header(path: Path, text: str, names: set[str]) -> Header:
     """The line, and the delimiter, that give the most known names. A title may stand above."""
     usual = "\t" if path.suffix.lower() in (".tsv", ".tab", ".txt") else ","
-    headers = [Header(0, usual, [], 0)]
+    headers, widths = [Header(0, usual, [], 0)], Counter[str]()
     for number, line in enumerate(text[:1_000_000].split("\n")[:_TITLE_LINES]):
         for delimiter in dict.fromkeys(usual + _DELIMITERS):
             if line.strip() and len(line) < 100_000:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 known = len(names.intersection(map(column_key, cells)))
+                # A lone name below a full row is a cell that happens to read "text" or "file".
+                if known == 1 and 1 < len(cells) <= widths[delimiter]:
+                    known = 0
+                widths[delimiter] = sum(bool(cell.strip()) for cell in cells)
                 headers.append(Header(number, delimiter, cells, known))
-    return max(headers, key=lambda h: (h.known, bool(h.cells), -h.line, len(h.cells)))
+
+    def rank(header: Header) -> tuple[int, ...]:
+        # A row's text may hold more commas than it has cells, but hardly a tab.
+        has_tabs = header.delimiter == "\t" and len(header.cells) > 1
+        return header.known, bool(header.cells), -header.line, has_tabs, len(header.cells)
+
+    return max(headers, key=rank)
 
 
-def read_delimited(path: Path, text: str, header: Header, names: set[str]) -> Iterator[Record]:
-    columns = [cell.strip() for cell in header.cells]
+def read_delimited(path: Path, text: str, header: Header, data: Data) -> Iterator[Record]:
+    names = wanted_names(data.columns)
+    numbers = column_numbers(names)
+    columns, start = [cell.strip() for cell in header.cells], header.line + 1
+    if not header.known:
+        rows = (cells for _, cells in _split_rows(path, text, header, header.line) if any(cells))
+        first = [[cell.strip() for cell in row] for row in itertools.islice(rows, _FIRST_ROWS)]
+        if first and starts_with_a_row(path, first, bool(numbers)):
+            columns, start = name_columns(path, first, data)[: len(columns)], header.line
+    if header.delimiter == "\t":
+        columns += map(str, range(len(columns) + 1, _ragged_width(text, len(columns)) + 1))
+    columns = rename_numbered(columns, numbers)
     keys = [column_key(name) for name in columns]
     for key in names.intersection(keys):
         if keys.count(key) > 1:
             raise EvalkitError(f"{path}:{header.line + 1}: two columns are named {key}: rename one")
-    body = "".join(text.split("\n", header.line + 1)[header.line + 1 :])
     folder = path.parent
-    for line, cells in _split_rows(path, body, header):
+    for line, cells in _split_rows(path, text, header, start):
         where = f"{path}:{line}"
-        if not any(cell.strip() for cell in cells) or cells == header.cells:
+        is_header_again = start > header.line and cells == header.cells
+        if is_header_again or not any(cell.strip() for cell in cells):
             continue
         if any(cell.strip() for cell in cells[len(columns) :]):
             problem = f"{len(cells)} cells for {len(columns)} columns: quote text that holds "
@@ -63,17 +83,25 @@ def read_delimited(path: Path, text: str, header: Header, names: set[str]) -> It
             yield Record(where, fields, folder)
 
 
-def _split_rows(path: Path, body: str, header: Header) -> Rows:
+def _ragged_width(text: str, width: int) -> int:
+    """Return the width of the rows that have further columns, which stray tabs would not share."""
+    widths = Counter(line.rstrip().count("\t") + 1 for line in split_lines(text))
+    wider = [cells for cells in widths if cells > width]
+    is_regular = len(wider) == 1 and wider[0] > width + 1 and widths[wider[0]] > 1
+    return wider[0] if is_regular else width
+
+
+def _split_rows(path: Path, text: str, header: Header, start: int) -> Rows:
     """In a TSV a quote is usually just a character, but a spreadsheet quotes its cells."""
-    first = header.line + 2
-    if header.delimiter in ",;" or path.suffix.lower() == ".csv":
+    body, first = "".join(text.split("\n", start)[start:]), start + 1
+    if header.delimiter in ",;" or (header.delimiter == "|" and path.suffix.lower() == ".csv"):
         return _split_quoted(path, body, header, first)
 
     def literal() -> Rows:
         return enumerate((line.split(header.delimiter) for line in split_lines(body)), first)
 
     cells = (cell for _, row in literal() for cell in row if '"' in cell)
-    fits = all(len(row) == len(header.cells) for _, row in literal() if any(row))
+    fits = all(len(row) >= len(header.cells) for _, row in literal() if any(row))
     if fits and not all(map(_is_quoted_cell, cells)):
         return literal()
     try:

@@ -4,6 +4,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from evalkit.data.sample import BadRowError
 from evalkit.errors import EvalkitError, describe_extra, summarize
 from evalkit.files import digest_file
@@ -34,6 +36,7 @@ def probe_image(path: Path) -> dict[str, Any]:
                 raise BadRowError(f"{path} is over {MAX_ASPECT} times as long as wide: crop it")
             image.load()
             image.getexif()
+            _in_eight_bits(image, path)
     except Image.DecompressionBombError:
         raise BadRowError(too_large) from None
     except Image.UnidentifiedImageError:
@@ -41,3 +44,28 @@ def probe_image(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise BadRowError(f"{path} is damaged ({summarize(error)}): copy it again") from None
     return {"digest": digest_file(path)}
+
+
+def read_image(path: str) -> Any:
+    """Return it upright and in RGB, as transformers' loader does."""
+    from PIL import Image, ImageOps
+
+    with Image.open(path, formats=_FORMATS) as image:
+        return _in_eight_bits(ImageOps.exif_transpose(image), Path(path)).convert("RGB")
+
+
+def _in_eight_bits(image: Any, path: Path) -> Any:
+    """Scale a 16-bit image down. Pillow would cut its values off at 255, which leaves it white."""
+    from PIL import Image
+
+    if not image.mode.startswith(("I", "F")):
+        return image
+    pixels = np.asarray(image)
+    low, high = pixels.min(), pixels.max()
+    # Cameras and scanners put 8 to 12 bits in such files too, and do not say where white is.
+    if image.mode == "F" or low < 0 or not (1 << 12 <= high < 1 << 16 or high == 0):
+        raise BadRowError(
+            f"{path} has a depth of {8 * pixels.itemsize} bits, with values from {low:g} to "
+            f"{high:g}, so its white is unknown: save it with 8 bits, or scale it to 65,535"
+        )
+    return Image.fromarray(np.rint(pixels / 257).astype(np.uint8))

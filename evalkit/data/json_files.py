@@ -75,6 +75,8 @@ def _parse_line(line: str, where: str, folder: Path) -> Record:
 def _record(row: Any, where: str, folder: Path) -> Record:
     if isinstance(row, str):
         row = {"text": row}
+    if isinstance(row, list):
+        row = {str(number): cell for number, cell in enumerate(row, 1)}
     if not isinstance(row, dict):
         return Record(where, {}, folder, "not a JSON object; write one object per row")
     level: list[Any] = [row]

@@ -7,15 +7,18 @@ import math
 import re
 import string
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from evalkit.data.column_names import follow_path
 from evalkit.data.sample import BadRowError, MissingFileError, column_key
 from evalkit.data.textfile import MAX_ROW_CHARACTERS, TOO_LONG
 
 _CHOICE_COLUMN = re.compile(r"(?:(?:sol|choice|option|ending|answer)_?(\d+|[a-z])|([a-j]))")
 # Where the reader of Kaldi's segments puts a channel's number.
 CHANNEL = "segment_channel"
+MAX_WORDS = 20_000
 _ROLES = {"human": "user", "gpt": "assistant"}
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ARRAY = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})\s*)+\]\s*")
@@ -23,12 +26,17 @@ _NUMBERS = re.compile(r"\[[\d\s,]+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def spread_fields(fields: dict[str, Any], gather_choices: bool) -> dict[str, Any]:
-    """By column key, with `translation.de` for nested values, and `sol1, sol2` as `choices`."""
+def spread_fields(
+    fields: dict[str, Any], gather_choices: bool, paths: Iterable[str] = ()
+) -> dict[str, Any]:
+    """Return the cells by column key, with nested ones, `paths`, and `sol1, sol2` as `choices`."""
     spread = {column_key(name): value for name, value in fields.items()}
     for name, value in list(spread.items()):
         if isinstance(value, dict):
             spread |= {f"{name}.{column_key(key)}": item for key, item in value.items()}
+    for path in paths:
+        if path not in spread and (value := follow_path(spread, path)) is not None:
+            spread[path] = value
     if gather_choices and "choices" not in spread:
         names = [name for name in spread if is_choice_column(name)]
         choices = [spread[name] for name in sorted(names, key=lambda name: (len(name), name))]
@@ -115,6 +123,8 @@ def read_words(value: Any, column: str) -> list[str]:
         value = re.findall(r"[^\s,\[\]]+", value) if _NUMBERS.fullmatch(value) else value.split()
     if not isinstance(value, list) or not value:
         raise BadRowError(f"{column} must be a list that is not empty")
+    if len(value) > MAX_WORDS:
+        raise BadRowError(f"{column} is over the limit of {MAX_WORDS:,} words: split it")
     return [read_text_part(item, column) for item in value]
 
 
@@ -191,15 +201,17 @@ def find_file(name: Any, folder: Path) -> str:
         raise BadRowError("the file's path is empty or is not text")
     tidy = name.strip().replace("\\", "/")
     spellings = [name, tidy, *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))]
-    # Common Voice keeps its files in clips/, and LJSpeech in wavs/.
-    for place in (folder, folder / "clips", folder / "wavs"):
+    # Common Voice keeps its files in clips/, and LJSpeech in wavs/. Kaldi and NeMo start from here.
+    for place in (folder, folder / "clips", folder / "wavs", folder / "images", Path()):
         for spelling in dict.fromkeys(spellings):
             try:
-                if (path := place / spelling).is_file():
+                if (path := place / Path(spelling).expanduser()).is_file():
                     return str(path.absolute())
-            except (OSError, ValueError):
+            except (OSError, ValueError, RuntimeError):
                 break
-    raise MissingFileError(f"{folder / name[:300]} does not exist")
+    is_here = Path(tidy).is_absolute() or folder.absolute() == Path.cwd()
+    elsewhere = "" if is_here else ", nor from the working folder"
+    raise MissingFileError(f"{folder / name[:300]} does not exist{elsewhere}")
 
 
 def find_span(fields: dict[str, Any]) -> dict[str, float]:

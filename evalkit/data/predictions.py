@@ -2,20 +2,30 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evalkit.data import parts
+from evalkit.data.column_names import deep_paths
 from evalkit.data.columns import Cells, find_columns, read_cell
 from evalkit.data.rows import refuse_blank
 from evalkit.data.sample import BadRowError, Record
-from evalkit.errors import UsageError
+from evalkit.data.transcripts import drop_times
+from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import digest
 
+# Where the batch results of OpenAI, vLLM and Anthropic hold a reply.
+_REPLIES = [
+    f"{body}{reply}"
+    for body in ("response.body.", "response.", "")
+    for reply in ("choices[0].message.content", "choices[0].text", "output[-1].content[0].text")
+] + ["result.message.content[-1].text"]
 PREDICTION_NAMES = [
-    "prediction", "pred", "pred_text", "hypothesis", "hyp", "output", "response", "completion",
+    "prediction", "pred", "pred_text", "hypothesis", "hyp", *_REPLIES, "output", "response",
+    "completion",
 ]  # fmt: skip
+JOINED = "reference_in_the_table"
 _SPAN = ("offset", "start", "start_time", "channel", parts.CHANNEL)
 _PREDICTION_WORD = re.compile(r"(^|_)(predictions?|predicted|preds?|hypothesis|hyp|output)(\d|_|$)")
 
@@ -42,11 +52,14 @@ class Predictions:
 
 
 def collect(
-    records: Iterable[Record], id_column: str, read: Callable[[Cells], Predicted]
+    records: Iterable[Record],
+    id_column: str,
+    read: Callable[[Cells], Predicted],
+    paths: Sequence[str] = (),
 ) -> Predictions:
     found = Predictions()
     for record in records:
-        row = parts.spread_fields(record.fields, False)
+        row = parts.spread_fields(record.fields, False, paths)
         name = parts.read_name(row.get(id_column))
         try:
             if record.problem or name is None:
@@ -64,7 +77,8 @@ def read_prediction_table(
     source: str, records: list[Record], wanted: dict[str, list[str]], metric: str
 ) -> Predictions:
     """`wanted` has the names to look for: a single one where the user has named the column."""
-    rows = [parts.spread_fields(record.fields, False) for record in records]
+    paths = deep_paths(wanted)
+    rows = [parts.spread_fields(record.fields, False, paths) for record in records]
     columns = find_columns(
         rows, wanted, source, flag="--{}-column NAME", optional={"group", "input"}
     )
@@ -84,6 +98,8 @@ def read_prediction_table(
             refuse_blank(reference, columns["reference"], metric in ("f1", "exact_match"))
         asked = {name: cell for name, cell in row.items() if name in inputs}
         said = parts.read_text_part(cells["prediction"], columns["prediction"])
+        if metric in ("wer", "cer"):
+            said, *reference = map(drop_times, (said, *reference))
         # Two runtimes may spell an accent as one character or as two.
         said, *reference = (unicodedata.normalize("NFC", text) for text in (said, *reference))
         return Predicted(
@@ -93,15 +109,39 @@ def read_prediction_table(
             digest(asked, reference) if cells.get("input") else None,
         )
 
-    return collect(records, columns["id"], read)
+    return collect(records, columns["id"], read, paths)
+
+
+def add_references(
+    records: list[Record], wanted: dict[str, list[str]], source: str, table: list[Record]
+) -> list[Record]:
+    """Give each record the reference that another table has for its id."""
+    asked = {part: wanted[part] for part in ("id", "reference")}
+    paths = deep_paths(asked)
+
+    def read(records: list[Record], *parts_read: str) -> list[list[Any]]:
+        rows = [parts.spread_fields(record.fields, False, paths) for record in records]
+        names = {part: asked[part] for part in parts_read}
+        columns = find_columns(rows, names, source, flag="--{}-column NAME", optional=())
+        return [[row.get(columns[part]) for part in parts_read] for row in rows]
+
+    references: dict[str | None, Any] = {}
+    for record, (name, reference) in zip(table, read(table, "id", "reference"), strict=True):
+        if record.problem:
+            raise EvalkitError(f"{record.where}: {record.problem}")
+        if references.setdefault(parts.read_name(name), reference) != reference:
+            raise EvalkitError(f"{record.where}: the id {name} is there twice: keep one")
+    return [
+        replace(record, fields=record.fields | {JOINED: references.get(parts.read_name(name))})
+        for record, (name,) in zip(records, read(records, "id"), strict=True)
+    ]
 
 
 def _refuse_second_prediction(source: str, rows: list[Cells], columns: dict[str, str]) -> None:
     chosen = columns["prediction"]
     for name in dict.fromkeys(name for row in rows for name in row):
-        if name in columns.values() or not (
-            name in PREDICTION_NAMES or _PREDICTION_WORD.search(name)
-        ):
+        is_read = name in columns.values() or chosen.startswith((f"{name}.", f"{name}["))
+        if is_read or not (name in PREDICTION_NAMES or _PREDICTION_WORD.search(name)):
             continue
         ours, theirs = ([str(row.get(own) or "") for row in rows] for own in (chosen, name))
         # Numbers beside texts are a count or a time, and fractions beside classes are scores.

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.data import parts
-from evalkit.data.columns import find_columns
-from evalkit.data.sample import BadRowError, Record
+from evalkit.data.column_names import deep_paths
+from evalkit.data.columns import Cells, find_columns, find_unused, read_cell
+from evalkit.data.sample import BadRowError, Record, column_key
 from evalkit.data.tables import ARROW_SUFFIXES, TABLE_SUFFIXES, read_table
 from evalkit.data.textfile import numbered_lines, read_text
-from evalkit.errors import EvalkitError, MissingDataError
+from evalkit.errors import EvalkitError, MissingDataError, UsageError
 from evalkit.job import Data
 
 _DOCUMENT = {
@@ -25,6 +26,9 @@ _JUDGEMENT = {
     "document": ["corpus_id", "doc_id", "docid", "docno", "document_id", "pid"],
     "grade": ["score", "relevance", "rel", "grade", "label"],
 }
+# About this many documents are searched for prose that nothing reads.
+_EXAMPLES = 200
+_NO_TEXT = "a document needs an id and a text: name the text with columns.document=NAME"
 _NAMES = {
     "corpus": ("corpus", "collection", "documents", "docs"),
     "queries": ("queries", "topics"),
@@ -37,39 +41,51 @@ def find_set(source: Path) -> list[Path]:
     if source.is_file():
         folder = source.parents[source.parent.name.lower() == "qrels"]
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
-    found = []
-    for part, names in _NAMES.items():
-        own = [p for p in files if p.stem.lower() in names and p.suffix.lower() in TABLE_SUFFIXES]
-        if len(own) != 1:
-            raise MissingDataError(
-                f"{folder} has {len(own)} files of the {part}: give it one, such as {part}.jsonl"
-            )
-        found += own
-    if source.is_file():
-        return found + [source] * (source not in found)
     judgements = [*folder.glob("qrels/test.*")] or sorted(folder.glob("qrels/[!.]*"))
     judgements = judgements or [path for path in files if "qrel" in path.name.lower()]
-    if len(judgements) > 1:
+    if source.is_file():
+        judgements = [source]
+    elif len(judgements) > 1:
         names_found = ", ".join(path.name for path in judgements[:8])
         raise EvalkitError(f"{folder} has several qrels ({names_found}): give one as data=")
-    return found + judgements
+    split = _words(judgements[0]) - {"qrel", "qrels"} if judgements else None
+    tables = [path for path in files if path.suffix.lower() in TABLE_SUFFIXES]
+    tables = [path for path in tables if "qrel" not in path.stem.lower()]
+    found: list[Path] = []
+    for part, names in _NAMES.items():
+        named = [path for path in tables if _words(path) & {*names}]
+        # MS MARCO pairs queries.dev.small.tsv with qrels.dev.small.tsv.
+        paired = [path for path in named if _words(path) - {*names} == split]
+        named = [path for path in named if path.stem.lower() in names] or paired or named
+        if len(named) != 1:
+            raise MissingDataError(
+                f"{folder} has {len(named)} files of the {part}: give it one, such as {part}.jsonl"
+            )
+        found += named
+    return found + [path for path in judgements if path not in found]
+
+
+def _words(path: Path) -> set[str]:
+    return set(re.split(r"[\W_]+", path.stem.lower()))
 
 
 def read_queries(data: Data, cache_dir: str) -> Iterator[Record]:
     """With labels, those that have a relevant document. A file of queries holds every split's."""
     corpus, queries, *qrels = find_set(Path(data.source))
+    asked = replace(data, columns={part: data.columns[part] for part in ("id", "query")})
     records = [
         replace(record, fields=record.fields | {"corpus": corpus.name})
-        for record in read_table(queries, data, cache_dir)
+        for record in read_table(queries, asked, cache_dir)
     ]
-    documents = read_corpus(corpus, data.encoding, cache_dir)
+    documents = read_corpus(corpus, data, cache_dir)
     if data.reference == "baseline":
         yield from records
         return
     if not qrels:
         raise MissingDataError(f"{corpus.parent} has no qrels: add them, or set reference=baseline")
     relevant = _read_qrels(qrels[0], data.encoding, cache_dir)
-    rows = [parts.spread_fields(record.fields, False) for record in records]
+    paths = deep_paths(asked.columns)
+    rows = [parts.spread_fields(record.fields, False, paths) for record in records]
     column = find_columns(rows, {"id": data.columns["id"]}, str(queries), optional=()).get("id", "")
     names = [parts.read_name(row.get(column)) for row in rows]
     for record, name in zip(records, names, strict=True):
@@ -83,26 +99,40 @@ def read_queries(data: Data, cache_dir: str) -> Iterator[Record]:
     _refuse_unknown(qrels[0], "documents", judged, {*documents}, corpus, len(judged) // 20)
 
 
-def read_corpus(path: Path, encoding: str, cache_dir: str) -> dict[str, str]:
-    """Each document's title and text, by its id."""
-    wanted = Data(str(path), _DOCUMENT, None, 0, False, encoding=encoding)
+def read_corpus(path: Path, data: Data, cache_dir: str) -> dict[str, str]:
+    """Return each document's title and text, or the columns that the user named, by its id."""
+    given = data.columns.get("document")
+    wanted = {"id": _DOCUMENT["id"], "text": given} if given else _DOCUMENT
+    # BEIR keeps facts about a document, such as its authors, under metadata.
+    table = replace(data, columns=wanted, ignore_columns=[*data.ignore_columns, "metadata"])
     documents: dict[str, str] = {}
-    for record in read_table(path, wanted, cache_dir):
-        row = parts.spread_fields(record.fields, False)
-        name, text, title = (
-            next((row[n] for n in own if n in row), None) for own in _DOCUMENT.values()
-        )
+    paths, columns, examples = deep_paths(wanted), dict[str, str](), list[Cells]()
+    for record in read_table(path, table, cache_dir):
+        row = parts.spread_fields(record.fields, False, paths)
+        found = {part: name for part in wanted for name in wanted[part][::-1] if name in row}
+        columns |= (found := found | ({"text": column_key(given[0])} if given else {}))
         try:
-            if record.problem or text is None or (name := parts.read_name(name)) is None:
-                raise BadRowError(record.problem or "a document needs an id and a text")
+            cells = {part: read_cell(row, column) for part, column in found.items()}
+            name = parts.read_name(cells.get("id"))
+            if record.problem or name is None or cells.get("text") is None:
+                raise BadRowError(record.problem or _NO_TEXT)
             if name in documents:
                 raise BadRowError(f"the id {name[:40]} comes twice")
-            pieces = parts.read_text_part(title or "", "title"), parts.read_text_part(text, "text")
+            title = parts.read_text_part(cells.get("title") or "", "title")
+            documents[name] = f"{title} {parts.read_text_part(cells['text'], 'text')}".strip()
         except BadRowError as error:
             raise EvalkitError(f"{record.where}: {error}") from None
-        documents[name] = " ".join(pieces).strip()
+        if len(documents) <= _EXAMPLES or len(documents) % _EXAMPLES == 0:
+            examples.append(row)
     if not documents:
         raise EvalkitError(f"{path} has no documents")
+    if unused := find_unused(examples, columns, table):
+        read = "+".join(columns[part] for part in ("title", "text") if part in columns)
+        raise UsageError(
+            f"{path}: a document would be its {read}, and not the column {unused[0]}: if that is "
+            f"part of it, set columns.document={read}+{unused[0]}; if not, set "
+            f"'ignore_columns=[{','.join([*data.ignore_columns, *unused])}]'"
+        )
     return documents
 
 

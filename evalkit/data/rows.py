@@ -9,6 +9,7 @@ from evalkit.data.audio import count_channels, probe_audio
 from evalkit.data.columns import Cells, read_cell
 from evalkit.data.images import probe_image
 from evalkit.data.sample import BadRowError, Record, Sample, column_key
+from evalkit.data.transcripts import drop_times
 from evalkit.files import FileMemo, digest, digest_file
 from evalkit.job import Data
 
@@ -32,7 +33,7 @@ def read_row(
     """Without its length and digest, which `measure_sample` adds."""
     if record.problem:
         raise BadRowError(record.problem) if isinstance(record.problem, str) else record.problem
-    cells = {part: read_cell(fields, column) for part, column in columns.items()}
+    cells = {part: read_cell(fields, column, part == "choices") for part, column in columns.items()}
     for part, value in cells.items():
         if value is None and part not in ("id", "group", "language"):
             raise BadRowError(f"no {columns[part]}")
@@ -54,7 +55,9 @@ def read_row(
         )
     elif reference is not None:
         reference = _REFERENCES[data.answer](reference, columns["reference"])
-        if "audio" not in cells and data.answer != "number":  # a silent clip has a blank transcript
+        if "audio" in cells:  # a silent clip has a blank transcript
+            reference = drop_times(reference) if data.answer == "text" else reference
+        elif data.answer != "number":
             refuse_blank(reference, columns["reference"], may_abstain="context" in cells)
     return Sample(name or f"row {number + 1}", inputs, reference, group, 0, "")
 
@@ -77,6 +80,7 @@ def measure_sample(sample: Sample, data: Data, memo: FileMemo) -> Sample:
     hashes = {part: facts["digest"] for part, facts in files.items() if part != "audio"}
     if data.answer == "documents":  # the task reads its text later
         hashes["encoding"] = data.encoding
+        hashes |= {"document": data.columns["document"]} if "document" in data.columns else {}
     if "audio" not in files:
         length = sum(len(str(own)) for part, own in sample.input.items() if part not in files)
         shown = " | ".join(

@@ -1,5 +1,7 @@
 """What readers produce, and what tasks consume."""
 
+import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +67,8 @@ class MissingFileError(BadRowError):
     """The row names a file that is not on this machine."""
 
 
+@functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """Column names match in any letter case, and with spaces or hyphens for underscores."""
-    return "_".join(str(name).casefold().replace("-", " ").replace("\ufeff", "").split())
+    plain = str(name).casefold().replace("\ufeff", "")
+    return "_".join(re.sub(r"(?<!\[)-", " ", plain).split())  # [-1] is a list's last item

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from evalkit.data import parts
-from evalkit.data.columns import Cells, find_columns, find_unused
+from evalkit.data.column_names import deep_paths
+from evalkit.data.columns import Cells, find_columns, find_unused, refuse_misnumbered
 from evalkit.data.harness_tasks import read_documents
 from evalkit.data.rows import files_of, measure_sample, read_row
 from evalkit.data.sample import BadRowError, MissingFileError, Record, Sample
@@ -62,6 +63,9 @@ class _Scan:
         self._wanted = dict(data.columns)
         if data.reference == "baseline":
             self._wanted.pop("reference", None)
+        if data.answer == "documents":
+            self._wanted.pop("document", None)  # a column of the corpus
+        self._paths = deep_paths(self._wanted)
         self.problems: dict[int, tuple[str, BadRowError]] = {}
         self.examples: list[Cells] = []
         self._present: Cells = {}
@@ -98,7 +102,7 @@ class _Scan:
         return find_columns(rows, self._wanted, self._data.source)
 
     def _spread(self, record: Record) -> Cells:
-        return parts.spread_fields(record.fields, "choices" in self._data.columns)
+        return parts.spread_fields(record.fields, "choices" in self._data.columns, self._paths)
 
     def _read(self, records: Iterator[Record]) -> Iterator[_Row]:
         uses: Counter[str] = Counter()
@@ -141,6 +145,7 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
     if (columns := scan.columns_of_all) != scan.columns:
         scan = _Scan(data, cache_dir, keep, columns)
     scan.refuse_labels_from_one()
+    refuse_misnumbered(scan.examples, columns, data.source)
     samples = _measure_rows(scan, wanted, data, cache_dir)
     # Damaged files show only now, and others must take their places.
     while data.skip_bad_rows and wanted and len(samples) < wanted and len(scan.rows) == keep:

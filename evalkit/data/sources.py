@@ -1,17 +1,20 @@
 """Picks the reader for a `data` value."""
 
-import functools
 import itertools
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from evalkit.data import corpora, hub, retrieval
 from evalkit.data.audio import AUDIO_SUFFIXES
+from evalkit.data.headerless import MEDIA_FILE, MEDIA_SUFFIXES
 from evalkit.data.images import IMAGE_SUFFIXES
-from evalkit.data.sample import Record
+from evalkit.data.sample import BadRowError, Record
 from evalkit.data.tables import ARROW_SUFFIXES, TABLE_SUFFIXES, read_table
 from evalkit.data.textfile import read_text
+from evalkit.data.transcripts import TRANSCRIPT_SUFFIXES, read_transcript
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import digest
 from evalkit.job import Data
@@ -42,7 +45,7 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
         if corpora.is_ljspeech(path, data.encoding):
             return corpora.read_ljspeech(path, data.encoding)
         if path.suffix.lower() in AUDIO_SUFFIXES:
-            return iter([Record(str(path), {"audio": path.name}, path.parent)])
+            return _read_clips([path], [*path.parent.iterdir()], path.parent, data)
         return read_table(path, data, cache_dir)
 
     if data.source.startswith(hub.PREFIX) and data.answer == "documents":
@@ -85,8 +88,22 @@ def find_layout(folder: Path) -> list[Path]:
     if inner:
         return find_layout(_only(folder, sorted(set(inner)))[0])
     tables = tables or [path for path in files if path.suffix.lower() in ARROW_SUFFIXES]
+    tables = tables or _find_file_lists(folder, files)
     splits = {(path.parent, path.stem.rstrip("0123456789").partition("-0")[0]) for path in tables}
     return tables if len(splits) == 1 else _only(folder, tables)
+
+
+def _find_file_lists(folder: Path, files: list[Path]) -> list[Path]:
+    """Return the text files that label a flat folder's clips or images, as val_map.txt does."""
+    if len({p.parent for p in files if p.suffix.lower() in MEDIA_SUFFIXES}) != 1:
+        return []
+    texts = [path for path in files if path.parent == folder and path.suffix.lower() == ".txt"]
+    return [path for path in texts if _starts_with_a_labelled_file(path)]
+
+
+def _starts_with_a_labelled_file(path: Path) -> bool:
+    with path.open(errors="replace") as file:
+        return bool(re.match(rf"{MEDIA_FILE}[ \t]+\S", file.readline(1000)))
 
 
 def listing_files(data: Data) -> list[Path]:
@@ -125,19 +142,41 @@ def _read_class_folders(folder: Path) -> Iterator[Record]:
 
 
 def _read_loose_files(folder: Path, data: Data) -> Iterator[Record]:
-    """One sample per file. A clip's transcript is the .txt or .lab file of the same name."""
-    audio, labelled = "audio" in data.columns, data.reference == "labels"
-    read = functools.partial(read_text, encoding=data.encoding)
+    """Read one sample from each file."""
+    audio, everything = "audio" in data.columns, corpora.find_files(folder)
     suffixes = AUDIO_SUFFIXES if audio else {".txt", ".md"}
-    files = [path for path in corpora.find_files(folder) if path.suffix.lower() in suffixes]
+    files = [path for path in everything if path.suffix.lower() in suffixes]
     if not files:
         raise MissingDataError(
             f"data={folder} holds no manifest, table or {'audio' if audio else 'text'} file: "
             "docs/data.md lists the layouts"
         )
+    if audio:
+        yield from _read_clips(files, everything, folder, data)
+        return
     for path in files:
         name = path.relative_to(folder).as_posix()
-        fields = {"id": name, "audio": name} if audio else {"id": name, "text": read(path)}
-        for transcript in (path.with_suffix(s) for s in (".lab", ".txt") if audio and labelled):
-            fields |= {"text": read(transcript).strip()} if transcript.is_file() else {}
-        yield Record(str(path), fields, folder)
+        yield Record(str(path), {"id": name, "text": read_text(path, data.encoding)}, folder)
+
+
+def _read_clips(clips: list[Path], files: list[Path], folder: Path, data: Data) -> Iterator[Record]:
+    """Give each clip the transcript among `files` that has its name, as talk.en.srt has."""
+    exact, longer = defaultdict(list), defaultdict(list)
+    for suffix in TRANSCRIPT_SUFFIXES if data.reference == "labels" else ():
+        for path in (path for path in files if path.suffix.lower() == suffix):
+            exact[path.with_suffix("")].append(path)
+            longer[path.with_suffix("").with_suffix("")].append(path)
+    owned = {clip.with_suffix("") for clip in files if clip.suffix.lower() in AUDIO_SUFFIXES}
+    for clip in clips:
+        name, stem = clip.relative_to(folder).as_posix(), clip.with_suffix("")
+        found = exact[stem] or exact[clip]
+        found = found or [path for path in longer[stem] if path.with_suffix("") not in owned]
+        fields, problem = {"id": name, "audio": name}, None
+        try:
+            if len({path.stem for path in found}) > 1:
+                names = " and ".join(path.name for path in found)
+                raise BadRowError(f"it has the transcripts {names}: keep one")
+            fields |= {"text": read_transcript(found[0], data.encoding)} if found else {}
+        except BadRowError as error:
+            fields, problem = fields | {"text": ""}, error
+        yield Record(str(clip), fields, folder, problem)

@@ -79,7 +79,9 @@ def split_words(text: str) -> list[str]:
 
 def _lower(text: str) -> str:
     # Python lowers İ to an i with a second dot.
-    return unicodedata.normalize("NFKC", text).replace("İ", "i").lower().replace("i\u0307", "i")
+    dotted = unicodedata.normalize("NFKC", text).replace("İ", "i")
+    # Folding, unlike lowering, makes STRASSE and Straße one word. It may take accents apart.
+    return unicodedata.normalize("NFC", dotted.casefold().replace("i\u0307", "i"))
 
 
 def _drop_articles(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from evalkit.data.images import read_image
 from evalkit.data.parts import label_key
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
@@ -50,6 +51,12 @@ class Image(Classifier):
                 f"the data's labels (0 to {len(few) - 1}) seem to number classes of its own, and "
                 f"not the model's ({list_some(self.classes)}): label it by names or WordNet ids"
             )
+        if len(few) == 1 and labels[0] not in aliases and not labels[0].isdigit():
+            raise EvalkitError(
+                f"every image has the label {labels[0]}, which the model lacks. If that is just "
+                "their folder, give data= a list with a file and its label on each line, or set "
+                "reference=baseline"
+            )
         for label in (own for own in set(labels) if len(aliases.get(own, ())) > 1):
             raise EvalkitError(
                 f"the label {label} may be {' or '.join(map(repr, aliases[label]))}: "
@@ -58,7 +65,7 @@ class Image(Classifier):
         return name_labels(samples, self.classes, {key: own[0] for key, own in aliases.items()})
 
     def prepare(self, samples: list[Sample]) -> Inputs:
-        images = (transformers.image_utils.load_image(s.input["image"]) for s in samples)
+        images = (read_image(sample.input["image"]) for sample in samples)
         # One at a time, since a photograph is far larger than what the model takes.
         parts = [self._processor(image, return_tensors="pt") for image in images]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

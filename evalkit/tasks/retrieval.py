@@ -38,13 +38,20 @@ class Retrieval(EmbeddingTask):
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         path, job = Path(samples[0].input["corpus"]), self.setting.job
-        documents = read_corpus(path, job.data.encoding, job.cache_dir)
+        documents = read_corpus(path, job.data, job.cache_dir)
         # By length, so that a batch has little padding.
         self._ids = sorted(documents, key=lambda name: (len(documents[name]), name))
         self._texts = [documents[name] for name in self._ids]
         if depth_of(self.setting.metric) >= len(self._ids):
             raise EvalkitError(f"{path} has only {len(self._ids)} documents: lower the metric's @k")
-        return [replace(s, cut=self.is_cut(s.input["query"], self._query_prompt)) for s in samples]
+        return [
+            replace(
+                sample,
+                cut=self.is_cut(sample.input["query"], self._query_prompt),
+                variation=sample.id if _is_in_corpus(sample, documents) else None,
+            )
+            for sample in samples
+        ]
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         """Where the documents are embedded anew, their speed counts: one for each query."""
@@ -74,11 +81,12 @@ class Retrieval(EmbeddingTask):
         return output @ index.T
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        best = output.topk(min(self._depth, len(self._ids))).indices.tolist()
-        return [
-            Prediction([self._ids[n] for n in own], finite=bool(scores.isfinite().all()))
-            for own, scores in zip(best, output, strict=True)
-        ]
+        predictions = []
+        for sample, scores in zip(samples, output, strict=True):
+            best = scores.topk(min(self._depth + 1, len(self._ids))).indices.tolist()
+            found = [self._ids[n] for n in best if self._ids[n] != sample.variation][: self._depth]
+            predictions.append(Prediction(found, finite=bool(scores.isfinite().all())))
+        return predictions
 
     def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
         """The documents that are most often relevant."""
@@ -96,3 +104,11 @@ class Retrieval(EmbeddingTask):
         }
         index = {"index": self.index_kind, "documents": len(self._ids)}
         return super().describe() | prompts | index
+
+
+def _is_in_corpus(query: Sample, documents: dict[str, str]) -> bool:
+    """Say whether the document with the query's id is the query itself, which BEIR leaves out."""
+    if query.id not in documents or query.id in (query.reference or ()):
+        return False
+    # Queries and documents that are both numbered from 1 share ids by chance.
+    return not query.id.isdigit() or query.input["query"].strip() in documents[query.id]
