@@ -38,7 +38,7 @@ def read_transcript(path: Path, encoding: str) -> str:
     if kind not in ("srt", "vtt") or not text:
         return text
     try:
-        cues = list(webvtt.from_buffer(io.StringIO(text), format=kind))
+        cues = webvtt.from_buffer(io.StringIO(text), format=kind).captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise BadRowError(f"{path} is not {kind.upper()} ({summarize(error)}): mend it") from None
     if len(cues) < len(re.findall(r"-->.*\n\s?.*\S", re.sub(r"-->.*\n\n", "", text))):

@@ -7,7 +7,7 @@ from evalkit.store.entries import BatchEntry, Entry
 
 _BATCHES_PER_ENTRY = 8
 # A judgement reads every sample, so a long run is judged again only once it has grown this much.
-_GROWTH = 17 / 16
+_GROWTH = 9 / 8
 
 
 class PairedPass:
@@ -31,7 +31,7 @@ class PairedPass:
             stored = recorder.stored
             may_end = stored.previous_look is not None or not stored.finite
             if may_end or len(stored.samples) >= _GROWTH * judged:
-                if recorder.is_settled() or recorder.has_enough():
+                if recorder.is_settled() or (may_end and recorder.has_enough()):
                     break
                 judged = len(stored.samples)
             if look[0].index not in recorder.stored.batches:
