@@ -53,8 +53,7 @@ class Step:
 
     def files_of(self, option: str) -> list[Path]:
         path = Path(self.options[option])
-        beside = (path.with_name(path.name + ending) for ending in self.traits.companions)
-        return [*files_in(path), *filter(Path.is_file, beside)]
+        return [*files_in(path), *self.traits.companions_of(path)]
 
     def changed_files(self) -> list[str]:
         """Of those that it declares and that are here. A user's swap is traced instead."""
@@ -326,6 +325,10 @@ class Job:
     def loops_can_cost_more(self) -> bool:
         """Can one runaway cost more than its whole sample?"""
         return self.metric in ("auto", "wer", "cer", "bleu", "chrf") or bool(self.metric_hash)
+
+    @property
+    def has_server(self) -> bool:
+        return self.baseline.is_remote or self.variant.is_remote
 
     @property
     def guards_loops(self) -> bool:

@@ -1,6 +1,7 @@
 """What a built-in variant declares about itself, under `declares` in its YAML file."""
 
 import functools
+import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -38,12 +39,18 @@ class Traits:
     code: str | None = None
     files: Sequence[str] = ()
     text: Sequence[str] = ()
-    # Files that belong to those files, by what they add to the name.
+    # Files that belong to those files, by globs of what they add to the name.
     companions: Sequence[str] = ()
     # The option that makes it calibrate, and the one that names a saved calibration instead.
     calibrates: Sequence[str] = ()
     # Installed packages whose versions an approval rests on.
     packages: Sequence[str] = ()
+
+    def companions_of(self, path: Path) -> list[Path]:
+        globs = (glob.escape(path.name) + ending for ending in self.companions)
+        return [
+            file for names in globs for file in sorted(path.parent.glob(names)) if file.is_file()
+        ]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ onnxruntime:
     kind: runtime
     bytes_per_weight: 4
     files: [path]
-    companions: [.data, _data]
+    companions: [.data, _data, "_data_[0-9]", "_data_[0-9][0-9]"]
     packages: [onnxruntime, onnxruntime-gpu]
   path: null
   quantize: null

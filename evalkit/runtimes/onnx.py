@@ -1,12 +1,16 @@
 """ONNX Runtime, on the user's own .onnx file or on one that is exported from the model."""
 
+import functools
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
 from evalkit.errors import EvalkitError, describe_extra, summarize
@@ -50,8 +54,14 @@ class OnnxRuntime(Runtime):
 
         feed = {"input_ids": request.input_ids, "places": request.places}
         (logits,) = self._run(feed, ("logits",), ask)
-        # A user's file gives logits at every position.
-        return (logits.flatten(0, 1)[request.places] if logits.ndim == 3 else logits).float()
+        if any(wanted.name == "places" for wanted in self._inputs):  # as evalkit exports it
+            return logits.float()
+        if logits.shape[:-1] != request.input_ids.shape:
+            raise EvalkitError(
+                f"{self._files[0].name} gives logits of shape {tuple(logits.shape)} for tokens of "
+                f"shape {tuple(request.input_ids.shape)}: export it with logits at every position"
+            )
+        return logits.flatten(0, 1)[request.places].float()
 
     def weight_bytes(self) -> int:
         return sum(file.stat().st_size for file in self._files)
@@ -83,15 +93,36 @@ class OnnxRuntime(Runtime):
         if wanted.name in feed:
             return feed[wanted.name].cpu().numpy().astype(dtype, copy=False)
         rows, width = next(iter(feed.values())).shape[:2]
-        if wanted.name.startswith("past_key_values"):
-            return np.zeros((rows, wanted.shape[1], 0, wanted.shape[3]), dtype)
-        usual = {"attention_mask": 1, "token_type_ids": 0, "position_ids": np.arange(width)}
-        if wanted.name not in usual:
+        if wanted.name.startswith("past"):
+            return np.zeros(self._past_shape(wanted.shape, rows), dtype)
+        usual = {"attention_mask": 1, "token_type_ids": 0, "use_cache_branch": False}
+        usual |= dict.fromkeys(("num_logits_to_keep", "logits_to_keep"), width)
+        places = dict.fromkeys(("position_ids", "cache_position"), np.arange(width))
+        if wanted.name not in usual | places:
             raise EvalkitError(
                 f"{self._files[0].name} needs the input {wanted.name}, and this task gives "
                 f"{', '.join(feed)}: export it with those names"
             )
-        return np.full((rows, width), usual[wanted.name], dtype)
+        sizes = zip(wanted.shape[::-1], (width, rows, 1), strict=False)
+        shape = [fixed if isinstance(fixed, int) else free for fixed, free in sizes][::-1]
+        return np.full(shape, (usual | places)[wanted.name], dtype)
+
+    def _past_shape(self, declared: list[Any], rows: int) -> list[int]:
+        """An empty cache. Its usual axes are rows, heads, tokens and a head's size."""
+        free = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
+        sizes = dict.fromkeys(free, 0)
+        if len(declared) == 4 and {1, 3} & sizes.keys() and self._host.folder:
+            sizes[1], sizes[3] = self._heads
+        sizes |= dict.fromkeys(free[:1], rows)
+        return [sizes[axis] if axis in free else size for axis, size in enumerate(declared)]
+
+    @functools.cached_property
+    def _heads(self) -> tuple[int, int]:
+        """The number of the model's key heads, and their size."""
+        config = self._host.load(transformers.AutoConfig).get_text_config()
+        count = config.num_attention_heads
+        size = getattr(config, "head_dim", None) or config.hidden_size // count
+        return getattr(config, "num_key_value_heads", None) or count, size
 
     def _open(self, feed: Feed, outputs: tuple[str, ...], ask: Ask) -> None:
         if not self._files:
@@ -150,7 +181,15 @@ class OnnxRuntime(Runtime):
     def _to_int8(self, path: Path) -> None:
         from onnxruntime.quantization import quantize_dynamic
 
-        model = self._onnx.load(self._files[0])
+        with tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
+            # onnx reads no weights through a link, and the Hub's cache has only links.
+            copies = [shutil.copy(file, scratch) for file in self._files]
+            model = self._onnx.load(copies[0])
+        if any(w.data_type == self._onnx.TensorProto.FLOAT16 for w in model.graph.initializer):
+            raise EvalkitError(
+                f"{self._files[0].name} has float16 weights, and quantize=int8 takes float32: "
+                "give the float32 file, or leave quantize out"
+            )
         del model.graph.value_info[:]  # the quantizer transposes weights, and then trips over these
         quantize_dynamic(
             model, path, ["MatMul"], per_channel=True, reduce_range=weight_bits() < 8,
@@ -164,11 +203,12 @@ class OnnxRuntime(Runtime):
         except Exception as error:
             raise EvalkitError(f"{path} is no ONNX model ({summarize(error)})") from None
         beside = sorted(set(_external_files(model)))
-        endings = built_in_variants()[f"{__name__}:OnnxRuntime"].traits.companions
-        for name in set(beside) - {path.name + ending for ending in endings}:
+        pinned = built_in_variants()[f"{__name__}:OnnxRuntime"].traits.companions_of(path)
+        if name := min(set(beside) - {file.name for file in pinned}, default=None):
             raise EvalkitError(
-                f"{path} keeps weights in {name}, which a record cannot pin: give it back its "
-                f"first name, or save it again with location={path.name}.data"
+                f"{path} keeps weights in {name}, which is missing or which a record cannot pin: "
+                f"put it beside the file, with both under their first names, or save the model "
+                f"again with location={path.name}.data"
             )
         return [path, *map(path.with_name, beside)]
 
