@@ -47,6 +47,8 @@ CHANGES: dict[str, list[str]] = {
     "task Chat": ["it reads the model's whole context, and scores at most 8,192 tokens of a row"],
     "task Choice": [f"{_CAUSAL}, and a label such as `a` may be a choice's text"],
     "task LastWord": [_CAUSAL],
+    "runtime CTranslate2": ["it follows the generation config, such as a forced first token"],
+    "runtime Server": ["a reply that reaches the limit makes no other reply a runaway"],
     "metric bleu": ["Thai, Japanese and other scripts without spaces are split into characters"],
     "metric wer": [_FIRST_REFERENCE],
     "metric cer": [_FIRST_REFERENCE],

@@ -19,6 +19,9 @@ class StandIn(ThreadingHTTPServer):
         self.models = [{"id": "tiny"}]
         # From a request's number, what goes wrong with it.
         self.fault = lambda number: None
+        # From a request's body, the bytes to stream in place of the model's answer.
+        self.script = lambda body: None
+        self.context = self.model.config.max_position_embeddings
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, *_):
@@ -46,6 +49,11 @@ class _Handler(BaseHTTPRequestHandler):
         fault, tokens = own.fault(len(own.requests)), torch.tensor([body["prompt"]])
         if isinstance(fault, int):
             return self.reply(fault, {"error": f"no, {key}"})
+        if tokens.shape[1] + body["max_tokens"] > own.context:
+            return self.reply(400, {"error": f"maximum context length is {own.context} tokens"})
+        if scripted := own.script(body):
+            self.reply(200)
+            return self.wfile.write(scripted)
         time.sleep(2 * (fault == "slow"))
         if body.get("echo"):
             scores = own.model(tokens).logits[0].log_softmax(-1)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 import trained
-from support import DEMO, WHISPER, changed, plan, run_here
+import transformers
+from support import DEMO, WHISPER, changed, plan, results, run_here
 
 from evalkit import EvalkitError
 
@@ -24,6 +26,70 @@ def test_it_writes_what_torch_writes(trained_keys, more):
     (row,) = run_here(*changed(trained_keys("generate"), "variant=ctranslate2", *more))
     assert row.verdict != "ERROR" and row.details["changed"] == 0, row.reason
     assert row.details["runaways"]["variant"] == row.details["runaways"]["baseline"]
+
+
+ALFA, BRAVO = trained.VOCAB["alfa"], trained.VOCAB["bravo"]
+TOKENS = sorted(trained.VOCAB.values())
+
+
+def save_translator(kind, **settings):
+    """Its weights are random, so only the settings can make it write what they ask for."""
+    torch.manual_seed(0)
+    sizes = trained.TWO_STACKS | {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    sizes |= {"decoder_start_token_id": trained.PAD if kind == "pegasus" else trained.END}
+    config = transformers.AutoConfig.for_model(kind, **sizes | {"init_std": 0.5})
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    model.generation_config.update(**settings)
+    model.save_pretrained("translator")
+    trained.word_tokenizer().save_pretrained("translator")
+    return "model=translator", "variant=ctranslate2", "limit=4", "max_new_tokens=6", "metric=f1"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"forced_bos_token_id": ALFA},
+        {"forced_bos_token_id": ALFA, "forced_eos_token_id": trained.END, "min_new_tokens": 5},
+        {"suppress_tokens": [token for token in TOKENS if token != BRAVO]},
+        {"bad_words_ids": [[token] for token in TOKENS if token != BRAVO], "min_new_tokens": 3},
+    ],
+    ids=lambda settings: ",".join(settings),
+)
+def test_it_follows_the_generation_config(trained_keys, settings):
+    (row,) = run_here(*changed(trained_keys("generate"), *save_translator("m2m_100", **settings)))
+    assert row.verdict != "ERROR" and row.details["changed"] == 0, row.reason
+    assert row.details["runaways"]["variant"] == row.details["runaways"]["baseline"]
+    first = "alfa" if "forced_bos_token_id" in settings else "bravo"
+    samples = results("out")[0].journal.read().samples
+    assert {sample["variant"]["value"].split()[0] for sample in samples} == {first}
+
+
+@pytest.mark.parametrize("kind", ["m2m_100", "pegasus", "mbart", "bart"])
+def test_a_translator_writes_the_same_after_its_forced_token(trained_keys, kind):
+    keys = save_translator(kind, forced_bos_token_id=ALFA, forced_eos_token_id=trained.END)
+    (row,) = run_here(*changed(trained_keys("generate"), *keys, "limit=24", "max_new_tokens=12"))
+    assert row.verdict != "ERROR" and row.details["changed"] == 0, row.reason
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"encoder_no_repeat_ngram_size": 3}, "sets encoder_no_repeat_ngram_size"),
+        ({"decoder_start_token_id": ALFA}, "decoder starts from alfa"),
+    ],
+)
+def test_a_setting_that_it_would_drop_is_refused(trained_keys, settings, message):
+    (row,) = run_here(*changed(trained_keys("generate"), *save_translator("m2m_100", **settings)))
+    assert row.verdict == "ERROR" and message in row.reason
+
+
+def test_a_damaged_conversion_is_converted_again(trained_keys):
+    keys = changed(trained_keys("generate"), "variant=ctranslate2", "limit=4")
+    folder = Path(run_here(*keys)[0].details["coverage"][0]["notes"][0].rpartition(" on ")[2])
+    whole = (folder / "model.bin").read_bytes()
+    (folder / "model.bin").write_bytes(whole[:-4096] + bytes(4096))
+    (row,) = run_here(*changed(keys, "limit=5"))
+    assert row.details["changed"] == 0 and (folder / "model.bin").read_bytes() == whole
 
 
 def test_whisper_and_the_bound_allows_for_a_loop_that_no_guard_would_stop():

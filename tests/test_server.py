@@ -1,11 +1,14 @@
 """A server as the variant or the baseline. The server here is a stand-in on this machine."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 from server_stand_in import StandIn
 from support import changed, run_here, value_of
+
+from evalkit.runtimes.completions import Client
 
 
 @pytest.fixture
@@ -70,6 +73,70 @@ def test_a_lasting_fault_is_an_error(keys, server, task, fault, message):
     server.fault = lambda number: fault if number > 12 or task == "choice" else None
     (row,) = run_here(*keys(task))
     assert row.verdict == "ERROR" and message in row.reason
+
+
+def stream(*pieces, reason="stop", **last):
+    events = [{"choices": [{"text": piece}]} for piece in pieces]
+    events.append({"choices": [{"text": "", "finish_reason": reason}]} | last)
+    lines = (json.dumps(event, ensure_ascii=False) for event in events)
+    return "".join(f"data: {line}\r\n\r\n" for line in lines).encode(errors="surrogateescape")
+
+
+UNPARSED = {"code": 500, "message": "Failed to parse input at pos 0: a\ufffd"}
+
+
+@pytest.mark.parametrize(
+    ("sent", "text"),
+    [
+        (stream("a", "\u2028\u2029\x85", "b"), "a\u2028\u2029\x85b"),
+        (stream("a", "\udcbf", "b"), "a\ufffdb"),
+        (stream("a", error=UNPARSED), "a\ufffd"),
+    ],
+    ids=["separators", "a stray byte", "llama.cpp's error"],
+)
+def test_odd_characters_are_part_of_the_reply(server, sent, text):
+    server.script = lambda body: sent
+    reply = Client(server.url, None, 9).complete([1], {"max_tokens": 9}, int, lambda _: False)
+    assert (reply.text, reply.at_limit, len(server.requests)) == (text, False, 1)
+
+
+@pytest.mark.parametrize(
+    ("sent", "runaways"),
+    [
+        (stream(*[""] * 16, reason="length"), 1),
+        (stream("", reason="length", usage={"completion_tokens": 16}), 1),
+        (stream(error=UNPARSED), 0),
+        (stream("HALF").replace(b"HALF", b"\\ud83d"), 0),
+    ],
+    ids=["pieces", "usage", "no text", "half a character"],
+)
+def test_one_bad_reply_leaves_the_others_of_its_batch_alone(keys, server, sent, runaways):
+    own = keys("generate", "limit=8", "batch_size=8", "max_new_tokens=16", "early_stop=false")
+    run_here(*own)
+    chosen = server.requests[-1]["prompt"]
+    server.script = lambda body: body["prompt"] == chosen and body["max_tokens"] == 16 and sent
+    (row,) = run_here(*own)
+    assert row.details["runaways"] == {"baseline": 0, "variant": runaways}, row.reason
+    assert row.details["changed"] == 1 / 8
+
+
+@pytest.mark.parametrize("usage", [{"completion_tokens": 2}, None])
+def test_a_full_context_is_an_error_and_no_loss(keys, server, usage):
+    server.script = lambda body: stream("alfa", " bravo", reason="length", usage=usage)
+    (row,) = run_here(*keys("generate", "max_new_tokens=16"))
+    assert row.verdict == "ERROR" and "context was full" in row.reason
+    server.context = 2
+    assert "too short a context" in run_here(*keys())[0].reason
+
+
+def test_a_window_as_long_as_the_context_is_shortened_for_both_sides(keys, server):
+    shutil.copytree(value_of(keys("perplexity"), "model"), "short")
+    config, server.context = json.loads(Path("short/config.json").read_text()), 16
+    Path("short/config.json").write_text(json.dumps(config | {"max_position_embeddings": 16}))
+    plain, row = run_here(*keys("perplexity", "model=short", "limit=4", "variant=none,server"))
+    assert row.value == pytest.approx(row.baseline, rel=1e-4), row.reason
+    assert max(len(body["prompt"]) for body in server.requests) == server.context - 1
+    assert plain.baseline != row.baseline
 
 
 def test_a_dead_server_is_an_error_even_after_an_approval(keys, server):

@@ -117,4 +117,4 @@ class Session:
 
 
 def _model_id(job: Job) -> str:
-    return baseline_id(replace(job, baseline=UNCHANGED))
+    return digest(baseline_id(replace(job, baseline=UNCHANGED)), job.has_server)

@@ -2,13 +2,15 @@
 
 import contextlib
 import ipaddress
+import itertools
 import json
+import re
 import secrets
 import socket
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -26,6 +28,19 @@ _GREEDY = {
     "repetition_penalty": 1, "repeat_penalty": 1, "cache_prompt": False,
 }  # fmt: skip
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+
+# What llama.cpp's server says in place of text that is no UTF-8. Another try would say the same.
+_BAD_TEXT = re.compile(r"Failed to parse input|(invalid|incomplete) UTF-8")
+# A server may hold back the tokens of an unfinished character.
+_HELD_TOKENS = 3
+_TOO_LONG = re.compile(r"context[ _](size|len|window|\d)|model[ _]len", re.IGNORECASE)
+_CONTEXT_ADVICE = (
+    "start it with a longer context for each request, or lower max_new_tokens, window or max_length"
+)
+
+
+class _BadTextError(ValueError):
+    """The model wrote bytes that are no text, and the server gave up on the reply."""
 
 
 class _PassingError(Exception):
@@ -68,23 +83,42 @@ class Client:
         options: dict[str, Any],
         heard: Callable[[], None],
         is_enough: Callable[[str], bool],
+        encode: Callable[[str], Sized] = str.encode,
     ) -> Reply:
-        """Calls `heard` at the first piece, and hangs up once the text so far `is_enough`."""
+        """Calls `heard` at the first piece, and hangs up once the text so far `is_enough`.
+
+        `encode` gives a text's tokens, for a server that does not count them.
+        """
 
         def attempt() -> Reply:
-            reply, reason = Reply(), None
-            body = self._body(prompt, options | _STREAM)
+            try:
+                return stream(reply := Reply())
+            except _BadTextError:
+                # This sample's answer, as a decoder would mark it. The others go on.
+                heard()
+                return replace(reply, text=reply.text + "\N{REPLACEMENT CHARACTER}")
+
+        def stream(reply: Reply) -> Reply:
+            body, reason, written = self._body(prompt, options | _STREAM), None, None
             with self._client.stream("POST", "completions", json=body) as response:
                 for event in self._events(self._checked(response)):
                     for choice in event.get("choices") or ():
                         heard()
                         reply.text, reply.pieces = reply.text + choice["text"], reply.pieces + 1
                         reason = choice.get("finish_reason") or reason
+                    written = (event.get("usage") or {}).get("completion_tokens", written)
                     if is_enough(reply.text):
                         return reply
             if reason not in ("stop", "length"):
                 raise _PassingError(f"its reply was cut short{f' by {reason}' * bool(reason)}")
-            reply.at_limit = reason == "length"
+            if reason == "length":  # which a full context gives too
+                reply.at_limit, most = True, options["max_tokens"]
+                written = written or max(reply.pieces, len(encode(reply.text))) + _HELD_TOKENS
+                if written < most:
+                    raise EvalkitError(
+                        f"{self._url} cut a reply short of max_new_tokens={most}, as its context "
+                        f"was full at about {len(prompt) + written:,} tokens: {_CONTEXT_ADVICE}"
+                    )
             return reply
 
         return self._patiently(attempt)
@@ -138,14 +172,19 @@ class Client:
         }
 
     def _events(self, response: Any) -> Iterator[dict[str, Any]]:
-        for line in response.iter_lines():
-            if line.startswith("data:") and (content := line[5:].strip()) != "[DONE]":
-                yield self._read(content)
+        """Lines are split as bytes: text would also split at U+2028, which JSON leaves bare."""
+        rest = b""
+        for chunk in itertools.chain(response.iter_bytes(), [b"\n"]):
+            *lines, rest = re.split(rb"[\r\n]", rest + chunk)
+            for line in lines:
+                if line.startswith(b"data:") and (content := line[5:].strip()) != b"[DONE]":
+                    yield self._read(content.decode(errors="replace"))
 
     def _read(self, text: str) -> dict[str, Any]:
         answer = json.loads(text)
         if error := answer.get("error"):
-            raise _PassingError(scrub(str(error))[:200])
+            self._refuse_lasting(said := scrub(str(error))[:200])
+            raise _PassingError(said)
         if ((answer.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens"):
             raise EvalkitError(f"{self._url} reuses cached prompts: start it with that cache off")
         return answer
@@ -155,11 +194,19 @@ class Client:
             return response
         words = scrub(response.read().decode(errors="replace")).split()
         said = f"HTTP {status} {' '.join(words)[:200]}"
+        self._refuse_lasting(said)
         if status in (408, 429) or status >= 500:
             asked = response.headers.get("Retry-After", "")
             raise _PassingError(said, min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else 0)
         remedy = KEY_ADVICE if status in (401, 403) else "check its url and its name"
         raise EvalkitError(f"{self._url} refuses the request ({said.strip()}): {remedy}")
+
+    def _refuse_lasting(self, said: str) -> None:
+        """Raises the errors that come from the request itself, whatever their status."""
+        if _BAD_TEXT.search(said):
+            raise _BadTextError(said)
+        if _TOO_LONG.search(said):
+            raise EvalkitError(f"{self._url} has too short a context ({said}): {_CONTEXT_ADVICE}")
 
     def _patiently(self, attempt: Callable[[], T]) -> T:
         for wait in (*WAITS, None):

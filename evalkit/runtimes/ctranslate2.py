@@ -1,5 +1,6 @@
 """CTranslate2, on the user's converted folder or on one that its converter makes from the model."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,17 @@ from evalkit.runtimes.runtime import (
     end_rows,
 )
 
+# The settings of a generation config that steer torch's greedy and beam decoding and that
+# CTranslate2 lacks, each with the value at which it does nothing.
+_LACKING = {
+    "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "guidance_scale": 1,
+    "exponential_decay_length_penalty": None, "sequence_bias": None, "watermarking_config": None,
+}  # fmt: skip
+# Its Whisper and its other models each lack some more.
+_WHISPER_LACKING = {"bad_words_ids": None, "min_new_tokens": 0, "min_length": 0}
+_TEXT_LACKING = {"begin_suppress_tokens": None}
+_WHISPER_OPTIONS = ("repetition_penalty", "no_repeat_ngram_size", "length_penalty")
+
 
 class CTranslate2(Runtime):
     name = "ctranslate2"
@@ -29,6 +41,9 @@ class CTranslate2(Runtime):
         self._tokenizer = host.load(transformers.AutoTokenizer)
         config = host.load(transformers.AutoConfig)
         self._is_causal = not config.is_encoder_decoder
+        self._settings = _read_generation_config(host.folder, config.model_type == "whisper")
+        # Its converter takes the padding out of Marian's vocabulary, and starts from zeros instead.
+        self._removed = config.pad_token_id if config.model_type == "marian" else None
         kind = ctranslate2.Generator if self._is_causal else ctranslate2.Translator
         kind = ctranslate2.models.Whisper if config.model_type == "whisper" else kind
         self._folder = Path(path) if path else host.converted("ctranslate2", self._convert)
@@ -44,8 +59,9 @@ class CTranslate2(Runtime):
         computes = self._model.compute_type
         self.notes = [f"version {ctranslate2.__version__}, in {computes}, on {self._folder}"]
         self._is_as_stored = compute_type == "default"
+        self._prefix = self._find_prefix() if kind is ctranslate2.Translator else []
 
-    def generate(self, request: Generation) -> tuple[Tensor, int]:
+    def generate(self, request: Generation) -> tuple[Tensor, list[int]]:
         spell, written = self._tokenizer.convert_ids_to_tokens, dict[int, list[int]]()
 
         def step(found: Any) -> bool:
@@ -56,19 +72,23 @@ class CTranslate2(Runtime):
         options: dict[str, Any] = {
             "beam_size": request.beams,
             "end_token": request.end_tokens or None,
+            "suppress_sequences": [*map(spell, self._suppressed(request.end_tokens))],
         }
         options |= {"callback": step} if request.beams == 1 else {}
         prompts, most = [*map(spell, request.prompts())], request.max_new_tokens
+        if self._settings.forced_eos_token_id is not None:  # it would take the last slot
+            most = max(1, most - 1)
+        least = min(most, request.min_new_tokens or self._settings.min_new_tokens or 0)
         if self._is_causal:
             results = self._model.generate_batch(
-                prompts, max_length=most, min_length=request.min_new_tokens or 0,
+                prompts, max_length=most, min_length=least,
                 include_prompt_in_result=False, **options,
             )  # fmt: skip
             rows = [result.sequences_ids[0] for result in results]
         else:
             results = self._model.translate_batch(
-                prompts, max_decoding_length=most, min_decoding_length=request.min_new_tokens or 0,
-                max_input_length=0, **options,
+                prompts, [self._prefix] * len(prompts), max_decoding_length=most,
+                min_decoding_length=least, max_input_length=0, **options,
             )  # fmt: skip
             rows = [self._tokenizer.convert_tokens_to_ids(own.hypotheses[0]) for own in results]
         self.count_steps(max(map(len, rows)) + (not written))
@@ -93,8 +113,9 @@ class CTranslate2(Runtime):
             ]
             for own in spoken
         ]
+        options = {k: v for k, v in self._settings.to_diff_dict().items() if k in _WHISPER_OPTIONS}
         results = self._model.generate(
-            encoded, prompts, beam_size=request.beams, max_length=request.max_length
+            encoded, prompts, beam_size=request.beams, max_length=request.max_length, **options
         )
         rows = [result.sequences_ids[0] for result in results]
         self.count_steps(max(map(len, rows)))
@@ -107,10 +128,57 @@ class CTranslate2(Runtime):
         """A `compute_type` converts the weights as they are loaded."""
         return bytes_in(self._folder) if self._is_as_stored else None
 
+    def _find_prefix(self) -> list[str]:
+        """Returns the tokens that every output must start with, such as a language's."""
+        start, forced = self._settings.decoder_start_token_id, self._settings.forced_bos_token_id
+        spell = self._tokenizer.convert_ids_to_tokens
+        prefix = [] if forced is None else [spell(forced)]
+        if start in (None, self._removed):
+            return prefix
+        stored = json.loads((self._folder / "config.json").read_bytes())["decoder_start_token"]
+        if stored is None:  # as for mBART, whose caller gives it
+            return [spell(start), *prefix]
+        if stored != spell(start):
+            raise EvalkitError(
+                f"the model's decoder starts from {spell(start)}, and ctranslate2's from {stored}: "
+                f"set decoder_start_token in a copy of {self._folder}, and give that as its path"
+            )
+        return prefix
+
+    def _suppressed(self, ends: list[int]) -> list[list[int]]:
+        # transformers never takes an end token for a bad word.
+        bad = [
+            word for word in self._settings.bad_words_ids or () if word not in [[e] for e in ends]
+        ]
+        words = [*bad, *([token] for token in self._settings.suppress_tokens or ())]
+        return [word for word in words if self._removed not in word]
+
     def _convert(self, folder: Path) -> None:
         converter = self._library.converters.TransformersConverter(self._host.folder)
-        converter.load_model = lambda *_, **__: self._host.load_model().cpu()
+        model = self._host.load_model().cpu()
+        for layer in model.modules():
+            # Such positions start after the padding token, which the converter takes to be 1.
+            if hasattr(layer, "offset") and hasattr(layer, "create_position_ids_from_input_ids"):
+                layer.offset = layer.padding_idx + 1
+        if not self._is_causal:  # it reads BART's kin by settings that transformers has dropped
+            model.config.normalize_before = hasattr(model.get_encoder(), "layer_norm")
+            model.config.normalize_embedding = hasattr(model.get_encoder(), "layernorm_embedding")
+        converter.load_model = lambda *_, **__: model
         try:
             converter.convert(str(folder), force=True)
         except Exception as error:
             raise EvalkitError(f"ctranslate2 cannot convert it ({summarize(error)})") from error
+
+
+def _read_generation_config(folder: str, is_whisper: bool) -> Any:
+    """Returns what torch decodes by, and refuses the settings that CTranslate2 would drop."""
+    name = "generation_config.json"
+    name = name if Path(folder, name).is_file() else "config.json"
+    settings = transformers.GenerationConfig.from_pretrained(folder, name)
+    for key, idle in (_LACKING | (_WHISPER_LACKING if is_whisper else _TEXT_LACKING)).items():
+        if (value := getattr(settings, key, None)) and value != idle:
+            raise EvalkitError(
+                f"the model's {name} sets {key}, which ctranslate2 lacks: to judge both sides "
+                "without it, remove it from a copy of the model"
+            )
+    return settings

@@ -1,17 +1,18 @@
 """The requests that tasks make, and the interface of a runtime that answers them."""
 
 import contextlib
-import tempfile
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+import filelock
 import torch
 from torch import Tensor
 
 from evalkit.errors import EvalkitError
-from evalkit.files import files_in
+from evalkit.files import digest_files, files_in
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ class ForcedDecoding:
 
 @dataclass(frozen=True)
 class Generation:
-    """Decoding with no sampling. The answer is the new tokens, and the most it could write."""
+    """Decoding with no sampling. The answer is the new tokens, and the most it could write.
+
+    That is one number, or one for each row. A row that reaches its number is a runaway.
+    """
 
     inputs: dict[str, Tensor]
     beams: int
@@ -134,7 +138,7 @@ class Runtime:
     def decode(self, request: ForcedDecoding) -> Tensor:
         self.refuse("decode through a cache")
 
-    def generate(self, request: Generation) -> tuple[Tensor, int]:
+    def generate(self, request: Generation) -> tuple[Tensor, int | list[int]]:
         self.refuse("generate text")
 
     def transcribe(self, request: Transcription) -> tuple[Any, int]:
@@ -181,15 +185,17 @@ class Host:
     load: Callable[[Any], Any]
 
     def converted(self, name: str, write: Callable[[Path], None]) -> Path:
-        """A folder in the cache. Unless it is there, `write` fills it."""
+        """A folder in the cache. Unless it is there as it was written, `write` fills it."""
         folder = Path(f"{self.cache_stem}-{name}")
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                (draft := Path(scratch, "draft")).mkdir()
-                write(draft)
-                with contextlib.suppress(OSError):  # another worker was quicker
-                    draft.rename(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{folder}.lock"):
+            # The hash is written last, so a conversion that was interrupted has none.
+            seal = folder / ".hash"
+            if not seal.is_file() or seal.read_bytes() != digest_files(files_in(folder)).encode():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                write(folder)
+                seal.write_text(digest_files(files_in(folder)))
         return folder
 
 
@@ -197,12 +203,12 @@ def bytes_in(path: Path) -> int:
     return sum(file.stat().st_size for file in files_in(path))
 
 
-def end_rows(rows: list[list[int]], at_limit: list[bool], end: int) -> tuple[Tensor, int]:
+def end_rows(rows: list[list[int]], at_limit: list[bool], end: int) -> tuple[Tensor, list[int]]:
     """The answer to a `Generation`. The rows that did not run into the limit get their `end`."""
-    ended = [row + [end] * (not cut) for row, cut in zip(rows, at_limit, strict=True)]
-    width = max(map(len, ended))
-    most = min((len(row) for row, cut in zip(rows, at_limit, strict=True) if cut), default=width)
-    return torch.tensor([row + [end] * (width - len(row)) for row in ended], dtype=torch.long), most
+    width = max(len(row) + (not cut) for row, cut in zip(rows, at_limit, strict=True))
+    most = [len(row) if cut else width + 1 for row, cut in zip(rows, at_limit, strict=True)]
+    padded = [row + [end] * (width - len(row)) for row in rows]
+    return torch.tensor(padded, dtype=torch.long), most
 
 
 def logits_through_cache(runtime: Runtime, places: Tensor, tokens: Tensor, prompt: int) -> Tensor:

@@ -45,7 +45,7 @@ class Server(Runtime):
                 "one file, and start the server with no other name for it"
             )
 
-    def generate(self, request: Generation) -> tuple[Tensor, int]:
+    def generate(self, request: Generation) -> tuple[Tensor, list[int]]:
         if request.beams > 1:
             self.refuse("search with beams")
         options = {"max_tokens": request.max_new_tokens, "ignore_eos": bool(request.min_new_tokens)}
@@ -62,7 +62,7 @@ class Server(Runtime):
             return request.has_stopped(self._encode(text))
 
         def complete(prompt: list[int]) -> Any:
-            return self._client.complete(prompt, options, heard, is_enough)
+            return self._client.complete(prompt, options, heard, is_enough, self._encode)
 
         replies = _side_by_side(complete, request.prompts())
         self.count_steps(max(reply.pieces for reply in replies) - 1)
@@ -96,6 +96,8 @@ class Server(Runtime):
         return bytes_in(Path(self._path)) if self._path else None
 
     def _encode(self, text: str) -> list[int]:
+        # JSON may carry a character in two halves, or only one of them.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
 

@@ -87,7 +87,7 @@ def baseline_id(job: Job) -> str:
         depth_of(job.metric),
         [model.fingerprint, model.dtype, model.attention, model.model_args],
         job.baseline.parts and [variant_content(job.baseline), swaps],
-        job.baseline.is_remote and job.occasion,
+        [job.has_server, job.baseline.is_remote and job.occasion],
         [job.guards_loops, job.loops_can_cost_more],
         job.threads or default_threads(),
         code_hash(),

@@ -24,6 +24,9 @@ class CausalTask(TextTask):
         if self.config.is_encoder_decoder:
             raise EvalkitError("this task takes a causal model: for this one, use task=generate")
         self.model_class = causal_model_class(self.config)
+        if setting.job and setting.job.has_server:
+            # A server must also hold the last token that it scores, and one that it writes.
+            self.max_tokens -= 2
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         """A sample's input has `tokens`, and the `targets` at its last ones or its `places`."""

@@ -85,12 +85,13 @@ class Generate(TextTask):
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions, (rows, most), stops = [], output, self._rules(batch)["stop"]
-        for row in rows.tolist():
+        limits = most if isinstance(most, list) else [most] * len(rows)
+        for row, limit in zip(rows.tolist(), limits, strict=True):
             size = next((i for i, token in enumerate(row) if token in self.end_tokens), len(row))
             while size and row[size - 1] == self.tokenizer.pad_token_id and stops:
                 size -= 1
             text, stopped = self.cut(row[:size], stops)
-            runaway = not stopped and size >= most
+            runaway = not stopped and size >= limit
             predictions.append(Prediction(text, size, runaway))
         return predictions
 
