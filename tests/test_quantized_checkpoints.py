@@ -66,12 +66,28 @@ def test_as_the_variant_and_as_the_model(trained_keys, library):
 
     own = open_source(*changed(keys, "model=packed"))
     planned = estimate_needs(own.job, own, own).largest_model
-    assert planned == pytest.approx(other.details["weight_bytes"]["variant"], rel=0.15)
+    assert planned == pytest.approx(rows[0].details["weight_bytes"]["variant"], rel=0.15)
+
+
+def test_an_unpacked_checkpoint_is_approved_where_no_speed_is_asked(trained_keys, cli, no_workers):
+    plain = changed(trained_keys("perplexity"), "limit=16", "rule=exact", "budget=20%")
+    by_compressed_tensors(source := value_of(plain, "model"), "packed")
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained("packed")
+    keys = [*plain, "variant=checkpoint", "variant.checkpoint.path=packed"]
+    (row,) = run_here(*changed(keys, "min_speedup=0"))
+    assert (row.verdict, row.speedup) == ("APPROVED", None), row.reason
+    assert row.details["weight_bytes"]["variant"] == Path("packed/model.safetensors").stat().st_size
+    (timed,) = run_here(*changed(keys, "min_speedup=0.01"))
+    assert timed.verdict == "INCONCLUSIVE" and "set min_speedup=0" in timed.reason
+    (simulated,) = run_here(*changed(plain, "model=packed", "variant=simulate", "min_speedup=0"))
+    assert simulated.verdict == "INCONCLUSIVE" and "simulated" in simulated.reason
+    cli("approve", *changed(keys, "min_speedup=0"), "out=gate")
+    cli("verify", "gate")
 
 
 @pytest.mark.parametrize("key", ["variant.checkpoint.path", "model"])
 def test_fp8_that_transformers_dequantizes_gets_no_speed_and_no_approval(trained_keys, key):
-    keys = changed(trained_keys("perplexity"), "limit=16")
+    keys = changed(trained_keys("perplexity"), "limit=16", "min_speedup=0")
     shutil.copytree(value_of(keys, "model"), "fp8")
     weights = safetensors.torch.load_file("fp8/model.safetensors")
     for name in [name for name in weights if name.endswith("proj.weight")]:

@@ -117,6 +117,8 @@ class Evidence:
     # The number of samples before its last look, if that look was made ready to approve.
     previous_look: int | None = None
     simulated: bool = False
+    # It has no speed only because a checkpoint was unpacked to floats.
+    only_unpacked: bool = False
     # In retrieval: the variant's counts in a second index, where it must pass as well.
     second_index: Sequence[Sequence[float | None]] | None = None
     # What the shape probe found, and whether it has yet to run. Format 2 has neither.
@@ -312,6 +314,11 @@ def _heed_doubts(judgement: Judgement, evidence: Evidence, budget: Budget) -> Ju
 
 
 def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
+    if evidence.only_unpacked:
+        reason = "the checkpoint was unpacked to floats, so it has no speed"
+        if criteria.min_speedup > 0:
+            return Verdict.INCONCLUSIVE, f"{reason}: set min_speedup=0, or use variant=server"
+        return Verdict.APPROVED, reason
     if evidence.simulated:
         return Verdict.INCONCLUSIVE, "the format was simulated in floats, so it has no speed"
     if evidence.interpreted:

@@ -49,6 +49,12 @@ class Monitor:
         return any(side.variant.is_simulated or side.unpacking.is_unpacked for side in self.sides)
 
     @property
+    def only_unpacked(self) -> bool:
+        """Is an unpacked checkpoint all that keeps it from having a speed?"""
+        simulates = any(side.variant.is_simulated for side in self.sides)
+        return self.simulated and not simulates and Launches.count == self._launches
+
+    @property
     def can_stall(self) -> bool:
         """May a side stop to compile, tune or plan when it meets a new shape? On a GPU any may."""
         if self.sides[0].on_gpu or (self._snapshots and _has_compiled()):

@@ -261,6 +261,7 @@ class Recorder:
             "coverage": self.variant.describe_coverage(),
             "choices": [dict(side.choices) for side in sides],
             "interpreted": interpreted,
+            "only_unpacked": self.monitor.only_unpacked,
             "timed_batches": 0 if interpreted else self._setup["timed_batches"],
             "first_call_seconds": first_calls if all(first_calls) else None,
         }

@@ -32,6 +32,7 @@ from evalkit.runtimes.swapping import (
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.store.entries import CoverageEntry
 from evalkit.store.identity import baseline_id
+from evalkit.store.model_files import weight_files
 from evalkit.swaps.linears import marking_called
 from evalkit.swaps.loops import LoopGuard, find_generating, find_guard
 from evalkit.swaps.shapes import Limits, watch_shapes, widen
@@ -224,6 +225,9 @@ class Side:
 
     @property
     def weight_bytes(self) -> int | None:
+        if self.unpacking.is_unpacked and self.variant.checkpoint and not self.variant.steps:
+            # An engine that runs the format holds them as they are stored.
+            return sum(file.stat().st_size for file in weight_files(Path(self.task.setting.folder)))
         return self._runner.runtime.weight_bytes() if self._runner else self._weight_bytes
 
     def describe_coverage(self) -> list[CoverageEntry]:

@@ -87,6 +87,7 @@ class Setup(TypedDict, total=False):
     timed_batches: int
     interpreted: bool
     simulated: bool
+    only_unpacked: bool
     probes_shapes: bool
     unrounded: bool
     weight_bytes: list[int | None]

@@ -207,6 +207,7 @@ class Measurements:
             busy=len(self.busy),
             previous_look=self.previous_look,
             simulated=self.setup.get("simulated", False),
+            only_unpacked=self.setup.get("only_unpacked", False),
             second_index=self._second_counts() or None,
             shapes=self.shapes,
             awaits_probe=self.setup.get("probes_shapes", False) and self.shapes is None,
