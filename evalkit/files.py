@@ -17,6 +17,7 @@ import xxhash
 from evalkit.errors import EvalkitError
 
 FORMAT_VERSION = 3
+_REMEDY = "restore it, or remove its folder"
 _LFS_POINTER = re.compile(rb"version https://git-lfs.*?\soid sha256:([0-9a-f]{64})", re.DOTALL)
 
 
@@ -83,13 +84,13 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def parse_json(raw: bytes, path: Path) -> dict[str, Any]:
+def parse_json(raw: bytes, path: Path, remedy: str = _REMEDY) -> dict[str, Any]:
     """One stored object, without its version."""
     try:
         content = json.loads(raw)
         version = content.pop("format_version")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
+        raise EvalkitError(f"{path} is damaged: {remedy}") from None
     check_version(version, path)
     return content
 

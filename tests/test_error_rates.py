@@ -255,6 +255,26 @@ def test_an_interrupted_row_is_a_rival(approve, sentiment, monkeypatch):
     assert approve("variant=int8") == (1, 0.985)
 
 
+def test_a_stopped_approval_uses_an_attempt_up_unless_it_is_resumed(approve, monkeypatch):
+    def stop(*keys, after="samples"):
+        def interrupt(journal, entry, append=Journal.append):
+            append(journal, entry)
+            if after in entry:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(AssertionError, match="Interrupted"):
+            patch.setattr(Journal, "append", interrupt)
+            approve(*keys)
+
+    stop("variant=gelu_sigmoid", after="setup")  # it has shown nothing
+    stop("variant=int8")
+    assert approve("variant=gelu_tanh")[0] == 2
+    assert approve("variant=int8") == (1, 0.97)
+    stop("variant=gelu_sigmoid")
+    shutil.rmtree("gate")  # so it is not resumed, and its helpers may have changed
+    assert approve("variant=gelu_sigmoid")[0] == 4
+
+
 def test_the_variants_of_a_suite_are_rivals_once_each(approve, sentiment):
     check = dict(key.split("=") for key in [*sentiment, "min_speedup=0"])
     checks = {"plain": check, "macro": check | {"metric": "macro_f1"}}

@@ -101,9 +101,17 @@ def test_a_policy_refuses_marks_that_only_a_file_in_the_project_holds(book, cli,
 
 def test_a_damaged_history_is_named(book):
     practise(*book)
-    next(LOOP.glob(".evalkit-history/searched-*.json")).write_text('{"format_version": 2}')
-    with pytest.raises(EvalkitError, match=r"runs/tries/.evalkit-history/searched-.* is damaged"):
-        judged(*book)
+    path = next(LOOP.glob(".evalkit-history/searched-*.json"))
+    for rest in ("", "}", ', "entries": [{"number": 1}]}', ', "entries": [], "struck": 3}'):
+        path.write_text('{"format_version": 2' + rest)
+        with pytest.raises(
+            EvalkitError, match=f"{path} is damaged: .* this one file, .* fresh data"
+        ):
+            judged(*book)
+    path.unlink()
+    path.with_name("attempts.json").write_text('{"format_version": 2, "entries": [{"number": 1}]}')
+    with pytest.raises(EvalkitError, match=r"attempts\.json is damaged"):
+        Attempts([judged(*book).job], GATE).next_number()
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,9 @@ class Draft:
         declared = self.plan.jobs[0].criteria.attempts
         share = self._share(attempts, joins or attempts.next_number())
         sweep = Sweep(self.plan.jobs, self.plan.out, command, share)
-        sweep.run_by(self.plan.launcher, progress)
+        folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
+        with attempts.reserving(folders, joins):
+            sweep.run_by(self.plan.launcher, progress)
         measured = sweep.measurements()
         failed = any(row.verdict in (Verdict.ERROR, Verdict.REJECTED) for row in sweep.rows())
         could_pass = not failed and all(map(_is_test, sweep.jobs, measured))
@@ -81,7 +83,6 @@ class Draft:
                 f"attempts={declared}: approve on fresh data, or raise attempts"
             )
         sweep.judge_again(share := self._share(attempts, number))
-        folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
         # A suite stops at its first failure, and its later checks have no result.
         has_run, checks, rows = {row.id for row in sweep.rows()}, [], []
         for check, job, folder in zip(self.checks, sweep.jobs, folders, strict=True):

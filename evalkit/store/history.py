@@ -4,14 +4,16 @@ All are kept by the content of the weights and of the samples. They guard an hon
 its own luck. docs/method.md gives the reasoning.
 """
 
+import contextlib
 import operator
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired
 
 import numpy as np
+from typing_extensions import TypedDict  # pydantic checks no other before Python 3.12
 
 from evalkit.data.selection import select_samples
 from evalkit.data.sources import hash_listing
@@ -26,6 +28,7 @@ from evalkit.job import LOSSLESS, SIDES, Job, Variant
 from evalkit.store.identity import variant_content
 from evalkit.store.journal import Measurements
 from evalkit.store.ledger import Ledger
+from evalkit.store.results import ResultFolder
 
 # Two files count as the same data if one's draw has any of this many samples of the other's.
 _SKETCH = 16
@@ -45,6 +48,7 @@ class _Attempt(TypedDict):
     number: int
     variant: str
     # Of its draw and its counts. None if they were too few to prove anything, and more may follow.
+    # Until it is judged, it is a hash of where it is measured.
     outcome: str | None
     sketch: list[str]
     # Of its seconds, if they were what was in question.
@@ -118,12 +122,15 @@ class Attempts:
     """Numbers one variant's try at these jobs, among those since the last approval."""
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
-        self._jobs, self._ledger = jobs, Ledger("attempts", jobs[0].cache_dir, out)
+        self._jobs, self._ledger = jobs, Ledger("attempts", _Attempt, jobs[0].cache_dir, out)
         marks = [*map(_mark_data, jobs)]
         self._marks = {mark for drawn in marks for mark in drawn}
         self._sketch = [mark for drawn in marks for mark in drawn[:_SKETCH]]
+        self._variant = digest(variant_content(jobs[0].variant))
+        self._seeds = [job.data.seed for job in jobs]
         self._is_harmless = _is_lossless(jobs[0].variant)
         self._counted: list[_Attempt] = []
+        self._reserved: list[_Attempt] = []
         self._demands = [*map(_demand_of, jobs)]
         # How many variants share the error rate with this one, because `run` has shown them.
         self.rivals = _count_rivals(jobs, marks, out)
@@ -136,6 +143,29 @@ class Attempts:
         with self._ledger.locked():
             return _next_number(self._read_earlier())
 
+    @contextlib.contextmanager
+    def reserving(self, folders: Sequence[ResultFolder], joins: int | None) -> Iterator[None]:
+        """Hold a number while these are measured, since a stopped run has shown its samples too.
+
+        It stays used up unless `count` follows, in this command or in one that resumes it.
+        """
+        place = digest([folder.path.absolute().with_name(folder.stem) for folder in folders])
+        before, added = _count_samples(folders), list[_Attempt]()
+        try:
+            with self._ledger.locked():
+                earlier = self._read_earlier()
+                resumed = [a for a in earlier if a["outcome"] == place and before]
+                if not resumed:
+                    added.append(self._describe(joins or _next_number(earlier), place))
+                    self._ledger.change(add=added)
+                self._reserved = added or [max(resumed, key=lambda attempt: attempt["number"])]
+            yield
+        except BaseException:
+            if _count_samples(folders) == before:
+                with self._ledger.locked():
+                    self._ledger.change(strike=added)
+            raise
+
     def count(
         self, measured: Sequence[Measurements], could_pass: bool, joins: int | None = None
     ) -> int:
@@ -143,7 +173,6 @@ class Attempts:
 
         A search's later finalist `joins` the number of its first.
         """
-        variant = digest(variant_content(self._jobs[0].variant))
         outcome = digest(
             [[[s[side]["counts"] for side in SIDES] for s in own.samples] for own in measured],
             [own.dependencies.files for own in measured],
@@ -151,27 +180,26 @@ class Attempts:
         )
         seconds = [*map(_unsettled_timing, self._jobs, measured)] if could_pass else []
         timing = digest(seconds) if any(seconds) else None
-        seeds = [job.data.seed for job in self._jobs]
         with self._ledger.locked():
-            earlier = self._read_earlier()
+            entries = self._read_earlier()
+            earlier = [a for a in entries if a not in self._reserved]
+            free = min([_next_number(earlier), *(a["number"] for a in entries if a not in earlier)])
             # A small draw may grow. Another small draw is another chance to be lucky.
-            same = [a for a in earlier if a["variant"] == variant and a["seeds"] == seeds]
+            same = [
+                a for a in earlier if a["variant"] == self._variant and a["seeds"] == self._seeds
+            ]
             same = [a for a in same if a["outcome"] in (outcome, None)]
             same = [a for a in same if a["timing"] in (timing, None) or timing is None]
-            number = max(a["number"] for a in same) if same else joins or _next_number(earlier)
+            number = max(a["number"] for a in same) if same else joins or free
             if could_pass:
                 known = outcome if all(map(_can_prove, self._jobs, measured)) else None
                 kept = timing or next((a["timing"] for a in same), None)
                 asked = [demand for a in same for demand in a.get("demands", [])]
-                self._counted = [
-                    _Attempt(
-                        number=number, variant=variant, outcome=known, sketch=self._sketch,
-                        timing=kept, seeds=seeds, serial=uuid.uuid4().hex,
-                        demands=asked + [d for d in self._demands if d not in asked],
-                    )
-                ]  # fmt: skip
+                asked += [demand for demand in self._demands if demand not in asked]
+                self._counted = [self._describe(number, known) | {"timing": kept, "demands": asked}]
                 self._is_harmless |= all(map(_changes_nothing, measured))
                 self._ledger.change(add=self._counted, strike=same)
+            self._ledger.change(strike=self._reserved)
         return number
 
     def reset(self) -> None:
@@ -189,6 +217,12 @@ class Attempts:
             ]
             self._ledger.change(add=kept, strike=ended)
 
+    def _describe(self, number: int, outcome: str | None) -> _Attempt:
+        return _Attempt(
+            number=number, variant=self._variant, outcome=outcome, sketch=self._sketch,
+            timing=None, seeds=self._seeds, serial=uuid.uuid4().hex, demands=self._demands,
+        )  # fmt: skip
+
     def _read_earlier(self) -> list[_Attempt]:
         return [
             attempt
@@ -196,6 +230,10 @@ class Attempts:
             if self._marks.intersection(attempt["sketch"])
             and not any(_covers(met, self._demands) for met in attempt.get("ended_for", []))
         ]
+
+
+def _count_samples(folders: Sequence[ResultFolder]) -> int:
+    return sum(len(folder.journal.read().samples) for folder in folders)
 
 
 def _demand_of(job: Job) -> _Demand:
@@ -310,8 +348,8 @@ def note_searched(job: Job, out: Path, marks: Iterable[str]) -> None:
 
 
 def _ledger_of_marks(job: Job, out: Path) -> Ledger:
-    return Ledger(f"searched-{_checkpoint_of(job)}", job.cache_dir, out)
+    return Ledger(f"searched-{_checkpoint_of(job)}", str, job.cache_dir, out)
 
 
 def _ledger_of_runs(job: Job, out: Path) -> Ledger:
-    return Ledger(f"runs-{_checkpoint_of(job)}", job.cache_dir, out)
+    return Ledger(f"runs-{_checkpoint_of(job)}", _Shown, job.cache_dir, out)

@@ -1,23 +1,31 @@
 """A list that is kept both in the cache and under `out`, so that it outlives either."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+import pydantic
 
 from evalkit.errors import EvalkitError
-from evalkit.files import digest, read_json, write_json
+from evalkit.files import digest, parse_json, write_json
 
 FOLDER = ".evalkit-history"
+_REMEDY = (
+    "restore it. Or remove this one file, and approve on fresh data from then on: evalkit would "
+    f"forget each attempt, run or practice sample that no other copy in a {FOLDER} folder holds"
+)
 
 
 class Ledger:
     """Its entries are those of all its copies, less those that any copy has struck out."""
 
-    def __init__(self, name: str, cache_dir: str, out: Path) -> None:
+    def __init__(self, name: str, kind: type, cache_dir: str, out: Path) -> None:
+        """`kind` is the type of an entry."""
+        self._shape = pydantic.TypeAdapter(tuple[list[kind], list[str]])  # type: ignore[valid-type]
         self._name, self._out = f"{name}.json", out.absolute()
         self._cached = Path(cache_dir, "history", self._name)
         self._beside_results = self._out / FOLDER / self._name
@@ -34,18 +42,18 @@ class Ledger:
         entries: dict[str, Any] = {}
         struck: set[str] = set()
         for path in (self._cached, self._beside_results, *self._find_other_copies()):
-            kept, gone = _read_copy(path)
+            kept, gone = self._read_copy(path)
             entries |= kept
             struck |= gone
         return [entry for key, entry in entries.items() if key not in struck]
 
     def read_cache(self) -> list[Any]:
         """Return the entries of the one copy that no checkout can bring along."""
-        return [*_read_copy(self._cached)[0].values()]
+        return [*self._read_copy(self._cached)[0].values()]
 
     def change(self, add: Iterable[Any] = (), strike: Iterable[Any] = ()) -> None:
         added, struck = {digest(entry): entry for entry in add}, set(map(digest, strike))
-        _change_copy(self._cached, added, struck)
+        self._change_copy(self._cached, added, struck)
         self._change_beside_results(added, struck)
 
     def add_anywhere(self, entry: Any) -> None:
@@ -58,7 +66,7 @@ class Ledger:
 
     def _change_beside_results(self, added: dict[str, Any], struck: set[str]) -> None:
         with _explained(self._out, "choose another out"):
-            _change_copy(self._beside_results, added, struck)
+            self._change_copy(self._beside_results, added, struck)
             if self._beside_results.exists():  # `out` may be a folder that is committed
                 self._beside_results.with_name(".gitignore").write_text("*\n")
 
@@ -76,23 +84,24 @@ class Ledger:
                     found.add(path)
         return found - {self._beside_results}
 
+    def _read_copy(self, path: Path) -> tuple[dict[str, Any], set[str]]:
+        """Return its entries by their hashes, and the hashes that it has struck out."""
+        stored = parse_json(path.read_bytes(), path, _REMEDY) if path.exists() else {"entries": []}
+        entries, struck = stored.get("entries"), stored.get("struck", [])
+        try:
+            self._shape.validate_json(json.dumps([entries, struck]), strict=True)
+        except pydantic.ValidationError:
+            raise EvalkitError(f"{path} is damaged: {_REMEDY}") from None
+        return {digest(entry): entry for entry in stored["entries"]}, set(struck)
 
-def _read_copy(path: Path) -> tuple[dict[str, Any], set[str]]:
-    """Return its entries by their hashes, and the hashes that it has struck out."""
-    stored = read_json(path) if path.exists() else {"entries": []}
-    if not isinstance(entries := stored.get("entries"), list):
-        raise EvalkitError(f"{path} is damaged: restore it, or remove it")
-    return {digest(entry): entry for entry in entries}, set(stored.get("struck", []))
-
-
-def _change_copy(path: Path, added: dict[str, Any], struck: set[str]) -> None:
-    entries, gone = _read_copy(path)
-    if added.keys() <= entries.keys() and struck <= gone:
-        return
-    gone |= struck
-    kept = [entry for key, entry in (entries | added).items() if key not in gone]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, {"entries": kept, "struck": sorted(gone)})
+    def _change_copy(self, path: Path, added: dict[str, Any], struck: set[str]) -> None:
+        entries, gone = self._read_copy(path)
+        if added.keys() <= entries.keys() and struck <= gone:
+            return
+        gone |= struck
+        kept = [entry for key, entry in (entries | added).items() if key not in gone]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"entries": kept, "struck": sorted(gone)})
 
 
 @contextlib.contextmanager
