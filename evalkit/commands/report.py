@@ -14,7 +14,7 @@ from evalkit.report.ranking import filter_rows, mark_frontier, sort_rows
 from evalkit.report.terminal import render_table
 from evalkit.report.text import complain
 from evalkit.report.trials import render_explanations
-from evalkit.report.tries import render_climb
+from evalkit.report.tries import export_tries, render_climb
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -44,10 +44,18 @@ def _report(arguments: argparse.Namespace) -> int:
         from evalkit.report.page import render_page
 
         deliver(render_page(rows, found), arguments.output)
+    elif kind in EXPORTS and found.climbs and not found.rows:
+        deliver(export_tries(kind, found.climbs), arguments.output)
     elif kind in EXPORTS:
-        deliver(EXPORTS[kind](rows, arguments.details), arguments.output)
-    elif found.climbs and not rows:
-        deliver(Text("\n\n").join(render_climb(*own) for own in found.climbs), arguments.output)
+        text = EXPORTS[kind](rows, arguments.details)
+        if kind == "md" and found.climbs:  # the other formats hold rows of one shape
+            text += f"\n\n{export_tries(kind, found.climbs)}"
+        deliver(text, arguments.output)
+    elif found.climbs:
+        parts = [render_climb(*climb) for climb in found.climbs]
+        if rows:
+            parts.append(render_table(rows, arguments.details))
+        deliver(Text("\n\n").join(parts), arguments.output)
     elif rows or not found.explanations:
         deliver(render_table(rows, arguments.details), arguments.output)
     else:

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+from collections.abc import Iterable
 from dataclasses import fields
+from typing import Any
 
 from evalkit.report import suites, wording
 from evalkit.report.across import compare_models
@@ -23,11 +25,14 @@ def render_json(rows: list[Row], details: bool = False) -> str:
 
 def render_csv(rows: list[Row], details: bool = False) -> str:
     names = [field.name for field in fields(Row) if field.name != "details"]
+    return csv_table(names, (vars(row) | {"notes": "; ".join(row.notes)} for row in rows))
+
+
+def csv_table(names: list[str], rows: Iterable[dict[str, Any]]) -> str:
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
     writer.writerow(names)
-    for row in rows:
-        values = vars(row) | {"notes": "; ".join(row.notes)}
+    for values in rows:
         writer.writerow(spreadsheet(v) if isinstance(v := values[n], str) else v for n in names)
     return buffer.getvalue().rstrip("\n")
 

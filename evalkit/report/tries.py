@@ -1,11 +1,15 @@
 """A profile and a try, as text."""
 
+import json
+from dataclasses import asdict
 from typing import Any
 
 from rich.text import Text
 
+from evalkit.report.exports import csv_table, markdown_table
+from evalkit.report.junit import Case, render_cases
 from evalkit.report.terminal import columns, wrap
-from evalkit.report.text import printable
+from evalkit.report.text import markdown, printable
 from evalkit.report.wording import sentence
 from evalkit.store.tries import Attempt
 
@@ -13,6 +17,8 @@ _PROFILE_LEGEND = (
     "time: the share of the model's time, with the layers inside it. at most: the whole model's "
     "speedup if it took no time. Give a name of the first column as replaces=."
 )
+_NO_VERDICT = "None of this is a verdict."
+_HEADER = ["try", "status", "score", "speedup", "budget used", "variant and source"]
 
 
 def render_profile(rows: list[dict[str, Any]]) -> Text:
@@ -58,12 +64,11 @@ def render_attempt(found: Attempt) -> Text:
 
 def climb_table(tries: list[Attempt]) -> list[list[str]]:
     """The tries that set a record."""
-    table, best = [["try", "score", "speedup", "budget used", "variant and source"]], 0.0
-    for own in tries:
-        if own.status == "promising" and own.score > best:
-            best, speed = own.score, f"{own.speedup:.2f}x" if own.speedup else "-"
-            figures = f"{own.score:.3f}", speed, f"{own.budget_used:.0%}"
-            table.append([str(own.number), *figures, f"{own.variant} in {own.folder}"])
+    table, best = [_HEADER], 0.0
+    for attempt in tries:
+        if attempt.status == "promising" and attempt.score > best:
+            best = attempt.score
+            table.append(_cells(attempt))
     return table
 
 
@@ -71,7 +76,43 @@ def render_climb(title: str, tries: list[Attempt]) -> Text:
     table = climb_table(tries)
     lines = [*wrap(f"{len(tries):,} tries on {title}", "", "bold"), Text()]
     lines += columns(table) if len(table) > 1 else [Text("None is promising yet.")]
-    return Text("\n").join([*lines, Text(), Text("None of this is a verdict.", "dim")])
+    return Text("\n").join([*lines, Text(), Text(_NO_VERDICT, "dim")])
+
+
+def export_tries(kind: str, loops: list[tuple[str, list[Attempt]]]) -> str:
+    """Return a row for every try, in one of the formats of `EXPORTS`."""
+    titled = [(title, attempt) for title, tries in loops for attempt in tries]
+    rows = [{"title": title} | asdict(attempt) for title, attempt in titled]
+    if kind == "json":
+        return json.dumps(rows, indent=1, allow_nan=False)
+    if kind == "csv":
+        nested = ("layers", "divergence", "details")
+        return csv_table([name for name in rows[0] if name not in nested], rows)
+    if kind == "junit":
+        return render_cases(
+            [
+                Case(
+                    title,
+                    f"try {t.number}, {t.variant}",
+                    t.status,
+                    t.error or t.advice,
+                    _NO_VERDICT,
+                )
+                for title, t in titled
+            ]
+        )
+    lines = []
+    for title, tries in loops:
+        table = [[*map(markdown, _cells(attempt))] for attempt in tries]
+        lines += [f"### Tries on {markdown(title)}", "", *markdown_table(_HEADER, table), ""]
+    return "\n".join([*lines, _NO_VERDICT])
+
+
+def _cells(attempt: Attempt) -> list[str]:
+    speed = f"{attempt.speedup:.2f}x" if attempt.speedup else "-"
+    used = "-" if attempt.budget_used is None else f"{attempt.budget_used:.0%}"
+    figures = f"{attempt.score:.3f}", speed, used
+    return [str(attempt.number), attempt.status, *figures, f"{attempt.variant} in {attempt.folder}"]
 
 
 def _shapes(shapes: list[list[int]]) -> str:
