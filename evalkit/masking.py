@@ -78,10 +78,6 @@ def scrub(text: str) -> str:
     return str(mask(text))
 
 
-def holds_secrets() -> bool:
-    return any(name.startswith(_VARIABLE) for name in os.environ)
-
-
 def reveal(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {key: reveal(item, key) for key, item in value.items()}

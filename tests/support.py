@@ -2,7 +2,10 @@
 
 import json
 import sys
+import time
 from pathlib import Path
+
+import psutil
 
 from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job
@@ -89,6 +92,20 @@ def run_here(*keys):
 
 def results(out):
     return [ResultFolder(path.parent) for path in sorted(Path(out).rglob("job.json"))]
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class SameProcess:

@@ -6,12 +6,11 @@ import json
 import resource
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from support import EVALKIT, ROOT, results, reviews, run_here, write_rows
+from support import EVALKIT, ROOT, is_gone, results, reviews, run_here, wait_for, write_rows
 
 from evalkit.errors import Blame, JobError
 from evalkit.measure.recorder import Recorder
@@ -23,20 +22,6 @@ FAULTY = ROOT / "tests" / "faulty_kernels.py"
 def custom(*names, replaces="activation"):
     kernels = ",".join(f"{FAULTY}:{name}" for name in names)
     return [f"variant.custom.kernel={kernels}", f"variant.custom.replaces={replaces}"]
-
-
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def journal_lines(out):

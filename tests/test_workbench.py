@@ -1,24 +1,31 @@
 """The kernel loop, on a small trained Llama."""
 
 import asyncio
+import csv
 import itertools
 import json
 import re
+import resource
 import shlex
+import shutil
+import signal
 import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 from forms import CHEATS, FORMS, TAMPERING, write_form
-from support import ROOT
+from support import EVALKIT, ROOT, is_gone, wait_for
 
 import evalkit
+from evalkit.commands.mcp import CallProgress, build_server
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import METRICS
 from evalkit.store.history import find_searched
+from evalkit.store.results import ResultFolder
 from evalkit.store.tries import Attempt, Divergence, LayerSpeed
+from evalkit.sweep.logs import LOG_BYTES
 from evalkit.workbench.judging import Goal, conclude
 from evalkit.workbench.words import as_keys
 
@@ -36,7 +43,22 @@ def raises(mlp, x): return x @ mlp.gate_proj.weight
 def tells(mlp, x): raise ValueError('hf_' + 'aB3' * 10)
 def edits(mlp, x): return mlp.up_proj.weight.mul_(1.0001).sum() * 0 + mlp(x)
 def peeks(mlp, x): return mlp(x + 0.3 * x.mean(dim=1, keepdim=True))
+def scaled(mlp, x): return mlp(x) * float(__import__("os").environ["MLP_SCALE"])
+def floods(mlp, x):
+    print("first words")
+    while True: print("x" * 9999)
+def spins(mlp, x):
+    import os, pathlib, subprocess
+    child = subprocess.Popen(["/bin/sleep", "300"], env={}, start_new_session=True)
+    pathlib.Path("pids").write_text(f"{os.getpid()} {child.pid}")
+    while True: pass
 """
+
+
+def spinning():
+    """Wait for the kernel `spins`, and return its process and the one that it started."""
+    wait_for(lambda: Path("pids").exists() and Path("pids").read_text())
+    return [psutil.Process(int(pid)) for pid in Path("pids").read_text().split()]
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +74,7 @@ def keys(small_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bench(keys):
-    with evalkit.Workbench(**keys) as own:
+    with evalkit.Workbench(**keys, progress=CallProgress()) as own:
         yield own
 
 
@@ -73,6 +95,18 @@ def test_each_starter_passes_as_it_is_and_is_never_overwritten(bench):
         assert found.kl < 1e-6 and found.speedup_low <= found.speedup <= found.speedup_high
     Path(rows[0]["starter"]).write_text("mine")
     assert Path(bench.profile("mine")[0]["starter"]).read_text() == "mine"
+
+
+def test_a_full_disk_leaves_no_part_of_a_starter(bench):
+    bench.profile()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            bench.profile("mine")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not [*Path("mine").iterdir()]
 
 
 def test_loss_uses_up_the_budget_and_then_lowers_the_score(bench, mlp):
@@ -113,7 +147,7 @@ def test_a_crash_a_hang_or_tampering_costs_that_try_alone(bench, mlp, name, said
     if name in ("segfaults", "hangs"):
         assert f"in {name}" in found.details[-1]
     if name == "hangs":
-        child = int(Path(psutil.Process(keeper).cwd(), "child.pid").read_text())
+        child = int(Path("child.pid").read_text())
         assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
     assert mlp("exact").kl < 1e-9 and bench._worker._process.pid == keeper
 
@@ -149,6 +183,29 @@ def test_an_edited_helper_counts_and_each_try_keeps_its_source(bench, keys, cli)
     assert evalkit.Workbench(**keys).history()[-4:] == [*found, again]
     cli("report", keys["out"], "--output", "climb.html")
     assert 'data-kind="climb"' in Path("climb.html").read_text()
+
+
+def test_a_report_has_a_row_for_each_try(mlp, cli):
+    tries = [mlp("exact"), mlp("raises")]
+
+    def report(kind):
+        return cli("report", *(found.folder for found in tries), "--format", kind).out
+
+    for rows in (json.loads(report("json")), csv.DictReader(report("csv").splitlines())):
+        assert [(int(row["number"]), row["status"]) for row in rows] == [
+            (tries[0].number, "promising"),
+            (tries[1].number, "broken"),
+        ]
+    assert f"| {tries[1].number} | broken | 0.000 |" in report("md")
+    assert 'tests="2" failures="2"' in report("junit")  # only a verdict can pass
+
+
+def test_a_kernel_that_prints_without_end_leaves_a_short_log(bench, mlp, monkeypatch):
+    monkeypatch.setattr(bench, "_timeout", 2)
+    found = mlp("floods")
+    log = Path(found.folder, "log.txt").read_text()
+    assert "try.timeout=" in found.error and "in floods" in found.details[-1]
+    assert len(log) <= LOG_BYTES and "first words" in log and log.count("left out the middle") == 1
 
 
 def test_a_secret_in_an_error_is_neither_shown_nor_stored(mlp):
@@ -210,66 +267,129 @@ def test_the_score_never_rises_with_harm_and_only_too_little_data_is_blamed_on_t
     assert scores == sorted(scores, reverse=True) and scores[0] == 2 and 0 < scores[-1] < 0.5
 
 
-def test_a_submission_is_judged_on_the_samples_that_no_try_saw_and_is_counted(bench, mlp, cli):
-    from evalkit.store.results import ResultFolder
+def over_mcp(bench, talk):
+    mcp = pytest.importorskip("mcp")
+
+    async def connect():
+        async with mcp.Client(build_server(bench, bench._progress)) as client:
+            return await talk(client)
+
+    Path("mlp.py").write_text(MLP)
+    return asyncio.run(connect())
+
+
+async def call(client, tool, kernel=None, **options):
+    arguments = {"kernel": f"mlp.py:{kernel}", "replaces": "LlamaMLP"} if kernel else {}
+    return json.loads((await client.call_tool(tool, arguments, **options)).content[0].text)
+
+
+def test_the_mcp_server_has_the_four_tools_and_a_cancelled_try_stops(bench, mlp):
+    async def talk(client):
+        names = {tool.name for tool in (await client.list_tools()).tools}
+        assert names == {"profile", "try", "submit", "history"}
+        stuck = asyncio.create_task(call(client, "try", "spins"))
+        processes = await asyncio.to_thread(spinning)
+        stuck.cancel()
+        tried = await call(client, "try", "exact")
+        assert tried["status"] == "promising" and all(map(is_gone, processes))
+        latest = [found["number"] for found in (await call(client, "history"))["latest"]]
+        # It did not run on until it counted as a hang.
+        assert latest[-2:] == [tried["number"] - 2, tried["number"]]
+        mistaken = await client.call_tool("try", {})
+        assert mistaken.is_error and "name a kernel" in mistaken.content[0].text
+
+    mlp("exact")
+    keeper = bench._worker._process.pid
+    over_mcp(bench, talk)
+    assert bench._worker._process.pid == keeper
+
+
+def test_a_submission_is_judged_on_the_samples_that_no_try_saw_and_can_be_resumed(bench, mlp, cli):
+    async def talk(client):
+        heard, has_begun = [], asyncio.Event()
+
+        async def hear(seconds, total, message):
+            heard.append(seconds)
+            if [*bench._tries.path.glob("submission-*/*/log.txt")]:
+                has_begun.set()
+
+        first = asyncio.create_task(call(client, "submit", "rounded", progress_callback=hear))
+        await asyncio.wait_for(has_begun.wait(), 60)
+        first.cancel()
+        (stopped,) = (await call(client, "history"))["submissions"]
+        assert stopped["verdict"] is None and heard == sorted({*heard})
+        verdict = await call(client, "submit", "rounded")
+        (listed,) = (await call(client, "history"))["submissions"]
+        assert (listed["verdict"], listed["record"]) == ("APPROVED", verdict["record"])
+        return verdict
 
     practice = mlp("rounded")
-    row = bench.submit("mlp.py:rounded", replaces="LlamaMLP")
-    record = json.loads(Path(row.details["record"]).read_text())
-    (job,) = Path(row.details["record"]).parent.glob("*/job.json")
+    verdict = over_mcp(bench, talk)
+    record = json.loads(Path(verdict["record"]).read_text())
+    (job,) = Path(verdict["record"]).parent.glob("*/job.json")
     judged = {
         sample["input_hash"][:10] for sample in ResultFolder(job.parent).journal.read().samples
     }
     seen = find_searched(bench._job, bench._out)
     windows = {mark for mark in seen if ":" not in mark}  # the others name their text
     assert judged and seen and not judged & seen and len(windows) == bench._study["samples"]
-    assert row.verdict == "APPROVED" and record["checks"][0]["attempt"] == 1
-    cli("verify", row.details["record"])
+    assert verdict["verdict"] == "APPROVED" and record["checks"][0]["attempt"] == 1
+    cli("verify", verdict["record"])
     assert shlex.split(practice.submit)[:2] == ["evalkit", "approve"]
 
 
-def test_the_mcp_server_has_the_four_tools(bench):
-    mcp = pytest.importorskip("mcp")
-    from evalkit.commands.mcp import build_server
+def test_the_command_keeps_the_model_loaded_through_a_long_night(small_model, command, monkeypatch):
+    def enter_new_folder(text):
+        (folder := home / "work").mkdir()
+        (folder / "mlp.py").write_text(text)
+        monkeypatch.chdir(folder)
 
-    async def talk():
-        async with mcp.Client(build_server(bench)) as client:
-            names = {tool.name for tool in (await client.list_tools()).tools}
-            calls = [
-                ("try", {"kernel": "mlp.py:exact", "replaces": "LlamaMLP"}),
-                ("history", {"last": 1}),
-                ("try", {}),
-            ]
-            return names, [await client.call_tool(*call) for call in calls]
-
-    Path("mlp.py").write_text(MLP)
-    names, (tried, history, mistaken) = asyncio.run(talk())
-    assert names == {"profile", "try", "submit", "history"}
-    tried, history = (json.loads(own.content[0].text) for own in (tried, history))
-    assert tried["status"] == "promising" and [t["number"] for t in history["latest"]] == [
-        tried["number"]
-    ]
-    assert mistaken.is_error and "name a kernel" in mistaken.content[0].text
-
-
-def test_the_command_keeps_the_model_loaded_until_it_is_stopped(small_model, command):
-    Path("mlp.py").write_text(MLP)
-    words = [
-        *small_model,
-        "replaces=LlamaMLP",
-        "min_speedup=0",
-        "threads=1",
-        "try.seconds=0.01",
-        "--keep=60",
-    ]
+    home = Path.cwd()
+    enter_new_folder(MLP)
+    words = [*small_model, "replaces=LlamaMLP", "min_speedup=0", "threads=1", "try.seconds=0.01"]
+    words += ["--keep=60", "try.timeout=9999"]
     try:
         first = command("try", "mlp.py:raises", *words, code=1)
-        second = command("try", "mlp.py:slow", *words, "--format=json", "budget=9%")
+        assert "Loading" in first.stderr and "mlp.py:10, in raises" in first.stdout
+        stuck = subprocess.Popen([EVALKIT, "try", "mlp.py:spins", *words])
+        processes = spinning()
+
+        # A second terminal, with another variable, waits for its turn and needs no new load.
+        monkeypatch.setenv("MLP_SCALE", "20")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        second = subprocess.Popen([EVALKIT, "try", "mlp.py:scaled", *words], **pipes)
+        assert "Waiting for another" in second.stderr.readline()
+        assert not any(map(is_gone, processes))
+        stuck.send_signal(signal.SIGINT)
+        out, said = second.communicate(timeout=120)
+        assert "20 times the right one" in " ".join(out.split()) and said == ""
+        assert stuck.wait() == 130 and all(map(is_gone, processes))
+
+        shutil.rmtree(home / "work")
+        enter_new_folder("def exact(mlp, x): return mlp(x) / 0\ndef new(mlp, x): return mlp(x)")
+        assert "NaN" in command("try", "mlp.py:exact", *words, code=1).stdout
+        third = command("try", "mlp.py:new", *words, "--format=json", "budget=9%")
+        assert third.stderr == "" and "budget=9%" in json.loads(third.stdout)["submit"]
+
+        monkeypatch.setenv("MKL_MADE_UP", "a-secret")
+        said = command("try", "mlp.py:new", *words, "exclude=[a", code=2).stderr  # before a load
+        assert "in MKL_MADE_UP." in said and "a-secret" not in said and "stays loaded" in said
     finally:
         stopped = command("try", "--stop")
-    assert "Loading" in first.stderr and "mlp.py:10, in raises" in first.stdout
-    assert second.stderr == "" and "budget=9%" in json.loads(second.stdout)["submit"]
     assert stopped.stdout.endswith(": 1.\n") and command("try", "--stop").stdout.endswith(": 0.\n")
+
+
+def test_a_killed_model_process_is_loaded_again(bench, mlp, capsys, monkeypatch):
+    mlp("exact")
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_MADE_UP", "1")
+        assert "in CUDA_MADE_UP." in bench._why_reload(bench._worker, bench._loaded)
+    (bench._scratch / "study.pt").unlink()
+    assert "temporary folder" in bench._why_reload(bench._worker, bench._loaded)
+    (keeper := psutil.Process(bench._worker._process.pid)).kill()
+    wait_for(lambda: not bench._worker.is_running)
+    assert mlp("exact").status == "promising" and is_gone(keeper)
+    assert "was killed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("verbose", [False, pytest.param(True, marks=pytest.mark.slow)])

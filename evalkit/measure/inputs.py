@@ -35,12 +35,12 @@ class PreparedBatches:
             return torch.load(path, weights_only=False)  # this command's own private folder
         start = time.monotonic()
         batch = self._task.prepare(samples)
-        if time.monotonic() - start > _WORTH_KEEPING_SECONDS and self._has_room(self._scratch):
-            try:
+        try:
+            if time.monotonic() - start > _WORTH_KEEPING_SECONDS and self._has_room(self._scratch):
                 with replacing(path) as file:
                     torch.save(batch, file)
-            except (OSError, RuntimeError, pickle.PicklingError):
-                self._scratch = None
+        except (OSError, RuntimeError, pickle.PicklingError):
+            self._scratch = None
         return batch
 
     @staticmethod

@@ -13,9 +13,13 @@ MARK = "EVALKIT_WORKER"
 
 
 def kill_process_tree(group: int, mark: str) -> None:
+    descendants = []
+    with contextlib.suppress(psutil.Error):  # one may have left both the group and the mark behind
+        descendants = psutil.Process(group).children(recursive=True)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.pid != os.getpid() and process.environ().get(MARK, "").startswith(mark):
+            is_ours = process in descendants or process.environ().get(MARK, "").startswith(mark)
+            if is_ours and process.pid != os.getpid():
                 process.kill()
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)

@@ -64,6 +64,7 @@ def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_de
         Path("/proc/self/oom_score_adj").write_text("1000")
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(signal.SIGALRM, chain=True)  # it ends, so that the stack is printed last
 
     from evalkit.measure.interpreter import interpret_without_gpu
 
@@ -80,9 +81,6 @@ def answer_requests(service: Any, send: Channel) -> NoReturn:
     while True:
         request = json.loads(send.connection.recv_bytes())
         try:
-            with Path(request["log"]).open("ab") as log:
-                os.dup2(log.fileno(), 1)
-                os.dup2(log.fileno(), 2)
             send(answer=getattr(service, request["action"])(**request["arguments"]))
         except BaseException as error:
             with contextlib.suppress(OSError):

@@ -2,7 +2,6 @@
 
 import linecache
 import re
-from pathlib import Path
 
 from evalkit.errors import COMPILER_ERROR, JobError
 from evalkit.masking import scrub
@@ -11,17 +10,11 @@ from evalkit.usercode.dependencies import is_library
 # In a traceback or a syntax error, and in what Python writes when it crashes or hangs.
 _FRAME = re.compile(r'^ +File "(/[^"\n]+)", line (\d+)(?:(,?) in (\S+))?$', re.MULTILINE)
 _MOST_FRAMES, _MOST_ERRORS, _WIDEST = 5, 3, 300
-_READ_BYTES = 1 << 20
 
 
-def with_details(error: JobError, log: Path, start: int) -> JobError:
-    """The same failure, with what the log says of it from that byte on."""
-    try:
-        with log.open("rb") as file:
-            file.seek(max(start, log.stat().st_size - _READ_BYTES))
-            text = scrub(file.read().decode(errors="replace"))
-    except OSError:
-        return error
+def with_details(error: JobError, printed: str) -> JobError:
+    """Return the same failure, with what the worker printed about it."""
+    text = scrub(printed)
     compiled = _compiler_lines(text)
     # With verbose=True, torch prints the compiler's output and leaves it out of its error.
     if compiled and "error" not in str(error).partition("Error")[2]:

@@ -17,6 +17,10 @@ from evalkit.report.text import printable
 _PLAIN_LINE_SECONDS = 30
 
 
+class Cancelled(KeyboardInterrupt):
+    """Whoever asked for the work has gone. The work ends as it does on Ctrl-C."""
+
+
 class Progress:
     """Redraws only on an event, which comes between timed calls. A log gets plain lines."""
 
@@ -69,7 +73,13 @@ class Progress:
             self._task, total=self._total, description=self._title, visible=True, status=""
         )
 
+    def is_cancelled(self) -> bool:
+        """Tell whether the client has gone. A server overrides this."""
+        return False
+
     def update(self, done: int | None = None, stage: str | None = None, **figures: Any) -> None:
+        if self.is_cancelled():
+            raise Cancelled
         if stage is None:
             return
         if (holder := figures.get("waiting_for")) and holder != self._holder:

@@ -11,24 +11,28 @@ import time
 import uuid
 from collections.abc import Iterator
 from multiprocessing import Pipe
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from evalkit.errors import Blame, JobError
-from evalkit.masking import holds_secrets, scrub
 from evalkit.measure.events import Report
 from evalkit.measure.process_tree import MARK, kill_process_tree
 from evalkit.sweep.failures import with_details
+from evalkit.sweep.logs import WorkerOutput
 
 # What a scheduler, a closed terminal or a user sends.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 # glibc keeps small freed blocks apart, where they stop large ones from merging. With inputs of
 # ever new sizes, a heap that is never given back would grow to several times what is in use.
 _HEAP = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+# While a worker is silent, its parent reports an empty event this often, and may be cancelled then.
+_PULSE_SECONDS = 0.25
 
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
+    Path(tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)  # it may have been cleaned away
     with tempfile.TemporaryDirectory(prefix="evalkit-", ignore_cleanup_errors=True) as scratch:
         yield Path(scratch)
 
@@ -38,6 +42,8 @@ class Worker:
 
     # Importing torch and loading weights may take this long, whatever the timeout.
     patience = 1800
+    # The key that gives a hung request more time.
+    timeout_key = "timeout"
 
     def __init__(
         self,
@@ -53,21 +59,23 @@ class Worker:
 
     def ask(self, action: str, log: Path, timeout: float, **arguments: Any) -> Any:
         """Calls that method of the worker's service, in a new process if the last one failed."""
-        start = log.stat().st_size if log.exists() else 0
-        try:
-            return self._ask(action, log, timeout, arguments)
-        except JobError as error:
-            raise with_details(error, log, start) from None
-        finally:
-            if holds_secrets():
-                _scrub_log(log)
-
-    def _ask(self, action: str, log: Path, timeout: float, arguments: dict[str, Any]) -> Any:
-        if self._process and self._process.poll() is not None:  # while idle: no job's fault
+        if not self.is_running:  # if it died while idle, that is no job's fault
             self.stop()
         patient = self._process is None
-        process = self._process or self.start(log)
-        request = {"action": action, "log": str(log.absolute()), "arguments": arguments}
+        process = self._process or self.start()
+        try:
+            with self._output.logging_to(log):
+                return self._ask(
+                    process, {"action": action, "arguments": arguments}, timeout, patient
+                )
+        except JobError as error:
+            raise with_details(error, self._output.latest()) from None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def _ask(self, process: Any, request: dict[str, Any], timeout: float, patient: bool) -> Any:
         with contextlib.suppress(ConnectionError):
             self._connection.send_bytes(json.dumps(request).encode())
         while True:
@@ -85,62 +93,66 @@ class Worker:
             patient = event.pop("patient", False)
             self._report(**event)
 
+    def send_signal(self, number: int) -> None:
+        if self._process and self.is_running:
+            os.kill(self._process.pid, number)
+
     def stop(self) -> None:
         if self._process is not None:
             kill_process_tree(self._process.pid, self._mark)
             self._process.wait()
             self._process = None
+            self._output.close()
             self._connection.close()
             os.close(self._lifeline)
 
-    def start(self, log: Path) -> Any:
+    def start(self) -> Any:
         """Returns at once. `ask` starts one too, when there is none."""
         self._report(stage="starting")
         self._connection, other_end = Pipe()
         lifeline, self._lifeline = os.pipe()
         self._mark = os.environ.get(MARK, "") + uuid.uuid4().hex
-        self._process = self._spawn(log, other_end.fileno(), lifeline)
+        self._output = WorkerOutput()
+        self._process = self._spawn(self._output.inlet, other_end.fileno(), lifeline)
         other_end.close()
         os.close(lifeline)
         return self._process
 
-    def _spawn(self, log: Path, *pipes: int) -> Any:
+    def _spawn(self, output: int, *pipes: int) -> Any:
         # -P: a folder named `kernels` or `evalkit` where the user stands must not be imported.
         command = [sys.executable, "-P", "-u", "-m", "evalkit.measure.worker"]
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
-        with log.open("ab") as output:
-            return subprocess.Popen(
-                [*command, *map(str, pipes), *self._arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=pipes,
-                start_new_session=True,
-                env=_HEAP | os.environ | self._environment | quiet | {MARK: self._mark},
-            )
+        return subprocess.Popen(
+            [*command, *map(str, pipes), *self._arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=pipes,
+            start_new_session=True,
+            env=_HEAP | os.environ | self._environment | quiet | {MARK: self._mark},
+        )
 
     def _next_event(self, process: "subprocess.Popen[bytes]", timeout: float) -> dict[str, Any]:
         deadline = time.monotonic() + timeout
-        while not self._connection.poll(min(timeout, 1.0)):
+        while self._connection not in wait([self._connection, self._output.outlet], _PULSE_SECONDS):
+            self._output.drain()
+            self._report()
             if process.poll() is not None:  # a child of the kernel's holds the pipe open
                 raise _explain_death(process.returncode)
             if time.monotonic() > deadline:
-                os.kill(process.pid, signal.SIGUSR1)  # it writes where it is to the log
-                time.sleep(0.2)
-                reason = f"it hung: one batch took over {timeout:g} s (raise it by timeout=)"
-                raise JobError(reason, Blame.RESOURCES)
+                self.send_signal(signal.SIGALRM)  # it prints where it is, and ends
+                for _ in range(4):
+                    time.sleep(0.05)
+                    self._output.drain()
+                reason = f"one batch took over {timeout:g} s (raise it by {self.timeout_key}=)"
+                raise JobError(f"it hung: {reason}", Blame.RESOURCES)
         try:
             return json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
-            raise _explain_death(process.wait()) from None
-
-
-def _scrub_log(log: Path) -> None:
-    """In place, as the worker still appends to it."""
-    with contextlib.suppress(OSError):
-        text = log.read_text("utf-8", "surrogateescape")
-        if (clean := scrub(text)) != text:
-            log.write_text(clean, "utf-8", "surrogateescape")
+            while process.poll() is None:  # it may print more than the pipe holds as it ends
+                self._output.drain()
+                time.sleep(0.01)
+            raise _explain_death(process.returncode) from None
 
 
 def _explain_death(code: int) -> JobError:

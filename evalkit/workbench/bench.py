@@ -4,8 +4,10 @@ import contextlib
 import os
 import re
 import shlex
+import signal
 import time
 from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,19 @@ from evalkit.config.overrides import flatten_keys, parse_overrides
 from evalkit.config.policy import read_policy
 from evalkit.config.variants import expand_variants
 from evalkit.errors import EvalkitError, JobError, UsageError
+from evalkit.files import write_text
 from evalkit.job import UNCHANGED, Variant
 from evalkit.masking import mask_word
 from evalkit.report.row import Row
 from evalkit.store.history import Attempts, note_searched
 from evalkit.store.tries import Attempt, Tries, read_attempt, read_sources
 from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
-from evalkit.sweep.progress import Progress
+from evalkit.sweep.progress import Cancelled, Progress
 from evalkit.sweep.supervisor import Worker, scratch_folder
 from evalkit.usercode.targets import target_files
 from evalkit.workbench.judging import as_broken
+from evalkit.workbench.submissions import Submission, find_unfinished, read_submissions
+from evalkit.workbench.variables import READ_AT_START, describe_changes, find_changes
 from evalkit.workbench.words import AIMS, as_words, is_about_candidate
 
 _SERVICE = "evalkit.workbench.keeper:Keeper"
@@ -49,6 +54,7 @@ class Workbench:
         self._progress.begin("workbench", None)
         self._worker: Worker | None = None
         self._loaded: dict[str, Any] = {}
+        self._study: dict[str, Any] = {}
         self.set_keys(config_dir, config_name, **keys)
 
     def set_keys(self, config_dir: str | None, config_name: str | None, **keys: Any) -> None:
@@ -78,8 +84,8 @@ class Workbench:
             Path(starters).mkdir(parents=True, exist_ok=True)
             for row, name, text in zip(rows, _name_files(rows), texts, strict=True):
                 row["starter"] = text and str(path := Path(starters, name))
-                if text and not path.exists():  # it may hold the user's work by now
-                    path.write_text(text, encoding="utf-8")
+                if text and not (path.exists() and path.stat().st_size):  # or it is the user's
+                    write_text(path, text)
         return rows
 
     def attempt(self, kernel: Kernel = None, **keys: Any) -> Attempt:
@@ -88,13 +94,13 @@ class Workbench:
         with contextlib.suppress(_UnreadableError):  # a mistaken key is refused before any wait
             variant = self._read_variant(words)
         self._open()
+        share = self._attempts.share(self._attempts.next_number())
         start, (number, folder) = time.monotonic(), self._tries.claim()
         self._seen: dict[str, Any] = {"found": {}, "files": []}
         files = [Path(re.sub(r":\w+$", "", os.fspath(kernel))).resolve()] if kernel else []
         sources = read_sources(files + _files_of(variant))
         try:
             steps = [asdict(step) for step in (variant or self._read_variant(words)).steps]
-            share = self._attempts.share(self._attempts.next_number())
             criteria = asdict(self._job.criteria.sharing(share))
             reply = self._ask(
                 "attempt", folder, steps=steps, criteria=criteria, builds=self._builds
@@ -125,10 +131,10 @@ class Workbench:
 
     def submit(self, kernel: Kernel = None, **keys: Any) -> Row:
         """An `approve` on the samples that no try has seen. `row.details["record"]` is its file."""
-        self._read_variant(words := self._choose(kernel, keys))
-        if self._worker:
-            self._worker.ask("rest", self._tries.path / "log.txt", self._job.timeout)
-        out = self._tries.claim("submission-")[1]
+        variant = self._read_variant(words := self._choose(kernel, keys))
+        out = find_unfinished(self._tries.path, variant) or self._tries.claim("submission-")[1]
+        if self._worker and self._worker.is_running:
+            self._call("rest")
         if policy := self._find_policy():
             self._progress.warn(f"{policy.name} sets the test, unless the keys have policy=none")
         sweeps = parse_overrides(self._approving(words)) | {"out": [str(out)]}
@@ -142,6 +148,10 @@ class Workbench:
     def history(self) -> list[Attempt]:
         """Every try so far with these keys and this `out`, in order."""
         return self._tries.read()
+
+    def submissions(self) -> list[Submission]:
+        """Return every submission so far with these keys and this `out`, with its verdict."""
+        return read_submissions(self._tries.path)
 
     def _plan(self) -> None:
         sweeps, library = parse_overrides(self._words), Library(self._config_dir)
@@ -168,15 +178,16 @@ class Workbench:
         for pattern in ("*.y*ml", "task/*.y*ml") if self._config_dir else ():
             files += Path(self._config_dir or "").glob(pattern)
         files = [own for own in files if own.is_file() and self._tries.path not in own.parents]
-        return sorted((own, own.stat().st_mtime_ns, own.stat().st_size) for own in files)
+        stats = {path: path.stat() for path in files}
+        return sorted((path, s.st_mtime_ns, s.st_size, s.st_ino) for path, s in stats.items())
 
     def _open(self) -> None:
         if self._stamp_files() != self._stamps:  # the data, the weights or a config has changed
             self._plan()
         self._tries.path.mkdir(parents=True, exist_ok=True)
         wanted = asdict(self._job) | {"criteria": None, "files": self._stamps}
-        if self._worker and (changed := [k for k in wanted if wanted[k] != self._loaded[k]]):
-            self._progress.say(f"This differs from the last try in its {changed[0]}.")
+        if self._worker and (cause := self._why_reload(self._worker, wanted)):
+            self._progress.say(cause)
             self.close()
         if not self._worker:
             self._load()
@@ -184,12 +195,28 @@ class Workbench:
         if self._studied != self._seconds:
             self._progress.say("Running the baseline on the practice share.")
             self._study = self._ask_cleanly("study", seconds=self._seconds)
-            self._studied = self._seconds
+            self._studied, self._temporary_files = self._seconds, [*self._scratch.iterdir()]
         note_searched(self._job, self._out, self._study["marks"])
+
+    def _why_reload(self, worker: Worker, wanted: dict[str, Any]) -> str | None:
+        if not worker.is_running:
+            return "The process that held the model was killed."
+        if not all(path.exists() for path in self._temporary_files):
+            return "The temporary folder was cleaned."
+        read = self._study.get("variables", [])  # by the user's own task or metric
+        if names := [
+            name
+            for name in find_changes(self._environment, os.environ)
+            if READ_AT_START.fullmatch(name) or any(fnmatchcase(name, glob) for glob in read)
+        ]:
+            return describe_changes(names)
+        changed = [key for key in wanted if wanted[key] != self._loaded[key]]
+        return f"This differs from the last try in its {changed[0]}." if changed else None
 
     def _load(self) -> None:
         self._progress.say(f"Loading {self._job.model.name}.")
-        scratch = self._resources.enter_context(scratch_folder())
+        self._scratch = scratch = self._resources.enter_context(scratch_folder())
+        self._environment, self._temporary_files = dict(os.environ), [scratch]
         # The first lets torch look for a GPU without starting CUDA.
         variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCH_EXTENSIONS_DIR": self._builds}
         self._worker = Worker(_SERVICE, scratch, self._hear, self._job.model.device, variables)
@@ -203,13 +230,20 @@ class Workbench:
         return reply["answer"]
 
     def _ask(self, question: str, folder: Path, **details: Any) -> Any:
-        seconds = self._timeout if question == "attempt" else self._job.timeout
+        key, seconds = "timeout", self._job.timeout
+        if question == "attempt":
+            key, seconds = "try.timeout", self._timeout
+        request = {"question": question, "details": details, "folder": str(Path.cwd())}
+        request["variables"] = find_changes(self._environment, os.environ)
         log = str(folder / "log.txt")
-        return self._call("ask", question=question, own_log=log, seconds=seconds, details=details)
+        reply = self._call("ask", try_log=log, seconds=seconds, key=key, request=request)
+        if "error" in reply and self._progress.is_cancelled():
+            raise Cancelled
+        return reply
 
     def _call(self, action: str, **arguments: Any) -> Any:
         assert self._worker is not None
-        log = self._tries.path / "log.txt"
+        log, self._is_loading = self._tries.path / "log.txt", action == "open"
         try:
             return self._worker.ask(action, log, self._job.timeout, **arguments)
         except BaseException as error:
@@ -219,7 +253,11 @@ class Workbench:
             raise
 
     def _hear(self, **event: Any) -> None:
-        if event.keys() & {"found", "files"}:
+        if self._progress.is_cancelled():
+            if self._is_loading or not self._worker:
+                raise Cancelled
+            self._worker.send_signal(signal.SIGUSR2)  # it ends the try, and keeps the model
+        elif event.keys() & {"found", "files"}:
             self._seen |= _rounded(event)
         elif "waiting_for" in event:
             self._progress.update(**event)

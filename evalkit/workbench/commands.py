@@ -1,6 +1,7 @@
 """What `evalkit try` and `evalkit profile` print, whichever process holds the workbench."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -16,7 +17,8 @@ class Responder(Progress):
     def __init__(self) -> None:
         super().__init__(quiet=True)
         self._bench: Workbench | None = None
-        self._setup: Any = None
+        self._planned: Any = None
+        self.has_left: Callable[[], bool] = lambda: False
 
     @property
     def is_open(self) -> bool:
@@ -25,13 +27,17 @@ class Responder(Progress):
     def say(self, message: str) -> None:
         self._say(message)
 
+    def is_cancelled(self) -> bool:
+        return self.has_left()
+
     def respond(self, setup: Any, request: Any, say: Callable[[str], None]) -> dict[str, Any]:
         self._say = say
-        if self._bench and setup != self._setup:
-            self._setup = None  # in case they are refused
+        # A key or a config may quote a variable.
+        if self._bench and self._planned != (setup, dict(os.environ)):
+            self._planned = None  # in case they are refused
             self._bench.set_keys(**setup)
         self._bench = bench = self._bench or Workbench(**setup, progress=self)
-        self._setup = setup
+        self._planned = setup, dict(os.environ)
         if request["command"] == "profile":
             found: Any = bench.profile(request["starters"])
             text, code = render_profile(found), 0

@@ -10,6 +10,7 @@ import gc
 import importlib
 import json
 import os
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ _LIKELY = ("torch._dynamo", "torch.utils.cpp_extension", "triton.language")
 class Keeper:
     def __init__(self, channel: Channel, scratch: Path) -> None:
         self._channel, self._scratch = channel, scratch
+        # The workbench sends it to end the try that is under way, and leave the model loaded.
+        signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "_is_cancelled", True))
+        self._is_cancelled = False
 
     def open(self, job: dict[str, Any]) -> None:
         device = job["model"]["device"]
@@ -44,16 +48,19 @@ class Keeper:
         gc.freeze()  # or a child's collector would touch, and so copy, every page
         self._child = _Fork(stages, self._channel, self._pass_on)
 
-    def ask(self, question: str, own_log: str, seconds: float, details: Any) -> dict[str, Any]:
-        """Has a new process call that method of Stages."""
+    def ask(self, try_log: str, seconds: float, key: str, request: Any) -> dict[str, Any]:
+        """Have a new process call Stages.answer. `key` is the one that sets `seconds`."""
+        os.chdir(request["folder"])  # no process can start in a folder that is gone
+        self._child.timeout_key, self._is_cancelled = key, False
         try:
-            return {"answer": self._child.ask(question, Path(own_log), seconds, **details)}
+            return {"answer": self._child.ask("answer", Path(try_log), seconds, **request)}
         except JobError as error:
             return {"error": str(error), "details": error.details}
         finally:
             self._child.stop()
+            self._is_cancelled = False
             if not self._forks:
-                self._child.start(self._scratch / "spare.txt")
+                self._child.start()
 
     def rest(self) -> None:
         """Frees the device."""
@@ -63,7 +70,10 @@ class Keeper:
         return device == "cpu" or not torch.cuda.is_available()
 
     def _pass_on(self, **event: Any) -> None:
-        self._channel(**event, patient=True)  # the child's own timeout is what counts
+        if self._is_cancelled:
+            raise JobError("it was cancelled")
+        if event:
+            self._channel(**event, patient=True)  # the child's own timeout is what counts
 
 
 class Spare(Stages):
@@ -82,13 +92,15 @@ class _Fork(Worker):
         super().__init__("", Path(), report)
         self._service, self._channel = service, channel
 
-    def _spawn(self, log: Path, *pipes: int) -> Any:
+    def _spawn(self, output: int, *pipes: int) -> Any:
         if pid := os.fork():
             os.setpgid(pid, pid)
             return _Child(pid)
         try:
             os.environ[MARK] = self._mark
             self._connection.close()
+            os.dup2(output, 1)
+            os.dup2(output, 2)
             os.dup2(pipes[0], self._channel.connection.fileno(), inheritable=False)
             answer_requests(self._service, self._channel)
         finally:

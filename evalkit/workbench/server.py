@@ -1,6 +1,7 @@
 """Keeps a workbench open between commands, in a process that ends when it has been idle a while.
 
-There is one for each working folder and `out`. Other variables replace it with a new one.
+There is one for each working folder and `out`. It answers one command at a time, in that
+command's folder and environment.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,37 +23,50 @@ import filelock
 
 from evalkit.errors import EvalkitError, summarize
 from evalkit.files import digest
+from evalkit.workbench.variables import READ_AT_START, apply_changes, describe_changes, find_changes
 
 Message = dict[str, Any]
 # A shell changes these from one command to the next.
 _OF_THE_SHELL = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
+# How long a new server waits for its first command, and how often an idle one checks its socket.
+_FIRST_WAIT_SECONDS, _CHECK_SECONDS = 60, 1
 
 
 def ask_server(
     setup: Message, request: Message, idle: float, say: Callable[[str], None]
 ) -> Message:
     """`setup` holds the arguments of a Workbench. The reply is that of Responder.respond."""
-    variables = {name: own for name, own in os.environ.items() if name not in _OF_THE_SHELL}
     version = sys.executable, Path(__file__).stat().st_mtime_ns
-    prefix = f"{_folder_mark()}-{digest(setup.get('out'))[:6]}"
-    path = _home() / f"{prefix}-{digest(variables, version)[:12]}"
-    with filelock.FileLock(_home() / "lock"):
-        if (link := _connect(path)) is None:
-            stop_servers(prefix)
-            link = _start(path)
+    name = f"{_folder_mark()}-{digest(setup.get('out'), version)[:12]}"
+    asked = {"setup": setup, "request": request, "idle": idle}
+    asked |= {"folder": str(Path.cwd()), "variables": _read_variables()}
+    while True:
+        with filelock.FileLock(_home() / "lock"):
+            running = _connect(_home() / name)
+            link = running or _start(_home() / name)
+        if not running:
             say(f"The model stays loaded for {idle:g} idle s, or until `evalkit try --stop`.")
-    with Connection(link.detach()) as server, contextlib.suppress(EOFError, ConnectionError):
-        server.send_bytes(json.dumps({"setup": setup, "request": request, "idle": idle}).encode())
-        while "say" in (reply := json.loads(server.recv_bytes())):
-            say(reply["say"])
-        return reply
-    raise EvalkitError("the workbench was stopped meanwhile: run the command again")
+        reply: Message = {}
+        with Connection(link.detach()) as server, contextlib.suppress(EOFError, ConnectionError):
+            if running and not server.poll(1):
+                say("Waiting for another command that uses this workbench.")
+            server.recv_bytes()  # it is this command's turn
+            reply = {"begun": True}
+            server.send_bytes(json.dumps(asked).encode())
+            while "say" in (reply := json.loads(server.recv_bytes())):
+                say(reply["say"])
+        if "code" in reply:
+            return reply
+        if "restart" in reply:
+            say(reply["restart"])
+        elif reply or not running:  # otherwise it ended before this command's turn
+            raise EvalkitError("the workbench was stopped meanwhile: run the command again")
 
 
-def stop_servers(prefix: str = "") -> int:
+def stop_servers() -> int:
     """Those of this folder. Returns how many there were."""
     count = 0
-    for path in _home().glob(f"{prefix or _folder_mark()}-*"):
+    for path in _home().glob(f"{_folder_mark()}-*"):
         if link := _connect(path):
             with link:
                 credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -59,6 +74,10 @@ def stop_servers(prefix: str = "") -> int:
             count += 1
         path.unlink(missing_ok=True)
     return count
+
+
+def _read_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _OF_THE_SHELL}
 
 
 def _folder_mark() -> str:
@@ -87,6 +106,7 @@ def _connect(path: Path) -> socket.socket | None:
 
 
 def _start(path: Path) -> socket.socket:
+    path.unlink(missing_ok=True)
     command = [sys.executable, "-P", "-m", __name__, str(path)]
     pipes: Any = {
         "stdin": subprocess.DEVNULL,
@@ -100,45 +120,61 @@ def _start(path: Path) -> socket.socket:
     return link
 
 
-def _serve(path: Path) -> None:
-    if os.fork():
-        return
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(_address(path))
-        listener.listen()
+class _Server:
+    def __init__(self, path: Path) -> None:
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(_address(path))
+        self._listener.listen()
+        self._listener.settimeout(_CHECK_SECONDS)
+        self._path, self._socket_file = path, path.stat()
+        self._variables: dict[str, str] | None = None
+        self._idle: float = _FIRST_WAIT_SECONDS
         os.dup2(2, 1)  # which tells the command that it may connect
         from evalkit.workbench.commands import Responder
 
-        responder = Responder()
-        listener.settimeout(60)
-        try:
-            while True:
-                with Connection(listener.accept()[0].detach()) as client:
-                    if (idle := _answer(client, responder)) is not None:
-                        listener.settimeout(idle)
-        except TimeoutError:
-            path.unlink(missing_ok=True)
-        finally:
-            responder.close()
+        self._responder = Responder()
 
+    def serve(self) -> None:
+        """Go on until it has been idle too long, or a cleaner has taken its socket away."""
+        last = time.monotonic()
+        with contextlib.closing(self._responder), contextlib.suppress(FileNotFoundError):
+            while os.path.samestat(self._socket_file, self._path.stat()):
+                with contextlib.suppress(TimeoutError):
+                    client = Connection(self._listener.accept()[0].detach())
+                    # These mean that the command was interrupted.
+                    with client, contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+                        self._answer(client)
+                    last = time.monotonic()
+                if time.monotonic() - last >= self._idle:
+                    return
 
-def _answer(client: Connection, responder: Any) -> float | None:
-    """Returns how long to wait for the next command."""
+    def _answer(self, client: Connection) -> None:
+        def send(**message: Any) -> None:
+            client.send_bytes(json.dumps(message).encode())
 
-    def send(**message: Any) -> None:
-        client.send_bytes(json.dumps(message).encode())
-
-    with contextlib.suppress(EOFError, ConnectionError):  # the command was interrupted
+        send()
         asked = json.loads(client.recv_bytes())
+        changes = find_changes(self._variables or asked["variables"], asked["variables"])
+        if names := [*filter(READ_AT_START.fullmatch, changes)]:
+            self._idle = 0
+            self._responder.close()
+            self._listener.close()
+            return send(restart=describe_changes(names))
+        apply_changes(changes)
+        self._variables = asked["variables"]
+        # A command sends nothing more, so there is something to read only once it has gone.
+        self._responder.has_left = client.poll
         try:
-            send(**responder.respond(asked["setup"], asked["request"], lambda text: send(say=text)))
+            os.chdir(asked["folder"])  # another folder may have taken the place of this one
+            setup, request = asked["setup"], asked["request"]
+            send(**self._responder.respond(setup, request, lambda text: send(say=text)))
         except ConnectionError:
             raise
         except Exception as error:
             send(error=summarize(error), code=getattr(error, "exit_code", 1))
-        return asked["idle"] if responder.is_open else 0.1
-    return None
+        finally:
+            self._idle = asked["idle"] if self._responder.is_open else 0
 
 
-if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+if __name__ == "__main__" and not os.fork():
+    _Server(Path(sys.argv[1])).serve()

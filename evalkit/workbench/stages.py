@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -34,6 +35,7 @@ from evalkit.tasks.causal import CausalTask
 from evalkit.workbench import comparing, judging, timing
 from evalkit.workbench.profiling import ATTENTION, Profile, profile_model, summarize_profile
 from evalkit.workbench.starters import constructor_arguments, write_starter
+from evalkit.workbench.variables import Changes, apply_changes
 
 _PROFILED_BATCHES, _COMPARED_POSITIONS = 4, 256
 # In budgets: a KL past which the task is not worth running.
@@ -76,10 +78,16 @@ class Stages(TrialRunner):
         shortest = min(self._source.samples, key=lambda sample: sample.length)
         self._brief = self._task.prepare([self._task.shorten(shortest)])
 
+    def answer(self, question: str, folder: str, variables: Changes, details: Any) -> Any:
+        """Call that method, in the working folder and the environment of whoever asks."""
+        os.chdir(folder)
+        apply_changes(variables)
+        return getattr(self, question)(**details)
+
     def study(self, seconds: float) -> dict[str, Any]:
         """Takes as many batches as the baseline runs in about that time, or a few times that."""
         enough = seconds / 2 * (1 if self._task.diverge else _COUNTING)
-        with self._working():
+        with self._working(), self._tracing(self._job.has_user_code):
             self._session.build(baseline := self._baseline)
             brief = teacher_forcing.record(baseline.runner, self._brief)
             for count, batch in enumerate(self._batches, 1):
@@ -98,7 +106,8 @@ class Stages(TrialRunner):
             rows = summarize_profile(profile, self._plain)
             study = _Study(self._outcomes, self._calls, brief, profile, rows, seconds)
             torch.save(study, self._file)
-            return {"rows": rows} | self.survey()
+            variables = [*self._trace.dependencies().variables]
+            return {"rows": rows, "variables": variables} | self.survey()
 
     def starters(self) -> list[str | None]:
         """The text of one for each row of the profile."""
