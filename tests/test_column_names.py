@@ -77,6 +77,14 @@ def test_what_is_ambiguous_is_refused_with_its_key(text, keys, message):
         reviews("a.csv", *(f"columns.{key}" for key in keys))
 
 
+def test_rising_numbers_are_ids_and_never_a_label():
+    write_files({"a.csv": "1,fine film,1,\n2,dull film,0,\n3,good film,1,\n"})
+    assert reviews("a.csv") == [("fine film", "1"), ("dull film", "0"), ("good film", "1")]
+    write_files({"a.csv": "1,fine film\n2,dull film\n3,good film\n"})
+    with pytest.raises(EvalkitError, match="has no header"):
+        reviews("a.csv")
+
+
 def test_a_cell_that_reads_like_a_name_hides_no_rows_above_it():
     write_files(
         {"a.csv": "who pays the rent?,money\nwhere is my car?,review\nwhy so late?,money\n"}

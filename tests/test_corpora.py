@@ -37,7 +37,7 @@ def tagged(*keys):
 
 @pytest.mark.parametrize(
     "line",
-    ["{n}\t{word}\t{tag}", "{m} {word} NN B-NP {tag}", "doc{s} {m} {word} {tag}", "{tag}\t{word}", "{m}\t{word}\t{tag}\t-\tlabeller"],
+    ["{n}\t{word}\t{tag}", "{m} {word} NN B-NP {tag}", "doc{s} {m} {word} {tag}", "{tag}\t{word}", '"{m}"\t"{word}"\t"{tag}"', "{m}\t{word}\t{tag}\t-\tlabeller"],
 )  # fmt: skip
 def test_conlls_words_and_tags_are_found_in_any_column(line):
     write_conll(line)

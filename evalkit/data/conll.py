@@ -14,7 +14,8 @@ from evalkit.errors import EvalkitError, UsageError
 
 _DOCUMENT = "-DOCSTART-"
 _TAG = re.compile(r"O|[BIESLU]-\S+")
-_POSITION = re.compile(r"\d+([-.]\d+)?")
+_POSITION = re.compile(r"\d[-+.\dE]*")
+_QUOTED_ROW = re.compile(r'"[^\t]*"(\t"[^\t]*")+')
 # The columns are told apart by this many sentences.
 _FIRST_SENTENCES = 500
 
@@ -34,7 +35,9 @@ def read_conll(path: Path, text: str, wanted: dict[str, list[str]]) -> Iterator[
     tag = _find_tags(path, examples, word, width) if tag is None else tag
     for document, rows in itertools.chain(first, sentences):
         # CoNLL-U lists a contraction such as 1-2 before its own two words.
-        rows = [row for row in rows if not (word and re.fullmatch(r"#|\d+[-.]\d+", row[1][0]))]
+        rows = [
+            row for row in rows if not (word and re.fullmatch(r"#|\d+(-\d+|\.[1-9])", row[1][0]))
+        ]
         if odd := next((row for row in rows if len(row[1]) != width), None):
             problem = f"{len(odd[1])} columns, where the first word has {width}"
             yield Record(f"{path}:{odd[0]}", {}, path.parent, problem)
@@ -52,11 +55,7 @@ def _split_sentences(path: Path, text: str) -> Iterator[tuple[int, Sentence]]:
     for is_sentence, block in itertools.groupby(lines, lambda line: bool(line[1].strip())):
         if not is_sentence:
             continue
-        # Not at every kind of space: a word may hold one that does not break.
-        rows = [
-            (number, re.split("[ \t]+", line.strip(" \t")))
-            for number, line in itertools.islice(block, MAX_WORDS + 1)
-        ]
+        rows = [(n, _split_cells(line)) for n, line in itertools.islice(block, MAX_WORDS + 1)]
         if len(rows) > MAX_WORDS:
             raise EvalkitError(
                 f"{path}:{rows[0][0]}: this sentence is over the limit of {MAX_WORDS:,} words: "
@@ -66,6 +65,13 @@ def _split_sentences(path: Path, text: str) -> Iterator[tuple[int, Sentence]]:
             documents, rows = documents + 1, rows[1:]
         if rows:
             yield documents, rows
+
+
+def _split_cells(line: str) -> list[str]:
+    if _QUOTED_ROW.fullmatch(line):  # as R and spreadsheets may write it
+        return [cell[1:-1].replace('""', '"') for cell in line.split("\t")]
+    # Not at every kind of space: a word may hold one that does not break.
+    return re.split("[ \t]+", line.strip(" \t"))
 
 
 def _is_comment(line: str) -> bool:
@@ -87,7 +93,8 @@ def _find_words(examples: list[list[list[str]]], width: int) -> int:
     for column in range(width):
         cells = [row[column] for rows in examples for row in rows]
         is_id = bool(longer) and all(len({row[column] for row in rows}) == 1 for rows in longer)
-        if not (is_id or all(map(_POSITION.fullmatch, cells)) or all(map(_TAG.fullmatch, cells))):
+        is_position = sum(bool(_POSITION.fullmatch(cell)) for cell in cells) > 0.8 * len(cells)
+        if not (is_id or is_position or all(map(_TAG.fullmatch, cells))):
             return column
     return 0
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from evalkit.data.audio import AUDIO_SUFFIXES
@@ -56,7 +57,7 @@ def name_columns(path: Path, rows: list[list[str]], data: Data) -> list[str]:
         kind = _kind_for(part, data)
         alike = [other for other in parts if _kind_for(other, data) == kind]
         fitting = [n for n in kinds if kinds[n] == kind]
-        if kind == "fraction" and not fitting:
+        if kind in ("fraction", "serial") and not fitting:
             fitting = [n for n in kinds if kinds[n] == "word"]
         # The two texts of a similarity may come in either order.
         if len(fitting) != len(alike) or (len(alike) > 1 and data.answer != "number"):
@@ -66,8 +67,12 @@ def name_columns(path: Path, rows: list[list[str]], data: Data) -> list[str]:
 
 
 def _kind_of(cells: Sequence[str]) -> str:
+    if not any(cells):
+        return "blank"
     if all(re.fullmatch(MEDIA_FILE, cell) for cell in cells):
         return "file"
+    if len(cells) > 2 and all(re.fullmatch("[0-9]{1,18}", cell) for cell in cells):
+        return "serial" if all(int(a) < int(b) for a, b in pairwise(cells)) else "word"
     if all(re.fullmatch(r"-?\d*[.,]?\d+", cell) for cell in cells):
         return "word" if all(cell.lstrip("-").isdigit() for cell in cells) else "fraction"
     words = sum(len(split_words(cell[:200])) for cell in cells)
@@ -79,7 +84,7 @@ def _kind_for(part: str, data: Data) -> str:
         return "file"
     if part == "reference":
         return {"label": "word", "choice": "word", "number": "fraction"}.get(data.answer, "text")
-    return "word" if part == "id" else "text"
+    return "serial" if part == "id" else "text"
 
 
 def _describe_choice(path: Path, row: list[str], parts: list[str], data: Data) -> str:

@@ -15,6 +15,7 @@ from evalkit.errors import summarize
 # The likeliest to be exact comes first.
 TRANSCRIPT_SUFFIXES = (".txt", ".lab", ".srt", ".vtt")
 _CLOCK = r"\d{1,3}(?::\d\d){1,2}(?:[.,]\d{1,3})?"
+_SPACE = r"[^\S\n]"
 _SECONDS = r"\d+(?:\.\d+)?"
 _TIME = rf"(?:{_CLOCK}|\d+\.\d+s?)"
 _SPAN = rf"{_TIME} *-{{1,2}}> *{_TIME}"
@@ -24,7 +25,7 @@ _MARKED_TIME = re.compile(
 )
 # These may be words, unless they rise from line to line.
 _LEADING_TIMES = [
-    re.compile(rf"^[ \t]*({time})[ \t]*(?:[-\t ][ \t]*({time}))?(?!\S)", re.MULTILINE)
+    re.compile(rf"^{_SPACE}*({time})(?:(?: ?- ?|{_SPACE}+)({time}))?(?!\S)", re.MULTILINE)
     for time in (_CLOCK, _SECONDS)
 ]
 _LEAST_SAMPLES = 1000
