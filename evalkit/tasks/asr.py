@@ -290,10 +290,10 @@ class Ctc(SpeechTask):
             [w["word"], *(int(w[end]) * self._frame / self.rate for end in ends)] for w in words
         ]
 
-    def _windows(self, clip: np.ndarray) -> list[tuple[np.ndarray, float, float, int | None]]:
+    def _windows(self, clip: np.ndarray) -> list[tuple[np.ndarray, float, float, int]]:
         """Pieces of the clip, each with the shares of it between which its frames count.
 
-        The last number is how many frames the pipeline takes the piece to have, if it cuts it.
+        The last number is how many frames the pipeline takes the piece to have, or else 0.
         """
         clip = np.pad(clip, (0, max(0, int(self.SHORTEST_SECONDS * self.rate) - len(clip))))
         if self.mode.chunk_seconds:
@@ -307,5 +307,5 @@ class Ctc(SpeechTask):
             first = max(0, start - context)
             piece = clip[first : start + size + context]
             end = min(len(clip), start + size)
-            windows.append((piece, (start - first) / len(piece), (end - first) / len(piece), None))
+            windows.append((piece, (start - first) / len(piece), (end - first) / len(piece), 0))
         return windows
