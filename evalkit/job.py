@@ -246,6 +246,10 @@ class Data:
         return [*dict.fromkeys(["audio"] * ("audio" in self.columns) + self.file_columns)]
 
     @property
+    def has_conversations(self) -> bool:
+        return {"input", "tools"} <= self.columns.keys()
+
+    @property
     def is_harness(self) -> bool:
         return self.source.startswith(HARNESS)
 

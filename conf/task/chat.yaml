@@ -6,8 +6,11 @@ metrics: [kl, flips, perplexity]
 metric: kl
 batch_size: 2
 columns:
-  input: [messages, conversations, conversation, chat, input, prompt, question, instruction]
-  target: [response, answer, completion, output, target]
+  input: [messages, conversations, conversation, chat, instruction+input, input, prompt,
+    question, instruction, chosen]
+  target: [response, answer, completion, output, target, chosen]
+  tools: [tools, functions]
+  system: [system, system_prompt]
   id: [id, idx, uid]
   group: [group, user, user_id]
 

@@ -6,8 +6,12 @@ metrics: [bleu, chrf, exact_match, f1]
 metric: bleu
 answer: texts
 columns:
-  input: [input, prompt, source, src, messages, question, instruction, article, document, text]
-  reference: [reference, references, target, tgt, output, answer, response, summary, highlights]
+  input: [instruction+input, input, prompt, source, src, messages, conversations, conversation,
+    question, instruction, article, document, text, chosen]
+  reference: [reference, references, target, tgt, output, answer, response, summary, highlights,
+    completion, chosen]
+  tools: [tools, functions]
+  system: [system, system_prompt]
   id: [id, idx, uid]
   group: [group, doc, doc_id, document_id, title]
 
@@ -16,6 +20,7 @@ chat: auto
 system: null
 chat_options: {}
 stop: auto
+think_end_token: auto
 max_new_tokens: 256
 beams: 1
 normalizer: none

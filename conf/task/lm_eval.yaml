@@ -10,6 +10,7 @@ shots: null
 chat: false
 system: null
 chat_options: {}
+think_end_token: auto
 filter: null
 max_length: null
 max_new_tokens: null

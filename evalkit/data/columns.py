@@ -14,10 +14,10 @@ from evalkit.job import Data
 from evalkit.scoring.normalizers import is_unspaced
 
 Cells = dict[str, Any]
-_OPTIONAL = {"id", "group", "pair", "target", "language"}
+OPTIONAL = {"id", "group", "pair", "target", "language", "tools", "system"}
 NOT_INPUTS = {"id", "group", "reference"}
 # Columns whose names begin so are no input. The second kind may be, where the answer is a label.
-_ANSWERS = ("reference", "label", "rationale", "explanation")
+_ANSWERS = ("reference", "label", "rationale", "explanation", "rejected")
 _FREE_ANSWERS = ("answer", "solution")
 # Fewer words than this in a row are a tag, unless the column's name says otherwise.
 _PROSE_WORDS = 3
@@ -35,7 +35,7 @@ def find_columns(
     wanted: dict[str, list[str]],
     source: str,
     flag: str | None = None,
-    optional: Collection[str] = _OPTIONAL,
+    optional: Collection[str] = OPTIONAL,
 ) -> dict[str, str]:
     """For each part of a sample, the first of its usual names that the data has.
 
@@ -61,7 +61,7 @@ def find_columns(
 
 
 def required_parts(data: Data) -> list[str]:
-    optional = {"group", "input"} if "prediction" in data.columns else _OPTIONAL
+    optional = {"group", "input"} if "prediction" in data.columns else OPTIONAL
     if data.answer == "documents":
         optional = {"title"}
     if data.reference == "baseline":
@@ -126,7 +126,7 @@ def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[
 def describe_unused(data: Data) -> str:
     columns, unused = data.columns_found, data.columns_unused
     inputs = [part for part in columns if part not in NOT_INPUTS]
-    part = next((part for part in inputs if part not in _OPTIONAL), inputs[0])
+    part = next((part for part in inputs if part not in OPTIONAL), inputs[0])
     advice = f"set columns.{part}={unused[0]}+{columns[part]}"
     if "pair" in data.columns and "pair" not in columns:
         advice += f" (or columns.pair={unused[0]}, for a model of two texts)"

@@ -36,7 +36,7 @@ def _find_rows(content: Any, names: set[str]) -> list[Any]:
         return content if isinstance(content, list) else [content]
     values = list(content.values())
     if names.intersection(map(column_key, content)):
-        if len(values) == 1 and is_conversation(values[0]):
+        if any(map(is_conversation, values)):
             return [content]
         if all(isinstance(v, list) and len(v) == len(values[0]) for v in values):  # by column
             return [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]

@@ -19,7 +19,6 @@ _CHOICE_COLUMN = re.compile(r"(?:(?:sol|choice|option|ending|answer)_?(\d+|[a-z]
 # Where the reader of Kaldi's segments puts a channel's number.
 CHANNEL = "segment_channel"
 MAX_WORDS = 20_000
-_ROLES = {"human": "user", "gpt": "assistant"}
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ARRAY = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})\s*)+\]\s*")
 _NUMBERS = re.compile(r"\[[\d\s,]+\]")
@@ -64,34 +63,13 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(_is_turn, value))
 
 
-def find_turns(value: Any) -> list[Any] | None:
-    """The list that a conversation is, or that a table's cell has written out."""
-    turns = _parse_written(value)
-    return turns if isinstance(value, list) or is_conversation(turns) else None
-
-
-def read_messages(value: list[Any], column: str) -> list[dict[str, str]]:
-    """In OpenAI's form or ShareGPT's."""
-    if not is_conversation(value):
-        raise BadRowError(f"{column} is neither text nor a list of role and content")
-    turns = []
-    for turn in value:
-        role = read_text_part(turn.get("role", turn.get("from")), f"{column}.role")
-        content = turn.get("content", turn.get("value"))
-        if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-            content = "".join(read_text_part(part["text"], f"{column}.content") for part in content)
-        text = read_text_part(content, f"{column}.content")
-        turns.append({"role": _ROLES.get(role, role), "content": text})
-    return turns
-
-
 def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
 
 
 def read_texts(value: Any, column: str) -> list[str]:
     """One text, a list, or SQuAD's forms of one; in a table, any of these written out."""
-    value = _parse_written(value)
+    value = parse_written(value)
     value = value.get("text") if isinstance(value, dict) else value
     items = value if isinstance(value, list) else [value]
     return [read_text_part(i.get("text") if isinstance(i, dict) else i, column) for i in items]
@@ -119,7 +97,7 @@ def read_number(value: Any, column: str) -> float:
 
 def read_words(value: Any, column: str) -> list[str]:
     """Words or their tags: a list, also one written out, or a text with spaces between them."""
-    if isinstance(value := _parse_written(value), str):
+    if isinstance(value := parse_written(value), str):
         value = re.findall(r"[^\s,\[\]]+", value) if _NUMBERS.fullmatch(value) else value.split()
     if not isinstance(value, list) or not value:
         raise BadRowError(f"{column} must be a list that is not empty")
@@ -144,7 +122,7 @@ class PastLastChoiceError(BadRowError):
 
 def read_choice_names(value: Any) -> list[Any] | None:
     """The labels that the choices themselves carry, as in ARC."""
-    value = _parse_written(value)
+    value = parse_written(value)
     if isinstance(value, list) and all(isinstance(i, dict) and "label" in i for i in value):
         return [item["label"] for item in value]
     names = value.get("label") if isinstance(value, dict) else None
@@ -239,7 +217,7 @@ def _number(value: Any) -> float:
     return float(value.replace(",", ".") if isinstance(value, str) else value)
 
 
-def _parse_written(value: Any) -> Any:
+def parse_written(value: Any) -> Any:
     if not isinstance(value, str) or not re.match(r"""\s*(\[\s*['"{\]]|\{\s*['"]text)""", value):
         return value
     if _ARRAY.fullmatch(value):  # NumPy writes no commas, and Python would join the texts

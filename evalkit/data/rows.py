@@ -7,6 +7,7 @@ from typing import Any
 from evalkit.data import parts
 from evalkit.data.audio import count_channels, probe_audio
 from evalkit.data.columns import Cells, read_cell
+from evalkit.data.conversations import read_chat_cells, read_turns
 from evalkit.data.images import probe_image
 from evalkit.data.sample import BadRowError, Record, Sample, column_key
 from evalkit.data.transcripts import drop_times
@@ -33,13 +34,16 @@ def read_row(
     """Without its length and digest, which `measure_sample` adds."""
     if record.problem:
         raise BadRowError(record.problem) if isinstance(record.problem, str) else record.problem
-    cells = {part: read_cell(fields, column, part == "choices") for part, column in columns.items()}
+    if data.has_conversations:
+        cells = read_chat_cells(fields, columns, data)
+    else:
+        cells = {p: read_cell(fields, column, p == "choices") for p, column in columns.items()}
     for part, value in cells.items():
         if value is None and part not in ("id", "group", "language"):
             raise BadRowError(f"no {columns[part]}")
     name, group = (parts.read_name(cells.pop(part, None)) for part in ("id", "group"))
     reference = cells.pop("reference", None)
-    inputs = {p: _read_input(p, cell, columns[p], record, data) for p, cell in cells.items()}
+    inputs = {p: _read_input(p, cell, columns.get(p, p), record, data) for p, cell in cells.items()}
     if not cells:  # a task that names no inputs gets every other column
         inputs = {key: value for key, value in fields.items() if key not in columns.values()}
         for part in map(column_key, data.file_columns):
@@ -124,8 +128,10 @@ def _read_input(part: str, cell: Any, column: str, record: Record, data: Data) -
         return parts.read_words(cell, column)
     if part == "choices":
         return parts.read_choices(cell, column)
-    if part == "input" and (turns := parts.find_turns(cell)) is not None:
-        return parts.read_messages(turns, column)
+    if data.has_conversations and isinstance(cell, list):
+        return cell
+    if part == "input" and (turns := read_turns(cell, column, data)):
+        return turns
     if data.is_stream:
         return cell if isinstance(cell, str) else parts.read_text_part(cell, column)
     text = parts.read_text_part(cell, column)

@@ -13,6 +13,7 @@ import numpy as np
 from evalkit.data import parts
 from evalkit.data.column_names import deep_paths
 from evalkit.data.columns import Cells, find_columns, find_unused, refuse_misnumbered
+from evalkit.data.conversations import find_chat_columns
 from evalkit.data.harness_tasks import read_documents
 from evalkit.data.rows import files_of, measure_sample, read_row
 from evalkit.data.sample import BadRowError, MissingFileError, Record, Sample
@@ -99,6 +100,8 @@ class _Scan:
         return any(isinstance(error, kind) for _, error in self.problems.values())
 
     def _find_columns(self, rows: list[Cells]) -> dict[str, str]:
+        if self._data.has_conversations:
+            return find_chat_columns([*self.examples, *rows], self._wanted, self._data)
         return find_columns(rows, self._wanted, self._data.source)
 
     def _spread(self, record: Record) -> Cells:

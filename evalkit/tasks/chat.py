@@ -9,12 +9,12 @@ from pydantic import Field
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
-from evalkit.tasks.chat_template import ChatTemplate, Turns
+from evalkit.tasks.chat_answers import write_answers
+from evalkit.tasks.chat_template import ChatTemplate
 from evalkit.tasks.perplexity import SHORT_TOKENS, TeacherForced
 from evalkit.tasks.task import Setting
-from evalkit.tasks.text import arrange_each, count_common
+from evalkit.tasks.text import arrange_each
 
-_MARK = "\ue000"
 # Each scored token holds a row of logits on both sides, so a longer conversation scores a draw.
 _MOST_SCORED = 8192
 
@@ -51,26 +51,27 @@ class Chat(TeacherForced):
         return arranged
 
     def _arrange(self, sample: Sample) -> Sample:
-        given, answer = sample.input["input"], sample.input.get("target")
-        turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        (turns, tools), answer = self._template.read(sample.input), sample.input.get("target")
         if answer and turns[-1]["role"] != "assistant":
             turns = [*turns, {"role": "assistant", "content": answer}]
-        text = self._template.render(turns)
+        texts = [text for pair in write_answers(self._template, turns, tools) for text in pair]
         encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            "".join(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        starts, ends = np.array(encoded["offset_mapping"]).T
-        is_scored = np.zeros(len(starts), dtype=bool)
-        for start, end in self._find_answers(turns, text):
+        ends = np.array([end for _, end in encoded["offset_mapping"]])
+        edges = np.searchsorted(ends, np.cumsum([*map(len, texts)]), side="right")
+        is_scored = np.zeros(len(ends), dtype=bool)
+        for first, after in edges.reshape(-1, 2)[:-1]:
             # With the token after it, by which the model ends its turn.
-            is_scored[np.argmax(ends > start) : np.sum(starts < end) + 1] = True
+            is_scored[first : after + 1] = True
         if not is_scored.any():
             raise BadRowError(
                 "it has no answer to score: for prompts alone, use task=generate reference=baseline"
             )
         if not (places := np.flatnonzero(is_scored[1 : self._longest + 1]).tolist()):
             limit = self.cut_at or f"the model's context of {self.max_tokens:,} tokens"
-            raise BadRowError(f"its first answer comes after {limit}")
+            remedy = ": raise it" if self.cut_at else ""
+            raise BadRowError(f"its first answer comes after {limit}{remedy}")
         if len(places) > _MOST_SCORED:  # by chance, as a stride could miss one lane of a kernel
             drawn = np.random.default_rng(0).choice(places[:-1], _MOST_SCORED - 1, replace=False)
             places = [*sorted(drawn.tolist()), places[-1]]
@@ -81,15 +82,3 @@ class Chat(TeacherForced):
         return replace(
             sample, input=own, reference=shown, length=len(tokens), digest=digest(own), cut=is_cut
         )
-
-    def _find_answers(self, turns: Turns, text: str) -> list[tuple[int, int]]:
-        """Where the text differs if an answer is left out. A template may trim or rewrite one."""
-        spans = []
-        for number, turn in enumerate(turns):
-            if turn["role"] == "assistant" and turn["content"].strip():
-                marked = [*turns[:number], turn | {"content": _MARK}, *turns[number + 1 :]]
-                other = self._template.render(marked)
-                start = count_common(text, other)
-                end = len(text) - count_common(text[start:][::-1], other[start:][::-1])
-                spans += [(start, end)] * (other != text)
-        return spans

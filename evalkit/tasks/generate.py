@@ -1,19 +1,23 @@
 """Free generation, by a seq2seq or a causal model."""
 
+import functools
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import transformers
 from pydantic import Field
 
+from evalkit.data.conversations import split_answer
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.errors import EvalkitError
 from evalkit.runtimes.runtime import Generation, Runtime
 from evalkit.runtimes.torch_model import NEUTRAL
 from evalkit.scoring.normalizers import find_normalizer
+from evalkit.tasks.chat_answers import write_answers
 from evalkit.tasks.chat_template import ChatTemplate
 from evalkit.tasks.task import Inputs, Prediction, Setting, disguise
 from evalkit.tasks.text import TextTask, arrange_each, causal_model_class, read_prompt, unescape
+from evalkit.tasks.thoughts import ThinkEnd, Thoughts
 
 
 class Generate(TextTask):
@@ -31,6 +35,7 @@ class Generate(TextTask):
         normalizer: str,
         system: str | None = None,
         chat_options: dict[str, Any] | None = None,
+        think_end_token: ThinkEnd = "auto",
     ) -> None:
         super().__init__(setting)
         self._causal = not self.config.is_encoder_decoder
@@ -52,6 +57,11 @@ class Generate(TextTask):
         self._note_ends(self.read_end_tokens())
         # A causal model goes on from the last position, so the padding goes first.
         self.tokenizer.padding_side = "left" if self._causal else "right"
+        self.expect_thoughts(think_end_token, self._chat)
+
+    def expect_thoughts(self, end: ThinkEnd, template: ChatTemplate | None) -> None:
+        source, prompt = (template.source, template.example_prompt()) if template else ("", "")
+        self._thoughts = Thoughts(self.tokenizer, end, source, self.encode(prompt))
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         return arrange_each(samples, self._arrange)
@@ -86,18 +96,27 @@ class Generate(TextTask):
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions, (rows, most), stops = [], output, self._rules(batch)["stop"]
         limits = most if isinstance(most, list) else [most] * len(rows)
-        for row, limit in zip(rows.tolist(), limits, strict=True):
+        for sample, row, limit in zip(samples, rows.tolist(), limits, strict=True):
             size = next((i for i, token in enumerate(row) if token in self.end_tokens), len(row))
             while size and row[size - 1] == self.tokenizer.pad_token_id and stops:
                 size -= 1
-            text, stopped = self.cut(row[:size], stops)
+            reply = self._thoughts.split(row[:size], sample.input["tokens"], size >= limit)
+            text, stopped = self.cut(reply.text, [] if reply.is_in_thought else stops)
             runaway = not stopped and size >= limit
-            predictions.append(Prediction(text, size, runaway))
+            # With no labels, two blank answers would agree, so the thoughts are compared.
+            if reply.is_in_thought and not self._compares_sides:
+                predictions.append(Prediction("", size, runaway, text=text))
+            else:
+                predictions.append(Prediction(text, size, runaway))
         return predictions
 
-    def cut(self, tokens: list[int], stops: list[str]) -> tuple[str, bool]:
+    @property
+    def _compares_sides(self) -> bool:
+        return self.setting.metric == "flips" or self.setting.job.data.reference == "baseline"
+
+    def cut(self, text: str, stops: list[str]) -> tuple[str, bool]:
         """The text up to the first stop string, and whether there was one."""
-        text = self.trim(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        text = self.trim(text)
         ends = [text.index(stop) for stop in stops if stop in text]
         return self.trim(text[: min(ends, default=None)], is_cut=True), bool(ends)
 
@@ -116,6 +135,8 @@ class Generate(TextTask):
         if ends := list(self.end_tokens):
             decoding |= {"eos_token_id": ends, "pad_token_id": self.tokenizer.pad_token_id}
         facts = {"decoding": decoding, "chat": bool(self._chat), "stop": self._stop}
+        if self._thoughts.is_expected:
+            facts["think_end_token"] = self._thoughts.end
         return super().describe() | facts
 
     def _rules(self, batch: Inputs) -> dict[str, Any]:
@@ -128,25 +149,39 @@ class Generate(TextTask):
 
     def _request(self, batch: Inputs) -> Generation:
         rules, inputs = self._rules(batch), {k: v for k, v in batch.items() if k != "rules"}
-        stopped = (lambda tokens: self.cut(tokens, rules["stop"])[1]) if rules["stop"] else None
+        stopped = functools.partial(self._has_stopped, rules["stop"]) if rules["stop"] else None
         marks = list(self.end_tokens), self.tokenizer.pad_token_id
         return Generation(
             inputs, rules["beams"], rules["limit"], *marks, stopped, stop=rules["stop"]
         )
 
+    def _has_stopped(self, stops: list[str], tokens: list[int]) -> bool:
+        reply = self._thoughts.split(tokens)
+        return not reply.may_be_thought and self.cut(reply.text, stops)[1]
+
     def _arrange(self, sample: Sample) -> Sample:
-        given = sample.input["input"]
+        given, references = sample.input["input"], sample.reference
+        if isinstance(given, str):
+            given = self._prompt(given)
+        elif not self.setting.job.data.has_conversations:  # a user's YAML lists other columns
+            given = split_answer(given)[0]
         if self._chat:
-            if isinstance(given, str):
-                given = [{"role": "user", "content": self._prompt(given)}]
-            tokens = self.encode(self._chat.render(given, add_generation_prompt=True))
-        elif isinstance(given, str):
-            tokens = self.tokenizer(self._prompt(given), verbose=False).input_ids
-        else:
+            turns, tools = self._chat.read(sample.input | {"input": given})
+            tokens = self.encode(self._chat.render(turns, tools, add_generation_prompt=True))
+            if calls := sample.input.get("target"):
+                pairs = write_answers(self._chat, [*turns, self._chat.fit(calls[0])], tools)
+                references = [self.cut(self._thoughts.split(self.encode(pairs[-2][1])).text, [])[0]]
+        elif not isinstance(given, str):
             raise BadRowError("it is a conversation, and this model has no chat template")
+        elif unread := [part for part in ("system", "tools") if part in sample.input]:
+            raise BadRowError(f"without a chat template, set ignore_columns={unread[0]}")
+        else:
+            tokens = self.tokenizer(given, verbose=False).input_ids
+        if isinstance(references, list):
+            references = [*map(self._thoughts.remove, references)]
         if len(tokens) + self._limit * self._causal > self.max_tokens:
             raise BadRowError(
                 f"{len(tokens):,} tokens and max_new_tokens={self._limit} do not fit the model's "
                 f"{self.max_tokens:,}"
             )
-        return replace(sample, input={"tokens": tokens}, length=len(tokens))
+        return replace(sample, input={"tokens": tokens}, reference=references, length=len(tokens))

@@ -12,6 +12,7 @@ from lm_eval import utils
 from lm_eval.models.utils import normalize_gen_kwargs
 from pydantic import Field
 
+from evalkit.data.conversations import Turns
 from evalkit.data.harness_logs import LoggedMetric, read_counts
 from evalkit.data.harness_scores import filters_of
 from evalkit.data.harness_tasks import SEED, seeded, subtasks_of
@@ -20,12 +21,13 @@ from evalkit.errors import EvalkitError, summarize
 from evalkit.files import digest
 from evalkit.gate.metrics import HARNESS, find_metric
 from evalkit.scoring.evaluated_text import refusing_code
-from evalkit.tasks.chat_template import ChatTemplate, Turns
+from evalkit.tasks.chat_template import ChatTemplate
 from evalkit.tasks.generate import Generate
 from evalkit.tasks.likelihood import Continuations, name_choice
 from evalkit.tasks.packing import Scored, shared_length
 from evalkit.tasks.task import Inputs, Prediction, Setting, Task
 from evalkit.tasks.text import TextTask, arrange_each, unescape
+from evalkit.tasks.thoughts import ThinkEnd
 
 Count = Annotated[int, Field(ge=1)]
 # Longer documents of a rolling perplexity would fill the memory with their logits.
@@ -44,6 +46,7 @@ def harness_task(
     share_prefix: bool,
     requests: str,
     score: str,
+    think_end_token: ThinkEnd = "auto",
 ) -> Task:
     """`requests` and `score` are no keys: `choose_scoring` finds them."""
     task: HarnessGeneration | HarnessLikelihood
@@ -55,6 +58,8 @@ def harness_task(
     if chat_options and not chat:
         raise EvalkitError("chat_options need a chat template: set chat=true")
     template = ChatTemplate(task.tokenizer, None, chat_options, "set chat=false") if chat else None
+    if isinstance(task, HarnessGeneration):
+        task.expect_thoughts(think_end_token, template)
     task.max_tokens = task.limit_length(max_length)
     task.harness = _Harness(task, shots, template, system and unescape(system), filter, score)
     return task
@@ -154,12 +159,14 @@ class _Harness:
         is_open = not add_generation_prompt
         ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": is_open}
         try:
-            return self._template.render(turns, **ending)
+            return self._template.render(turns, None, **ending)
         except BadRowError:
             if self._system:
                 raise
             # A task's description is a system prompt, which the harness drops for such a model.
-            return self._template.render([t for t in turns if t["role"] != "system"], **ending)
+            return self._template.render(
+                [t for t in turns if t["role"] != "system"], None, **ending
+            )
 
 
 class HarnessLikelihood(Continuations):
@@ -171,6 +178,7 @@ class HarnessLikelihood(Continuations):
         self.longest_batched = _LONGEST_ROLLING if is_rolling else math.inf
         bos = self.tokenizer.bos_token_id
         self.first_token = self.tokenizer.eos_token_id if bos is None else bos
+        self.empty_context = [self.first_token]
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         arranged = arrange_each(self.harness.with_requests(samples), self._arrange)

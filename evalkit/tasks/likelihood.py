@@ -22,14 +22,14 @@ _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
 class Likelihood(CausalTask):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        # Stands for an empty context.
         self.first_token = self.tokenizer.eos_token_id
+        self.empty_context = self.opening or [self.first_token]
 
     def encode_pair(self, context: str, continuation: str) -> Scored:
         """Trailing space belongs to the continuation, whose tokens are cut from the whole's."""
         before = self.encode(context.rstrip())
         after = self.encode(context + continuation)[len(before) :]
-        before = self.open(before) or [self.first_token]
+        before = self.open(before) if before else self.empty_context
         if not 0 < len(after) < self.max_tokens:
             raise BadRowError(f"the continuation has {len(after)} tokens, which cannot be scored")
         return before + after, len(after)

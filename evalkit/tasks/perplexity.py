@@ -113,7 +113,7 @@ class Perplexity(TeacherForced):
         self._window, self._separator = min(window, self.max_tokens), unescape(separator)
         if (stride or 0) > self._window:
             raise EvalkitError(f"stride={stride} would skip tokens: the window is {self._window}")
-        self._span = self._window - len(self.opening)
+        self._span = max(1, self._window - len(self.opening))
         self._stride = min(stride or self._span, self._span)
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:

@@ -34,9 +34,10 @@ class TextTask(Task):
             raise EvalkitError("XLNet needs its padding on the left, which evalkit does not do")
         self.max_tokens: int = limit or _UNLIMITED
         self._undisguised = self.tokenizer.all_special_ids
-        bos = self.tokenizer.bos_token_id
+        tokens, plain = self.tokenizer("a").input_ids, self.encode("a")
+        starts = (n for n in range(len(tokens)) if tokens[n : n + len(plain)] == plain)
         # What this model expects before any text.
-        self.opening = [bos] if self.tokenizer("a").input_ids[0] == bos else []
+        self.opening: list[int] = tokens[: next(starts, 0)]
 
     def limit_length(self, max_length: int | None) -> int:
         """Return the most tokens to read, and note if the key and not the model sets that."""
@@ -59,8 +60,11 @@ class TextTask(Task):
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
     def open(self, tokens: list[int]) -> list[int]:
-        """With the opening token, unless a chat template has written it."""
-        return tokens if tokens[:1] == self.opening else self.opening + tokens
+        """With the opening tokens, unless a chat template has written them."""
+        is_open = tokens[: len(self.opening)] == self.opening
+        if is_open or tokens[:1] == [self.tokenizer.bos_token_id]:
+            return tokens
+        return self.opening + tokens
 
 
 def causal_model_class(config: Any) -> Any:
