@@ -238,6 +238,8 @@ class Data:
     # run the code that the model writes.
     include_path: str | None = None
     allow_code: str | None = None
+    # How to load the baseline's tokenizer, by which such a task may size its documents.
+    sized_by: dict[str, Any] = field(default_factory=dict)
     # The parts of a sample that name a file, beside `audio`.
     file_columns: list[str] = field(default_factory=list)
 

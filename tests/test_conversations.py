@@ -274,3 +274,13 @@ def test_a_special_token_or_its_number_may_end_a_thought(keys):
 def test_without_labels_two_unfinished_thoughts_do_not_agree_as_blanks(keys):
     prediction = answer_of(keys, "<think>Red, or", AGENT, "reference=baseline", at_limit=True)
     assert prediction.value == "<think>Red, or"
+
+
+def test_each_bad_row_gets_a_line_and_no_row_can_forge_one(keys, cli, no_workers):
+    rows = [{"id": name, "messages": [ASK, ANSWER]} for name in ("first", "x\n  forged\x1b")]
+    words = [*keys("chat", rows), "max_length=2", "variant=none", "out=out"]
+    lines = cli("run", *words, code=3).out.splitlines()
+    cause = ": its first answer comes after max_length=2: raise it"
+    assert {f"    first{cause}", rf"    x\n  forged\x1b{cause}"} <= {*lines}
+    for form in ("markdown", "csv", "junit", "html"):
+        assert "\\n  first" not in cli("report", "out", "--format", form, code=3).out

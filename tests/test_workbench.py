@@ -102,7 +102,7 @@ def test_a_full_disk_leaves_no_part_of_a_starter(bench):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        with pytest.raises(OSError, match="too large"):
+        with pytest.raises(evalkit.EvalkitError, match=r"cannot be written \(File too large"):
             bench.profile("mine")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -7,7 +7,7 @@ metric: kl
 batch_size: 2
 columns:
   input: [messages, conversations, conversation, chat, instruction+input, input, prompt,
-    question, instruction, chosen]
+    question, instruction, chosen, body.messages]
   target: [response, answer, completion, output, target, chosen]
   tools: [tools, functions]
   system: [system, system_prompt]

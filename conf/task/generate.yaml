@@ -7,7 +7,7 @@ metric: bleu
 answer: texts
 columns:
   input: [instruction+input, input, prompt, source, src, messages, conversations, conversation,
-    question, instruction, article, document, text, chosen]
+    question, instruction, article, document, text, chosen, body.messages]
   reference: [reference, references, target, tgt, output, answer, response, summary, highlights,
     completion, chosen]
   tools: [tools, functions]

@@ -29,7 +29,7 @@ _NOT_SETTINGS = {
     "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "file_hashes",
     "metric_hash", "architectures", "cluster", "columns_found", "columns_unused",
     "uninformative", "files", "edition", "effective_groups", "searched", "refused",
-    "origins", "occasion",
+    "origins", "occasion", "sized_by",
 }  # fmt: skip
 _USERS_OWN = ("options", "model_args", "columns")
 

@@ -30,7 +30,7 @@ class CallProgress(Progress):
 
     def __init__(self) -> None:
         super().__init__()
-        self.cancelled, self.status = threading.Event(), ""
+        self.cancelled, self.status = threading.Event(), "starting"
 
     def is_cancelled(self) -> bool:
         return self.cancelled.is_set()
@@ -52,7 +52,10 @@ def main(arguments: argparse.Namespace) -> int:
     configs = {"config_dir": arguments.config_dir, "config_name": arguments.config_name}
     progress = CallProgress()
     with Workbench(**as_keys(arguments.keys) | configs, progress=progress) as bench:
-        build_server(bench, progress).run("stdio")
+        try:
+            build_server(bench, progress).run("stdio")
+        except* BrokenPipeError:  # the client left during a call
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return 0
 
 
@@ -75,7 +78,7 @@ def build_server(bench: Workbench, progress: CallProgress) -> Any:
 
     def in_turn(work: Callable[[], Any], cancelled: threading.Event) -> str:
         with turn, contextlib.suppress(Cancelled):
-            progress.cancelled, progress.status = cancelled, "starting"
+            progress.cancelled = cancelled
             if not cancelled.is_set():
                 return as_json(work)
         return ""
@@ -92,6 +95,7 @@ def build_server(bench: Workbench, progress: CallProgress) -> Any:
         finally:
             if not task.done():
                 cancelled.set()
+            progress.status = "starting"
 
     def tool(name: str) -> Any:
         return server.tool(name, structured_output=False)

@@ -131,7 +131,14 @@ def _read_harness_keys(values: dict[str, Any]) -> dict[str, Any]:
     if values["reference"] != "labels":
         raise UsageError("to judge a harness task by the baseline's answers, set metric=flips")
     folder, allowed = (values["task"][key] for key in _HARNESS_DATA)
-    return {"include_path": folder and _absolute(folder), "allow_code": allowed}
+    model = str(values["model"])
+    sized_by = {
+        "pretrained": _absolute(model) if Path(model).is_dir() else model,
+        "revision": values["revision"],
+        "trust_remote_code": values["trust_remote_code"],
+    }
+    folder = folder and _absolute(folder)
+    return {"include_path": folder, "allow_code": allowed, "sized_by": sized_by}
 
 
 def _loaded_as_the_model(side: Variant, job: Job) -> Variant:

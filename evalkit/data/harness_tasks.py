@@ -1,6 +1,7 @@
 """The tasks of lm-evaluation-harness, found by name and loaded with their documents."""
 
 import contextlib
+import functools
 import inspect
 import json
 import logging
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import yaml
@@ -81,7 +83,7 @@ def seeded() -> Iterator[None]:
         np.random.set_state(states[1])
 
 
-def open_index(name: str, include_path: str | None, cache_dir: str) -> Any:
+def open_index(name: str, include_path: str | None, cache_dir: str, model: str = "") -> Any:
     """The harness's manager, over as few of its 13,000 files as this name needs."""
     if not util.find_spec("lm_eval"):
         raise MissingDataError(describe_extra(f"task={HARNESS}{name}", "lm-eval"))
@@ -91,13 +93,15 @@ def open_index(name: str, include_path: str | None, cache_dir: str) -> Any:
     if include_path and not Path(include_path).is_dir():
         raise UsageError(f"include_path={include_path} is not a folder: give that of your YAML")
     own, home = [*filter(None, [include_path])], Path(tasks.__file__)
-    manager = tasks.TaskManager(include_path=own, include_defaults=False)
+    # Tasks that make up their own documents, such as RULER's, read the model's name from this.
+    new_manager = functools.partial(tasks.TaskManager, metadata={"pretrained": model})
+    manager = new_manager(include_path=own, include_defaults=False)
     if None not in _walk(manager.task_index, name):
         return manager
     with FileMemo(cache_dir, "lm_eval") as memo:
         folder = memo.get(home, _find_folders).get(name) if name not in manager.task_index else None
     folders = [home.parent / folder] if folder else []
-    manager = tasks.TaskManager(include_path=folders + own, include_defaults=not folder)
+    manager = new_manager(include_path=folders + own, include_defaults=not folder)
     if name not in manager.task_index:
         raise UsageError(_describe_unknown(name, manager.all_tasks, include_path))
     return manager
@@ -105,21 +109,24 @@ def open_index(name: str, include_path: str | None, cache_dir: str) -> Any:
 
 def _load(data: Data, cache_dir: str) -> dict[str, Any]:
     name = data.source.removeprefix(HARNESS)
-    manager, allowed = open_index(name, data.include_path, cache_dir), data.allow_code == name
+    manager = open_index(name, data.include_path, cache_dir, data.sized_by.get("pretrained", ""))
+    settings, allowed = [*filter(None, _walk(manager.task_index, name))], data.allow_code == name
     unsafe = UsageError(
         f"{name} runs the code that the model writes, with no sandbox: "
         f"if this machine may do that, add allow_code={name}"
     )
     # Before it is loaded, since to import such a task is to run its evaluator.
-    if any(own and own.get("unsafe_code") for own in _walk(manager.task_index, name)):
+    if any(member.get("unsafe_code") for member in settings):
         if not allowed:
             raise unsafe
         os.environ["HF_ALLOW_CODE_EVAL"] = "1"
     import datasets
 
     datasets.disable_progress_bars()
+    makes_documents = any("custom_dataset" in member for member in settings)
+    loading = _loading_as_the_job(data.sized_by) if makes_documents else contextlib.nullcontext()
     try:
-        with seeded():  # some tasks shuffle their choices
+        with seeded(), loading:  # some tasks shuffle their choices
             tasks = manager.load([name])["tasks"]
     except Exception as error:
         is_absent = isinstance(error, OSError | ImportError)
@@ -136,6 +143,20 @@ def _load(data: Data, cache_dir: str) -> dict[str, Any]:
         if getattr(task, "MULTIMODAL", False):
             raise UsageError(f"{own} has images or sound in its prompts: choose a task of text")
     return dict(tasks)
+
+
+def _loading_as_the_job(sized_by: dict[str, Any]) -> Any:
+    """Such a task would ignore the revision, and run the model's own code unasked."""
+    from transformers import AutoTokenizer
+
+    load = AutoTokenizer.from_pretrained
+
+    def load_as_asked(name: str, *arguments: Any, **options: Any) -> Any:
+        if name == sized_by.get("pretrained"):
+            options |= {key: sized_by[key] for key in ("revision", "trust_remote_code")}
+        return load(name, *arguments, **options)
+
+    return mock.patch.object(AutoTokenizer, "from_pretrained", load_as_asked)
 
 
 def _walk(index: dict[str, Any], item: Any, outer: tuple[str, ...] = ()) -> Iterator[Any]:

@@ -211,7 +211,8 @@ def _place(sample: Sample, seed: int) -> str:
 
 
 def describe_problems(problems: list[str], remedy: str) -> str:
-    shown = problems[:_LISTED_PROBLEMS]
+    # A line break in a row's own text must not pass for the start of another row.
+    shown = [problem.replace("\n", "\\n") for problem in problems[:_LISTED_PROBLEMS]]
     if len(problems) > len(shown):
         shown.append(f"and {len(problems) - len(shown):,} more")
     count = f"{len(problems):,} bad row{'s' * (len(problems) > 1)}"

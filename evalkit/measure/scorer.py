@@ -17,7 +17,7 @@ from evalkit.gate.whole_set import Scores, judge_scores
 from evalkit.job import SIDES, Job
 from evalkit.measure.runner import Outcome
 from evalkit.scoring.counters import find_counter, guessing_score
-from evalkit.scoring.fitness import best_blind_rate
+from evalkit.scoring.fitness import best_blind_rate, doubt_form, judges_form, junk_rate
 from evalkit.scoring.times import time_shifts
 from evalkit.scoring.users import EvaluateMetric, FunctionMetric
 from evalkit.store.entries import Entry, SampleEntry, Scored
@@ -56,6 +56,8 @@ class Scorer:
         elif is_users_metric(job.metric):
             self._count = FunctionMetric(job.metric)
             self.metric = find_metric(job.metric, self._count.higher_is_better, self._count.formula)
+            if job.data.answer == "texts" and not self._unlabelled:
+                self._count.fit([sample.reference for sample in samples[:_TRIAL_SAMPLES]])
         elif self._count is None and not job.metric.startswith(HARNESS):
             references = [sample.reference for sample in samples]
             self._count = find_counter(job.metric, references, task.normalize, task.classes)
@@ -107,6 +109,13 @@ class Scorer:
         doubt = self._doubt_gain(entries)
         if self.metric.whole_set:
             return {"scores": self._whole_set(entries), "doubt": doubt}
+        if is_users_metric(self.metric.name) and self._task.decodes and entries:
+            references = [entry["reference"] for entry in entries]
+            before, after = ([entry[side]["value"] for entry in entries] for side in SIDES)
+            if judges_form(self.metric, self._count, references, before):
+                blind = junk_rate(self.metric, self._count, references)
+                doubt = doubt or doubt_form(self.metric, blind, before, after)
+                return {"blind": blind, "doubt": doubt}
         return {"blind": self._blind_rate(entries), "doubt": doubt}
 
     def _doubt_gain(self, entries: list[SampleEntry]) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from evalkit.gate.verdict import Verdict
-from evalkit.report.text import printable
+from evalkit.report.text import join_items, printable, split_items
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ def render_cases(cases: list[Case]) -> str:
             test = ElementTree.SubElement(
                 suite, "testcase", classname=name, name=printable(case.name)
             )
-            text = "\n".join(map(printable, [case.reason, *case.figures.split("\n")]))
+            text = "\n".join(map(printable, [*split_items(case.reason), *case.figures.split("\n")]))
             if case.status == Verdict.APPROVED:
                 ElementTree.SubElement(test, "system-out").text = text
             else:
                 tag = "error" if case.status == Verdict.ERROR else "failure"
-                facts = {"type": str(case.status), "message": printable(case.reason)}
+                facts = {"type": str(case.status), "message": printable(join_items(case.reason))}
                 ElementTree.SubElement(test, tag, facts).text = text
     ElementTree.indent(root)
     return ElementTree.tostring(root, "us-ascii", xml_declaration=True).decode()

@@ -10,7 +10,7 @@ from rich.text import Text
 from evalkit.report import suites, wording
 from evalkit.report.across import compare_models
 from evalkit.report.row import Row
-from evalkit.report.text import printable
+from evalkit.report.text import printable, split_items
 
 WIDTH = 100
 COLOURS = {"APPROVED": "green", "REJECTED": "red", "INCONCLUSIVE": "yellow", "ERROR": "magenta"}
@@ -40,7 +40,7 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
         lines.append(Text("-" * min(WIDTH, sum(widths) + 2 * len(widths) - 2), "dim"))
         for cells, (_, row) in zip(table[1:], labelled, strict=True):
             lines += _line(cells, widths, "")
-            lines += wrap(wording.sentence(row.reason), "  ", "")
+            lines += wrap_reason(row.reason)
             if checks := suites.checks_table(row):
                 lines += [Text("  ") + line for line in columns(checks)]
             for note in row.notes:
@@ -53,6 +53,13 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
         lines += [*wrap(own.legend, "", "dim"), Text()]
     lines += wrap(wording.legend(rows), "", "dim") if rows else []
     return Text("\n").join(lines)
+
+
+def wrap_reason(reason: str) -> list[Text]:
+    """An error that lists its causes, such as bad rows, gives each a line."""
+    head, *items = split_items(reason)
+    listed = (line for item in items for line in wrap(item, "    ", ""))
+    return [*wrap(wording.sentence(head), "  ", ""), *listed]
 
 
 def wrap(text: str, indent: str, style: str) -> list[Text]:

@@ -19,9 +19,19 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def complain(message: str) -> None:
+def split_items(message: str) -> list[str]:
     """Only a line break before two spaces is ours: it starts the next item of a list."""
-    lines = scrub(message).split("\n  ")
+    return message.split("\n  ")
+
+
+def join_items(message: str) -> str:
+    """Return a message for a place that holds one line, such as a table's cell."""
+    head, *items = split_items(message)
+    return f"{head}: {'; '.join(items)}" if items else head
+
+
+def complain(message: str) -> None:
+    lines = split_items(scrub(message))
     print("evalkit: " + "\n  ".join(map(printable, lines)), file=sys.stderr)
 
 

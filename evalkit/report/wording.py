@@ -6,6 +6,7 @@ from typing import Any
 from evalkit.gate.accuracy import decimals
 from evalkit.gate.metrics import HARNESS, METRICS, find_metric
 from evalkit.report.row import Row
+from evalkit.report.text import join_items
 
 LEGEND = "In brackets: one-sided {} bounds. A positive loss is worse."
 
@@ -79,6 +80,7 @@ def rate(value: float | None) -> str:
 
 
 def sentence(text: str) -> str:
+    text = join_items(text)
     first = text.partition(" ")[0]
     return f"{text[:1].upper() if first.isalpha() else text[:1]}{text[1:]}."
 

@@ -1,5 +1,6 @@
 """Whether a metric can tell a good model from a useless one on this data."""
 
+import contextlib
 import json
 import math
 from collections import Counter
@@ -15,6 +16,16 @@ _EXAMINED_TEXTS, _UNSPACED_SHARE = 300, 0.1
 # In a script without spaces, a longer "word" is a whole phrase.
 _LONGEST_WORD = 6
 _COMMONEST = 2
+# A metric of form must fail one of these, or nothing shows that it can fail at all.
+_JUNK = ("", "]} and and " * 500)
+_CANNOT_FAIL = (
+    "the metric ignores the reference, and passes even a blank or a looping text, so no loss can "
+    "show: make it fail those"
+)
+_FEW_ANSWERS = (
+    "the metric ignores the reference, and the variant gives only {:,} different answers where "
+    "the baseline gives {:,}: read them with --details, and judge their content too"
+)
 
 
 def describe_misfit(metric: str, references: Sequence[Any]) -> str | None:
@@ -44,6 +55,51 @@ def commonest_answers(*columns: Sequence[Any]) -> list[Any]:
     counts = (Counter(json.dumps(value) for value in column) for column in columns)
     texts = (text for own in counts for text, uses in own.most_common(_COMMONEST) if uses > 1)
     return [json.loads(text) for text in dict.fromkeys(texts)]
+
+
+def judges_form(
+    metric: Metric,
+    count: Callable[[Any, Any], list[float]],
+    references: list[Any],
+    answers: list[Any],
+) -> bool:
+    """Says whether a metric scores a text alike against any reference, as "is valid JSON" does."""
+    rates = (metric.rate(np.array([counts], float)) for counts in map(count, references, answers))
+    if float(metric.higher_is_better) not in rates:  # it may give the rest for content
+        return False
+    others = references[1:] + references[:1]
+    if others == references:
+        others = [["?"] if isinstance(other, list) else "?" for other in others]
+    try:
+        # The references are tried as answers too: a baseline that is never right shows nothing.
+        return all(
+            count(reference, text) == count(other, text)
+            for reference, other, answer in zip(references, others, answers, strict=True)
+            for text in (answer, reference[0] if isinstance(reference, list) else reference)
+        )
+    except Exception:  # it reads the reference, then
+        return False
+
+
+def junk_rate(
+    metric: Metric, count: Callable[[Any, Any], list[float]], references: list[Any]
+) -> float | None:
+    """Return what a model scores that writes nothing of use, for a metric of form."""
+    rates = []
+    for junk in _JUNK:
+        with contextlib.suppress(Exception):  # no real answer has made it raise
+            rates.append(metric.rate(np.array([count(references[0], junk)], float)))
+    return (min if metric.higher_is_better else max)(filter(math.isfinite, rates), default=None)
+
+
+def doubt_form(
+    metric: Metric, junk: float | None, before: list[Any], after: list[Any]
+) -> str | None:
+    """Any one well-formed text would pass a metric of form, so answers must stay as varied."""
+    if junk == float(metric.higher_is_better):
+        return _CANNOT_FAIL
+    old, new = len({*map(str, before)}), len({*map(str, after)})
+    return _FEW_ANSWERS.format(new, old) if 2 * new < old else None
 
 
 def best_blind_rate(

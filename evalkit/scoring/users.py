@@ -11,7 +11,7 @@ import numpy as np
 
 from evalkit.errors import EvalkitError, suggest, summarize
 from evalkit.gate.expressions import Formula
-from evalkit.gate.metrics import EVALUATE
+from evalkit.gate.metrics import EVALUATE, find_metric
 from evalkit.usercode.targets import load_target
 from evalkit.usercode.tracing import current_trace
 
@@ -32,8 +32,44 @@ class FunctionMetric:
         self._names = Formula(self.formula).names if self.formula else []
         if self.formula and not (self.higher_is_better and self._names):
             raise EvalkitError("a formula must use counts, and give a score up to 1 that is best")
+        self._metric = find_metric(target, self.higher_is_better, self.formula)
+        self._takes_each_text = False
+
+    def fit(self, references: list[Any]) -> None:
+        """Where a sample lists its right answers, learn whether the function takes one or all.
+
+        It gets the list only if that lets it tell a right answer from a blank one.
+        """
+        as_list = as_text = 0.0
+        for texts in filter(None, references):
+            as_list += self._tell_apart(texts, texts)
+            as_text += self._tell_apart(texts[0], texts)
+        self._takes_each_text = as_list <= 0 or as_text > as_list
 
     def __call__(self, reference: Any, prediction: Any) -> list[float]:
+        if not (self._takes_each_text and isinstance(reference, list)):
+            return self._count(reference, prediction)
+        found = [self._count(text, prediction) for text in reference or [""]]
+        best, first = max(found, key=self._credit), found[0]
+        if self.formula or not best[1]:
+            return best
+        # Over the first text's size, so that two sides' counts can be compared.
+        return [best[0] * (first[1] / best[1]), first[1]]
+
+    def _tell_apart(self, reference: Any, texts: list[str]) -> float:
+        def credit(answer: str) -> float:
+            try:
+                return max(self._credit(self._count(reference, answer)), 0)
+            except Exception:  # it takes the other form
+                return 0
+
+        return max(credit(texts[0]), credit(" ".join(texts))) - credit("")
+
+    def _credit(self, counts: list[float]) -> float:
+        rate = self._metric.rate(np.array([counts]))
+        return -math.inf if math.isnan(rate) else rate if self.higher_is_better else 1 - rate
+
+    def _count(self, reference: Any, prediction: Any) -> list[float]:
         result = self._function(reference, prediction)
         if self.formula:
             counts: list[Any] = [isinstance(result, dict) and result.get(n) for n in self._names]

@@ -184,4 +184,6 @@ class Generate(TextTask):
                 f"{len(tokens):,} tokens and max_new_tokens={self._limit} do not fit the model's "
                 f"{self.max_tokens:,}"
             )
+        # An unfinished thought is read in two ways, which must not share cached predictions.
+        sample = replace(sample, variation="no labels" if self._compares_sides else None)
         return replace(sample, input={"tokens": tokens}, reference=references, length=len(tokens))

@@ -81,11 +81,8 @@ class Workbench:
         rows = [{k: v for k, v in row.items() if k != "names"} for row in self._study["rows"]]
         if starters is not None:
             texts = self._ask_cleanly("starters")
-            Path(starters).mkdir(parents=True, exist_ok=True)
             for row, name, text in zip(rows, _name_files(rows), texts, strict=True):
-                row["starter"] = text and str(path := Path(starters, name))
-                if text and not (path.exists() and path.stat().st_size):  # or it is the user's
-                    write_text(path, text)
+                row["starter"] = text and _write_starter(Path(starters, name), text)
         return rows
 
     def attempt(self, kernel: Kernel = None, **keys: Any) -> Attempt:
@@ -319,6 +316,18 @@ class _UnreadableError(EvalkitError):
 def _files_of(variant: Variant | None) -> list[Path]:
     targets = variant.user_code if variant else []
     return [file for target in targets for file in target_files(target)]
+
+
+def _write_starter(path: Path, text: str) -> str:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not (path.exists() and path.stat().st_size):  # it may hold the user's work by now
+            write_text(path, text)
+    except OSError as error:
+        raise EvalkitError(
+            f"{path} cannot be written ({error.strerror}): mend that, or name another folder"
+        ) from None
+    return str(path)
 
 
 def _name_files(rows: list[dict[str, Any]]) -> list[str]:
