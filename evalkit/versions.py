@@ -23,7 +23,6 @@ _FIRST_REFERENCE = "of several references, the first gives the length"
 _END_TOKENS = "a checkpoint that has lost an end token runs on"
 _EMBEDDER = "it follows the chat template and the lengths that sentence-transformers has saved"
 _SHARP_S = "STRASSE and Straße are one word"
-_OPENING = "a text gets all of its tokenizer's opening tokens"
 _THOUGHTS = "a thought is no answer"
 USERS_CODE = "the tracking of your code"
 
@@ -41,7 +40,7 @@ CHANGES: dict[str, list[str]] = {
     ],
     "task harness_task": [
         f"{_END_TOKENS}, and a model that always gives one answer must fail",
-        f"{_OPENING}, and {_THOUGHTS}",
+        f"a text gets all of its tokenizer's opening tokens, and {_THOUGHTS}",
     ],
     "task Retrieval": [
         "a swap must pass with a new index and with the baseline's",
@@ -49,13 +48,13 @@ CHANGES: dict[str, list[str]] = {
     ],
     "task Image": ["16-bit images are scaled to 8 bits"],
     "task Similarity": [_EMBEDDER],
-    "task Perplexity": [_CAUSAL, _OPENING],
+    "task Perplexity": [_CAUSAL],
     "task Chat": [
         "it reads the model's whole context, and scores at most 8,192 tokens of a row",
         "tool calls and thoughts are scored",
     ],
-    "task Choice": [f"{_CAUSAL}, and a label such as `a` may be a choice's text", _OPENING],
-    "task LastWord": [_CAUSAL, _OPENING],
+    "task Choice": [f"{_CAUSAL}, and a label such as `a` may be a choice's text"],
+    "task LastWord": [_CAUSAL],
     "runtime CTranslate2": ["it follows the generation config, such as a forced first token"],
     "runtime Server": ["a reply that reaches the limit makes no other reply a runaway"],
     "metric bleu": ["Thai, Japanese and other scripts without spaces are split into characters"],

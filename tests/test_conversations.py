@@ -279,8 +279,8 @@ def test_without_labels_two_unfinished_thoughts_do_not_agree_as_blanks(keys):
 def test_each_bad_row_gets_a_line_and_no_row_can_forge_one(keys, cli, no_workers):
     rows = [{"id": name, "messages": [ASK, ANSWER]} for name in ("first", "x\n  forged\x1b")]
     words = [*keys("chat", rows), "max_length=2", "variant=none", "out=out"]
-    lines = cli("run", *words, code=3).out.splitlines()
+    lines = cli("run", *words, code=1).out.splitlines()
     cause = ": its first answer comes after max_length=2: raise it"
     assert {f"    first{cause}", rf"    x\n  forged\x1b{cause}"} <= {*lines}
     for form in ("markdown", "csv", "junit", "html"):
-        assert "\\n  first" not in cli("report", "out", "--format", form, code=3).out
+        assert "\\n  first" not in cli("report", "out", "--format", form, code=1).out

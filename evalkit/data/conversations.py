@@ -132,7 +132,7 @@ def _read_turn(saved: dict[str, Any], column: str, ignored: set[str]) -> dict[st
     name = column_key(read_text_part(saved.get("role", saved.get("from")), f"{column}.role"))
     if name not in _ROLE_OF:
         raise BadRowError(f"{column} has the role {name[:30]!r}: use {', '.join(_ROLES)}")
-    content = next((saved[key] for key in _CONTENTS if saved.get(key) is not None), None)
+    content: Any = next((saved[key] for key in _CONTENTS if saved.get(key) is not None), None)
     thought = next((saved[key] for key in THOUGHTS if saved.get(key)), "")
     calls = saved.get("tool_calls") or saved.get("function_call")
     if name == "function_call":  # in ShareGPT's form, the call is the turn's text
@@ -175,7 +175,7 @@ def _read_call(call: dict[str, Any], column: str) -> dict[str, Any]:
     function = call["function"] if isinstance(call.get("function"), dict) else call
     name = read_text_part(function.get("name"), f"{column}.tool_calls.name")
     keys = ("arguments", "args", "parameters")
-    arguments = next((function[key] for key in keys if function.get(key)), {})
+    arguments: Any = next((function[key] for key in keys if function.get(key)), {})
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         arguments = json.loads(arguments)  # the API sends them as text, and templates take objects
     named = {"id": str(call["id"])} if call.get("id") else {}

@@ -12,7 +12,7 @@ from rich.table import Column
 from evalkit.gate.accuracy import decimals
 from evalkit.gate.verdict import Verdict
 from evalkit.report.row import Row
-from evalkit.report.text import printable
+from evalkit.report.text import join_items, printable
 
 _PLAIN_LINE_SECONDS = 30
 
@@ -102,7 +102,7 @@ class Progress:
         self._bar.update(self._task, visible=False)
         self._last_line = time.monotonic()
         if row.verdict is Verdict.ERROR:
-            self.say(f"{self._title}: {row.verdict}: {row.reason}")
+            self.say(f"{self._title}: {row.verdict}: {join_items(row.reason)}")
         elif row.verdict is Verdict.REJECTED:
             self.say(f"{self._title}: {row.verdict}")
         else:
