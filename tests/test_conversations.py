@@ -282,5 +282,5 @@ def test_each_bad_row_gets_a_line_and_no_row_can_forge_one(keys, cli, no_workers
     lines = cli("run", *words, code=1).out.splitlines()
     cause = ": its first answer comes after max_length=2: raise it"
     assert {f"    first{cause}", rf"    x\n  forged\x1b{cause}"} <= {*lines}
-    for form in ("markdown", "csv", "junit", "html"):
+    for form in ("md", "csv", "junit", "html"):
         assert "\\n  first" not in cli("report", "out", "--format", form, code=1).out

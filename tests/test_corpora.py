@@ -192,3 +192,9 @@ def test_a_manifests_paths_may_start_from_the_working_folder():
 )
 def test_letter_case_is_never_an_error(normalize, texts):
     assert find_counter("wer", [], normalize, [])(*texts)[0] == 0
+
+
+def test_conll_that_has_lost_its_words_is_not_read_as_numbers():
+    write_files({"lost.tsv": "1\t\tB-PER\n2\t\tO\n\n1\t\tO\n2\t\tB-LOC\n"})
+    with pytest.raises(EvalkitError, match="only positions and tags"):
+        read_samples("tagging", "lost.tsv")

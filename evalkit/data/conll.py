@@ -30,7 +30,7 @@ def read_conll(path: Path, text: str, wanted: dict[str, list[str]]) -> Iterator[
     examples = [[cells for cells in rows if len(cells) == width] for rows in examples]
     word_name, tag_name = wanted["words"][0], wanted.get("reference", ["tags"])[0]
     word = _given_column(word_name, width)
-    word = _find_words(examples, width) if word is None else word
+    word = _find_words(path, examples, width) if word is None else word
     tag = _given_column(tag_name, width)
     tag = _find_tags(path, examples, word, width) if tag is None else tag
     for document, rows in itertools.chain(first, sentences):
@@ -87,7 +87,7 @@ def _given_column(name: str, width: int) -> int | None:
     return int(name) - 1
 
 
-def _find_words(examples: list[list[list[str]]], width: int) -> int:
+def _find_words(path: Path, examples: list[list[list[str]]], width: int) -> int:
     """Return the first column that holds neither positions, nor the sentence's id, nor tags."""
     longer = [rows for rows in examples if len(rows) > 1]
     for column in range(width):
@@ -96,6 +96,10 @@ def _find_words(examples: list[list[list[str]]], width: int) -> int:
         is_position = sum(bool(_POSITION.fullmatch(cell)) for cell in cells) > 0.8 * len(cells)
         if not (is_id or is_position or all(map(_TAG.fullmatch, cells))):
             return column
+    if longer and all(row[0] == str(n) for rows in longer for n, row in enumerate(rows, 1)):
+        raise UsageError(
+            f"{path} has only positions and tags: add the words, or set columns.words=1"
+        )
     return 0
 
 

@@ -40,5 +40,5 @@ def markdown(text: str) -> str:
 
 
 def spreadsheet(text: str) -> str:
-    text = printable(text)
+    text = printable(join_items(text))
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
