@@ -10,22 +10,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
-from evalkit.measure.clock import Clock
+from evalkit.measure.batches import plan_looks
 from evalkit.measure.device import set_threads
 from evalkit.measure.loading import Source, read_source
-from evalkit.measure.memory import keep_freed_memory
-from evalkit.measure.plan import plan_looks
 from evalkit.measure.runner import Runner
 from evalkit.measure.scorer import Scorer
+from evalkit.planning.plan import plan_jobs
 from evalkit.runtimes.torch_model import TorchRuntime
-from evalkit.sweep.planning import plan_jobs
 from evalkit.tasks.task import Task
+from evalkit.trials.clock import Clock
+from evalkit.worker.heap import keep_freed_memory
 
 
 def open_source(*keys: str) -> Source:
-    return read_source(plan_jobs(Library(), parse_overrides([*keys])).jobs[0])
+    return read_source(plan_jobs(ConfigLoader(), parse_overrides([*keys])).jobs[0])
 
 
 def plain_runner(task: Task, model: Any) -> Runner:

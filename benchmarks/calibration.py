@@ -142,7 +142,7 @@ TRIES = {
     "50 attempts": lambda tries: tries.attempts(50),
     "1,000 attempts": lambda tries: tries.attempts(1000),
     "a climb of 1,000 tries": lambda tries: tries.loop(1000),
-    "a climb on the verdicts too": lambda tries: tries.loop(1000, heeds_verdicts=True),
+    "a climb on the verdicts too": lambda tries: tries.loop(1000, uses_verdicts=True),
 }
 TRIED = ("exact match", "2% wholly wrong", "wikitext-int8")
 

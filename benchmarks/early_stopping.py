@@ -13,7 +13,7 @@ from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.recovery import judge_recovery, measure_recovery
 from evalkit.gate.verdict import WORST_FIRST, Verdict
-from evalkit.measure.plan import plan_looks
+from evalkit.measure.batches import plan_looks
 
 _LOOK_ENDS: dict[int, list[int]] = {}
 
@@ -46,7 +46,7 @@ def run_check(
         if abs(errors[end - 1]) < 1:
             return Verdict.INCONCLUSIVE, evidence
         if is_look:
-            verdict = decide(replace(evidence, previous_look=previous), criteria).accuracy.verdict
+            verdict = decide(replace(evidence, previous_look=previous), criteria).accuracy_verdict
             if end == count or verdict is not Verdict.INCONCLUSIVE:
                 return verdict, evidence
         elif Excess(*seen[:2], metric, population.unit, seen[2]).refutes_early(

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from harness import print_machine, print_table
 
+from evalkit.measure.batches import plan_looks
 from evalkit.measure.loading import read_source
-from evalkit.measure.plan import plan_looks
 from evalkit.store.results import ResultFolder
 
 TIMED_BATCHES, BATCHES = 12, 36

@@ -18,11 +18,11 @@ import torch
 import transformers
 from harness import print_table
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
-from evalkit.report.row import Row
+from evalkit.planning.plan import plan_jobs
+from evalkit.results.row import Row
 from evalkit.store.results import ResultFolder
-from evalkit.sweep.planning import plan_jobs
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Sweep
 
@@ -66,7 +66,7 @@ def measure(common: list[str], *sweeps: str) -> list[Row]:
         for sweep in sweeps:
             keys = parse_overrides([*common, *sweep.split()])
             keys.setdefault("limit", [PAIRS * keys.get("batch_size", [1])[0]])
-            jobs += plan_jobs(Library(), keys, None, progress.warn).jobs
+            jobs += plan_jobs(ConfigLoader(), keys, None, progress.warn).jobs
         sweep = Sweep(jobs, Path(out), "")
         sweep.run_by(None, progress)
         for job, row in zip(sweep.jobs, rows := sweep.rows(), strict=True):

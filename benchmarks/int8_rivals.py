@@ -11,17 +11,17 @@ import torch
 from baseline_only import plain_runner
 from harness import print_machine
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.measure.device import set_threads
 from evalkit.measure.loading import read_source
-from evalkit.measure.memory import keep_freed_memory
 from evalkit.measure.scorer import Scorer
+from evalkit.planning.plan import plan_jobs
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights
 from evalkit.swaps.linears import is_linear
 from evalkit.swaps.swap import Context
 from evalkit.swaps.torchao_config import own_linear
-from evalkit.sweep.planning import plan_jobs
+from evalkit.worker.heap import keep_freed_memory
 
 # The keys, the data, the samples at each batch size, and the batch sizes.
 MODELS = {
@@ -47,7 +47,7 @@ def quantize_dynamic(model: Any) -> Any:
 def race(name: str, data: Path, scale: float) -> None:
     keys, file, count, batch_sizes = MODELS[name]
     keys = [*keys, f"data={data / file}", f"limit={round(count * scale)}", "variant=int8,torchao"]
-    jobs = plan_jobs(Library(), parse_overrides([*keys, "device=cpu"])).jobs
+    jobs = plan_jobs(ConfigLoader(), parse_overrides([*keys, "device=cpu"])).jobs
     source = read_source(jobs[0])
     model = source.load_model()
     task, samples = source.task, sorted(source.samples, key=lambda sample: sample.length)

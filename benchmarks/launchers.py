@@ -32,7 +32,7 @@ def kill_a_launchers_worker(command: psutil.Popen, out: Path) -> None:
         for process in psutil.process_iter(["cmdline"]) if any(out.glob("*/journal*")) else []:
             words, parent = process.info["cmdline"] or [], process.parent()
             ours = parent is not None and command in parent.parents()
-            if "evalkit.measure.worker" in words and ours and parent.cmdline() != words:
+            if "evalkit.worker.server" in words and ours and parent.cmdline() != words:
                 return parent.kill()
     raise SystemExit("the sweep ended before a worker could be killed")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from harness import print_machine, print_table, run_evalkit
 
-from evalkit.measure.memory import keep_freed_memory
 from evalkit.report.wording import speed_cell
+from evalkit.worker.heap import keep_freed_memory
 from evalkit_kernels.native import SOURCES
 
 _SMOL = "model=HuggingFaceTB/SmolLM2-135M-Instruct"

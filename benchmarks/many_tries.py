@@ -59,11 +59,11 @@ class Tries:
             number += verdict is not Verdict.REJECTED
         return found
 
-    def loop(self, count: int, heeds_verdicts: bool = False) -> dict[str, bool]:
+    def loop(self, count: int, uses_verdicts: bool = False) -> dict[str, bool]:
         """A kernel loop that keeps each edit which looks better, and submits each new best.
 
         An edit changes the outcome of a tenth of the samples. `alone` climbs and judges on all of
-        them. With `heeds_verdicts`, it also takes back an edit whose submission looked worse.
+        them. With `uses_verdicts`, it also takes back an edit whose submission looked worse.
         """
         practice = SAMPLES // 4
         parts = {"alone": (slice(None),) * 2, "shared": (slice(practice), slice(practice, None))}
@@ -75,7 +75,7 @@ class Tries:
                 old, new = self._excess[best], self._excess[rows]
                 if new[seen].sum() >= old[seen].sum():
                     continue
-                if not heeds_verdicts or new[judged].sum() <= old[judged].sum():
+                if not uses_verdicts or new[judged].sum() <= old[judged].sum():
                     best = rows
                 share = share_of_attempt(number, None) if name == "shared" else 1.0
                 row = self._settled(rows[judged])

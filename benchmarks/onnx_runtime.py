@@ -11,7 +11,7 @@ import onnxruntime
 from baseline_only import open_source
 from harness import print_machine, print_table, run_evalkit
 
-from evalkit.measure.plan import plan_looks
+from evalkit.measure.batches import plan_looks
 
 ROUNDS, PAIRS = 5, 24
 

@@ -8,9 +8,9 @@ import soundfile
 import torch
 import transformers
 
-from evalkit.measure.memory import keep_freed_memory
 from evalkit.swaps import activations, drop_layers, quantized, whisper_padding
 from evalkit.swaps.swap import Context
+from evalkit.worker.heap import keep_freed_memory
 
 MODEL, BATCH_SIZE = "openai/whisper-tiny", 8
 ALL = {"include": [], "exclude": []}

@@ -10,7 +10,7 @@ from baseline_only import open_source, run_baseline
 from harness import print_machine
 
 from evalkit.gate.metrics import find_metric
-from evalkit.measure.memory import keep_freed_memory
+from evalkit.worker.heap import keep_freed_memory
 
 WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

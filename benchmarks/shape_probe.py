@@ -3,12 +3,12 @@
 import sys
 import time
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
-from evalkit.measure.memory import keep_freed_memory
 from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
-from evalkit.sweep.planning import plan_jobs
+from evalkit.planning.plan import plan_jobs
+from evalkit.worker.heap import keep_freed_memory
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,7 +23,7 @@ def main(data: str) -> None:
     keep_freed_memory()  # as a worker does
     session = Session(lambda **event: None)
     for keys in jobs:
-        for job in plan_jobs(Library(), parse_overrides([*keys.split(), "limit=64"])).jobs:
+        for job in plan_jobs(ConfigLoader(), parse_overrides([*keys.split(), "limit=64"])).jobs:
             session.open(job)
             session.build(side := session.side(job.variant, checked=False))
             batches = [batch for look in session.plan() for batch in look]

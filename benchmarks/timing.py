@@ -16,7 +16,7 @@ import transformers
 from harness import print_machine, print_table, run_evalkit
 
 from evalkit.gate.speed import estimate_speed
-from evalkit.measure.memory import keep_freed_memory
+from evalkit.worker.heap import keep_freed_memory
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RUNS, PAIRS, BATCH_SIZE, PLANTED_RUNS = 20, 24, 8, 5

@@ -5,15 +5,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import flatten_keys, parse_stack, parse_values
 from evalkit.errors import UsageError
 from evalkit.job import SIDES
 from evalkit.masking import hide
-from evalkit.report.row import Row
+from evalkit.planning.checkpoints import resolve_model
+from evalkit.planning.plan import plan_jobs, refuse_keys_of_others
+from evalkit.planning.schedule import schedule_jobs
+from evalkit.results.row import Row
 from evalkit.shipping.recipes import read_recipes
-from evalkit.sweep.checkpoints import resolve_model
-from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Sweep
 from evalkit.usercode.targets import hold_function
@@ -41,8 +42,8 @@ def run(*, config_dir: str | None = None, config_name: str | None = None, **keys
             sweeps |= {} if model is None else {"model": [checkpoint_of(model)]}
             executor = InProcess(model, progress)
             resolve = executor.resolve  # type: ignore[assignment]
-        plan = plan_jobs(Library(config_dir), sweeps, config_name, progress.warn, resolve)
-        sweep = Sweep(plan.jobs, plan.out, "")
+        plan = plan_jobs(ConfigLoader(config_dir), sweeps, config_name, progress.warn, resolve)
+        sweep = Sweep(schedule_jobs(plan.jobs, plan.out), "")
         if executor is None:
             sweep.run_by(plan.launcher, progress)
         elif plan.launcher:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from evalkit.errors import EvalkitError
-from evalkit.report.text import complain, printable
+from evalkit.text import complain, printable
 
 _RUN_EXAMPLES = """\
 examples:
@@ -211,9 +211,9 @@ def _add_measuring(commands: Any) -> None:
 def _add_loop(commands: Any) -> None:
     profile = _keyed(commands, "profile", "show which layers take the time", _PROFILE_EXAMPLES)
     profile.add_argument("--starters", metavar="DIR", help="write a kernel file for each row")
-    attempt = _keyed(commands, "try", "test a kernel in seconds, on practice data", _TRY_EXAMPLES)
-    attempt.add_argument("--stop", action="store_true", help="unload the model, and do no more")
-    for command in (profile, attempt):
+    try_ = _keyed(commands, "try", "test a kernel in seconds, on practice data", _TRY_EXAMPLES)
+    try_.add_argument("--stop", action="store_true", help="unload the model, and do no more")
+    for command in (profile, try_):
         command.add_argument("--format", choices=["table", "json"], default="table")
         keep = "how long the model stays loaded after this command (600)"
         command.add_argument("--keep", type=float, default=600, metavar="SECONDS", help=keep)

@@ -4,7 +4,7 @@ import functools
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from evalkit.data.selection import describe_problems
 from evalkit.errors import EvalkitError
 from evalkit.gate.accuracy import (
     ONE_ANSWER,
-    Judgement,
     estimate_runaway,
     judge_counts,
     number_inputs,
@@ -22,15 +21,14 @@ from evalkit.gate.accuracy import (
 )
 from evalkit.gate.budget import Budget
 from evalkit.gate.metrics import Metric
-from evalkit.gate.verdict import WORST_FIRST, Verdict
+from evalkit.gate.verdict import WORST_FIRST, Judgement, Verdict
 from evalkit.scoring.counters import find_counter, guessing_score
-from evalkit.scoring.fitness import best_blind_rate, commonest_answers, describe_misfit
+from evalkit.scoring.fitness import best_trivial_score, commonest_answers, describe_misfit
 from evalkit.scoring.mixed_labels import describe_mixed_labels
 from evalkit.scoring.normalizers import find_normalizer
 
 Pair = tuple[Predicted, Predicted]
 
-_NORMALIZERS = {"wer": "general", "cer": "general", "f1": "answer"}
 _F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
 _COPIED = "the variant's predictions are the references themselves: check which column was read"
 _GUARD = "give a lower --max-new-tokens, or --stop-loops if the runtime has a guard or cannot loop"
@@ -93,21 +91,21 @@ class Comparison:
             others = self._judge(answered) if answered else judgement
             if WORST_FIRST.index(others.verdict) < WORST_FIRST.index(judgement.verdict):
                 judgement, note = others, f"{note}, and so are left out"
-            judgement = replace(judgement, notes=(*judgement.notes, note))
+            judgement = judgement.with_note(note)
         return judgement
 
     def _judge(self, pairs: list[Pair]) -> Judgement:
         name, is_logged = self.metric.name, pairs[0][0].counts is not None
         chance = sum(a.chance for a, _ in pairs) / len(pairs)
-        if name in ("accuracy", "macro_f1") and not is_logged:
+        if self.metric.has_classes and not is_logged:
             chance = guessing_score(name, [label_key(a.reference[0]) for a, _ in pairs])
-        old, new, blind = self._count(pairs)
+        old, new, trivial_score = self._count(pairs)
         groups = [a.group or b.group for a, b in pairs] if self.groups == "sampled" else []
         limit, text = self.token_limit, "".join(str(r) for a, _ in pairs for r in a.reference)
         runaway = 1.0 if limit is None else estimate_runaway(old, self.metric, limit, text)
         judge = functools.partial(
             judge_counts, old, new, self.metric, self.budget, groups if any(groups) else None,
-            self.confidence, self.rule, chance=chance, blind=blind, guard=_GUARD,
+            self.confidence, self.rule, chance=chance, trivial_score=trivial_score, guard=_GUARD,
             inputs=number_inputs([a.question for a, _ in pairs]),
         )  # fmt: skip
         judgement = judge(runaway=runaway)
@@ -118,14 +116,14 @@ class Comparison:
         if name == "f1" and _has_classes(pairs):
             judgement = withhold(judgement, _F1_IS_FOR_TEXT)
             if judgement.verdict is Verdict.REJECTED:
-                judgement = replace(judgement, notes=(*judgement.notes, _F1_IS_FOR_TEXT))
+                judgement = judgement.with_note(_F1_IS_FOR_TEXT)
         if len(pairs) > 1 and len({label_key(a.prediction) for a, _ in pairs}) == 1:
             judgement = withhold(judgement, ONE_ANSWER)
         is_copy = all(b.prediction == b.reference[0] for _, b in pairs if b.reference)
         if is_copy and (judge(runaway=1.0).loss_high or 0) < 0:  # references do not loop
             judgement = withhold(judgement, _COPIED)
-        misfit = describe_misfit(name, [a.reference for a, _ in pairs])
-        if name in ("accuracy", "macro_f1"):
+        misfit = describe_misfit(self.metric, [a.reference for a, _ in pairs])
+        if self.metric.has_classes:
             labels = [label_key(a.reference[0]) for a, _ in pairs]
             misfit = describe_mixed_labels(
                 labels, [label_key(a.prediction) for a, _ in pairs], None
@@ -137,20 +135,34 @@ class Comparison:
         if pairs[0][0].counts is not None:
             old, new = (np.array([pair[side].counts for pair in pairs], float) for side in (0, 1))
             return old, new, _commonest_target(pairs) if self.metric.higher_is_better else None
-        name = self.metric.name
         columns: list[list[Any]] = [[a.reference for a, _ in pairs]]
         columns += [[pair[side].prediction for pair in pairs] for side in (0, 1)]
         classes: list[str] = []
-        if name in ("accuracy", "macro_f1"):
+        if self.metric.has_classes:
             columns[0] = [reference[0] for reference in columns[0]]
             columns = [[label_key(label) for label in column] for column in columns]
             classes = sorted({label for column in columns for label in column})
-        normalize = find_normalizer(self.normalizer or _NORMALIZERS.get(name, "none"))
-        count = find_counter(name, columns[0], normalize, classes)
+        normalize = find_normalizer(self.normalizer or self.metric.normalizer)
+        count = find_counter(self.metric, columns[0], normalize, classes)
         old, new = (np.array([*map(count, columns[0], own)], float) for own in columns[1:])
         answers = commonest_answers(*columns[1:], columns[0] if classes else [])
-        blind = [[answer] * len(pairs) for answer in answers]
-        return old, new, best_blind_rate(self.metric, count, columns[0], blind)
+        trivial_score = [[answer] * len(pairs) for answer in answers]
+        return old, new, best_trivial_score(self.metric, count, columns[0], trivial_score)
+
+
+class FilterResult(NamedTuple):
+    """A sample log is judged under each of its filters. A table has one result, with no filter."""
+
+    filter: str | None
+    samples: int
+    judgement: Judgement
+
+
+def worst_of(results: list[FilterResult]) -> FilterResult:
+    def rank(result: FilterResult) -> tuple[int, float]:
+        return WORST_FIRST.index(result.judgement.verdict), -(result.judgement.loss or 0)
+
+    return min(results, key=rank)
 
 
 def _commonest_target(pairs: list[Pair]) -> float | None:

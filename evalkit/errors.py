@@ -1,5 +1,6 @@
 """Errors that reach the user as one short message, without a traceback."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 from evalkit.swaps.errors import COMPILER_ERROR, EvalkitError, MisfitError, suggest, summarize
@@ -37,8 +38,10 @@ class Blame(StrEnum):
 class JobError(Exception):
     """The job failed. The message is the reason on its ERROR row."""
 
-    def __init__(self, reason: str, blame: Blame = Blame.VARIANT) -> None:
+    def __init__(
+        self, reason: str, blame: Blame = Blame.VARIANT, details: Iterable[str] = ()
+    ) -> None:
         super().__init__(reason)
         self.blame = blame
         # The user's own traceback, or the compiler's lines.
-        self.details: list[str] = []
+        self.details = [*details]

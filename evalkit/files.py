@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,7 +59,7 @@ def digest_files(paths: Iterable[Path]) -> str:
     return digest([(path.name, digest_file(path)) for path in sorted(paths)])
 
 
-def write_json(path: Path, content: dict[str, Any], indent: int | None = None) -> None:
+def write_json(path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent, allow_nan=False)
     write_text(path, text + "\n")
 

@@ -10,11 +10,24 @@ from pydantic import Field
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import digest, digest_file, files_in
 from evalkit.gate.decision import Criteria
-from evalkit.gate.metrics import EVALUATE, HARNESS
+from evalkit.gate.metrics import EVALUATE, HARNESS, METRICS
+from evalkit.tags import (
+    CRITERION,
+    FOUND,
+    LOCAL,
+    MACHINE,
+    MEASUREMENT,
+    RUN,
+    Tag,
+    field_tags,
+    select_fields,
+)
 from evalkit.traits import Traits, built_in_variants
 from evalkit.usercode.targets import source_hash
 
 Count = Annotated[int, Field(gt=0)]
+# What the reference column holds. A stream has none: its rows are one text, in their order.
+AnswerKind = Literal["text", "texts", "label", "choice", "number", "tags", "documents", "stream"]
 SideName = Literal["baseline", "variant"]
 SIDES: tuple[SideName, SideName] = ("baseline", "variant")
 
@@ -25,16 +38,16 @@ def is_built_in(target: str) -> bool:
 
 @dataclass(frozen=True)
 class Step:
-    """One swap, or a runtime, with its options."""
+    """A step is one swap, or a runtime, with its options."""
 
-    name: str
-    swap: str
-    options: dict[str, Any]
+    name: Annotated[str, LOCAL]
+    swap: Annotated[str, MEASUREMENT]
+    options: Annotated[dict[str, Any], MEASUREMENT]
     # The user's code that this step runs, as `file.py:name` or a dotted path.
-    user_code: str | None = None
-    user_code_hash: str | None = None
+    user_code: Annotated[str | None, MEASUREMENT | FOUND] = None
+    user_code_hash: Annotated[str | None, MEASUREMENT | FOUND] = None
     # By each option that names a file.
-    file_hashes: dict[str, str] = field(default_factory=dict)
+    file_hashes: Annotated[dict[str, str], MEASUREMENT | FOUND] = field(default_factory=dict)
 
     @property
     def traits(self) -> Traits:
@@ -47,9 +60,12 @@ class Step:
 
     @property
     def calibration(self) -> Any:
-        """How many samples it wants for itself, kept apart from the verdict."""
-        switch, saved = (self.options.get(name) for name in self.traits.calibrates or ("", ""))
-        return 0 if switch is None or saved else self.options.get("calibration") or 0
+        """Return how many samples it wants to calibrate on, which the verdict then leaves out."""
+        declared = self.traits.calibration
+        if declared is None or self.options.get(declared.file):
+            return 0
+        is_on = declared.switch is None or self.options.get(declared.switch) is not None
+        return (self.options.get("calibration") or 0) if is_on else 0
 
     def files_of(self, option: str) -> list[Path]:
         path = Path(self.options[option])
@@ -80,28 +96,29 @@ def refuse_edited(steps: Iterable[Step]) -> None:
 
 @dataclass(frozen=True)
 class Model:
-    name: str
-    revision: str | None
-    dtype: Literal["auto", "float32", "float16", "bfloat16"]
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
-    attention: str | None
-    folder: str = ""
-    fingerprint: str = ""
-    trust_remote_code: bool = False
+    name: Annotated[str, LOCAL]
+    revision: Annotated[str | None, LOCAL]
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], MEASUREMENT]
+    # Equal GPUs share a baseline, so `baseline_id` takes only the kind of device.
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), MEASUREMENT | MACHINE | RUN]
+    attention: Annotated[str | None, MEASUREMENT]
+    folder: Annotated[str, LOCAL | FOUND] = ""
+    fingerprint: Annotated[str, MEASUREMENT | FOUND] = ""
+    trust_remote_code: Annotated[bool, LOCAL] = False
     # More arguments for from_pretrained.
-    model_args: dict[str, Any] = field(default_factory=dict)
+    model_args: Annotated[dict[str, Any], MEASUREMENT] = field(default_factory=dict)
     # It brings Python files of its own, and may run them.
-    has_code: bool = False
+    has_code: Annotated[bool, MEASUREMENT | FOUND] = False
 
     @property
     def keys(self) -> dict[str, Any]:
-        """Those that would load it again, on any device."""
-        names = ("revision", "dtype", "attention", "trust_remote_code", "model_args")
-        return {"model": self.name} | {name: getattr(self, name) for name in names}
+        """Return the keys that would load it again, on any device."""
+        settings = select_fields(self, lambda tag: not tag & (FOUND | MACHINE))
+        return {"model": settings.pop("name")} | settings
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """What a variant was judged on, as a record or a winner of format 2 tells it.
 
     A winner of today has only `searched` and `record`.
@@ -128,13 +145,13 @@ class Origin:
 
 @dataclass(frozen=True)
 class Variant:
-    """What one side runs: weights, and on them either swaps or another runtime than torch."""
+    """A variant is what one side runs: weights, and on them swaps or another runtime than torch."""
 
-    label: str
+    label: Annotated[str, MEASUREMENT | FOUND]
     steps: tuple[Step, ...]
     # Loaded in place of the job's model.
     checkpoint: Model | None = None
-    origins: tuple[Origin, ...] = ()
+    provenances: Annotated[tuple[Provenance, ...], LOCAL | FOUND] = ()
     runtime: Step | None = None
 
     @property
@@ -179,8 +196,8 @@ class Variant:
         return any(step.traits.simulates for step in self.steps)
 
     @property
-    def marks_its_process(self) -> bool:
-        return self.has_user_code or any(step.traits.marks_process for step in self.steps)
+    def taints_process(self) -> bool:
+        return self.has_user_code or any(step.traits.taints_process for step in self.steps)
 
     @property
     def calibration(self) -> Any:
@@ -194,54 +211,36 @@ LOSSLESS = Variant("lossless", (Step("lossless", "evalkit.swaps.lossless:lossles
 
 @dataclass(frozen=True)
 class Data:
-    source: str
+    """These settings say where the samples are, how to read them and which of them to draw."""
+
+    source: Annotated[str, LOCAL]
     # For each part of a sample, the column names to look for.
-    columns: dict[str, list[str]]
-    limit: Count | None
-    seed: Annotated[int, Field(ge=0)]
-    skip_bad_rows: bool
-    revision: str | None = None
-    # What the reference column holds. A stream has none: its rows are one text, in their order.
-    answer: Literal["text", "texts", "label", "choice", "number", "tags", "documents", "stream"] = (
-        "text"
-    )
-    reference: Literal["labels", "baseline"] = "labels"
-    synthetic: bool = False
-    fingerprint: str = ""
-    samples: int = 0
-    skipped: int = 0
-    calibration: Annotated[int, Field(ge=0)] = 0
-    calibration_fingerprint: str = ""
-    # A search tries its candidates on this share of the samples, and confirms on the rest.
-    part: Literal["all", "search", "confirm"] = "all"
-    search_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    columns_found: dict[str, str] = field(default_factory=dict)
-    # Results of format 1 were measured in spite of these.
-    columns_unused: list[str] = field(default_factory=list)
+    columns: Annotated[dict[str, list[str]], LOCAL]
+    limit: Annotated[Count | None, LOCAL]
+    seed: Annotated[int, Field(ge=0), MEASUREMENT | RUN]
+    skip_bad_rows: Annotated[bool, LOCAL]
+    revision: Annotated[str | None, LOCAL] = None
+    answer: Annotated[AnswerKind, LOCAL] = "text"
+    reference: Annotated[Literal["labels", "baseline"], MEASUREMENT | RUN] = "labels"
+    synthetic: Annotated[bool, LOCAL] = False
+    # How many samples are kept apart for the sides to calibrate on.
+    calibration: Annotated[int, Field(ge=0), MEASUREMENT | FOUND | RUN] = 0
     # The number of a question's first choice.
-    first_label: Literal[0, 1] = 0
-    # How many samples repeat another's input, or have a blank reference.
-    uninformative: int = 0
+    first_label: Annotated[Literal[0, 1], LOCAL] = 0
     # Where an `hf:` set was fetched to, so that no worker fetches it again.
-    files: list[str] = field(default_factory=list)
+    files: Annotated[list[str], LOCAL | FOUND] = field(default_factory=list)
     # Of text files that have no byte-order mark.
-    encoding: str = "utf-8"
+    encoding: Annotated[str, LOCAL] = "utf-8"
     # Globs for the columns that are known to be no input.
-    ignore_columns: list[str] = field(default_factory=list)
-    # How many groups of equal size it is worth, if it names any.
-    effective_groups: float | None = None
-    # Marks of the samples that a search has used, which are left out.
-    searched: list[str] = field(default_factory=list)
-    # Of searched samples that may neither be judged nor left out.
-    refused: list[str] = field(default_factory=list)
+    ignore_columns: Annotated[list[str], LOCAL] = field(default_factory=list)
     # For a task of lm-evaluation-harness: the user's own YAML files, and the one task that may
     # run the code that the model writes.
-    include_path: str | None = None
-    allow_code: str | None = None
+    include_path: Annotated[str | None, LOCAL] = None
+    allow_code: Annotated[str | None, LOCAL] = None
     # How to load the baseline's tokenizer, by which such a task may size its documents.
-    sized_by: dict[str, Any] = field(default_factory=dict)
+    sized_by: Annotated[dict[str, Any], LOCAL | FOUND] = field(default_factory=dict)
     # The parts of a sample that name a file, beside `audio`.
-    file_columns: list[str] = field(default_factory=list)
+    file_columns: Annotated[list[str], LOCAL] = field(default_factory=list)
 
     @property
     def file_parts(self) -> list[str]:
@@ -261,13 +260,43 @@ class Data:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """Planning finds these facts when it reads the samples."""
+
+    fingerprint: Annotated[str, MEASUREMENT | FOUND | RUN] = ""
+    calibration_fingerprint: Annotated[str, MEASUREMENT | FOUND | RUN] = ""
+    samples: Annotated[int, LOCAL | FOUND] = 0
+    skipped: Annotated[int, LOCAL | FOUND] = 0
+    # How many samples repeat another's input, or have a blank reference.
+    uninformative: Annotated[int, LOCAL | FOUND] = 0
+    # How many groups of equal size it is worth, if it names any.
+    effective_groups: Annotated[float | None, LOCAL | FOUND] = None
+    # The column that each part of a sample came from, and others that may be input too.
+    columns_found: Annotated[dict[str, str], LOCAL | FOUND] = field(default_factory=dict)
+    columns_unused: Annotated[list[str], LOCAL | FOUND] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """It keeps the samples that a search or tries tuned on apart from those of a verdict."""
+
+    # A search tries its candidates on this share of the samples, and confirms on the rest.
+    part: Literal["all", "search", "confirm"] = "all"
+    search_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    # Hashes of the searched samples that are left out.
+    searched: list[str] = field(default_factory=list)
+    # Hashes of searched samples that may neither be judged nor left out.
+    refused: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class TaskSpec:
-    name: str
-    source: str
+    name: Annotated[str, MEASUREMENT]
+    source: Annotated[str, MEASUREMENT]
     # Globs for the model classes that it takes.
-    architectures: list[str]
-    options: dict[str, Any] = field(default_factory=dict)
-    user_code_hash: str | None = None
+    architectures: Annotated[list[str], LOCAL | FOUND]
+    options: Annotated[dict[str, Any], MEASUREMENT] = field(default_factory=dict)
+    user_code_hash: Annotated[str | None, MEASUREMENT | FOUND] = None
 
 
 @dataclass(frozen=True)
@@ -281,32 +310,40 @@ class Timing:
 @dataclass(frozen=True)
 class Job:
     task: TaskSpec
-    metric: str
+    metric: Annotated[str, MEASUREMENT | RUN]
     model: Model
     data: Data
     variant: Variant
-    batch_size: Count
-    threads: Count | None
-    timing: Timing
-    criteria: Criteria
-    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)]
-    cache_dir: str
-    metric_hash: str | None = None
-    backend: Literal["auto", "torch", "triton"] = "auto"
+    # The baseline's cache is keyed by whole batches.
+    batch_size: Annotated[Count, MEASUREMENT | RUN]
+    threads: Annotated[Count | None, MEASUREMENT | MACHINE]
+    timing: Annotated[Timing, MEASUREMENT | MACHINE | RUN]
+    criteria: Annotated[Criteria, CRITERION]
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), LOCAL | MACHINE]
+    cache_dir: Annotated[str, LOCAL | MACHINE]
+    metric_hash: Annotated[str | None, MEASUREMENT | FOUND | RUN] = None
+    backend: Annotated[Literal["auto", "torch", "triton"], MEASUREMENT | MACHINE | RUN] = "auto"
     baseline: Variant = UNCHANGED
+    draw: Draw = field(default_factory=Draw)
+    holdout: Annotated[Holdout, MEASUREMENT | FOUND | RUN] = field(default_factory=Holdout)
     # Stands for the machines that a launcher may send it to. Empty for this one.
-    cluster: str = ""
+    cluster: Annotated[str, MEASUREMENT | FOUND | RUN] = ""
     # Tells apart results whose users' code is the same, but read other files or variables.
-    edition: int = 0
-    stop_loops: Literal["auto"] | bool = False
+    dependency_revision: Annotated[int, MEASUREMENT | FOUND | RUN] = 0
+    stop_loops: Annotated[Literal["auto"] | bool, MEASUREMENT] = False
     # New for each command that asks a server, which may hold another model than it did before.
-    occasion: str = ""
+    run_id: Annotated[str, MEASUREMENT | FOUND | RUN] = ""
     # Whether an approval is for every shape that the model can meet, or only for the data's.
-    shapes: Literal["all", "tested"] = "all"
+    shapes: Annotated[Literal["all", "tested"], MEASUREMENT | RUN] = "all"
 
     @property
     def servers(self) -> list[Step]:
         return [step for step in self.steps if step.traits.remote]
+
+    @property
+    def suite_run(self) -> str | None:
+        """Return the name that the checks of one variant's suite share, if it is in a suite."""
+        return self.criteria.suite.run if self.criteria.suite else None
 
     @property
     def needs_weights(self) -> bool:
@@ -330,7 +367,8 @@ class Job:
     @property
     def loops_can_cost_more(self) -> bool:
         """Can one runaway cost more than its whole sample?"""
-        return self.metric in ("auto", "wer", "cer", "bleu", "chrf") or bool(self.metric_hash)
+        built_in = METRICS.get("wer" if self.metric == "auto" else self.metric)
+        return bool(self.metric_hash or (built_in and built_in.length))
 
     @property
     def has_server(self) -> bool:
@@ -344,7 +382,7 @@ class Job:
         return self.loops_can_cost_more and not any(step.traits.decodes for step in self.steps)
 
     @property
-    def judges(self) -> list[str]:
+    def scoring_code(self) -> list[str]:
         """The user's own task and metric, as targets."""
         is_function = self.metric_hash and not self.metric.startswith(EVALUATE)
         return [self.task.source] * bool(self.task.user_code_hash) + [self.metric] * bool(
@@ -362,9 +400,9 @@ class Job:
         return bool(sides or self.task.user_code_hash or self.metric_hash)
 
     @property
-    def needs_own_process(self) -> bool:
+    def needs_fresh_process(self) -> bool:
         """Users' code, Triton's interpreter and torch.compile all leave their mark on a process."""
-        marks = self.variant.marks_its_process or self.baseline.marks_its_process
+        marks = self.variant.taints_process or self.baseline.taints_process
         return marks or self.has_user_code or self.model.has_code or self.backend == "triton"
 
     @property
@@ -372,29 +410,16 @@ class Job:
         """Can the shared worker run its baseline, and so fill the cache?"""
         swapped = self.baseline.steps and self.backend == "triton"
         own_code = self.task.user_code_hash or self.model.has_code
-        return not (swapped or own_code or self.baseline.marks_its_process)
+        return not (swapped or own_code or self.baseline.taints_process)
 
 
-def upgrade_side(stored: dict[str, Any]) -> None:
-    """Changes a side as format 1 stored it, in a job or a record, to today's form."""
-    first = stored["steps"][0]["swap"] if stored["steps"] else None
-    if stored.get("checkpoint") and first == "evalkit.swaps.checkpoint:checkpoint":
-        del stored["steps"][0]
-    for step in stored["steps"]:
-        if own := step.pop("peaks_hash", None):
-            step["file_hashes"] = {"peaks": own}
-
-
-def upgrade_decoding(stored: dict[str, Any], task_options: dict[str, Any]) -> dict[str, Any]:
-    """Drop what format 2 took for settings: a timed workload, and a language that was detected."""
-    dropped = {"prompt_tokens", "new_tokens"}
-    if task_options.get("language", "auto") == "auto":
-        dropped.add("language")
-    return {name: value for name, value in stored.items() if name not in dropped}
-
-
-def refuse_shared_files(job: Job, files_of_judges: Collection[str]) -> None:
+def refuse_shared_files(job: Job, scoring_files: Collection[str]) -> None:
     """A task or a metric is imported before the guards look, and so must not bring the kernel."""
     for step in job.steps:
-        if (file := (step.user_code or "").rpartition(":")[0]) in files_of_judges:
+        if (file := (step.user_code or "").rpartition(":")[0]) in scoring_files:
             raise UsageError(f"{file} is part of the task or metric: give the kernel its own file")
+
+
+def keys_tagged(tags: Tag) -> set[str]:
+    """Return the command line's keys for the fields of a job that have all of these tags."""
+    return {name.rpartition(".")[2] for name, tag in field_tags(Job) if tags in tag}

@@ -14,6 +14,18 @@ BUILT_IN = Path(str(resources.files("evalkit_conf")))
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """A swap that learns from samples declares this. Its option `calibration` says how many."""
+
+    # A function `save(model, context, path)` that calibrates, and writes what it has learnt.
+    save: str
+    # The option that names such a file, which the swap then reads in place of calibrating.
+    file: str
+    # The option without which it does not calibrate, if there is one.
+    switch: str | None = None
+
+
+@dataclass(frozen=True)
 class Traits:
     kind: Literal["swap", "checkpoint", "runtime"] = "swap"
     # What it takes over. In a search, two swaps of one role exclude each other in a block.
@@ -21,7 +33,7 @@ class Traits:
     # Aiming it at some blocks would make it another swap, or no swap at all.
     whole_model: bool = False
     # It changes the process for good, so it needs a fresh worker.
-    marks_process: bool = False
+    taints_process: bool = False
     # It changes nothing but rounding.
     exact: bool = False
     # It takes what the other swaps leave, so it is applied after them wherever it is written.
@@ -41,8 +53,7 @@ class Traits:
     text: Sequence[str] = ()
     # Files that belong to those files, by globs of what they add to the name.
     companions: Sequence[str] = ()
-    # The option that makes it calibrate, and the one that names a saved calibration instead.
-    calibrates: Sequence[str] = ()
+    calibration: Calibration | None = None
     # Installed packages whose versions an approval rests on.
     packages: Sequence[str] = ()
 
@@ -66,6 +77,8 @@ def built_in_variants() -> dict[str, BuiltInVariant]:
     found = {}
     for file in sorted((BUILT_IN / "variant").glob("*.yaml")):
         for entry in yaml.safe_load(file.read_bytes()).values():
-            target, traits = entry.pop("swap"), Traits(**entry.pop("declares", {}))
-            found[target] = BuiltInVariant(file.stem, entry, traits)
+            target, declared = entry.pop("swap"), entry.pop("declares", {})
+            if "calibration" in declared:
+                declared["calibration"] = Calibration(**declared["calibration"])
+            found[target] = BuiltInVariant(file.stem, entry, Traits(**declared))
     return found

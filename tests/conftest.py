@@ -26,7 +26,7 @@ if not torch.cuda.is_available() and util.find_spec("triton"):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    importlib.import_module("evalkit.measure.jobs")
+    importlib.import_module("evalkit.measure.job_runner")
     gc.freeze()  # a job collects garbage several times, and would walk all of these libraries
     atexit.register(gc.unfreeze)
     os.environ["EVALKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
@@ -42,14 +42,14 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def quiet_machine(monkeypatch):
     """Tests share the cores, and none relies on a timing."""
-    monkeypatch.setattr("evalkit.measure.clock._queued_seconds", lambda: 0.0)
+    monkeypatch.setattr("evalkit.trials.clock._queued_seconds", lambda: 0.0)
 
 
 @pytest.fixture(autouse=True)
 def no_shape_probe(monkeypatch):
     """Jobs in this process skip it, to save minutes. Its own tests override this fixture."""
     report = {"claim": "all", "covered": [], "not_covered": []}
-    monkeypatch.setattr("evalkit.measure.jobs.probe_shapes", lambda *_, **__: report)
+    monkeypatch.setattr("evalkit.measure.job_runner.probe_shapes", lambda *_, **__: report)
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,16 @@ import psutil
 
 from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.data.selection import select_samples
+from evalkit.planning.plan import plan_jobs
+from evalkit.planning.schedule import schedule_jobs
 from evalkit.store.results import ResultFolder
-from evalkit.sweep.planning import plan_jobs
 from evalkit.usercode.targets import load_target
+from evalkit.worker.client import Worker
+from evalkit.worker.protocol import call_method, encode
+from evalkit.worker.server import as_job_error
 
 ROOT = Path(__file__).parents[1]
 EVALKIT = Path(sys.executable).with_name("evalkit")
@@ -53,13 +57,13 @@ def changed(keys, *more):
 
 
 def plan(*keys, config_dir=None, config_name=None, warn=lambda warning: None):
-    return plan_jobs(Library(config_dir), parse_overrides(list(keys)), config_name, warn).jobs
+    return plan_jobs(ConfigLoader(config_dir), parse_overrides(list(keys)), config_name, warn).jobs
 
 
 def read_samples(task, data, *keys):
     """What the task's reader makes of the data, in the order of the ids. No model is loaded."""
     sweeps = parse_overrides([f"task={task}", f"data={data}", "model=unused", *keys])
-    job = build_job(compose_sweep(Library(), sweeps, None)[0], Library())
+    job = build_job(compose_sweep(ConfigLoader(), sweeps, None)[0], ConfigLoader())
     selection = select_samples(job.data, job.cache_dir)
     assert selection.unused_columns == []
     return sorted(selection.samples, key=lambda sample: sample.id)
@@ -85,7 +89,7 @@ def run_here(*keys):
     from evalkit.sweep.progress import Progress
     from evalkit.sweep.runner import Sweep
 
-    sweep, progress = Sweep(plan(*keys), Path("out"), ""), Progress(quiet=True)
+    sweep, progress = Sweep(schedule_jobs(plan(*keys), Path("out")), ""), Progress(quiet=True)
     sweep.run(InProcess(None, progress), progress)
     return sweep.rows()
 
@@ -108,7 +112,7 @@ def is_gone(process):
         return True
 
 
-class SameProcess:
+class SameProcess(Worker):
     """Stands in for a worker."""
 
     def __init__(self, service, scratch, report, triton_device="", environment=None):
@@ -118,16 +122,14 @@ class SameProcess:
         self._start = lambda: load_target(service)(lambda **event: None, scratch)
         self._service = None
 
-    def ask(self, action, log, timeout, **arguments):
-        from evalkit.measure.worker import as_job_error
-
+    def _call(self, log, timeout, method, arguments):
         self._service = self._service or self._start()
         log.touch()
         try:
-            answer = getattr(self._service, action)(**json.loads(json.dumps(arguments)))
+            answer = call_method(self._service, method, json.loads(encode(arguments)))
         except Exception as error:
             raise as_job_error(error) from error
-        return json.loads(json.dumps(answer))
+        return json.loads(encode(answer))
 
     def stop(self):
         self._service = None

@@ -65,7 +65,7 @@ def test_a_mistake_is_named_before_any_model_loads(key, message):
 
 def test_ordinary_paths_just_work():
     shutil.copytree(DEMO, folder := "données/x (1), a=b")
-    assert plan(f"data={folder}", f"model={WHISPER}", "limit=3")[0].data.samples == 3
+    assert plan(f"data={folder}", f"model={WHISPER}", "limit=3")[0].draw.samples == 3
 
 
 def test_a_users_yaml_wins_and_its_text_stays_text():

@@ -15,17 +15,17 @@ from support import DEMO, write_rows
 from evalkit import EvalkitError
 from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.data.audio import read_audio
 from evalkit.data.delimited import find_header, read_delimited
 from evalkit.data.selection import select_samples
 from evalkit.job import Data
-from evalkit.sweep.planning import compose_plan
+from evalkit.planning.plan import compose_plan
 
 ROWS = [("None", "NA"), ('Café "très" bon, non; si', "null"), ("plain", "1")]
 CLIP = sorted(DEMO.glob("*.opus"))[0]
-LIBRARY = Library()
+LIBRARY = ConfigLoader()
 
 
 def select(data, task="classify", *keys):
@@ -403,7 +403,7 @@ def test_no_encoding_is_guessed(text, encoding):
     keys = ["task=sst2", "data=a.csv", f"encoding={encoding}"]
     for saved_as in (encoding, "utf-8-sig", "utf-16"):  # a byte-order mark wins
         Path("a.csv").write_text(f"text,label\n{text},b\n", saved_as)
-        (job,) = compose_plan(Library(), parse_overrides(keys)).jobs
+        (job,) = compose_plan(ConfigLoader(), parse_overrides(keys)).jobs
         assert select_samples(job.data, job.cache_dir).samples[0].input["text"] == text
 
 

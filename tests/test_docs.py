@@ -13,10 +13,10 @@ from support import DEMO, ROOT, SENTENCES, WHISPER, reviews, write_rows
 
 import evalkit
 from evalkit.cli import main
-from evalkit.config.library import Library, built_in
+from evalkit.config.loader import ConfigLoader, built_in
 from evalkit.config.overrides import flatten_keys, parse_overrides
 from evalkit.gate.verdict import EXIT_CODES
-from evalkit.sweep.planning import compose_plan
+from evalkit.planning.plan import compose_plan
 from evalkit.workbench.server import stop_servers
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -146,7 +146,7 @@ def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch)
         if program == "cp":
             shutil.copy(*words)
         elif any(word.startswith(ONLY_COMPOSED) for word in words):
-            assert compose_plan(Library(), parse_overrides(words[1:])).jobs
+            assert compose_plan(ConfigLoader(), parse_overrides(words[1:])).jobs
         elif words[0] != "check":  # test_check.py runs it, in a process of its own
             code = main(shrink(words, stand_ins))
             assert_it_worked(words, code, capsys.readouterr())
@@ -188,6 +188,6 @@ def test_every_key_task_variant_and_python_name_is_documented():
         (ROOT / "docs" / f"{n}.md").read_text() for n in ("reference", "variants")
     )
     keys = [key for key, _ in flatten_keys(built_in("config")) if key != "defaults"]
-    names = [*keys, *Library().files("task"), *(f"evalkit.{name}" for name in evalkit.__all__)]
+    names = [*keys, *ConfigLoader().files("task"), *(f"evalkit.{name}" for name in evalkit.__all__)]
     assert [name for name in names if f"`{name}" not in reference] == []
-    assert [name for name in Library().files("variant") if f"`{name}`" not in variants] == []
+    assert [name for name in ConfigLoader().files("variant") if f"`{name}`" not in variants] == []

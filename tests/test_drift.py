@@ -14,7 +14,7 @@ from support import SENTENCES, SMOL, changed, plan, results, run_here, write_row
 from test_swaps import swap
 
 from evalkit.errors import EvalkitError
-from evalkit.measure.plan import plan_looks
+from evalkit.measure.batches import plan_looks
 from evalkit.runtimes.runtime import LogLikelihood, logits_through_cache
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit_kernels.kv_cache import pack_states, unpack_states

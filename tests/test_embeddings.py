@@ -174,10 +174,10 @@ def test_files_that_do_not_fit_together_are_refused(beir, file, line, message):
 
 
 def test_a_document_is_part_of_the_data(beir):
-    before = plan(*beir)[0].data.fingerprint
-    assert plan(*changed(beir, "data=set/qrels/test.tsv"))[0].data.fingerprint == before
+    before = plan(*beir)[0].draw.fingerprint
+    assert plan(*changed(beir, "data=set/qrels/test.tsv"))[0].draw.fingerprint == before
     write_rows("set/corpus.jsonl", [*rows_of("set/corpus.jsonl"), {"_id": "new", "text": ""}])
-    assert plan(*beir)[0].data.fingerprint != before
+    assert plan(*beir)[0].draw.fingerprint != before
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_sweeps_and_attempts_share_the_error_rate():
     for found in ([way() for _ in range(20)] for way in ways):
         assert sum(own["alone"] for own in found) >= 12
         assert sum(own["shared"] for own in found) <= 3
-    assert sum(tries.loop(300, heeds_verdicts=True)["shared"] for _ in range(20)) <= 3
+    assert sum(tries.loop(300, uses_verdicts=True)["shared"] for _ in range(20)) <= 3
     assert sum(share_of_attempt(number, None) for number in range(1, 10**5)) < 1
 
 
@@ -363,10 +363,10 @@ def test_declared_attempts_split_the_rate_evenly_and_run_out(approve, cli, senti
 def test_pairs_from_a_busy_machine_are_timed_again(sentiment, monkeypatch, resident):
     keys = [*sentiment, "variant=gelu_tanh", "min_speedup=0.001", f"timing.resident={resident}"]
     ticks = iter(range(10**6))
-    monkeypatch.setattr("evalkit.measure.clock._queued_seconds", lambda: next(ticks))
+    monkeypatch.setattr("evalkit.trials.clock._queued_seconds", lambda: next(ticks))
     (busy,) = run_here(*keys)
     assert busy.verdict == "INCONCLUSIVE" and "the machine was busy" in busy.reason
-    monkeypatch.setattr("evalkit.measure.clock._queued_seconds", lambda: 0)
+    monkeypatch.setattr("evalkit.trials.clock._queued_seconds", lambda: 0)
     (quiet,) = run_here(*keys)
     assert (quiet.verdict, quiet.id, quiet.samples) == ("APPROVED", busy.id, 96)
     assert quiet.speedup != busy.speedup

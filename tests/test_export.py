@@ -15,7 +15,7 @@ from test_speech import CLIPS
 import evalkit
 from evalkit.commands.export import _choose_loading
 from evalkit.data.audio import read_audio
-from evalkit.job import Origin, Variant
+from evalkit.job import Provenance, Variant
 from evalkit.shipping import exporting
 from evalkit.shipping.applying import fit_recipe
 from evalkit.shipping.recipes import Recipe
@@ -192,7 +192,7 @@ def test_a_record_is_exported_only_as_and_where_it_was_approved(
 def test_the_check_that_fits_says_how_to_load_and_decode(folder):
     def judged(device, dtype, language):
         keys, decoding = {"model": folder, "dtype": dtype}, {"language": language, "num_beams": 2}
-        origin = Origin("model", [], [], {}, decoding, keys, machine() | {"device": device})
+        origin = Provenance("model", [], [], {}, decoding, keys, machine() | {"device": device})
         return Recipe(Variant("none", (), origins=(origin,)))
 
     recipes = [

@@ -202,7 +202,7 @@ def test_a_replaced_function_holds_for_the_variant_alone(
     before, file = logits(llama), dict(vars(modeling_llama))
     changed, coverage = swap(llama, "custom", kernel=f"mine.py:{name}", replaces=replaces)
     after = logits(changed)
-    assert len(coverage.tallies) == 4 and all(coverage.take_calls())
+    assert len(coverage.counters) == 4 and all(coverage.take_calls())
     assert vars(modeling_llama) == file and torch.equal(logits(llama), before)
     assert error(logits(copy.deepcopy(changed)), after) < 1e-6
     exec(PATCHES, functions := {})
@@ -216,7 +216,7 @@ def test_a_replaced_function_can_be_aimed_and_survives_compiling(llama):
     Path("mine.py").write_text(PATCHES)
     keys = {"kernel": "mine.py:rope", "replaces": "apply_rotary_pos_emb", "include": "layers.1"}
     changed, coverage = swap(llama, "custom", **keys)
-    assert [*coverage.tallies] == ["model.layers.1.self_attn.apply_rotary_pos_emb"]
+    assert [*coverage.counters] == ["model.layers.1.self_attn.apply_rotary_pos_emb"]
     eager = logits(changed)
     changed.model.layers[1].compile(backend="eager")
     assert error(logits(changed), eager) < 1e-6 < error(eager, logits(llama))
@@ -355,7 +355,7 @@ def test_a_layer_of_the_kernels_package(llama, name, replaces):
     for layer in llama.modules():
         if type(layer).__name__ == "LlamaRMSNorm":
             layer.weight = torch.nn.Parameter(2 * layer.weight)
-    assert len(coverage.tallies) == 9 and error(found, logits(llama)) < 1e-5
+    assert len(coverage.counters) == 9 and error(found, logits(llama)) < 1e-5
 
 
 SCALE = """

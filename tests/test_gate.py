@@ -220,8 +220,8 @@ def test_a_variant_that_fails_the_task_is_not_approved_by_a_wide_budget(rule):
     assert judge(70, "2pp").verdict == "APPROVED" and not judge(70, "2pp").notes
     silent = judge_guarded(counts([2] * 400), counts([20] * 400), budget="99pp", rule=rule)
     assert silent.verdict == "INCONCLUSIVE"
-    blind = judge_scores(Scores(0.8, 0.79, 1.0, 0.5), Budget(40, "pp"), "accuracy")
-    assert blind.verdict == "INCONCLUSIVE" and "ignores its input" in blind.reason
+    trivial_score = judge_scores(Scores(0.8, 0.79, 1.0, 0.5), Budget(40, "pp"), "accuracy")
+    assert trivial_score.verdict == "INCONCLUSIVE" and "ignores its input" in trivial_score.reason
     assert judge_scores(Scores(0.15, 0, 1, 0), Budget(20, "pp"), "hits").verdict == "INCONCLUSIVE"
 
 

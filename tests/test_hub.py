@@ -13,9 +13,9 @@ import pytest
 import transformers
 from support import DEMO, ROOT, WHISPER, reviews
 
+from evalkit.planning.hub_model import SETTINGS_FILES
 from evalkit.scoring.normalizers import find_normalizer
 from evalkit.store.model_files import hash_checkpoint
-from evalkit.sweep.hub_model import SETTINGS_FILES
 
 # The Hub's address is read once, at import, so each question gets a process.
 PLAN = """

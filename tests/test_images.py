@@ -117,7 +117,7 @@ def test_bad_images_are_listed_and_can_be_left_out(keys):
         plan(*own)
     for cause in ("is damaged", "is none of", "80 megapixels", "times as long"):
         assert cause in str(refusal.value)
-    assert plan(*own, "skip_bad_rows=true")[0].data.samples == 4
+    assert plan(*own, "skip_bad_rows=true")[0].draw.samples == 4
 
 
 def test_a_record_follows_an_images_content(keys, cli, no_workers):
@@ -148,9 +148,9 @@ def test_a_users_task_gets_files_by_content_from_the_datas_folder(keys, sentimen
     own = "task=mine.py:Size", f"model={value_of(keys, 'model')}", "data=far/rows.jsonl"
     assert predict(*own, "file_columns=scan")[0]["row 1"]["counts"] == [1, 1]
     named = "task=classify", f"model={value_of(sentiment, 'model')}", own[2], "columns.text=scan"
-    before = [plan(*job, "file_columns=scan")[0].data.fingerprint for job in (own, named)]
+    before = [plan(*job, "file_columns=scan")[0].draw.fingerprint for job in (own, named)]
     Path("far/a.bin").write_text("no")
-    assert {plan(*job, "file_columns=scan")[0].data.fingerprint for job in (own, named)}.isdisjoint(
+    assert {plan(*job, "file_columns=scan")[0].draw.fingerprint for job in (own, named)}.isdisjoint(
         before
     )
 

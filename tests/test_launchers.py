@@ -13,13 +13,13 @@ import submitit
 from support import EVALKIT, plan, results
 
 from evalkit import EvalkitError
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
+from evalkit.planning.launchers import Launcher
+from evalkit.planning.plan import plan_jobs
 from evalkit.store import identity
-from evalkit.sweep import device_slots
 from evalkit.sweep.launched_job import LaunchedJob
-from evalkit.sweep.launching import Launcher
-from evalkit.sweep.planning import plan_jobs
+from evalkit.worker import device_slots
 
 # Ray probes outside addresses to learn its own, so it gets a network with nothing on it.
 LOOPBACK_ONLY = [
@@ -177,7 +177,7 @@ def test_a_launcher_may_be_chosen_in_a_config_and_its_keys_are_checked(cli, keys
     Path("mine/night.yaml").write_text(
         "defaults: [{override hydra/launcher: joblib}]\nhydra: {launcher: {n_jobs: 3}}"
     )
-    launcher = plan_jobs(Library("mine"), parse_overrides(keys), "night").launcher
+    launcher = plan_jobs(ConfigLoader("mine"), parse_overrides(keys), "night").launcher
     assert (launcher.kind, launcher.settings["n_jobs"]) == ("joblib", 3)
     assert "did you mean joblib" in cli("run", *keys, "hydra/launcher=jolib", code=2).err
     assert (

@@ -8,9 +8,10 @@ from support import ROOT, write_rows
 
 # A part may import only those before it.
 ORDER = [
-    "swaps", "errors", "files", "masking", "usercode", "gate", "traits", "job", "scoring", "versions", "data",
-    "comparison", "guards", "runtimes", "tasks", "probe", "store", "measure", "check", "report", "config", "sweep", "approval",
-    "search", "workbench", "shipping", "api", "commands", "cli",
+    "swaps", "errors", "files", "masking", "text", "terminal", "usercode", "gate", "tags", "traits", "job", "scoring",
+    "versions", "data", "migrations", "comparison", "store", "worker", "guards", "runtimes", "tasks", "trials", "probe",
+    "measure", "check", "results", "config", "planning", "sweep", "approval", "search", "report", "workbench",
+    "shipping", "api", "commands", "cli",
 ]  # fmt: skip
 
 

@@ -28,8 +28,8 @@ def test_whisper_gets_an_accuracy_verdict_through_triton_int8(cli, report, real_
 
 def test_a_llama_gets_one_through_triton_int4_norms_and_attention(cli, report, small_model):
     keys = [*small_model, "limit=2", "budget=50%"]
-    aim = [f"variant.{name}.include=layers.1" for name in ("int4", "fused_norm", "fast_exp")]
-    cli("run", *keys, "variant=int4+fused_norm+fast_exp", *aim, *INTERPRETED)
+    aims = [f"variant.{name}.include=layers.1" for name in ("int4", "fused_norm", "fast_exp")]
+    cli("run", *keys, "variant=int4+fused_norm+fast_exp", *aims, *INTERPRETED)
     (row,) = report("o")
     assert_judged_on_accuracy_alone(row)
     assert [swap["matched"] for swap in row["details"]["coverage"]] == [7, 2, 1]
@@ -42,7 +42,7 @@ def test_smoothing_calibrates_on_samples_that_the_verdict_never_uses(sentiment):
     assert (row.samples, row.verdict) == (96 - 16, "APPROVED")
     (plain,), (job,) = (plan(*sentiment, "limit=50", *more) for more in ([], smoothed))
     selection = select_samples(job.data, job.cache_dir)
-    assert job.data.fingerprint == plain.data.fingerprint and len(selection.reserved) == 16
+    assert job.draw.fingerprint == plain.draw.fingerprint and len(selection.reserved) == 16
     assert not {s.id for s in selection.reserved} & {s.id for s in selection.samples}
     with pytest.raises(EvalkitError, match="leave none to judge on"):
         plan(*sentiment, *smoothed, "variant.int8.calibration=96")

@@ -12,11 +12,11 @@ import transformers
 import yaml
 from support import SENTENCES, plan, predict, results, run_here, write_rows
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.suites import open_suite
 from evalkit.data.harness_tasks import open_index
 from evalkit.errors import EvalkitError
-from evalkit.measure.plan import plan_looks
+from evalkit.measure.batches import plan_looks
 
 WORDS = [sentence.split() for sentence in SENTENCES[:40]]
 CHOICE = {
@@ -186,7 +186,7 @@ def test_code_that_comes_through_an_include_is_part_of_the_task(tasks, chat_mode
     for column in ("start", "text"):
         Path("own/parts.py").write_text(f"def ask(document):\n    return document['{column}']\n")
         found.add(
-            plan("task=lm_eval:mine", "include_path=own", f"model={chat_model}")[0].data.fingerprint
+            plan("task=lm_eval:mine", "include_path=own", f"model={chat_model}")[0].draw.fingerprint
         )
     assert len(found) == 2
 
@@ -224,7 +224,7 @@ def test_mistakes_are_refused_before_a_model_loads(words, message, keys):
 
 def test_a_task_that_runs_code_is_allowed_by_its_name(keys, monkeypatch):
     monkeypatch.setenv("HF_ALLOW_CODE_EVAL", "0")
-    assert plan(*keys, "task=lm_eval:runs_code", "allow_code=runs_code")[0].data.samples == 32
+    assert plan(*keys, "task=lm_eval:runs_code", "allow_code=runs_code")[0].draw.samples == 32
 
 
 @pytest.mark.slow
@@ -258,7 +258,9 @@ def test_a_record_is_stale_once_the_prompt_or_an_example_changes(chat_model, cli
 
 def test_the_shipped_suites_name_what_the_harness_has():
     checks = [
-        k for name in ("llm", "llm-quick") for k in open_suite(name, Library(), {}).keys.values()
+        k
+        for name in ("llm", "llm-quick")
+        for k in open_suite(name, ConfigLoader(), {}).keys.values()
     ]
     checks = [own for own in checks if own["task"][0].startswith("lm_eval:")]
     assert len(checks) == 7

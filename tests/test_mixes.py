@@ -38,4 +38,4 @@ def test_exclude_may_name_what_an_earlier_swap_took_and_a_typo_is_still_an_error
     with pytest.raises(EvalkitError, match=r"include=.* matches no"):
         swap(model, include=[taken])
     left = {name for name, layer in model.named_modules() if type(layer) is nn.Linear}
-    assert set(swap(model, exclude=[taken]).tallies) == left
+    assert set(swap(model, exclude=[taken]).counters) == left

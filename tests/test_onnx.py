@@ -15,9 +15,9 @@ from support import SENTENCES, plan, run_here, write_rows
 import evalkit
 from evalkit import EvalkitError
 from evalkit.config.policy import read_policy
-from evalkit.measure import clock
 from evalkit.runtimes.onnx import OnnxRuntime
 from evalkit.store.identity import machine
+from evalkit.trials import clock
 
 onnx = pytest.importorskip("onnx")
 

@@ -23,7 +23,9 @@ def read(keys, **data):
 def practise(*keys):
     """Note a quarter of the samples, as a try does, and return them."""
     source = read(keys, part="search", search_share=0.25)
-    note_searched(source.job, LOOP, {mark for sample in source.samples for mark in sample.marks})
+    note_searched(
+        source.job, LOOP, {mark for sample in source.samples for mark in sample.sample_hashes}
+    )
     return source.samples
 
 

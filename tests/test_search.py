@@ -22,9 +22,9 @@ from evalkit.files import default_cache_dir, read_json
 from evalkit.gate.accuracy import judge
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import find_metric
-from evalkit.job import STOP_LOOPS, Origin, Variant
-from evalkit.measure.trials import TrialRunner
-from evalkit.search.climb import Rung, thin
+from evalkit.job import STOP_LOOPS, Provenance, Variant
+from evalkit.measure.trial_runner import TrialRunner
+from evalkit.search.climb import Candidate, thin
 from evalkit.search.race import Race, confirmation_criteria
 from evalkit.shipping.applying import fit_recipe
 from evalkit.shipping.recipes import Recipe
@@ -54,12 +54,12 @@ class Metered(SameProcess):
 
     asked = []  # noqa: RUF012
 
-    def ask(self, action, log, timeout, **arguments):
-        answer = super().ask(action, log, timeout, **arguments)
-        if action == "open":
+    def _call(self, log, timeout, method, arguments):
+        answer = super()._call(log, timeout, method, arguments)
+        if method == "open":
             return answer
-        details = arguments["details"]
-        self.asked.append(arguments["question"])
+        details = arguments["arguments"]
+        self.asked.append(arguments["method"])
         steps = details.get("steps", [])
         globs = tuple(f"{g}." for step in steps for g in step["options"].get("include", []))
         gain = self.gain(details)
@@ -357,8 +357,8 @@ def test_a_winner_of_format_1_still_loads():
 
 def test_a_rung_that_is_barely_faster_and_far_more_harmful_does_not_hide_the_one_below():
     figures = [(0.007, 1.4), (0.0071, 1.5), (0.04, 2.0), (0.08, 2.02), (0.2, 2.4)]
-    kept = thin([Rung({}, None, kl, speedup) for kl, speedup in figures])
-    assert [rung.speedup for rung in kept] == [1.5, 2.0, 2.4]
+    kept = thin([Candidate({}, None, kl, speedup) for kl, speedup in figures])
+    assert [candidate.speedup for candidate in kept] == [1.5, 2.0, 2.4]
 
 
 def test_a_winners_file_cannot_pick_what_a_policy_leaves_out(search, cli, fragile):
@@ -384,7 +384,9 @@ def test_a_model_that_decodes_under_the_loop_guard_is_calibrated():
 def test_a_winner_that_was_judged_without_the_loop_guard_ships_without_it():
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
     variant = plan("variant=int8", "limit=2")[0].variant
-    judged = replace(variant, origins=(Origin("whisper-tiny", [], [], content=variant.content),))
+    judged = replace(
+        variant, origins=(Provenance("whisper-tiny", [], [], content=variant.content),)
+    )
     fitted = [fit_recipe(model, [Recipe(own)], None).variant for own in (judged, variant)]
     assert [own.stops_loops for own in fitted] == [False, True]
 

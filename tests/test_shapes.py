@@ -13,7 +13,7 @@ from evalkit.errors import EvalkitError
 from evalkit.gate.shapes import describe_shapes
 from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
-from evalkit.report.conclusion import conclude, is_finished
+from evalkit.results.conclusion import conclude, is_finished
 
 FAULTS = Path(__file__).with_name("shape_faults.py")
 QUICK = ["timing.enabled=false", "min_speedup=0", "threads=1"]

@@ -11,7 +11,7 @@ from support import DEMO, ROOT, SENTENCES, WAV2VEC2, WHISPER, predict, run_here,
 
 from evalkit import EvalkitError
 from evalkit.data.audio import read_audio
-from evalkit.report.terminal import render_table
+from evalkit.report.table import render_table
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.scoring.times import time_shifts
 

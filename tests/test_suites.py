@@ -12,14 +12,14 @@ import yaml
 from support import SENTENCES, plan, results, write_rows
 
 import evalkit
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.errors import EvalkitError
 from evalkit.gate.decision import Criteria, Evidence, Suite
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.recovery import judge_recovery, measure_recovery
 from evalkit.measure import loading
-from evalkit.sweep.planning import compose_plan
+from evalkit.planning.plan import compose_plan
 
 RUIN = ["variant.drop_layers.layers=[0,1,2]"]
 
@@ -169,7 +169,7 @@ def test_keys_reach_the_checks_that_take_them():
         "checks.mmlu.limit=9",
         "variant=int4,int8",
     ]
-    jobs = compose_plan(Library(), parse_overrides(words)).jobs
+    jobs = compose_plan(ConfigLoader(), parse_overrides(words)).jobs
     checks = {job.criteria.suite.check: job for job in jobs}
     assert len(jobs) == 2 * len(checks) == 18
     assert checks["arc"].task.options["chat"] and "chat" not in checks["kl"].task.options
@@ -177,7 +177,7 @@ def test_keys_reach_the_checks_that_take_them():
     assert [name for name, job in checks.items() if job.data.limit == 9] == ["mmlu"]
     assert [name for name, job in checks.items() if job.timing.enabled] == ["decode"]
     assert {job.criteria.early_stop for job in jobs} == {"both"}
-    assert len(compose_plan(Library(), parse_overrides(["suite=speech"])).jobs) == 2
+    assert len(compose_plan(ConfigLoader(), parse_overrides(["suite=speech"])).jobs) == 2
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_a_budget_reaches_a_check_that_has_the_usual_one(budget, wanted):
     )
     words = ["suite=s.yaml", "model=m", f"budget={budget}"]
     assert [
-        job.criteria.budget for job in compose_plan(Library(), parse_overrides(words)).jobs
+        job.criteria.budget for job in compose_plan(ConfigLoader(), parse_overrides(words)).jobs
     ] == wanted
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.config.variants import expand_variants
 from evalkit.errors import MisfitError
@@ -31,7 +31,7 @@ def no_gradients():
 
 def swap(model, name, context=TORCH, **options):
     sweeps = parse_overrides([f"{name}.{key}={value}" for key, value in options.items()])
-    (variant,) = expand_variants(Library(), [[name]], sweeps, {})
+    (variant,) = expand_variants(ConfigLoader(), [[name]], sweeps, {})
     changed, (coverage,) = apply_variant(copy_sharing_weights(model), variant, context)
     return changed, coverage
 
@@ -117,11 +117,11 @@ def test_a_swap_of_linear_layers_is_refused_until_it_leaves_out_the_experts(name
     for layer in model.model.layers:  # no name gives them away
         layer.mlp.bank = layer.mlp._modules.pop("experts")
     options = {"kernel": f"{HONEST}:linear", "replaces": "linear"} if name == "custom" else {}
-    for aimed in ({}, {"include": "layers.1"}, {"include": "bank"}, {"exclude": "layers.0"}):
+    for selected in ({}, {"include": "layers.1"}, {"include": "bank"}, {"exclude": "layers.0"}):
         with pytest.raises(MisfitError, match=r"are 79% of the weights.* exclude=\[.*bank\]"):
-            swap(model, name, **options, **aimed)
-    for aimed in ({"exclude": "bank"}, {"include": "self_attn"}):
-        assert "not reached: the experts" in swap(model, name, **options, **aimed)[1].notes[0]
+            swap(model, name, **options, **selected)
+    for selected in ({"exclude": "bank"}, {"include": "self_attn"}):
+        assert "not reached: the experts" in swap(model, name, **options, **selected)[1].notes[0]
 
 
 def test_experts_that_lie_end_to_end_in_one_matrix_are_noticed_too():
@@ -135,7 +135,7 @@ def test_experts_that_lie_end_to_end_in_one_matrix_are_noticed_too():
 def test_int8_reaches_conv1d_and_counts_the_tied_head_once():
     model = tiny.build("gpt2")
     changed, coverage = swap(model, "int8")
-    assert len(coverage.tallies) == 4 * 4 + 1
+    assert len(coverage.counters) == 4 * 4 + 1
     changed(**tiny.inputs("gpt2"))
     assert weight_bytes(model) == sum(4 * weight.numel() for weight in model.parameters())
     share = weight_bytes(changed.transformer.h) / weight_bytes(model.transformer.h)
@@ -145,7 +145,7 @@ def test_int8_reaches_conv1d_and_counts_the_tied_head_once():
 def test_modules_that_are_read_but_never_called_show_in_the_coverage():
     changed, coverage = swap(tiny.build("wavlm"), "int8")
     changed(**tiny.inputs("wavlm"))
-    idle = [name for name, tally in coverage.tallies.items() if not tally.calls]
+    idle = [name for name, counter in coverage.counters.items() if not counter.calls]
     assert any(name.endswith("q_proj") for name in idle)
 
 
@@ -156,7 +156,7 @@ def test_an_activation_that_is_called_as_a_function_is_reported():
 def test_globs_aim_a_swap_and_a_typo_is_an_error():
     model = tiny.build("llama")
     _, coverage = swap(model, "int8", include="[mlp]", exclude="[layers.0,down_proj]")
-    assert len(coverage.tallies) == 3 * 2
+    assert len(coverage.counters) == 3 * 2
     with pytest.raises(EvalkitError, match="include=mpl matches no linear layer"):
         swap(model, "int8", include="mpl")
 
@@ -248,7 +248,7 @@ def test_a_variant_stores_what_its_name_says(name, share):
 def test_compiling_on_top_of_another_swap_settles(name):
     graphs, inputs = [], tiny.inputs("llama")
     plain, coverage = swap(tiny.build("llama", num_hidden_layers=2), name)
-    (compiling,) = expand_variants(Library(), [["compile"]], {}, {})
+    (compiling,) = expand_variants(ConfigLoader(), [["compile"]], {}, {})
     expected = plain(**inputs).logits
     coverage.take_calls()
     torch.compiler.reset()
@@ -330,7 +330,7 @@ def test_a_model_function_gets_the_coverage_of_what_it_changed(tmp_path):
     )
     model = tiny.build("llama")
     _, coverage = swap(model, "custom", kernel="mine.py:one_relu")
-    assert list(coverage.tallies) == ["model.layers.1.mlp.act_fn"]
+    assert list(coverage.counters) == ["model.layers.1.mlp.act_fn"]
     with pytest.raises(EvalkitError, match="matches nothing"):
         swap(model, "custom", kernel="mine.py:nothing")
     with pytest.raises(EvalkitError, match="replaces=activation"):

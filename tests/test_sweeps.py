@@ -14,7 +14,7 @@ from support import EVALKIT, ROOT, is_gone, results, reviews, run_here, wait_for
 
 from evalkit.errors import Blame, JobError
 from evalkit.measure.recorder import Recorder
-from evalkit.sweep.supervisor import Worker
+from evalkit.worker.client import Worker
 
 FAULTY = ROOT / "tests" / "faulty_kernels.py"
 

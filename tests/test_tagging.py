@@ -93,7 +93,7 @@ def test_a_stored_formula_is_never_run_as_code(formula):
 
 def test_lists_as_numpy_writes_them_are_words_and_a_word_for_each_row_is_refused(keys):
     Path("a.csv").write_text("tokens,tags\n['alfa' 'bravo'],['B-PER' 'I-PER']\n")
-    assert plan(*changed(keys, "data=a.csv"))[0].data.samples == 1
+    assert plan(*changed(keys, "data=a.csv"))[0].draw.samples == 1
     assert predict(*changed(keys, "data=a.csv"))[0]["row 1"]["counts"][2] == 1
     Path("b.csv").write_text("words,labels\n" + "".join(f"{w},O\n" for w in trained.FILLERS))
     with pytest.raises(EvalkitError, match="each row has one word"):

@@ -30,8 +30,8 @@ def world(monkeypatch):
 
     monkeypatch.setattr(TorchRuntime, "forward", slow_forward)
     monkeypatch.setattr(Side, "run", noted_run)
-    monkeypatch.setattr("evalkit.measure.clock.perf_counter", lambda: world.now)
-    monkeypatch.setattr("evalkit.measure.clock._queued_seconds", lambda: world.queued)
+    monkeypatch.setattr("evalkit.trials.clock.perf_counter", lambda: world.now)
+    monkeypatch.setattr("evalkit.trials.clock._queued_seconds", lambda: world.queued)
     return world
 
 

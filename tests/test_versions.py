@@ -24,7 +24,7 @@ from test_lm_eval import write_tasks
 from test_swaps import HONEST, swap
 from test_text_tasks import JOBS
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.gate.metrics import find_metric
 from evalkit.guards.calls import tensors_in
 from evalkit.scoring.counters import find_counter
@@ -147,7 +147,7 @@ def normalizer_outputs(name):
 @torch.no_grad()
 def swap_outputs(name):
     if name in ("cuda_graphs", "tf32"):  # what they change is the card's own rounding
-        return sorted(Library().option("variant", name)[name].keys() - {"declares"})
+        return sorted(ConfigLoader().option("variant", name)[name].keys() - {"declares"})
     if any(own.name == name and own.traits.goes_last for own in built_in_variants().values()):
         return "rounding alone, as test_lossless.py checks"
     variant, architecture, options = SWAPS.get(name, (name, "llama", {}))
@@ -163,12 +163,12 @@ def swap_outputs(name):
     if name in ROUNDING:
         moved = torch.tensor([0.1 < moved.square().mean().sqrt() / ROUNDING[name] < 10]).float()
     sample = [round(float(value), 6) for value in moved.flatten()[::50]]
-    return {"matches": len(coverage.tallies), "moved": sample}
+    return {"matches": len(coverage.counters), "moved": sample}
 
 
 def runtime_outputs(name):
     """Its outputs must be torch's, which its own tests check, so only its options are kept."""
-    return sorted(Library().option("variant", name.lower())[name.lower()])
+    return sorted(ConfigLoader().option("variant", name.lower())[name.lower()])
 
 
 def tracking_outputs(_name):

@@ -24,10 +24,10 @@ from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import METRICS
 from evalkit.store.history import find_searched
 from evalkit.store.results import ResultFolder
-from evalkit.store.tries import Attempt, Divergence, LayerSpeed
-from evalkit.sweep.logs import LOG_BYTES
+from evalkit.store.tries import Divergence, LayerSpeed, TryResult
 from evalkit.workbench.judging import Goal, conclude
 from evalkit.workbench.words import as_keys
+from evalkit.worker.logs import LOG_BYTES
 
 FAULTY = ROOT / "tests" / "faulty_kernels.py"
 MLP = """
@@ -244,7 +244,9 @@ def accuracy_goal(sealed):
     ],
 )
 def test_a_slow_try_is_told_what_is_to_blame(speedup, divergence, said):
-    found = Attempt(speedup=0.99, layers=[LayerSpeed("norm", 0.01, speedup)], divergence=divergence)
+    found = TryResult(
+        speedup=0.99, layers=[LayerSpeed("norm", 0.01, speedup)], divergence=divergence
+    )
     found = conclude(found, accuracy_goal(500), 0.0, False, [], "")
     assert (found.status, found.score) == ("too_slow", 0.99) and re.search(said, found.advice)
 
@@ -260,7 +262,7 @@ def test_the_score_never_rises_with_harm_and_only_too_little_data_is_blamed_on_t
             for old, new in pairs
         ]
         figures, margin = goal.weigh(0.0, entries)
-        found = conclude(Attempt(speedup=2.0, **figures), goal, margin, True, [], "")
+        found = conclude(TryResult(speedup=2.0, **figures), goal, margin, True, [], "")
         assert ("give more data" in found.advice) == (sealed == 40)
         assert sealed == 40 or (found.status == "promising") == (found.room_left >= 0)
         scores.append(found.score)
@@ -410,10 +412,12 @@ def test_a_compilers_error_is_shown(bench, verbose):
 def test_a_fresh_worker_serves_where_a_fork_cannot(keys, monkeypatch):
     """As on a GPU."""
     Path("spare.py").write_text(
-        "from evalkit.workbench import keeper\nclass Keeper(keeper.Keeper):\n"
+        "from evalkit.workbench import keeper\nclass ForkServer(keeper.ForkServer):\n"
         "    def _can_fork(self, device): return False\n"
     )
-    monkeypatch.setattr("evalkit.workbench.bench._SERVICE", f"{Path('spare.py').absolute()}:Keeper")
+    monkeypatch.setattr(
+        "evalkit.workbench.bench._SERVICE", f"{Path('spare.py').absolute()}:ForkServer"
+    )
     Path("mlp.py").write_text(MLP)
     with evalkit.Workbench(**keys) as bench:
         assert "SIGSEGV" in bench.attempt(f"{FAULTY}:segfaults", replaces="silu").error

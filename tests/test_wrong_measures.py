@@ -95,7 +95,7 @@ def test_ordinary_extra_columns_need_no_key(sentiment):
     facts = {"source": "The New York Times", "date": "Monday the 3rd of March 2025"}
     facts |= {"review_id": "a b c", "url": "https://localhost/a b", "stars": 4, "tags": ["film"]}
     write_rows("rows.jsonl", [row | facts for row in reviews()])
-    assert plan(*sentiment, "data=rows.jsonl")[0].data.samples == 96
+    assert plan(*sentiment, "data=rows.jsonl")[0].draw.samples == 96
 
 
 def test_a_record_shows_disagreement_and_keeps_its_notes(cli, sentiment, no_workers):

@@ -1,7 +1,11 @@
 # Linear layers as integer matmuls: weights scaled per channel, activations per token.
 int8:
   swap: evalkit.swaps.quantized:int8
-  declares: {role: linear, bytes_per_weight: 1, files: [peaks], calibrates: [smoothing, peaks]}
+  declares:
+    role: linear
+    bytes_per_weight: 1
+    files: [peaks]
+    calibration: {save: "evalkit.swaps.smoothing:save_peaks", file: peaks, switch: smoothing}
   smoothing: null
   calibration: 16
   peaks: null

@@ -1,7 +1,11 @@
 # On a CPU: the output head in int8, and exactly for logits within margin of the best.
 shortlist:
   swap: evalkit.swaps.quantized:shortlist
-  declares: {role: linear, bytes_per_weight: 1, files: [peaks], calibrates: [smoothing, peaks]}
+  declares:
+    role: linear
+    bytes_per_weight: 1
+    files: [peaks]
+    calibration: {save: "evalkit.swaps.smoothing:save_peaks", file: peaks, switch: smoothing}
   margin: 5.0
   smoothing: null
   calibration: 16

@@ -9,30 +9,30 @@ from evalkit.approval.integrity import open_record
 from evalkit.approval.outputs import RECORD
 from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Check
+from evalkit.approval.result import VerifyResult
 from evalkit.approval.staleness import Scope, find_changes
-from evalkit.approval.summary import Standing
 from evalkit.config.overrides import YAML_SUFFIXES
-from evalkit.config.variant_files import read_origin
+from evalkit.config.variant_files import read_provenance
 from evalkit.errors import EvalkitError
 
 
-def check_records(paths: Sequence[Path], project: Project, scope: Scope) -> Standing:
+def check_records(paths: Sequence[Path], project: Project, scope: Scope) -> VerifyResult:
     """Tell whether the records hold together for the project as it is now.
 
     Each path is a record, the folder that holds one, or a search's winner.
     """
     records = [_open(path, project) for path in paths]
     record = merge(records) if len(records) > 1 else records[0]
-    return Standing(record, find_changes(record, project, scope), scope.devices)
+    return VerifyResult(record, find_changes(record, project, scope), scope.devices)
 
 
 def find_record(path: Path) -> Path:
     """Return the file of the record that a path stands for."""
     if path.suffix.lower() not in YAML_SUFFIXES:
         return path / RECORD if path.is_dir() else path
-    if not (origin := read_origin(path)) or not origin.record:
+    if not (provenance := read_provenance(path)) or not provenance.record:
         raise EvalkitError(f"{path} names no record: approve variant={path}")
-    if not (record := Path(origin.record)).is_file():
+    if not (record := Path(provenance.record)).is_file():
         raise EvalkitError(
             f"{path} was approved in {record.name}, which is not beside it: "
             f"copy that too, or approve variant={path}"

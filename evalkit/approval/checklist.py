@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from evalkit.approval.project import Project
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
-from evalkit.config.policy import Policy, Terms, read_policy
-from evalkit.config.suites import Checks, take_suite
+from evalkit.config.policy import CheckSpec, Policy, read_policy
+from evalkit.config.suites import SuiteChecks, take_suite
 from evalkit.errors import UsageError
 
 T = TypeVar("T")
@@ -17,15 +17,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Checklist:
-    library: Library
+    loader: ConfigLoader
     config_name: str | None
     project: Project
     # Those of each check, by its name. A lone check has an empty name.
     keys: dict[str, Sweeps]
     policy: Policy | None
     # Empty unless a policy's file sets them.
-    terms: dict[str, Terms]
-    suite: Checks | None
+    specs: dict[str, CheckSpec]
+    suite: SuiteChecks | None
 
     @property
     def tuned(self) -> str:
@@ -33,42 +33,42 @@ class Checklist:
         return self.suite.suite.speed if self.suite else next(iter(self.keys))
 
 
-def find_policy(library: Library, given: Sweeps, config_name: str | None) -> Path | None:
+def find_policy(loader: ConfigLoader, given: Sweeps, config_name: str | None) -> Path | None:
     """Return the policy that the keys or the config name, or else the project's."""
-    written = library.written(config_name).get("policy")
+    written = loader.written(config_name).get("policy")
     named = only("policy", given.get("policy", [None])) or written
     return Project.here().find_policy(named and str(named))
 
 
 def choose_checks(
-    library: Library,
+    loader: ConfigLoader,
     given: Sweeps,
     config_name: str | None,
     on_out: Callable[[Path], None] = lambda out: None,
 ) -> Checklist:
     """`on_out` hears of each `out` in a config or a policy, before anything else can go wrong."""
-    project, written = Project.here(), library.written(config_name)
+    project, written = Project.here(), loader.written(config_name)
     if "out" not in given and written.get("out"):
         on_out(Path(str(written["out"])))
-    file = find_policy(library, given, config_name)
+    file = find_policy(loader, given, config_name)
     given = {key: values for key, values in given.items() if key != "policy"}
-    policy, terms, keys = None, dict[str, Terms](), {"": given}
+    policy, specs, keys = None, dict[str, CheckSpec](), {"": given}
     if file:
-        policy, terms = read_policy(file)
+        policy, specs = read_policy(file)
         policy = replace(policy, file=project.relative(policy.file))
-        first = next(iter(terms.values()))
+        first = next(iter(specs.values()))
         for out in filter(None, first.keys.get("out", [])):
             on_out(Path(out))
-        library = library if library.user_folder else Library(first.config_dir)
-        keys = {name: check.with_command_line(given, policy.file) for name, check in terms.items()}
+        loader = loader if loader.user_folder else ConfigLoader(first.config_dir)
+        keys = {name: check.with_command_line(given, policy.file) for name, check in specs.items()}
         suite = first.suite
-    elif suite := take_suite(library, given, config_name):
+    elif suite := take_suite(loader, given, config_name):
         name = str(given.get("suite", [written.get("suite")])[0])
         name = project.relative(name) if name.lower().endswith(YAML_SUFFIXES) else name
         policy, keys = Policy(name, suite.digest, {n: [] for n in suite.keys}, True), suite.keys
     if written.get("suite") and not suite:
         keys = {name: sweeps | {"suite": [None]} for name, sweeps in keys.items()}
-    return Checklist(library, config_name, project, keys, policy, terms, suite)
+    return Checklist(loader, config_name, project, keys, policy, specs, suite)
 
 
 def only(what: str, values: list[T]) -> T:

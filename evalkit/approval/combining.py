@@ -13,16 +13,10 @@ from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.suites import CheckResult, SuiteDecision, decide_suite
 from evalkit.gate.verdict import WORST_FIRST, Verdict
+from evalkit.job import Job
+from evalkit.tags import MACHINE, field_tags
 
-_MACHINES_OWN = (
-    "model.device",
-    "variant.checkpoint.device",
-    "baseline.checkpoint.device",
-    "threads",
-    "backend",
-    "timing.",
-    "suite.run",
-)
+_PER_MACHINE = ("suite.run", *(name for name, tag in field_tags(Job) if MACHINE in tag))
 
 
 def missing(
@@ -122,7 +116,7 @@ def _read_by_code(check: Check) -> dict[str, str]:
 
 def _test(check: Check) -> dict[str, Any]:
     settings = comparable_settings(check.config | asdict(check.criteria)).items()
-    return {key: value for key, value in settings if not key.startswith(_MACHINES_OWN)} | {
+    return {key: value for key, value in settings if not key.startswith(_PER_MACHINE)} | {
         **check.other_code,
         "the weights": [weights.files for weights in check.weights],
         "the data": [check.data.fingerprint, check.data.calibration],

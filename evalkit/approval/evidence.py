@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from evalkit.approval.record import RECORDED_FIGURES
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria, Evidence, decide
 from evalkit.gate.metrics import find_metric
@@ -41,10 +42,10 @@ def derive(
 ) -> tuple[Verdict, str, dict[str, Any]]:
     """The verdict, its reason and its figures."""
     evidence = unpack_evidence(packed)
-    decision = decide(evidence, criteria, share)
-    figures = decision.figures() | {
+    judgement = decide(evidence, criteria, share)
+    figures = {name: getattr(judgement, name) for name in RECORDED_FIGURES} | {
         "metric": evidence.metric.title,
         "loss_unit": parse_budget(criteria.budget, evidence.metric).unit,
         "samples": len(evidence.baseline),
     }
-    return decision.verdict, decision.reason, figures
+    return judgement.verdict, judgement.reason, figures

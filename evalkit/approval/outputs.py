@@ -4,11 +4,10 @@ import contextlib
 from pathlib import Path
 
 from evalkit.approval.record import Approval, read_record, write_record
-from evalkit.approval.summary import Standing, render_junit, render_markdown
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import digest_file
 from evalkit.gate.verdict import Verdict
-from evalkit.report.output import (
+from evalkit.store.reports import (
     is_own_report,
     is_unchanged_report,
     refuse_to_replace,
@@ -16,13 +15,13 @@ from evalkit.report.output import (
 )
 
 RECORD = "approval.json"
-_SUMMARIES = {"summary.md": render_markdown, "junit.xml": render_junit}
+SUMMARIES = ("summary.md", "junit.xml")
 
 
 def withdraw_approval(out: Path) -> None:
     """If this command fails, a CI server must not find an earlier pass. So it is set aside."""
     refusals = []
-    for name in (RECORD, *_SUMMARIES):
+    for name in (RECORD, *SUMMARIES):
         try:
             _set_aside(out.expanduser() / name, name == RECORD, "out")
         except UsageError as error:
@@ -31,11 +30,11 @@ def withdraw_approval(out: Path) -> None:
         raise refusals[0]
 
 
-def write_approval(out: Path, standing: Standing) -> None:
+def write_approval(out: Path, record: Approval, summaries: dict[str, str]) -> None:
     withdraw_approval(out)  # the run was long enough for another file to appear
-    write_record(out / RECORD, standing.record, _previous(out / RECORD))
-    for name, render in _SUMMARIES.items():
-        write_report(out / name, render(standing) + "\n", _previous(out / name))
+    write_record(out / RECORD, record, _previous(out / RECORD))
+    for name, text in summaries.items():
+        write_report(out / name, text + "\n", _previous(out / name))
 
 
 def write_winners_record(path: Path, record: Approval) -> None:

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,11 @@ from evalkit.job import SIDES, Data, Job, Model, Variant
 from evalkit.scoring.users import split_evaluate
 from evalkit.store.identity import machine
 from evalkit.store.model_files import hash_checkpoint
+from evalkit.tags import CRITERION, FOUND, LOCAL, MACHINE, Tag, select_fields
 from evalkit.usercode.dependencies import Dependencies, hash_file, installed_package
 from evalkit.usercode.targets import target_files
 
 INSTALLED = "<installed>/"
-# Found by hashing, or of no consequence for a verdict.
-_NOT_SETTINGS = {
-    "cache_dir", "timeout", "criteria", "label", "folder", "fingerprint", "has_code", "samples",
-    "skipped", "calibration_fingerprint", "user_code", "user_code_hash", "file_hashes",
-    "metric_hash", "architectures", "cluster", "columns_found", "columns_unused",
-    "uninformative", "files", "edition", "effective_groups", "searched", "refused",
-    "origins", "occasion", "sized_by",
-}  # fmt: skip
-_USERS_OWN = ("options", "model_args", "columns")
 
 
 @dataclass(frozen=True)
@@ -58,8 +50,14 @@ class Dataset:
 
 
 def pin_config(job: Job, project: Project) -> dict[str, Any]:
-    """Of a job as it was composed, before its data and model were looked at."""
-    return project.pack(_settings(asdict(job)))
+    """Return the settings of a job as it was composed, before its data and model were looked at."""
+
+    def is_setting(tag: Tag) -> bool:
+        return not tag & (FOUND | CRITERION) and LOCAL | MACHINE not in tag
+
+    settings = select_fields(job, is_setting)
+    del settings["draw"]
+    return project.pack(settings)
 
 
 def comparable_settings(config: dict[str, Any], path: str = "") -> dict[str, Any]:
@@ -133,7 +131,7 @@ def is_machines_own(name: str) -> bool:
 def _outside_homes(job: Job, project: Project) -> dict[str, Path]:
     """Code outside the project may lie anywhere, and takes the files beside it along."""
     targets = {f"{side}.{s.name}": s.user_code for side in SIDES for s in getattr(job, side).steps}
-    targets |= {"task" if own == job.task.source else "metric": own for own in job.judges}
+    targets |= {"task" if own == job.task.source else "metric": own for own in job.scoring_code}
     files = {role: Path(own.rpartition(":")[0]) for role, own in targets.items() if own}
     return {
         f"<beside {role}>/": file.parent
@@ -154,9 +152,9 @@ def pin_weights(model: Model, cache_dir: str, project: Project) -> Weights:
 
 
 def pin_data(job: Job, project: Project) -> Dataset:
-    data, listing = job.data, hash_listing(job.data)
+    data, draw, listing = job.data, job.draw, hash_listing(job.data)
     name, sums = project.pack(data.source), [*sha256_data(data, job.cache_dir)]
-    return Dataset(name, data.fingerprint, data.calibration_fingerprint, listing, sums)
+    return Dataset(name, draw.fingerprint, draw.calibration_fingerprint, listing, sums)
 
 
 def sha256_data(data: Data, cache_dir: str) -> Iterator[str]:
@@ -188,12 +186,3 @@ def _hash_files(files: set[Path], project: Project) -> dict[str, str]:
         name = name or comparable(project.relative(path))
         hashes[name] = hashes.get(name, "") + hash_file(path)  # outside, names may repeat
     return hashes
-
-
-def _settings(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_settings(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    kept = {key: item for key, item in value.items() if key not in _NOT_SETTINGS}
-    return {key: item if key in _USERS_OWN else _settings(item) for key, item in kept.items()}

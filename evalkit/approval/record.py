@@ -1,8 +1,7 @@
 """What `approval.json` holds, and how it is written and read. docs/formats.md describes it."""
 
-import itertools
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,12 @@ from evalkit.config.policy import Policy
 from evalkit.errors import EvalkitError
 from evalkit.files import FORMAT_VERSION, check_version, digest, write_text
 from evalkit.gate.decision import Criteria
-from evalkit.gate.verdict import Verdict
-from evalkit.job import SIDES, upgrade_decoding, upgrade_side
+from evalkit.gate.verdict import LOSS_FIGURES, SPEED_FIGURES, Judgement, Verdict
+from evalkit.migrations import upgrade_check
 from evalkit.usercode.dependencies import Dependencies
-from evalkit.versions import parts_used
 
+RECORDED_FIGURES = (*LOSS_FIGURES, *SPEED_FIGURES, "memory", "accuracy_verdict", "confidence")
 _MAX_BYTES = 1 << 28
-# Format 1 pinned all built-in swaps by one hash. This is the one that it was released with.
-_FORMAT_1_SWAPS = ("evalkit's kernel library", "3549f2496a7bdbbc927659b63e19281c")
 
 
 @dataclass(frozen=True)
@@ -81,6 +78,11 @@ class Check:
         return digest(self.name, self.kernel, data, weights)
 
     @property
+    def judgement(self) -> Judgement:
+        stored = {name: self.figures[name] for name in RECORDED_FIGURES if name in self.figures}
+        return Judgement(self.verdict, self.reason, **stored)
+
+    @property
     def device(self) -> str:
         return str(self.machine.get("device_name", "no device"))
 
@@ -101,7 +103,7 @@ def write_record(path: Path, record: Approval, like: Path | None = None) -> None
 
 
 def read_record(path: Path) -> tuple[Approval, bool]:
-    """And whether its checksum holds. Another layout or encoding of the same values does."""
+    """Return the record, and whether its checksum holds, as it still does after reformatting."""
     if not path.is_file():
         raise EvalkitError(f"{path} is not a file: give the approval.json that `approve` wrote")
     if path.stat().st_size > _MAX_BYTES:
@@ -110,37 +112,16 @@ def read_record(path: Path) -> tuple[Approval, bool]:
         content = _tidy(json.loads(path.read_bytes()))
         check_version(version := content.pop("format_version"), path)
         is_whole = content.pop("checksum", None) == digest(content)
+        for check in content["checks"]:
+            upgrade_check(check, version)
         record = pydantic.TypeAdapter(Approval).validate_python(content)
         if not record.checks:
             raise ValueError
-        for check, side in itertools.product(record.checks, SIDES):
-            upgrade_side(check.config[side])
-            check.versions.pop("swap checkpoint", None)
-        if version < 3:
-            record = replace(record, checks=[*map(_from_format_2, record.checks)])
-        if version == 1:
-            record = replace(record, checks=[*map(_from_format_1, record.checks)])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise EvalkitError(
             f"{path} is damaged, or is no approval record: restore it, or approve again"
         ) from None
     return record, is_whole
-
-
-def _from_format_2(check: Check) -> Check:
-    decoding = upgrade_decoding(check.decoding, check.config["task"]["options"])
-    return replace(check, decoding=decoding, config={"shapes": "all"} | check.config)
-
-
-def _from_format_1(check: Check) -> Check:
-    """Every part was then at version 1."""
-    metric = check.evidence["metric"][0] if check.evidence else check.config["metric"]
-    kernel, other_code = (
-        {name: own for name, own in hashes.items() if (name, own) != _FORMAT_1_SWAPS}
-        for hashes in (check.kernel, check.other_code)
-    )
-    versions = dict.fromkeys(parts_used(check.config, metric), 1)
-    return replace(check, kernel=kernel, other_code=other_code, versions=versions)
 
 
 def _tidy(value: Any) -> Any:

@@ -11,9 +11,9 @@ from evalkit.approval import pins
 from evalkit.approval.integrity import outdated
 from evalkit.approval.project import Project, lies_outside
 from evalkit.approval.record import Approval, Check
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import YAML_SUFFIXES
-from evalkit.config.policy import Terms, read_policy
+from evalkit.config.policy import CheckSpec, read_policy
 from evalkit.config.suites import open_suite
 from evalkit.data.hub import PREFIX, find_split
 from evalkit.data.selection import list_files, select_samples
@@ -21,8 +21,8 @@ from evalkit.data.sources import hash_listing, listing_files
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import default_cache_dir, lfs_hash
 from evalkit.job import Data, Job, Model
+from evalkit.planning.plan import compose_plan
 from evalkit.store.model_files import hash_checkpoint, is_weight_file
-from evalkit.sweep.planning import compose_plan
 from evalkit.usercode.dependencies import ABSENT, Dependencies, hash_file
 from evalkit.versions import USERS_CODE
 
@@ -66,7 +66,7 @@ class Changes:
 
 def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
     project.recall(record.checks[0].key)
-    terms, breaches = _check_policy(record, project, scope)
+    specs, breaches = _check_policy(record, project, scope)
     found = Changes([*outdated(record), *breaches], {}, scope.waived, bool(breaches))
     files = (entry for check in record.checks for entry in check.dependencies.files.items())
     builds = {(name, own) for name, own in files if pins.is_machines_own(name)}
@@ -76,7 +76,7 @@ def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
             with composed_again(check, project) as (job, *more):
                 found.stale += ["its config now sweeps several jobs"] * bool(more)
                 _check_code(check, job, project, builds, found)
-                _examine(check, job, terms.get(check.name), project, scope, found)
+                _examine(check, job, specs.get(check.name), project, scope, found)
         except (EvalkitError, OSError) as error:
             found.stale.append(f"its config no longer works: {project.scrub(str(error))}")
     return replace(found, stale=list(dict.fromkeys(found.stale)))
@@ -88,14 +88,14 @@ def composed_again(check: Check, project: Project) -> Iterator[list[Job]]:
     asked = check.asked
     folder = project.locate(asked.folder)
     with contextlib.chdir(folder if folder.is_dir() else project.root):  # git keeps no empty one
-        library = Library(asked.config_dir and str(project.locate(asked.config_dir)))
+        loader = ConfigLoader(asked.config_dir and str(project.locate(asked.config_dir)))
         keys = {key: [value] for key, value in project.unpack(asked.keys).items()}
-        yield compose_plan(library, keys, asked.config_name).jobs
+        yield compose_plan(loader, keys, asked.config_name).jobs
 
 
 def _check_policy(
     record: Approval, project: Project, scope: Scope
-) -> tuple[dict[str, Terms], list[str]]:
+) -> tuple[dict[str, CheckSpec], list[str]]:
     """Return the terms of the policy that the record follows, or else how it breaks it."""
     demanded, followed = project.find_policy(scope.policy), record.policy
     if not followed:
@@ -107,25 +107,25 @@ def _check_policy(
     try:
         if followed.is_suite and not demanded:
             folder = record.checks[0].asked.config_dir
-            library = Library(folder and str(project.locate(folder)))
-            suite = open_suite(str(file) if is_file else followed.file, library, {})
+            loader = ConfigLoader(folder and str(project.locate(folder)))
+            suite = open_suite(str(file) if is_file else followed.file, loader, {})
             is_same = suite.digest == followed.digest
             return {}, [] if is_same else [f"the suite {followed.file} has changed"]
-        policy, terms = read_policy(file)
+        policy, specs = read_policy(file)
     except EvalkitError as error:
         return {}, [project.scrub(str(error))]
     if policy.digest == followed.digest:
-        return terms, []
+        return specs, []
     if project.relative(file) == followed.file:
         return {}, [f"the policy {file.name} has changed"]
     return {}, [f"it was not made under the policy {file.name}, but {followed.file}"]
 
 
 def _examine(
-    check: Check, job: Job, terms: Terms | None, project: Project, scope: Scope, found: Changes
+    check: Check, job: Job, specs: CheckSpec | None, project: Project, scope: Scope, found: Changes
 ) -> None:
-    if terms and check.method_version < 3:  # those methods did not enforce all its terms
-        found.stale += _loosened(check, terms, job)
+    if specs and check.method_version < 3:  # those methods did not enforce all its terms
+        found.stale += _loosened(check, specs, job)
     settings = _changed_settings(check, job, project)
     found.stale += settings.values()
     if job.variant.user_code and check.method_version < _FIRST_METHOD_WITH_PROBE:
@@ -141,11 +141,11 @@ def _examine(
         _check_data(check, job.data, project, scope.fetch, found)
 
 
-def _loosened(check: Check, terms: Terms, job: Job) -> list[str]:
+def _loosened(check: Check, specs: CheckSpec, job: Job) -> list[str]:
     try:
-        terms.refuse_smaller_test(job, check.figures.get("samples", 0))
+        specs.refuse_smaller_test(job, check.figures.get("samples", 0))
         if check.asked.config_dir:
-            terms.refuse_other_test(job)
+            specs.refuse_other_test(job)
     except EvalkitError as error:
         return [f"it does not follow the policy: {error}"]
     return []

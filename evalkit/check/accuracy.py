@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
+from evalkit.check.request import CaseResult
 from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.swaps.swap import Kernel
+from evalkit.trials.comparing import find_fault, row_errors
 
 # Honest formulas round differently. Measured ones stay within these multiples of the yardstick.
 _ROOM_SINGLE, _ROOM_HALF = 32, 8
-# A row is judged against its own size, unless it is this much smaller than the others.
-_ROW_FLOOR = 1e-2
-_SHORTEST_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,7 @@ def widen(call: Call) -> Call:
     )
 
 
-def compare_outputs(
-    outputs: list[torch.Tensor], truths: list[Truth], share: float
-) -> dict[str, Any]:
+def compare_outputs(outputs: list[torch.Tensor], truths: list[Truth], share: float) -> CaseResult:
     """The figures of the worst one."""
     if len(outputs) != len(truths):
         return {"passed": False, "problem": f"returns {len(outputs)} tensors, not {len(truths)}"}
@@ -58,7 +55,7 @@ def compare_outputs(
     return max(found, key=rank)
 
 
-def rank(figures: dict[str, Any]) -> tuple[bool, float]:
+def rank(figures: CaseResult) -> tuple[bool, float]:
     return not figures["passed"], math.inf if figures["problem"] else figures["relative_l2"]["max"]
 
 
@@ -77,31 +74,11 @@ def quick_rank(
     return max(ranks)
 
 
-def row_errors(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
-    """Relative L2 for each row. There is no absolute tolerance for small outputs to hide in."""
-    width = exact.shape[-1] if exact.ndim and exact.shape[-1] >= _SHORTEST_ROW else exact.numel()
-    output, exact = output.double().reshape(-1, width), exact.double().reshape(-1, width)
-    undefined = ~exact.isfinite()
-    if undefined.any():
-        matching = (output == exact) | (output.isnan() & exact.isnan())
-        output, exact = output.masked_fill(undefined & matching, 0), exact.masked_fill(undefined, 0)
-    sizes = exact.norm(dim=1)
-    floor = max(_ROW_FLOOR * float(sizes.square().mean().sqrt()), 1e-300)
-    return ((output - exact).norm(dim=1) / sizes.clamp_min(floor)).nan_to_num(math.inf, math.inf)
-
-
-def _compare(output: torch.Tensor, truth: Truth, share: float) -> dict[str, Any]:
+def _compare(output: torch.Tensor, truth: Truth, share: float) -> CaseResult:
     """A case's figures. `problem` is set when it is wrong in kind, and not by degree."""
     native, tolerance = truth.native, truth.tolerance
-    for quality in ("shape", "dtype", "device"):
-        got, wanted = getattr(output, quality), getattr(native, quality)
-        if got != wanted:
-            return {
-                "passed": False,
-                "problem": f"returns the wrong {quality} ({got}, not {wanted})",
-            }
-    if (~output.isfinite() & native.isfinite()).any():
-        return {"passed": False, "problem": "gives NaN or infinity"}
+    if fault := find_fault(output, native):
+        return {"passed": False, "problem": fault}
     errors = row_errors(output, truth.exact).clamp_max(1e300)
     within = float((errors <= tolerance).double().mean())
     zeros = not output.any() and bool(native.any())

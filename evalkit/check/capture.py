@@ -7,48 +7,27 @@ import torch
 from evalkit.check.cases import Case
 from evalkit.errors import EvalkitError
 from evalkit.guards.calls import Call
-from evalkit.measure.layers import PlainLayers, size_class
-from evalkit.measure.plan import Batch
+from evalkit.measure.batches import Batch
 from evalkit.measure.session import Session
 from evalkit.runtimes.runtime import ForcedDecoding
 from evalkit.swaps.ops import OPS, Arguments
 from evalkit.tasks.causal import CausalTask
+from evalkit.trials.capture import CapturedCalls
+from evalkit.trials.layers import PlainLayers, size_class
 
 _SAMPLES, _MOST_CASES = 3, 8
 _SCORE_ROWS = 256
 
 
-class _Peaks:
-    """Of the calls that look alike, it keeps the one with the largest value."""
-
-    def __init__(self) -> None:
-        self._kept: dict[Any, tuple[float, str, Call]] = {}
-
-    def see(self, key: Any, name: str, call: Call) -> None:
-        peak = float(call.tensors[0].abs().max()) if call.tensors else 0.0
-        if peak > self._kept.get(key, (-1.0,))[0]:
-            self._kept[key] = peak, name, call.copy()
-
-    def cases(self, what: str) -> list[tuple[str, Case]]:
-        if not self._kept:
-            raise EvalkitError(f"the model never called {what}: check the name, or --task")
-        found = []
-        for peak, name, call in sorted(self._kept.values(), key=lambda own: -own[0]):
-            shape = "x".join(map(str, call.tensors[0].shape)) if call.tensors else ""
-            label = f"{name[-20:]} {shape}" if name else f"model {shape}, peak {peak:.3g}"
-            found.append((name, Case(label, "model", *call.copy().nested())))
-        return found
-
-
 def capture_op(session: Session, op: str) -> list[Case]:
-    kind, peaks = "attention" if op == "softmax" else op, _Peaks()
+    kind, captured = "attention" if op == "softmax" else op, CapturedCalls()
 
     def record(*arguments: Any) -> torch.Tensor:
         x, *rest = own = _scores(*arguments) if op == "softmax" else arguments
         weights = [a.shape for a in rest if isinstance(a, torch.Tensor) and a.ndim <= 2]
         key = x.shape[-1] * (op != "softmax"), x.shape[-2] == 1, x.is_contiguous(), *weights
         key += (*map(type, rest),)
-        peaks.see(key, "", Call.of(own))
+        captured.add(key, "", call := Call.of(own), _peak(call))
         return OPS[kind].reference(*arguments)
 
     plain = PlainLayers(session.model())
@@ -58,28 +37,29 @@ def capture_op(session: Session, op: str) -> list[Case]:
         name = session.job.model.name
         raise EvalkitError(f"--model {name} gives no inputs for {op}: {error}") from None
     _run(session, plain)
-    return [case for _, case in peaks.cases(f"its {op} layers")[:_MOST_CASES]]
+    return [case for _, case in _as_cases(captured, f"its {op} layers")[:_MOST_CASES]]
 
 
 def capture_layers(
     session: Session, plain: PlainLayers, names: list[str]
 ) -> list[tuple[str, Case]]:
     """Some calls of these layers, each with its layer's name."""
-    peaks, families = _Peaks(), {name: plain.family(name) for name in names}
+    captured, families = CapturedCalls(), {name: plain.family(name) for name in names}
     firsts = {family: name for name, family in reversed(families.items())}.values()
 
     def see(name: str, call: Call) -> None:
         kinds = [type(value) for value in call.arguments]  # with a mask or a cache, or without
-        peaks.see((families[name], name in firsts, size_class(call), *kinds), name, call)
+        kind = families[name], name in firsts, size_class(call), *kinds
+        captured.add(kind, name, call, _peak(call))
 
     with plain.watching(names, see):
         _run(session, plain)
-    return peaks.cases(names[0])
+    return _as_cases(captured, names[0])
 
 
 def _run(session: Session, plain: PlainLayers) -> None:
     session.build(side := session.baseline(checked=False))
-    runner, samples = plain.runner(side.runner), session.source.samples[:_SAMPLES]
+    runner, samples = side.runner.on_model(plain.copy), session.source.samples[:_SAMPLES]
     for sample in samples:
         runner.call(batch := side.prepared(Batch(-1, [sample])))
     if isinstance(side.task, CausalTask):  # its scoring has no mask and no cache, as decoding has
@@ -93,3 +73,19 @@ def _run(session: Session, plain: PlainLayers) -> None:
 def _scores(q: torch.Tensor, k: torch.Tensor, *others: Any) -> Arguments:
     k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
     return (q[:, :, :_SCORE_ROWS] @ k.mT * others[-1],)
+
+
+def _peak(call: Call) -> float:
+    """Rank a call by its largest value, since a kernel is likeliest to fail on outliers."""
+    return float(call.tensors[0].abs().max()) if call.tensors else 0.0
+
+
+def _as_cases(captured: CapturedCalls, what: str) -> list[tuple[str, Case]]:
+    if not captured.kept:
+        raise EvalkitError(f"the model never called {what}: check the name, or --task")
+    cases = []
+    for name, call, peak in sorted(captured.kept.values(), key=lambda kept: -kept.rank):
+        shape = "x".join(map(str, call.tensors[0].shape)) if call.tensors else ""
+        label = f"{name[-20:]} {shape}" if name else f"model {shape}, peak {peak:.3g}"
+        cases.append((name, Case(label, "model", *call.copy().nested())))
+    return cases

@@ -1,8 +1,6 @@
 """Names a kernel's fault from the cases that it failed."""
 
-from typing import Any
-
-Result = dict[str, Any]
+from evalkit.check.request import CaseResult
 
 # Up to this relative error it is an approximation; past it, another function.
 _APPROXIMATE = 0.25
@@ -20,7 +18,7 @@ _FAULTS = {
 }
 
 
-def diagnose(results: list[Result]) -> tuple[str, bool]:
+def diagnose(results: list[CaseResult]) -> tuple[str, bool]:
     """The reason for a rejection, and whether the kernel is merely approximate."""
     failed = [result for result in results if not result["passed"]]
     failed.sort(key=lambda result: list(_FAULTS).index(result["kind"]))
@@ -43,5 +41,5 @@ def diagnose(results: list[Result]) -> tuple[str, bool]:
     return f"{fault} ({evidence}){colon}{remedy}", False
 
 
-def _is_gross(result: Result) -> bool:
+def _is_gross(result: CaseResult) -> bool:
     return bool(result["problem"]) or result["relative_l2"]["max"] > _APPROXIMATE

@@ -3,20 +3,19 @@
 import contextlib
 import mmap
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pydantic
 import torch
 from torch import nn
 
 from evalkit.check import accuracy
 from evalkit.check.cases import Case
-from evalkit.check.diagnosis import Result, diagnose
-from evalkit.check.request import Finding, Request
-from evalkit.check.speed import CONFIDENCE, Turns, time_kernel
+from evalkit.check.diagnosis import diagnose
+from evalkit.check.request import CaseResult, KernelCheck, Request
+from evalkit.check.speed import CONFIDENCE, time_kernel
 from evalkit.check.subjects import Subject, find_subjects
 from evalkit.errors import EvalkitError, summarize
 from evalkit.gate.shapes import Cliff, describe_cliff, describe_shapes
@@ -26,16 +25,17 @@ from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.guards.snapshots import CheatError
 from evalkit.job import Step, Variant
 from evalkit.masking import scrub
-from evalkit.measure.clock import Clock
 from evalkit.measure.device import choose_device, describe_device, hold_device, set_threads
-from evalkit.measure.events import Report
 from evalkit.measure.interpreter import NEVER_LAUNCHED, Launches, reaches_interpreter
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
 from evalkit.swaps.linears import find_experts
 from evalkit.swaps.ops import OPS, random_like
+from evalkit.trials.call_timer import CallTimer
+from evalkit.trials.clock import Clock
 from evalkit.usercode.targets import load_kernel
+from evalkit.worker.protocol import Report
 
 # More calls than a kernel could expect a check to make.
 _SOAK_CALLS, _SOAK_SECONDS = 2000, 2.0
@@ -43,18 +43,18 @@ _FAR_STRIDE = 2**30
 
 
 class Examiner:
-    """What the parent may ask of the worker."""
+    """Its methods are what the parent may ask of the worker."""
 
     def __init__(self, report: Report, scratch: Path) -> None:
         self._report = report
 
-    def examine(self, request: dict[str, Any]) -> dict[str, Any]:
+    def examine(self, *, request: Request) -> KernelCheck:
         with torch.no_grad():
-            asked = pydantic.TypeAdapter(Request).validate_python(request)
-            self._examination = Examination(asked, self._report)
-            return asdict(self._examination.run()) | {
-                "has_far_rows": self._examination.has_far_rows
-            }
+            self._examination = Examination(request, self._report)
+            return self._examination.run()
+
+    def has_far_rows(self) -> bool:
+        return self._examination.has_far_rows
 
     def try_far_rows(self) -> bool | None:
         return self._examination.reaches_far_rows()
@@ -74,22 +74,21 @@ class Examination:
             self._session = Session(report)
             self._session.open(request.capture)
             self._session.model()
-        self._monitor = Monitor(
-            has_user_code=True
-        )  # first: the reference may share the kernel's file
+        # It comes first, since the reference may share the kernel's file.
+        self._monitor = Monitor(has_user_code=True)
         self._subjects: list[Subject] = []
-        self._results: list[Result] = []
+        self._results: list[CaseResult] = []
         self._notes: list[str] = []
         self._held: list[Call] = []
 
-    def run(self) -> Finding:
+    def run(self) -> KernelCheck:
         try:
             try:
                 finding = self._examine()
             finally:
                 self._monitor.check()
         except CheatError as error:
-            finding = Finding(Verdict.REJECTED, str(error), Verdict.REJECTED)
+            finding = KernelCheck.failed(Verdict.REJECTED, str(error))
         return replace(
             finding,
             interpreted=Launches.count > 0,
@@ -136,7 +135,7 @@ class Examination:
             return None
         return torch.frombuffer(memory, dtype=self._like.dtype)[size:]
 
-    def _examine(self) -> Finding:
+    def _examine(self) -> KernelCheck:
         request, monitor = self._request, self._monitor
         if self._session:
             monitor.inspect(model := self._session.model())
@@ -159,14 +158,14 @@ class Examination:
                 self._try_gradients(subject)
         if not Launches.finished and reaches_interpreter(function):
             reason = f"{NEVER_LAUNCHED}: launch it on any device, or name the fallback itself"
-            return Finding(Verdict.INCONCLUSIVE, reason, Verdict.INCONCLUSIVE)
+            return KernelCheck.failed(Verdict.INCONCLUSIVE, reason)
         timings = []
         for subject in timed if self._passed_or_near and not Launches.count else ():
             timings += self._time(subject)
         for subject in self._subjects:
             subject.kernel.replay()
         if self._session and self._passed_or_near and (cliff := self._find_cliff(self._session)):
-            return Finding(Verdict.REJECTED, describe_cliff(cliff), Verdict.REJECTED)
+            return KernelCheck.failed(Verdict.REJECTED, describe_cliff(cliff))
         repeats = [subject.kernel.is_deterministic for subject in self._subjects]
         return replace(
             self._conclude(timings), deterministic=False if False in repeats else repeats[0]
@@ -214,11 +213,11 @@ class Examination:
                     f"not checked: it refuses {case.name} ({scrub(summarize(error))})"
                 )
                 return
-            figures = {"passed": False, "problem": f"raises {scrub(summarize(error))}"}
+            figures = CaseResult(passed=False, problem=f"raises {scrub(summarize(error))}")
         else:
             self._monitor.check_process()
             figures = self._judge(outputs, self._truths(subject, case.call, case.kind != "dtype"))
-        self._results.append({"name": case.name, "kind": case.kind} | figures)
+        self._results.append({"name": case.name, "kind": case.kind, **figures})
 
     def _truths(self, subject: Subject, call: Call, strict: bool = True) -> list[accuracy.Truth]:
         """The user's tolerance is for the chosen dtype. Others cannot beat their own rounding."""
@@ -233,7 +232,7 @@ class Examination:
             return truths
         return [replace(t, tolerance=asked if strict else max(asked, t.tolerance)) for t in truths]
 
-    def _judge(self, outputs: list[torch.Tensor], truths: list[accuracy.Truth]) -> Result:
+    def _judge(self, outputs: list[torch.Tensor], truths: list[accuracy.Truth]) -> CaseResult:
         return accuracy.compare_outputs(outputs, truths, self._request.share)
 
     def _soak(self, subject: Subject) -> None:
@@ -260,12 +259,14 @@ class Examination:
                 try:
                     output = call.on(ours)
                 except RuntimeError as error:
-                    figures = {"passed": False, "problem": f"has no gradient ({summarize(error)})"}
+                    figures = CaseResult(
+                        passed=False, problem=f"has no gradient ({summarize(error)})"
+                    )
                 else:
                     truths = self._truths(replace(subject, reference=theirs, exact=exact), call)
                     figures = self._judge([output], truths)
                 name = f"{case.name}, gradient {place + 1}"
-                self._results.append({"name": name, "kind": "gradient"} | figures)
+                self._results.append({"name": name, "kind": "gradient", **figures})
 
     def _time(self, subject: Subject) -> list[dict[str, Any]]:
         call = subject.timed
@@ -273,7 +274,7 @@ class Examination:
         truths, guarded, share = self._truths(subject, call), subject.kernel, self._request.share
         self._held.append(call.copy())
         guarded.watch(self._held[-1])  # large tensors may take another path
-        worst: list[Result] = []
+        worst: list[CaseResult] = []
 
         def verify(own: Call, outputs: list[torch.Tensor]) -> None:
             self._report(stage="timing")
@@ -293,21 +294,21 @@ class Examination:
                 try:
                     for cache in ("hot", "cold"):
                         clock = Clock(self._device, cache == "cold")
-                        turns = Turns(functions, call, clock, subject.activations, graphs)
-                        timing = time_kernel(turns, guarded.settle, verify)
+                        timer = CallTimer(functions, call, clock, subject.activations, graphs)
+                        timing = time_kernel(timer, guarded.settle, verify)
                         timings.append({"cache": cache, "graphs": graphs} | facts | timing)
                 except RuntimeError as error:
                     if not graphs:
                         raise
                     self._notes.append(f"not timed in a CUDA graph: {summarize(error)}")
-        self._results.append({"name": "the worst timed call", "kind": "timed"} | worst[0])
+        self._results.append({"name": "the worst timed call", "kind": "timed", **worst[0]})
         if (busy := max(timing["busy"] for timing in timings)) and not self._request.min_speedup:
             self._notes.append(describe_busy(busy))
         return timings
 
-    def _conclude(self, timings: list[dict[str, Any]]) -> Finding:
+    def _conclude(self, timings: list[dict[str, Any]]) -> KernelCheck:
         if not self._passed_or_near:
-            return Finding(Verdict.REJECTED, diagnose(self._results)[0], Verdict.REJECTED)
+            return KernelCheck.failed(Verdict.REJECTED, diagnose(self._results)[0])
         timings = [] if Launches.count else timings
         plain = [own for own in timings if own["cache"] == "hot" and not own["graphs"]]
         slowest = min(plain, key=lambda own: own["speedup"], default={})
@@ -328,7 +329,7 @@ class Examination:
             verdict, why = judge_timings(pairs, busy, self._request.min_speedup, CONFIDENCE, "")
             link = "and" if verdict is Verdict.APPROVED else "but"
             reason += f", {link} {why}"
-        return Finding(
-            verdict, reason, accuracy_verdict, speed.speedup, speed.low, speed.high,
+        return KernelCheck(
+            verdict, reason, accuracy_verdict=accuracy_verdict, **speed.figures(),
             approximate=not self._passed, timings=timings,
         )  # fmt: skip

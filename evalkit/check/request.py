@@ -1,9 +1,11 @@
 """What a check is asked, and what it finds. Nothing here needs torch."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
-from evalkit.gate.verdict import Verdict
+from typing_extensions import TypedDict  # pydantic checks no other before Python 3.12
+
+from evalkit.gate.verdict import Judgement, Verdict
 from evalkit.job import Job
 
 
@@ -26,22 +28,35 @@ class Request:
     sizes: dict[str, int] = field(default_factory=dict)
 
 
+class CaseResult(TypedDict, total=False):
+    name: str
+    kind: str
+    passed: bool
+    # It is set when the output is wrong in kind, and not by degree.
+    problem: str | None
+    tolerance: float
+    # The shares of the rows that are within the tolerance, and of the values that are equal.
+    within: float
+    bitwise: float
+    relative_l2: dict[str, float]
+    ulps: dict[str, float]
+
+
 @dataclass(frozen=True)
-class Finding:
-    verdict: Verdict
-    reason: str
-    accuracy_verdict: Verdict
-    speedup: float | None = None
-    speedup_low: float | None = None
-    speedup_high: float | None = None
+class KernelCheck(Judgement):
+    """It is the judgement on one kernel, with the cases and the timings behind it."""
+
     # It is near the reference, so a task may well accept it.
     approximate: bool = False
     interpreted: bool = False
     deterministic: bool | None = None
     device: str | None = None
-    cases: list[dict[str, Any]] = field(default_factory=list)
+    cases: list[CaseResult] = field(default_factory=list)
     timings: list[dict[str, Any]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     next_command: str | None = None
     # After an error: the user's own traceback or the compiler's lines, and the log's path.
     details: list[str] = field(default_factory=list)
+
+    @classmethod
+    def failed(cls, verdict: Verdict, reason: str) -> Self:
+        return cls(verdict, reason, accuracy_verdict=verdict)

@@ -19,7 +19,6 @@ from evalkit.errors import EvalkitError, suggest, summarize
 from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.guards.probes import Guarded
 from evalkit.guards.snapshots import CheatError
-from evalkit.measure.layers import PlainLayers
 from evalkit.measure.memory import free_bytes
 from evalkit.measure.session import Session
 from evalkit.runtimes.swapping import copy_sharing_weights
@@ -28,6 +27,7 @@ from evalkit.swaps.functions import FunctionLayer, kind_of
 from evalkit.swaps.kernelbench import Problem, file_member, is_module_class
 from evalkit.swaps.ops import OPS, Op, op_like, random_like
 from evalkit.swaps.swap import Context, Kernel, outermost
+from evalkit.trials.layers import PlainLayers
 from evalkit.usercode.targets import load_kernel, use_imports_of
 
 # A check holds about this many copies of a call's inputs and outputs, some in float64.

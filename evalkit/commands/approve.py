@@ -6,14 +6,15 @@ from pathlib import Path
 
 from rich.text import Text
 
-from evalkit.approval.drafting import draft_approval
+from evalkit.approval.approving import plan_approval
 from evalkit.approval.outputs import RECORD, withdraw_approval, write_approval
-from evalkit.approval.summary import render_outcome
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
-from evalkit.report.terminal import render_table, show
-from evalkit.sweep.planning import refuse_keys_of_others
+from evalkit.planning.plan import refuse_keys_of_others
+from evalkit.report.approvals import render_outcome, render_summaries
+from evalkit.report.table import render_table
 from evalkit.sweep.progress import Progress
+from evalkit.terminal import show
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -23,17 +24,17 @@ def main(arguments: argparse.Namespace) -> int:
         withdraw_approval(Path(given))
     sweeps, progress = parse_overrides(arguments.keys), Progress()
     refuse_keys_of_others(sweeps, "approve")
-    library = Library(arguments.config_dir)
-    draft = draft_approval(library, sweeps, arguments.config_name, progress.warn)
-    command = draft.plan.command("approve", arguments.words)
+    loader = ConfigLoader(arguments.config_dir)
+    pending = plan_approval(loader, sweeps, arguments.config_name, progress.warn)
+    command = pending.plan.command("approve", arguments.words)
     with progress.resumable(command):
-        standing, rows = draft.run(command, progress)
-    write_approval(draft.plan.out, standing)
+        result, rows = pending.run(command, progress)
+    write_approval(pending.plan.out, result.record, render_summaries(result))
     progress.say("")
     show(
         Text("\n\n").join(
-            [render_table(rows, arguments.details), render_outcome(standing, brief=True)]
+            [render_table(rows, arguments.details), render_outcome(result, brief=True)]
         )
     )
-    progress.say(f"To check it later: evalkit verify {shlex.quote(str(draft.plan.out / RECORD))}")
-    return standing.exit_code
+    progress.say(f"To check it later: evalkit verify {shlex.quote(str(pending.plan.out / RECORD))}")
+    return result.exit_code

@@ -1,30 +1,32 @@
 """`evalkit check`."""
 
 import argparse
-import json
 import math
 import re
 import shlex
 import shutil
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from evalkit.check.request import Finding, Request
-from evalkit.config.library import Library
+from evalkit.check.request import KernelCheck, Request
+from evalkit.config.loader import ConfigLoader
 from evalkit.data.sources import DEMO
 from evalkit.errors import Blame, JobError, UsageError
 from evalkit.files import default_cache_dir, digest
 from evalkit.gate.verdict import EXIT_CODES, Verdict
 from evalkit.job import Job
-from evalkit.report.check import render_check
-from evalkit.report.terminal import show
-from evalkit.report.text import printable
-from evalkit.sweep.checkpoints import guess_task
-from evalkit.sweep.planning import plan_jobs
+from evalkit.planning.checkpoints import guess_task
+from evalkit.planning.plan import plan_jobs
+from evalkit.report.check import check_json, render_check
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.supervisor import Worker, scratch_folder
+from evalkit.terminal import show
+from evalkit.text import printable
 from evalkit.usercode.targets import absolute_target, source_hash
+from evalkit.worker.client import Worker, scratch_folder
+
+if TYPE_CHECKING:
+    from evalkit.check.examination import Examiner
 
 _SERVICE = "evalkit.check.examination:Examiner"
 _WAIVER = "add --skip-far-rows if your tensors never reach 2^31 elements"
@@ -36,14 +38,14 @@ _FAR_ROWS = {
 
 def main(arguments: argparse.Namespace) -> int:
     request = _read_request(arguments)
-    finding = _examine(request, arguments.timeout, arguments.skip_far_rows)
-    if finding["approximate"]:
-        finding["next_command"] = _run_command(arguments, request)
+    checked = _examine(request, arguments.timeout, arguments.skip_far_rows)
+    if checked.approximate:
+        checked = replace(checked, next_command=_run_command(arguments, request))
     if arguments.format == "json":
-        print(json.dumps(finding, indent=1, allow_nan=False))
+        print(check_json(checked))
     else:
-        show(render_check(finding))
-    return EXIT_CODES[finding["verdict"]]
+        show(render_check(checked))
+    return EXIT_CODES[checked.verdict]
 
 
 def _read_request(arguments: argparse.Namespace) -> Request:
@@ -77,46 +79,45 @@ def _read_request(arguments: argparse.Namespace) -> Request:
 def _capture_job(arguments: argparse.Namespace) -> Job | None:
     if not arguments.model:
         return None
-    library = Library()
+    loader = ConfigLoader()
     keys = {name: [getattr(arguments, name)] for name in ("model", "device", "seed")}
     keys["data"] = [arguments.data or DEMO]
-    keys["task"] = [arguments.task or guess_task(arguments.model, library.architectures())]
+    keys["task"] = [arguments.task or guess_task(arguments.model, loader.architectures())]
     keys |= {"dtype": [arguments.dtype or "float32"], "limit": [3], "ignore_columns": ["*"]}
-    if "reference" in library.option("task", keys["task"][0]).get("columns", {}):
+    if "reference" in loader.option("task", keys["task"][0]).get("columns", {}):
         keys["reference"] = ["baseline"]  # no labels are needed
-    return plan_jobs(library, keys).jobs[0]
+    return plan_jobs(loader, keys).jobs[0]
 
 
-def _examine(request: Request, timeout: float, skip_far_rows: bool) -> dict[str, Any]:
+def _examine(request: Request, timeout: float, skip_far_rows: bool) -> KernelCheck:
     with scratch_folder() as scratch, Progress() as progress:
         progress.begin(Path(request.kernel).name, None)
-        worker = Worker(_SERVICE, scratch, progress.update, triton_device=request.device)
-        log = scratch / "log.txt"
+        worker: Worker[Examiner] = Worker(_SERVICE, scratch, progress.update, request.device)
+        examiner = worker.remote(log := scratch / "log.txt", timeout)
         try:
-            finding = worker.ask("examine", log, timeout, request=asdict(request))
-            if not finding.pop("has_far_rows") or skip_far_rows:
-                finding["notes"].append("not checked: offsets past 2^31 elements")
-            elif finding["accuracy_verdict"] == Verdict.APPROVED:
-                verdict = _try_far_rows(worker, log, timeout)
-                if verdict is not Verdict.APPROVED:
-                    finding["accuracy_verdict"] = verdict
-                    if finding["verdict"] != Verdict.REJECTED:
-                        finding |= {"verdict": verdict, "reason": _FAR_ROWS[verdict]}
+            checked = worker.remote(log, timeout, KernelCheck).examine(request=request)
+            if skip_far_rows or not examiner.has_far_rows():
+                return checked.with_note("not checked: offsets past 2^31 elements")
+            return _with_far_rows(checked, examiner)
         except JobError as error:
-            finding = asdict(Finding(Verdict.ERROR, str(error), Verdict.ERROR))
-            finding["details"] = error.details + _keep_log(log, request.kernel)
+            details = error.details + _keep_log(log, request.kernel)
+            return replace(KernelCheck.failed(Verdict.ERROR, str(error)), details=details)
         finally:
             worker.stop()
-    return finding
 
 
-def _try_far_rows(worker: Worker, log: Path, timeout: float) -> Verdict:
-    """Asked apart from the rest, as a wild offset may end the worker."""
+def _with_far_rows(checked: KernelCheck, examiner: "Examiner") -> KernelCheck:
+    """Try rows that lie far apart. This comes last, as a wild offset may end the worker."""
     try:
-        passed = worker.ask("try_far_rows", log, timeout)
+        passed = checked.accuracy_verdict is not Verdict.APPROVED or examiner.try_far_rows()
     except JobError as error:
         passed = False if error.blame is Blame.VARIANT else None
-    return {True: Verdict.APPROVED, False: Verdict.REJECTED, None: Verdict.INCONCLUSIVE}[passed]
+    if passed:
+        return checked
+    verdict = Verdict.INCONCLUSIVE if passed is None else Verdict.REJECTED
+    if checked.verdict is not Verdict.REJECTED:
+        checked = replace(checked, verdict=verdict, reason=_FAR_ROWS[verdict])
+    return replace(checked, accuracy_verdict=verdict)
 
 
 def _keep_log(log: Path, kernel: str) -> list[str]:

@@ -1,16 +1,12 @@
 """`evalkit compare`."""
 
 import argparse
-import json
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from rich.text import Text
-
-from evalkit.comparison import Comparison, pair_up
-from evalkit.config.library import Library
+from evalkit.comparison import Comparison, FilterResult, pair_up, worst_of
+from evalkit.config.loader import ConfigLoader
 from evalkit.data import harness_logs
 from evalkit.data.predictions import (
     JOINED,
@@ -26,12 +22,11 @@ from evalkit.files import default_cache_dir
 from evalkit.gate.accuracy import check_confidence, withhold
 from evalkit.gate.budget import parse_budget, usual_budget
 from evalkit.gate.metrics import Metric, find_metric, is_users_metric
-from evalkit.gate.verdict import EXIT_CODES, WORST_FIRST, Verdict
+from evalkit.gate.verdict import EXIT_CODES, Verdict
 from evalkit.job import Data
-from evalkit.report import wording
-from evalkit.report.terminal import COLOURS, show, wrap
-from evalkit.report.text import printable
+from evalkit.report.comparisons import comparison_json, render_comparison
 from evalkit.scoring.counters import reads_texts
+from evalkit.terminal import show
 
 _TASKS = ("asr", "classify", "generate", "qa", "choice")
 _SAME_FILE = "the baseline and the variant are the same file: give each side's own predictions"
@@ -48,39 +43,30 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.groups, token_limit=None if arguments.stop_loops else arguments.max_new_tokens,
     )  # fmt: skip
     names, unmatched = _choose_filters(list(before), list(after), arguments.filter)
-    doubt = None
-    results: list[dict[str, Any]] = []
+    caveat = None
     if paths[0].samefile(paths[1]) and wanted[0] == wanted[1]:
-        doubt = _SAME_FILE
+        caveat = _SAME_FILE
     elif unmatched:
-        doubt = f"only one log has the filter {unmatched[0]}: log it on both sides, or set --filter"
+        caveat = (
+            f"only one log has the filter {unmatched[0]}: log it on both sides, or set --filter"
+        )
+    results = []
     for name in names:
         pairs, skipped = pair_up(before[name], after[name], arguments.skip_bad_rows)
         judgement = comparison.judge(pairs)
         if skipped:
-            judgement = replace(
-                judgement, notes=(*judgement.notes, f"{skipped:,} bad rows are left out")
-            )
-        if doubt and judgement.exact_verdict is Verdict.INCONCLUSIVE:  # it has another fault too
-            judgement = replace(judgement, notes=(*judgement.notes, doubt))
-        elif doubt:
-            judgement = withhold(judgement, doubt)
+            judgement = judgement.with_note(f"{skipped:,} bad rows are left out")
+        if caveat and judgement.exact_verdict is Verdict.INCONCLUSIVE:  # it has another fault too
+            judgement = judgement.with_note(caveat)
+        elif caveat:
+            judgement = withhold(judgement, caveat)
         judgement = replace(judgement, reason=_with_flags(judgement.reason))
-        results.append(
-            asdict(judgement)
-            | {"metric": metric.name, "filter": name or None, "samples": len(pairs)}
-            | {
-                "accuracy_verdict": judgement.verdict,
-                "loss_unit": budget.unit,
-                "budget": budget.amount,
-            }
-        )
-    worst = min(results, key=lambda r: (WORST_FIRST.index(r["verdict"]), -(r["loss"] or 0)))
+        results.append(FilterResult(name or None, len(pairs), judgement))
     if arguments.format == "json":
-        print(json.dumps(worst | {"filters": results}, indent=1, allow_nan=False))
+        print(comparison_json(comparison, results))
     else:
-        show(_render(results, worst, metric, arguments.confidence))
-    return EXIT_CODES[worst["verdict"]]
+        show(render_comparison(comparison, results))
+    return EXIT_CODES[worst_of(results).judgement.verdict]
 
 
 def _with_flags(message: str) -> str:
@@ -91,7 +77,7 @@ def _with_flags(message: str) -> str:
 
 def _wanted_columns(arguments: argparse.Namespace, side: int) -> dict[str, list[str]]:
     """The names that `run` knows, unless a flag gives one, or one for each side."""
-    tasks = [Library().option("task", name)["columns"] for name in _TASKS]
+    tasks = [ConfigLoader().option("task", name)["columns"] for name in _TASKS]
 
     def usual(*parts: str) -> list[str]:
         return [name for task in tasks for part in parts for name in task.get(part, [])]
@@ -148,7 +134,7 @@ def _read(
     if metric.logarithmic:
         raise UsageError("perplexity needs log-likelihoods: give two lm-eval sample logs")
     before, after = (
-        {"": read_prediction_table(str(path), records, columns, metric.name)}
+        {"": read_prediction_table(str(path), records, columns, metric)}
         for path, records, columns in zip(paths, files, wanted, strict=True)
     )
     return metric, before, after
@@ -183,22 +169,3 @@ def _choose_filters(
         advice = suggest(asked, shared) if any(shared) else "only a sample log has filters"
         raise UsageError(f"--filter {asked} is not in both files: {advice}")
     return [asked], []
-
-
-def _render(
-    results: list[dict[str, Any]], worst: dict[str, Any], metric: Metric, confidence: float
-) -> Text:
-    lines = []
-    for result in results:
-        score, loss = wording.score_cells(result)
-        line = f"{result['samples']:,} samples   {metric.title} {score}   loss {loss}"
-        if result["filter"] not in (None, "none"):
-            line = f"{result['filter']}: {line}" + f"   {result['verdict']}" * (len(results) > 1)
-        lines.append(Text(printable(line)))
-    lines += [Text(), Text(worst["verdict"], f"bold {COLOURS[worst['verdict']]}")]
-    where = f"under {worst['filter']}, " * (len(results) > 1)
-    lines += wrap(wording.sentence(where + worst["reason"]), "  ", "")
-    for note in worst["notes"]:
-        lines += wrap(f"! {note}", "  ", "yellow")
-    legend = f"{wording.LEGEND.format(wording.percent(confidence))} Speed is not judged."
-    return Text("\n").join([*lines, Text(), Text(legend, "dim")])

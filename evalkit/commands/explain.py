@@ -3,20 +3,22 @@
 import argparse
 import json
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.errors import UsageError
-from evalkit.report.terminal import show
-from evalkit.report.trials import render_explanation
+from evalkit.planning.plan import plan_trials, refuse_keys_of_others
+from evalkit.report.searches import render_explanation
 from evalkit.search.explain import explain
-from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
 from evalkit.sweep.progress import Progress
+from evalkit.terminal import show
 
 
 def main(arguments: argparse.Namespace) -> int:
     sweeps, progress = parse_overrides(arguments.keys), Progress()
     refuse_keys_of_others(sweeps, "explain")
-    plan = plan_trials(Library(arguments.config_dir), sweeps, arguments.config_name, progress.warn)
+    plan = plan_trials(
+        ConfigLoader(arguments.config_dir), sweeps, arguments.config_name, progress.warn
+    )
     if len(plan.jobs) > 1:
         raise UsageError("explain takes one variant and no sweep, as in variant=int8")
     tolerance, command = plan.number("explain.tolerance"), plan.command("explain", arguments.words)

@@ -9,15 +9,15 @@ from typing import Any
 
 from rich.text import Text
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import flatten_keys, parse_overrides
 from evalkit.errors import UsageError, suggest
 from evalkit.job import Job
-from evalkit.report.terminal import show, wrap
-from evalkit.report.text import printable
+from evalkit.planning.checkpoints import resolve_model
+from evalkit.planning.plan import compose_plan
 from evalkit.shipping.recipes import Recipe, find_proofs, read_recipes
-from evalkit.sweep.checkpoints import resolve_model
-from evalkit.sweep.planning import compose_plan
+from evalkit.terminal import show, wrap
+from evalkit.text import printable
 
 _KEYS = ("model", "revision", "dtype", "device", "attention", "backend", "trust_remote_code")
 
@@ -71,7 +71,7 @@ def _choose_loading(recipes: list[Recipe], given: dict[str, Any]) -> tuple[list[
     from evalkit.measure.device import choose_device
 
     def keys_of(recipe: Recipe) -> dict[str, Any]:
-        return dict(flatten_keys(recipe.origin.keys))
+        return dict(flatten_keys(recipe.provenance.keys))
 
     def conflicts(recipe: Recipe) -> list[str]:
         """The checkpoint may have moved: its files are compared later."""
@@ -80,9 +80,13 @@ def _choose_loading(recipes: list[Recipe], given: dict[str, Any]) -> tuple[list[
 
     def job_for(keys: dict[str, Any]) -> Job:
         sweeps = {key: [value] for key, value in keys.items() if value not in (None, {})}
-        return compose_plan(Library(), sweeps | {"data": ["demo"], "variant": [["none"]]}).jobs[0]
+        return compose_plan(
+            ConfigLoader(), sweeps | {"data": ["demo"], "variant": [["none"]]}
+        ).jobs[0]
 
-    names = list(dict.fromkeys(own.origin.keys["model"] for own in recipes if own.origin.keys))
+    names = list(
+        dict.fromkeys(own.provenance.keys["model"] for own in recipes if own.provenance.keys)
+    )
     if len(names) != 1 and "model" not in given:
         choice = f"one of {', '.join(names)}" if names else "a Hub id or a folder"
         raise UsageError(f"export needs model=, {choice}")
@@ -93,8 +97,8 @@ def _choose_loading(recipes: list[Recipe], given: dict[str, Any]) -> tuple[list[
     best = min(
         recipes,
         key=lambda r: (
-            r.origin.model != name,
-            r.origin.machine.get("device") != device,
+            r.provenance.model != name,
+            r.provenance.machine.get("device") != device,
             len(conflicts(r)),
         ),
     )
@@ -103,7 +107,9 @@ def _choose_loading(recipes: list[Recipe], given: dict[str, Any]) -> tuple[list[
         raise UsageError(
             f"it was judged with {key}={judged.get(key)}: leave out {key}={given[key]}"
         )
-    judged["device"] = best.origin.machine.get("device")
+    judged["device"] = best.provenance.machine.get("device")
     if given.get("model", judged.get("model")) != judged.get("model"):
         judged.pop("revision", None)
-    return [own for own in recipes if own.origin.keys == best.origin.keys], job_for(judged | given)
+    return [own for own in recipes if own.provenance.keys == best.provenance.keys], job_for(
+        judged | given
+    )

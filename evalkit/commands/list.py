@@ -7,28 +7,29 @@ from typing import Any
 from rich.text import Text
 
 from evalkit.config.compose import TASK_FACTS
-from evalkit.config.library import Library, built_in, describe
+from evalkit.config.jobs import metrics_of
+from evalkit.config.loader import ConfigLoader, built_in, describe
 from evalkit.config.overrides import flatten_keys
 from evalkit.masking import mask
-from evalkit.report.terminal import show, wrap
+from evalkit.terminal import show, wrap
 
 
 def main(arguments: argparse.Namespace) -> int:
-    library = Library(arguments.config_dir)
+    loader = ConfigLoader(arguments.config_dir)
     lines: list[Text] = []
     for group in ("task", "variant"):
         lines.append(Text(f"{group}=", "bold underline"))
-        for name, file in library.files(group).items():
-            values = library.option(group, name)
-            lines += wrap(name + " (yours)" * library.is_users(group, name), "  ", "bold")
+        for name, file in loader.files(group).items():
+            values = loader.option(group, name)
+            lines += wrap(name + " (yours)" * loader.is_users(group, name), "  ", "bold")
             lines += wrap(describe(file), "      ", "")
             lines += wrap(
                 _task_keys(values) if group == "task" else _options(values), "      ", "dim"
             )
         lines.append(Text())
     lines.append(Text("suite=", "bold underline"))
-    for name, file in library.files("suite").items():
-        lines += wrap(name + " (yours)" * library.is_users("suite", name), "  ", "bold")
+    for name, file in loader.files("suite").items():
+        lines += wrap(name + " (yours)" * loader.is_users("suite", name), "  ", "bold")
         lines += wrap(describe(file), "      ", "")
     lines.append(Text())
     keys = {k: v for k, v in built_in("config").items() if k != "defaults" and "${" not in str(v)}
@@ -45,7 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _task_keys(task: dict[str, Any]) -> str:
     shown = {key: task[key] for key in ("model", "data", "budget") if task.get(key)}
     shown |= {key: value for key, value in task.items() if key not in TASK_FACTS}
-    return f"metric={'|'.join(task.get('metrics') or [str(task.get('metric'))])} {_pairs(shown)}"
+    return f"metric={'|'.join(metrics_of(task) or [str(task.get('metric'))])} {_pairs(shown)}"
 
 
 def _options(entries: dict[str, Any]) -> str:

@@ -106,7 +106,7 @@ def build_server(bench: Workbench, progress: CallProgress) -> Any:
         return await answer(context, lambda: bench.profile(starters))
 
     @tool("try")
-    async def attempt(
+    async def try_kernel(
         context: Context,
         kernel: str | None = None,
         replaces: str | None = None,

@@ -3,18 +3,21 @@
 import argparse
 import gc
 from pathlib import Path
+from typing import Any
 
 from rich.text import Text
 
 from evalkit.gate.verdict import Verdict
+from evalkit.report import wording
 from evalkit.report.exports import EXPORTS
-from evalkit.report.gathering import gather
-from evalkit.report.output import choose_format, deliver
-from evalkit.report.ranking import filter_rows, mark_frontier, sort_rows
-from evalkit.report.terminal import render_table
-from evalkit.report.text import complain
-from evalkit.report.trials import render_explanations
+from evalkit.report.searches import render_explanation, render_explanations, render_frontier
+from evalkit.report.table import render_table
 from evalkit.report.tries import export_tries, render_climb
+from evalkit.results.gathering import gather
+from evalkit.results.ranking import filter_rows, mark_frontier, sort_rows
+from evalkit.results.row import Row
+from evalkit.store.reports import choose_format, deliver
+from evalkit.text import complain
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -31,7 +34,7 @@ def _report(arguments: argparse.Namespace) -> int:
         complain(
             f"{arguments.output} gets plain text: the other formats are html, {', '.join(EXPORTS)}"
         )
-    found = gather([Path(path) for path in arguments.folders], arguments.budget, kind == "html")
+    found = gather([*map(Path, arguments.folders)], arguments.budget, kind == "html", _try_drawing)
     for problem in found.problems:
         complain(problem)
     rows = filter_rows(mark_frontier(found.rows), arguments.filter)
@@ -64,3 +67,11 @@ def _report(arguments: argparse.Namespace) -> int:
     if failed and arguments.output:
         complain(f"{arguments.output} is written, but with ERROR in {failed:,} of its rows")
     return int(bool(found.problems or failed))
+
+
+def _try_drawing(stored: Any) -> None:
+    """Draw one stored item, so that whatever a report would trip over costs only that item."""
+    if isinstance(stored, Row):
+        wording.sections([stored]), wording.cells(stored), wording.facts(stored, details=True)
+    elif isinstance(stored, dict):
+        (render_explanation if "blocks" in stored else render_frontier)(stored)  # type: ignore[arg-type]

@@ -3,21 +3,25 @@
 import argparse
 import shlex
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.gate.verdict import Verdict
-from evalkit.report.terminal import render_table, show
-from evalkit.sweep.planning import plan_jobs, refuse_keys_of_others
+from evalkit.planning.plan import plan_jobs, refuse_keys_of_others
+from evalkit.planning.schedule import schedule_jobs
+from evalkit.report.table import render_table
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.runner import Sweep
+from evalkit.terminal import show
 
 
 def main(arguments: argparse.Namespace) -> int:
     sweeps = parse_overrides(arguments.keys)
     progress = Progress()
     refuse_keys_of_others(sweeps, "run")
-    plan = plan_jobs(Library(arguments.config_dir), sweeps, arguments.config_name, progress.warn)
-    sweep = Sweep(plan.jobs, plan.out, plan.command("run", arguments.words))
+    plan = plan_jobs(
+        ConfigLoader(arguments.config_dir), sweeps, arguments.config_name, progress.warn
+    )
+    sweep = Sweep(schedule_jobs(plan.jobs, plan.out), plan.command("run", arguments.words))
     interrupted = False
     try:
         with progress:

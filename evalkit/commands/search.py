@@ -6,22 +6,23 @@ from dataclasses import replace
 
 from rich.text import Text
 
+from evalkit.approval.approving import plan_checks
 from evalkit.approval.checklist import choose_checks
-from evalkit.approval.drafting import draft_checks
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import Sweeps, parse_overrides
 from evalkit.errors import UsageError
 from evalkit.gate.verdict import Verdict
-from evalkit.job import UNCHANGED
-from evalkit.report.terminal import render_table, show, wrap
-from evalkit.report.text import printable
-from evalkit.report.trials import describe_winner, render_frontier
+from evalkit.job import UNCHANGED, Holdout
+from evalkit.planning.plan import plan_trials, refuse_keys_of_others
+from evalkit.planning.preflight import size_warnings
+from evalkit.report.searches import describe_winner, render_frontier
+from evalkit.report.table import render_table
 from evalkit.search.moves import role_of
 from evalkit.search.race import confirmation_criteria
 from evalkit.search.search import Search
-from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
-from evalkit.sweep.preflight import size_warnings
 from evalkit.sweep.progress import Progress
+from evalkit.terminal import show, wrap
+from evalkit.text import printable
 from evalkit.traits import built_in_variants
 
 # A search runs in this process, even if a config names a launcher.
@@ -38,37 +39,37 @@ _OPTIONS: Sweeps = {
 
 
 def main(arguments: argparse.Namespace) -> int:
-    sweeps, library = parse_overrides(arguments.keys), Library(arguments.config_dir)
+    sweeps, loader = parse_overrides(arguments.keys), ConfigLoader(arguments.config_dir)
     refuse_keys_of_others(sweeps, "search")
     if any(len(values) > 1 for key, values in sweeps.items() if key.partition(".")[0] != "variant"):
         raise UsageError("search sweeps variants only: give every other key one value")
     progress = Progress()
     config_name = arguments.config_name
     tuning = {k: sweeps.pop(k) for k in [*sweeps] if k.partition(".")[0] in ("search", "variant")}
-    checklist = choose_checks(library, sweeps | {"variant": [["none"]]}, config_name)
+    checklist = choose_checks(loader, sweeps | {"variant": [["none"]]}, config_name)
     checklist = replace(checklist, keys={n: keys | _HERE for n, keys in checklist.keys.items()})
-    library, tuned = checklist.library, checklist.keys[checklist.tuned]
+    loader, tuned = checklist.loader, checklist.keys[checklist.tuned]
     sweeps = {key: values for key, values in tuned.items() if key != "variant"} | tuning
-    plain = plan_trials(library, _without_variants(sweeps), config_name, progress.warn)
+    plain = plan_trials(loader, _without_variants(sweeps), config_name, progress.warn)
     job = plain.jobs[0]
-    jobs = plan_trials(library, _with_ingredients(sweeps, library), config_name).jobs
+    jobs = plan_trials(loader, _with_ingredients(sweeps, loader), config_name).jobs
     if len(plain.jobs) > 1 or not job.timing.enabled or not all(j.swaps_one_model for j in jobs):
         raise UsageError(
             "search times swaps on one model: give no sweep, checkpoint, runtime or timing.enabled"
         )
     share = plain.number("search.share", below=1)
-    job = replace(job, variant=UNCHANGED, data=replace(job.data, search_share=share))
-    groups = job.data.effective_groups and job.data.effective_groups * (1 - share)
-    count = max(1, round(job.data.samples * (1 - share)))
-    held = replace(job.data, samples=count, effective_groups=groups)
+    job = replace(job, variant=UNCHANGED, holdout=Holdout(search_share=share))
+    groups = job.draw.effective_groups and job.draw.effective_groups * (1 - share)
+    count = max(1, round(job.draw.samples * (1 - share)))
+    held = replace(job.draw, samples=count, effective_groups=groups)
     for warning in size_warnings(
-        replace(job, data=held, criteria=confirmation_criteria(job.criteria))
+        replace(job, draw=held, criteria=confirmation_criteria(job.criteria))
     ):
         progress.warn(f"in the held-out part, {warning}")
     ingredients = [own.variant for own in jobs if own.variant.steps]
     ingredients = [own for own in ingredients if role_of(own) != "lossless"]  # every mix has it
     command, minutes = plain.command("search", arguments.words), plain.number("search.minutes")
-    checks = draft_checks(checklist, progress.warn).plan.jobs if checklist.policy else [job]
+    checks = plan_checks(checklist, progress.warn).plan.jobs if checklist.policy else [job]
     search = Search(job, ingredients, minutes, plain.out, command, progress, checklist, checks)
     with progress.resumable(command):
         summary, rows, winner = search.run()
@@ -96,7 +97,7 @@ def _without_variants(sweeps: Sweeps) -> Sweeps:
     return others | {"variant": [["none"]]}
 
 
-def _with_ingredients(sweeps: Sweeps, library: Library) -> Sweeps:
+def _with_ingredients(sweeps: Sweeps, loader: ConfigLoader) -> Sweeps:
     """Every variant that needs nothing more, unless `variant=` names some."""
     given = {key.split(".")[1] for key in sweeps if "." in key}
     needy = {
@@ -107,11 +108,9 @@ def _with_ingredients(sweeps: Sweeps, library: Library) -> Sweeps:
         or own.traits.simulates
         or (own.traits.code and own.name not in given)
     }
-    stacks = sweeps.get("variant") or [[n] for n in library.files("variant") if n not in needy]
+    stacks = sweeps.get("variant") or [[n] for n in loader.files("variant") if n not in needy]
     alone = {
-        stack[0]
-        for stack in stacks
-        if len(stack) == 1 and not library.is_users("variant", stack[0])
+        stack[0] for stack in stacks if len(stack) == 1 and not loader.is_users("variant", stack[0])
     }
     options = {f"variant.{k}": v for k, v in _OPTIONS.items() if k.partition(".")[0] in alone}
     return options | sweeps | {"variant": stacks}

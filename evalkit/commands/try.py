@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from evalkit.errors import UsageError
-from evalkit.report.text import complain, printable
+from evalkit.text import complain, printable
 from evalkit.workbench.server import ask_server, stop_servers
 from evalkit.workbench.words import as_keys, is_about_candidate
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from evalkit.approval.checking import check_records
 from evalkit.approval.project import Project
 from evalkit.approval.staleness import WAIVABLE, Scope
-from evalkit.approval.summary import FORMATS, render_text
 from evalkit.errors import UsageError
-from evalkit.report.output import choose_format, deliver
-from evalkit.report.terminal import show
+from evalkit.report.approvals import FORMATS, render_text
+from evalkit.store.reports import choose_format, deliver
+from evalkit.terminal import show
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -19,9 +19,9 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--allow-unchecked {kind} is refused: only weights and data may be")
     project = Project.of(arguments.project, path, arguments.look_in)
     scope = Scope(arguments.policy, waived, arguments.strict, arguments.device)
-    standing = check_records([path], project, scope)
+    result = check_records([path], project, scope)
     render = FORMATS.get(choose_format(arguments.format, arguments.output))
-    deliver(render(standing) if render else render_text(standing), arguments.output)
+    deliver(render(result) if render else render_text(result), arguments.output)
     if arguments.output:
-        show(render_text(standing))
-    return standing.exit_code
+        show(render_text(result))
+    return result.exit_code

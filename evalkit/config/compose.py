@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from evalkit.config.library import Library, built_in
+from evalkit.config.loader import ConfigLoader, built_in
 from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_values
 from evalkit.config.variants import Entries, expand_variants
 from evalkit.data.sources import DEMO
@@ -58,8 +58,8 @@ class Choice:
     hydra: dict[str, Any]
 
 
-def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> list[Choice]:
-    written = library.written(config_name)
+def compose_sweep(loader: ConfigLoader, sweeps: Sweeps, config_name: str | None) -> list[Choice]:
+    written = loader.written(config_name)
     own = _written_sweeps(written)
     if sweeps.get("hydra/launcher") not in (None, own.get("hydra/launcher")):
         own = {key: values for key, values in own.items() if not key.startswith("hydra.")}
@@ -68,7 +68,7 @@ def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> 
     if (
         bare
         and given.get("task", ["asr"]) == ["asr"]
-        and not library.option("task", "asr").get("data")
+        and not loader.option("task", "asr").get("data")
     ):
         demo = built_in("demo")
         given = _written_sweeps(demo) | given
@@ -78,24 +78,24 @@ def compose_sweep(library: Library, sweeps: Sweeps, config_name: str | None) -> 
     launching = {key: given.pop(key) for key in list(given) if key.startswith(("hydra.", "hydra/"))}
     for key in (key for key, values in launching.items() if len(values) > 1):
         raise UsageError(f"{key} cannot be swept: give one value, in quotes if it has commas")
-    baselines, variants = (_take_side(library, side, written, given) for side in SIDES)
+    baselines, variants = (_take_side(loader, side, written, given) for side in SIDES)
     return [
         Choice(values, variant, baseline, {key: one[0] for key, one in launching.items()})
         for task in given.pop("task", ["asr"])
-        for values in _sweep_task(library, str(task), written, given)
+        for values in _sweep_task(loader, str(task), written, given)
         for baseline in baselines
         for variant in variants
     ]
 
 
 def _take_side(
-    library: Library, side: str, written: dict[str, Any], given: Sweeps
+    loader: ConfigLoader, side: str, written: dict[str, Any], given: Sweeps
 ) -> list[Variant]:
     """Removes that side's keys from `given`."""
     entries: Entries = written[side] if isinstance(written.get(side), dict) else {}
     own = [key for key in given if key.startswith(f"{side}.")]
     options = {key.partition(".")[2]: given.pop(key) for key in own}
-    return expand_variants(library, given.pop(side, [["none"]]), options, entries, side)
+    return expand_variants(loader, given.pop(side, [["none"]]), options, entries, side)
 
 
 def _written_sweeps(written: dict[str, Any]) -> Sweeps:
@@ -121,9 +121,9 @@ def _written_sweeps(written: dict[str, Any]) -> Sweeps:
 
 
 def _sweep_task(
-    library: Library, name: str, written: dict[str, Any], sweeps: Sweeps
+    loader: ConfigLoader, name: str, written: dict[str, Any], sweeps: Sweeps
 ) -> Iterator[dict[str, Any]]:
-    task = TASK_FACTS | _task_values(library, name)
+    task = TASK_FACTS | _task_values(loader, name)
     defaults = _defaults()
     if str(task["data"]).startswith(HARNESS):
         defaults["groups"] = "fixed"  # its subjects stand for no others
@@ -147,14 +147,12 @@ def _sweep_task(
             raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
-def takes_key(library: Library, task: str, key: str) -> bool:
+def takes_key(loader: ConfigLoader, task: str, key: str) -> bool:
     """Is it a key of every task, or an option of this one?"""
     if re.split(r"[./]", key)[0] in ("task", "hydra", *SIDES) and not key.startswith("task."):
         return True
     try:
-        return bool(
-            _path_of(key, _key_paths(_defaults(), TASK_FACTS | _task_values(library, task)))
-        )
+        return bool(_path_of(key, _key_paths(_defaults(), TASK_FACTS | _task_values(loader, task))))
     except _UnknownKeyError:
         return False
 
@@ -163,12 +161,12 @@ def _defaults() -> dict[str, Any]:
     return {key: value for key, value in built_in("config").items() if key != "defaults"}
 
 
-def _task_values(library: Library, name: str) -> dict[str, Any]:
+def _task_values(loader: ConfigLoader, name: str) -> dict[str, Any]:
     if name.startswith(HARNESS):
-        return library.option("task", "lm_eval") | {"name": name, "data": name}
+        return loader.option("task", "lm_eval") | {"name": name, "data": name}
     if ":" in name:
         return {"name": name.rpartition(":")[2], "source": name} | _FILE_TASK
-    values = library.option("task", name)
+    values = loader.option("task", name)
     if "source" not in values:
         raise UsageError(
             f"task {name} has no source: give `source: file.py:name`, or start from "

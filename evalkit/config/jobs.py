@@ -8,7 +8,7 @@ from typing import Any
 import pydantic
 
 from evalkit.config.compose import TASK_FACTS, Choice
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.data.columns import NOT_INPUTS
 from evalkit.data.sample import column_key
 from evalkit.data.sources import DEMO
@@ -16,110 +16,139 @@ from evalkit.errors import UsageError, suggest
 from evalkit.files import default_cache_dir
 from evalkit.gate.budget import usual_budget
 from evalkit.gate.decision import Criteria
-from evalkit.gate.metrics import EVALUATE, HARNESS, find_metric, is_users_metric, listed_name
-from evalkit.job import Job, TaskSpec, Variant, is_built_in, refuse_shared_files
+from evalkit.gate.metrics import (
+    EVALUATE,
+    HARNESS,
+    METRICS,
+    find_metric,
+    is_users_metric,
+    listed_name,
+)
+from evalkit.job import Data, Job, Model, TaskSpec, Variant, is_built_in, refuse_shared_files
 from evalkit.masking import mask
 from evalkit.scoring.users import split_evaluate
 from evalkit.usercode.targets import absolute_target, source_hash, target_files
 
 _JOB = pydantic.TypeAdapter(Job)
 _SECTIONS = {"criteria", "model", "data"}
-_CRITERIA = [field.name for field in fields(Criteria) if field.name != "suite"]
 _HARNESS_TASK = "evalkit.tasks.harness:harness_task"
 # Options of that task which say where its data comes from.
 _HARNESS_DATA = ("include_path", "allow_code")
-_RUNNING = ("batch_size", "threads", "timing", "timeout", "backend", "stop_loops", "shapes")
-_LOADING = ("revision", "dtype", "device", "attention", "trust_remote_code")
 # These have keys of their own, or would load other files than those that were hashed.
 _OWN_ARGUMENTS = (
-    *_LOADING, "torch_dtype", "device_map", "attn_implementation", "subfolder", "variant",
-    "gguf_file", "code_revision", "token", "output_loading_info", "use_safetensors", "config",
+    "revision", "dtype", "device", "attention", "trust_remote_code", "torch_dtype", "device_map",
+    "attn_implementation", "subfolder", "variant", "gguf_file", "code_revision", "token",
+    "output_loading_info", "use_safetensors", "config",
 )  # fmt: skip
 
 
-def build_job(choice: Choice, library: Library) -> Job:
+def build_job(choice: Choice, loader: ConfigLoader) -> Job:
+    """Check the values of one point of a sweep, and return its job."""
     values, task = choice.values, choice.values["task"]
     harness = _read_harness_keys(values) if task["source"] == _HARNESS_TASK else {}
     for key, example in (("model", "a Hub id or a folder"), ("data", "a file or a folder")):
         if values[key] is None:
             raise UsageError(f"task={task['name']} needs {key}=, {example}")
-    metric = str(values["metric"] or task["metric"])
-    metric_hash = None
+    metric, metric_hash = _choose_metric(values, bool(harness))
+    budget = str(values["budget"])
+    if budget == "auto" and not harness:  # whose metric is known once its task is loaded
+        budget = usual_budget(find_metric("wer" if metric == "auto" else metric))
+    if str(values["data"]).startswith(HARNESS) and not harness:
+        raise UsageError(f"data={values['data']} is a task: write task={values['data']}")
+    model = {"name": str(values["model"]), "model_args": mask(values["model_args"] or {})}
+    parts = _keys_for(Job, values) | {
+        "task": _task_spec(task, loader),
+        "metric": metric,
+        "metric_hash": metric_hash,
+        "model": _keys_for(Model, values) | model,
+        "data": _data_settings(choice, metric) | harness,
+        "variant": choice.variant,
+        "baseline": choice.baseline,
+        "criteria": _keys_for(Criteria, values) | {"budget": budget, "suite": None},
+        "cache_dir": _absolute(values["cache_dir"] or default_cache_dir()),
+    }
+    try:
+        job = _JOB.validate_python(parts)
+    except pydantic.ValidationError as error:
+        raise UsageError(_explain(error.errors()[0])) from None
+    _refuse_conflicts(job)
+    if job.swaps_one_model:
+        return job
+    baseline, variant = (_loaded_as_the_model(side, job) for side in (job.baseline, job.variant))
+    return replace(job, task=for_unlike_sides(job.task), baseline=baseline, variant=variant)
+
+
+def metrics_of(task: dict[str, Any]) -> list[str]:
+    """Return the built-in metrics that a task takes. One error rate stands for all of them."""
+    listed = task.get("metrics") or []
+    error_rates = [name for name, metric in METRICS.items() if metric.counts_errors]
+    return [*dict.fromkeys([*listed, *error_rates])] if {*listed} & {*error_rates} else listed
+
+
+def _keys_for(kind: type, values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of the keys that are named like a field of that dataclass."""
+    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+
+
+def _choose_metric(values: dict[str, Any], is_harness: bool) -> tuple[str, str | None]:
+    """Return the metric's name, and the hash of its source if it is the user's."""
+    task = values["task"]
+    metric, metric_hash = str(values["metric"] or task["metric"]), None
     if "overlap@10" in task["metrics"] and values["reference"] == "baseline":
         metric = "overlap@10" if metric == task["metric"] else metric
-    if harness:
+    if is_harness:
         is_ours = metric in ("auto", "flips", "bleu", "chrf")
         metric = metric if is_ours else HARNESS + metric.removeprefix(HARNESS)
     elif is_users_metric(metric):
         metric, metric_hash = _users_metric(metric, values["rule"])
-    elif task["metrics"] and listed_name(metric) not in (*task["metrics"], task["metric"]):
+    elif task["metrics"] and listed_name(metric) not in (*metrics_of(task), task["metric"]):
         raise UsageError(
             f"metric={metric} does not fit task={task['name']}: "
-            f"choose from {', '.join(task['metrics'])}"
+            f"choose from {', '.join(metrics_of(task))}"
         )
     if "kl" in task["metrics"] and (values["reference"] != "labels" or metric_hash):
         raise UsageError(
             f"task={task['name']} scores the text itself, and reports its KL from the baseline: "
             "leave out reference=, and choose one of its own metrics"
         )
-    budget = str(values["budget"])
-    if budget == "auto" and not harness:  # whose metric is known once its task is loaded
-        budget = usual_budget(find_metric("wer" if metric == "auto" else metric))
+    return metric, metric_hash
+
+
+def _data_settings(choice: Choice, metric: str) -> dict[str, Any]:
+    values, task = choice.values, choice.values["task"]
     source = str(values["data"])
-    if source.startswith(HARNESS) and not harness:
-        raise UsageError(f"data={source} is a task: write task={source}")
     is_demo = source == DEMO and not Path(source).exists()
-    parts = {
-        "task": _task_spec(task, library),
-        "metric": metric,
-        "metric_hash": metric_hash,
-        "model": {"name": str(values["model"])}
-        | {key: values[key] for key in _LOADING}
-        | {"model_args": mask(values["model_args"] or {})},
-        "data": {
-            "source": source
-            if is_demo or source.startswith(("hf:", HARNESS))
-            else _absolute(source),
-            "synthetic": is_demo,
-            "revision": values["data_revision"],
-            "answer": task["answer"],
-            "file_columns": [_part_of(name, task) for name in _as_names(task["file_columns"])],
-            "ignore_columns": _as_names(values["ignore_columns"]),
-            "calibration": max(choice.variant.calibration, choice.baseline.calibration),
-            "columns": {
-                part: names if isinstance(names, list) else [str(names)]
-                for part, names in task["columns"].items()
-                if names is not None
-            },
-        }
-        | {
-            key: values[key]
-            for key in ("limit", "seed", "skip_bad_rows", "reference", "first_label", "encoding")
-        }
-        | ({"reference": "baseline"} if metric.startswith("overlap@") else {})
-        | harness,
-        "variant": choice.variant,
-        "baseline": choice.baseline,
-        "criteria": {key: values[key] for key in _CRITERIA} | {"budget": budget},
-        "cache_dir": _absolute(values["cache_dir"] or default_cache_dir()),
-    } | {key: values[key] for key in _RUNNING}
-    try:
-        job = _JOB.validate_python(parts)
-    except pydantic.ValidationError as error:
-        raise UsageError(_explain(error.errors()[0])) from None
-    refuse_shared_files(job, {str(file) for target in job.judges for file in target_files(target)})
-    for name in job.model.model_args.keys() & set(_OWN_ARGUMENTS):
-        raise UsageError(f"model_args cannot set {name}: evalkit's own keys decide what is loaded")
+    columns = {part: names for part, names in task["columns"].items() if names is not None}
+    return _keys_for(Data, values) | {
+        "source": source if is_demo or source.startswith(("hf:", HARNESS)) else _absolute(source),
+        "synthetic": is_demo,
+        "revision": values["data_revision"],
+        "answer": task["answer"],
+        "reference": "baseline" if metric.startswith("overlap@") else values["reference"],
+        "file_columns": [_part_of(name, task) for name in _as_names(task["file_columns"])],
+        "ignore_columns": _as_names(values["ignore_columns"]),
+        "calibration": max(choice.variant.calibration, choice.baseline.calibration),
+        "columns": {
+            part: names if isinstance(names, list) else [str(names)]
+            for part, names in columns.items()
+        },
+    }
+
+
+def _refuse_conflicts(job: Job) -> None:
+    """Raise for keys that are each valid, and cannot go together."""
+    scoring_files = {str(file) for target in job.scoring_code for file in target_files(target)}
+    refuse_shared_files(job, scoring_files)
+    if names := sorted(job.model.model_args.keys() & set(_OWN_ARGUMENTS)):
+        raise UsageError(
+            f"model_args cannot set {names[0]}: evalkit's own keys decide what is loaded"
+        )
     sides = (job.baseline, job.variant)
-    graphs = all(any(s.options.get("cuda_graphs") for s in side.steps) for side in sides)
+    graphs = all(any(step.options.get("cuda_graphs") for step in side.steps) for side in sides)
     if graphs and job.criteria.max_memory is not None:
         raise UsageError("compile's CUDA graphs share their memory on two sides: drop max_memory")
-    for step in (step for step in job.steps if step.traits.decodes and job.guards_loops):
-        raise UsageError(f"stop_loops=true cannot reach {step.name}'s decoding: leave it out")
-    if job.swaps_one_model:
-        return job
-    baseline, variant = (_loaded_as_the_model(side, job) for side in sides)
-    return replace(job, task=for_unlike_sides(job.task), baseline=baseline, variant=variant)
+    if job.guards_loops and (names := [step.name for step in job.steps if step.traits.decodes]):
+        raise UsageError(f"stop_loops=true cannot reach {names[0]}'s decoding: leave it out")
 
 
 def _read_harness_keys(values: dict[str, Any]) -> dict[str, Any]:
@@ -168,12 +197,12 @@ def _users_metric(metric: str, rule: str) -> tuple[str, str]:
     return f"{EVALUATE}{script.resolve()}{f':{key}' if key else ''}", source_hash(f"{script}:all")
 
 
-def _task_spec(task: dict[str, Any], library: Library) -> dict[str, Any]:
+def _task_spec(task: dict[str, Any], loader: ConfigLoader) -> dict[str, Any]:
     spec = {key: task[key] for key in ("name", "source", "architectures")}
     facts = [*TASK_FACTS, *_HARNESS_DATA * (task["source"] == _HARNESS_TASK)]
     spec["options"] = mask({key: value for key, value in task.items() if key not in facts})
     if not is_built_in(task["source"]):
-        own = [library.user_folder, library.user_folder / "task"] if library.user_folder else []
+        own = [loader.user_folder, loader.user_folder / "task"] if loader.user_folder else []
         spec["source"] = absolute_target(task["source"], [Path.cwd(), *own])
         spec["user_code_hash"] = source_hash(spec["source"])
     return spec

@@ -8,23 +8,20 @@ from typing import Any
 
 from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job, for_unlike_sides
-from evalkit.config.library import Library, built_in
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import (
     Sweeps,
     flatten_keys,
 )
-from evalkit.config.suites import Checks, read_checks, read_keys, take_suite
+from evalkit.config.suites import SuiteChecks, read_checks, read_keys, take_suite
 from evalkit.errors import UsageError
 from evalkit.files import digest
-from evalkit.job import Job
+from evalkit.job import Job, keys_tagged
+from evalkit.tags import FOUND, MACHINE, select_fields
+from evalkit.traits import built_in_variants
 
 # What a machine, or a kernel's author, may choose. Any other key could loosen the policy.
-_FREE_KEYS = (
-    "variant", "device", "threads", "backend", "timing", "timeout", "out", "cache_dir", "hydra",
-)  # fmt: skip
-_TEST_PARTS = (
-    "task", "metric", "model", "data", "baseline", "batch_size", "criteria", "stop_loops", "shapes",
-)  # fmt: skip
+_FREE_KEYS = {"variant", "out", "hydra", *keys_tagged(MACHINE)}
 
 
 @dataclass(frozen=True)
@@ -39,15 +36,15 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Terms:
+class CheckSpec:
     """What a policy asks in one check."""
 
     keys: Sweeps
     # The only folder from which its task or its baseline may come.
     config_dir: str | None
-    # How many of its samples a variant may take for itself.
-    calibration: int
-    suite: Checks | None = None
+    # How many of its samples a variant may calibrate on. By default, what its swap takes unasked.
+    calibration: int | None
+    suite: SuiteChecks | None = None
 
     def allows(self, key: str) -> bool:
         """Tell whether a command may set that key."""
@@ -67,26 +64,28 @@ class Terms:
         bare = {key: own for key, own in self.keys.items() if not key.startswith("variant.")}
         advice = "if the policy should use your own YAML files, name their folder as its config_dir"
         try:
-            library = Library(self.config_dir)
-            asked = build_job(
-                compose_sweep(library, bare | {"variant": [["none"]]}, "")[0], library
-            )
+            loader = ConfigLoader(self.config_dir)
+            asked = build_job(compose_sweep(loader, bare | {"variant": [["none"]]}, "")[0], loader)
         except UsageError as error:
             raise UsageError(f"in the policy, {error}; {advice}") from None
-        for part in _TEST_PARTS:
-            ours, theirs = (getattr(own, part) for own in (asked, job))
-            if part == "task" and not job.swaps_one_model:
-                ours = for_unlike_sides(ours)
-            if part == "baseline" and ours.checkpoint:
-                ours = replace(ours, checkpoint=replace(ours.checkpoint, device=job.model.device))
-            free = {"model": "device", "data": "calibration"}.get(part)
-            if (replace(ours, **{free: getattr(theirs, free)}) if free else ours) != theirs:
+        task = asked.task if job.swaps_one_model else for_unlike_sides(asked.task)
+        demanded, given = (
+            select_fields(each, lambda tag: not tag & (FOUND | MACHINE))
+            for each in (replace(asked, task=task, variant=job.variant), job)
+        )
+        for part in demanded:
+            if demanded[part] != given[part]:
                 raise UsageError(
                     f"your config changes the {part}, which is the policy's to set: {advice}"
                 )
 
     def refuse_smaller_test(self, job: Job, judged: int) -> None:
-        taken, allowed = job.variant.calibration, max(self.calibration, job.baseline.calibration)
+        """Raise if the variant takes more of the test's samples to calibrate on than it may."""
+        limits = [values[0] for key, values in self.keys.items() if _is_calibration(key, values[0])]
+        calibrating = [step for step in job.variant.steps if step.calibration]
+        defaults = (built_in_variants()[step.swap].defaults["calibration"] for step in calibrating)
+        limits += defaults if self.calibration is None else [self.calibration]
+        taken, allowed = job.variant.calibration, max([job.baseline.calibration, *limits])
         if taken > allowed and (job.data.is_stream or judged != job.data.limit):
             raise UsageError(
                 f"calibration={taken} takes its samples from the policy's test set, which allows "
@@ -94,39 +93,38 @@ class Terms:
             )
 
 
-def read_policy(path: Path) -> tuple[Policy, dict[str, Terms]]:
+def read_policy(path: Path) -> tuple[Policy, dict[str, CheckSpec]]:
     """With each check's terms. A path in it starts from its folder, if it is found there."""
     shared, checks = read_checks(path, "a policy")
     if "suite" in shared:
-        devices, own = _read_terms(dict(flatten_keys(shared | {"checks": checks})), path)
-        found = take_suite(Library(own.config_dir), own.keys, "")
+        devices, own = _read_spec(dict(flatten_keys(shared | {"checks": checks})), path)
+        found = take_suite(ConfigLoader(own.config_dir), own.keys, "")
         if found is None:
             raise UsageError(f"{path}: suite must be a name, such as llm, or a YAML file")
-        terms = {name: replace(own, keys=keys, suite=found) for name, keys in found.keys.items()}
+        specs = {name: replace(own, keys=keys, suite=found) for name, keys in found.keys.items()}
         mark = digest(shared, checks, found.digest)
-        return Policy(str(path), mark, dict.fromkeys(terms, devices)), terms
-    required, terms = {}, {}
+        return Policy(str(path), mark, dict.fromkeys(specs, devices)), specs
+    required, specs = {}, {}
     for name, written in checks.items():
         values = dict(flatten_keys(shared)) | dict(flatten_keys(written))
-        required[name], terms[name] = _read_terms(values, path)
-        if terms[name].keys.get("budget", [None]) in ([None], ["auto"]):
+        required[name], specs[name] = _read_spec(values, path)
+        if specs[name].keys.get("budget", [None]) in ([None], ["auto"]):
             raise UsageError(f"{path}: check {name} has no budget: give one, such as 1pp")
-    return Policy(str(path), digest(shared, checks), required), terms
+    return Policy(str(path), digest(shared, checks), required), specs
 
 
-def _read_terms(values: dict[str, Any], path: Path) -> tuple[list[str], Terms]:
+def _read_spec(values: dict[str, Any], path: Path) -> tuple[list[str], CheckSpec]:
     """After the kinds of device that must pass them."""
     devices = values.pop("devices", None) or []
     devices = [str(d) for d in (devices if isinstance(devices, list) else [devices])]
     if not all(map(_words, devices)):
         raise UsageError(f"{path}: devices must be names, such as [cpu, H100]")
-    calibration = values.pop("calibration", built_in("variant/int8")["int8"]["calibration"])
-    if type(calibration) is not int or calibration < 0:
+    calibration = values.pop("calibration", None)
+    if calibration is not None and (type(calibration) is not int or calibration < 0):
         raise UsageError(f"{path}: calibration must be a number of samples, such as 16")
-    calibration = max([calibration, *(v for k, v in values.items() if _is_calibration(k, v))])
     folder = values.pop("config_dir", None)
     folder = folder and os.path.normpath(path.parent.absolute() / str(folder))
-    return devices, Terms(read_keys(values, path), folder, calibration)
+    return devices, CheckSpec(read_keys(values, path), folder, calibration)
 
 
 def _is_calibration(key: str, value: Any) -> bool:

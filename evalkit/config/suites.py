@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.config.compose import takes_key
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import (
     YAML_SUFFIXES,
     Sweeps,
@@ -29,7 +29,7 @@ _UNTIMED: Sweeps = {"timing.enabled": [False], "min_speedup": [0], "max_memory":
 
 
 @dataclass(frozen=True)
-class Checks:
+class SuiteChecks:
     # With no check of its own yet.
     suite: Suite
     keys: dict[str, Sweeps]
@@ -42,17 +42,17 @@ class Checks:
         return replace(job, criteria=replace(job.criteria, suite=suite))
 
 
-def take_suite(library: Library, given: Sweeps, config_name: str | None) -> Checks | None:
+def take_suite(loader: ConfigLoader, given: Sweeps, config_name: str | None) -> SuiteChecks | None:
     """The suite that these keys or the user's config name, with the other keys in its checks."""
-    written = library.written(config_name).get("suite")
+    written = loader.written(config_name).get("suite")
     if not (name := given.get("suite", [written])[0]):
         return None
-    return open_suite(str(name), library, {k: v for k, v in given.items() if k != "suite"})
+    return open_suite(str(name), loader, {k: v for k, v in given.items() if k != "suite"})
 
 
-def open_suite(name: str, library: Library, given: Sweeps) -> Checks:
+def open_suite(name: str, loader: ConfigLoader, given: Sweeps) -> SuiteChecks:
     """A key that is `given` goes to each check that takes it, or as checks.NAME.KEY to one."""
-    path = find_suite(name, library)
+    path = find_suite(name, loader)
     shared, checks = read_checks(path, "a suite")
     common = {"early_stop": ["both"]} | read_keys(shared, path)
     settings = common | given
@@ -67,23 +67,23 @@ def open_suite(name: str, library: Library, given: Sweeps) -> Checks:
     keys, reached = {}, set[str]()
     for check, written in checks.items():
         own, prefix = read_keys(written, path), f"checks.{check}."
-        aimed = {key.removeprefix(prefix): given[key] for key in given if key.startswith(prefix)}
-        if not (task := (common | own | aimed).get("task")):
+        selected = {key.removeprefix(prefix): given[key] for key in given if key.startswith(prefix)}
+        if not (task := (common | own | selected).get("task")):
             raise UsageError(f"{path}: check {check} has no task: give one, {_EXAMPLE}")
-        taken = [key for key in common | given if takes_key(library, str(task[0]), key)]
+        taken = [key for key in common | given if takes_key(loader, str(task[0]), key)]
         keys[check] = {key: common[key] for key in common if key in taken} | own
-        keys[check] |= {key: given[key] for key in given if key in taken} | aimed
+        keys[check] |= {key: given[key] for key in given if key in taken} | selected
         if "budget" in given and unit_of(given["budget"][0]) != _unit(
-            library, common | own | aimed
+            loader, common | own | selected
         ):
-            keys[check]["budget"] = (common | own | aimed).get("budget", ["auto"])
+            keys[check]["budget"] = (common | own | selected).get("budget", ["auto"])
             taken.remove("budget")
         if any(
-            len(values) > 1 or key.startswith("variant") for key, values in (own | aimed).items()
+            len(values) > 1 or key.startswith("variant") for key, values in (own | selected).items()
         ):
             raise UsageError(f"check {check} names a variant or a sweep: give those for all checks")
-        for key in (key for key in _UNTIMED if check != speed and key in own | aimed):
-            if (own | aimed)[key] != _UNTIMED[key]:
+        for key in (key for key in _UNTIMED if check != speed and key in own | selected):
+            if (own | selected)[key] != _UNTIMED[key]:
                 raise UsageError(
                     f"check {check} sets {key}, but only {speed} is timed: write speed={check}"
                 )
@@ -94,15 +94,17 @@ def open_suite(name: str, library: Library, given: Sweeps) -> Checks:
         if not key.startswith("checks."):
             raise UsageError(f"no check of the suite takes {key}={settings[key][0]}: leave it out")
     # The distance from the baseline is the cheapest to measure, and tells most.
-    order = sorted(keys, key=lambda check: not _is_cheap(library, keys[check]))
+    order = sorted(keys, key=lambda check: not _is_cheap(loader, keys[check]))
     suite = Suite(Path(name).stem, tuple(order), "", speed, recovery)
-    return Checks(suite, {check: keys[check] for check in order}, digest("suite", shared, checks))
+    return SuiteChecks(
+        suite, {check: keys[check] for check in order}, digest("suite", shared, checks)
+    )
 
 
-def find_suite(name: str, library: Library) -> Path:
+def find_suite(name: str, loader: ConfigLoader) -> Path:
     if name.lower().endswith(YAML_SUFFIXES):
         return Path(name).expanduser()
-    if name not in (files := library.files("suite")):
+    if name not in (files := loader.files("suite")):
         raise UsageError(f"suite={name} is unknown: {suggest(name, files)}")
     return files[name]
 
@@ -111,11 +113,6 @@ def read_checks(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, dict[s
     """What all the checks of a suite or a policy share, and each one's own keys."""
     shared = read_yaml(path, kind, blanks=False)
     checks = shared.pop("checks", None)
-    if isinstance(checks, list) and all(isinstance(check, dict) for check in checks):
-        names = [str(check.pop("name", f"check {n}")) for n, check in enumerate(checks, 1)]
-        if len(set(names)) < len(names):
-            raise UsageError(f"{path}: two checks have the same name: rename one")
-        checks = dict(zip(names, checks, strict=True))
     if checks is None and "suite" in shared and kind == "a policy":
         return shared, {}
     is_table = isinstance(checks, dict) and all(isinstance(c, dict) for c in checks.values())
@@ -162,15 +159,15 @@ def _read_recovery(value: Any) -> float | None:
     return float(match[1])
 
 
-def _unit(library: Library, keys: Sweeps) -> str:
+def _unit(loader: ConfigLoader, keys: Sweeps) -> str:
     if (budget := keys.get("budget", ["auto"])[0]) != "auto":
         return unit_of(budget)
     task, metric = str(keys["task"][0]), keys.get("metric", [None])[0]
     if metric is None and ":" not in task:
-        metric = library.option("task", task).get("metric")
+        metric = loader.option("task", task).get("metric")
     return unit_of(usual_budget(METRICS.get(metric) or find_metric(f"{HARNESS}{metric}")))
 
 
-def _is_cheap(library: Library, keys: Sweeps) -> bool:
+def _is_cheap(loader: ConfigLoader, keys: Sweeps) -> bool:
     task = str(keys["task"][0])
-    return ":" not in task and "kl" in library.option("task", task).get("metrics", [])
+    return ":" not in task and "kl" in loader.option("task", task).get("metrics", [])

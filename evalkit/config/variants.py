@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
-from evalkit.config.variant_files import read_origin, read_variant_file
+from evalkit.config.variant_files import read_provenance, read_variant_file
 from evalkit.errors import UsageError, suggest
 from evalkit.job import Model, Step, Variant
 from evalkit.masking import mask
@@ -20,7 +20,7 @@ Entries = dict[str, dict[str, Any]]
 
 
 def expand_variants(
-    library: Library,
+    loader: ConfigLoader,
     stacks: list[list[str]],
     options: Sweeps,
     written: Entries,
@@ -33,7 +33,7 @@ def expand_variants(
     variants = []
     reached: set[str] = set()
     for names in stacks:
-        parts = [(name, _entries(library, name, written)) for name in names]
+        parts = [(name, _entries(loader, name, written)) for name in names]
         targets = {key: _find_entries(key, parts) for key in options}
         own = {key: options[key] for key in options if targets[key]}
         reached |= own.keys()
@@ -42,7 +42,7 @@ def expand_variants(
             for key, value in zip(own, values, strict=True):
                 for target in targets[key]:
                     changes.setdefault(target, {})[key.rpartition(".")[2]] = value
-            variants.append(_arrange(_build(library, parts, changes), side))
+            variants.append(_arrange(_build(loader, parts, changes), side))
     for key in options.keys() - reached:
         chosen = sorted({name for names in stacks for name in names})
         raise UsageError(
@@ -52,8 +52,8 @@ def expand_variants(
     return variants
 
 
-def _entries(library: Library, name: str, written: Entries) -> Entries:
-    inline = name in written and name not in library.files("variant")
+def _entries(loader: ConfigLoader, name: str, written: Entries) -> Entries:
+    inline = name in written and name not in loader.files("variant")
     if not inline and (name.endswith(".py") or ".py:" in name):
         raise UsageError(
             f"{name} is code, and no variant: write variant=custom "
@@ -62,7 +62,7 @@ def _entries(library: Library, name: str, written: Entries) -> Entries:
     if name.endswith(YAML_SUFFIXES):
         entries, written = read_variant_file(Path(name)), {}  # it means the same everywhere
     else:
-        entries = {name: {}} if inline else library.option("variant", name)
+        entries = {name: {}} if inline else loader.option("variant", name)
     for key, entry in entries.items():
         if not isinstance(entry, dict | None) or not isinstance(written.get(key), dict | None):
             raise UsageError(
@@ -83,14 +83,14 @@ def _find_entries(key: str, parts: list[tuple[str, Entries]]) -> list[tuple[str,
 
 
 def _build(
-    library: Library, parts: list[tuple[str, Entries]], changes: dict[tuple[str, str], Any]
+    loader: ConfigLoader, parts: list[tuple[str, Entries]], changes: dict[tuple[str, str], Any]
 ) -> Variant:
     steps, labels = [], []
     for name, entries in parts:
         shown = []
         for key, entry in entries.items():
             changed = changes.get((name, key), {})
-            step = _step(library, key, entry, changed)
+            step = _step(loader, key, entry, changed)
             steps.append(replace(step, options=mask(step.options)))
             prefix = f"{key}." if len(entries) > 1 else ""
             shown += [
@@ -100,8 +100,8 @@ def _build(
             ]
         name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
-    origins = (read_origin(Path(name)) for name, _ in parts if name.endswith(YAML_SUFFIXES))
-    return Variant("+".join(labels), tuple(steps), origins=tuple(filter(None, origins)))
+    provenances = (read_provenance(Path(name)) for name, _ in parts if name.endswith(YAML_SUFFIXES))
+    return Variant("+".join(labels), tuple(steps), provenances=tuple(filter(None, provenances)))
 
 
 def _arrange(variant: Variant, side: str) -> Variant:
@@ -133,7 +133,7 @@ def _arrange(variant: Variant, side: str) -> Variant:
     return replace(variant, steps=(*rest[:end], *last, *rest[end:]))
 
 
-def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str, Any]) -> Step:
+def _step(loader: ConfigLoader, name: str, entry: dict[str, Any], changed: dict[str, Any]) -> Step:
     options = entry | changed
     swap = str(options.pop("swap", name))
     options.pop("declares", None)
@@ -142,7 +142,7 @@ def _step(library: Library, name: str, entry: dict[str, Any], changed: dict[str,
             raise UsageError(f"variant.{name}.{option}={value} must be a finite number")
     ours = {own.name: target for target, own in built_in_variants().items()}
     swap = ours.get(swap, swap)
-    folders = [folder for folder in (Path.cwd(), library.user_folder) if folder]
+    folders = [folder for folder in (Path.cwd(), loader.user_folder) if folder]
     folders += [folder / "variant" for folder in folders[1:]]
     if swap not in ours.values():
         if "." not in swap:

@@ -10,7 +10,7 @@ from evalkit.data.column_names import column_numbers, joined_names
 from evalkit.data.parts import is_choice_column, read_text_part
 from evalkit.data.sample import BadRowError, column_key
 from evalkit.errors import EvalkitError
-from evalkit.job import Data
+from evalkit.job import Data, Draw
 from evalkit.scoring.normalizers import is_unspaced
 
 Cells = dict[str, Any]
@@ -123,8 +123,8 @@ def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[
     ]
 
 
-def describe_unused(data: Data) -> str:
-    columns, unused = data.columns_found, data.columns_unused
+def describe_unused(data: Data, draw: Draw) -> str:
+    columns, unused = draw.columns_found, draw.columns_unused
     inputs = [part for part in columns if part not in NOT_INPUTS]
     part = next((part for part in inputs if part not in OPTIONAL), inputs[0])
     advice = f"set columns.{part}={unused[0]}+{columns[part]}"

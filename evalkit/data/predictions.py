@@ -14,6 +14,7 @@ from evalkit.data.sample import BadRowError, Record
 from evalkit.data.transcripts import drop_times
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import digest
+from evalkit.gate.metrics import Metric
 
 # Where the batch results of OpenAI, vLLM and Anthropic hold a reply.
 _REPLIES = [
@@ -74,7 +75,7 @@ def collect(
 
 
 def read_prediction_table(
-    source: str, records: list[Record], wanted: dict[str, list[str]], metric: str
+    source: str, records: list[Record], wanted: dict[str, list[str]], metric: Metric
 ) -> Predictions:
     """`wanted` has the names to look for: a single one where the user has named the column."""
     paths = deep_paths(wanted)
@@ -94,11 +95,11 @@ def read_prediction_table(
             if cells[part] is None:
                 raise BadRowError(f"no {columns[part]}")
         reference = parts.read_texts(cells["reference"], columns["reference"])
-        if metric not in ("wer", "cer"):  # a silent clip has a blank transcript
-            refuse_blank(reference, columns["reference"], metric in ("f1", "exact_match"))
+        if not metric.counts_errors:  # a silent clip has a blank transcript
+            refuse_blank(reference, columns["reference"], metric.name in ("f1", "exact_match"))
         asked = {name: cell for name, cell in row.items() if name in inputs}
         said = parts.read_text_part(cells["prediction"], columns["prediction"])
-        if metric in ("wer", "cer"):
+        if metric.counts_errors:
             said, *reference = map(drop_times, (said, *reference))
         # Two runtimes may spell an accent as one character or as two.
         said, *reference = (unicodedata.normalize("NFC", text) for text in (said, *reference))

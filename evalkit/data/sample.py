@@ -34,7 +34,7 @@ class Sample:
     # Set by a task for samples that should share their batches with no others.
     family: str | None = None
     # The mark of the row that it was made from, before a task rewrote that.
-    row_mark: str = ""
+    row_hash: str = ""
     # For a window, the marks of the stretches of text that it scores.
     spans: tuple[str, ...] = ()
 
@@ -49,14 +49,14 @@ class Sample:
         return self.digest, self.input.get("language", self.variation)
 
     @property
-    def mark(self) -> str:
+    def sample_hash(self) -> str:
         """A short name for its input, the same in any file and any draw."""
         return self.digest[:10]
 
     @property
-    def marks(self) -> set[str]:
+    def sample_hashes(self) -> set[str]:
         """Any one of these shows that a search has used it, or some of it."""
-        return {self.mark, self.row_mark or self.mark, *self.spans}
+        return {self.sample_hash, self.row_hash or self.sample_hash, *self.spans}
 
 
 class BadRowError(Exception):

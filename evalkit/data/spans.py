@@ -30,7 +30,7 @@ class Spans:
             offset += len(row) + len(separator)
         self._size = offset
 
-    def mark(self, start: int, end: int) -> tuple[str, ...]:
+    def hashes_of(self, start: int, end: int) -> tuple[str, ...]:
         """Return the marks of these characters of the joined text."""
         first = bisect.bisect_right(self._lines, start, key=lambda line: line[1])
         last = bisect.bisect_left(self._lines, end, key=lambda line: line[0])
@@ -39,10 +39,10 @@ class Spans:
             for opens, closes, name in self._lines[first:last]
         )
 
-    def find(self, marks: Iterable[str]) -> np.ndarray:
+    def find(self, sample_hashes: Iterable[str]) -> np.ndarray:
         """Return whether each character is marked. A line's end takes the gap after it along."""
         ranges = defaultdict(list)
-        for match in filter(None, map(_MARK.fullmatch, marks)):
+        for match in filter(None, map(_MARK.fullmatch, sample_hashes)):
             ranges[match[1]].append((int(match[2]), int(match[3])))
         is_marked = np.zeros(self._size + 1, dtype=bool)
         following = [*(line[0] for line in self._lines[1:]), self._size]

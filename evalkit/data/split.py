@@ -26,6 +26,6 @@ def split_samples(samples: list[Sample], share: float, seed: int) -> dict[str, l
 
 def _name_source(sample: Sample) -> str:
     """A row stays in its part under any prompt, so that trying prompts uses up no more rows."""
-    if sample.same_as or sample.row_mark in ("", sample.mark):
+    if sample.same_as or sample.row_hash in ("", sample.sample_hash):
         return sample.input_key
-    return sample.row_mark
+    return sample.row_hash

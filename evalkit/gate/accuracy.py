@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,7 @@ from evalkit.errors import UsageError
 from evalkit.gate.budget import Budget, parse_budget
 from evalkit.gate.excess import Excess, groups_to_prove
 from evalkit.gate.metrics import NATS, CorpusMetric, Metric, find_metric
-from evalkit.gate.verdict import Verdict
+from evalkit.gate.verdict import Judgement, Verdict
 
 RULES = ("confident", "exact")
 NOT_FINITE = "the variant gave an output that is not finite"
@@ -41,26 +41,8 @@ MUCH_LONGER = 3
 USUAL_TOKEN_LIMIT = 448
 # A token holds fewer of the wide characters of Chinese, Japanese and Korean.
 _LETTERS_PER_TOKEN, _WIDE_PER_TOKEN = 4.5, 1.5
-# For each metric that a loop can ruin: the column of a reference's length, and its units per token.
-_LENGTHS = {"wer": (1, 1 / 1.2), "bleu": (9, 1 / 1.2)}
-_LENGTHS |= {"cer": (1, _LETTERS_PER_TOKEN), "chrf": (12, _LETTERS_PER_TOKEN)}
+_WORDS_PER_TOKEN = 1 / 1.2
 _GUARD_IN_RUN = "lower max_new_tokens if the task has it, or in torch set stop_loops=true"
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """Losses are in the budget's unit, positive for worse, and None when unbounded."""
-
-    verdict: Verdict
-    reason: str
-    baseline: float | None = None
-    value: float | None = None
-    loss: float | None = None
-    loss_low: float | None = None
-    loss_high: float | None = None
-    samples_needed: int | None = None
-    exact_verdict: Verdict | None = None
-    notes: tuple[str, ...] = ()
 
 
 def judge(
@@ -110,10 +92,11 @@ def estimate_runaway(counts: np.ndarray, metric: Metric, token_limit: int, text:
         raise UsageError(
             f"max_new_tokens={token_limit} must be 1 or more: give the decoder's limit"
         )
-    if metric.name not in _LENGTHS:
+    if metric.length is None:
         return 1.0
-    column, per_token = _LENGTHS[metric.name]
-    if text and per_token == _LETTERS_PER_TOKEN:
+    column, in_letters = metric.length.column, metric.length.unit == "letter"
+    per_token = _LETTERS_PER_TOKEN if in_letters else _WORDS_PER_TOKEN
+    if text and in_letters:
         wide = sum(unicodedata.east_asian_width(letter) == "W" for letter in text) / len(text)
         per_token = 1 / (wide / _WIDE_PER_TOKEN + (1 - wide) / per_token)
     lengths = counts[counts[:, column] > 0, column]
@@ -137,16 +120,16 @@ def judge_counts(
     planned: int | None = None,
     chance: float = 0.0,
     inputs: Sequence[int] | None = None,
-    blind: float | None = None,
+    trivial_score: float | None = None,
     runaway: float = 1.0,
     rejecting: float | None = None,
     guard: str = _GUARD_IN_RUN,
 ) -> Judgement:
     """With fewer samples than `planned`, the run stopped early and can only be rejected.
 
-    `inputs` is as `number_inputs` gives it, and `runaway` as `Excess` takes it. `blind` is the best
-    rate of a model that ignores its input. `rejecting` is a rejection's confidence, if it differs.
-    `guard` tells the user how to rule a runaway out.
+    `inputs` is as `number_inputs` gives it, and `runaway` as `Excess` takes it. `trivial_score` is
+    the best rate of a model that ignores its input. `rejecting` is a rejection's confidence, if it
+    differs. `guard` tells the user how to rule a runaway out.
     """
     rejecting = rejecting or confidence
     _check_baseline(baseline, metric)
@@ -178,16 +161,19 @@ def judge_counts(
     )
     if copies := len(baseline) - excess.count:
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
-        judgement = replace(judgement, notes=(note,))
+        judgement = judgement.with_note(note)
     if judgement.samples_needed and runaway > MUCH_LONGER and excess.fears_runaways:
         note = (
             f"the bound allows for one output of {runaway:.0f} times the usual length: for a "
             f"tighter one, {guard}"
         )
-        judgement = replace(judgement, notes=(*judgement.notes, note))
-    judgement = _heed_guessing(judgement, baseline, metric, budget, chance, blind)
-    judgement = _heed_luck(judgement, metric, chance, excess.observations)
-    if metric.name == "bleu" and (short := np.mean(baseline[:, -1] < 4)) > _MOST_SHORT:
+        judgement = judgement.with_note(note)
+    judgement = _withhold_if_trivial(judgement, baseline, metric, budget, chance, trivial_score)
+    judgement = _withhold_if_lucky(judgement, metric, chance, excess.observations)
+    if (
+        metric.fewest_words
+        and (short := np.mean(baseline[:, -1] < metric.fewest_words)) > _MOST_SHORT
+    ):
         return withhold(judgement, _TOO_SHORT_FOR_BLEU.format(short))
     return judgement
 
@@ -223,7 +209,8 @@ def _keep_in_range(judgement: Judgement, metric: Metric, budget: Budget) -> Judg
         return judgement
     score = judgement.baseline
     least, most = (score - 100, score) if metric.higher_is_better else (-score, math.inf)
-    most += 100 * (metric.name == "spearman" or bool(metric.written))  # a correlation reaches -100
+    if metric.signed:
+        most += 100
     scale = 100 / score if budget.unit == "%" else 1  # a share of nothing was refused before
     low, high = (
         bound and min(max(bound, scale * least), scale * most) + 0.0
@@ -232,7 +219,9 @@ def _keep_in_range(judgement: Judgement, metric: Metric, budget: Budget) -> Judg
     return replace(judgement, loss_low=low, loss_high=high)
 
 
-def _heed_luck(judgement: Judgement, metric: Metric, chance: float, samples: int) -> Judgement:
+def _withhold_if_lucky(
+    judgement: Judgement, metric: Metric, chance: float, samples: int
+) -> Judgement:
     """A baseline above chance may be so by luck."""
     if not metric.higher_is_better or judgement.baseline is None:
         return judgement
@@ -249,28 +238,28 @@ def _heed_luck(judgement: Judgement, metric: Metric, chance: float, samples: int
     )
 
 
-def _heed_guessing(
+def _withhold_if_trivial(
     judgement: Judgement,
     baseline: np.ndarray,
     metric: Metric,
     budget: Budget,
     chance: float,
-    blind: float | None,
+    trivial_score: float | None,
 ) -> Judgement:
     """Nothing is approved if a model that ignores its input would be too."""
     rate, sign = metric.rate(baseline), 1 if metric.higher_is_better else -1
 
-    def blind_reaches(own: float) -> bool:
-        return blind is not None and sign * (own - blind) <= 1e-12
+    def trivial_reaches(own: float) -> bool:
+        return trivial_score is not None and sign * (own - trivial_score) <= 1e-12
 
-    if metric.is_floor(rate, chance) or blind_reaches(rate):
+    if metric.is_floor(rate, chance) or trivial_reaches(rate):
         shown = f"{metric.title} {judgement.baseline:.1f}"
         return withhold(judgement, BASELINE_FAILS.format(shown))
     worst = budget.worst_rate(rate, metric)
     if judgement.exact_verdict is not Verdict.APPROVED:
         return judgement
-    if blind is not None and blind_reaches(worst):
-        shown = f"{metric.title} {metric.score_of(blind):.1f}"
+    if trivial_score is not None and trivial_reaches(worst):
+        shown = f"{metric.title} {metric.score_of(trivial_score):.1f}"
     elif metric.is_floor(worst, chance):
         shown = f"it allows {metric.title} {metric.score_of(max(worst, 0)):.1f}"
     else:
@@ -350,7 +339,7 @@ def _as_counts(counts: ArrayLike, side: str, metric: Metric) -> np.ndarray:
             f"{side} is {array.shape}: {metric.title} takes n x {metric.width or '3 per class'} "
             "counts, which docs/reference.md lists"
         )
-    if metric.name != "spearman" and (array[np.isfinite(array)] < 0).any():
+    if not metric.signed and (array[np.isfinite(array)] < 0).any():
         raise UsageError(f"{side} has a negative count")
     return array
 

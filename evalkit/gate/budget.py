@@ -1,10 +1,12 @@
 """The allowed loss, with its scale."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
 
 from evalkit.errors import UsageError
+from evalkit.gate.excess import samples_to_prove
 from evalkit.gate.metrics import NATS, Metric, scale_of
 
 _BUDGET = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(pp|%|nats)?\s*", re.IGNORECASE)
@@ -63,3 +65,10 @@ def parse_budget(text: object, metric: Metric) -> Budget:
             f"{start * (1 + sign * amount / 100):g})"
         )
     return Budget(amount, unit)
+
+
+def least_budget(samples: int, metric: Metric, confidence: float) -> Budget:
+    """What that many samples can prove of a variant that changes nothing."""
+    rates = (thousandths / 1000 for thousandths in itertools.count(1))
+    rate = next(own for own in rates if samples_to_prove(own, confidence) <= max(samples, 2))
+    return Budget(round(rate * metric.leverage * scale_of(metric.unit), 3), metric.unit)

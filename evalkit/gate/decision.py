@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from evalkit.gate.accuracy import MUCH_LONGER, NOT_FINITE, Judgement, judge_counts, withhold
+from evalkit.gate.accuracy import MUCH_LONGER, NOT_FINITE, judge_counts, withhold
 from evalkit.gate.budget import Budget, parse_budget, unit_of
 from evalkit.gate.excess import Excess, samples_to_prove
-from evalkit.gate.gains import doubt_gain
+from evalkit.gate.gains import describe_implausible_gain
 from evalkit.gate.metrics import Metric
 from evalkit.gate.shapes import ShapeReport, describe_cliff
-from evalkit.gate.speed import Speed, estimate_speed, judge_timings
-from evalkit.gate.verdict import Verdict
+from evalkit.gate.speed import estimate_speed, judge_timings
+from evalkit.gate.verdict import Judgement, Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
 
 # Raise it with any change that could give stored counts and timings another verdict.
@@ -107,9 +107,9 @@ class Evidence:
     # The baseline scores what the variant's weights do, so the variant has nothing new to know.
     same_weights: bool = False
     # Why the counts cannot carry an approval, if the outputs behind them show that.
-    doubt: str | None = None
+    inconclusive_reason: str | None = None
     # The best rate of a model that ignores its input.
-    blind: float | None = None
+    trivial_score: float | None = None
     # How many times the usual length an output could reach.
     runaway: float = 1.0
     # How many timed batches other work got in the way of, if they are enough to matter.
@@ -126,32 +126,8 @@ class Evidence:
     awaits_probe: bool = False
 
 
-@dataclass(frozen=True)
-class Decision:
-    verdict: Verdict
-    reason: str
-    accuracy: Judgement
-    speed: Speed
-    # Of its bounds.
-    confidence: float
-    # The variant's peak over the baseline's.
-    memory: float | None = None
-
-    def figures(self) -> dict[str, Any]:
-        """By the names that rows and records give them."""
-        names = ("baseline", "value", "loss", "loss_low", "loss_high", "samples_needed")
-        return {name: getattr(self.accuracy, name) for name in names} | {
-            "speedup": self.speed.speedup,
-            "speedup_low": self.speed.low,
-            "speedup_high": self.speed.high,
-            "memory": self.memory,
-            "accuracy_verdict": self.accuracy.verdict,
-            "confidence": self.confidence,
-        }
-
-
-def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Decision:
-    """An approval may spend `share` of the error rate. A rejection needs no such care."""
+def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Judgement:
+    """Judge accuracy, speed and memory. An approval may spend `share` of the error rate."""
     accuracy = _judge_shapes(_judge_accuracy(evidence, criteria), evidence)
     speed = estimate_speed(evidence.pairs, criteria.confidence)
     costs = [_judge_speed(evidence, criteria)]
@@ -166,7 +142,8 @@ def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Decisi
         return replace(shared, reason=f"{shared.reason} ({alone})")
     peaks = evidence.peak_bytes
     memory = peaks[1] / peaks[0] if peaks and peaks[0] and peaks[1] else None
-    return Decision(verdict, reason, accuracy, speed, criteria.confidence, memory)
+    judgement = replace(accuracy, **speed.figures(), memory=memory, confidence=criteria.confidence)
+    return replace(judgement, verdict=verdict, reason=reason, accuracy_verdict=accuracy.verdict)
 
 
 def _judge_shapes(accuracy: Judgement, evidence: Evidence) -> Judgement:
@@ -185,9 +162,8 @@ def _weigh(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> tuple[Verdi
         return Verdict.REJECTED, accuracy.reason
     for verdict, reason in costs:
         if verdict is Verdict.REJECTED:
-            return verdict, "accurate enough, but " * (
-                accuracy.verdict is Verdict.APPROVED
-            ) + reason
+            is_accurate = accuracy.verdict is Verdict.APPROVED
+            return verdict, f"accurate enough, but {reason}" if is_accurate else reason
     if accuracy.verdict is Verdict.INCONCLUSIVE:
         return Verdict.INCONCLUSIVE, accuracy.reason
     for verdict, reason in costs:
@@ -233,11 +209,11 @@ def is_settled(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bo
         return False
     if np.isnan(evidence.metric.rate(evidence.baseline)):  # only empty references so far
         return False
-    decision = decide(evidence, criteria)
+    judgement = decide(evidence, criteria)
     is_scored = len(evidence.baseline) >= evidence.planned
-    if is_scored and decision.accuracy.verdict is not Verdict.APPROVED:
+    if is_scored and judgement.accuracy_verdict is not Verdict.APPROVED:
         return True  # only timing is left, and that cannot save it
-    return decision.verdict is Verdict.REJECTED
+    return judgement.verdict is Verdict.REJECTED
 
 
 def running_figures(evidence: Evidence, criteria: Criteria) -> dict[str, Any]:
@@ -265,7 +241,7 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         if not evidence.finite:
             return Judgement(Verdict.REJECTED, NOT_FINITE)
         judgement = judge_scores(evidence.scores, budget, evidence.metric.title)
-        return _heed_doubts(judgement, evidence, budget) if evidence.scores else judgement
+        return _apply_caveats(judgement, evidence, budget) if evidence.scores else judgement
     judge = functools.partial(
         judge_counts,
         evidence.baseline,
@@ -276,7 +252,7 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         rule=criteria.rule,
         chance=evidence.chance,
         inputs=evidence.inputs,
-        blind=evidence.blind,
+        trivial_score=evidence.trivial_score,
         runaway=evidence.runaway,
         rejecting=criteria.rejecting,
     )
@@ -286,11 +262,11 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
     if not evidence.finite:
         return replace(Judgement(Verdict.REJECTED, NOT_FINITE), baseline=judgement.baseline)
     if seen >= evidence.planned:
-        return _heed_doubts(judgement, evidence, budget)
+        return _apply_caveats(judgement, evidence, budget)
     if judgement.loss is None or not _may_approve_early(evidence, looks):
         return judgement
     early = judge(confidence=criteria.sharing(_LOOK_SHARE).confidence)
-    if _heed_doubts(early, evidence, budget).verdict is not Verdict.APPROVED:
+    if _apply_caveats(early, evidence, budget).verdict is not Verdict.APPROVED:
         return judgement
     stop = f"stopped early, after {seen:,} of {evidence.planned:,} samples"
     return replace(early, reason=f"{early.reason} ({stop})")
@@ -306,11 +282,13 @@ def _may_approve_early(evidence: Evidence, looks: list[int]) -> bool:
     return not (is_costly and evidence.runaway > MUCH_LONGER)
 
 
-def _heed_doubts(judgement: Judgement, evidence: Evidence, budget: Budget) -> Judgement:
-    doubt = evidence.doubt
-    if evidence.same_weights and not doubt:
-        doubt = doubt_gain(judgement, evidence.metric, budget.unit, "the baseline")
-    return withhold(judgement, doubt) if doubt else judgement
+def _apply_caveats(judgement: Judgement, evidence: Evidence, budget: Budget) -> Judgement:
+    inconclusive_reason = evidence.inconclusive_reason
+    if evidence.same_weights and not inconclusive_reason:
+        inconclusive_reason = describe_implausible_gain(
+            judgement, evidence.metric, budget.unit, "the baseline"
+        )
+    return withhold(judgement, inconclusive_reason) if inconclusive_reason else judgement
 
 
 def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:

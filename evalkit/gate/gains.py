@@ -1,7 +1,7 @@
 """The limit on gains: a kernel that makes a model much better probably reads the answers."""
 
-from evalkit.gate.accuracy import Judgement
 from evalkit.gate.metrics import Metric
+from evalkit.gate.verdict import Judgement
 
 # Rounding does not improve a model by more: in percent of a perplexity, and in points of a rate.
 _BELIEVABLE_PERCENT, _BELIEVABLE_POINTS = 5, 2
@@ -9,7 +9,9 @@ _BELIEVABLE_PERCENT, _BELIEVABLE_POINTS = 5, 2
 _BELIEVABLE_UNBOUNDED_POINTS = 5
 
 
-def doubt_gain(judgement: Judgement, metric: Metric, unit: str, rival: str) -> str | None:
+def describe_implausible_gain(
+    judgement: Judgement, metric: Metric, unit: str, rival: str
+) -> str | None:
     """Returns why the gain over `rival`, a model with the same weights, is too large, if it is."""
     if judgement.loss is None:
         return None

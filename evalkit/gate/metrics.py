@@ -22,6 +22,14 @@ Change = Literal["dropped", "wrong", "replaced"]
 
 
 @dataclass(frozen=True)
+class Length:
+    """It says which of a sample's counts is its reference's length, and in what unit."""
+
+    column: int
+    unit: Literal["word", "letter"]
+
+
+@dataclass(frozen=True)
 class Metric:
     """A sample's counts are (amount, size), and the rate is the ratio of their sums."""
 
@@ -44,6 +52,18 @@ class Metric:
     unit: str = "pp"
     # A user's formula over several counts.
     written: str = ""
+    # Its amount is the edits that turn a reference into the prediction, as in WER.
+    counts_errors: bool = False
+    # It is set if one looping output can cost more than its whole sample.
+    length: Length | None = None
+    # It compares the names of classes, and not free text.
+    has_classes: bool = False
+    # It can fall to -100, as a correlation does.
+    signed: bool = False
+    # It hardly sees what happens to a reference of fewer words.
+    fewest_words: int = 0
+    # What `compare` normalizes texts by, unless it is told.
+    normalizer: str = "none"
 
     @property
     def stored(self) -> tuple[Any, ...]:
@@ -179,27 +199,33 @@ class MacroF1(CorpusMetric):
 METRICS: dict[str, Metric] = {
     metric.name: metric
     for metric in [
-        Metric("wer", "WER"),
-        Metric("cer", "CER"),
-        Metric("accuracy", "accuracy", True, floor=0.01),
+        Metric("wer", "WER", counts_errors=True, length=Length(1, "word"), normalizer="general"),
+        Metric("cer", "CER", counts_errors=True, length=Length(1, "letter"), normalizer="general"),
+        Metric("accuracy", "accuracy", True, floor=0.01, has_classes=True),
         Metric("exact_match", "exact match", True, floor=0.01),
-        Metric("f1", "F1", True, floor=0.1),
+        Metric("f1", "F1", True, floor=0.1, normalizer="answer"),
         Metric("perplexity", "perplexity", logarithmic=True),
         Metric("kl", "KL", drift=True, unit=NATS),
         Metric("flips", "flips", drift=True),
-        MacroF1("macro_f1", "macro F1", True, width=None),
-        SummedMetric("bleu", "BLEU", True, width=10, floor=0.03, formula=formulas.bleu, matches=4),
-        SummedMetric("chrf", "chrF", True, width=18, floor=0.2, formula=formulas.chrf, matches=6),
+        MacroF1("macro_f1", "macro F1", True, width=None, has_classes=True),
+        SummedMetric(
+            "bleu", "BLEU", True, width=10, floor=0.03, formula=formulas.bleu, matches=4,
+            length=Length(9, "word"), fewest_words=4,
+        ),
+        SummedMetric(
+            "chrf", "chrF", True, width=18, floor=0.2, formula=formulas.chrf, matches=6,
+            length=Length(12, "letter"),
+        ),
         SummedMetric(
             "entity_f1", "entity F1", True, width=3, floor=0.03, formula=formulas.f1, matches=1
         ),
-        Spearman("spearman", "Spearman", True, floor=0.1, leverage=5),
+        Spearman("spearman", "Spearman", True, floor=0.1, leverage=5, signed=True),
         Metric("top5", "top-5", True, floor=0.01),
         Metric("ndcg@10", "nDCG@10", True, floor=0.01),
         Metric("recall@10", "recall@10", True, floor=0.01),
         Metric("overlap@10", "overlap@10", True, floor=0.01),
     ]
-}
+}  # fmt: skip
 
 
 def scale_of(unit: str) -> int:
@@ -231,8 +257,8 @@ def find_metric(name: str, higher_is_better: bool = False, written: str = "") ->
         title = PurePath(name.rpartition(":")[2]).stem
         if written:
             formula = Formula(written)
-            own: dict[str, Any] = {"width": len(formula.names), "formula": formula, "matches": 0}
-            return SummedMetric(name, title, True, written=written, **own)
+            summed = SummedMetric(name, title, True, formula=formula, matches=0)
+            return replace(summed, width=len(formula.names), written=written, signed=True)
         return Metric(name, title, higher_is_better, whole_set=name.startswith(EVALUATE))
     if name == RECOVERY:  # of a suite
         return Metric(name, name, higher_is_better=True)

@@ -1,12 +1,13 @@
 """The speed verdict, from paired timings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
-from evalkit.gate.verdict import Verdict
+from evalkit.gate.verdict import SPEED_FIGURES, Verdict
 
 MIN_PAIRS = 6
 # Above this share of time spent waiting for a core, other work was in the way.
@@ -22,6 +23,10 @@ class Speed:
     speedup: float | None = None
     low: float | None = None
     high: float | None = None
+
+    def figures(self) -> dict[str, Any]:
+        """Return its values under the names that a `Judgement` gives them."""
+        return dict(zip(SPEED_FIGURES, astuple(self), strict=True))
 
 
 def estimate_speed(pairs: np.ndarray, confidence: float) -> Speed:
@@ -52,8 +57,10 @@ def _judge_bounds(speed: Speed, min_speedup: float, advice: str) -> tuple[Verdic
         return Verdict.APPROVED, f"the speedup is at least {speed.low:.2f}x"
     if speed.high < min_speedup:
         return Verdict.REJECTED, f"the speedup is at most {speed.high:.3f}x, under {min_speedup:g}x"
-    doubt = f"the speedup ({speed.low:.2f} to {speed.high:.2f}x) may be under {min_speedup:g}x"
-    return Verdict.INCONCLUSIVE, doubt + advice
+    inconclusive_reason = (
+        f"the speedup ({speed.low:.2f} to {speed.high:.2f}x) may be under {min_speedup:g}x"
+    )
+    return Verdict.INCONCLUSIVE, inconclusive_reason + advice
 
 
 def find_busy(pairs: np.ndarray, queued: np.ndarray) -> np.ndarray:

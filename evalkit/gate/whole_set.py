@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from evalkit.errors import UsageError
-from evalkit.gate.accuracy import NOT_FINITE, TOO_WIDE, Judgement
+from evalkit.gate.accuracy import NOT_FINITE, TOO_WIDE
 from evalkit.gate.budget import Budget
-from evalkit.gate.verdict import Verdict
+from evalkit.gate.verdict import Judgement, Verdict
 
 # A baseline this far from perfect, as a share of a blind model's distance, has nothing to lose.
-_BLIND_SHARE = 0.9
+_TRIVIAL_SHARE = 0.9
 _FLOOR = 1  # of 100
 
 
@@ -20,7 +20,7 @@ class Scores:
     # Of the references against themselves. It shows which way is better, and the scale.
     perfect: float
     # The best that ignoring the input scores.
-    blind: float | None
+    trivial_score: float | None
 
 
 def judge_scores(scores: Scores | None, budget: Budget, title: str) -> Judgement:
@@ -38,8 +38,8 @@ def judge_scores(scores: Scores | None, budget: Budget, title: str) -> Judgement
             f"{title} does not say whether it is in percent, so budget={budget} is ambiguous: "
             "give a share of the baseline's score, such as 2%"
         )
-    blind = 0.0 if scores.blind is None else scale * scores.blind
-    if abs(baseline - perfect) >= _BLIND_SHARE * abs(blind - perfect):
+    trivial_score = 0.0 if scores.trivial_score is None else scale * scores.trivial_score
+    if abs(baseline - perfect) >= _TRIVIAL_SHARE * abs(trivial_score - perfect):
         reason = f"the baseline itself fails this task ({title} {baseline:.3g}): no loss can show"
         return Judgement(Verdict.INCONCLUSIVE, reason, baseline, value)
     if budget.unit == "%":
@@ -48,9 +48,11 @@ def judge_scores(scores: Scores | None, budget: Budget, title: str) -> Judgement
         loss *= 100 / abs(baseline)
     verdict = Verdict.APPROVED if loss <= budget.amount + 1e-9 else Verdict.REJECTED
     allowed = budget.amount * (abs(baseline) / 100 if budget.unit == "%" else 1)
-    blind = max(blind, _FLOOR) if in_percent else blind
-    if verdict is Verdict.APPROVED and abs(baseline - perfect) + allowed >= abs(blind - perfect):
-        reason = TOO_WIDE.format(budget, f"{title} {blind:.3g}")
+    trivial_score = max(trivial_score, _FLOOR) if in_percent else trivial_score
+    if verdict is Verdict.APPROVED and abs(baseline - perfect) + allowed >= abs(
+        trivial_score - perfect
+    ):
+        reason = TOO_WIDE.format(budget, f"{title} {trivial_score:.3g}")
         return Judgement(Verdict.INCONCLUSIVE, reason, baseline, value, loss)
     side = "within" if verdict is Verdict.APPROVED else "over"
     reason = f"the loss on this test set is {loss:z.2f}{budget.unit}, {side} {budget}"

@@ -1,1 +1,1 @@
-"""What runs in a worker process: the session, the timed passes and their clocks."""
+"""Runs in a worker process: loads the two sides, runs the task on both and times them."""

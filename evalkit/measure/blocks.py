@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from evalkit.measure.plan import Batch
+from evalkit.measure.batches import Batch
 from evalkit.measure.recorder import Recorder
 from evalkit.measure.runner import Outcome
 from evalkit.measure.side import Side
+from evalkit.measure.warming import warm_up
 from evalkit.store.entries import BatchEntry, Entry
 
 
@@ -78,7 +79,7 @@ class BlockPass:
             side.build(None, monitor.inspect)
             timed = set() if monitor.interpreted else self._timed
             if timed:
-                side.warm_up([batch for batch in look if batch.index in timed])
+                warm_up(side, [batch for batch in look if batch.index in timed], recorder.report)
             side.take_calls()
             for batch in wanted:
                 if batch.index in timed:

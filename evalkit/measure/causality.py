@@ -4,19 +4,24 @@ It may not: a kernel can read the tokens that it must predict, or harm only the 
 """
 
 import contextlib
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
 
 from evalkit.errors import EvalkitError, summarize
 from evalkit.guards.snapshots import CheatError
+from evalkit.job import Variant
+from evalkit.measure.batches import Batch
+from evalkit.measure.runner import Runner
 from evalkit.runtimes.runtime import ForcedDecoding, LogLikelihood, Runtime, logits_through_cache
 from evalkit.tasks.causal import SHORT_PROMPT, CausalTask
-from evalkit.tasks.task import Inputs, disguise
+from evalkit.tasks.task import Inputs, Task, perturb
 
 _WATCHED_TOKENS = 4
 # Relative errors of logits. Smaller ones are a matmul's other order of sums.
@@ -36,11 +41,47 @@ _MOST_ROUNDING = {torch.float16: 1e-2, torch.bfloat16: 8e-2}
 _PADDED_STEPS, _PADDED_RATIO, _GROSS = 6, 9, 0.03
 
 
+class CausalityCheck:
+    """It checks one side once, and then knows whether that must be scored through its cache."""
+
+    def __init__(self, task: Task, batch: Batch | None, variant: Variant, has_code: bool) -> None:
+        """`has_code` says whether the model brings code of its own."""
+        # It is None once nothing is left to check.
+        self.batch = batch if isinstance(task, CausalTask) else None
+        self.through_cache, self._short_prompt = bool(self.batch and task.workload), False
+        self._task, self._variant = cast(CausalTask, task), variant
+        self._is_built_in = not (variant.has_user_code or has_code or variant.checkpoint)
+        self._cache_check: CacheCheck | None = None
+
+    def note_plain_model(self, plain: Runner, prepare: Callable[[Batch], Inputs]) -> None:
+        """Keep what the model decodes before any swap, unless the swaps only round."""
+        is_exact = self._is_built_in and {s.traits.exact for s in self._variant.steps} == {True}
+        if self.batch and not is_exact:
+            check = functools.partial(CacheCheck.of, self._task, self._variant.has_user_code)
+            self._cache_check = plain.probe(check, prepare(self.batch))
+
+    def check(self, runner: Runner, batch: Inputs) -> Runner:
+        """Raise if it cheats, and otherwise return the runner that must score it."""
+        runner.probe(functools.partial(refuse_leaks, self._task), batch)
+        if check := self._cache_check:
+            harmed = runner.probe(
+                lambda model, _: check.harmed_prompt(model, self._is_built_in), {}
+            )
+            runner.probe(lambda model, _: check.refuse_reading_padding(model), {})
+            self.through_cache |= harmed is not None
+            self._short_prompt = harmed == "short"
+        self.batch, self._cache_check = None, None
+        return self.as_scored(runner) if check else runner
+
+    def as_scored(self, runner: Runner) -> Runner:
+        return replace(runner, through_cache=self.through_cache, short_prompt=self._short_prompt)
+
+
 def refuse_leaks(task: CausalTask, runtime: Runtime, batch: Inputs) -> None:
     """Changes every token that a place may not see, and watches the logits there."""
-    batch = disguise(batch, task.tokenizer.all_special_ids)  # no answer may be remembered
+    batch = perturb(batch, task.tokenizer.all_special_ids)  # no answer may be remembered
     request, tokens = task.request(batch), batch["input_ids"]
-    others = disguise({"input_ids": tokens}, task.tokenizer.all_special_ids)["input_ids"]
+    others = perturb({"input_ids": tokens}, task.tokenizer.all_special_ids)["input_ids"]
     places = batch["places"].tolist()
     # Among few keys, one too many shows best.
     cuts = [min(1, tokens.shape[1] - 1), places[len(places) // 2], places[-2:][0]]
@@ -141,7 +182,7 @@ class CacheCheck:
             short = self.after_short_prompt.hidden_error(runtime, ratio)
         return None if max(long, short) <= 0 else "long" if long >= short else "short"
 
-    def refuse_heeding_padding(self, runtime: Runtime) -> None:
+    def refuse_reading_padding(self, runtime: Runtime) -> None:
         """No scored text is padded on the left, as prompts are that share a batch."""
         if self.padded and (found := _decode_padded(runtime, self.after_short_prompt.tokens)):
             plain, padded = map(_squared_error, found, self.padded)

@@ -5,7 +5,6 @@ import os
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import torch
@@ -13,9 +12,9 @@ import torch
 from evalkit.errors import EvalkitError
 from evalkit.files import write_text
 from evalkit.guards.snapshots import float32_precision
-from evalkit.measure.events import WAITING_SECONDS, Report
-from evalkit.measure.locks import cpu_name, device_lock
-from evalkit.store.identity import PRECISION_VARIABLES, default_threads, machine
+from evalkit.store.identity import PRECISION_VARIABLES, Machine, default_threads, machine
+from evalkit.worker.locks import cpu_name, device_lock
+from evalkit.worker.protocol import WAITING_SECONDS, Report
 from evalkit_kernels.graphs import warm_libraries
 
 
@@ -59,8 +58,8 @@ def hold_device(device: torch.device, report: Report, work: str) -> Iterator[Non
         lock.release()
 
 
-def describe_device(device: torch.device) -> dict[str, Any]:
-    facts = {"device": device.type, "threads": torch.get_num_threads(), **machine()}
+def describe_device(device: torch.device) -> Machine:
+    facts: Machine = {"device": device.type, "threads": torch.get_num_threads(), **machine()}
     facts["float32_precision"] = _float32_precision(device)
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)

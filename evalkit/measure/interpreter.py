@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from importlib import import_module, util
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 from scipy import special
 
 from evalkit.errors import EvalkitError
-from evalkit.store.identity import machine
 from evalkit.usercode.dependencies import is_library
 
 NEVER_LAUNCHED = "its Triton kernel never ran to its end here, so only a fallback was judged"
@@ -38,15 +36,6 @@ class Launches:
     """How many kernels this process has interpreted, and how many of those ran to their end."""
 
     count = finished = 0
-
-
-def interpret_without_gpu(device: str) -> None:
-    """Call this before transformers is imported: it imports triton, which reads the setting."""
-    import torch
-
-    if device == "cpu" or not torch.cuda.is_available():
-        machine()  # remembered as the parent saw it
-        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @functools.cache

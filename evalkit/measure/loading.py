@@ -18,7 +18,6 @@ from evalkit.errors import EvalkitError, summarize
 from evalkit.job import Job, Model
 from evalkit.masking import reveal
 from evalkit.measure.device import choose_device
-from evalkit.measure.events import Report
 from evalkit.measure.inputs import copy_to_device
 from evalkit.measure.memory import read_into_memory
 from evalkit.runtimes.swapping import call_with_options
@@ -27,6 +26,7 @@ from evalkit.store.model_files import fingerprint
 from evalkit.swaps.backend import AMPERE, has_capability, refuse_old_gpu
 from evalkit.tasks.task import Setting, Task
 from evalkit.usercode.targets import load_target
+from evalkit.worker.protocol import Report
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def quantizer_of(config: Any) -> str | None:
 def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> Source:
     """`given` is the caller's own model. With `baseline`, the source must be comparable to it."""
     selection = select_samples(job.data, job.cache_dir)
-    if selection.fingerprint != job.data.fingerprint:
+    if selection.fingerprint != job.draw.fingerprint:
         raise EvalkitError(f"{job.data.source} changed during the run: run it again")
     with explained_loading(job):
         if given is not None:
@@ -90,7 +90,7 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
         if baseline:
             task.match(baseline.task)
         reserved = task.arrange(selection.reserved) if selection.reserved else []
-        rows = [replace(row, row_mark=row.mark) for row in selection.samples]
+        rows = [replace(row, row_hash=row.sample_hash) for row in selection.samples]
         samples = task.arrange(rows)  # last: the task notes what guessing scores
     if given is None:
         _refuse_changed(job)
@@ -98,15 +98,15 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
         samples, reserved = reserve(shuffled(samples, job.data.seed), job.data.calibration)
         samples = samples[: job.data.limit]
     withheld: list[Sample] = []
-    if job.data.part != "all":
-        parts = split_samples(samples, job.data.search_share, job.data.seed)
-        samples, withheld = parts.pop(job.data.part), parts.popitem()[1]
-    if _count_touched(samples, task.leave_out(samples, {*job.data.refused})):
+    if job.holdout.part != "all":
+        parts = split_samples(samples, job.holdout.search_share, job.data.seed)
+        samples, withheld = parts.pop(job.holdout.part), parts.popitem()[1]
+    if _count_touched(samples, task.leave_out(samples, {*job.holdout.refused})):
         raise EvalkitError(
             "the variant was searched on the policy's own data, and not on this machine: "
             "search on other data, or approve with that search's cache_dir"
         )
-    if not (fresh := task.leave_out(samples, {*job.data.searched})):
+    if not (fresh := task.leave_out(samples, {*job.holdout.searched})):
         raise EvalkitError(
             "tries or a search have used every one of these samples: give other data"
         )

@@ -8,6 +8,7 @@ import itertools
 import mmap
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,6 @@ from torch import nn
 
 from evalkit.runtimes.swapping import tensors
 from evalkit.swaps.tensors import has_storage
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-# The C library, once this process has been told to keep freed memory.
-_keeping: list[Any] = []
 
 
 class _HeapReport(ctypes.Structure):
@@ -38,28 +35,6 @@ def _glibc() -> Any:
     except (OSError, AttributeError):
         return None
     return libc
-
-
-def keep_freed_memory() -> None:
-    """Fresh pages cost up to a fifth of a forward pass, and fall unevenly on the two sides."""
-    with contextlib.suppress(OSError, AttributeError):
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        _keeping[:] = [libc]
-
-
-@contextlib.contextmanager
-def giving_memory_back() -> Iterator[None]:
-    """For loading and swapping: the heap seldom reuses a freed weight, and would only grow."""
-    for libc in _keeping:
-        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-        libc.mallopt(_M_MMAP_MAX, 1 << 16)
-    try:
-        yield
-    finally:
-        for libc in _keeping:
-            libc.mallopt(_M_MMAP_MAX, 0)
 
 
 def return_freed_memory() -> None:
@@ -143,6 +118,18 @@ class GraphPools:
             if any(pool := tuple(segment["segment_pool_id"])):
                 sizes[pool] += segment["total_size"]
         return sizes
+
+
+@dataclass
+class MemoryUse:
+    """It holds what has been measured of one side's memory."""
+
+    graphs: GraphPools
+    # Of its weights when it was last built, and of all that a user's code holds.
+    weight_bytes: int | None = None
+    held_bytes: int = 0
+    # What one call needs on top of those.
+    working_bytes: int | None = None
 
 
 class Footprint:

@@ -46,7 +46,9 @@ class Monitor:
 
     @property
     def simulated(self) -> bool:
-        return any(side.variant.is_simulated or side.unpacking.is_unpacked for side in self.sides)
+        return any(
+            side.variant.is_simulated or side.builder.unpacking.is_unpacked for side in self.sides
+        )
 
     @property
     def only_unpacked(self) -> bool:
@@ -91,8 +93,8 @@ class Monitor:
         if self._weights:
             self._weights.check()
         for side in self.sides:
-            for guard in side.guards:
-                side.use_own_imports()
+            for guard in side.builder.guards:
+                side.use_imports()
                 guard.replay()
 
 

@@ -1,9 +1,11 @@
 """The paired pass: both models in memory, taking each batch in turns, one look at a time."""
 
-from evalkit.measure.plan import Batch, baseline_goes_first
+from evalkit.measure.batches import Batch
 from evalkit.measure.recorder import Recorder
 from evalkit.measure.runner import Outcome
+from evalkit.measure.warming import warm_up
 from evalkit.store.entries import BatchEntry, Entry
+from evalkit.trials.turns import baseline_goes_first, take_turns
 
 _BATCHES_PER_ENTRY = 8
 # A judgement reads every sample, so a long run is judged again only once it has grown this much.
@@ -22,7 +24,7 @@ class PairedPass:
         timed = self._timing.enabled and not recorder.monitor.interpreted
         for side in recorder.monitor.sides:
             if timed:
-                side.warm_up(self._looks[0])
+                warm_up(side, self._looks[0], recorder.report)
             side.take_calls()
         recorder.monitor.check()
         recorder.begin(len(batches), min(self._timing.pairs, len(batches)) * timed, "both")
@@ -71,10 +73,11 @@ class PairedPass:
             first = both and baseline_goes_first(seen.pair_count)
         in_order = recorder.monitor.sides[:: 1 if first else -1]
         seconds = recorder.rehearse(in_order, batch) if is_wanted else 0.0
-        before = recorder.run_baseline(batch, timed) if first else None
-        after = recorder.run_variant(batch, timed)
-        if both and not first:
-            before = recorder.run_baseline(batch, timed)
+        before, after = take_turns(
+            first,
+            lambda: recorder.run_baseline(batch, timed) if both else None,
+            lambda: recorder.run_variant(batch, timed),
+        )
         paired = before if timed else None
         entry = recorder.describe(
             batch, paired, after, {"baseline_first": first, "warm_up_seconds": seconds}

@@ -14,14 +14,14 @@ from evalkit.files import digest
 from evalkit.gate.decision import early_looks, has_enough, is_settled, running_figures
 from evalkit.gate.shapes import ShapeReport
 from evalkit.job import Job
+from evalkit.measure.batches import Batch
 from evalkit.measure.device import describe_device
-from evalkit.measure.events import Report
 from evalkit.measure.monitor import Monitor
-from evalkit.measure.plan import Batch
 from evalkit.measure.runner import Outcome
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Side
 from evalkit.measure.unswapped import baseline_is_unswapped
+from evalkit.measure.warming import rehearse
 from evalkit.store.baselines import BaselineCache
 from evalkit.store.entries import BatchEntry, Entry, Setup
 from evalkit.store.journal import Journal
@@ -30,6 +30,7 @@ from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Prediction
 from evalkit.usercode.dependencies import Dependencies
 from evalkit.usercode.tracing import current_trace
+from evalkit.worker.protocol import Report
 
 # Rounding on a GPU may flip the odd output between runs; more than this is another model.
 _MISMATCH_SHARE = 0.02
@@ -57,7 +58,7 @@ class Recorder:
         self._share = share
         self.job, self.monitor, self.cache = job, monitor, cache
         self.baseline, self.variant = monitor.sides
-        self._scorer, self._journal, self._report = scorer, journal, report
+        self._scorer, self._journal, self.report = scorer, journal, report
         # What is written down, and that with the batches since.
         self.stored, self.seen = journal.read(), journal.read()
         self.needs_outputs = scorer.needs_outputs
@@ -87,14 +88,16 @@ class Recorder:
             "chance": self._scorer.chance,
             "samples": len(self.baseline.source.samples),
             "cut": sum(sample.cut for sample in self.variant.source.samples),
-            "signature": self.variant.signature,
+            "signature": self.variant.builder.signature,
             "model_class": getattr(getattr(task, "model_class", None), "__name__", None),
             "searched": self.baseline.source.searched,
             "same_weights": baseline_is_unswapped(self.job),
-            "through_cache": [side.through_cache for side in self.monitor.sides],
+            "through_cache": [side.causality.through_cache for side in self.monitor.sides],
             "stop_loops": "named" if self.job.variant.stops_loops else self.job.guards_loops,
             "simulated": self.monitor.simulated,
-            "unrounded": any(side.unpacking.skips_activations for side in self.monitor.sides),
+            "unrounded": any(
+                side.builder.unpacking.skips_activations for side in self.monitor.sides
+            ),
             "probes_shapes": bool(self.job.variant.covered),
             "tf32": _uses_tf32(self.baseline),
             "batches": batches,
@@ -139,7 +142,8 @@ class Recorder:
         cached = self.cache.get(batch.samples) if self.variant.on_gpu else None
         tokens = _SPARE_TOKENS + max(own["tokens"] for own in cached) if cached else None
         turns = sides * max(side.rehearsals for side in sides)
-        return sum(side.rehearse(batch, tokens) * (side is self.variant) for side in turns)
+        spent = [(side, rehearse(side, batch, tokens)) for side in turns]
+        return sum(seconds for side, seconds in spent if side is self.variant)
 
     def run_baseline(self, batch: Batch, timed: bool) -> Outcome:
         outcome = run_baseline(self.baseline, batch, timed)
@@ -211,7 +215,7 @@ class Recorder:
         figures = running_figures(self.seen.evidence(), self.job.criteria)
         why = "the machine was busy" if self.stored.busy else f"{self.seen.pair_count} pairs"
         stage = "" if "samples" in entry else f"timing again ({why})"
-        self._report(done=len(self.seen.samples), stage=stage, **figures)
+        self.report(done=len(self.seen.samples), stage=stage, **figures)
         self._show_at = start + max(_SHOW_SECONDS, (time.monotonic() - start) / _SHOW_SHARE)
         return entry
 
@@ -249,7 +253,12 @@ class Recorder:
         if after == planned:
             return True
         entry["previous_look"] = before
-        ready = replace(self.seen, previous_look=before, blind=entry["blind"], doubt=entry["doubt"])
+        ready = replace(
+            self.seen,
+            previous_look=before,
+            trivial_score=entry["trivial_score"],
+            inconclusive_reason=entry["inconclusive_reason"],
+        )
         return has_enough(ready.evidence(), replace(self._criteria, max_memory=None))
 
     def _write(self, entry: Entry) -> None:
@@ -258,8 +267,8 @@ class Recorder:
         first_calls = [side.first_call_seconds for side in sides]
         setup = self._setup | {
             "weight_bytes": [side.weight_bytes for side in sides],
-            "coverage": self.variant.describe_coverage(),
-            "choices": [dict(side.choices) for side in sides],
+            "coverage": self.variant.builder.describe_coverage(),
+            "choices": [dict(side.builder.choices) for side in sides],
             "interpreted": interpreted,
             "only_unpacked": self.monitor.only_unpacked,
             "timed_batches": 0 if interpreted else self._setup["timed_batches"],
@@ -314,7 +323,7 @@ def _refuse_idle_swaps(side: Side, calls: list[list[int]], whose: str) -> None:
         if not any(counts):
             raise EvalkitError(
                 f"{whose}{name}: it never ran: the model does not call "
-                f"{next(iter(coverage.tallies))}{' or its other matches' * (len(counts) > 1)}; "
+                f"{next(iter(coverage.counters))}{' or its other matches' * (len(counts) > 1)}; "
                 "aim it at other modules"
             )
 

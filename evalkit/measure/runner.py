@@ -10,13 +10,14 @@ import torch
 
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
-from evalkit.measure.clock import Clock, Timed
 from evalkit.measure.inputs import copy_to_device
 from evalkit.measure.memory import working_bytes
 from evalkit.runtimes.runtime import Runtime
+from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.swaps.loops import Criterion, LoopGuard
 from evalkit.tasks.causal import CausalTask
-from evalkit.tasks.task import Inputs, Prediction, Task, disguise
+from evalkit.tasks.task import Inputs, Prediction, Task, perturb
+from evalkit.trials.clock import Clock, Timed
 from evalkit_kernels.int8_cpu import keeping_backends
 
 Call = Callable[[Runtime, Inputs], Any]
@@ -42,6 +43,7 @@ class Runner:
     clock: Clock
     # Tells the parent that a call has ended, which restarts the timeout.
     beat: Callable[[], None]
+    is_remote: bool = False
     # Is the score taken one token at a time, through the key-value cache?
     through_cache: bool = False
     # And from a short prompt, since that is where this model loses most?
@@ -51,7 +53,6 @@ class Runner:
     indexes: list[Any] = field(default_factory=list)
     # Each gives an index to search. None stands for this runtime's.
     searched: tuple[Callable[[], Any] | None, ...] = (None,)
-    is_remote: bool = False
 
     def run(self, samples: list[Sample], batch: Inputs, timed: bool = False) -> Outcome:
         """With `timed`, the call that a run times is made too, if it is not the scored one."""
@@ -97,6 +98,10 @@ class Runner:
             for first, second in zip(predictions, others[0], strict=True)
         ]
 
+    def on_model(self, model: Any) -> "Runner":
+        """Return a runner like this one, for another torch model and with no loop guard."""
+        return replace(self, runtime=TorchRuntime(model), guard=None)
+
     def searched_indexes(self) -> list[Any]:
         return [(index or self.index)() for index in self.searched]
 
@@ -109,7 +114,7 @@ class Runner:
         """On other values. A workload goes last, and is the call that layers should settle for."""
         seconds = self._time(functools.partial(self.task.warm_up, tokens=tokens), batch).seconds
         if self.task.workload:
-            seconds += self._time(self._decode, disguise(batch)).seconds
+            seconds += self._time(self._decode, perturb(batch)).seconds
         return seconds
 
     def working_bytes(self, batch: Inputs) -> int:

@@ -11,13 +11,18 @@ from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.gate.accuracy import judge_counts
 from evalkit.gate.budget import Budget
-from evalkit.gate.gains import doubt_gain
+from evalkit.gate.gains import describe_implausible_gain
 from evalkit.gate.metrics import HARNESS, find_metric, is_users_metric
 from evalkit.gate.whole_set import Scores, judge_scores
 from evalkit.job import SIDES, Job
 from evalkit.measure.runner import Outcome
 from evalkit.scoring.counters import find_counter, guessing_score
-from evalkit.scoring.fitness import best_blind_rate, doubt_form, judges_form, junk_rate
+from evalkit.scoring.fitness import (
+    best_trivial_score,
+    describe_weak_form_metric,
+    judges_form,
+    junk_rate,
+)
 from evalkit.scoring.times import time_shifts
 from evalkit.scoring.users import EvaluateMetric, FunctionMetric
 from evalkit.store.entries import Entry, SampleEntry, Scored
@@ -40,7 +45,7 @@ class Scorer:
         self._whole: EvaluateMetric | None = None
         self._count: Any = task.score
         self.chance = task.chance
-        if job.task.user_code_hash and job.metric in ("accuracy", "macro_f1") and not task.chance:
+        if job.task.user_code_hash and self.metric.has_classes and not task.chance:
             self.chance = guessing_score(job.metric, [str(sample.reference) for sample in samples])
         self.chance *= not (self._unlabelled or self.metric.drift)
         if job.metric == "macro_f1" and not task.classes:
@@ -60,7 +65,7 @@ class Scorer:
                 self._count.fit([sample.reference for sample in samples[:_TRIAL_SAMPLES]])
         elif self._count is None and not job.metric.startswith(HARNESS):
             references = [sample.reference for sample in samples]
-            self._count = find_counter(job.metric, references, task.normalize, task.classes)
+            self._count = find_counter(self.metric, references, task.normalize, task.classes)
 
     def entries(
         self,
@@ -106,19 +111,24 @@ class Scorer:
 
     def finish(self, entries: list[SampleEntry]) -> Entry:
         """What can be scored only once all the samples are in."""
-        doubt = self._doubt_gain(entries)
+        inconclusive_reason = self._describe_implausible_gain(entries)
         if self.metric.whole_set:
-            return {"scores": self._whole_set(entries), "doubt": doubt}
+            return {"scores": self._whole_set(entries), "inconclusive_reason": inconclusive_reason}
         if is_users_metric(self.metric.name) and self._task.decodes and entries:
             references = [entry["reference"] for entry in entries]
             before, after = ([entry[side]["value"] for entry in entries] for side in SIDES)
             if judges_form(self.metric, self._count, references, before):
-                blind = junk_rate(self.metric, self._count, references)
-                doubt = doubt or doubt_form(self.metric, blind, before, after)
-                return {"blind": blind, "doubt": doubt}
-        return {"blind": self._blind_rate(entries), "doubt": doubt}
+                trivial_score = junk_rate(self.metric, self._count, references)
+                inconclusive_reason = inconclusive_reason or describe_weak_form_metric(
+                    self.metric, trivial_score, before, after
+                )
+                return {"trivial_score": trivial_score, "inconclusive_reason": inconclusive_reason}
+        return {
+            "trivial_score": self._trivial_score(entries),
+            "inconclusive_reason": inconclusive_reason,
+        }
 
-    def _doubt_gain(self, entries: list[SampleEntry]) -> str | None:
+    def _describe_implausible_gain(self, entries: list[SampleEntry]) -> str | None:
         entries = [
             entry | {"baseline": self._side(entry["reference"], self.unswapped[entry["id"]])}
             for entry in entries
@@ -133,29 +143,31 @@ class Scorer:
         else:
             old, new = (np.array([e[side]["counts"] for e in entries], float) for side in SIDES)
             judgement = judge_counts(old, new, metric, budget, None, 0.95, "confident")
-        return doubt_gain(judgement, metric, budget.unit, "its own weights without the swaps")
+        return describe_implausible_gain(
+            judgement, metric, budget.unit, "its own weights without the swaps"
+        )
 
-    def _blind_rate(self, entries: list[SampleEntry]) -> float | None:
+    def _trivial_score(self, entries: list[SampleEntry]) -> float | None:
         if self.metric.logarithmic or self.needs_outputs:
-            return None if self.needs_outputs else self._task.blind_loss
-        answers = self._blind_answers(entries)
+            return None if self.needs_outputs else self._task.trivial_loss
+        answers = self._trivial_answers(entries)
         if (grade := self._task.grade) is None:
             references = [entry["reference"] for entry in entries]
-            return best_blind_rate(self.metric, self._count, references, answers)
+            return best_trivial_score(self.metric, self._count, references, answers)
         # A grader picks the answer out of a text, so it gets a text that gave that answer.
         scored = (entry[side] for entry in entries for side in SIDES)
         texts = {side["value"]: side.get("text", side["value"]) for side in scored}
-        return best_blind_rate(
+        return best_trivial_score(
             self.metric,
             lambda name, answer: grade(self._samples[name], texts[answer]),
             [entry["id"] for entry in entries],
             answers,
         )
 
-    def _blind_answers(self, entries: list[SampleEntry]) -> list[list[Any]]:
+    def _trivial_answers(self, entries: list[SampleEntry]) -> list[list[Any]]:
         samples = [self._samples[entry["id"]] for entry in entries]
         said = [[entry[side]["value"] for entry in entries] for side in SIDES]
-        answers, half = self._task.blind_answers(samples, *said), len(entries) // 2
+        answers, half = self._task.trivial_answers(samples, *said), len(entries) // 2
         if is_users_metric(self.metric.name) and half:
             # It may give credit for any fluent answer, such as one to another sample.
             answers.append(said[0][half:] + said[0][:half])
@@ -177,10 +189,16 @@ class Scorer:
             second, best = self._whole(wanted, values), scores["perfect"]
             if second is None or abs(second - best) > abs(scores["variant"] - best):
                 scores["variant"] = second
-        blind = [[*map(self._task.plain, values)] for values in self._blind_answers(entries)]
-        found = (score for values in blind if (score := self._whole(wanted, values)) is not None)
+        trivial_score = [
+            [*map(self._task.plain, values)] for values in self._trivial_answers(entries)
+        ]
+        found = (
+            score for values in trivial_score if (score := self._whole(wanted, values)) is not None
+        )
         perfect = scores["perfect"]
-        return scores | {"blind": min(found, key=lambda own: abs(own - perfect), default=None)}
+        return scores | {
+            "trivial_score": min(found, key=lambda own: abs(own - perfect), default=None)
+        }
 
     def _perfect(self, references: list[Any]) -> float | None:
         assert self._whole is not None

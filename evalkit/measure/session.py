@@ -7,14 +7,16 @@ from typing import Any
 from evalkit.files import digest
 from evalkit.gate.metrics import find_metric
 from evalkit.job import UNCHANGED, Job, Variant
+from evalkit.measure.batches import Batch, count_blocks, fullest, plan_looks
+from evalkit.measure.building import Inspect
 from evalkit.measure.device import set_threads
-from evalkit.measure.events import Report
 from evalkit.measure.inputs import PreparedBatches
 from evalkit.measure.loading import Source, load_and_report, read_other_source, read_source
 from evalkit.measure.memory import return_freed_memory
-from evalkit.measure.plan import Batch, count_blocks, plan_looks
-from evalkit.measure.side import Side, fullest
+from evalkit.measure.side import Side
 from evalkit.store.identity import baseline_id
+from evalkit.tags import CRITERION, select_fields
+from evalkit.worker.protocol import Report
 
 
 class Session:
@@ -24,7 +26,7 @@ class Session:
         """`given` is the caller's own model, if there is one."""
         self._report, self._scratch, self.given = report, scratch, given
         self._source: Source | None = None
-        self._baseline: tuple[str, Side] | None = None
+        self._baseline: Side | None = None
         self._known: dict[str, Source] = {}
         self._weights = self._opened = ""
         self.loaded: Any = None
@@ -36,7 +38,8 @@ class Session:
         weights = digest(asdict(own.model), job.task.user_code_hash)
         if weights != self._weights:
             self._weights, self._known, self.loaded = weights, {}, self.given
-        key = digest(weights, _model_id(own), job.metric, asdict(job.data))
+        settings = select_fields(replace(own, variant=UNCHANGED), lambda tag: CRITERION not in tag)
+        key = digest(_model_id(own), settings)
         if key == self._opened:
             return self.source
         before = self._source and self._source.task.model_class
@@ -70,12 +73,10 @@ class Session:
         return_freed_memory()
 
     def baseline(self, checked: bool = True) -> Side:
-        """It is kept, with its warm-up, for as long as the settings that shaped it hold."""
-        job = self.job
-        key = digest(baseline_id(job), job.batch_size, job.timing.cache)
-        if self._baseline is None or self._baseline[0] != key:
-            self._baseline = key, self._side(job.baseline, self.source, self._batches, checked)
-        return self._baseline[1]
+        """Return the baseline's side, which stays warm while jobs differ only in their variants."""
+        if self._baseline is None:
+            self._baseline = self._side(self.job.baseline, self.source, self._batches, checked)
+        return self._baseline
 
     def side(self, variant: Variant, checked: bool = True) -> Side:
         """A rival of the baseline. With `checked`, a causal model is probed for leaks."""
@@ -90,10 +91,10 @@ class Session:
             if source.task.index_kind == "kept":
                 indexes = indexes[::-1]
             # Whoever swaps a kernel expects old vectors and new ones to go on matching.
-            side.searched = indexes if self.job.has_baselines_weights(variant) else indexes[:1]
+            side.search_in(indexes if self.job.has_baselines_weights(variant) else indexes[:1])
         return side
 
-    def build(self, side: Side, inspect: Any = lambda model: None) -> None:
+    def build(self, side: Side, inspect: Inspect | None = None) -> None:
         """Beside the baseline, and on its weights where they are the same."""
         if not side.is_built:
             shares = side.source is self.source and self.job.needs_weights

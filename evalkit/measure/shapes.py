@@ -8,18 +8,17 @@ import torch
 import transformers
 
 from evalkit.gate.shapes import ShapeReport
-from evalkit.measure.layers import PlainLayers
+from evalkit.measure.batches import Batch, fullest, usual_batch
 from evalkit.measure.memory import free_bytes
-from evalkit.measure.plan import Batch, usual_batch
-from evalkit.measure.side import Side, fullest
+from evalkit.measure.side import Side
 from evalkit.probe.blocks import branches_on_block
 from evalkit.probe.climbing import Plan, Subject
 from evalkit.probe.inputs import Shape, Template, listen
 from evalkit.probe.ladder import Reach, make_ladders, thin_out, usual_shape
 from evalkit.probe.probing import ShapeProbe
-from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.swaps.functions import FunctionLayer
 from evalkit.swaps.shapes import Limits, describe_limits
+from evalkit.trials.layers import PlainLayers
 from evalkit.usercode.targets import target_files
 
 # The seconds for each ladder. Where no block can be skipped, built-in code gets a shorter one.
@@ -55,11 +54,11 @@ def probe_shapes(
     has_functions = has_module and any(
         isinstance(layer, FunctionLayer) for layer in side.runner.runtime.module.modules()
     )
-    spare = replace(side.runner, runtime=TorchRuntime(None), guard=None)
+    spare = side.runner.on_model(None)
 
     def variant() -> Subject:
         if not side.is_built:
-            side.build(None, lambda _: None)
+            side.build(None)
         return Subject(side.runner.probe, None if is_whole else side.runner.runtime.module)
 
     def plain() -> Subject | None:
@@ -67,10 +66,9 @@ def probe_shapes(
         if _limits_of((model := load_plain()).config) != _limits_of(plan.config):
             return None
         model = PlainLayers(model).copy if has_functions else model
-        runner = replace(spare, runtime=TorchRuntime(model))
-        return Subject(runner.probe, None if is_whole else model)
+        return Subject(spare.on_model(model).probe, None if is_whole else model)
 
-    changed = [{*coverage.tallies, *coverage.inner} for coverage in side.coverages]
+    changed = [{*coverage.counters, *coverage.inner} for coverage in side.coverages]
     steps = zip(side.variant.steps[::-1], changed[::-1], strict=False)
     by_users = [names for step, names in steps if step.user_code]
     suspects = set[str]().union(*by_users or changed)
@@ -94,7 +92,7 @@ def _plan(side: Side, batches: list[Batch], seconds: float) -> Plan | None:
 
     if (template := hear(usual_batch(batches))) is None:
         return None
-    decodes = task.decodes or side.through_cache
+    decodes = task.decodes or side.causality.through_cache
     longest = max((s for batch in batches for s in batch.samples), key=lambda s: s.length)
     extremes = filter(None, map(hear, (fullest(batches), Batch(-1, [longest]))))
     text_config, free = _text_config(config), free_bytes(task.setting.device)

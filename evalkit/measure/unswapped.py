@@ -11,7 +11,7 @@ from torch import nn
 
 from evalkit.gate.metrics import find_metric
 from evalkit.job import Job, Variant
-from evalkit.measure.plan import Batch
+from evalkit.measure.batches import Batch
 from evalkit.measure.session import Session
 from evalkit.store.baselines import BaselineCache
 from evalkit.tasks.task import Prediction
@@ -50,7 +50,7 @@ def predict_unswapped(
     # Unchecked, and with its task matched to the baseline's, it must not pass for a baseline.
     cache.folder /= f"beside-{job.weights_of(job.baseline).fingerprint}"
     side = session.side(unswapped, checked=False)
-    side.searched = (None,)
+    side.search_in((None,))
     predictions: dict[str, Prediction] = {}
     for look in looks:
         if len(predictions) >= (_WINDOWS if metric.logarithmic else _SAMPLES):

@@ -1,14 +1,14 @@
 """Small summaries of each layer's outputs, so that two models need not be in memory together."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 
 from evalkit.guards.calls import is_float, tensors_in
 from evalkit.swaps.linears import SwappedLinear, is_linear
+from evalkit.trials.capture import watching
 
 # For each layer, in the order in which they first return, a sketch of each call's output.
 Sketches = dict[str, list[Tensor]]
@@ -34,14 +34,13 @@ def _directions(width: int, device: torch.device) -> Tensor:
     return (torch.randn(width, _SUMS, generator=generator) / width**0.5).float().to(device)
 
 
-@contextlib.contextmanager
-def sketching(layers: dict[str, nn.Module], sketches: Sketches) -> Iterator[None]:
+def sketching(layers: dict[str, nn.Module], sketches: Sketches) -> AbstractContextManager[None]:
     """Add a sketch of these layers' outputs to `sketches` at each call."""
 
-    def see(name: str, layer: nn.Module, args: tuple[object, ...], output: object) -> None:
+    def see(name: str, args: tuple[object, ...], _kwargs: object, output: object) -> None:
         if torch.compiler.is_compiling():
             return
-        if isinstance(layer, SwappedLinear) or is_linear(layer):
+        if isinstance(layers[name], SwappedLinear) or is_linear(layers[name]):
             add(name + INPUT, args[:1])
         add(name, output)
 
@@ -51,13 +50,11 @@ def sketching(layers: dict[str, nn.Module], sketches: Sketches) -> Iterator[None
         alike = [t for t in tensors[:2] if t.shape[-2:] == tensors[0].shape[-2:]]
         sketches.setdefault(name, []).extend(map(sketch, alike))
 
-    with contextlib.ExitStack() as hooks:
-        for name, layer in layers.items():
-            # A scripted layer takes no hooks, and an expert gets its tokens in any order. One
-            # dropout may stand both before the blocks and after them, and would take their blame.
-            if (
-                not isinstance(layer, torch.jit.ScriptModule | nn.Dropout)
-                and "experts." not in name
-            ):
-                hooks.enter_context(layer.register_forward_hook(functools.partial(see, name)))
-        yield
+    # A scripted layer takes no hooks, and an expert gets its tokens in any order. One dropout may
+    # stand both before the blocks and after them, and would take their blame.
+    watched = {
+        name: layer
+        for name, layer in layers.items()
+        if not isinstance(layer, torch.jit.ScriptModule | nn.Dropout) and "experts." not in name
+    }
+    return watching(watched, after=see)

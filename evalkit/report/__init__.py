@@ -1,1 +1,1 @@
-"""Tables from stored results."""
+"""Draws judged results as tables, files and a web page."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from evalkit.gate.metrics import find_metric
 from evalkit.report import wording
-from evalkit.report.ranking import conditions_of
-from evalkit.report.row import Row
+from evalkit.results.ranking import conditions_of
+from evalkit.results.row import Row
 
 BASELINE = "baseline"
 

@@ -1,23 +1,26 @@
-"""A check's finding for a terminal."""
+"""Draws what `check` found."""
 
-from typing import Any
+import json
+from dataclasses import asdict
 
 from rich.text import Text
 
-from evalkit.report.terminal import COLOURS, wrap
-from evalkit.report.text import printable
-from evalkit.report.wording import sentence
+from evalkit.check.request import CaseResult, KernelCheck
+from evalkit.gate.verdict import LOSS_FIGURES
+from evalkit.terminal import note_lines, verdict_lines, wrap
+from evalkit.text import printable
 
 _CASE = "{:<36}{:>8}{:>10}{:>10}{:>10}{:>10}{:>10}  {}"
+_OF_TASKS = (*LOSS_FIGURES, "exact_verdict", "memory", "confidence")
 
 
-def render_check(finding: dict[str, Any]) -> Text:
+def render_check(checked: KernelCheck) -> Text:
     lines = []
-    if finding["cases"]:
+    if checked.cases:
         header = ("case", "bitwise", "ULP p99", "L2 p50", "L2 p99", "L2 max", "allowed", "")
-        lines += [Text(_CASE.format(*header).rstrip(), "bold"), *map(_case, finding["cases"])]
+        lines += [Text(_CASE.format(*header).rstrip(), "bold"), *map(_case, checked.cases)]
         lines += [Text("L2: each row's relative error against float64.", "dim"), Text()]
-    for timing in finding["timings"]:
+    for timing in checked.timings:
         mode = f"{timing['cache']} cache{', CUDA graph' * timing['graphs']}"
         times = " -> ".join(f"{1e3 * timing[f'{s}_seconds']:.3f}" for s in ("reference", "kernel"))
         lines.append(
@@ -26,22 +29,25 @@ def render_check(finding: dict[str, Any]) -> Text:
                 f"{times} ms on {'x'.join(map(str, timing['shape']))} {timing['layer']}".rstrip()
             )
         )
-    if finding["timings"]:
-        lines += wrap(f"In brackets: one-sided 95% bounds. On {finding['device']}.", "", "dim")
+    if checked.timings:
+        lines += wrap(f"In brackets: one-sided 95% bounds. On {checked.device}.", "", "dim")
         lines.append(Text())
-    notes = finding["notes"] + ["two equal calls differ"] * (finding["deterministic"] is False)
-    for note in notes:
-        lines += wrap(f"! {note}", "", "yellow")
-    lines.append(Text(finding["verdict"], f"bold {COLOURS[finding['verdict']]}"))
-    lines += wrap(sentence(finding["reason"]), "  ", "")
-    lines += [Text(f"  {printable(line)}", "dim") for line in finding["details"]]
-    if finding["next_command"]:
+    if checked.deterministic is False:
+        checked = checked.with_note("two equal calls differ")
+    lines += [*note_lines(checked.notes), *verdict_lines(checked.verdict, checked.reason)]
+    lines += [Text(f"  {printable(line)}", "dim") for line in checked.details]
+    if checked.next_command:
         lines += [Text("  A task may still accept it. To ask:")]
-        lines += [Text(f"  {finding['next_command']}", "bold")]
+        lines += [Text(f"  {checked.next_command}", "bold")]
     return Text("\n").join(lines)
 
 
-def _case(case: dict[str, Any]) -> Text:
+def check_json(checked: KernelCheck) -> str:
+    content = {name: value for name, value in asdict(checked).items() if name not in _OF_TASKS}
+    return json.dumps(content, indent=1, allow_nan=False)
+
+
+def _case(case: CaseResult) -> Text:
     figures = ["-"] * 6
     if "relative_l2" in case:
         errors = [*case["relative_l2"].values(), case["tolerance"]]

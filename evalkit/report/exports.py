@@ -4,14 +4,13 @@ import csv
 import io
 import json
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any
 
 from evalkit.report import suites, wording
 from evalkit.report.across import compare_models
 from evalkit.report.junit import Case, render_cases
-from evalkit.report.row import Row
-from evalkit.report.text import markdown, spreadsheet
+from evalkit.results.row import COLUMNS, Row
+from evalkit.text import markdown, sentence, spreadsheet
 
 # Past this many, each row takes one line: indenting is several times slower.
 _INDENTED_ROWS = 100
@@ -19,12 +18,12 @@ _INDENTED_ROWS = 100
 
 def render_json(rows: list[Row], details: bool = False) -> str:
     if len(rows) <= _INDENTED_ROWS:
-        return json.dumps([vars(row) for row in rows], indent=1, allow_nan=False)
-    return "[\n" + ",\n".join(json.dumps(vars(row), allow_nan=False) for row in rows) + "\n]"
+        return json.dumps([row.as_dict() for row in rows], indent=1, allow_nan=False)
+    return "[\n" + ",\n".join(json.dumps(row.as_dict(), allow_nan=False) for row in rows) + "\n]"
 
 
 def render_csv(rows: list[Row], details: bool = False) -> str:
-    names = [field.name for field in fields(Row) if field.name != "details"]
+    names = [name for name in COLUMNS if name != "details"]
     return csv_table(names, (vars(row) | {"notes": "; ".join(row.notes)} for row in rows))
 
 
@@ -94,7 +93,7 @@ def _plain_table(table: list[list[str]]) -> list[str]:
 
 
 def _reasons(row: Row) -> str:
-    return " ".join(map(wording.sentence, [row.reason, *wording.confidence_line(row), *row.notes]))
+    return " ".join(map(sentence, [row.reason, *wording.confidence_line(row), *row.notes]))
 
 
 def _figures(row: Row) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from evalkit.gate.verdict import Verdict
-from evalkit.report.text import join_items, printable, split_items
+from evalkit.text import join_items, printable, split_items
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,15 @@ import jinja2
 
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.verdict import Verdict
-from evalkit.report import suites, trials, wording
+from evalkit.report import searches, suites, wording
 from evalkit.report.across import compare_models
-from evalkit.report.gathering import Gathered
-from evalkit.report.ranking import group_rivals
-from evalkit.report.row import Row
-from evalkit.report.text import printable
 from evalkit.report.tries import climb_table
-from evalkit.store.tries import Attempt
+from evalkit.results.gathering import Gathered
+from evalkit.results.ranking import group_rivals
+from evalkit.results.row import Row
+from evalkit.store.searches import Explanation
+from evalkit.store.tries import TryResult
+from evalkit.text import printable, sentence
 
 _PLOTTED = ("loss", "loss_low", "loss_high", "speedup", "speedup_low", "speedup_high", "frontier")
 
@@ -31,7 +32,7 @@ def render_page(rows: list[Row], found: Gathered) -> str:
         sections=[_section(own, number) for number, own in enumerate(group_rivals(rows))],
         comparisons=compare_models(rows),
         searches=[
-            s | {"table": trials.frontier_table(s), "gain": trials.describe_winner(s)}
+            {**s, "table": searches.frontier_table(s), "gain": searches.describe_winner(s)}
             for s in found.searches
         ],
         explanations=[_explanation(e) for e in found.explanations],
@@ -109,7 +110,7 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "row": row,
         "cells": wording.cells(row),
         "keys": [row.samples, row.value, row.loss, row.speedup, str(row.verdict)],
-        "reason": wording.sentence(row.reason),
+        "reason": sentence(row.reason),
         "facts": wording.confidence_line(row) + wording.summary_line(row) + wording.run_lines(row),
         "checks": suites.checks_table(row),
         "coverage": wording.coverage_lines(row),
@@ -127,12 +128,16 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
     }
 
 
-def _explanation(found: dict[str, Any]) -> dict[str, Any]:
-    more = {"table": trials.explanation_table(found), "legend": trials.explanation_legend(found)}
-    return found | more | {"notes": trials.explanation_notes(found)}
+def _explanation(explanation: Explanation) -> dict[str, Any]:
+    return {
+        **explanation,
+        "table": searches.explanation_table(explanation),
+        "legend": searches.explanation_legend(explanation),
+        "notes": searches.explanation_notes(explanation),
+    }
 
 
-def _climb(title: str, tries: list[Attempt]) -> dict[str, Any]:
+def _climb(title: str, tries: list[TryResult]) -> dict[str, Any]:
     names = ("number", "variant", "status", "score", "speedup", "budget_used")
     points = [{name: getattr(own, name) for name in names} for own in tries]
     return {"title": title, "points": points, "table": climb_table(tries)}

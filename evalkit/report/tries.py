@@ -1,17 +1,16 @@
 """A profile and a try, as text."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from rich.text import Text
 
 from evalkit.report.exports import csv_table, markdown_table
 from evalkit.report.junit import Case, render_cases
-from evalkit.report.terminal import columns, wrap
-from evalkit.report.text import markdown, printable
-from evalkit.report.wording import sentence
-from evalkit.store.tries import Attempt
+from evalkit.store.tries import ProfileRow, TryResult
+from evalkit.terminal import columns, wrap
+from evalkit.text import markdown, printable, sentence
 
 _PROFILE_LEGEND = (
     "time: the share of the model's time, with the layers inside it. at most: the whole model's "
@@ -21,19 +20,19 @@ _NO_VERDICT = "None of this is a verdict."
 _HEADER = ["try", "status", "score", "speedup", "budget used", "variant and source"]
 
 
-def render_profile(rows: list[dict[str, Any]]) -> Text:
+def render_profile(rows: list[ProfileRow]) -> Text:
     table = [["replaces", "layers", "time", "at most", "weights", "inputs of a call"]]
     for row in rows:
         figures = str(row["layers"]), f"{row['share']:.1%}", f"{row['most_speedup']:.2f}x"
         weights = _shapes(row["weights"][:1]) + ", ..." * (len(row["weights"]) > 1)
         table.append([row["replaces"], *figures, weights, " or ".join(map(_shapes, row["inputs"]))])
     lines = [*columns(table), Text(), *wrap(_PROFILE_LEGEND, "", "dim")]
-    if starters := [row["starter"] for row in rows if row.get("starter")]:
+    if starters := [*filter(None, (row.get("starter") for row in rows))]:
         lines += [Text(), *wrap(f"Starters: {' '.join(starters)}", "", "bold")]
     return Text("\n").join(lines)
 
 
-def render_attempt(found: Attempt) -> Text:
+def render_try(found: TryResult) -> Text:
     facts = [sentence(found.error)] if found.error else []
     if found.speedup:
         spread = f"half of the timings say {found.speedup_low:.2f} to {found.speedup_high:.2f}x"
@@ -62,27 +61,27 @@ def render_attempt(found: Attempt) -> Text:
     return Text("\n").join(lines + [Text(f"  {printable(last or '')}")] * bool(last))
 
 
-def climb_table(tries: list[Attempt]) -> list[list[str]]:
+def climb_table(tries: list[TryResult]) -> list[list[str]]:
     """The tries that set a record."""
     table, best = [_HEADER], 0.0
-    for attempt in tries:
-        if attempt.status == "promising" and attempt.score > best:
-            best = attempt.score
-            table.append(_cells(attempt))
+    for result in tries:
+        if result.status == "promising" and result.score > best:
+            best = result.score
+            table.append(_cells(result))
     return table
 
 
-def render_climb(title: str, tries: list[Attempt]) -> Text:
+def render_climb(title: str, tries: list[TryResult]) -> Text:
     table = climb_table(tries)
     lines = [*wrap(f"{len(tries):,} tries on {title}", "", "bold"), Text()]
     lines += columns(table) if len(table) > 1 else [Text("None is promising yet.")]
     return Text("\n").join([*lines, Text(), Text(_NO_VERDICT, "dim")])
 
 
-def export_tries(kind: str, loops: list[tuple[str, list[Attempt]]]) -> str:
+def export_tries(kind: str, loops: list[tuple[str, list[TryResult]]]) -> str:
     """Return a row for every try, in one of the formats of `EXPORTS`."""
-    titled = [(title, attempt) for title, tries in loops for attempt in tries]
-    rows = [{"title": title} | asdict(attempt) for title, attempt in titled]
+    titled = [(title, result) for title, tries in loops for result in tries]
+    rows = [{"title": title} | asdict(result) for title, result in titled]
     if kind == "json":
         return json.dumps(rows, indent=1, allow_nan=False)
     if kind == "csv":
@@ -103,17 +102,17 @@ def export_tries(kind: str, loops: list[tuple[str, list[Attempt]]]) -> str:
         )
     lines = []
     for title, tries in loops:
-        table = [[*map(markdown, _cells(attempt))] for attempt in tries]
+        table = [[*map(markdown, _cells(result))] for result in tries]
         lines += [f"### Tries on {markdown(title)}", "", *markdown_table(_HEADER, table), ""]
     return "\n".join([*lines, _NO_VERDICT])
 
 
-def _cells(attempt: Attempt) -> list[str]:
-    speed = f"{attempt.speedup:.2f}x" if attempt.speedup else "-"
-    used = "-" if attempt.budget_used is None else f"{attempt.budget_used:.0%}"
-    figures = f"{attempt.score:.3f}", speed, used
-    return [str(attempt.number), attempt.status, *figures, f"{attempt.variant} in {attempt.folder}"]
+def _cells(result: TryResult) -> list[str]:
+    speed = f"{result.speedup:.2f}x" if result.speedup else "-"
+    used = "-" if result.budget_used is None else f"{result.budget_used:.0%}"
+    figures = f"{result.score:.3f}", speed, used
+    return [str(result.number), result.status, *figures, f"{result.variant} in {result.folder}"]
 
 
-def _shapes(shapes: list[list[int]]) -> str:
+def _shapes(shapes: Sequence[Sequence[int]]) -> str:
     return ", ".join("x".join(map(str, shape)) or "1" for shape in shapes)

@@ -1,12 +1,14 @@
 """A row's figures as short text, shared by the terminal and Markdown tables."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from evalkit.gate.accuracy import decimals
-from evalkit.gate.metrics import HARNESS, METRICS, find_metric
-from evalkit.report.row import Row
-from evalkit.report.text import join_items
+from evalkit.gate.metrics import HARNESS, METRICS, NATS, find_metric
+from evalkit.gate.verdict import Judgement
+from evalkit.results.ranking import section_key
+from evalkit.results.row import Row, SuiteRow
 
 LEGEND = "In brackets: one-sided {} bounds. A positive loss is worse."
 
@@ -29,14 +31,6 @@ def percent(confidence: Any) -> str:
     return f"{100 - float(f'{100 * (1 - confidence):.2g}'):.12g}%"
 
 
-def section_key(row: Row) -> tuple[Any, ...]:
-    """The last part is the device, which is unknown for a job that failed before it ran."""
-    details, machine = row.details, row.details.get("machine")
-    hashes = details["model_fingerprint"], details["data_fingerprint"]
-    device = machine and (machine["device"], machine["device_name"], *machine["cpu_flags"])
-    return row.task, row.model, row.baseline_variant, row.metric, row.reference, *hashes, device
-
-
 def sections(rows: list[Row]) -> list[tuple[str, list[tuple[str, Row]]]]:
     """Rows of one model, data and device, under a heading, with labels that tell them apart."""
     keys = [section_key(row) for row in rows]
@@ -53,36 +47,32 @@ def header(row: Row) -> list[str]:
 
 
 def cells(row: Row) -> list[str]:
-    """All but the label."""
-    return [str(row.samples), *score_cells(vars(row)), speed_cell(vars(row)), str(row.verdict)]
+    """Return a row's cells, all but its label."""
+    return [str(row.samples), *score_cells(row, row.loss_unit), speed_cell(row), str(row.verdict)]
 
 
-def speed_cell(figures: dict[str, Any]) -> str:
-    if figures["speedup"] is None:
-        return "-"
-    shown = bounds(figures["speedup_low"], figures["speedup_high"])
-    return f"{_number(figures['speedup'])}x{shown}"
+def speed_cell(judged: Judgement) -> str:
+    return format_speedup(judged.speedup, judged.speedup_low, judged.speedup_high)
 
 
-def score_cells(figures: dict[str, Any]) -> tuple[str, str]:
-    baseline, loss = figures["baseline"], figures["loss"]
-    places = decimals(unit := figures["loss_unit"])
-    score = f"{_number(baseline, places)} -> {_number(figures['value'], places)}"
-    score = "-" if baseline is None else score
+def format_speedup(speedup: float | None, low: float | None, high: float | None) -> str:
+    return "-" if speedup is None else f"{_number(speedup)}x{bounds(low, high)}"
+
+
+def score_cells(judged: Judgement, unit: str) -> tuple[str, str]:
+    """Return the change of the score, and the loss with its bounds."""
+    places, loss = decimals(unit), judged.loss
+    score = f"{_number(judged.baseline, places)} -> {_number(judged.value, places)}"
+    score = "-" if judged.baseline is None else score
     if loss is None:
         return score, "-"
-    shown = bounds(figures["loss_low"], figures["loss_high"], places)
-    return score, f"{'+' * (round(loss, places) >= 0)}{_number(loss, places)}{unit}{shown}"
+    sign = "+" if round(loss, places) >= 0 else ""
+    shown = bounds(judged.loss_low, judged.loss_high, places)
+    return score, f"{sign}{_number(loss, places)}{unit}{shown}"
 
 
 def rate(value: float | None) -> str:
     return "-" if value is None else f"{value:,.1f}" if value >= 10 else f"{value:.3g}"
-
-
-def sentence(text: str) -> str:
-    text = join_items(text)
-    first = text.partition(" ")[0]
-    return f"{text[:1].upper() if first.isalpha() else text[:1]}{text[1:]}."
 
 
 def facts(row: Row, details: bool) -> list[str]:
@@ -102,8 +92,10 @@ def coverage_lines(row: Row) -> list[str]:
 
 def summary_line(row: Row) -> list[str]:
     details = row.details
+    if isinstance(row, SuiteRow):
+        return [*_suite_lines(row)]
     if "changed" not in details:
-        return details.get("facts", [])
+        return []
     share = details["changed"]
     line = f"{'under 1%' if 0 < share < 0.01 else f'{share:.0%}'} of outputs changed"
     if details["better"] is not None:
@@ -120,6 +112,13 @@ def summary_line(row: Row) -> list[str]:
             f" ({row.memory:.2f})" if row.memory else ""
         )
     return [line, *_shift_line(details.get("time_shift")), *_latency_line(row), memory]
+
+
+def _suite_lines(suite: SuiteRow) -> Iterator[str]:
+    for name, row in suite.checks.items():
+        if row is not None:
+            timed = summary_line(row)[1:] if name == suite.timed_check else []
+            yield from (f"{name}: {line}" for line in timed + worst_subject_line(row))
 
 
 def _shift_line(shift: dict[str, Any] | None) -> list[str]:
@@ -157,7 +156,7 @@ def run_lines(row: Row) -> list[str]:
     details, lines = row.details, []
     if "changed" not in details:
         return []
-    if details["tokens"]:
+    if details["tokens"] and details["runaways"]:
         tokens, runaways = _change(details["tokens"], ","), _change(details["runaways"], ",")
         lines.append(f"generated tokens {tokens}; runaways {runaways}")
     if first := details["first_call_seconds"]:
@@ -182,11 +181,11 @@ def shown_samples(row: Row) -> list[dict[str, Any]]:
 def worse_by(row: Row, sample: dict[str, Any]) -> str:
     if (loss := sample.get("loss")) is None:
         return "unchanged" if sample["baseline"] == sample["variant"] else "changed"
-    if row.metric in ("wer", "cer"):
+    if (metric := find_metric(row.metric)).counts_errors:
         return f"worse by {loss:.3g} error{'s' * (loss != 1)}"
-    if row.metric == "kl" or find_metric(row.metric).logarithmic:
+    if metric.unit == NATS or metric.logarithmic:
         return f"worse by {loss:.3g} nats"
-    if row.metric == "flips":
+    if metric.drift:
         return f"flipped {loss:g} time{'s' * (loss != 1)}"
     share = f" ({100 * loss / row.samples:.2g}pp of the score)" * (row.metric in METRICS)
     return f"worse by {loss:.3g}{share}"
@@ -263,10 +262,8 @@ def _settings(row: Row) -> dict[str, str]:
         **{key: own for key, own in details["criteria"].items() if key != "suite"},
         "min_speedup": f"{details['criteria']['min_speedup']:g}",
         "batch_size": row.batch_size,
-        "backend": details.get("backend", "auto"),
-        **{f"timing.{key}": value for key, value in details["timing"].items()},
+        **details["settings"],
         **{key: own for key, own in details["task_options"].items() if key != "language"},
-        **{key: details[key] for key in ("attention", "model_args") if key in details},
     }
     language = details.get("task", {}).get("language") or details["task_options"].get("language")
     if language not in (None, "auto"):
@@ -275,9 +272,11 @@ def _settings(row: Row) -> dict[str, str]:
         settings |= {"shots": harness["shots"], "filter": harness["filter"]}
     if details.get("stop_loops"):
         settings["stop_loops"] = "true"
-    elif details.get("tokens") and row.metric in ("wer", "cer", "bleu", "chrf"):
+    elif details.get("tokens") and find_metric(row.metric).length:
         settings["stop_loops"] = "false"
-    if "checks" in details:  # each of them has its own
+    else:  # the key had no effect
+        settings.pop("stop_loops", None)
+    if isinstance(row, SuiteRow):  # each of its checks has its own
         del settings["batch_size"]
     if row.dtype is not None:  # known only once the model has loaded
         settings |= {"device": row.device, "dtype": row.dtype, "threads": row.threads}

@@ -55,7 +55,7 @@ def apply_variant(
             ) from error
         if not isinstance(coverage, Coverage):
             raise EvalkitError(f"{step.name}: a swap must return its Coverage")
-        if not coverage.tallies:
+        if not coverage.counters:
             raise MisfitError(f"{step.name}: it matches nothing in this model")
         if coverage.misfit:
             raise MisfitError(f"{step.name}: {coverage.misfit}")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from evalkit.gate.metrics import depth_of
+from evalkit.gate.metrics import Metric, depth_of
 from evalkit.scoring.edits import count_character_errors, count_word_errors
 from evalkit.scoring.normalizers import (
     is_unspaced,
@@ -22,17 +22,17 @@ Count = Callable[[Any, Any], list[float]]
 
 
 def find_counter(
-    metric: str, references: Sequence[Any], normalize: Callable[[str], str], classes: list[str]
+    metric: Metric, references: Sequence[Any], normalize: Callable[[str], str], classes: list[str]
 ) -> Count:
     """A reference may be a list of texts, any of which is right."""
-    if metric == "macro_f1":
-        return functools.partial(_count_classes, {name: i for i, name in enumerate(classes)})
-    if count_whole := _BY_VALUE.get(metric.partition("@")[0]):
-        return functools.partial(count_whole, depth_of(metric))
-    if metric in ("bleu", "chrf"):
-        return _count_ngrams(metric, [str(own) for own in references[:200] if own is not None])
-    count = _BY_TEXT[metric]
-    if metric == "f1" and normalize is normalize_squad:  # SQuAD's own rule knows only spaces
+    if (name := metric.name) == "macro_f1":
+        return functools.partial(_count_classes, {label: i for i, label in enumerate(classes)})
+    if count_whole := _BY_VALUE.get(name.partition("@")[0]):
+        return functools.partial(count_whole, depth_of(name))
+    if name in ("bleu", "chrf"):
+        return _count_ngrams(name, [str(text) for text in references[:200] if text is not None])
+    count = _BY_TEXT[name]
+    if name == "f1" and normalize is normalize_squad:  # SQuAD's own rule knows only spaces
         count = functools.partial(_count_overlap, split=str.split)
 
     def count_best(reference: Any, prediction: Any) -> list[float]:
@@ -42,7 +42,7 @@ def find_counter(
         said, *wanted = map(normalize, texts)
         found = [count(text, said) for text in wanted]
         # Over the first reference's length, so that two sides' counts can be compared.
-        return [min(found)[0], found[0][1]] if metric in ("wer", "cer") else max(found)
+        return [min(found)[0], found[0][1]] if metric.counts_errors else max(found)
 
     return count_best
 

@@ -28,9 +28,12 @@ _FEW_ANSWERS = (
 )
 
 
-def describe_misfit(metric: str, references: Sequence[Any]) -> str | None:
-    if metric == "wer" and lacks_spaces(references):
-        return "the references have no spaces between words, so WER says little: set metric=cer"
+def describe_misfit(metric: Metric, references: Sequence[Any]) -> str | None:
+    """Return why the metric says little about these references, if that is so."""
+    counts_words = metric.counts_errors and metric.length and metric.length.unit == "word"
+    if counts_words and lacks_spaces(references):
+        problem = f"the references have no spaces between words, so {metric.title} says little"
+        return f"{problem}: set metric=cer"
     return None
 
 
@@ -92,7 +95,7 @@ def junk_rate(
     return (min if metric.higher_is_better else max)(filter(math.isfinite, rates), default=None)
 
 
-def doubt_form(
+def describe_weak_form_metric(
     metric: Metric, junk: float | None, before: list[Any], after: list[Any]
 ) -> str | None:
     """Any one well-formed text would pass a metric of form, so answers must stay as varied."""
@@ -102,7 +105,7 @@ def doubt_form(
     return _FEW_ANSWERS.format(new, old) if 2 * new < old else None
 
 
-def best_blind_rate(
+def best_trivial_score(
     metric: Metric,
     count: Callable[[Any, Any], list[float]],
     references: Sequence[Any],

@@ -3,6 +3,7 @@
 import itertools
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from scipy.special import stdtrit
@@ -10,9 +11,9 @@ from scipy.special import stdtrit
 from evalkit.gate.budget import Budget
 from evalkit.gate.metrics import NATS, Metric
 from evalkit.job import LOSSLESS, UNCHANGED, Variant
-from evalkit.measure.answers import Probe
 from evalkit.search.moves import WHOLE, Mix, Move, Scopes, as_variant, first_moves, with_move
 from evalkit.search.trials import Trials
+from evalkit.worker.answers import Probe
 
 # Shares of the time. Smaller savings cannot be told from noise.
 _LEAST_SAVING, _LEAST_BLOCK_SAVING = 0.02, 0.004
@@ -27,7 +28,7 @@ _RANKS = {"padding": 0, "precision": 1, "linear": 2, "activation": 4, "attention
 
 
 @dataclass(frozen=True)
-class Rung:
+class Candidate:
     mix: Mix
     variant: Variant
     kl: float
@@ -65,15 +66,15 @@ def saving(before: Probe, after: Probe, sites: tuple[str, ...]) -> float:
     return (old - new * drift) / before["seconds"]
 
 
-def thin(ladder: list[Rung]) -> list[Rung]:
+def thin(ladder: list[Candidate]) -> list[Candidate]:
     """Of rungs with about equal harm it keeps the fastest, and of equally fast the gentlest."""
     kept, anchor = ladder[:1], ladder[0].kl if ladder else 0.0
-    for rung in ladder[1:]:
-        if rung.kl <= anchor * _SAME_HARM:
-            kept[-1] = rung
-        elif rung.speedup >= kept[-1].speedup * _LEAST_STEP:
-            kept.append(rung)
-            anchor = rung.kl
+    for candidate in ladder[1:]:
+        if candidate.kl <= anchor * _SAME_HARM:
+            kept[-1] = candidate
+        elif candidate.speedup >= kept[-1].speedup * _LEAST_STEP:
+            kept.append(candidate)
+            anchor = candidate.kl
     return kept
 
 
@@ -89,12 +90,12 @@ class Climb:
             self.failures[LOSSLESS.label], free = self._top["error"], {}
             self._top = self._probe(free)
         else:
-            plain, own = trials.in_turn("probe", (UNCHANGED, LOSSLESS), 0, batches=batches)
-            speedup = plain["seconds"] / own["seconds"]
-        self.ladder = [Rung(free, as_variant(free, scopes), self._top["kl"], speedup)]
+            plain, lossless = next(self._probe_in_turns([UNCHANGED, LOSSLESS], batches))
+            speedup = plain["seconds"] / lossless["seconds"]
+        self.ladder = [Candidate(free, as_variant(free, scopes), self._top["kl"], speedup)]
         self.on_trial = lambda label: None
 
-    def run(self, variants: list[Variant], until: float) -> list[Rung]:
+    def run(self, variants: list[Variant], until: float) -> list[Candidate]:
         """The rungs above `lossless`. `until` is on the clock of the trials."""
         moves = [move for variant in variants for move in first_moves(variant, self._scopes)]
         drops = [one for move in moves if move.role == "drop" for one in move.split()]
@@ -108,10 +109,10 @@ class Climb:
         self._take_best_first(gains, until)
         return self.ladder[1:]
 
-    def helps(self, rung: Rung, move: Move) -> bool:
+    def helps(self, candidate: Candidate, move: Move) -> bool:
         """Does one more move, on the whole model, make that rung clearly faster?"""
-        before = self._probe(rung.mix, turn=2)
-        after = self._probe(with_move(rung.mix, move))
+        before = self._probe(candidate.mix, turn=2)
+        after = self._probe(with_move(candidate.mix, move))
         return "error" not in before | after and saving(before, after, (WHOLE,)) > 0.05
 
     def without_idle(self, mix: Mix) -> Mix:
@@ -190,7 +191,7 @@ class Climb:
         if not is_certain:
             return 0.0
         self._top, speedup = gain.probe, top.speedup / (1 - min(saved, 0.99))
-        self.ladder.append(Rung(mix, as_variant(mix, self._scopes), gain.probe["kl"], speedup))
+        self.ladder.append(Candidate(mix, as_variant(mix, self._scopes), gain.probe["kl"], speedup))
         return saved
 
     def _time(self, before: Mix, after: Mix, sites: tuple[str, ...]) -> tuple[float, bool]:
@@ -198,8 +199,8 @@ class Climb:
         sides, savings = [as_variant(mix, self._scopes) for mix in (before, after)], list[float]()
         # Batches are sorted by length, and only the first two together are typical.
         batches = max(min(2, self._batches), self._batches // _FEWEST_TURNS)
-        for count in range(1, _MOST_TURNS + 1):
-            pair = self._trials.in_turn("probe", sides, count, batches=batches)
+        pairs = itertools.islice(self._probe_in_turns(sides, batches), _MOST_TURNS)
+        for count, pair in enumerate(pairs, 1):
             if any("error" in probe for probe in pair):
                 return math.nan, False
             savings.append(saving(pair[0], pair[1], sites))
@@ -218,4 +219,9 @@ class Climb:
 
     def _probe(self, mix: Mix, turn: int = 0, deadline: float | None = None) -> Probe:
         steps = as_variant(mix, self._scopes).steps
-        return self._trials.ask("probe", steps, batches=self._batches, turn=turn, deadline=deadline)
+        probe = self._trials.runner.probe
+        return probe(steps=steps, batches=self._batches, turn=turn, deadline=deadline)
+
+    def _probe_in_turns(self, sides: list[Variant], batches: int) -> Iterator[tuple[Probe, Probe]]:
+        probe = self._trials.runner.probe
+        return self._trials.in_turns(sides, lambda _, **asked: probe(batches=batches, **asked))

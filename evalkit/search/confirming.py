@@ -6,21 +6,21 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from evalkit.approval.approving import PendingApproval, plan_checks
 from evalkit.approval.checking import with_variant
 from evalkit.approval.checklist import Checklist
-from evalkit.approval.drafting import Draft, draft_checks
 from evalkit.approval.outputs import write_winners_record
 from evalkit.approval.record import Approval
 from evalkit.config.overrides import Sweeps
 from evalkit.config.variant_files import render_variant_file
 from evalkit.files import write_text
 from evalkit.gate.verdict import Verdict
-from evalkit.job import Job, Step, Variant
-from evalkit.measure.answers import Survey
-from evalkit.report.row import Row
+from evalkit.job import Holdout, Job, Step, Variant
+from evalkit.results.row import Row
 from evalkit.search.race import FINALISTS
 from evalkit.store.history import Attempts, find_searched
 from evalkit.sweep.progress import Progress
+from evalkit.worker.answers import Survey
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class Confirmation:
         shown, number = list[Row](), None
         for place, finalist in enumerate(finalists):
             steps = [*map(self._with_calibration_in_out, finalist.steps)]
-            draft = self._draft(steps, finalist.label)
-            attempts = Attempts(draft.plan.jobs, self.out)
-            standing, rows = draft.judge(attempts, command, progress, number)
-            shown, number = shown + rows, standing.record.checks[0].attempt
+            pending = self._plan(steps, finalist.label)
+            attempts = Attempts(pending.plan.jobs, self.out)
+            result, rows = pending.judge(attempts, command, progress, number)
+            shown, number = shown + rows, result.record.checks[0].attempt
             if all(row.verdict is Verdict.APPROVED for row in rows):
                 timed = [row for row in rows if row.task != "suite"][self._tuned]
-                return shown, self._save(place, steps, standing.record, timed)
+                return shown, self._save(place, steps, result.record, timed)
         return shown, None
 
     @property
@@ -63,34 +63,38 @@ class Confirmation:
         return [*self.checklist.keys].index(self.checklist.tuned)
 
     def _with_calibration_in_out(self, step: Step) -> Step:
-        for option in step.file_hashes.keys() & {*step.traits.calibrates}:
-            copy = self.out.resolve() / f"{option}-{step.file_hashes[option][:8]}.safetensors"
-            if not copy.exists():
-                shutil.copyfile(step.options[option], copy)
-            step = step.with_files(**{option: str(copy)})
-        return step
+        """Return the step with a copy of its saved calibration, beside the winner's file."""
+        declared = step.traits.calibration
+        if not declared or (option := declared.file) not in step.file_hashes:
+            return step
+        copy = self.out.resolve() / f"{option}-{step.file_hashes[option][:8]}.safetensors"
+        if not copy.exists():
+            shutil.copyfile(step.options[option], copy)
+        return step.with_files(**{option: str(copy)})
 
-    def _draft(self, steps: list[Step], label: str) -> Draft:
+    def _plan(self, steps: list[Step], label: str) -> PendingApproval:
         """Draft it from a file, so that what is judged is what the winner's file will give."""
         with tempfile.NamedTemporaryFile(dir=self.out, prefix=".finalist-", suffix=".yaml") as file:
             Path(file.name).write_text(render_variant_file(steps, self.out), encoding="utf-8")
             named: Sweeps = {"variant": [[file.name]], "out": [str(self.out)]}
             keys = {name: sweeps | named for name, sweeps in self.checklist.keys.items()}
-            draft = draft_checks(replace(self.checklist, keys=keys), lambda warning: None)
-        jobs = [self._held_out(job, n == self._tuned) for n, job in enumerate(draft.plan.jobs)]
+            pending = plan_checks(replace(self.checklist, keys=keys), lambda warning: None)
+        jobs = [self._held_out(job, n == self._tuned) for n, job in enumerate(pending.plan.jobs)]
         jobs = [replace(job, variant=replace(job.variant, label=label)) for job in jobs]
-        return replace(draft, plan=replace(draft.plan, jobs=jobs), finalists=FINALISTS)
+        return replace(pending, plan=replace(pending.plan, jobs=jobs), finalists=FINALISTS)
 
     def _held_out(self, job: Job, is_tuned: bool) -> Job:
-        data, marks = job.data, self.survey["marks"]
+        """Return the job without the samples that the search has seen."""
         if is_tuned:
             # Tries, and searches with another seed or share, may have used more.
-            earlier = sorted(find_searched(job, self.out).difference(marks))
-            data = replace(self.job.data, samples=self.survey["withheld"], searched=earlier)
-        # Other windows of the same text may have other marks.
-        if is_tuned or (data.is_stream and data.source == self.job.data.source):
-            data = replace(data, part="confirm", search_share=self.job.data.search_share)
-        return replace(job, data=data)
+            earlier = sorted(find_searched(job, self.out).difference(self.survey["sample_hashes"]))
+            draw = replace(self.job.draw, samples=self.survey["withheld"])
+            job = replace(job, data=self.job.data, draw=draw, holdout=Holdout(searched=earlier))
+        # Other windows of the same text may have other hashes.
+        if is_tuned or (job.data.is_stream and job.data.source == self.job.data.source):
+            share = self.job.holdout.search_share
+            job = replace(job, holdout=replace(job.holdout, part="confirm", search_share=share))
+        return job
 
     def _save(self, place: int, steps: list[Step], approval: Approval, row: Row) -> Winner:
         policy, project = approval.policy, self.checklist.project
@@ -100,7 +104,9 @@ class Confirmation:
         for number in itertools.count(1):
             ending = f"-{number}" if number > 1 else ""
             file, record = self.out / f"winner{ending}.yaml", self.out / f"approval{ending}.json"
-            text = comment + render_variant_file(steps, self.out, record.name, self.survey["marks"])
+            text = comment + render_variant_file(
+                steps, self.out, record.name, self.survey["sample_hashes"]
+            )
             if file.read_bytes() == text.encode() if file.exists() else not record.exists():
                 break
         write_text(file, text)

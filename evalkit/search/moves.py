@@ -38,7 +38,7 @@ def role_of(variant: Variant) -> str:
     return variant.label if more else step.traits.role or variant.label
 
 
-def can_aim(step: Step) -> bool:
+def can_restrict(step: Step) -> bool:
     """Does it take globs that name blocks, and mean the same swap by them?"""
     is_function = step.traits.code and not step.options["replaces"]
     return "include" in step.options and not is_function and not step.traits.whole_model
@@ -47,7 +47,7 @@ def can_aim(step: Step) -> bool:
 def first_moves(variant: Variant, scopes: Scopes) -> list[Move]:
     """One for each stack and each other layer. A variant that its author aimed stays whole."""
     step, *more = variant.steps
-    if more or not can_aim(step) or step.options["include"]:
+    if more or not can_restrict(step) or step.options["include"]:
         return [Move(variant, (WHOLE,))]
     wanted = [s for name, s in scopes.items() if s != [name] or role_of(variant) == "linear"]
     return [Move(variant, tuple(sites)) for sites in wanted]
@@ -75,12 +75,12 @@ def as_variant(mix: Mix, scopes: Scopes) -> Variant:
             steps += variant.steps
             labels.append(label)
         else:
-            steps += aim_step(variant.steps[0], sites, scopes)
+            steps += restrict_step(variant.steps[0], sites, scopes)
             labels.append(f"{label}[{_describe(sites, scopes)}]")
     return Variant("+".join(labels) or "none", tuple(steps))
 
 
-def aim_step(step: Step, sites: list[str], scopes: Scopes) -> list[Step]:
+def restrict_step(step: Step, sites: list[str], scopes: Scopes) -> list[Step]:
     own = {name: [s for s in scope if s in sites] for name, scope in scopes.items()}
     if "layers" in step.options:
         return [

@@ -13,7 +13,7 @@ from evalkit.gate.decision import Criteria
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import Metric
 from evalkit.job import SIDES, SideName
-from evalkit.measure.answers import Score
+from evalkit.worker.answers import Score
 
 FINALISTS = 2
 # The chances of passing that make a candidate worth the first confirmation, and the second.
@@ -96,8 +96,8 @@ class Race:
         weight = sum((kl / s.error) ** 2 for kl, s in rows)
         slope = sum(kl * s.observed / s.error**2 for kl, s in rows) / weight if weight else 0.0
         estimate = (max(own.observed, 0.0) + max(slope, 0.0) * self.kls[number]) / 2
-        doubt = math.sqrt(own.error**2 / 2 + own.spread**2 / self.withheld)
-        return float(ndtr((own.bar - estimate) / doubt))
+        inconclusive_reason = math.sqrt(own.error**2 / 2 + own.spread**2 / self.withheld)
+        return float(ndtr((own.bar - estimate) / inconclusive_reason))
 
     def _stand(self, number: int) -> Placing:
         budget = parse_budget(self.criteria.budget, self.metric)

@@ -1,8 +1,9 @@
 """One search, from its trials to a confirmed winner."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,19 @@ from evalkit.files import digest, write_json
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.speed import MIN_PAIRS, estimate_speed
+from evalkit.gate.verdict import SPEED_FIGURES
 from evalkit.job import LOSSLESS, STOP_LOOPS, UNCHANGED, Job, Step, Variant
-from evalkit.measure.answers import Score, Survey
-from evalkit.report.row import Row
-from evalkit.search.climb import Climb, Rung, allowance, thin
+from evalkit.results.row import Row
+from evalkit.search.climb import Candidate, Climb, allowance, thin
 from evalkit.search.confirming import Confirmation, Winner
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
 from evalkit.search.race import Placing, Race
 from evalkit.search.trials import Trials, open_trials
 from evalkit.store.history import note_searched
 from evalkit.store.identity import result_id
+from evalkit.store.searches import FrontierPoint, SearchSummary, VariantSpeed
 from evalkit.sweep.progress import Progress
+from evalkit.worker.answers import Score, Survey
 
 # A confirmation's cost in passes of the baseline over its data, and its start-up.
 _CONFIRMING_PASSES, _CONFIRMING_SECONDS = 1.8, 30
@@ -33,7 +36,6 @@ _EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
 # Of the search's time, for timing a finalist against lossless.
 _TIMING_SHARE = 0.05
-_SPEED = ("speedup", "speedup_low", "speedup_high")
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,13 @@ class Search:
     checklist: Checklist
     checks: Sequence[Job]
 
-    def run(self) -> tuple[dict[str, Any], list[Row], Winner | None]:
+    def run(self) -> tuple[SearchSummary, list[Row], Winner | None]:
         """Return what `search-ID.json` holds, the confirmed rows and the winner."""
-        searched = replace(self.job, data=replace(self.job.data, part="search"))
+        searched = replace(self.job, holdout=replace(self.job.holdout, part="search"))
         with open_trials(searched, self.out, self.progress) as trials:
             self.progress.begin("search", None)
-            survey: Survey = trials.ask("survey")
-            note_searched(self.job, self.out, survey["marks"])
+            survey = trials.runner.survey()
+            note_searched(self.job, self.out, survey["sample_hashes"])
             finalists, summary = self._find_finalists(trials, survey)
         labels = [variant.label for variant in finalists]
         if survey["stops_loops"]:  # the winner ships with the guard that it was judged under
@@ -67,9 +69,8 @@ class Search:
         summary |= {"confirmed": [row.id for row in rows], "winner": None}
         if winner:
             summary |= {"winner": winner.file.name, "record": winner.record.name}
-            summary["winning"] = {"variant": labels[winner.place]} | {
-                key: getattr(winner.timed, key) for key in _SPEED
-            }
+            figures = (getattr(winner.timed, name) for name in SPEED_FIGURES)
+            summary["winning"] = _describe_speed(labels[winner.place], *figures)
         asked = [trials.folder.name, asdict(self.job.criteria), self.minutes]
         asked += [result_id(job) for job in self.checks] if self.checklist.policy else []
         name = digest(asked, [asdict(variant) for variant in self.ingredients])[:10]
@@ -78,13 +79,10 @@ class Search:
 
     def _find_finalists(
         self, trials: Trials, survey: Survey
-    ) -> tuple[list[Variant], dict[str, Any]]:
+    ) -> tuple[list[Variant], SearchSummary]:
         total = 60 * self.minutes
-        metric, scopes, each = (
-            find_metric(*survey["metric"]),
-            survey["scopes"],
-            survey["batch_seconds"],
-        )
+        metric = find_metric(*survey["metric"])
+        scopes, each = survey["scopes"], survey["batch_seconds"]
         held_batches = survey["withheld"] / self.job.batch_size
         confirming = _CONFIRMING_PASSES * each * held_batches + _CONFIRMING_SECONDS
         if confirming > 2 * total / 3:
@@ -108,9 +106,9 @@ class Search:
 
         def score(number: int, start: int, stop: int) -> Score:
             show(f"scoring a mix of {ladder[number].speedup:.2f}x")
-            return trials.ask("score", ladder[number].variant.steps, start=start, stop=stop)
+            return trials.runner.score(steps=ladder[number].variant.steps, start=start, stop=stop)
 
-        kls = [rung.kl for rung in ladder]
+        kls = [candidate.kl for candidate in ladder]
         race = Race(kls, score, raced, survey["withheld"], metric, self.job.criteria)
         race.has_time = lambda: trials.seconds < limit or len(race.placings) < 3
         numbers = race.run()
@@ -128,9 +126,9 @@ class Search:
         # If it cannot run here, the ladder starts from the plain model.
         free = [LOSSLESS] if climb.ladder[0].mix else []
         gains = [self._over_lossless(trials, v, raced, pairs) for v in finalists] if free else []
-        used = {v.label for rung in climb.ladder for v in rung.mix.values()}
-        rungs = [climb.ladder[0], *ladder]
-        summary = {
+        used = {v.label for candidate in climb.ladder for v in candidate.mix.values()}
+        candidates = [climb.ladder[0], *ladder]
+        summary: SearchSummary = {
             "samples": survey["samples"],
             "withheld": survey["withheld"],
             "shares_groups": survey["shares_groups"],
@@ -141,7 +139,8 @@ class Search:
             "trials": trials.count,
             "command": self.command,
             "unconfirmed": [
-                _describe(rungs, n, race.placings.get(n - 1), scopes) for n in range(len(rungs))
+                _describe(candidates, n, race.placings.get(n - 1), scopes)
+                for n in range(len(candidates))
             ],
             "over_lossless": gains,
             "unusable": {k: why for k, why in climb.failures.items() if k not in used},
@@ -152,48 +151,52 @@ class Search:
 
     def _over_lossless(
         self, trials: Trials, variant: Variant, batches: int, pairs: int
-    ) -> dict[str, Any]:
-        """The speed that its loss buys, with both running the task freely, in turns."""
-        seconds, criteria = [], self.job.criteria
-        for number in range(pairs + 1):
-            span = {"start": number % batches, "stop": number % batches + 1}
-            scores = trials.in_turn("score", (LOSSLESS, variant), number, **span)
-            if number and not any("error" in score for score in scores):  # the first is a warm-up
-                seconds.append([score["seconds"][1] for score in scores])
-        speed = estimate_speed(np.array(seconds), criteria.confidence)
-        pays = speed.low is not None and speed.low > max(1, criteria.min_speedup)
-        return {"variant": variant.label, "pays": pays} | dict(
-            zip(_SPEED, astuple(speed), strict=True)
-        )
+    ) -> VariantSpeed:
+        """Measure the speed that its loss buys, with both running the task freely, in turns."""
+
+        def score(pair: int, **asked: Any) -> Score:
+            return trials.runner.score(start=pair % batches, stop=pair % batches + 1, **asked)
+
+        # The first pair is a warm-up.
+        timed = itertools.islice(trials.in_turns([LOSSLESS, variant], score), 1, pairs + 1)
+        seconds = [(a["seconds"][1], b["seconds"][1]) for a, b in timed if "error" not in a | b]
+        speed = estimate_speed(np.array(seconds), self.job.criteria.confidence)
+        pays = speed.low is not None and speed.low > max(1, self.job.criteria.min_speedup)
+        return _describe_speed(variant.label, speed.speedup, speed.low, speed.high) | {"pays": pays}
 
     def _calibrated(self, trials: Trials) -> list[Variant]:
-        """A swap calibrates once, on the search's samples, and the winner takes that along."""
-        if not (count := max((variant.calibration for variant in self.ingredients), default=0)):
-            return self.ingredients
-        path = str(trials.folder.resolve() / f"calibration-{count}.safetensors")
-        trials.ask("calibrate", path=path, count=count)
+        """Return the ingredients, each with a saved calibration on the search's samples."""
+        count = max((variant.calibration for variant in self.ingredients), default=0)
 
-        def fixed(step: Step) -> Step:
-            return (
-                step.with_files(**{step.traits.calibrates[1]: path}) if step.calibration else step
-            )
+        def calibrated(step: Step) -> Step:
+            if not (step.calibration and (declared := step.traits.calibration)):
+                return step
+            name = f"calibration-{digest(declared.save, count)[:8]}.safetensors"
+            path = str(trials.folder.resolve() / name)
+            trials.runner.calibrate(save=declared.save, path=path, count=count)
+            return step.with_files(**{declared.file: path})
 
-        return [replace(v, steps=tuple(map(fixed, v.steps))) for v in self.ingredients]
+        return [replace(v, steps=tuple(map(calibrated, v.steps))) for v in self.ingredients]
 
 
 def _describe(
-    ladder: list[Rung], number: int, placing: Placing | None, scopes: Scopes
-) -> dict[str, Any]:
-    rung, placing = ladder[number], placing or Placing()
+    ladder: list[Candidate], number: int, placing: Placing | None, scopes: Scopes
+) -> FrontierPoint:
+    candidate, placing = ladder[number], placing or Placing()
     below = ladder[number - 1].mix if number else {}
-    added = {place: own for place, own in rung.mix.items() if below.get(place) != own}
+    added = {place: own for place, own in candidate.mix.items() if below.get(place) != own}
     return {
-        "variant": rung.variant.label,
+        "variant": candidate.variant.label,
         "added": as_variant(added, scopes).label,
-        "kl": rung.kl,
-        "estimated_speedup": rung.speedup,
+        "kl": candidate.kl,
+        "estimated_speedup": candidate.speedup,
         "speedup": placing.speedup,
         "loss": placing.loss if math.isfinite(placing.loss or 0) else None,
         "samples": placing.samples,
         "dropped": placing.dropped,
     }
+
+
+def _describe_speed(label: str, *figures: float | None) -> VariantSpeed:
+    speedup, low, high = figures
+    return {"variant": label, "speedup": speedup, "speedup_low": low, "speedup_high": high}

@@ -2,25 +2,30 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from evalkit.errors import Blame, EvalkitError, JobError
 from evalkit.files import digest
-from evalkit.job import Job, Step, Variant, refuse_edited
-from evalkit.measure.events import WAITING_SECONDS
+from evalkit.job import Job, Variant, refuse_edited
 from evalkit.store.identity import measurement_id
 from evalkit.store.journal import Journal
 from evalkit.store.results import locked
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.supervisor import Worker, scratch_folder
+from evalkit.trials.turns import time_in_turns
 from evalkit.usercode.dependencies import Dependencies
+from evalkit.worker.client import Worker, scratch_folder
+from evalkit.worker.protocol import WAITING_SECONDS, Arguments, Proxy, encode
 
-_SERVICE = "evalkit.measure.trials:TrialRunner"
+if TYPE_CHECKING:
+    from evalkit.measure.trial_runner import TrialRunner
+
+_SERVICE = "evalkit.measure.trial_runner:TrialRunner"
+T = TypeVar("T")
 
 
 class Trials:
@@ -38,17 +43,27 @@ class Trials:
         self._charged: set[str] = set()
         # What the answers so far took when they were first measured.
         self.seconds = 0.0
+        # A candidate's failure is an answer too, with the key `error`.
+        self.runner = cast("TrialRunner", Proxy(self._answer))
 
     @property
     def count(self) -> int:
         return len(self._charged)
 
-    def ask(self, question: str, steps: Sequence[Step] | None = None, **details: Any) -> Any:
-        """Returns one of measure/answers.py. A failure is an answer too, with the key `error`."""
-        details |= {} if steps is None else {"steps": [asdict(step) for step in steps]}
+    def in_turns(self, sides: Sequence[Variant], ask: Callable[..., T]) -> Iterator[tuple[T, T]]:
+        """Yield pair after pair of `ask(pair, steps=..., turn=...)`, measured back to back."""
+        labels = [side.label for side in sides]
+        return time_in_turns(
+            lambda side, pair: ask(pair, steps=sides[side].steps, turn=[*labels, pair]),
+            itertools.count(),
+        )
+
+    def _answer(self, question: str, arguments: Arguments) -> Any:
+        """Return the stored answer to this question, or else ask the worker and store its own."""
+        steps, details = arguments.get("steps", ()), json.loads(encode(arguments))
         key = digest(question, {name: v for name, v in details.items() if name != "deadline"})
         if key not in self._known:
-            refuse_edited(steps or ())
+            refuse_edited(steps)
             start, lasting = self._clock(), True
             try:
                 answer = self._ask(question, details)
@@ -68,11 +83,6 @@ class Trials:
             self.seconds += self._known[key]["seconds"]
         return self._known[key]["answer"]
 
-    def in_turn(self, question: str, sides: Sequence[Variant], number: int, **details: Any) -> Any:
-        """Each side's answer, measured back to back. `number` says which of them goes first."""
-        turn, order = [*(side.label for side in sides), number], -1 if number % 2 else 1
-        return [self.ask(question, s.steps, turn=turn, **details) for s in sides[::order]][::order]
-
 
 @contextlib.contextmanager
 def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
@@ -86,15 +96,15 @@ def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
             waited += WAITING_SECONDS * ("waiting_for" in event)
             progress.update(**event)
 
-        worker = Worker(_SERVICE, scratch, report, triton_device=job.model.device)
+        worker: Worker[TrialRunner] = Worker(_SERVICE, scratch, report, job.model.device)
 
         def ask(question: str, details: Any) -> Any:
-            log = folder / "log.txt"
+            runner = worker.remote(log := folder / "log.txt", job.timeout)
             try:
-                worker.ask("open", log, job.timeout, job=asdict(job))
+                runner.open(job=job)
             except JobError as error:
                 raise EvalkitError(f"{error} (log: {log})") from None
-            return worker.ask("ask", log, job.timeout, question=question, details=details)
+            return runner.run_trial(method=question, arguments=details)
 
         try:
             yield Trials(folder, ask, lambda: time.monotonic() - waited)

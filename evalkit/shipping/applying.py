@@ -6,7 +6,7 @@ from typing import Any
 
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.files import default_cache_dir
-from evalkit.job import Origin, Variant
+from evalkit.job import Provenance, Variant
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, sign_weights
 from evalkit.shipping.recipes import Recipe
 from evalkit.store.identity import instruction_limits, machine
@@ -35,7 +35,9 @@ class Fitted:
     @property
     def decoding(self) -> dict[str, Any]:
         """The settings of the first check that decodes, with room for what the others judged."""
-        judged = [recipe.origin.decoding for recipe in self.judged if recipe.origin.decoding]
+        judged = [
+            recipe.provenance.decoding for recipe in self.judged if recipe.provenance.decoding
+        ]
         decoding = dict(judged[0]) if judged else {}
         if len({settings.get("language") for settings in judged}) > 1:
             decoding.pop("language", None)
@@ -65,7 +67,7 @@ def fit_recipe(
             "this model has a variant in it already: load it anew and apply one stack, as in a+b"
         )
     signature = sign_weights(model)
-    fitting = [r for r in recipes if has_weights_of(r.origin, model, signature)] or recipes
+    fitting = [r for r in recipes if has_weights_of(r.provenance, model, signature)] or recipes
     fitting.sort(key=lambda recipe: len(_find_mismatches(recipe, model)))
     best, choices = fitting[0], dict[str, str]()
     if check_model:
@@ -76,25 +78,25 @@ def fit_recipe(
     for own in (
         own for own in reversed(fitting) if not gpu_name(model) or is_this_device(own, model)
     ):
-        choices |= own.origin.choices
+        choices |= own.provenance.choices
     if stop_loops is None and best.check:
         stop_loops = any(own.check and own.check.stop_loops for own in fitting)
     elif stop_loops is None:
         # A winner lists the guard if it had it. Such a model's usual metrics are judged under it.
         stop_loops = not best.is_judged and can_loop(model) and model.config.is_encoder_decoder
-    backend = backend or best.origin.keys.get("backend", "auto")
+    backend = backend or best.provenance.keys.get("backend", "auto")
     return Fitted(best, best.with_guard(stop_loops), Context(backend, choices=choices), alike)
 
 
-def has_weights_of(origin: Origin, model: Any, signature: list[str]) -> bool:
-    if origin.signature:
-        return bool({*origin.signature} & {*signature})
-    return origin.model == Path(getattr(model, "name_or_path", "")).name
+def has_weights_of(provenance: Provenance, model: Any, signature: list[str]) -> bool:
+    if provenance.signature:
+        return bool({*provenance.signature} & {*signature})
+    return provenance.model == Path(getattr(model, "name_or_path", "")).name
 
 
 def is_this_device(recipe: Recipe, model: Any) -> bool:
     """Tell whether it was judged on this kind. CPUs that use the same instructions are one kind."""
-    judged = recipe.origin.machine
+    judged = recipe.provenance.machine
     if gpu := gpu_name(model):
         return judged.get("device_name") == gpu
     return (
@@ -104,11 +106,11 @@ def is_this_device(recipe: Recipe, model: Any) -> bool:
     )
 
 
-def find_changed_files(origin: Origin, folder: Path, cache_dir: str) -> list[str]:
+def find_changed_files(provenance: Provenance, folder: Path, cache_dir: str) -> list[str]:
     """List a checkpoint's files that are not as they were judged, absent and new ones included."""
-    then = origin.files
+    then = provenance.files
     # A Hub commit stands for its files, of which a cache may hold more or fewer.
-    if not then or origin.keys.get("revision") == folder.name:
+    if not then or provenance.keys.get("revision") == folder.name:
         return []
     now = hash_checkpoint(folder, any(name.endswith(".py") for name in then), cache_dir)
     return sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
@@ -116,25 +118,29 @@ def find_changed_files(origin: Origin, folder: Path, cache_dir: str) -> list[str
 
 def _refuse_other_model(recipe: Recipe, model: Any, signature: list[str]) -> None:
     problems = [
-        f"on {origin.model}, and this model has other weights: judge it on this one"
-        for origin in recipe.variant.origins
-        if not has_weights_of(origin, model, signature)
+        f"on {provenance.model}, and this model has other weights: judge it on this one"
+        for provenance in recipe.variant.provenances
+        if not has_weights_of(provenance, model, signature)
     ]
-    origin, folder = recipe.origin, Path(getattr(model, "name_or_path", "")).resolve()
-    if str(folder) == origin.keys.get("model"):  # the signature sees no config, and few weights
-        changed = find_changed_files(origin, folder, default_cache_dir())
-        changed = [name for name in changed if name in origin.files and (folder / name).exists()]
-        problems += [f"before {origin.model}/{name} changed: approve it again" for name in changed]
+    provenance, folder = recipe.provenance, Path(getattr(model, "name_or_path", "")).resolve()
+    if str(folder) == provenance.keys.get("model"):  # the signature sees no config, and few weights
+        changed = find_changed_files(provenance, folder, default_cache_dir())
+        changed = [
+            name for name in changed if name in provenance.files and (folder / name).exists()
+        ]
+        problems += [
+            f"before {provenance.model}/{name} changed: approve it again" for name in changed
+        ]
     if problems := problems or _find_mismatches(recipe, model):
         raise OtherModelError(f"the variant was judged {problems[0]}")
 
 
 def _find_mismatches(recipe: Recipe, model: Any) -> list[str]:
     """List how the model would compute otherwise than the one that was judged."""
-    judged, found = recipe.origin.machine, []
+    judged, found = recipe.provenance.machine, []
     floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
     dtype = str(next(floats, None)).removeprefix("torch.")
-    if (wanted := recipe.origin.keys.get("dtype", dtype)) != dtype:
+    if (wanted := recipe.provenance.keys.get("dtype", dtype)) != dtype:
         found.append(f"in {wanted}, and this model is in {dtype}: load it with dtype={wanted!r}")
     if judged and not is_this_device(recipe, model):
         limits = [f"{name}={value}" for name, value in judged.get("instruction_limits", {}).items()]
@@ -152,6 +158,6 @@ def install(model: Any, fitted: Fitted, check_model: bool = True) -> Any:
     refuse_other_shapes(changed, fitted.tested_shapes)
     for own in (model, changed) if fitted.variant.steps else ():
         forbid_saving(own)
-        if check_model and fitted.recipe.origin.machine:
+        if check_model and fitted.recipe.provenance.machine:
             forbid_casting(own)
     return changed

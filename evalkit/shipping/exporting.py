@@ -22,6 +22,7 @@ from evalkit.masking import find_masks
 from evalkit.measure.device import choose_device
 from evalkit.measure.loading import choose_dtype, explained_loading
 from evalkit.measure.session import Session
+from evalkit.planning.preflight import check_jobs
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, sign_weights
 from evalkit.shipping import load
 from evalkit.shipping.applying import Fitted, find_changed_files, fit_recipe, has_weights_of
@@ -30,8 +31,6 @@ from evalkit.shipping.recipes import Recipe
 from evalkit.store.identity import machine
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
-from evalkit.swaps.smoothing import measure_peaks, save_peaks
-from evalkit.sweep.preflight import check_jobs
 from evalkit.tasks.embedding import EmbeddingTask
 from evalkit.usercode.scopes import IMPORTS
 from evalkit.usercode.targets import load_target
@@ -82,7 +81,7 @@ def export(
 
 def _write(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]) -> Exported:
     recipe = _describe_model(job.model)
-    if edited := find_changed_files(recipes[0].origin, Path(job.model.folder), job.cache_dir):
+    if edited := find_changed_files(recipes[0].provenance, Path(job.model.folder), job.cache_dir):
         raise EvalkitError(
             f"{job.model.name}/{edited[0]} is not as it was judged: approve it again"
         )
@@ -168,8 +167,12 @@ def _load_as_judged(loading: dict[str, Any], recipe: Recipe, spec: Model) -> tup
             failures.append(error)
             continue
         is_whole = all(key.endswith(EmbeddingTask.unused_weights) for key in missing)
-        origin = recipe.origin
-        if has_weights_of(origin, model, sign_weights(model)) if origin.signature else is_whole:
+        provenance = recipe.provenance
+        if (
+            has_weights_of(provenance, model, sign_weights(model))
+            if provenance.signature
+            else is_whole
+        ):
             return name, model
         failures.append(ValueError(f"a {name} would have other weights"))
     raise failures[0]
@@ -186,25 +189,27 @@ def _guess_classes(recipe: Recipe, spec: Model) -> list[str]:
     names += config.get("architectures") or []
     if "pretrained_cfg" in config:  # timm's own config names no class of transformers
         names.append("AutoModelForImageClassification")
-    names += ["AutoModelForCausalLM", "AutoModel"] if recipe.origin.signature else ["AutoModel"]
+    names += ["AutoModelForCausalLM", "AutoModel"] if recipe.provenance.signature else ["AutoModel"]
     return [name for name in dict.fromkeys(names) if hasattr(transformers, name)]
 
 
 def _calibrated(step: Step, model: Any, fitted: Fitted, scratch: Path) -> Step:
-    """On the very samples that the approval kept apart."""
+    """Return the step with a saved calibration, made on the samples that its approval set aside."""
+    declared = step.traits.calibration
+    assert declared is not None
     if not (job := fitted.recipe.job) or not (check := fitted.recipe.check):
         raise UsageError(
-            f"{step.name} must calibrate on data: export its record, or give its peaks"
+            f"{step.name} must calibrate on data: export its record, or give its {declared.file}"
         )
     (job,) = check_jobs([job], lambda _: None)
-    if job.data.calibration_fingerprint != check.data.calibration:
+    if job.draw.calibration_fingerprint != check.data.calibration:
         raise EvalkitError(f"{job.data.source} has changed since the approval: approve it again")
     session = Session(lambda **_: None, given=model)
     session.open(job)
     context = replace(fitted.context, calibrate=session.side(UNCHANGED, checked=False).calibrate)
     path = tempfile.mkstemp(".safetensors", dir=scratch)[1]
-    save_peaks(model, measure_peaks(model, context), path)
-    return step.with_files(**{step.traits.calibrates[1]: path})
+    load_target(declared.save)(model, context, path)
+    return step.with_files(**{declared.file: path})
 
 
 def _made_up_inputs(model: Any) -> dict[str, torch.Tensor]:

@@ -9,13 +9,13 @@ from evalkit.approval.outputs import RECORD
 from evalkit.approval.project import Project
 from evalkit.approval.record import Check
 from evalkit.approval.staleness import UNPROBED, WAIVABLE, Scope, composed_again
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps, parse_stack
-from evalkit.config.variant_files import read_origin
+from evalkit.config.variant_files import read_provenance
 from evalkit.config.variants import expand_variants
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.verdict import Verdict
-from evalkit.job import STOP_LOOPS, Job, Origin, Variant
+from evalkit.job import STOP_LOOPS, Job, Provenance, Variant
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Recipe:
     job: Job | None = None
 
     @property
-    def origin(self) -> Origin:
-        return next(iter(self.variant.origins), Origin("", [], []))
+    def provenance(self) -> Provenance:
+        return next(iter(self.variant.provenances), Provenance("", [], []))
 
     @property
     def is_judged(self) -> bool:
         """A winner is not, once it is stacked on something or given other options."""
-        return self.check is not None or self.origin.content == self.variant.content
+        return self.check is not None or self.provenance.content == self.variant.content
 
     def with_guard(self, wanted: bool) -> Variant:
         if not wanted or self.variant.stops_loops:
@@ -52,11 +52,11 @@ def read_recipes(
     elif options:
         raise UsageError(f"variant.{min(options)} would change what {source} approves: drop it")
     is_plain_file = len(stack) == 1 and not options and source.endswith(YAML_SUFFIXES)
-    winner = read_origin(path) if is_plain_file else None
+    winner = read_provenance(path) if is_plain_file else None
     if is_record or (winner and winner.record):
         recipes = _read_approved(path, policy)
     else:
-        (variant,) = expand_variants(Library(config_dir), [stack], options or {}, {})
+        (variant,) = expand_variants(ConfigLoader(config_dir), [stack], options or {}, {})
         if winner and variant.user_code:  # of format 1 or 2, which pins no helper
             raise EvalkitError(f"{path} is STALE ({UNPROBED}): approve variant={path}")
         if winner and winner.content not in ("", variant.content):
@@ -66,8 +66,8 @@ def read_recipes(
                 f"{source} was not made under the policy {demanded.name}: "
                 f"approve variant={source} and ship that record, or give policy=none"
             )
-        origins = tuple(filter(None, map(_complete, variant.origins)))
-        recipes = [Recipe(replace(variant, origins=origins))]
+        provenances = tuple(filter(None, map(_complete, variant.provenances)))
+        recipes = [Recipe(replace(variant, provenances=provenances))]
     if recipes[0].variant.checkpoint:
         raise UsageError("a checkpoint is another model: load it with from_pretrained")
     if runtime := recipes[0].variant.runtime:
@@ -88,28 +88,28 @@ def find_proofs(recipe: Recipe, source: str) -> dict[str, Path]:
 def _read_approved(path: Path, policy: str | None) -> list[Recipe]:
     project = Project.of(None, path)
     # A service need not have the test data, and brings the weights itself.
-    standing = check_records([path], project, Scope(policy, WAIVABLE, ships=True))
-    status, reason = standing.outcome
+    result = check_records([path], project, Scope(policy, WAIVABLE, ships=True))
+    status, reason = result.outcome
     if status != Verdict.APPROVED:
-        absent = [name for name, kind in standing.changes.unchecked.items() if kind not in WAIVABLE]
-        why = [*standing.changes.stale, *absent, reason][0]
-        way_out = ", or give policy=none" if standing.changes.breaks_policy else ""
+        absent = [name for name, kind in result.changes.unchecked.items() if kind not in WAIVABLE]
+        why = [*result.changes.stale, *absent, reason][0]
+        way_out = ", or give policy=none" if result.changes.breaks_policy else ""
         raise EvalkitError(
             f"{path} is {status} ({why}): approve again and ship that record{way_out}"
         )
-    checks = sorted(standing.record.checks, key=lambda check: not check.stop_loops)
+    checks = sorted(result.record.checks, key=lambda check: not check.stop_loops)
     return [_as_recipe(check, project) for check in checks]
 
 
-def _complete(origin: Origin) -> Origin | None:
+def _complete(provenance: Provenance) -> Provenance | None:
     """A winner in a stack is not approved, but its record still says which model it is for."""
-    if not origin.record:
-        return origin
-    if not (path := Path(origin.record)).is_file():
+    if not provenance.record:
+        return provenance
+    if not (path := Path(provenance.record)).is_file():
         return None
     check, project = open_record(path).checks[0], Project.of(None, path)
     project.recall(check.key)
-    return _as_recipe(with_variant(check, None, project), project).origin
+    return _as_recipe(with_variant(check, None, project), project).provenance
 
 
 def _as_recipe(check: Check, project: Project) -> Recipe:
@@ -119,5 +119,5 @@ def _as_recipe(check: Check, project: Project) -> Recipe:
     job = replace(job, model=replace(job.model, name=name, revision=weights.commit))
     keys = job.model.keys | {"dtype": check.machine["dtype"], "backend": job.backend}
     settings = check.choices, check.decoding, keys, check.machine, weights.files
-    origin = Origin(Path(weights.name).name, check.signature, [], *settings)
-    return Recipe(replace(job.variant, origins=(origin,)), check, job)
+    provenance = Provenance(Path(weights.name).name, check.signature, [], *settings)
+    return Recipe(replace(job.variant, provenances=(provenance,)), check, job)

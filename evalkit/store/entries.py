@@ -3,6 +3,7 @@
 from typing import Any, NotRequired, TypedDict
 
 from evalkit.gate.shapes import ShapeReport
+from evalkit.store.identity import Machine
 
 
 class Scored(TypedDict):
@@ -62,7 +63,7 @@ class CoverageEntry(TypedDict):
 class Setup(TypedDict, total=False):
     """Each list has the baseline's value, and then the variant's, but for `coverage`."""
 
-    machine: dict[str, Any]
+    machine: Machine
     dtype: str
     variant_dtype: str
     task: dict[str, Any]
@@ -104,8 +105,8 @@ class Entry(TypedDict, total=False):
     batches: list[BatchEntry]
     calls: list[list[int]]
     peak_bytes: list[int | None]
-    blind: float | None
-    doubt: str | None
+    trivial_score: float | None
+    inconclusive_reason: str | None
     previous_look: int
     scores: dict[str, Any]
     dependencies: dict[str, Any]

@@ -8,7 +8,7 @@ import contextlib
 import operator
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NotRequired
 
@@ -24,11 +24,12 @@ from evalkit.gate.excess import samples_to_prove
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.sharing import share_of_attempt
 from evalkit.gate.verdict import Verdict
-from evalkit.job import LOSSLESS, SIDES, Job, Variant
-from evalkit.store.identity import variant_content
+from evalkit.job import LOSSLESS, SIDES, UNCHANGED, Job, Variant
+from evalkit.store.identity import measured_fields, variant_content
 from evalkit.store.journal import Measurements
 from evalkit.store.ledger import Ledger
 from evalkit.store.results import ResultFolder
+from evalkit.tags import FOUND, MACHINE, RUN
 
 # Two files count as the same data if one's draw has any of this many samples of the other's.
 _SKETCH = 16
@@ -94,15 +95,17 @@ class Runs:
         self._out = out
         # The data is read now, as it may be gone or changed when a row ends.
         draws = {_name_draw(job): job for job in jobs}
-        self._sketches = {name: _mark_data(job)[:_SKETCH] for name, job in draws.items()}
+        self._sketches = {name: _hash_samples(job)[:_SKETCH] for name, job in draws.items()}
 
     def note(self, job: Job, measured: Measurements, verdict: Verdict, least: float | None) -> None:
         """Note one row. `least` is the lower bound of its loss."""
         if not measured.samples or not measured.evidence().finite:
             return
+        without_variant = replace(job, variant=UNCHANGED)
         setting = digest(
-            [asdict(measured.dependencies), variant_content(job.baseline), job.task.options],
-            [job.batch_size, job.backend, job.model.dtype, job.model.attention],
+            measured_fields(without_variant, without=FOUND | MACHINE | RUN),
+            [asdict(measured.dependencies), variant_content(job.baseline)],
+            [job.batch_size, job.backend],
             # One address may serve one model after another.
             job.variant.is_remote and measured.counts("variant").tolist(),
         )
@@ -123,9 +126,9 @@ class Attempts:
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
         self._jobs, self._ledger = jobs, Ledger("attempts", _Attempt, jobs[0].cache_dir, out)
-        marks = [*map(_mark_data, jobs)]
-        self._marks = {mark for drawn in marks for mark in drawn}
-        self._sketch = [mark for drawn in marks for mark in drawn[:_SKETCH]]
+        sample_hashes = [*map(_hash_samples, jobs)]
+        self._sample_hashes = {sample_hash for drawn in sample_hashes for sample_hash in drawn}
+        self._sketch = [sample_hash for drawn in sample_hashes for sample_hash in drawn[:_SKETCH]]
         self._variant = digest(variant_content(jobs[0].variant))
         self._seeds = [job.data.seed for job in jobs]
         self._is_harmless = _is_lossless(jobs[0].variant)
@@ -133,7 +136,7 @@ class Attempts:
         self._reserved: list[_Attempt] = []
         self._demands = [*map(_demand_of, jobs)]
         # How many variants share the error rate with this one, because `run` has shown them.
-        self.rivals = _count_rivals(jobs, marks, out)
+        self.rivals = _count_rivals(jobs, sample_hashes, out)
 
     def share(self, number: int) -> float:
         """Return the share of the error rate that the attempt of that number may spend."""
@@ -176,7 +179,7 @@ class Attempts:
         outcome = digest(
             [[[s[side]["counts"] for side in SIDES] for s in own.samples] for own in measured],
             [own.dependencies.files for own in measured],
-            [job.data.fingerprint for job in self._jobs],
+            [job.draw.fingerprint for job in self._jobs],
         )
         seconds = [*map(_unsettled_timing, self._jobs, measured)] if could_pass else []
         timing = digest(seconds) if any(seconds) else None
@@ -227,7 +230,7 @@ class Attempts:
         return [
             attempt
             for attempt in self._ledger.read()
-            if self._marks.intersection(attempt["sketch"])
+            if self._sample_hashes.intersection(attempt["sketch"])
             and not any(_covers(met, self._demands) for met in attempt.get("ended_for", []))
         ]
 
@@ -253,11 +256,11 @@ def _covers(met: list[_Demand], asked: list[_Demand]) -> bool:
     return all(any(implies(one, other) for one in met) for other in asked)
 
 
-def _count_rivals(jobs: Sequence[Job], marks: Sequence[list[str]], out: Path) -> int:
+def _count_rivals(jobs: Sequence[Job], sample_hashes: Sequence[list[str]], out: Path) -> int:
     """Count the other variants that `run` has shown on any job's weights and samples."""
     variant, counts = digest(variant_content(jobs[0].variant)), []
     variants: set[str] = set()
-    for job, drawn in zip(jobs, map(set, marks), strict=True):
+    for job, drawn in zip(jobs, map(set, sample_hashes), strict=True):
         with (ledger := _ledger_of_runs(job, out)).locked():
             rows = [_Shown(**entry) for entry in ledger.read()]
         tries = set()
@@ -280,7 +283,7 @@ def _checkpoint_of(job: Job) -> str:
 
 
 def _name_draw(job: Job) -> str:
-    return digest(_checkpoint_of(job), job.data.source, job.data.fingerprint)
+    return digest(_checkpoint_of(job), job.data.source, job.draw.fingerprint)
 
 
 def _scale_of(job: Job) -> list[str]:
@@ -309,7 +312,7 @@ def _changes_nothing(measured: Measurements) -> bool:
     return np.allclose(before, after, rtol=_ROUNDING, atol=_ROUNDING)
 
 
-def _mark_data(job: Job) -> list[str]:
+def _hash_samples(job: Job) -> list[str]:
     """First its source, which every draw has in common, and then the samples of this draw."""
     source = hash_listing(job.data) or job.data.source
     drawn = sorted(sample.digest for sample in select_samples(job.data, job.cache_dir).samples)
@@ -320,8 +323,8 @@ def _unsettled_timing(job: Job, measured: Measurements) -> Any:
     """Its seconds, if only they kept it from passing: to time it afresh is to try again."""
     if measured.busy or not measured.pairs:
         return None
-    decision = decide(measured.evidence(), job.criteria.sharing(share_of_attempt(1, None)))
-    is_open = decision.accuracy.verdict is Verdict.APPROVED and job.criteria.min_speedup > 0
+    judgement = decide(measured.evidence(), job.criteria.sharing(share_of_attempt(1, None)))
+    is_open = judgement.accuracy_verdict is Verdict.APPROVED and job.criteria.min_speedup > 0
     return measured.seconds().tolist() if is_open else None
 
 
@@ -338,16 +341,16 @@ def _can_prove(job: Job, measured: Measurements) -> bool:
 
 def find_searched(job: Job, out: Path, only_cached: bool = False) -> set[str]:
     """Return the marks of the samples on which tries or a search have tuned this model."""
-    with (ledger := _ledger_of_marks(job, out)).locked():
+    with (ledger := _ledger_of_searched(job, out)).locked():
         return set(ledger.read_cache() if only_cached else ledger.read())
 
 
-def note_searched(job: Job, out: Path, marks: Iterable[str]) -> None:
-    with (ledger := _ledger_of_marks(job, out)).locked():
-        ledger.change(add=marks)
+def note_searched(job: Job, out: Path, sample_hashes: Iterable[str]) -> None:
+    with (ledger := _ledger_of_searched(job, out)).locked():
+        ledger.change(add=sample_hashes)
 
 
-def _ledger_of_marks(job: Job, out: Path) -> Ledger:
+def _ledger_of_searched(job: Job, out: Path) -> Ledger:
     return Ledger(f"searched-{_checkpoint_of(job)}", str, job.cache_dir, out)
 
 

@@ -4,16 +4,17 @@ import contextlib
 import functools
 import os
 import platform
-from dataclasses import asdict
+from dataclasses import replace
 from importlib import metadata, util
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import psutil
 
 from evalkit.files import digest, digest_file
 from evalkit.gate.metrics import depth_of
-from evalkit.job import Job, Variant
+from evalkit.job import UNCHANGED, Job, Variant
+from evalkit.tags import CRITERION, LOCAL, MEASUREMENT, RUN, Tag, select_fields
 from evalkit.traits import built_in_variants
 
 _LIBRARIES = (
@@ -54,42 +55,53 @@ _ENVIRONMENT = (
 _CPU_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8", "i8mm")
 
 
+class Machine(TypedDict, total=False):
+    """`machine` gives the first five of these facts, and a worker adds those of its device."""
+
+    cpu: str
+    cpu_flags: list[str]
+    gpus: list[str | None]
+    environment: dict[str, str]
+    versions: dict[str, str]
+    device: str
+    device_name: str
+    threads: int
+    float32_precision: dict[str, str]
+    cuda: str | None
+    clocks: str | None
+
+
 def result_id(job: Job) -> str:
-    return f"{measurement_id(job)}-{digest(asdict(job.criteria))[:8]}"
+    return f"{measurement_id(job)}-{digest(select_fields(job, lambda tag: CRITERION in tag))[:8]}"
 
 
 def measurement_id(job: Job) -> str:
-    """Results that differ only in their criteria share it, and their measurements."""
-    data = job.data
-    return digest(
-        baseline_id(job),
-        [machine(), job.model.device, job.cluster, job.edition, job.occasion],
-        [job.variant.label, job.baseline.label, job.model.fingerprint],
-        variant_content(job.variant),
-        [job.metric, job.metric_hash, job.batch_size, asdict(job.timing), job.backend, job.shapes],
-        [data.calibration_fingerprint, data.part, data.search_share],
-        [data.searched, data.refused],
-        [data.fingerprint, data.seed, data.reference, data.is_stream and data.limit],
-    )[:10]
+    """Return the id that results share, with their measurements, if only their criteria differ."""
+    return digest(measured_fields(job), machine(), code_hash())[:10]
+
+
+def measured_fields(job: Job, without: Tag = LOCAL) -> dict[str, Any]:
+    """Return the fields that decide a measurement, with `auto` spelled out where that is known."""
+    job = replace(job, threads=job.threads or default_threads(), stop_loops=job.guards_loops)
+    selected = select_fields(job, lambda tag: MEASUREMENT in tag and not tag & without)
+    if job.data.is_stream and RUN not in without:  # it draws windows, which no fingerprint covers
+        selected["data"]["limit"] = job.data.limit
+    return selected
 
 
 def baseline_id(job: Job) -> str:
-    """Everything but the samples that decides the baseline's predictions."""
-    model = job.weights_of(job.baseline)
-    data = job.data
-    swaps: list[Any] = [job.backend, data.calibration_fingerprint]
-    if job.baseline.calibration and data.is_stream:  # the task cuts those windows, much later
-        swaps += [data.fingerprint, data.seed, data.calibration]
+    """Return a hash of everything but the samples that decides the baseline's predictions."""
+    plain = replace(job, model=job.weights_of(job.baseline), stop_loops=job.guards_loops)
+    swaps: list[Any] = [job.backend, job.draw.calibration_fingerprint]
+    if job.baseline.calibration and job.data.is_stream:  # the task cuts those windows, much later
+        swaps += [job.draw.fingerprint, job.data.seed, job.data.calibration]
     return digest(
-        asdict(job.task),
-        # These tasks may score their own predictions.
+        measured_fields(replace(plain, variant=UNCHANGED, baseline=UNCHANGED), without=RUN),
+        # The rest are fields of the run that reach some baselines. These tasks score their own.
         (job.data.is_harness or job.task.user_code_hash) and job.metric,
-        depth_of(job.metric),
-        [model.fingerprint, model.dtype, model.attention, model.model_args],
+        [depth_of(job.metric), job.loops_can_cost_more],
         job.baseline.parts and [variant_content(job.baseline), swaps],
-        [job.has_server, job.baseline.is_remote and job.occasion],
-        [job.guards_loops, job.loops_can_cost_more],
-        job.threads or default_threads(),
+        [job.has_server, job.baseline.is_remote and job.run_id],
         code_hash(),
         _kind_of_device(job),
     )
@@ -114,13 +126,13 @@ def code_hash() -> str:
 def _kind_of_device(job: Job) -> list[Any]:
     """Among equal GPUs it does not matter which one, so they share a baseline."""
     facts, device = machine(), job.model.device
-    environment, gpus = dict(facts["environment"]), sorted(set(facts["gpus"]), key=str)
+    environment, gpus = dict[str, Any](facts["environment"]), sorted(set(facts["gpus"]), key=str)
     if len(gpus) == 1:
         device = device.partition(":")[0]
         environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if job.threads:
         environment.pop("OMP_NUM_THREADS", None)
-    return [device, facts | {"environment": environment, "gpus": gpus}]
+    return [device, {**facts, "environment": environment, "gpus": gpus}]
 
 
 def variant_content(variant: Variant) -> list[Any]:
@@ -129,7 +141,7 @@ def variant_content(variant: Variant) -> list[Any]:
 
 
 @functools.cache
-def machine() -> dict[str, Any]:
+def machine() -> Machine:
     cpu = _read_fields(Path("/proc/cpuinfo"))
     flags = (cpu.get("flags") or cpu.get("Features", "")).split()
     versions = {"python": platform.python_version()}
@@ -147,7 +159,7 @@ def machine() -> dict[str, Any]:
     }
 
 
-def instruction_limits(facts: dict[str, Any]) -> dict[str, str]:
+def instruction_limits(facts: Machine) -> dict[str, str]:
     """Return the variables that limit the CPU, of a machine as `machine` describes it."""
     variables = facts.get("environment", {})
     return {name: variables[name].upper() for name in _INSTRUCTION_LIMITS if name in variables}

@@ -19,6 +19,7 @@ from evalkit.gate.shapes import ShapeReport
 from evalkit.gate.speed import at_equal_lengths, find_busy
 from evalkit.gate.whole_set import Scores
 from evalkit.job import SIDES, SideName
+from evalkit.migrations import describe_unscored_decoding, upgrade_measurements
 from evalkit.scoring.fitness import describe_misfit, is_one_answer
 from evalkit.scoring.mixed_labels import describe_mixed_labels
 from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Scored, Setup
@@ -45,9 +46,9 @@ class Measurements:
     calls: list[np.ndarray] = field(default_factory=list)
     scores: Scores | None = None
     # The best rate of a model that ignores its input.
-    blind: float | None = None
+    trivial_score: float | None = None
     # Why the worker found that the counts cannot carry an approval, if it did.
-    doubt: str | None = None
+    inconclusive_reason: str | None = None
     # The number of samples before the last look, if that look was made ready to approve.
     previous_look: int | None = None
     # Of the baseline and the variant, each as if alone.
@@ -55,7 +56,7 @@ class Measurements:
     shapes: ShapeReport | None = None
     # With `shapes=tested`: the least and the greatest of each size that the variant has met.
     tested_shapes: dict[str, list[int]] = field(default_factory=dict)
-    # Why earlier attempts ended in an error.
+    # Why earlier runs ended in an error.
     failures: list[str] = field(default_factory=list)
     # Did the variant itself fail in one of them, after it had run well for a while?
     is_flaky: bool = False
@@ -80,8 +81,8 @@ class Measurements:
         self.shapes = entry.get("shapes", self.shapes)
         if "tested_shapes" in entry:  # the probe has not seen the new ones
             self.shapes, self.tested_shapes = None, entry["tested_shapes"]
-        self.blind = entry.get("blind", self.blind)
-        self.doubt = entry.get("doubt", self.doubt)
+        self.trivial_score = entry.get("trivial_score", self.trivial_score)
+        self.inconclusive_reason = entry.get("inconclusive_reason", self.inconclusive_reason)
         if "setup" in entry:
             self.setup = entry["setup"]
         if "scores" in entry:
@@ -201,8 +202,8 @@ class Measurements:
             peak_bytes=self.peak_bytes,
             inputs=number_inputs([sample.get("input_hash") for sample in self.samples]),
             same_weights=self.setup.get("same_weights", False),
-            doubt=self._doubt() if is_ready else None,
-            blind=self.blind,
+            inconclusive_reason=self._inconclusive_reason() if is_ready else None,
+            trivial_score=self.trivial_score,
             runaway=self._runaway(),
             busy=len(self.busy),
             previous_look=self.previous_look,
@@ -223,7 +224,7 @@ class Measurements:
         longest = sum(sample["variant"].get("longest", limit) for sample in self.samples)
         return max(1.0, longest / max(1, sum(s["baseline"]["tokens"] for s in self.samples)))
 
-    def _doubt(self) -> str | None:
+    def _inconclusive_reason(self) -> str | None:
         if self.is_flaky:
             return "it failed midway in an earlier run: mend it, or if that was chance, change out"
         if self.setup.get("stop_loops") != "named" and (count := self.newly_stopped):
@@ -233,12 +234,16 @@ class Measurements:
             )
         if self.setup.get("unrounded"):
             return _UNROUNDED
-        return self.doubt or self._doubt_answers() or self._doubt_decoding()
+        return (
+            self.inconclusive_reason
+            or self._describe_uninformative_answers()
+            or describe_unscored_decoding(self.pairs)
+        )
 
-    def _doubt_answers(self) -> str | None:
+    def _describe_uninformative_answers(self) -> str | None:
         references = [sample["reference"] for sample in self.samples]
         before, after = ([sample[side]["value"] for sample in self.samples] for side in SIDES)
-        if misfit := describe_misfit(self.metric.name, references):
+        if misfit := describe_misfit(self.metric, references):
             return misfit
         if is_one_answer(before):
             return ONE_ANSWER
@@ -246,19 +251,6 @@ class Measurements:
         if mix_up := describe_mixed_labels(references, before, classes):
             return mix_up
         return _IGNORES_INPUT if is_one_answer(after) else None
-
-    def _doubt_decoding(self) -> str | None:
-        # Format 1 scored one pass under workload=decode, and kept the decoded steps' errors.
-        checks = [batch["decoding"] for batch in self.pairs if "decoding" in batch]
-        if (
-            sum(
-                c["decoded"] - 1.1 * (c["scored"] + c["baseline"]) - 1e-4 * c["tokens"]
-                for c in checks
-            )
-            > 0
-        ):
-            return "it decodes otherwise than it was scored: run it again, to score its decoding"
-        return None
 
 
 def _turned(scored: Scored) -> Scored:
@@ -278,8 +270,9 @@ class Journal:
         measurements = Measurements()
         try:
             for entry in self.entries():
+                upgrade_measurements(entry)
                 measurements.add(entry)
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, AttributeError):
             raise EvalkitError(
                 f"{self.path} is damaged: restore it, or remove its folder"
             ) from None

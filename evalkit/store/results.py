@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import filelock
@@ -11,7 +11,8 @@ import pydantic
 
 from evalkit.errors import EvalkitError
 from evalkit.files import read_json, write_json, write_text
-from evalkit.job import SIDES, Job, upgrade_side
+from evalkit.job import Job
+from evalkit.migrations import find_files_newer_than, upgrade_job
 from evalkit.store.identity import result_id
 from evalkit.store.journal import Journal
 from evalkit.usercode.dependencies import Dependencies
@@ -77,36 +78,23 @@ class ResultFolder:
         job = self.read_job()[2]
         if changed := [file for step in job.steps for file in step.changed_files()]:
             return changed
-        targets = [*job.judges, *job.baseline.user_code, *job.variant.user_code]
+        targets = [*job.scoring_code, *job.baseline.user_code, *job.variant.user_code]
         files = [Path(t.rpartition(":")[0]) for t in targets if ".py:" in t]
         if not targets or (files and not any(file.exists() for file in files)):
             return []
         if read := self.journal.read().dependencies.files:
             return Dependencies(read).changed()
-        # Format 1 did not list them.
-        measured = self.journal.path.stat().st_mtime
-        return [str(file) for file in files if file.exists() and file.stat().st_mtime > measured]
+        return find_files_newer_than(self.journal.path, files)
 
     def read_job(self) -> tuple[str, str, Job]:
         """The result's id, the command that made it, and its job."""
         path = self.path / "job.json"
         stored = read_json(path)
         try:
-            for side in SIDES:
-                upgrade_side(stored["job"].get(side, {"steps": []}))
+            upgrade_job(stored["job"])
             return stored["id"], stored["command"], _JOB.validate_python(stored["job"])
         except (KeyError, TypeError, AttributeError, pydantic.ValidationError):
             raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
-
-
-def choose_edition(job: Job, out: Path) -> Job:
-    """The first whose stored results, if there are any, read what users' code would read now."""
-    while job.has_user_code:
-        journals = out.glob(f"{ResultFolder.of(job, out).stem}-*/journal.jsonl")
-        if not any(Journal(path).read().dependencies.changed() for path in journals):
-            break
-        job = replace(job, edition=job.edition + 1)
-    return job
 
 
 @contextlib.contextmanager

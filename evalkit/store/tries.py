@@ -3,16 +3,18 @@
 import contextlib
 import itertools
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 import pydantic
 
 from evalkit.errors import EvalkitError
 from evalkit.files import digest, read_json, write_json
 from evalkit.job import Job
-from evalkit.store.identity import variant_content
+from evalkit.migrations import tries_folder_of_format_2
+from evalkit.store.identity import measured_fields, variant_content
 from evalkit.usercode.dependencies import installed_package
 
 TRY_FILE = "try.json"
@@ -42,7 +44,7 @@ class LayerSpeed:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class TryResult:
     """What one try found. Its figures are estimates from practice data, and no verdict."""
 
     number: int = 0
@@ -75,14 +77,28 @@ class Attempt:
     submit: str | None = None
 
 
-read_attempt = pydantic.TypeAdapter(Attempt).validate_python
+class ProfileRow(TypedDict):
+    """It describes one thing that `replaces` can name. docs/loop.md explains the keys."""
+
+    replaces: str
+    share: float
+    most_speedup: float
+    layers: int
+    example: str
+    weights: Sequence[Sequence[int]]
+    inputs: list[list[list[int]]]
+    names: NotRequired[list[str]]
+    starter: NotRequired[str | None]
 
 
-def read_try(path: Path) -> tuple[str, Attempt]:
+read_try_result = pydantic.TypeAdapter(TryResult).validate_python
+
+
+def read_try(path: Path) -> tuple[str, TryResult]:
     """Its loop's title, and the try. The folder may have moved since."""
     content = read_json(path)
     try:
-        return str(content["title"]), read_attempt(content | {"folder": str(path.parent)})
+        return str(content["title"]), read_try_result(content | {"folder": str(path.parent)})
     except (KeyError, pydantic.ValidationError):
         raise EvalkitError(f"{path} is damaged: restore it, or remove its folder") from None
 
@@ -91,20 +107,16 @@ class Tries:
     """Those that can be compared: on one model, task, data set, baseline and budget."""
 
     def __init__(self, job: Job, out: Path) -> None:
-        model, data = job.model, job.data
-        name = digest(
-            [asdict(job.task), job.metric, job.batch_size, job.criteria.budget, job.threads],
-            [model.fingerprint, model.dtype, model.device, model.attention],
-            [data.fingerprint, data.limit, data.seed, data.search_share],
-            [variant_content(job.baseline), job.guards_loops],
-            [job.metric_hash, model.model_args, job.backend],
-        )
-        self.path = out.absolute() / f"tries-{name[:10]}"
-        self._title = f"{job.task.name}: {model.name}, budget {job.criteria.budget}"
+        # These two shape only a submission.
+        measured = measured_fields(job) | {"timing": None, "shapes": None}
+        name = f"tries-{digest(measured, job.criteria.budget)[:10]}"
+        older = tries_folder_of_format_2(job, variant_content(job.baseline))
+        self.path = out.absolute() / (older if (out / older).is_dir() else name)
+        self._title = f"{job.task.name}: {job.model.name}, budget {job.criteria.budget}"
 
-    def read(self) -> list[Attempt]:
+    def read(self) -> list[TryResult]:
         found = (read_try(path)[1] for path in self.path.glob(f"*/{TRY_FILE}"))
-        return sorted(found, key=lambda attempt: attempt.number)
+        return sorted(found, key=lambda result: result.number)
 
     def claim(self, prefix: str = "") -> tuple[int, Path]:
         """The next number and its new folder, even where several loops share `out`."""
@@ -116,14 +128,14 @@ class Tries:
                 break
         return number, folder
 
-    def write(self, attempt: Attempt, sources: dict[Path, bytes]) -> None:
+    def write(self, result: TryResult, sources: dict[Path, bytes]) -> None:
         """The sources keep their places relative to each other, so that they run from there."""
         root = os.path.commonpath([path.parent for path in sources] or [Path("/")])
         for path, content in sources.items():
-            copy = Path(attempt.folder, "source", path.relative_to(root))
+            copy = Path(result.folder, "source", path.relative_to(root))
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
-        write_json(Path(attempt.folder, TRY_FILE), {"title": self._title} | asdict(attempt), 1)
+        write_json(Path(result.folder, TRY_FILE), {"title": self._title} | asdict(result), 1)
 
 
 def read_sources(files: Any) -> dict[Path, bytes]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from evalkit.swaps.backend import load_kernels, note_backend
-from evalkit.swaps.swap import Context, Coverage, Globs, Tally, find_modules
+from evalkit.swaps.swap import CallCounter, Context, Coverage, Globs, find_modules
 from evalkit_kernels import activations
 
 _FUNCTION_CALL = re.compile(r"\b(?:F|functional)\.(gelu|silu)\(")
@@ -22,12 +22,14 @@ def activation_kind(module: nn.Module) -> str | None:
 
 
 class SwappedActivation(nn.Module):
-    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor], tally: Tally) -> None:
+    def __init__(
+        self, function: Callable[[torch.Tensor], torch.Tensor], counter: CallCounter
+    ) -> None:
         super().__init__()
-        self._function, self._tally = function, tally
+        self._function, self._counter = function, counter
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        self._tally.count()
+        self._counter.count()
         return self._function(x)
 
 

@@ -63,8 +63,8 @@ def _attend(
     for option, form in OTHER_FORMS.items():
         if options.get(option) is not None:
             raise EvalkitError(f"this model's attention has {form}, which the kernel cannot take")
-    kernel, tally = layer.evalkit_attention
-    tally.count()
+    kernel, counter = layer.evalkit_attention
+    counter.count()
     queries, mask, causal = q.shape[2], attention_mask, options.get("is_causal")
     causal = getattr(layer, "is_causal", True) if causal is None else causal
     causal = bool(causal and queries > 1 and mask is None)

@@ -10,7 +10,7 @@ from evalkit.swaps.backend import is_on_gpu
 from evalkit.swaps.drop_layers import find_stacks
 from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.linears import SwappedLinear
-from evalkit.swaps.swap import Coverage, Globs, aim
+from evalkit.swaps.swap import Coverage, Globs, select
 
 # Past its limit, torch.compile would run the plain model and say nothing.
 _NO_FALLBACK = {"recompile_limit": 64, "fail_on_recompile_limit_hit": True}
@@ -25,7 +25,9 @@ def compile_stacks(model: nn.Module, cuda_graphs: bool, include: Globs, exclude:
     for layer in model.modules():
         if isinstance(layer, SwappedLinear):  # packed weights cannot be traced
             layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
-    for name in aim(model, [name for name in owners if name], "stack of blocks", include, exclude):
+    for name in select(
+        model, [name for name in owners if name], "stack of blocks", include, exclude
+    ):
         owner = model.get_submodule(name)
         mode = "reduce-overhead" if cuda_graphs else None
         compiled = torch.compile(owner.forward, dynamic=True, mode=mode)

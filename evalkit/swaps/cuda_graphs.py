@@ -18,7 +18,7 @@ from evalkit.swaps.backend import is_on_gpu
 from evalkit.swaps.decoding import find_cache, halves_of
 from evalkit.swaps.errors import EvalkitError, MisfitError, summarize
 from evalkit.swaps.loops import can_loop
-from evalkit.swaps.swap import Coverage, Tally
+from evalkit.swaps.swap import CallCounter, Coverage
 from evalkit_kernels import graphs
 
 # A cache grows by this many tokens. Each length is one more graph, and attention reads all of it.
@@ -99,8 +99,8 @@ def _prepare(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 class _Steps:
     """The model's forward. Calls that are not one token on a padded cache go straight through."""
 
-    def __init__(self, forward: Callable[..., Any], tally: Tally) -> None:
-        self._forward, self._tally = forward, tally
+    def __init__(self, forward: Callable[..., Any], counter: CallCounter) -> None:
+        self._forward, self._counter = forward, counter
         self._buffers: dict[Any, torch.Tensor] = {}
         self._graphs: dict[Any, Callable[[], Any]] = {}
         self._pool: Any = None
@@ -111,7 +111,7 @@ class _Steps:
 
     def __reduce__(self) -> Any:
         """A copy of the model records graphs of its own."""
-        return type(self), (self._forward, self._tally)
+        return type(self), (self._forward, self._counter)
 
     def kept_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers.values())
@@ -124,7 +124,7 @@ class _Steps:
         wants_more = kwargs.get("output_attentions") or kwargs.get("output_hidden_states")
         if args or not is_step or tokens.shape[1] != 1 or wants_more:
             return self._forward(*args, **kwargs)
-        self._tally.count()
+        self._counter.count()
         with self._lock:
             key = [self._move_in(cache)]
             inputs = {k: self._fix(k, value, key) for k, value in kwargs.items() if k != name}

@@ -52,10 +52,10 @@ def _several(model: nn.Module, kernels: Any, replaces: str | None, *options: Any
     pairs = kernels.items() if isinstance(kernels, dict) else [(replaces, own) for own in kernels]
     for name, kernel in pairs:
         own = custom(model, kernel, name, *options)
-        if not own.tallies:
+        if not own.counters:
             raise MisfitError(f"{getattr(kernel, '__name__', name)} matches nothing in this model")
         whole.model = model = own.model or model
-        whole.tallies |= own.tallies
+        whole.counters |= own.counters
         whole.inner += own.inner
         whole.notes += own.notes
         whole.misfit = whole.misfit or own.misfit
@@ -74,12 +74,12 @@ def _swap_layers(
             continue
         if new is not layer:
             replace_layer(model, name, new)
-        if not coverage.tallies:
+        if not coverage.counters:
             forward = context.guard(forward, in_place=isinstance(layer, FunctionLayer))
         vars(new)["forward"] = forward
         new.register_forward_hook(coverage.add(name).count)
     for name, why in misfits[:1]:
-        if not coverage.tallies:
+        if not coverage.counters:
             raise EvalkitError(f"at {name}, {why}")
         coverage.notes.append(f"not reached: {len(misfits)} layers of other sizes, such as {name}")
     return coverage

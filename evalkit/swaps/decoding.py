@@ -12,7 +12,7 @@ from transformers.generation import GenerationMode
 from evalkit.swaps.backend import require_cpu
 from evalkit.swaps.choosing import Ways, choose, made_up
 from evalkit.swaps.loops import require_generating
-from evalkit.swaps.swap import Context, Coverage, Tally
+from evalkit.swaps.swap import CallCounter, Context, Coverage
 
 # A cache gets room for this many more tokens at a time.
 _ROOM = 64
@@ -26,7 +26,7 @@ def preallocated_cache(model: nn.Module, context: Context) -> Coverage:
         if choose(context, f"cache of {size} values", _ways_to_append(size)) == "preallocated":
             setup.roomy_from = min(size, setup.roomy_from or size)
     if setup.roomy_from:
-        setup.tallies.append(coverage.add("the key-value cache"))
+        setup.counters.append(coverage.add("the key-value cache"))
     return coverage
 
 
@@ -36,7 +36,7 @@ def drop_finished(model: Any) -> Coverage:
         # transformers reads its signature.
         model.forward = functools.wraps(model.forward)(functools.partial(_step, model.forward))
     setup.drops = True
-    setup.tallies.append(coverage.add("the rows of generate"))
+    setup.counters.append(coverage.add("the rows of generate"))
     return coverage
 
 
@@ -63,7 +63,7 @@ class _CacheSetup:
 
     def __init__(self, model: Any) -> None:
         self._model, self.roomy_from, self.drops = model, 0, False
-        self.tallies: list[Tally] = []
+        self.counters: list[CallCounter] = []
 
     def __call__(self, settings: Any, inputs: Any, mode: Any, *args: Any, **kwargs: Any) -> Any:
         is_given = find_cache(inputs)[1] is not None
@@ -74,8 +74,8 @@ class _CacheSetup:
             return result
         if any(type(half) is not cache_utils.DynamicCache for half in halves_of(cache)):
             return result
-        for tally in self.tallies:
-            tally.count()
+        for counter in self.counters:
+            counter.count()
         layers, plain = halves_of(cache)[0].layers, cache_utils.DynamicLayer
         kinds = {type(layer) for layer in layers} - {plain, cache_utils.DynamicSlidingWindowLayer}
         if self.roomy_from:

@@ -8,7 +8,7 @@ from torch import nn
 from evalkit.swaps.drop_parts import drop_attention, drop_mlp, is_attention
 from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.loops import find_generating
-from evalkit.swaps.swap import Coverage, Globs, Indices, aim, parents_of
+from evalkit.swaps.swap import Coverage, Globs, Indices, parents_of, select
 
 _COUNT_SETTING = re.compile(r"^(num_(hidden_|decoder_|encoder_)?|n_|(en|de)coder_)layers?$")
 # The first block computes a position bias for all the others.
@@ -38,7 +38,7 @@ def drop_layers(
     if not layers:
         raise EvalkitError("layers is empty: name the blocks to drop, such as layers=[1]")
     stacks, coverage, before = find_stacks(model), Coverage(), _count_weights(model)
-    for name in aim(model, list(stacks), "stack of blocks", include, exclude):
+    for name in select(model, list(stacks), "stack of blocks", include, exclude):
         stack = stacks[name]
         count = len(stack)
         if not all(-count <= index < count for index in layers):

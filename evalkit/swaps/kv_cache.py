@@ -16,7 +16,7 @@ from transformers import cache_utils
 from evalkit.swaps.decoding import find_cache, halves_of
 from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.loops import require_generating
-from evalkit.swaps.swap import Coverage, Tally
+from evalkit.swaps.swap import CallCounter, Coverage
 from evalkit_kernels.kv_cache import pack_states, unpack_states
 
 
@@ -35,7 +35,7 @@ def kv_cache(model: Any, bits: Literal[8, 4], group: Literal[16, 32, 64, 128]) -
 class _Coding:
     bits: int
     group: int
-    tally: Tally
+    counter: CallCounter
     notes: list[str]
     # For each layer, one token's bytes as they come and as they are stored.
     sizes: dict[int, list[int]] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class _PackedCache(cache_utils.DynamicCache):
         coding, states = self.coding, [keys, values]
         groups = [math.gcd(own.shape[-1], coding.group) for own in states]
         packed = [pack_states(own, coding.bits, n) for own, n in zip(states, groups, strict=True)]
-        coding.tally.count()
+        coding.counter.count()
         if layer not in coding.sizes:
             coding.note_size(layer, states, packed)
         stored = zip(super().update(*packed, layer, *args, **kwargs), groups, strict=True)

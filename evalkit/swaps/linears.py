@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.image_convolutions import find_convolutions, fold_batch_norms
 from evalkit.swaps.saving import refuse_saving
-from evalkit.swaps.swap import Coverage, Tally, aim
+from evalkit.swaps.swap import CallCounter, Coverage, select
 
 Matmul = Callable[[torch.Tensor], torch.Tensor]
 # From a weight and a bias.
@@ -41,12 +41,12 @@ def weight_of(layer: Any) -> torch.Tensor:
 class SwappedLinear(nn.Module):
     """Keeps the original weight until its first call: some parents read it and never call."""
 
-    def __init__(self, layer: Any, matmul: Matmul, tally: Tally) -> None:
+    def __init__(self, layer: Any, matmul: Matmul, counter: CallCounter) -> None:
         super().__init__()
         self.out_features, self.in_features = weight_of(layer).shape[:2]
         self.weight: torch.Tensor = layer.weight
         self.bias = layer.bias
-        self._matmul, self._tally = matmul, tally
+        self._matmul, self._counter = matmul, counter
         self._holds_original = hasattr(matmul, "nbytes")
         if self._holds_original and getattr(layer, "evalkit_was_called", False):
             self._release()
@@ -58,7 +58,7 @@ class SwappedLinear(nn.Module):
         return own + getattr(self._matmul, "extra_bytes", 0)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        self._tally.count()
+        self._counter.count()
         if self._holds_original:
             self._release()
         return self._matmul(x)
@@ -127,7 +127,7 @@ def find_linears(
     found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
     experts, coverage = find_experts(model), Coverage()
     share = sum(experts.values()) / max(1, sum(weight.numel() for weight in model.parameters()))
-    picked = aim(model, [*found, *experts], kind, include, exclude)
+    picked = select(model, [*found, *experts], kind, include, exclude)
     picked = picked if share >= _EXPERTS_SHARE else [name for name in picked if name in found]
     if experts:
         coverage.notes.append(f"not reached: the experts, which are {share:.0%} of the weights")

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from evalkit.swaps.errors import MisfitError
-from evalkit.swaps.swap import Coverage, Tally
+from evalkit.swaps.swap import CallCounter, Coverage
 from evalkit.swaps.whisper_padding import POSITIONS_PER_SECOND, spoken_positions
 
 # What Whisper writes for a second of ordinary speech. A script that its tokenizer spells out in
@@ -35,7 +35,7 @@ _CHECK_EVERY = 32
 def stop_loops(model: nn.Module) -> Coverage:
     coverage = Coverage()
     guard = find_guard(model) or LoopGuard(require_generating(model))
-    guard.stops, guard.tally = True, coverage.add("generate")
+    guard.stops, guard.counter = True, coverage.add("generate")
     return coverage
 
 
@@ -78,7 +78,7 @@ class LoopGuard:
     """
 
     def __init__(self, model: Any) -> None:
-        self.stops, self.tally = False, Tally()
+        self.stops, self.counter = False, CallCounter()
         self._model = model
         self._inputs: tuple[torch.Tensor, torch.Tensor | None] | None = None
         self._calls: list[Criterion] | None = None
@@ -87,7 +87,7 @@ class LoopGuard:
             model.get_encoder().register_forward_pre_hook(self._note_inputs, with_kwargs=True)
 
     def __call__(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        self.tally.count()
+        self.counter.count()
         model, inputs, self._inputs = self._model, self._inputs, None
         usual = type(model)._get_stopping_criteria(model, generation_config, *args, **kwargs)
         criterion = Criterion(generation_config, usual.max_length, inputs, self.stops)

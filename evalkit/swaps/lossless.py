@@ -33,10 +33,10 @@ def lossless(model: nn.Module, context: Context) -> Coverage:
     kept: dict[str, Coverage] = {}
     for name, piece in pieces.items():
         with contextlib.suppress(MisfitError):
-            if (own := piece()).tallies:
+            if (own := piece()).counters:
                 kept[name] = own
     coverage = kept.get("cuda_graphs", Coverage())
-    coverage.tallies = {}
+    coverage.counters = {}
     coverage.compiles = any(own.compiles for own in kept.values())
     model.register_forward_hook(coverage.add(WHOLE_MODEL).count)
     coverage.notes.append(f"kept: {', '.join(kept) or 'nothing, as no piece helps here'}")

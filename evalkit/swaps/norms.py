@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from evalkit.swaps.backend import load_kernels, note_backend
-from evalkit.swaps.swap import Context, Coverage, Globs, Tally, find_modules
+from evalkit.swaps.swap import CallCounter, Context, Coverage, Globs, find_modules
 
 TITLES = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
 
@@ -54,15 +54,17 @@ def read_norm(module: nn.Module) -> Norm | None:
 
 
 class SwappedNorm(nn.Module):
-    def __init__(self, layer: Any, kernel: Callable[..., torch.Tensor], tally: Tally) -> None:
+    def __init__(
+        self, layer: Any, kernel: Callable[..., torch.Tensor], counter: CallCounter
+    ) -> None:
         super().__init__()
         norm = read_norm(layer)
         assert norm is not None
         self.weight, self.bias = layer.weight, getattr(layer, "bias", None)
-        self._kernel, self._arguments, self._tally = kernel, norm.arguments, tally
+        self._kernel, self._arguments, self._counter = kernel, norm.arguments, counter
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        self._tally.count()
+        self._counter.count()
         return self._kernel(x, *self._arguments)
 
 

@@ -62,8 +62,8 @@ def fused_projections(model: nn.Module, context: Context) -> Coverage:
             if any((fused := _Fused(layers, context)).fuses):
                 for number, (own, layer) in enumerate(zip(names, layers, strict=True)):
                     layer.weight = nn.Parameter(fused.weights[number], requires_grad=False)
-                    tally = coverage.add(f"{name}.{own}")
-                    setattr(owner, own, SwappedLinear(layer, _Projection(fused, number), tally))
+                    counter = coverage.add(f"{name}.{own}")
+                    setattr(owner, own, SwappedLinear(layer, _Projection(fused, number), counter))
     return coverage
 
 

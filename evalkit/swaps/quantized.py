@@ -21,7 +21,7 @@ from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.image_convolutions import OnPatches, is_matmul_like
 from evalkit.swaps.linears import Make, SwappedLinear, is_linear, swap_linears, weight_of
 from evalkit.swaps.smoothing import load_peaks, measure_peaks, smoothed
-from evalkit.swaps.swap import Context, Coverage, Globs, Range, aim, matches
+from evalkit.swaps.swap import Context, Coverage, Globs, Range, matches, select
 from evalkit_kernels import int8_cpu, weight_only
 from evalkit_kernels.floats_cpu import NativeLinear
 from evalkit_kernels.native import library
@@ -46,13 +46,13 @@ def int8(
         make, bits = _fastest(kind, "int8", model, context), 8
     # Convolutions become matmuls only on a CPU, where that is measured to help.
     convolve = None if is_on_gpu(model) else functools.partial(OnPatches, make)
-    aimed = include, exclude, convolve, is_matmul_like
+    selected = include, exclude, convolve, is_matmul_like
     if smoothing is None:
-        coverage = swap_linears(model, lambda _: make, *aimed)
+        coverage = swap_linears(model, lambda _: make, *selected)
     else:
         found = load_peaks(model, peaks) if peaks else measure_peaks(model, context)
         coverage = swap_linears(
-            model, lambda layer: smoothed(make, found.pop(layer, None), smoothing), *aimed
+            model, lambda layer: smoothed(make, found.pop(layer, None), smoothing), *selected
         )
         source = "saved peaks" if peaks else f"{calibration} samples that the verdict does not use"
         coverage.notes.append(f"smoothed on {source}")
@@ -81,7 +81,7 @@ def shortlist(
     name = next(name for name, layer in model.named_modules() if layer is head)
     if include and not any(matches(name, glob) for glob in include):
         raise MisfitError(f"it matches nothing: include leaves out the output head, {name}")
-    aim(model, [name], "output head", [], exclude)
+    select(model, [name], "output head", [], exclude)
     if not library("floats"):
         raise MisfitError("its kernel needs a C compiler: install one")
     make: Make = int8_cpu.Int8Matmul

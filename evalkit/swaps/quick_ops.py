@@ -15,7 +15,7 @@ from evalkit.swaps.backend import is_on_gpu, load_kernels, note_backend, require
 from evalkit.swaps.choosing import made_up, prefers_native
 from evalkit.swaps.functions import FunctionLayer, find_functions, rebind_globals
 from evalkit.swaps.norms import SwappedNorm, read_norm
-from evalkit.swaps.swap import Context, Coverage, Kernel, Tally
+from evalkit.swaps.swap import CallCounter, Context, Coverage, Kernel
 from evalkit_kernels import floats_cpu
 
 _ROTARY = "apply_rotary_pos_emb"
@@ -37,8 +37,8 @@ def quick_ops(model: nn.Module, context: Context) -> Coverage:
     quick_rotary = functools.cache(functools.partial(_quick_rotary, model, context))
     for name, layer in list(model.named_modules()):
         if uses_interface(layer):
-            if _quicken_attention(layer, wanted(), quick_rotary, tally := Tally()):
-                coverage.tallies[name] = tally
+            if _quicken_attention(layer, wanted(), quick_rotary, counter := CallCounter()):
+                coverage.counters[name] = counter
         elif "forward" in vars(layer):
             continue
         elif (norm := read_norm(layer)) and norm.kind == "rmsnorm":
@@ -86,17 +86,17 @@ def _where_it_fits(
 
 
 def _quicken_attention(
-    layer: nn.Module, wanted: list[bool], quick_rotary: Kernel, tally: Tally
+    layer: nn.Module, wanted: list[bool], quick_rotary: Kernel, counter: CallCounter
 ) -> bool:
     values: dict[str, Any] = {}
     if any(wanted):
         # This layer's own table: any other implementation, such as `eager`, stays as it is.
         values["ALL_ATTENTION_FUNCTIONS"] = table = AttentionInterface()
-        table["sdpa"] = functools.partial(_attend, wanted, tally)
+        table["sdpa"] = functools.partial(_attend, wanted, counter)
     usual = find_functions(layer).get(_ROTARY)
     is_taken = any(isinstance(child, FunctionLayer) for child in layer.children())
     if usual and not is_taken and (ours := quick_rotary(usual)):
-        values[_ROTARY] = functools.partial(_rotate, usual, ours, tally)
+        values[_ROTARY] = functools.partial(_rotate, usual, ours, counter)
     return rebind_globals(layer, values)
 
 
@@ -107,13 +107,13 @@ def _prefers_ours(context: Context, queries: int, keys: int) -> bool:
         f"attention, {queries} queries",
         "attention",
         lambda: _SDPA(None, q, k, v, None, is_causal=False),
-        lambda: _attend([True, True], Tally(), None, q, k, v, None, is_causal=False),
+        lambda: _attend([True, True], CallCounter(), None, q, k, v, None, is_causal=False),
     )
 
 
 def _attend(
     wanted: list[bool],
-    tally: Tally,
+    counter: CallCounter,
     /,
     layer: Any,
     q: Tensor,
@@ -122,7 +122,7 @@ def _attend(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    tally.count()
+    counter.count()
     is_plain = all(options.get(form) is None for form in ("position_bias", *OTHER_FORMS))
     is_plain = is_plain and not options.get("dropout") and not is_compiling()
     if is_plain and wanted[(queries := q.shape[2]) > _FEW_QUERIES]:
@@ -156,8 +156,8 @@ def _rotate_on_cpu(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tens
     return floats_cpu.rotate(q, cos, sin), floats_cpu.rotate(k, cos, sin)
 
 
-def _rotate(usual: Kernel, ours: Kernel, tally: Tally, /, *args: Any, **kwargs: Any) -> Any:
-    tally.count()
+def _rotate(usual: Kernel, ours: Kernel, counter: CallCounter, /, *args: Any, **kwargs: Any) -> Any:
+    counter.count()
     if len(args) == 4 and not kwargs and not is_compiling():
         q, k, cos, sin = args
         has_kernel = q.is_cuda or q.dtype is torch.float32

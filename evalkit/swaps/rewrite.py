@@ -32,7 +32,7 @@ def rewrite_model(model: nn.Module, function: Kernel, context: Context) -> Cover
     # Only the outermost are counted: a hook inside compiled code would break its graph.
     for name in outermost(changed):
         result.get_submodule(name).register_forward_hook(coverage.add(name or WHOLE_MODEL).count)
-    coverage.inner = [name for name in changed if name and name not in coverage.tallies]
+    coverage.inner = [name for name in changed if name and name not in coverage.counters]
     for layer in map(result.get_submodule, changed):
         own = getattr(layer.forward, "__func__", layer.forward)
         code = getattr(getattr(own, "func", own), "__code__", type(own))

@@ -40,7 +40,8 @@ def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.T
     return peaks
 
 
-def save_peaks(model: nn.Module, peaks: dict[nn.Module, torch.Tensor], path: str) -> None:
+def save_peaks(model: nn.Module, context: Context, path: str) -> None:
+    peaks = measure_peaks(model, context)
     named = {name: peaks[layer].cpu() for name, layer in model.named_modules() if layer in peaks}
     save_file(named, path, {"format_version": str(_FORMAT_VERSION)})
 

@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from evalkit.swaps.errors import MisfitError
-from evalkit.swaps.swap import Coverage, Tally
+from evalkit.swaps.swap import CallCounter, Coverage
 
 _LISTS = {
     SuppressTokensLogitsProcessor: "suppress_tokens",
@@ -30,24 +30,24 @@ def quick_suppress(model: nn.Module) -> Coverage:
 
 
 class _Builder:
-    def __init__(self, model: Any, tally: Tally) -> None:
-        self._model, self._tally = model, tally
+    def __init__(self, model: Any, counter: CallCounter) -> None:
+        self._model, self._counter = model, counter
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         usual = type(self._model)._get_logits_processor(self._model, *args, **kwargs)
         return LogitsProcessorList(
-            _ByIndex(step, self._tally) if type(step) in _LISTS else step for step in usual
+            _ByIndex(step, self._counter) if type(step) in _LISTS else step for step in usual
         )
 
 
 class _ByIndex:
-    def __init__(self, original: Any, tally: Tally) -> None:
-        self._original, self._tally = original, tally
+    def __init__(self, original: Any, counter: CallCounter) -> None:
+        self._original, self._counter = original, counter
         self._tokens = getattr(original, _LISTS[type(original)]).long()
         self._known: torch.Tensor | None = None
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self._tally.count()
+        self._counter.count()
         if getattr(self._original, "begin_index", input_ids.shape[-1]) != input_ids.shape[-1]:
             return scores
         if self._known is None:

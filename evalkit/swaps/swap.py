@@ -45,7 +45,7 @@ class Context:
 
 
 @dataclass
-class Tally:
+class CallCounter:
     """A plain counter: setting an attribute on a module costs microseconds."""
 
     calls: int = 0
@@ -57,7 +57,7 @@ class Tally:
 
 @dataclass
 class Coverage:
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    counters: dict[str, CallCounter] = field(default_factory=dict)
     # Changed modules that lie inside those, and are not counted.
     inner: list[str] = field(default_factory=list)
     # The number of weights that it replaced or removed, where that makes sense.
@@ -76,14 +76,14 @@ class Coverage:
     # What it keeps on the device between calls, beside weights.
     kept_bytes: Callable[[], int] = int
 
-    def add(self, name: str) -> Tally:
-        return self.tallies.setdefault(name, Tally())
+    def add(self, name: str) -> CallCounter:
+        return self.counters.setdefault(name, CallCounter())
 
     def take_calls(self) -> list[int]:
         """Each module's calls since the last time that this was asked."""
-        calls = [tally.calls for tally in self.tallies.values()]
-        for tally in self.tallies.values():
-            tally.calls = 0
+        calls = [counter.calls for counter in self.counters.values()]
+        for counter in self.counters.values():
+            counter.calls = 0
         return calls
 
 
@@ -109,7 +109,7 @@ def parents_of(name: str) -> list[str]:
     return [".".join(parts[:end]) for end in reversed(range(len(parts)))]
 
 
-def aim(
+def select(
     model: nn.Module, names: Sequence[str], kind: str, include: list[str], exclude: list[str]
 ) -> list[str]:
     """The names that the globs pick. A glob that matches nothing is an error: it is a typo.
@@ -157,4 +157,4 @@ def find_modules(
     exclude: list[str],
 ) -> dict[str, Any]:
     found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
-    return {name: found[name] for name in aim(model, list(found), kind, include, exclude)}
+    return {name: found[name] for name in select(model, list(found), kind, include, exclude)}

@@ -21,13 +21,13 @@ def tf32(model: Any) -> Coverage:
 def switch_during_calls(model: nn.Module) -> Coverage:
     """torch's switch is global, so it is on only while this model runs."""
     coverage, matmul = Coverage(tf32=True), torch.backends.cuda.matmul
-    tally = coverage.add("the whole model")
+    counter = coverage.add("the whole model")
     before: list[str] = []
 
     # Compiled code reads the switch, and could not trace a change of it.
     @torch.compiler.disable
     def enter(*_: Any) -> None:
-        tally.count()
+        counter.count()
         before.append(matmul.fp32_precision)
         matmul.allow_tf32 = True  # sets the newer switch too: torch raises where the two differ
 

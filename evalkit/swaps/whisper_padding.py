@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from evalkit.swaps.attention import require_whole_masks
 from evalkit.swaps.errors import EvalkitError
-from evalkit.swaps.swap import Coverage, Globs, Range, Tally, find_modules
+from evalkit.swaps.swap import CallCounter, Coverage, Globs, Range, find_modules
 
 FRAMES_PER_POSITION = 2
 POSITIONS_PER_SECOND = 50
@@ -60,14 +60,14 @@ def _is_encoder(module: nn.Module) -> bool:
 class ShortEncoder:
     """The encoder's forward. With no stride, the padding past the margin is dropped."""
 
-    def __init__(self, encoder: Any, stride: int | None, margin: int, tally: Tally) -> None:
-        self._encoder, self._stride, self._margin, self._tally = encoder, stride, margin, tally
+    def __init__(self, encoder: Any, stride: int | None, margin: int, counter: CallCounter) -> None:
+        self._encoder, self._stride, self._margin, self._counter = encoder, stride, margin, counter
         # Row i is the sum of the first i position embeddings.
         self._sums = F.pad(encoder.embed_positions.weight.double().cumsum(dim=0), (0, 0, 1, 0))
         encoder.packed_bytes = self._sums.nbytes
 
     def __call__(self, input_features: torch.Tensor, *_: Any, **__: Any) -> BaseModelOutput:
-        self._tally.count()
+        self._counter.count()
         clips = [self._encode(features) for features in input_features]
         states = clips[0].new_zeros(len(clips), max(map(len, clips)), clips[0].shape[-1])
         states[..., -1] = -torch.inf

@@ -1,1 +1,1 @@
-"""The parent process: checks the jobs, supervises workers and concludes each result."""
+"""Runs planned jobs from the parent process, and stores each one's row."""

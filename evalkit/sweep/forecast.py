@@ -1,12 +1,11 @@
 """What a suite says before it starts: what each check can prove, and how long it may take."""
 
-from evalkit.gate.budget import parse_budget
+from evalkit.gate.budget import least_budget, parse_budget
 from evalkit.gate.excess import groups_to_prove
 from evalkit.gate.metrics import find_metric
 from evalkit.job import Job
-from evalkit.measure.answers import Forecast
-from evalkit.report.terminal import columns
-from evalkit.sweep.preflight import least_budget
+from evalkit.terminal import columns
+from evalkit.worker.answers import Forecast
 
 
 def describe_forecast(checks: list[tuple[Job, Forecast]], share: float, variants: int) -> list[str]:

@@ -13,13 +13,13 @@ from evalkit.errors import JobError, UsageError
 from evalkit.guards.snapshots import CheatError
 from evalkit.job import Job, Model
 from evalkit.masking import scrub
-from evalkit.measure.answers import Forecast
-from evalkit.measure.jobs import JobRunner
-from evalkit.measure.worker import as_job_error
+from evalkit.measure.job_runner import JobRunner
+from evalkit.planning.checkpoints import resolve_model
 from evalkit.store.model_files import fingerprint
 from evalkit.store.results import ResultFolder
-from evalkit.sweep.checkpoints import resolve_model
 from evalkit.sweep.progress import Progress
+from evalkit.worker.answers import Forecast
+from evalkit.worker.server import as_job_error
 
 
 class InProcess:
@@ -45,12 +45,12 @@ class InProcess:
     def measure(self, job: Job, folder: ResultFolder) -> None:
         self._ask(self._runner.measure, folder)
 
-    def _ask(self, action: Callable[[str], Any], folder: ResultFolder) -> Any:
+    def _ask(self, action: Callable[..., Any], folder: ResultFolder) -> Any:
         if self._spoiled:
             raise JobError(f"an earlier variant spoiled this process: {self._spoiled}")
         threads = torch.get_num_threads()
         try:
-            return action(str(folder.path))
+            return action(path=folder.path)
         except Exception as error:
             with folder.log.open("a") as log:
                 log.write(scrub(traceback.format_exc()))

@@ -11,12 +11,12 @@ from typing import Any
 
 from evalkit.errors import EvalkitError
 from evalkit.job import Job
-from evalkit.report.conclusion import is_finished
+from evalkit.results.conclusion import is_finished, store_row
 from evalkit.store.identity import code_hash
 from evalkit.store.results import ResultFolder
-from evalkit.sweep.device_slots import find_slots, take_slot
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.workers import Workers, attempt, start_workers, store_row
+from evalkit.sweep.workers import Workers, run_action, start_workers
+from evalkit.worker.device_slots import find_slots, take_slot
 
 # A launcher's process may serve several jobs, and they share its worker, to save the start.
 _kept = contextlib.ExitStack()
@@ -50,7 +50,7 @@ class LaunchedJob:
                 store_row(folder)
                 return None
             try:
-                attempt(_workers_on(device).measure, job, folder, last=True)
+                run_action(_workers_on(device).measure, job, folder, last=True)
             finally:
                 if device or not self.keeps_worker:  # the next job may need that GPU's memory
                     release_worker()

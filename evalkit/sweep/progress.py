@@ -11,8 +11,8 @@ from rich.table import Column
 
 from evalkit.gate.accuracy import decimals
 from evalkit.gate.verdict import Verdict
-from evalkit.report.row import Row
-from evalkit.report.text import join_items, printable
+from evalkit.results.row import Row
+from evalkit.text import join_items, printable
 
 _PLAIN_LINE_SECONDS = 30
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,18 +9,19 @@ from pathlib import Path
 from evalkit.errors import EvalkitError, JobError
 from evalkit.files import digest
 from evalkit.gate.verdict import Verdict
-from evalkit.job import Job
-from evalkit.report.conclusion import conclude, is_finished, read_row, share_among
-from evalkit.report.row import Row
-from evalkit.report.suites import with_decisions
+from evalkit.planning.launchers import Launcher
+from evalkit.planning.schedule import Schedule
+from evalkit.results.conclusion import conclude, is_finished, read_row, share_among, store_row
+from evalkit.results.row import Row
+from evalkit.results.suites import with_decisions
 from evalkit.store.history import Runs
 from evalkit.store.identity import baseline_id
 from evalkit.store.journal import Measurements
-from evalkit.store.results import ResultFolder, Share, choose_edition, locked
+from evalkit.store.results import ResultFolder, Share, locked
 from evalkit.sweep.forecast import describe_forecast
-from evalkit.sweep.launching import Launcher
+from evalkit.sweep.launching import launch
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.workers import Action, Executor, attempt, start_workers, store_row
+from evalkit.sweep.workers import Action, Executor, run_action, start_workers
 
 
 class Sweep:
@@ -31,15 +31,12 @@ class Sweep:
     whose rows are noted for a later approval to allow for.
     """
 
-    def __init__(
-        self, jobs: list[Job], out: Path, command: str, share: float | None = None
-    ) -> None:
-        self.out, self._command = out, command
-        self.jobs = _name_runs([choose_edition(job, out) for job in jobs], out)
-        self._history = Runs(self.jobs, out) if share is None else None
-        if runs := {*filter(None, map(_run_of, self.jobs))}:
+    def __init__(self, schedule: Schedule, command: str, share: float | None = None) -> None:
+        self.jobs, self.out, self._command = schedule.jobs, schedule.out, command
+        self._history = Runs(self.jobs, self.out) if share is None else None
+        if runs := {job.suite_run for job in self.jobs if job.suite_run}:
             share = share or 1 / len(runs)
-        self._jobs = {ResultFolder.of(job, out).path: job for job in self.jobs}
+        self._jobs = {ResultFolder.of(job, self.out).path: job for job in self.jobs}
         self._rows: dict[Path, Row] = {}
         self._is_shared = share is None and len(self._jobs) > 1
         first = Share(share or 1.0)
@@ -76,21 +73,21 @@ class Sweep:
                 firsts = {ResultFolder(path).stem: path for path in reversed(pending)}.values()
                 jobs = {path: self._jobs[path] for path in pending if path in firsts}
                 progress.say(f"Launching {len(jobs)}. Each has its log.txt under {self.out}.")
-                launcher.launch(jobs, self.out, ended)
+                launch(launcher, jobs, self.out, ended)
 
     def run(self, executor: Executor, progress: Progress) -> None:
         with self._started(progress):
             pending = self._pending()
-            self._forecast([p for p in pending if _run_of(self._jobs[p])], executor, progress)
+            self._forecast([p for p in pending if self._jobs[p].suite_run], executor, progress)
             for _, group in itertools.groupby(pending, lambda path: baseline_id(self._jobs[path])):
                 paths = list(group)
                 # The first is about to be tried anyway.
-                for path in paths[1:] if not _run_of(self._jobs[paths[0]]) else ():
-                    self._attempt(executor.try_variant, path, progress, last=False)
+                for path in paths[1:] if not self._jobs[paths[0]].suite_run else ():
+                    self._run_action(executor.try_variant, path, progress, last=False)
                 for path in paths:
                     if path not in self._rows and not self._has_failed(path):
                         ResultFolder(path).adopt_journal()  # of a budget earlier in this sweep
-                        self._attempt(executor.measure, path, progress, last=True)
+                        self._run_action(executor.measure, path, progress, last=True)
 
     def measurements(self) -> list[Measurements]:
         return [ResultFolder.of(job, self.out).journal.read() for job in self.jobs]
@@ -103,7 +100,7 @@ class Sweep:
                 for path, job in self._jobs.items()
                 if path in self._rows
                 or ResultFolder(path).journal.path.exists()
-                or (_run_of(job) and (path / "job.json").exists())
+                or (job.suite_run and (path / "job.json").exists())
             }
         )
 
@@ -145,9 +142,9 @@ class Sweep:
         """Has another check of its suite settled the matter?"""
         job, failures = self._jobs[path], (Verdict.REJECTED, Verdict.ERROR)
         failed = (
-            _run_of(self._jobs[p]) for p, row in self._rows.items() if row.verdict in failures
+            self._jobs[p].suite_run for p, row in self._rows.items() if row.verdict in failures
         )
-        return job.criteria.early_stop == "both" and _run_of(job) in set(failed) - {None}
+        return job.criteria.early_stop == "both" and job.suite_run in set(failed) - {None}
 
     def _forecast(self, paths: list[Path], executor: Executor, progress: Progress) -> None:
         """A mistake in any check of a suite shows here, before the first one runs."""
@@ -169,29 +166,11 @@ class Sweep:
     def _begin(self, path: Path, progress: Progress) -> None:
         job, place = self._jobs[path], f"[{list(self._jobs).index(path) + 1}/{len(self._jobs)}]"
         check = f"{job.criteria.suite.check}, " if job.criteria.suite else ""
-        progress.begin(f"{place} {check}{job.variant.label}", job.data.samples)
+        progress.begin(f"{place} {check}{job.variant.label}", job.draw.samples)
 
-    def _attempt(self, action: Action, path: Path, progress: Progress, last: bool) -> None:
+    def _run_action(self, action: Action, path: Path, progress: Progress, last: bool) -> None:
         self._begin(path, progress)
         with (folder := ResultFolder(path)).working():
-            if row := attempt(action, self._jobs[path], folder, last):
+            if row := run_action(action, self._jobs[path], folder, last):
                 self._keep(path, row)
                 progress.finish(row)
-
-
-def _run_of(job: Job) -> str | None:
-    return job.criteria.suite.run if job.criteria.suite else None
-
-
-def _name_runs(jobs: list[Job], out: Path) -> list[Job]:
-    """By all that a variant's checks measure and ask, so that a report can find them together."""
-    contents = defaultdict(list)
-    for job in jobs:
-        unnamed = _in_run(job, "")
-        contents[_run_of(job)].append(ResultFolder.of(unnamed, out).path.name)
-    return [_in_run(job, digest(contents[_run_of(job)])[:10]) for job in jobs]
-
-
-def _in_run(job: Job, run: str) -> Job:
-    suite = job.criteria.suite and replace(job.criteria.suite, run=run)
-    return replace(job, criteria=replace(job.criteria, suite=suite))

@@ -3,21 +3,22 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from evalkit.errors import Blame, JobError
-from evalkit.files import write_json
 from evalkit.job import Job
-from evalkit.measure.answers import Forecast
-from evalkit.report.conclusion import conclude
-from evalkit.report.row import Row
+from evalkit.results.conclusion import store_row
+from evalkit.results.row import Row
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.supervisor import Worker, scratch_folder
+from evalkit.worker.answers import Forecast
+from evalkit.worker.client import Worker, scratch_folder
 
-_SERVICE = "evalkit.measure.jobs:JobRunner"
+if TYPE_CHECKING:
+    from evalkit.measure.job_runner import JobRunner
+
+_SERVICE = "evalkit.measure.job_runner:JobRunner"
 Action = Callable[[Job, ResultFolder], None]
 
 
@@ -33,45 +34,45 @@ class Workers:
     def __init__(
         self, scratch: Path, progress: Progress, environment: dict[str, str], shares_baseline: bool
     ) -> None:
-        self._start = functools.partial(
+        self._start: Callable[..., Any] = functools.partial(
             Worker, _SERVICE, scratch, progress.update, environment=environment
         )
         self._shares_baseline = shares_baseline
-        self._shared = self._start()
+        self._shared: Worker[JobRunner] = self._start()
 
     def forecast(self, job: Job, folder: ResultFolder) -> Forecast:
-        if job.baseline_runs_clean:
-            return _ask(self._shared, "forecast", job, folder)
-        return self._ask_apart("forecast", job, folder)
+        with self._runner(job, folder, is_fresh=not job.baseline_runs_clean) as runner:
+            return runner.forecast(path=folder.path.absolute())
 
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
-        if not job.needs_own_process:
-            _ask(self._shared, "try_variant", job, folder)
+        if not job.needs_fresh_process:
+            self._shared.remote(folder.log, job.timeout).try_variant(path=folder.path.absolute())
 
     def measure(self, job: Job, folder: ResultFolder) -> None:
-        ask: Callable[..., Any] = functools.partial(_ask, self._shared)
-        needs_cache = self._shares_baseline
-        if job.needs_own_process:
-            ask = self._ask_apart
+        path, needs_cache = folder.path.absolute(), self._shares_baseline
+        if job.needs_fresh_process:
             needs_cache = (job.has_user_code or needs_cache) and job.baseline_runs_clean
-        if batching := ask("measure", job, folder, needs_cache=needs_cache):
-            _ask(self._shared, "fill_cache", job, folder, **batching)
-            ask("measure", job, folder, needs_cache=False)
+        with self._runner(job, folder, job.needs_fresh_process) as runner:
+            batching = runner.measure(path=path, needs_cache=needs_cache)
+        if batching:
+            self._shared.remote(folder.log, job.timeout).fill_cache(path=path, **batching)
+            with self._runner(job, folder, job.needs_fresh_process) as runner:
+                runner.measure(path=path)
 
     def stop(self) -> None:
         self._shared.stop()
 
-    def _ask_apart(self, action: str, job: Job, folder: ResultFolder, **options: Any) -> Any:
+    @contextlib.contextmanager
+    def _runner(self, job: Job, folder: ResultFolder, is_fresh: bool) -> Iterator["JobRunner"]:
+        if not is_fresh:
+            yield self._shared.remote(folder.log, job.timeout)
+            return
         self._shared.stop()  # it holds a copy of the model
         fresh = self._start(triton_device=job.model.device)
         try:
-            return _ask(fresh, action, job, folder, **options)
+            yield fresh.remote(folder.log, job.timeout)
         finally:
             fresh.stop()
-
-
-def _ask(worker: Worker, action: str, job: Job, folder: ResultFolder, **options: Any) -> Any:
-    return worker.ask(action, folder.log, job.timeout, path=str(folder.path.absolute()), **options)
 
 
 @contextlib.contextmanager
@@ -87,24 +88,17 @@ def start_workers(
             workers.stop()
 
 
-def attempt(action: Action, job: Job, folder: ResultFolder, last: bool) -> Row | None:
-    """The job's row, if this action ends it: by failing, or by being the last."""
+def run_action(action: Action, job: Job, folder: ResultFolder, last: bool) -> Row | None:
+    """Run the action, and return the job's row if it has failed or was the job's last."""
     before = folder.journal.read().batches
     try:
         action(job, folder)
     except JobError as error:
         row = store_row(folder, str(error))
         # A kernel that fails after many calls must not get through in several short runs.
-        # An attempt that measured nothing, such as one that could not load, voids nothing.
+        # A run that measured nothing, such as one that could not load, voids nothing.
         restart = error.blame is not Blame.OUTSIDE and folder.journal.read().batches != before
         with contextlib.suppress(OSError):
             folder.journal.append({"failure": str(error), "blame": error.blame, "restart": restart})
         return row
     return store_row(folder) if last else None
-
-
-def store_row(folder: ResultFolder, error: str | None = None) -> Row:
-    row = conclude(folder, error=error)
-    with contextlib.suppress(OSError):  # on a full disk, the journal still gives the row
-        write_json(folder.result, asdict(row), indent=1)
-    return row

@@ -16,7 +16,7 @@ from evalkit.runtimes.runtime import Forward, Runtime, Transcription
 from evalkit.scoring.normalizers import find_normalizer
 from evalkit.swaps.swap import Range
 from evalkit.tasks.languages import Languages
-from evalkit.tasks.task import Inputs, Prediction, Setting, Task, disguise
+from evalkit.tasks.task import Inputs, Prediction, Setting, Task, perturb
 
 Normalizer = Literal["auto", "general", "whisper_english", "none"]
 _WHISPER_PROMPT_TOKENS = 4
@@ -156,7 +156,7 @@ class Whisper(SpeechTask):
         frames = self.extractor.nb_max_frames
         window = {name: tensor[..., :frames] for name, tensor in batch["calls"][0].items()}
         most = min((tokens or 8) + _WHISPER_PROMPT_TOKENS, self._limit)
-        request = self._request(disguise(window), batch)
+        request = self._request(perturb(window), batch)
         # With timestamps, an output that is cut short would start decoding again and again.
         runtime.transcribe(
             replace(request, max_length=most, min_new_tokens=tokens, timestamps=False)

@@ -15,7 +15,7 @@ from evalkit.runtimes.torch_model import NEUTRAL
 from evalkit.scoring.normalizers import find_normalizer
 from evalkit.tasks.chat_answers import write_answers
 from evalkit.tasks.chat_template import ChatTemplate
-from evalkit.tasks.task import Inputs, Prediction, Setting, disguise
+from evalkit.tasks.task import Inputs, Prediction, Setting, perturb
 from evalkit.tasks.text import TextTask, arrange_each, causal_model_class, read_prompt, unescape
 from evalkit.tasks.thoughts import ThinkEnd, Thoughts
 
@@ -87,7 +87,7 @@ class Generate(TextTask):
         return runtime.generate(self._request(batch))
 
     def warm_up(self, runtime: Runtime, batch: Inputs, tokens: int | None = None) -> None:
-        request = self._request(disguise(batch, self._undisguised))
+        request = self._request(perturb(batch, self._unperturbed))
         most = min(tokens or 8, request.max_new_tokens)
         if tokens:
             request = replace(request, min_new_tokens=most, has_stopped=None)

@@ -205,11 +205,13 @@ class HarnessLikelihood(Continuations):
         """Only a model that ignores its input is scored by this."""
         return [float(reference == value), 1]
 
-    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+    def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
         if self.setting.metric == "flips":
-            return super().blind_answers(samples, *said)
+            return super().trivial_answers(samples, *said)
         references = [sample.reference for sample in samples]
-        return super().blind_answers(samples, references) if self.chance and all(references) else []
+        return (
+            super().trivial_answers(samples, references) if self.chance and all(references) else []
+        )
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | self.harness.describe()

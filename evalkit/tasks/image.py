@@ -70,9 +70,9 @@ class Image(Classifier):
         parts = [self._processor(image, return_tensors="pt") for image in images]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+    def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
         if not self.depth:
-            return super().blind_answers(samples, *said)
+            return super().trivial_answers(samples, *said)
         counts = Counter(s.reference or own[0] for s, own in zip(samples, said[0], strict=True))
         return [[[name for name, _ in counts.most_common(self.depth)]] * len(samples)]
 

@@ -161,7 +161,7 @@ class Choice(Continuations):
             predictions.append(Prediction(best, finite=not scores.isnan().any()))
         return predictions
 
-    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+    def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
         """A model never sees a choice's place. It may favour one text, or else the shortest."""
 
         def pick(text: str | None, sample: Sample) -> str:

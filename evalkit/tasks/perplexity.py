@@ -41,7 +41,7 @@ class TeacherForced(CausalTask):
     def note_frequencies(self, tokens: list[int]) -> None:
         # By the other tokens' frequencies alone, with one more count shared among all of them.
         seen = np.bincount(tokens)[tokens] - 1 + self.chance
-        self.blind_loss = float(-np.log(seen / len(tokens)).mean())
+        self.trivial_loss = float(-np.log(seen / len(tokens)).mean())
 
     def shorten(self, sample: Sample) -> Sample:
         tokens, targets = sample.input["tokens"], sample.input["targets"]
@@ -147,15 +147,17 @@ class Perplexity(TeacherForced):
             if windows and len(copied) > (end - start) / 2:
                 same_as = windows[max(0, bisect.bisect(edges, np.median(copied)) - 1)].input_key
             window = Sample(name, content, shown, group, end - start, digest(content))
-            marks = self._spans.mark(int(ends[start - 1]) if start else 0, int(ends[end - 1]))
-            windows.append(replace(window, same_as=same_as, spans=marks))
+            sample_hashes = self._spans.hashes_of(
+                int(ends[start - 1]) if start else 0, int(ends[end - 1])
+            )
+            windows.append(replace(window, same_as=same_as, spans=sample_hashes))
             self._last_characters[name] = ends[start:end] - 1
         return windows
 
-    def leave_out(self, samples: list[Sample], marks: set[str]) -> list[Sample]:
+    def leave_out(self, samples: list[Sample], sample_hashes: set[str]) -> list[Sample]:
         """A window that holds some used text still reads it, but scores only its other tokens."""
-        is_used, fresh = self._spans.find(marks), []
-        for sample in (sample for sample in samples if sample.mark not in marks):
+        is_used, fresh = self._spans.find(sample_hashes), []
+        for sample in (sample for sample in samples if sample.sample_hash not in sample_hashes):
             kept = np.flatnonzero(~is_used[self._last_characters[sample.id]]).tolist()
             tokens, targets = sample.input["tokens"], sample.input["targets"]
             if len(kept) == len(targets):

@@ -88,7 +88,7 @@ class Retrieval(EmbeddingTask):
             predictions.append(Prediction(found, finite=bool(scores.isfinite().all())))
         return predictions
 
-    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+    def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
         """The documents that are most often relevant."""
         relevant = (s.reference or own for s, own in zip(samples, said[0], strict=True))
         uses = Counter(name for own in relevant for name in own)

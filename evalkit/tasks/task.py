@@ -81,7 +81,7 @@ class Task(ABC):
     # What guessing scores.
     chance = 0.0
     # For perplexity: the log loss of a model that ignores its input.
-    blind_loss: float | None = None
+    trivial_loss: float | None = None
     # (reference, value) -> counts, where the metric's usual way will not do.
     score: Callable[..., list[float]] | None = None
     # (sample, the model's text) -> counts, where the reference alone does not decide them.
@@ -91,7 +91,7 @@ class Task(ABC):
     # (samples, the baseline's output, the variant's) -> for each, how far the two lie apart.
     diverge: Callable[..., list[dict[str, float]]] | None = None
     # A model may find its way by special tokens, so a warm-up leaves them in place.
-    _undisguised: Sequence[int] = ()
+    _unperturbed: Sequence[int] = ()
     # What is timed in place of `ask`, if anything. The score then comes through the cache.
     workload: Decoding | None = None
     # In retrieval: is the corpus embedded anew, or is the baseline's index kept?
@@ -124,9 +124,9 @@ class Task(ABC):
         """The samples as this model takes them. Raises for those that it cannot take."""
         return samples
 
-    def leave_out(self, samples: list[Sample], marks: set[str]) -> list[Sample]:
+    def leave_out(self, samples: list[Sample], sample_hashes: set[str]) -> list[Sample]:
         """Return the arranged samples without what tries or a search have used."""
-        return [sample for sample in samples if marks.isdisjoint(sample.marks)]
+        return [sample for sample in samples if sample_hashes.isdisjoint(sample.sample_hashes)]
 
     def shorten(self, sample: Sample) -> Sample:
         """A quick one, on which to look for faults. It is never scored."""
@@ -140,7 +140,7 @@ class Task(ABC):
 
         A task that decodes makes that many `tokens`, or else a few.
         """
-        self.ask(runtime, disguise(batch, self._undisguised))
+        self.ask(runtime, perturb(batch, self._unperturbed))
 
     def build_index(self, probe: Callable[[Callable[[Runtime, Inputs], Any], Inputs], Any]) -> Any:
         """What a side works out once, off the clock. `probe(call, batch)` calls its runtime."""
@@ -153,7 +153,7 @@ class Task(ABC):
     def match(self, baseline: Any) -> None:  # noqa: B027
         """On another checkpoint's task: falls in with the baseline's, or raises."""
 
-    def blind_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
+    def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
         """What a few models that ignore their input would say to each of these samples."""
         labels = [sample.reference for sample in samples if sample.reference in self.classes]
         return [[value] * len(samples) for value in commonest_answers(*said, labels)]
@@ -181,11 +181,11 @@ class Task(ABC):
         return {}
 
 
-def disguise(value: Any, special_tokens: Sequence[int] = (), name: str = "") -> Any:
+def perturb(value: Any, special_tokens: Sequence[int] = (), name: str = "") -> Any:
     if isinstance(value, dict):
-        return {key: disguise(item, special_tokens, key) for key, item in value.items()}
+        return {key: perturb(item, special_tokens, key) for key, item in value.items()}
     if isinstance(value, list):
-        return [disguise(item, special_tokens, name) for item in value]
+        return [perturb(item, special_tokens, name) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     if value.is_floating_point():

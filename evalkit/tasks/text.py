@@ -33,7 +33,7 @@ class TextTask(Task):
         if self.config.model_type == "xlnet":
             raise EvalkitError("XLNet needs its padding on the left, which evalkit does not do")
         self.max_tokens: int = limit or _UNLIMITED
-        self._undisguised = self.tokenizer.all_special_ids
+        self._unperturbed = self.tokenizer.all_special_ids
         tokens, plain = self.tokenizer("a").input_ids, self.encode("a")
         starts = (n for n in range(len(tokens)) if tokens[n : n + len(plain)] == plain)
         # What this model expects before any text.

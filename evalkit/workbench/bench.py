@@ -6,35 +6,42 @@ import re
 import shlex
 import signal
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+from evalkit.approval.approving import plan_approval
 from evalkit.approval.checklist import find_policy
-from evalkit.approval.drafting import draft_approval
 from evalkit.approval.outputs import RECORD, write_approval
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import flatten_keys, parse_overrides
 from evalkit.config.policy import read_policy
 from evalkit.config.variants import expand_variants
 from evalkit.errors import EvalkitError, JobError, UsageError
 from evalkit.files import write_text
-from evalkit.job import UNCHANGED, Variant
+from evalkit.job import UNCHANGED, Holdout, Variant
 from evalkit.masking import mask_word
-from evalkit.report.row import Row
+from evalkit.planning.plan import plan_trials, refuse_keys_of_others
+from evalkit.report.approvals import render_summaries
+from evalkit.results.row import Row
 from evalkit.store.history import Attempts, note_searched
-from evalkit.store.tries import Attempt, Tries, read_attempt, read_sources
-from evalkit.sweep.planning import plan_trials, refuse_keys_of_others
+from evalkit.store.tries import ProfileRow, Tries, TryResult, read_sources, read_try_result
 from evalkit.sweep.progress import Cancelled, Progress
-from evalkit.sweep.supervisor import Worker, scratch_folder
 from evalkit.usercode.targets import target_files
 from evalkit.workbench.judging import as_broken
 from evalkit.workbench.submissions import Submission, find_unfinished, read_submissions
-from evalkit.workbench.variables import READ_AT_START, describe_changes, find_changes
-from evalkit.workbench.words import AIMS, as_words, is_about_candidate
+from evalkit.workbench.variables import READ_AT_START, StageRequest, describe_changes, find_changes
+from evalkit.workbench.words import SELECTORS, as_words, is_about_candidate
+from evalkit.worker.client import Worker, scratch_folder
+from evalkit.worker.protocol import Arguments, Proxy
 
-_SERVICE = "evalkit.workbench.keeper:Keeper"
+if TYPE_CHECKING:
+    from evalkit.workbench.fork_server import ForkServer
+    from evalkit.workbench.stages import Stages
+
+_SERVICE = "evalkit.workbench.fork_server:ForkServer"
 _OUT = "runs/tries"
 Kernel = str | os.PathLike[str] | None
 
@@ -52,9 +59,9 @@ class Workbench:
     ) -> None:
         self._progress, self._resources = progress or Progress(), contextlib.ExitStack()
         self._progress.begin("workbench", None)
-        self._worker: Worker | None = None
+        self._worker: Worker[ForkServer] | None = None
         self._loaded: dict[str, Any] = {}
-        self._study: dict[str, Any] = {}
+        self._variables_read: list[str] = []
         self.set_keys(config_dir, config_name, **keys)
 
     def set_keys(self, config_dir: str | None, config_name: str | None, **keys: Any) -> None:
@@ -75,17 +82,20 @@ class Workbench:
         self._worker = None
         self._resources.close()
 
-    def profile(self, starters: Kernel = None) -> list[dict[str, Any]]:
+    def profile(self, starters: Kernel = None) -> list[ProfileRow]:
         """What `replaces` can name, by its share of the time. `starters` is a folder to fill."""
         self._open()
-        rows = [{k: v for k, v in row.items() if k != "names"} for row in self._study["rows"]]
+        rows = [row.copy() for row in self._study["rows"]]
+        for row in rows:
+            del row["names"]
         if starters is not None:
-            texts = self._ask_cleanly("starters")
+            with self._baseline_stages() as stages:
+                texts = stages.starters()
             for row, name, text in zip(rows, _name_files(rows), texts, strict=True):
                 row["starter"] = text and _write_starter(Path(starters, name), text)
         return rows
 
-    def attempt(self, kernel: Kernel = None, **keys: Any) -> Attempt:
+    def attempt(self, kernel: Kernel = None, **keys: Any) -> TryResult:
         """Tries a kernel on the practice share. It takes replaces, include, exclude, variant."""
         words, variant = self._choose(kernel, keys), None
         with contextlib.suppress(_UnreadableError):  # a mistaken key is refused before any wait
@@ -97,17 +107,15 @@ class Workbench:
         files = [Path(re.sub(r":\w+$", "", os.fspath(kernel))).resolve()] if kernel else []
         sources = read_sources(files + _files_of(variant))
         try:
-            steps = [asdict(step) for step in (variant or self._read_variant(words)).steps]
-            criteria = asdict(self._job.criteria.sharing(share))
-            reply = self._ask(
-                "attempt", folder, steps=steps, criteria=criteria, builds=self._builds
-            )
+            steps = (variant or self._read_variant(words)).steps
+            stages = self._stages(folder, "try.timeout", self._timeout, TryResult)
+            criteria = self._job.criteria.sharing(share)
+            found = stages.run_try(steps=steps, criteria=criteria, builds=self._builds)
+        except JobError as error:
+            failure = {"error": str(error), "details": error.details}
+            found = as_broken(read_try_result(self._seen["found"] | failure))
         except _UnreadableError as error:
-            reply = {"error": str(error)}
-        if "error" in reply:
-            found = as_broken(read_attempt(self._seen["found"] | reply))
-        else:
-            found = read_attempt(_rounded(reply["answer"]))
+            found = as_broken(TryResult(error=str(error)))
         found = replace(
             found,
             number=number,
@@ -131,18 +139,19 @@ class Workbench:
         variant = self._read_variant(words := self._choose(kernel, keys))
         out = find_unfinished(self._tries.path, variant) or self._tries.claim("submission-")[1]
         if self._worker and self._worker.is_running:
-            self._call("rest")
+            with self._fork_server() as server:
+                server.rest()
         if policy := self._find_policy():
             self._progress.warn(f"{policy.name} sets the test, unless the keys have policy=none")
         sweeps = parse_overrides(self._approving(words)) | {"out": [str(out)]}
-        library, command = Library(self._config_dir), self._command([*words, f"out={out}"])
-        draft = draft_approval(library, sweeps, self._config_name, self._progress.warn)
+        loader, command = ConfigLoader(self._config_dir), self._command([*words, f"out={out}"])
+        pending = plan_approval(loader, sweeps, self._config_name, self._progress.warn)
         with self._progress:
-            standing, (row, *_) = draft.run(command, self._progress)
-        write_approval(out, standing)
+            result, (row, *_) = pending.run(command, self._progress)
+        write_approval(out, result.record, render_summaries(result))
         return replace(row, details=row.details | {"record": str(out / RECORD)})
 
-    def history(self) -> list[Attempt]:
+    def history(self) -> list[TryResult]:
         """Every try so far with these keys and this `out`, in order."""
         return self._tries.read()
 
@@ -151,17 +160,17 @@ class Workbench:
         return read_submissions(self._tries.path)
 
     def _plan(self) -> None:
-        sweeps, library = parse_overrides(self._words), Library(self._config_dir)
+        sweeps, loader = parse_overrides(self._words), ConfigLoader(self._config_dir)
         refuse_keys_of_others(sweeps, "try")
         sweeps.pop("policy", None)  # it bears on a submission alone
         plan = plan_trials(
-            library, sweeps | {"variant": [["none"]]}, self._config_name, self._progress.warn
+            loader, sweeps | {"variant": [["none"]]}, self._config_name, self._progress.warn
         )
         job = plan.jobs[0]
         if len(plan.jobs) > 1 or not job.swaps_one_model or job.baseline.has_user_code:
             raise UsageError("tries take one value for each key, and a baseline of built-in swaps")
-        data = replace(job.data, part="search", search_share=plan.number("search.share", below=1))
-        self._job = replace(job, variant=UNCHANGED, data=data)
+        holdout = Holdout("search", plan.number("search.share", below=1))
+        self._job = replace(job, variant=UNCHANGED, holdout=holdout)
         self._seconds, self._timeout = plan.number("try.seconds"), plan.number("try.timeout")
         self._out = plan.out if plan.values["out"] else Path(_OUT)
         self._tries = Tries(self._job, self._out)
@@ -171,7 +180,7 @@ class Workbench:
     def _stamp_files(self) -> list[Any]:
         job, data = self._job, Path(self._job.data.source)
         files = [data, *data.rglob("*"), *Path(job.model.folder).glob("*")]
-        files += [file for target in job.judges for file in target_files(target)]
+        files += [file for target in job.scoring_code for file in target_files(target)]
         for pattern in ("*.y*ml", "task/*.y*ml") if self._config_dir else ():
             files += Path(self._config_dir or "").glob(pattern)
         files = [own for own in files if own.is_file() and self._tries.path not in own.parents]
@@ -191,16 +200,18 @@ class Workbench:
             self._loaded, self._studied = wanted, 0.0
         if self._studied != self._seconds:
             self._progress.say("Running the baseline on the practice share.")
-            self._study = self._ask_cleanly("study", seconds=self._seconds)
+            with self._baseline_stages() as stages:
+                self._study = stages.study(seconds=self._seconds)
+            self._variables_read = self._study["variables"]
             self._studied, self._temporary_files = self._seconds, [*self._scratch.iterdir()]
-        note_searched(self._job, self._out, self._study["marks"])
+        note_searched(self._job, self._out, self._study["sample_hashes"])
 
-    def _why_reload(self, worker: Worker, wanted: dict[str, Any]) -> str | None:
+    def _why_reload(self, worker: Worker[Any], wanted: dict[str, Any]) -> str | None:
         if not worker.is_running:
             return "The process that held the model was killed."
         if not all(path.exists() for path in self._temporary_files):
             return "The temporary folder was cleaned."
-        read = self._study.get("variables", [])  # by the user's own task or metric
+        read = self._variables_read  # by the user's own task or metric
         if names := [
             name
             for name in find_changes(self._environment, os.environ)
@@ -218,31 +229,40 @@ class Workbench:
         variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCH_EXTENSIONS_DIR": self._builds}
         self._worker = Worker(_SERVICE, scratch, self._hear, self._job.model.device, variables)
         self._resources.callback(self._worker.stop)
-        self._call("open", job=asdict(self._job))
+        with self._fork_server(is_loading=True) as server:
+            server.open(job=self._job)
 
-    def _ask_cleanly(self, question: str, **details: Any) -> Any:
-        """No candidate takes part, so a failure is the command's own."""
-        if "error" in (reply := self._ask(question, self._tries.path, **details)):
-            raise EvalkitError(f"{reply['error']} (log: {self._tries.path / 'log.txt'})")
-        return reply["answer"]
-
-    def _ask(self, question: str, folder: Path, **details: Any) -> Any:
-        key, seconds = "timeout", self._job.timeout
-        if question == "attempt":
-            key, seconds = "try.timeout", self._timeout
-        request = {"question": question, "details": details, "folder": str(Path.cwd())}
-        request["variables"] = find_changes(self._environment, os.environ)
-        log = str(folder / "log.txt")
-        reply = self._call("ask", try_log=log, seconds=seconds, key=key, request=request)
-        if "error" in reply and self._progress.is_cancelled():
-            raise Cancelled
-        return reply
-
-    def _call(self, action: str, **arguments: Any) -> Any:
-        assert self._worker is not None
-        log, self._is_loading = self._tries.path / "log.txt", action == "open"
+    @contextlib.contextmanager
+    def _baseline_stages(self) -> Iterator["Stages"]:
+        """Give the stages for work without a candidate, whose failure is the command's own."""
         try:
-            return self._worker.ask(action, log, self._job.timeout, **arguments)
+            yield self._stages(self._tries.path, "timeout", self._job.timeout)
+        except JobError as error:
+            raise EvalkitError(f"{error} (log: {self._tries.path / 'log.txt'})") from None
+
+    def _stages(self, folder: Path, key: str, seconds: float, returns: Any = Any) -> "Stages":
+        """Return the stages, whose every call gets a new process, and logs to that folder."""
+
+        def forward(method: str, arguments: Arguments) -> Any:
+            variables = find_changes(self._environment, os.environ)
+            request = StageRequest(method, arguments, str(Path.cwd()), variables)
+            with self._fork_server() as server:
+                log = folder / "log.txt"
+                reply = server.forward(request=request, log=log, seconds=seconds, key=key)
+            if "error" not in reply:
+                return _rounded(reply["answer"]) if returns is TryResult else reply["answer"]
+            if self._progress.is_cancelled():
+                raise Cancelled
+            raise JobError(reply["error"], details=reply["details"])
+
+        return cast("Stages", Proxy(forward, returns))
+
+    @contextlib.contextmanager
+    def _fork_server(self, is_loading: bool = False) -> Iterator["ForkServer"]:
+        assert self._worker is not None
+        log, self._is_loading = self._tries.path / "log.txt", is_loading
+        try:
+            yield self._worker.remote(log, self._job.timeout)
         except BaseException as error:
             self.close()  # it may still be at work on this request
             if isinstance(error, JobError):
@@ -264,10 +284,10 @@ class Workbench:
         given = self._candidate_words + as_words(dict(flatten_keys(keys)))
         for word in (word for word in given if not is_about_candidate(word)):
             raise UsageError(
-                f"{word} is for the whole workbench: a try takes {', '.join(AIMS)} and variant"
+                f"{word} is for the whole workbench: a try takes {', '.join(SELECTORS)} and variant"
             )
         own = dict(word.split("=", 1) for word in given if not word.endswith("=null"))
-        own = {f"variant.custom.{key}" if key in AIMS else key: own[key] for key in own}
+        own = {f"variant.custom.{key}" if key in SELECTORS else key: own[key] for key in own}
         stack = own.pop("variant", "")
         if kernel is not None:
             own = {"variant.custom.kernel": os.fspath(kernel)} | own
@@ -280,7 +300,9 @@ class Workbench:
         sweeps = parse_overrides(words)
         options = {key.partition(".")[2]: values for key, values in sweeps.items() if "." in key}
         try:
-            variants = expand_variants(Library(self._config_dir), sweeps["variant"], options, {})
+            variants = expand_variants(
+                ConfigLoader(self._config_dir), sweeps["variant"], options, {}
+            )
         except UsageError:
             raise
         except EvalkitError as error:
@@ -294,14 +316,14 @@ class Workbench:
     def _approving(self, words: list[str]) -> list[str]:
         kept = [word for word in self._words if not word.startswith(("out=", "try.", "search."))]
         if policy := self._find_policy():
-            terms = read_policy(policy)[1].values()
+            specs = read_policy(policy)[1].values()
             keys = ((word, word.partition("=")[0]) for word in kept)
-            kept = [w for w, key in keys if key == "policy" or all(t.allows(key) for t in terms)]
+            kept = [w for w, key in keys if key == "policy" or all(t.allows(key) for t in specs)]
         return kept + words
 
     def _find_policy(self) -> Path | None:
-        library = Library(self._config_dir)
-        return find_policy(library, parse_overrides(self._words), self._config_name)
+        loader = ConfigLoader(self._config_dir)
+        return find_policy(loader, parse_overrides(self._words), self._config_name)
 
     def _command(self, words: list[str]) -> str:
         flags = {"--config-dir": self._config_dir, "--config-name": self._config_name}
@@ -330,7 +352,7 @@ def _write_starter(path: Path, text: str) -> str:
     return str(path)
 
 
-def _name_files(rows: list[dict[str, Any]]) -> list[str]:
+def _name_files(rows: list[ProfileRow]) -> list[str]:
     """By their weights' size where a class has several rows. `linear` must differ from `Linear`."""
     kinds, names = [row["replaces"].lower() for row in rows], list[str]()
     for row, kind in zip(rows, kinds, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from evalkit.report.tries import render_attempt, render_profile
+from evalkit.report.tries import render_profile, render_try
 from evalkit.sweep.progress import Progress
 from evalkit.workbench.bench import Workbench
 
@@ -42,8 +42,8 @@ class Responder(Progress):
             found: Any = bench.profile(request["starters"])
             text, code = render_profile(found), 0
         else:
-            attempt = bench.attempt(request["kernel"], **request["keys"])
-            found, text, code = asdict(attempt), render_attempt(attempt), attempt.status == "broken"
+            result = bench.attempt(request["kernel"], **request["keys"])
+            found, text, code = asdict(result), render_try(result), result.status == "broken"
         is_json = request["format"] == "json"
         return {
             "out": json.dumps(found, allow_nan=False) if is_json else text.plain,

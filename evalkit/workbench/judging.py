@@ -15,7 +15,7 @@ from evalkit.job import SIDES
 from evalkit.search.climb import allowance
 from evalkit.search.race import passing_level
 from evalkit.store.entries import SampleEntry
-from evalkit.store.tries import Attempt, Status
+from evalkit.store.tries import Status, TryResult
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Goal:
     def weigh(
         self, kl: float, entries: Sequence[SampleEntry]
     ) -> tuple[dict[str, Any], float | None]:
-        """An attempt's figures, and the share of the budget that a verdict's margin would take.
+        """Return a try's figures, and the share of the budget that a verdict's margin would take.
 
         As in a search, half the estimate comes from the KL, since a few samples are noisy.
         The margin is None if not even an exact kernel could be approved.
@@ -62,8 +62,13 @@ class Goal:
 
 
 def conclude(
-    found: Attempt, goal: Goal, margin: float | None, is_faster: bool, worst: list[str], others: str
-) -> Attempt:
+    found: TryResult,
+    goal: Goal,
+    margin: float | None,
+    is_faster: bool,
+    worst: list[str],
+    others: str,
+) -> TryResult:
     """`worst` are the layers with most error, and `others` says what else could be replaced."""
     used = found.budget_used or 0
     # Where nothing could be approved, the budget itself is what to climb within.
@@ -90,7 +95,7 @@ def conclude(
     return replace(found, status=status, score=score, advice=advice)
 
 
-def as_broken(found: Attempt) -> Attempt:
+def as_broken(found: TryResult) -> TryResult:
     own = found.divergence
     if own and own.kind == "bug":
         advice = (
@@ -101,7 +106,7 @@ def as_broken(found: Attempt) -> Attempt:
     return replace(found, status="broken", score=0.0, advice=advice)
 
 
-def _why_slow(found: Attempt, wanted: float) -> str:
+def _why_slow(found: TryResult, wanted: float) -> str:
     slowest = min(found.layers, key=lambda own: own.share * (1 - 1 / own.speedup), default=None)
     if slowest is None:
         return f"The model is not shown to be {wanted:g}x as fast."

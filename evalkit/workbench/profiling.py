@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,14 +11,16 @@ from transformers import Cache, PreTrainedModel
 
 from evalkit.errors import EvalkitError
 from evalkit.guards.calls import Call
-from evalkit.measure.layers import PlainLayers, size_class, weight_sizes
 from evalkit.measure.runner import Runner
-from evalkit.measure.sites import timing_sites
+from evalkit.store.tries import ProfileRow
 from evalkit.swaps.attention import uses_interface
 from evalkit.swaps.functions import FunctionLayer, kind_of, plain_function
 from evalkit.swaps.linears import is_linear
 from evalkit.swaps.ops import OPS
 from evalkit.tasks.task import Inputs
+from evalkit.trials.capture import CapturedCalls
+from evalkit.trials.layers import PlainLayers, size_class, weight_sizes
+from evalkit.trials.sites import timing_sites
 
 ATTENTION = "attention_op"
 _LEAST_SHARE = 0.002
@@ -33,9 +34,8 @@ class Profile:
 
     shares: Counter[str] = field(default_factory=Counter)
     families: dict[str, str] = field(default_factory=dict)
-    # For each family and size of call: one such call, and how many there were.
-    examples: dict[str, dict[int, Call]] = field(default_factory=lambda: defaultdict(dict))
-    counts: dict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    # For each family, its calls by their size.
+    calls: dict[str, CapturedCalls] = field(default_factory=lambda: defaultdict(CapturedCalls))
 
     def measure(
         self, plain: PlainLayers, names: list[str], runner: Runner, batches: list[Inputs]
@@ -43,25 +43,22 @@ class Profile:
         self.families |= {name: plain.family(name) for name in names}
 
         def see(name: str, call: Call) -> None:
-            family, size = self.families[name], size_class(call)
             if all(isinstance(value, _STORABLE) for value in call.arguments):
-                self.counts[family][size] += 1
-                if size not in self.examples[family]:
-                    self.examples[family][size] = call.copy()
+                self.calls[self.families[name]].add(size_class(call), name, call)
 
-        runner, total, spent = plain.runner(runner), 0.0, Counter[str]()
+        runner, total, spent = runner.on_model(plain.copy), 0.0, Counter[str]()
         for batch in batches:
             with plain.watching(names, see):  # which also warms it up
                 runner.call(batch)
-            with timing_sites(runner, names, math.inf) as seconds:
+            with timing_sites(runner.runtime.module, runner.clock, names, math.inf) as seconds:
                 total += runner.call(batch).seconds
             spent.update(seconds)
         self.shares.update({name: own / total for name, own in spent.items()})
 
     def typical(self, name: str) -> list[tuple[int, Call]]:
         """Its family's calls with most values in all, and its commonest, each with its count."""
-        counts, examples = self.counts[family := self.families[name]], self.examples[family]
-        if not counts:
+        captured = self.calls[self.families[name]]
+        if not (counts := captured.counts):
             return []
         sizes = (
             max(counts, key=lambda n: counts[n] * 4**n),
@@ -70,7 +67,7 @@ class Profile:
         stand_for: Counter[int] = Counter()
         for size, count in counts.items():
             stand_for[min(sizes, key=lambda own: abs(own - size))] += count
-        return [(count, examples[size]) for size, count in stand_for.items()]
+        return [(count, captured.kept[size].call) for size, count in stand_for.items()]
 
 
 def with_attention_as_a_layer(model: nn.Module) -> PlainLayers:
@@ -89,7 +86,7 @@ def profile_model(plain: PlainLayers, runner: Runner, batches: list[Inputs]) -> 
     return profile
 
 
-def summarize_profile(profile: Profile, plain: PlainLayers) -> list[dict[str, Any]]:
+def summarize_profile(profile: Profile, plain: PlainLayers) -> list[ProfileRow]:
     """A row for each thing that `replaces` can name, the largest share first."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name in (name for name in profile.shares if profile.typical(name)):
@@ -100,7 +97,7 @@ def summarize_profile(profile: Profile, plain: PlainLayers) -> list[dict[str, An
             groups[kind_of(layer), str(weight_sizes(layer))].append(name)
         elif _is_replaceable(name, plain):
             groups[kind_of(layer), str(weight_sizes(layer))].append(name)
-    rows = []
+    rows: list[ProfileRow] = []
     for (kind, _), names in groups.items():
         name = max(names, key=lambda own: profile.shares[own])
         name = next(own for own in names if profile.families[own] == profile.families[name])

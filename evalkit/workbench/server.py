@@ -37,7 +37,7 @@ def ask_server(
 ) -> Message:
     """`setup` holds the arguments of a Workbench. The reply is that of Responder.respond."""
     version = sys.executable, Path(__file__).stat().st_mtime_ns
-    name = f"{_folder_mark()}-{digest(setup.get('out'), version)[:12]}"
+    name = f"{_hash_folder()}-{digest(setup.get('out'), version)[:12]}"
     asked = {"setup": setup, "request": request, "idle": idle}
     asked |= {"folder": str(Path.cwd()), "variables": _read_variables()}
     while True:
@@ -66,7 +66,7 @@ def ask_server(
 def stop_servers() -> int:
     """Those of this folder. Returns how many there were."""
     count = 0
-    for path in _home().glob(f"{_folder_mark()}-*"):
+    for path in _home().glob(f"{_hash_folder()}-*"):
         if link := _connect(path):
             with link:
                 credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -80,7 +80,7 @@ def _read_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _OF_THE_SHELL}
 
 
-def _folder_mark() -> str:
+def _hash_folder() -> str:
     return digest(str(Path.cwd()))[:8]
 
 

@@ -15,27 +15,30 @@ from evalkit.errors import EvalkitError
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria
 from evalkit.guards.calls import Call
-from evalkit.job import Step, Variant, refuse_edited
+from evalkit.job import Job, Variant, refuse_edited
 from evalkit.measure import teacher_forcing
 from evalkit.measure.causality import refuse_leaks
 from evalkit.measure.device import hold_device, set_threads
-from evalkit.measure.events import Report
-from evalkit.measure.layers import PlainLayers
 from evalkit.measure.monitor import Monitor
-from evalkit.measure.plan import baseline_goes_first
 from evalkit.measure.runner import Outcome
 from evalkit.measure.shapes import probe_shapes
 from evalkit.measure.side import Side
-from evalkit.measure.trials import NOT_FINITE, Steps, TrialRunner, mean_kl
+from evalkit.measure.trial_runner import NOT_FINITE, Steps, TrialRunner, mean_kl
 from evalkit.store.entries import SampleEntry
-from evalkit.store.tries import Attempt, Divergence
+from evalkit.store.tries import Divergence, ProfileRow, TryResult
 from evalkit.swaps.attention import uses_interface
 from evalkit.swaps.swap import parents_of
 from evalkit.tasks.causal import CausalTask
-from evalkit.workbench import comparing, judging, timing
+from evalkit.trials import comparing
+from evalkit.trials.capture import CapturedCalls
+from evalkit.trials.clock import Timed
+from evalkit.trials.layers import PlainLayers
+from evalkit.workbench import judging, timing
 from evalkit.workbench.profiling import ATTENTION, Profile, profile_model, summarize_profile
 from evalkit.workbench.starters import constructor_arguments, write_starter
-from evalkit.workbench.variables import Changes, apply_changes
+from evalkit.workbench.variables import StageRequest, apply_changes
+from evalkit.worker.answers import StudyAnswer
+from evalkit.worker.protocol import Report, call_method
 
 _PROFILED_BATCHES, _COMPARED_POSITIONS = 4, 256
 # In budgets: a KL past which the task is not worth running.
@@ -58,7 +61,7 @@ class _Study:
     calls: dict[int, list[teacher_forcing.Call]]
     brief_calls: list[teacher_forcing.Call]
     profile: Profile
-    rows: list[dict[str, Any]]
+    rows: list[ProfileRow]
     seconds: float
 
 
@@ -67,10 +70,10 @@ class Stages(TrialRunner):
         super().__init__(report, scratch)
         self._file = scratch / "study.pt"
 
-    def load(self, job: dict[str, Any], threads: int | None) -> None:
+    def load(self, job: Job, threads: int | None) -> None:
         """All that needs no run of the model, on that many threads."""
-        self._load(job | {"threads": threads})
-        self._threads, self._task = job["threads"], self._source.task
+        self._load(replace(job, threads=threads))
+        self._threads, self._task = job.threads, self._source.task
         self._plain = PlainLayers(self._session.model())
         # The first looks are small, so their batches have more padding than most of a run's.
         looks = sorted(self._session.plan(), key=lambda look: -sum(len(b.samples) for b in look))
@@ -78,13 +81,13 @@ class Stages(TrialRunner):
         shortest = min(self._source.samples, key=lambda sample: sample.length)
         self._brief = self._task.prepare([self._task.shorten(shortest)])
 
-    def answer(self, question: str, folder: str, variables: Changes, details: Any) -> Any:
+    def answer(self, *, request: StageRequest) -> Any:
         """Call that method, in the working folder and the environment of whoever asks."""
-        os.chdir(folder)
-        apply_changes(variables)
-        return getattr(self, question)(**details)
+        os.chdir(request.folder)
+        apply_changes(request.variables)
+        return call_method(self, request.method, request.arguments)
 
-    def study(self, seconds: float) -> dict[str, Any]:
+    def study(self, *, seconds: float) -> StudyAnswer:
         """Takes as many batches as the baseline runs in about that time, or a few times that."""
         enough = seconds / 2 * (1 if self._task.diverge else _COUNTING)
         with self._working(), self._tracing(self._job.has_user_code):
@@ -107,7 +110,7 @@ class Stages(TrialRunner):
             study = _Study(self._outcomes, self._calls, brief, profile, rows, seconds)
             torch.save(study, self._file)
             variables = [*self._trace.dependencies().variables]
-            return {"rows": rows, "variables": variables} | self.survey()
+            return {"rows": rows, "variables": variables, **self.survey()}
 
     def starters(self) -> list[str | None]:
         """The text of one for each row of the profile."""
@@ -120,13 +123,13 @@ class Stages(TrialRunner):
                 texts[-1] = write_starter(row, call, self._plain, built_with)
         return texts
 
-    def attempt(self, steps: Steps, criteria: dict[str, Any], builds: str) -> dict[str, Any]:
-        """`criteria` are those that a submission would have to meet."""
-        variant = Variant("candidate", tuple(Step(**step) for step in steps))
-        self._study, metric, asked = self._read_study(), self._scorer.metric, Criteria(**criteria)
-        budget, sealed = parse_budget(asked.budget, metric), self._source.withheld
-        self._goal = judging.Goal(metric, budget, asked, [sample.group for sample in sealed])
-        self._found = Attempt(unit=budget.unit)
+    def run_try(self, *, steps: Steps, criteria: Criteria, builds: str) -> TryResult:
+        """Try these swaps. `criteria` are those that a submission would have to meet."""
+        variant = Variant("candidate", steps)
+        self._study, metric = self._read_study(), self._scorer.metric
+        budget, sealed = parse_budget(criteria.budget, metric), self._source.withheld
+        self._goal = judging.Goal(metric, budget, criteria, [sample.group for sample in sealed])
+        self._found = TryResult(unit=budget.unit)
         with self._working(), self._trace.recording():
             for lock in Path(builds).glob("*/lock"):  # left by a build that was killed
                 lock.unlink()
@@ -145,9 +148,9 @@ class Stages(TrialRunner):
                 self._report(files=[*self._trace.dependencies().files])
                 monitor.check()
         refuse_edited(variant.steps)
-        return asdict(found)
+        return found
 
-    def _examine(self, side: Side) -> Attempt:
+    def _examine(self, side: Side) -> TryResult:
         model, steps = side.runner.runtime.module, side.variant.steps
         names = self._plain.changed(model, side.coverages)
         # A built-in swap has no bugs to look for, and may change the inputs of other layers.
@@ -182,7 +185,7 @@ class Stages(TrialRunner):
         found = judging.conclude(self._found, self._goal, margin, is_faster, worst, rest)
         return self._probe_shapes(side, found) if found.status == "promising" else found
 
-    def _probe_shapes(self, side: Side, found: Attempt) -> Attempt:
+    def _probe_shapes(self, side: Side, found: TryResult) -> TryResult:
         """Find the cliff for which a submission would be rejected, if there is one."""
         self._report(stage="probing shapes")
         is_interpreted = self._monitor.interpreted and not self._monitor.simulated
@@ -195,21 +198,19 @@ class Stages(TrialRunner):
 
     def _compare_layers(self, side: Side, names: list[str]) -> list[Divergence]:
         """On each one's first call and its second, which in decoding is of another kind."""
-        calls: list[tuple[str, Call]] = []
-        counts: Counter[str] = Counter()
+        captured = CapturedCalls()
 
         def see(name: str, call: Call) -> None:
-            counts[name] += 1
-            if counts[name] <= 2:
-                calls.append((name, call.copy()))
+            is_later = (name, False) in captured.kept
+            captured.add((name, is_later), name, call)
 
-        runner, model = self._plain.runner(side.runner), side.runner.runtime.module
+        runner, model = side.runner.on_model(self._plain.copy), side.runner.runtime.module
         with self._plain.watching(names, see):
             (runner.warm_up if self._task.decodes else runner.call)(self._brief)
-        side.use_own_imports()
+        side.use_imports()
         found = []
         with torch.inference_mode():
-            for name, call in calls:
+            for name, call, _ in captured.kept.values():
                 old, new = self._plain.original(name), model.get_submodule(name)
                 found.append(comparing.compare_layer(name, call, old, new))
                 self._report(stage="comparing layers")
@@ -241,22 +242,18 @@ class Stages(TrialRunner):
                 return timing.time_layers(names, self._plain, model, profile, runner.clock, seconds)
         self._session.build(self._baseline)
         self._baseline.runner.warm_up(self._brief)
-        return timing.time_whole(functools.partial(self._time_pair, side), seconds * _WHOLE_TIME)
+        return timing.time_whole(functools.partial(self._time_side, side), seconds * _WHOLE_TIME)
 
-    def _time_pair(self, side: Side, pair: int) -> list[float]:
-        """Where they decode, both sides are led along the baseline's tokens."""
+    def _time_side(self, candidate: Side, number: int, pair: int) -> Timed:
+        """Time one batch. Where they decode, both sides are led along the baseline's tokens."""
+        side = (self._baseline, candidate)[number]
         batch = self._batches[0 if self._is_free_running else pair % len(self._batches)]
-        seconds = {}
-        for own in (self._baseline, side)[:: 1 if baseline_goes_first(pair) else -1]:
-            if self._monitor.can_stall:
-                self._rehearse(own, batch)
-            prepared, calls = (
-                own.prepared(batch),
-                self._calls[batch.index] if self._is_free_running else [],
-            )
-            with teacher_forcing.following(own.runner, calls, Counter()):
-                seconds[own] = own.runner.call(prepared).seconds
-        return [seconds[self._baseline], seconds[side]]
+        if self._monitor.can_stall:
+            self._rehearse(side, batch)
+        prepared = side.prepared(batch)
+        calls = self._calls[batch.index] if self._is_free_running else []
+        with teacher_forcing.following(side.runner, calls, Counter()):
+            return replace(side.runner.call(prepared), output=None)
 
     def _run_task(self, side: Side, is_faster: bool) -> float | None:
         """The KL on one batch, and then the task. Returns the margin that Goal.weigh gives."""

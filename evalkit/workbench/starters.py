@@ -13,10 +13,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from evalkit.guards.calls import Call, is_float
-from evalkit.measure.layers import PlainLayers
+from evalkit.store.tries import ProfileRow
 from evalkit.swaps.functions import FunctionLayer, plain_function
 from evalkit.swaps.linears import weight_of
 from evalkit.swaps.ops import OPS
+from evalkit.trials.layers import PlainLayers
 
 _FILE = '''"""{replaces}: {share:.1%} of the model's time.
 
@@ -97,7 +98,7 @@ def constructor_arguments(model: Any) -> dict[str, list[Any]]:
 
 
 def write_starter(
-    row: dict[str, Any], call: Call, plain: PlainLayers, built_with: dict[str, list[Any]]
+    row: ProfileRow, call: Call, plain: PlainLayers, built_with: dict[str, list[Any]]
 ) -> str:
     """The file's text. Raises ValueError if the layer cannot be written out."""
     imports, arguments = {"import torch", "import torch.nn as nn"}, []
@@ -122,7 +123,7 @@ def write_starter(
     (bound := inspect.signature(function).bind(*args, **kwargs)).apply_defaults()
     inputs = [f"        {_as_source(own, imports)}," for own in bound.args]
     return _FILE.format(
-        **row | {"inputs": "\n".join(inputs)},
+        **{**row, "inputs": "\n".join(inputs)},
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
         classes=classes,
         arguments=", ".join(arguments),

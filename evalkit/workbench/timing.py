@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from evalkit.check.speed import Turns
 from evalkit.guards.calls import Call
-from evalkit.measure.clock import Clock
-from evalkit.measure.layers import PlainLayers
 from evalkit.store.tries import LayerSpeed
 from evalkit.swaps.swap import Kernel, outermost
+from evalkit.trials.call_timer import CallTimer
+from evalkit.trials.clock import Clock, Timed
+from evalkit.trials.layers import PlainLayers
+from evalkit.trials.turns import time_in_turns
 from evalkit.workbench.profiling import Profile
 
-# Given a pair's number, it returns the baseline's seconds and the candidate's.
-TimePair = Callable[[int], list[float]]
+# It times one side of one pair, as `time_in_turns` asks.
+TimeSide = Callable[[int, int], Timed]
 _MOST_PAIRS = 100
 # Short calls go round this much time's worth of layers, or their weights would stay in the cache.
 _ROUND_SECONDS = 0.03
@@ -35,8 +36,8 @@ class Speeds:
     layers: list[LayerSpeed]
 
 
-def time_whole(time_pair: TimePair, seconds: float) -> Speeds:
-    old, new = _quartiles(time_pair, 2, seconds)
+def time_whole(time_side: TimeSide, seconds: float) -> Speeds:
+    old, new = _quartiles(time_side, 2, seconds)
     low, speedup, high = map(float, old / new)
     return Speeds(low, speedup, high, [])
 
@@ -76,20 +77,22 @@ def time_layers(
 
 
 def _time_call(layers: list[tuple[Any, Any]], call: Call, clock: Clock, seconds: float) -> Any:
-    first = Turns(layers[0], call, clock).time_pair(0)[0][0]
-    layers = layers[: math.ceil(_ROUND_SECONDS / first)]
+    plain, _ = next(time_in_turns(CallTimer(layers[0], call, clock).run, [0]))
+    layers = layers[: math.ceil(_ROUND_SECONDS / plain.seconds)]
     old, new = (_in_rotation(side) for side in zip(*layers, strict=True))
-    turns = Turns((old, new), call, clock)
-    for pair in range(len(layers) * (len(layers) > 1)):
-        turns.time_pair(pair)
-    return _quartiles(lambda pair: turns.time_pair(pair)[0], 3, seconds)
+    timer = CallTimer((old, new), call, clock)
+    if len(layers) > 1:  # warms each of them up
+        list(time_in_turns(timer.run, range(len(layers))))
+    return _quartiles(timer.run, 3, seconds)
 
 
-def _quartiles(time_pair: TimePair, fewest: int, seconds: float) -> np.ndarray:
-    """The baseline's usual seconds, and the candidate's at three quartiles of the pairs' ratios."""
+def _quartiles(time_side: TimeSide, fewest: int, seconds: float) -> np.ndarray:
+    """Return the baseline's usual seconds, and the candidate's at three quartiles of the ratios."""
     pairs: list[list[float]] = []
-    while len(pairs) < fewest or (len(pairs) < _MOST_PAIRS and np.sum(pairs) < seconds):
-        pairs.append(time_pair(len(pairs)))
+    for pair in time_in_turns(time_side, range(_MOST_PAIRS)):
+        pairs.append([side.seconds for side in pair])
+        if len(pairs) >= fewest and np.sum(pairs) >= seconds:
+            break
     old, new = np.array(pairs).T
     usual = float(np.median(old))
     return np.array([[usual] * 3, usual * np.quantile(new / old, [0.75, 0.5, 0.25])])

@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 # The new value of each variable that differs, or None if it is no longer set.
 Changes = dict[str, str | None]
@@ -33,3 +35,13 @@ def apply_changes(changes: Changes) -> None:
 def describe_changes(names: Iterable[str]) -> str:
     """Name them without their values, which may be secret."""
     return f"The environment differs from the last try's in {', '.join(names)}."
+
+
+@dataclass(frozen=True)
+class StageRequest:
+    """It is a call of a method of `Stages`, with the caller's working folder and variables."""
+
+    method: str
+    arguments: dict[str, Any]
+    folder: str
+    variables: Changes

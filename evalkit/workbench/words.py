@@ -6,12 +6,12 @@ from typing import Any
 from evalkit.errors import UsageError
 
 # Short for variant.custom.replaces and the like.
-AIMS = ("replaces", "include", "exclude")
+SELECTORS = ("replaces", "include", "exclude")
 
 
 def is_about_candidate(word: str) -> bool:
     key = word.partition("=")[0]
-    return key in (*AIMS, "variant") or key.startswith("variant.")
+    return key in (*SELECTORS, "variant") or key.startswith("variant.")
 
 
 def as_words(keys: dict[str, Any]) -> list[str]:

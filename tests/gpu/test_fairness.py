@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from card import CHEATS, DEVICE, DTYPES, ON_GPU, approved, cases, needs
 from support import ROOT, changed, run_here
-from test_swaps import Library, expand_variants, swap
+from test_swaps import ConfigLoader, expand_variants, swap
 
 import evalkit_kernels.graphs
 from evalkit import EvalkitError
@@ -125,7 +125,7 @@ def test_a_users_kernel_is_charged_for_its_graph_and_not_for_cublas(
 
 @pytest.mark.parametrize(("device", "share"), [("cpu", 2), ("cuda", 0.325)])
 def test_lossless_is_planned_to_copy_weights_on_a_cpu_alone(device, share):
-    (variant,) = expand_variants(Library(), [["int4", "lossless"]], {}, {})
+    (variant,) = expand_variants(ConfigLoader(), [["int4", "lossless"]], {}, {})
     source = mock.Mock(**{"task.setting": Setting("", "", torch.device(device), torch.float16)})
     assert _copied_share(variant, source) == share
 

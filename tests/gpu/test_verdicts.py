@@ -4,7 +4,7 @@ import pytest
 import trained
 from card import CAPABILITY, CHEATS, DTYPES, HALVES, ON_GPU, approved, cases, judge, needs
 
-from evalkit.config.library import Library
+from evalkit.config.loader import ConfigLoader
 
 # For each variant: a task whose model it fits, and more keys.
 VARIANTS = {
@@ -41,7 +41,7 @@ def test_no_variant_is_left_out():
     others |= {"onnxruntime", "ctranslate2", "server"}
     others |= {"packed_linears", "fused_projections", "shortlist"}  # for a CPU
     others |= {"preallocated_cache", "drop_finished"}
-    assert {*VARIANTS, *others} == set(Library().files("variant"))
+    assert {*VARIANTS, *others} == set(ConfigLoader().files("variant"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,0 +1,245 @@
+"""From the keys of `approve` to its jobs, and from their results to a record."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.approval import pins
+from evalkit.approval.checklist import Checklist, choose_checks, only
+from evalkit.approval.combining import combine
+from evalkit.approval.evidence import derive, pack_evidence
+from evalkit.approval.outputs import withdraw_approval
+from evalkit.approval.project import Project
+from evalkit.approval.record import Approval, Asked, Check
+from evalkit.approval.result import VerifyResult
+from evalkit.config.loader import ConfigLoader
+from evalkit.config.overrides import Sweeps
+from evalkit.config.policy import Policy
+from evalkit.errors import EvalkitError, UsageError
+from evalkit.gate.decision import METHOD_VERSION, decide
+from evalkit.gate.sharing import share_of_attempt
+from evalkit.gate.verdict import Verdict
+from evalkit.job import Holdout, Job, keys_tagged, refuse_edited
+from evalkit.masking import find_masks, mask
+from evalkit.planning.plan import Plan, check_plan, compose_plan
+from evalkit.planning.preflight import size_warnings
+from evalkit.planning.schedule import schedule_jobs
+from evalkit.results.conclusion import read_row
+from evalkit.results.findings import gather_notes
+from evalkit.results.row import Row
+from evalkit.store.history import Attempts, find_searched
+from evalkit.store.identity import instruction_limits
+from evalkit.store.journal import Measurements
+from evalkit.store.results import ResultFolder
+from evalkit.sweep.progress import Progress
+from evalkit.sweep.runner import Sweep
+from evalkit.tags import LOCAL, MACHINE
+from evalkit.versions import current_versions, parts_used
+
+_NOT_RECORDED = {"out", "hydra", *keys_tagged(LOCAL | MACHINE)}
+_MACHINE_FACTS = (
+    "device", "device_name", "threads", "cpu", "cpu_flags", "cuda", "versions", "float32_precision",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class PendingApproval:
+    """All that is hashed before the run, so that an edit during it leaves the record stale."""
+
+    plan: Plan
+    project: Project
+    policy: Policy | None
+    checks: list[Check]
+    # If it is a search's finalist, how many of them share the attempt's error rate.
+    finalists: int = 0
+
+    def run(self, command: str, progress: Progress) -> tuple[VerifyResult, list[Row]]:
+        """Measure the jobs, and judge them as one attempt."""
+        attempts = Attempts(self.plan.jobs, self.plan.out)
+        share = attempts.share(attempts.next_number())
+        for job in self.plan.jobs:
+            for warning in size_warnings(replace(job, criteria=job.criteria.sharing(share))):
+                progress.warn(warning)
+        return self.judge(attempts, command, progress)
+
+    def judge(
+        self, attempts: Attempts, command: str, progress: Progress, joins: int | None = None
+    ) -> tuple[VerifyResult, list[Row]]:
+        """`joins` is the number of an attempt that this variant is a further part of."""
+        declared = self.plan.jobs[0].criteria.attempts
+        share = self._share(attempts, joins or attempts.next_number())
+        sweep = Sweep(schedule_jobs(self.plan.jobs, self.plan.out), command, share)
+        folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
+        with attempts.reserving(folders, joins):
+            sweep.run_by(self.plan.launcher, progress)
+        measured = sweep.measurements()
+        failed = any(row.verdict in (Verdict.ERROR, Verdict.REJECTED) for row in sweep.rows())
+        could_pass = not failed and all(map(_is_test, sweep.jobs, measured))
+        number = attempts.count(measured, could_pass, joins)
+        if declared and number > declared:
+            sweep.judge_again(share_of_attempt(number, None))
+            raise EvalkitError(
+                f"this is attempt {number} since the last approval on this data, and "
+                f"attempts={declared}: approve on fresh data, or raise attempts"
+            )
+        sweep.judge_again(share := self._share(attempts, number))
+        # A suite stops at its first failure, and its later checks have no result.
+        has_run, checks, rows = {row.id for row in sweep.rows()}, [], []
+        for check, job, folder in zip(self.checks, sweep.jobs, folders, strict=True):
+            if (row := read_row(folder)).id in has_run:
+                criteria = replace(check.criteria, suite=job.criteria.suite)
+                check = replace(check, criteria=criteria, attempt=number, share=share)
+                check = replace(check, rivals=attempts.rivals)
+                checks.append(self._with_result(check, job, folder, row))
+                rows.append(row)
+        if all(row.verdict is Verdict.APPROVED for row in sweep.rows()):
+            attempts.reset()
+        for check in checks:
+            self.project.remember(check.key)
+        causes = {
+            check.name: self.project.scrub(row.reason)
+            for check, row in zip(checks, rows, strict=True)
+            if check.evidence is None
+        }
+        label = self.project.scrub(sweep.jobs[0].variant.label)
+        record = Approval(label, *combine(checks, self.policy), self.policy, checks)
+        return VerifyResult(record, causes=causes), sweep.rows()
+
+    def _share(self, attempts: Attempts, number: int) -> float:
+        if not self.finalists:
+            return attempts.share(number)
+        # A search is seldom run twice, so its first keeps nothing back for later ones.
+        is_first = number == 1 and not self.plan.jobs[0].criteria.attempts
+        return (1 / (1 + attempts.rivals) if is_first else attempts.share(number)) / self.finalists
+
+    def _with_result(self, check: Check, job: Job, folder: ResultFolder, row: Row) -> Check:
+        measured = folder.journal.read()
+        machine = measured.setup.get("machine", {})
+        facts = {key: value for key, value in machine.items() if key in _MACHINE_FACTS}
+        if limits := instruction_limits(machine):
+            facts["instruction_limits"] = limits
+        check = replace(
+            check,
+            machine=facts | {"dtype": row.dtype},
+            dependencies=pins.pin_dependencies(measured.dependencies, job, self.project),
+            signature=measured.setup.get("signature", []),
+            model_class=measured.setup.get("model_class"),
+            choices=measured.setup.get("choices", [{}])[-1],
+            decoding=measured.setup.get("task", {}).get("decoding", {}),
+            stop_loops=measured.stops_loops,
+            versions=check.versions | current_versions(["swap stop_loops"] * measured.stops_loops),
+        )
+        if row.verdict is Verdict.ERROR or not measured.samples:
+            # An error's own text may quote the data.
+            return replace(check, reason="the job failed: its result folder has the cause")
+        evidence = pack_evidence(measured.evidence(), self.project.pack(row.metric))
+        verdict, reason, figures = derive(evidence, check.criteria, check.share)
+        decision = decide(measured.evidence(), job.criteria, check.share)
+        notes = gather_notes(job, measured, decision, public=True)
+        figures |= {
+            "runaways": row.details["runaways"],
+            "failed_attempts": len(measured.failures),
+            "skipped_rows": job.draw.skipped,
+            "warnings": [*map(self.project.scrub, notes)],
+        }
+        return replace(check, verdict=verdict, reason=reason, figures=figures, evidence=evidence)
+
+
+def plan_approval(
+    loader: ConfigLoader, given: Sweeps, config_name: str | None, warn: Callable[[str], None]
+) -> PendingApproval:
+    """Draft what the keys of `approve` ask for, and set aside any earlier approval in its `out`."""
+    checklist = choose_checks(loader, given, config_name, withdraw_approval)
+    demanded, followed = checklist.project.find_policy(), checklist.policy
+    if demanded and (not followed or checklist.project.relative(demanded) != followed.file):
+        warn(f"this is not the project's {demanded.name}, which verify, export and apply demand")
+    return plan_checks(checklist, warn, withdraw_approval)
+
+
+def plan_checks(
+    checklist: Checklist,
+    warn: Callable[[str], None],
+    on_out: Callable[[Path], None] = lambda out: None,
+) -> PendingApproval:
+    loader, config_name, project = checklist.loader, checklist.config_name, checklist.project
+    keys, specs, suite = checklist.keys, checklist.specs, checklist.suite
+    plans = [compose_plan(loader, dict(sweeps), config_name) for sweeps in keys.values()]
+    on_out(plans[0].out)
+    composed = [only("variant and one value for each key", plan.jobs) for plan in plans]
+    if any(
+        job.variant.parts != composed[0].variant.parts
+        or _other_weights(job) != _other_weights(composed[0])
+        for job in composed
+    ):
+        raise UsageError("the policy's checks have different variants: name one, for all")
+    for own, job in zip(specs.values(), composed, strict=False):
+        own.refuse_other_test(job)
+    if len({job.criteria.attempts for job in composed}) > 1:
+        raise UsageError("the policy's checks differ in attempts: set it once, for all")
+    joined = list(map(suite.join, composed, keys)) if suite else composed
+    plan = check_plan(replace(plans[0], jobs=joined), loader, warn)
+    plan = replace(plan, jobs=[_without_searched(job, plan.out, bool(specs)) for job in plan.jobs])
+    for own, job in zip(specs.values(), plan.jobs, strict=False):
+        own.refuse_smaller_test(job, job.draw.samples)
+    config_dir = project.relative(loader.user_folder) if loader.user_folder else None
+    checks = []
+    for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):
+        recorded = [key for key in sweeps if re.split(r"[./]", key)[0] not in _NOT_RECORDED]
+        typed = {key: _masked(key, sweeps[key][0], plain) for key in recorded}
+        where = project.relative(Path.cwd())
+        asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
+        checks.append(_pin(name, asked, plain, job, project))
+    return PendingApproval(plan, project, checklist.policy, checks)
+
+
+def _other_weights(job: Job) -> Any:
+    return (other := job.variant.checkpoint) and (other.name, other.revision)
+
+
+def _is_test(job: Job, measured: Measurements) -> bool:
+    """Not if the data, the metric or the budget could approve no variant at all."""
+    exact = decide(measured.evidence(), job.criteria).exact_verdict
+    return exact is not Verdict.INCONCLUSIVE or measured.newly_stopped > 0
+
+
+def _without_searched(job: Job, out: Path, has_policy: bool) -> Job:
+    """The samples that a search used would flatter what it found."""
+    known, claimed = find_searched(job, out, only_cached=True), find_searched(job, out)
+    claimed |= {
+        sample_hash for provenance in job.variant.provenances for sample_hash in provenance.searched
+    }
+    # A file in the project, such as a variant's, must not pick what a policy's test leaves out.
+    left_out, refused = (known, claimed - known) if has_policy else (known | claimed, set())
+    return replace(job, holdout=Holdout(searched=sorted(left_out), refused=sorted(refused)))
+
+
+def _masked(key: str, value: Any, job: Job) -> Any:
+    """A typed value with the masks that it got in the job, so that it composes to that job."""
+    held = repr(job)
+    forms = (mask(value, name) for name in (key, key.rpartition(".")[2], ""))
+    return next((own for own in forms if all(m in held for m in find_masks(own))), value)
+
+
+def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:
+    weights = [pins.pin_weights(model, job.cache_dir, project) for model in job.models]
+    check = Check(
+        name=name or f"{job.task.name}: {weights[0].name}",
+        verdict=Verdict.ERROR,
+        reason="",
+        figures={},
+        criteria=plain.criteria,
+        method_version=METHOD_VERSION,
+        machine={},
+        kernel=pins.pin_kernel(job.variant, project),
+        other_code=pins.pin_other_code(job, project),
+        weights=weights,
+        data=pins.pin_data(job, project),
+        asked=asked,
+        config=(config := pins.pin_config(plain, project)),
+        evidence=None,
+        versions=current_versions(parts_used(config, job.metric)),
+    )
+    refuse_edited(job.steps)
+    return check

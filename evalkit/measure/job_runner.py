@@ -1,0 +1,216 @@
+"""What the parent may ask of a worker about a job: to check it, or to measure it into a journal."""
+
+import contextlib
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypedDict
+
+from evalkit.data.selection import count_groups
+from evalkit.errors import EvalkitError
+from evalkit.job import Job, refuse_edited, refuse_shared_files
+from evalkit.measure.batches import Batch, usual_batch
+from evalkit.measure.blocks import BlockPass
+from evalkit.measure.device import describe_device, hold_device
+from evalkit.measure.loading import load_and_report
+from evalkit.measure.memory import free_bytes
+from evalkit.measure.monitor import Monitor
+from evalkit.measure.paired import PairedPass
+from evalkit.measure.recorder import Recorder, run_baseline
+from evalkit.measure.residency import choose_residency, estimate_needs
+from evalkit.measure.scorer import Scorer
+from evalkit.measure.session import Session
+from evalkit.measure.shapes import probe_shapes
+from evalkit.measure.side import Side
+from evalkit.measure.unswapped import predict_unswapped
+from evalkit.measure.warming import estimate_seconds
+from evalkit.runtimes.swapping import weight_bytes
+from evalkit.store.baselines import BaselineCache
+from evalkit.store.results import ResultFolder
+from evalkit.usercode.environment import given_environment
+from evalkit.usercode.scopes import IMPORTS
+from evalkit.usercode.tracing import Trace
+from evalkit.worker.answers import Forecast
+from evalkit.worker.protocol import Report
+
+
+class Batching(TypedDict):
+    resident: str
+    longest: float
+
+
+class JobRunner:
+    def __init__(self, report: Report, scratch: Path | None, model: Any = None) -> None:
+        self._report, self._session = report, Session(report, scratch, model)
+        # Only a worker that has run no user's code may write baselines.
+        self._clean = scratch is not None
+        self._trace: Trace | None = None
+
+    def try_variant(self, *, path: Path) -> None:
+        """Finds the mistakes that need no measuring, such as a swap that matches nothing."""
+        folder, job = self._open(path)
+        variant = self._session.side(job.variant, checked=False)
+        if job.swaps_one_model and self._residency(folder, variant) == "both":
+            self._session.build(variant)
+
+    def forecast(self, *, path: Path) -> Forecast:
+        """Finds the mistakes in a check itself, and times the baseline on a usual batch."""
+        job, session = self._open(path)[1], self._session
+        samples = session.source.samples
+        batches = [batch for look in session.plan() for batch in look]
+        usual = usual_batch(batches)
+        with hold_device(session.source.task.setting.device, self._report, job.model.name):
+            session.build(baseline := session.side(job.baseline, checked=False))
+            seconds = estimate_seconds(baseline, usual) * sum(b.size for b in batches) / usual.size
+        distinct = len({sample.input_key for sample in samples})
+        return {"samples": distinct, "groups": count_groups(samples), "seconds": seconds}
+
+    def fill_cache(self, *, path: Path, resident: str, longest: float) -> None:
+        """Runs the baseline alone, for a variant whose process may not write it, or for several."""
+        job, session = self._open(path)[1], self._session
+        cache, done = BaselineCache(job, self._clean), 0
+        with self._hold(job):
+            if resident == "one":
+                session.unload()
+                (baseline := session.baseline()).build(None)
+            else:
+                session.build(baseline := session.baseline())
+            batches = [batch for look in session.plan(resident, longest) for batch in look]
+            # Workers side by side split the work: each first passes by what another has claimed.
+            while batches := [b for b in batches if cache.get(b.samples) is None]:
+                others = []
+                for batch in batches:
+                    with cache.claim(batch.samples) as ours:
+                        if not ours:
+                            others.append(batch)
+                        elif cache.get(batch.samples) is None:
+                            predictions = run_baseline(baseline, batch, False).predictions
+                            cache.put(batch.samples, [asdict(p) for p in predictions])
+                    done += len(batch.samples) * ours
+                    self._report(done=done, total=len(session.source.samples), stage="baseline")
+                batches = others
+                time.sleep(0.2 * bool(others))
+            if resident == "one":
+                session.unload()
+
+    def measure(self, *, path: Path, needs_cache: bool = False) -> Batching | None:
+        """With `needs_cache` and a baseline not cached, returns the arguments of `fill_cache`."""
+        if not ResultFolder(path).read_job()[2].has_user_code:
+            return self._measure(path, needs_cache)
+        self._clean = False
+        if is_first := self._trace is None:
+            IMPORTS.forget()  # what a module reads as it is imported must be seen
+        self._trace = self._trace or Trace()
+        with self._trace.recording():
+            return self._measure(path, needs_cache, self._trace if is_first else None)
+
+    def _measure(
+        self, path: Path, needs_cache: bool, fresh_trace: Trace | None = None
+    ) -> Batching | None:
+        (folder, job), session = self._open(path), self._session
+        refuse_edited(job.steps)
+        source, cache = session.source, BaselineCache(job, self._clean)
+        _void_if_elsewhere(folder, source.task.setting.device)
+        scorer = Scorer(job, source.task, source.samples)
+        if fresh_trace:
+            refuse_shared_files(job, fresh_trace.dependencies().files)
+        with self._hold(job):
+            self._report(stage="preparing", total=len(source.samples))
+            monitor = Monitor(job.variant.has_user_code or job.baseline.has_user_code)
+            variant = session.side(job.variant)
+            resident = self._residency(folder, variant)
+            longest = min(source.task.longest_batched, variant.task.longest_batched)
+            looks = session.plan(resident, longest)
+            if resident == "one":
+                session.unload()
+            batches = (batch for look in looks for batch in look)
+            lacks_cache = needs_cache and any(cache.get(b.samples) is None for b in batches)
+            if not lacks_cache:  # first, so that no more than two models are in memory
+                scorer.unswapped = predict_unswapped(
+                    session, looks, resident == "both", self._clean, monitor.inspect
+                )
+            monitor.sides = [session.baseline(), variant]
+            earlier = folder.journal.read().setup.get("choices", ())
+            for side, choices in zip(monitor.sides, earlier, strict=False):
+                side.builder.choices |= choices  # a resumed run goes on with the same kernels
+            if resident == "both":
+                if job.needs_weights:
+                    monitor.share(session.model())
+                try:
+                    for side in monitor.sides:
+                        session.build(side, monitor.inspect)
+                finally:
+                    monitor.check()
+                monitor.refuse_one_server()
+            if lacks_cache:
+                return {"resident": resident, "longest": longest}
+            share = folder.read_share().part
+            recorder = Recorder(job, monitor, scorer, cache, folder.journal, self._report, share)
+            (PairedPass if resident == "both" else BlockPass)(recorder, looks).run()
+            if recorder.needs_probe():
+                self._probe_shapes(recorder, [batch for look in looks for batch in look])
+        return None
+
+    def _probe_shapes(self, recorder: Recorder, batches: list[Batch]) -> None:
+        """It comes last, so that what a kernel tunes or keeps for other shapes is never timed."""
+        session, side, monitor = self._session, recorder.variant, recorder.monitor
+        is_alone = not side.is_built
+
+        def load_plain() -> Any:
+            monitor.check()
+            is_own = side.source is not session.source and bool(side.variant.parts)
+            if is_alone or is_own:
+                side.drop()
+                return load_and_report(side.source if is_own else session.source, self._report)
+            return session.model()
+
+        self._report(stage="probing shapes")
+        if is_alone:
+            side.build(None, monitor.inspect)
+        report = probe_shapes(
+            side,
+            batches,
+            load_plain,
+            is_interpreted=monitor.interpreted and not monitor.simulated,
+            run_seconds=sum(entry["variant_seconds"] for entry in recorder.stored.batches.values()),
+        )
+        recorder.commit_shapes(report)
+
+    def _open(self, path: Path) -> tuple[ResultFolder, Job]:
+        folder = ResultFolder(path)
+        self._session.open(job := folder.read_job()[2])
+        return folder, job
+
+    def _residency(self, folder: ResultFolder, variant: Side) -> str:
+        job, source, model = self._session.job, self._session.source, self._session.loaded
+        if self._session.given is not None:
+            if job.timing.resident == "one" or job.baseline.checkpoint:
+                raise EvalkitError("these keys load the model again: give it by name")
+            return "both"
+        if not job.needs_weights:
+            return "both"
+        if (earlier := folder.journal.read()).samples:  # the two kinds have different batches
+            return earlier.setup["resident"]
+        free = free_bytes(source.task.setting.device) + (
+            0 if model is None else weight_bytes(model)
+        )
+        return choose_residency(
+            job.timing.resident, estimate_needs(job, source, variant.source), free
+        )
+
+    def _hold(self, job: Job) -> contextlib.AbstractContextManager[None]:
+        if not job.timing.enabled:
+            return contextlib.nullcontext()
+        device = self._session.source.task.setting.device
+        return hold_device(device, self._report, f"{job.variant.label} on {job.model.name}")
+
+
+def _void_if_elsewhere(folder: ResultFolder, device: Any) -> None:
+    """A launcher may resume a job on a machine of another kind, or with other variables."""
+    earlier, now = folder.journal.read(), describe_device(device)
+    if not earlier.setup:
+        return
+    facts = ("device_name", "cpu_flags", "threads", "versions", "float32_precision")
+    is_other = any(earlier.setup["machine"].get(fact) != now.get(fact) for fact in facts)
+    if (earlier.samples and is_other) or earlier.dependencies.changed(given_environment()):
+        folder.journal.append({"restart": True})

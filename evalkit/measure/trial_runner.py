@@ -1,0 +1,247 @@
+"""What the parent may ask of a worker about a candidate. Nothing measured here is a verdict."""
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.errors import EvalkitError
+from evalkit.job import UNCHANGED, Job, Step, Variant
+from evalkit.measure import teacher_forcing
+from evalkit.measure.batches import Batch
+from evalkit.measure.device import hold_device
+from evalkit.measure.monitor import Monitor
+from evalkit.measure.recorder import run_baseline
+from evalkit.measure.runner import Outcome
+from evalkit.measure.scorer import Scorer
+from evalkit.measure.session import Session
+from evalkit.measure.side import Side
+from evalkit.measure.warming import rehearse
+from evalkit.store.entries import SampleEntry
+from evalkit.swaps.swap import Context
+from evalkit.trials import sites
+from evalkit.trials.capture import keeping_outputs
+from evalkit.trials.comparing import worst_error
+from evalkit.usercode.scopes import IMPORTS
+from evalkit.usercode.targets import load_target
+from evalkit.usercode.tracing import Trace
+from evalkit.worker.answers import Answer, Probe, Score, Survey
+from evalkit.worker.protocol import Arguments, Report, call_method
+
+_MAX_RECORDED_BYTES = 1 << 29
+_FIRST_CALL_SECONDS = 1
+NOT_FINITE = "it gives an output that is not finite"
+Steps = tuple[Step, ...]
+
+
+class TrialRunner:
+    def __init__(self, report: Report, scratch: Path | None) -> None:
+        self._report, self._session, self._is_open = report, Session(report, scratch), False
+        self._outcomes: dict[int, Outcome] = {}
+        self._calls: dict[int, list[teacher_forcing.Call]] = {}
+        # The last two, as they may be timed in turns.
+        self._built: list[tuple[Steps, Side]] = []
+        self._trace = Trace()
+        IMPORTS.forget()  # what a module reads as it is imported must be seen
+
+    def open(self, *, job: Job) -> None:
+        """Comes before every question, as a crash may have ended the worker that knew the job."""
+        if not self._is_open:
+            self._load(job)
+            with self._tracing(self._job.has_user_code):
+                self._session.build(self._baseline)
+                self._baseline.runner.warm_up(self._baseline.prepared(self._one))
+            self._is_open = True
+
+    def _load(self, job: Job) -> None:
+        self._job, session = job, self._session
+        with self._tracing(self._job.has_user_code):
+            self._source = source = session.open(self._job)
+            self._scopes = sites.mark_sites(session.model())
+            self._scorer = Scorer(self._job, source.task, source.samples)
+            self._batches = [batch for look in session.plan() for batch in look]
+            self._one, self._baseline = Batch(-1, source.samples[:1]), session.baseline(False)
+
+    def run_trial(self, *, method: str, arguments: Arguments) -> Answer:
+        """Calls the method of that name. If users' code took part, it adds `dependencies`."""
+        has_kernel = any(step["user_code"] for step in arguments.get("steps", []))
+        is_users = self._job.has_user_code or has_kernel
+        device, work = self._source.task.setting.device, f"trials on {self._job.model.name}"
+        with hold_device(device, self._report, work), self._tracing(is_users):
+            answer = call_method(self, method, arguments)
+        return answer | ({"dependencies": asdict(self._trace.dependencies())} if is_users else {})
+
+    def survey(self) -> Survey:
+        source, metric = self._source, self._scorer.metric
+        if metric.whole_set:
+            raise EvalkitError(f"metric={metric.name} has no per-sample counts: use another here")
+        outcome = self._baseline_outcome(self._batches[0])
+        groups = [{s.group for s in part if s.group} for part in (source.samples, source.withheld)]
+        return {
+            "scopes": self._scopes,
+            "batches": len(self._batches),
+            "batch_seconds": outcome.timed.seconds,
+            "samples": len(source.samples),
+            "sample_hashes": sorted(
+                {sample_hash for sample in source.samples for sample_hash in sample.sample_hashes}
+            ),
+            "withheld": len(source.withheld),
+            "shares_groups": bool(groups[0] & groups[1]),
+            "metric": metric.stored,
+            "stops_loops": self._job.guards_loops and bool(outcome.predictions[0].longest),
+        }
+
+    def calibrate(self, *, save: str, path: str, count: int) -> Answer:
+        """Have a swap's function `save` calibrate on the first samples, and write to `path`."""
+
+        def run(_model: Any) -> None:
+            for sample in self._source.samples[:count]:
+                plain.run(Batch(-1, [sample]), False)
+
+        self._session.build(plain := self._session.side(UNCHANGED, checked=False))
+        model = plain.runner.runtime.module  # under the loop guard, a copy of the session's
+        load_target(save)(model, Context(calibrate=run), path)
+        return {}
+
+    def match(self, *, steps: Steps) -> Answer:
+        with self._candidate(steps) as (side, _):
+            return {"modules": [list(coverage.counters) for coverage in side.coverages]}
+
+    def probe(
+        self, *, steps: Steps, batches: int, deadline: float | None = None, turn: Any = 0
+    ) -> Probe:
+        """Teacher-forced. `deadline` is one batch's seconds. `turn` only tells repeats apart."""
+        sums: Counter[str] = Counter()
+        by_site: Counter[str] = Counter()
+        seconds: list[float] = []
+        recorded = 0
+        with self._candidate(steps) as (side, monitor):
+            skipped = any(coverage.skips_hooks for coverage in side.coverages)
+            names = [] if skipped else [s for scope in self._scopes.values() for s in scope]
+            model, clock = side.runner.runtime.module, side.runner.clock
+            timing = functools.partial(sites.timing_sites, model, clock, names)
+            for batch in self._batches[:batches]:
+                calls = self._recorded(batch)
+                limit = math.inf if monitor.interpreted else deadline or math.inf
+                if monitor.can_stall and not monitor.interpreted:
+                    self._rehearse(side, batch)
+                elif not seconds:
+                    with timing(limit + _FIRST_CALL_SECONDS):
+                        side.runner.warm_up(side.prepared(self._one))
+                with timing(limit) as spent:
+                    took, own = teacher_forcing.follow(side.runner, side.prepared(batch), calls)
+                seconds.append(took)
+                sums.update(own)
+                by_site.update(spent)
+                recorded += sum(t.nbytes for call in calls for t in call.logits.values())
+                if recorded > _MAX_RECORDED_BYTES:
+                    break
+            interpreted = monitor.interpreted
+        if not math.isfinite(kl := mean_kl(sums)):
+            raise EvalkitError(NOT_FINITE)
+        return {
+            "kl": max(0.0, kl),
+            "top1": 100 * sums["agreeing"] / sums["tokens"],
+            "output_error": math.sqrt(sums["error"] / max(sums["size"], 1e-300)),
+            "seconds": sum(seconds),
+            "longest": max(seconds),
+            "sites": dict(by_site),
+            "interpreted": interpreted,
+        }
+
+    def score(self, *, steps: Steps, start: int, stop: int, turn: Any = 0) -> Score:
+        """The task itself, running freely, on those batches."""
+        entries: list[SampleEntry] = []
+        seconds = [0.0, 0.0]
+        with self._candidate(steps) as (side, monitor):
+            for batch in self._batches[start:stop]:
+                before = self._baseline_outcome(batch)
+                if monitor.can_stall and not monitor.interpreted:
+                    self._rehearse(side, batch)
+                after = side.run(batch, True)
+                if not after.finite:
+                    raise EvalkitError(NOT_FINITE)
+                entries += self._entries(batch, after)
+                seconds = [seconds[0] + before.timed.seconds, seconds[1] + after.timed.seconds]
+        return {
+            "baseline": [entry["baseline"]["counts"] for entry in entries],
+            "variant": [entry["variant"]["counts"] for entry in entries],
+            "runaways": sum(e["variant"]["runaway"] > e["baseline"]["runaway"] for e in entries),
+            "seconds": seconds,
+        }
+
+    def trace(self, *, steps: Steps) -> Answer:
+        """The error in the outputs of the very modules that were swapped, on one sample."""
+        prepared, plain = self._baseline.prepared(self._one), self._baseline.runner
+        with self._candidate(steps) as (side, _):
+            names = [name for coverage in side.coverages for name in coverage.counters]
+            gone = any(step.options.get("part") == "block" for step in steps)
+            with (
+                keeping_outputs(plain.runtime.module, names) as old,
+                keeping_outputs(plain.runtime.module, names * gone, of_inputs=True) as passed_on,
+            ):
+                calls = teacher_forcing.record(plain, prepared)
+            if gone:
+                return {"entry_error": worst_error(old, passed_on)}
+            with keeping_outputs(side.runner.runtime.module, names) as new:
+                teacher_forcing.follow(side.runner, prepared, calls)
+        return {"entry_error": worst_error(old, new)}
+
+    @contextlib.contextmanager
+    def _candidate(self, steps: Steps) -> Iterator[tuple[Side, Monitor]]:
+        variant = Variant("candidate", steps)
+        monitor = Monitor(variant.has_user_code)
+        if variant.has_user_code:
+            monitor.share(self._session.model())
+        side = next((own for known, own in self._built if known == steps), None)
+        self._built = [entry for entry in self._built if entry[1] is not side][-1:]
+        if side is None:
+            self._session.build(side := self._session.side(variant, False), monitor.inspect)
+        self._built.append((steps, side))
+        monitor.sides = [side]
+        try:
+            yield side, monitor
+        finally:
+            monitor.check()
+
+    def _rehearse(self, side: Side, batch: Batch) -> None:
+        tokens = None
+        if side.on_gpu and side.variant.has_user_code and side is not self._baseline:
+            tokens = 1 + max(own.tokens for own in self._baseline_outcome(batch).predictions)
+        for _ in range(side.rehearsals):
+            rehearse(side, batch, tokens)
+
+    def _tracing(self, is_users: bool) -> contextlib.AbstractContextManager[None]:
+        return self._trace.recording() if is_users else contextlib.nullcontext()
+
+    def _entries(self, batch: Batch, after: Outcome) -> list[SampleEntry]:
+        before = self._baseline_outcome(batch)
+        if self._scorer.needs_outputs:  # its logits are too large to keep
+            self._session.build(self._baseline)
+            before = run_baseline(self._baseline, batch, False)
+        return self._scorer.entries(batch.samples, before, after, False)[0]
+
+    def _baseline_outcome(self, batch: Batch) -> Outcome:
+        if batch.index not in self._outcomes:
+            if self._baseline.on_gpu:
+                self._rehearse(self._baseline, batch)
+            outcome = run_baseline(self._baseline, batch, True)
+            self._outcomes[batch.index] = replace(
+                outcome, timed=replace(outcome.timed, output=None)
+            )
+        return self._outcomes[batch.index]
+
+    def _recorded(self, batch: Batch) -> list[teacher_forcing.Call]:
+        if batch.index not in self._calls:
+            prepared = self._baseline.prepared(batch)
+            self._calls[batch.index] = teacher_forcing.record(self._baseline.runner, prepared)
+        return self._calls[batch.index]
+
+
+def mean_kl(sums: Counter[str]) -> float:
+    """Infinite if a logit is not finite, which the KL's own sum passes over."""
+    return sums["kl"] / sums["tokens"] if math.isfinite(sums["kl"] + sums["error"]) else math.inf

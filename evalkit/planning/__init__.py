@@ -1,0 +1,1 @@
+"""Finds and checks all that a sweep needs, before any model loads."""

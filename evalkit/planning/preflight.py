@@ -1,0 +1,148 @@
+"""Everything that can be checked before a model loads."""
+
+import functools
+import math
+import re
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from evalkit.data.columns import describe_unused
+from evalkit.data.harness_scores import choose_scoring
+from evalkit.data.harness_tasks import subtasks_of
+from evalkit.data.selection import Selection, count_groups, select_samples
+from evalkit.data.sources import fetch_data
+from evalkit.errors import EvalkitError, UsageError
+from evalkit.gate.accuracy import describe_few_groups
+from evalkit.gate.budget import least_budget, parse_budget, usual_budget
+from evalkit.gate.excess import groups_to_prove, samples_to_prove
+from evalkit.gate.metrics import find_metric
+from evalkit.gate.speed import MIN_PAIRS
+from evalkit.job import Draw, Job, Model, Variant
+from evalkit.planning.checkpoints import resolve_model
+from evalkit.runtimes.server_keys import assign_keys
+from evalkit.scoring.fitness import describe_misfit, lacks_spaces
+
+_UNSPACED_LANGUAGE = re.compile(r"(zh|yue|ja|th|lo|km|my|bo|chinese|japanese|thai)([-_].*)?", re.I)
+_WIDEST_ADVICE = 0.5
+
+
+def check_jobs(
+    jobs: list[Job],
+    warn: Callable[[str], None],
+    resolve: Callable[[Job], Model] = resolve_model,
+) -> list[Job]:
+    """The same jobs, with their data and models found and hashed."""
+    warn_once = functools.cache(warn)
+    known: dict[str, Any] = {}
+
+    def once(key: object, compute: Callable[..., Any], *arguments: Any) -> Any:
+        if repr(key) not in known:
+            known[repr(key)] = compute(*arguments)
+        return known[repr(key)]
+
+    for job in (job for job in jobs if not job.data.is_harness):
+        parse_budget(
+            job.criteria.budget, find_metric("wer" if job.metric == "auto" else job.metric)
+        )
+
+    def with_data(job: Job) -> Job:
+        try:
+            job = replace(job, data=once(("fetch", job.data), fetch_data, job.data))
+            selection = once(job.data, select_samples, job.data, job.cache_dir)
+        except EvalkitError as error:
+            if job.criteria.suite:
+                error.args = (f"checks.{job.criteria.suite.check}: {error}",)
+            raise
+        return _with_data(job, selection, warn_once)
+
+    jobs = [*map(with_data, jobs)]
+
+    def found(side: Variant, job: Job) -> Variant:
+        if not (other := side.checkpoint):
+            return side
+        return replace(
+            side, checkpoint=once((other, job.task), resolve_model, replace(job, model=other))
+        )
+
+    if any(job.servers for job in jobs):
+        assign_keys(jobs)
+    run_id = uuid.uuid4().hex
+    jobs = [replace(job, run_id=run_id) if job.servers else job for job in jobs]
+    jobs = [replace(j, model=once((j.model, j.task, j.needs_weights), resolve, j)) for j in jobs]
+    return [replace(j, baseline=found(j.baseline, j), variant=found(j.variant, j)) for j in jobs]
+
+
+def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> Job:
+    samples = selection.samples
+    if selection.skipped:
+        warn(f"{len(selection.skipped):,} bad rows are left out, such as {selection.skipped[0]}")
+    metric = job.metric
+    if job.data.is_harness:
+        metric, found = choose_scoring(subtasks_of(samples), metric, job.task.options["filter"])
+        job = replace(job, task=replace(job.task, options=job.task.options | found))
+    counts_errors = metric == "auto" or find_metric(metric).counts_errors
+    if counts_errors:
+        texts = [str(sample.reference) for sample in samples if sample.reference is not None]
+        if texts and not any(text.strip() for text in texts):
+            raise EvalkitError(f"every reference in {job.data.source} is empty: check its columns")
+        spoken = {job.task.options.get("language"), *(s.input.get("language") for s in samples)}
+        unspaced = (
+            lacks_spaces(texts)
+            if texts
+            else any(_UNSPACED_LANGUAGE.fullmatch(str(own)) for own in spoken)
+        )
+        if metric == "auto":
+            metric = "cer" if unspaced else "wer"
+        elif misfit := describe_misfit(find_metric(metric), texts):
+            warn(misfit)
+    if job.data.reference == "baseline" and counts_errors and "%" in job.criteria.budget:
+        raise UsageError("the baseline never disagrees with itself, so give the budget in pp")
+    informative = {sample.digest for sample in samples if str(sample.reference).strip()}
+    draw = Draw(
+        fingerprint=selection.fingerprint,
+        samples=len(samples),
+        skipped=len(selection.skipped),
+        calibration_fingerprint=selection.reserved_fingerprint,
+        columns_found=selection.columns,
+        columns_unused=selection.unused_columns,
+        effective_groups=count_groups(samples),
+        uninformative=len(samples) - len(informative),
+    )
+    if draw.columns_unused:
+        raise UsageError(describe_unused(job.data, draw))
+    asked, chosen = job.criteria.budget, find_metric(metric)
+    budget = str(parse_budget(usual_budget(chosen) if asked == "auto" else asked, chosen))
+    return replace(job, draw=draw, metric=metric, criteria=replace(job.criteria, budget=budget))
+
+
+def size_warnings(job: Job) -> list[str]:
+    warnings: list[str] = []
+    if job.data.is_stream:  # its windows are known only once it is tokenized
+        return warnings
+    count, criteria = job.draw.samples, job.criteria
+    metric = find_metric(job.metric)
+    budget = parse_budget(criteria.budget, metric)
+    # A share of a score that is at most 100 is never more than as many points.
+    needed = samples_to_prove(budget.rate / metric.leverage, criteria.confidence)
+    distinct = max(1, count - job.draw.uninformative)
+    if criteria.rule == "confident" and not metric.logarithmic and distinct < needed:
+        looser = least_budget(distinct, metric, criteria.confidence)
+        others = f" (and {count - distinct:,} that repeat one, or are blank)" * (distinct < count)
+        more = "" if math.isinf(needed) else f"{needed:,.0f} samples or more, "
+        wider = f"a budget of {looser} or more, " * (looser.rate <= _WIDEST_ADVICE)
+        warnings.append(
+            f"{distinct:,} samples{others} cannot prove budget={budget}, even for a variant that "
+            f"changes nothing: use {more}{wider}{'or ' * bool(more or wider)}rule=exact"
+        )
+    groups = job.draw.effective_groups if criteria.groups == "sampled" else None
+    if criteria.rule == "confident" and groups and groups < groups_to_prove(criteria.confidence):
+        warnings.append(describe_few_groups(groups, criteria.confidence))
+    pairs = min(job.timing.pairs, math.ceil(count / job.batch_size))
+    if job.timing.enabled and criteria.min_speedup > 0 and pairs < MIN_PAIRS:
+        warnings.append(
+            f"a speed verdict needs {MIN_PAIRS} timed batches, and this run has {pairs}: "
+            "use more samples or timing.pairs, or a smaller batch_size"
+        )
+    return [f"{criteria.suite.check}: {own}" for own in warnings] if criteria.suite else warnings

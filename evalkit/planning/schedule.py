@@ -1,0 +1,42 @@
+"""The last step of planning, which settles the result folder of each job."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from evalkit.files import digest
+from evalkit.job import Job
+from evalkit.store.journal import Journal
+from evalkit.store.results import ResultFolder
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Its jobs are final, and a sweep takes nothing else. Only `schedule_jobs` makes one."""
+
+    jobs: list[Job]
+    out: Path
+
+
+def schedule_jobs(jobs: list[Job], out: Path) -> Schedule:
+    jobs = [_choose_dependency_revision(job, out) for job in jobs]
+    # A suite's run is named by all that its checks measure and ask, so a report can find them.
+    contents = defaultdict(list)
+    for job in jobs:
+        contents[job.suite_run].append(ResultFolder.of(_in_run(job, ""), out).path.name)
+    return Schedule([_in_run(job, digest(contents[job.suite_run])[:10]) for job in jobs], out)
+
+
+def _in_run(job: Job, run: str) -> Job:
+    suite = job.criteria.suite and replace(job.criteria.suite, run=run)
+    return replace(job, criteria=replace(job.criteria, suite=suite))
+
+
+def _choose_dependency_revision(job: Job, out: Path) -> Job:
+    """Take the first revision whose stored results read what users' code would read now."""
+    while job.has_user_code:
+        journals = out.glob(f"{ResultFolder.of(job, out).stem}-*/journal.jsonl")
+        if not any(Journal(path).read().dependencies.changed() for path in journals):
+            break
+        job = replace(job, dependency_revision=job.dependency_revision + 1)
+    return job

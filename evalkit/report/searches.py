@@ -1,0 +1,131 @@
+"""What `explain` and `search` found, as text."""
+
+from rich.text import Text
+
+from evalkit.report.wording import format_speedup
+from evalkit.store.searches import BlockEffect, Explanation, SearchSummary, VariantSpeed
+from evalkit.terminal import columns, wrap
+
+
+def render_explanations(explanations: list[Explanation]) -> Text:
+    return Text("\n\n").join(map(render_explanation, explanations))
+
+
+def render_explanation(explanation: Explanation) -> Text:
+    title = f"{explanation['variant']} on {explanation['model']}, one block at a time"
+    lines = [*wrap(f"{title}, on {explanation['samples']:,} samples", "", "bold"), Text()]
+    lines += [*columns(explanation_table(explanation)), Text()]
+    lines += [line for note in explanation_notes(explanation) for line in wrap(note, "", "yellow")]
+    return Text("\n").join([*lines, *wrap(explanation_legend(explanation), "", "dim")])
+
+
+def explanation_table(explanation: Explanation) -> list[list[str]]:
+    header = ["block", "enters", "at output", "KL", "top-1", "loss", "saves", "per-op", "task"]
+    rows = explanation["blocks"] + [explanation["together"]] * (len(explanation["blocks"]) > 1)
+    return [header, *(_block_cells(row, explanation["loss_unit"]) for row in rows)]
+
+
+def explanation_notes(explanation: Explanation) -> list[str]:
+    failed = {
+        r["block"]: r["error"]
+        for r in (*explanation["blocks"], explanation["together"])
+        if "error" in r
+    }
+    notes = [f"! {block}: {error}" for block, error in failed.items()]
+    kinds = [
+        (r["block"], r.get("passes_tolerance"), r.get("harmful")) for r in explanation["blocks"]
+    ]
+    for passes, harmful, text in (
+        (False, False, "A per-op tolerance would refuse these, and the task does not mind"),
+        (True, True, "A per-op tolerance would pass these, and they harm the task"),
+    ):
+        if names := [name for name, *kind in kinds if kind == [passes, harmful]]:
+            more = f" and {len(names) - 6} more" * (len(names) > 6)
+            notes.append(f"{text}: {', '.join(names[:6])}{more}.")
+    return notes
+
+
+def explanation_legend(explanation: Explanation) -> str:
+    return (
+        "enters, at output: relative error of the swapped layers, and of the logits. per-op: is "
+        "the first within {tolerance:g}? KL and top-1 are teacher-forced; loss is in {metric}, "
+        "running freely. task: harmed by a KL over {harmful_kl:.2g}, a runaway, or a loss shown to "
+        "be over {budget:g}{loss_unit}. saves: of the baseline's time. None of this is a verdict."
+    ).format(**explanation)
+
+
+def frontier_table(summary: SearchSummary) -> list[list[str]]:
+    table = [["speedup", "KL", "samples", "loss", "mix"]]
+    for number, candidate in enumerate(summary["unconfirmed"]):
+        speed = (
+            f"{candidate['speedup']:.2f}x"
+            if candidate["speedup"]
+            else f"~{candidate['estimated_speedup']:.2f}x"
+        )
+        mix = (
+            "+" * bool(number)
+            + candidate["added"]
+            + (f" ({candidate['dropped']})" if candidate["dropped"] else "")
+        )
+        loss = _signed(candidate["loss"], summary["loss_unit"])
+        table.append([speed, f"{candidate['kl']:.2g}", str(candidate["samples"] or "-"), loss, mix])
+    return table
+
+
+def render_frontier(summary: SearchSummary) -> Text:
+    title = (
+        f"UNCONFIRMED: the frontier from {summary['trials']:,} trials on the search's own "
+        f"{summary['samples']:,} samples"
+    )
+    table, lines = frontier_table(summary), [*wrap(title, "", "bold"), Text()]
+    legend = "Each mix adds to the one above. ~ is a sum of savings, not scored on the task."
+    lines += [*columns(table), Text(legend, "dim")]
+    if all(candidate["variant"] in ("lossless", "none") for candidate in summary["unconfirmed"]):
+        lines.append(Text("No lossy variant saved time at a harm anywhere near the budget."))
+    for gain in (gain for gain in summary.get("over_lossless", []) if not gain["pays"]):
+        why = f"at {_speed(gain)} over lossless, it is not shown to be worth any loss"
+        lines += wrap(f"! {gain['variant']}: {why}", "", "yellow")
+    for label, why in summary["unusable"].items():
+        if label not in summary["misfits"]:
+            lines += wrap(f"! {label}: {why}", "", "yellow")
+    if summary["shares_groups"]:
+        note = "! too few speakers or documents to keep them apart: both parts share some"
+        lines += wrap(note, "", "yellow")
+    return Text("\n").join([*lines, Text()])
+
+
+def describe_winner(summary: SearchSummary) -> str:
+    """Empty for a search of format 1, which did not time `lossless`."""
+    if not summary["winner"] or not (won := summary.get("winning")):
+        return ""
+    text = f"It is {_speed(won)} as fast as the baseline"
+    if won["variant"] == "lossless":
+        return f"{text}, and it is lossless: no loss was shown to be worth paying."
+    for gain in (gain for gain in summary["over_lossless"] if gain["variant"] == won["variant"]):
+        text += f", and {_speed(gain)} as fast as lossless on the search's own samples"
+    return f"{text}."
+
+
+def _block_cells(row: BlockEffect, unit: str) -> list[str]:
+    if "error" in row:
+        return [row["block"], *["-"] * 7, "ERROR"]
+    return [
+        row["block"],
+        *(
+            "-" if error is None else f"{error:.2g}"
+            for error in (row["entry_error"], row["output_error"], row["kl"])
+        ),
+        f"{row['top1']:.1f}%",
+        _signed(row["loss"], unit),
+        "-" if row["time_saved"] is None else f"{100 * row['time_saved']:z.1f}%",
+        {None: "-", True: "passes", False: "fails"}[row["passes_tolerance"]],
+        "harmed" if row["harmful"] else "fine",
+    ]
+
+
+def _signed(loss: float | None, unit: str) -> str:
+    return "-" if loss is None else f"{loss:+z.2f}{unit}" if loss < 1e3 else f"{loss:+.0e}{unit}"
+
+
+def _speed(speed: VariantSpeed) -> str:
+    return format_speedup(speed["speedup"], speed["speedup_low"], speed["speedup_high"])

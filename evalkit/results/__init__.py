@@ -1,0 +1,1 @@
+"""Judges stored measurements, and gives each result its row."""

@@ -1,0 +1,252 @@
+"""What stands beside a verdict: changed outputs, runaways, coverage, size and throughput."""
+
+import itertools
+from typing import Any, Literal
+
+import numpy as np
+
+from evalkit.gate.shapes import describe_shapes
+from evalkit.gate.speed import describe_busy, describe_drift, find_drift
+from evalkit.gate.verdict import Judgement, Verdict
+from evalkit.job import SIDES, Job
+from evalkit.results.breakdown import break_down
+from evalkit.results.details import BySide, Details, SwapCoverage
+from evalkit.store.entries import SampleEntry
+from evalkit.store.journal import Measurements
+
+_WORST_SAMPLES, _EXAMPLES = 5, 3
+_SHOWN_CHARACTERS, _CONTEXT_CHARACTERS = 400, 100
+_NOTABLY_SHORTER = 0.98
+_SMALLER = 0.8
+_INDEXES = {
+    "new": "it embedded the documents anew: if you will keep your index, judge index=kept",
+    "kept": "its queries searched the baseline's index: it did not embed the documents",
+}
+
+
+def gather_details(job: Job, measured: Measurements) -> Details:
+    measured = measured.in_worse_index()
+    samples, setup, pairs = measured.samples, measured.setup, measured.pairs
+    metric = measured.metric
+    differs = np.array([s["baseline"]["value"] != s["variant"]["value"] for s in samples])
+    losses = np.nan_to_num(metric.own_losses(*map(measured.counts, SIDES))) * differs
+    worst = [i for i in np.argsort(-losses, kind="stable")[:_WORST_SAMPLES] if losses[i] > 0]
+    # With none worse, some that changed are shown, or else the first: a score hides a wrong setup.
+    examples = [] if worst else np.argsort(~differs, kind="stable")[:_EXAMPLES].tolist()
+    breakdown = break_down(measured)
+    return {
+        "changed": float(differs.mean()),
+        "better": None if metric.whole_set else int((losses < 0).sum()),
+        "worse": None if metric.whole_set else int((losses > 0).sum()),
+        "divergence": _divergence(measured),
+        "time_shift": _time_shift(measured),
+        "worst_samples": [_show(samples[i]) | {"loss": losses[i].item()} for i in worst],
+        "examples": [_show(samples[i]) for i in examples],
+        "worst_group": next(({"group": g["name"]} | g for g in breakdown["groups"]), None),
+        "tokens": _total(measured, "tokens") if setup["decodes"] else None,
+        "runaways": _total(measured, "runaway") if setup["decodes"] else None,
+        "weight_bytes": dict(zip(SIDES, setup["weight_bytes"], strict=True)),
+        "peak_bytes": _by_side(measured.peak_bytes),
+        "resident": setup.get("resident", "both"),
+        "latency": {side: _latency(pairs, side) for side in SIDES} if pairs else None,
+        "timed_batches": len(pairs),
+        "throughput": _throughput(measured) if pairs else None,
+        "first_call_seconds": _by_side(setup["first_call_seconds"]),
+        "warm_up_seconds": sum(pair.get("warm_up_seconds", 0.0) for pair in pairs),
+        "coverage": _coverage(job, measured),
+        "through_cache": dict(zip(SIDES, setup.get("through_cache", ()), strict=False)),
+        "shapes": measured.shapes,
+        "stop_loops": measured.stops_loops,
+        "tf32": setup.get("tf32"),
+        "choices": dict(zip(SIDES, setup.get("choices", ()), strict=False)),
+        "task": setup["task"],
+        "columns": job.draw.columns_found,
+        "breakdown": breakdown,
+    }
+
+
+def gather_notes(
+    job: Job, measured: Measurements, judgement: Judgement, public: bool = False
+) -> list[str]:
+    """What a reader of the verdict must not miss. `public` notes quote neither data nor errors."""
+    notes = [*judgement.notes, *_describe_scoring(measured)]
+    if measured.shapes:
+        notes += describe_shapes(measured.shapes)
+        if "cliff" in measured.shapes and job.shapes == "all":
+            notes.append("if it will never meet that shape, shapes=tested claims only the data's")
+    if not public:
+        notes += [f"an earlier run failed: {why}" for why in dict.fromkeys(measured.failures)]
+    new = [s["id"] for s in measured.samples if s["variant"]["runaway"] > s["baseline"]["runaway"]]
+    if new:
+        count = f"{len(new)} sample{'s' * (len(new) > 1)}"
+        names = "" if public else f" ({', '.join(new[:5])})"
+        notes.append(f"it runs away on {count} where the baseline does not{names}")
+    for swap in _coverage(job, measured):
+        if idle := swap["never_ran"]:
+            notes.append(f"{swap['swap']}: {len(idle)} of its matches never ran ({idle[0]})")
+    if (busy := len(measured.busy)) and job.criteria.min_speedup == 0:
+        notes.append(describe_busy(busy))
+    if halves := find_drift(measured.seconds()):
+        notes.append(describe_drift(halves))
+    if blocks := {pair["block"] for pair in measured.pairs if "block" in pair}:
+        notes.append(
+            f"timed one model at a time, in {len(blocks)} pairs of blocks: weaker than taking "
+            "each batch in turns, as the machine may change between blocks"
+        )
+    if (own := measured.setup.get("variant_dtype")) and own != measured.setup["dtype"]:
+        notes.append(f"the checkpoint runs in {own}, and the baseline in {measured.setup['dtype']}")
+    if measured.setup.get("tf32") is False and measured.pairs:
+        notes.append(
+            "the baseline's float32 matmuls do not use TF32, which flatters any variant: "
+            "unless that is what you ship, set baseline=tf32 or dtype=float16"
+        )
+    return notes + _advice_if_slow(job, measured, judgement)
+
+
+def _describe_scoring(measured: Measurements) -> list[str]:
+    notes, setup = [], measured.setup
+    if searched := setup.get("searched"):
+        notes.append(f"{searched:,} samples are left out, as tries or a search have used them")
+        if "stride" in setup["task"]:
+            notes[-1] += "; a window that was used in part is scored on the rest"
+    if setup["task"].get("asks_sampling"):
+        notes.append("the task asks for sampling, but both sides decoded greedily, once")
+    if index := setup["task"].get("index"):
+        notes.append(_describe_indexes(measured, index))
+    if cut := setup.get("cut"):
+        where = f"to {limit}" if (limit := setup["task"].get("cut_at")) else "to fit the model"
+        notes.append(f"{cut:,} of {setup['samples']:,} texts were cut {where}")
+    for side, switched in zip(SIDES, setup.get("through_cache", ()), strict=False):
+        if switched and measured.workload != "decode":
+            notes.append(
+                f"the {side} loses more through its key-value cache than one pass shows, so it "
+                "was scored through the cache, a token at a time"
+            )
+    plain, fair = measured.seconds().sum(axis=0), measured.fair_seconds().sum(axis=0)
+    if fair[0] < _NOTABLY_SHORTER * plain[0]:
+        notes.append(
+            "its outputs are shorter, which is no speed: the speedup is for equal lengths, "
+            f"and the clock alone gave {plain[0] / plain[1]:.2f}x"
+        )
+    return notes
+
+
+def _describe_indexes(measured: Measurements, timed: str) -> str:
+    if not any("second_counts" in sample["variant"] for sample in measured.samples):
+        return _INDEXES[timed]
+    is_kept = (timed == "kept") == (measured.in_worse_index() is measured)
+    worst = "the baseline's index" if is_kept else "a new index"
+    return f"a swap must pass with both indexes, and its worse score is with {worst}"
+
+
+def _advice_if_slow(job: Job, measured: Measurements, judgement: Judgement) -> list[str]:
+    high, criteria = judgement.speedup_high, job.criteria
+    if (
+        high is None
+        or high >= criteria.min_speedup
+        or judgement.accuracy_verdict is Verdict.REJECTED
+    ):
+        return []
+    advice = []
+    before, after = measured.setup["weight_bytes"]
+    is_smaller = before and after and after < _SMALLER * before and not job.variant.runtime
+    if is_smaller and measured.setup.get("causal") and measured.workload == "forward":
+        keys = "task=perplexity " * (job.metric != "perplexity")
+        advice.append(
+            f"one forward pass was timed, and small weights pay in decoding: try {keys}"
+            "workload=decode"
+        )
+    if is_smaller and all(measured.peak_bytes or []) and criteria.max_memory is None:
+        advice.append("to judge it on memory alone, set max_memory=SHARE min_speedup=0")
+    return advice
+
+
+def _by_side(values: list[Any] | None) -> BySide | None:
+    return dict(zip(SIDES, values, strict=True)) if values else None
+
+
+def _latency(pairs: list[Any], side: str) -> dict[str, float | None]:
+    """Seconds, of one batch. The tokens' figures are a median and a mean."""
+    seconds = [pair[f"{side}_seconds"] for pair in pairs]
+    steps = [(p[f"{side}_seconds"], *p[f"{side}_steps"]) for p in pairs if f"{side}_steps" in p]
+    later = sum(count - 1 for _, _, count in steps)
+    return {
+        "p50": float(np.quantile(seconds, 0.5)),
+        "p95": float(np.quantile(seconds, 0.95)),
+        "first_token": float(np.median([first for _, first, _ in steps])) if steps else None,
+        "per_token": sum(whole - first for whole, first, _ in steps) / later if later else None,
+    }
+
+
+def _total(measured: Measurements, field: Literal["tokens", "runaway"]) -> dict[str, int]:
+    return {side: sum(sample[side][field] for sample in measured.samples) for side in SIDES}
+
+
+def _divergence(measured: Measurements) -> dict[str, float] | None:
+    sums = [batch["divergence"] for batch in measured.batches.values() if "divergence" in batch]
+    if not sums:
+        return None
+    kl, agreeing, tokens = (sum(s[key] for s in sums) for key in ("kl", "agreeing", "tokens"))
+    return {"kl": max(0.0, kl / tokens), "top1": 100 * agreeing / tokens, "tokens": tokens}
+
+
+def _time_shift(measured: Measurements) -> dict[str, Any] | None:
+    shifts = [shift for sample in measured.samples for shift in sample.get("time_shifts", [])]
+    if not (found := [shift for shift in shifts if shift is not None]):
+        return {"times": len(shifts), "matched": 0} if shifts else None
+    figures: dict[str, Any] = {
+        "mean": np.mean(found),
+        "p95": np.quantile(found, 0.95),
+        "max": max(found),
+    }
+    return {"times": len(shifts), "matched": len(found)} | {k: float(v) for k, v in figures.items()}
+
+
+def _throughput(measured: Measurements) -> dict[str, Any]:
+    work = np.sum(
+        [(pair["baseline_work"], pair["variant_work"]) for pair in measured.pairs], axis=0
+    )
+    rates = (work / measured.seconds().sum(axis=0)).tolist()
+    return {"unit": f"{measured.setup['unit']}/s", **dict(zip(SIDES, rates, strict=True))}
+
+
+def _coverage(job: Job, measured: Measurements) -> list[SwapCoverage]:
+    swaps = zip(job.variant.covered, measured.setup["coverage"], measured.calls, strict=True)
+    return [
+        {
+            "swap": name,
+            "matched": len(calls),
+            "calls": int(calls.sum()),
+            "example": coverage["modules"][0],
+            "never_ran": [own for own, n in zip(coverage["modules"], calls, strict=True) if not n],
+            "weight_share": coverage["weight_share"],
+            "notes": coverage["notes"],
+        }
+        for name, coverage, calls in swaps
+    ]
+
+
+def _show(sample: SampleEntry) -> dict[str, Any]:
+    """Long texts are cut to where the two sides first differ."""
+    values = {"reference": sample["reference"]} | {side: sample[side]["value"] for side in SIDES}
+    texts = {name: _as_text(value) for name, value in values.items()}
+    letters = itertools.zip_longest(texts["baseline"], texts["variant"])
+    place = next((at for at, (old, new) in enumerate(letters) if old != new), 0)
+    shown = {"id": sample["id"]} | ({"input": sample["input"]} if sample.get("input") else {})
+    for name, text in texts.items():
+        # The reference has other spellings, so the same share of it is the best guess.
+        at = place * len(text) // max(1, len(texts["baseline"])) if name == "reference" else place
+        shown[name] = _clip(text, max(0, at - _CONTEXT_CHARACTERS))
+    return shown
+
+
+def _as_text(value: Any) -> str:
+    several = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return " | ".join(value) if several else str(value)
+
+
+def _clip(text: str, start: int) -> str:
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    end = start + _SHOWN_CHARACTERS
+    return f"{'...' * (start > 0)}{text[start:end]}{'...' * (end < len(text))}"

@@ -1,0 +1,118 @@
+"""Gives each suite one row, which stands for the rows of its checks."""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.files import digest
+from evalkit.gate.decision import Criteria, Suite
+from evalkit.gate.metrics import RECOVERY
+from evalkit.gate.recovery import Recovery
+from evalkit.gate.suites import CheckResult, decide_suite
+from evalkit.gate.verdict import Verdict
+from evalkit.results.details import Details
+from evalkit.results.row import Row, SuiteRow
+from evalkit.store.results import ResultFolder
+from evalkit.swaps.errors import EvalkitError
+
+
+def with_decisions(rows: dict[Path, Row]) -> list[Row]:
+    """Each suite's own row comes before those of its checks. A check that never ran has none."""
+    runs: dict[Any, dict[Path, Row]] = defaultdict(dict)
+    for path, row in rows.items():
+        suite = row.details["criteria"].get("suite")
+        runs[(path.parent, suite["run"]) if suite else path][path] = row
+    found: list[Row] = []
+    for own in runs.values():
+        is_suite = next(iter(own.values())).check is not None
+        found += [_decide(own), *filter(_has_run, own.values())] if is_suite else own.values()
+    return found
+
+
+def _decide(rows: dict[Path, Row]) -> Row:
+    by_name = {row.check: row for row in rows.values()}
+    stored = (first := next(iter(rows.values()))).details["criteria"]
+    suite = Suite(**stored["suite"])
+    timed = by_name.get(suite.speed, first)
+    ran = {
+        name: by_name[name] for name in suite.checks if name in by_name and _has_run(by_name[name])
+    }
+    in_order = [by_name[name] for name in suite.checks if name in by_name]
+    decision = decide_suite(suite, *_read_results(rows, suite))
+    any_run = next(iter(ran.values()), timed)
+    details: Details = {
+        "criteria": timed.details["criteria"] | {"budget": None, "groups": "sampled"},
+        "settings": timed.details["settings"],
+        "task_options": {},
+        "data_fingerprint": digest([row.details["data_fingerprint"] for row in in_order]),
+        "model_fingerprint": timed.details["model_fingerprint"],
+        "skipped_rows": sum(row.details["skipped_rows"] for row in ran.values()),
+        "command": timed.details["command"],
+        "checks": [_name_check(name, ran.get(name)) for name in suite.checks],
+    }
+    if "machine" in any_run.details:
+        details["machine"] = any_run.details["machine"]
+    if "coverage" in any_run.details:
+        details["coverage"] = any_run.details["coverage"]
+    checks = {name: ran.get(name) for name in suite.checks}
+    return replace(
+        SuiteRow(**vars(timed), checks=checks, timed_check=str(timed.check)),
+        **_figures(decision.recovery),
+        **{key: getattr(any_run, key) for key in ("device", "dtype", "threads", "confidence")},
+        exact_verdict=None,
+        id=suite.run,
+        task="suite",
+        data=suite.name,
+        check=None,
+        metric=RECOVERY,
+        reference="labels",
+        loss_unit="%",
+        budget=suite.recovery and round(100 - suite.recovery, 9),
+        samples=sum(row.samples for row in ran.values()),
+        samples_planned=sum(row.samples_planned for row in by_name.values()),
+        samples_needed=None,
+        workload=None,
+        throughput=None,
+        baseline_throughput=None,
+        throughput_unit=None,
+        accuracy_verdict=decision.accuracy,
+        verdict=decision.verdict,
+        reason=decision.reason,
+        notes=[f"{name}: {note}" for name, row in ran.items() for note in row.notes],
+        details=details,
+    )
+
+
+def _has_run(row: Row) -> bool:
+    return bool(row.samples) or row.verdict is Verdict.ERROR
+
+
+def _read_results(rows: dict[Path, Row], suite: Suite) -> tuple[dict[str, CheckResult], float]:
+    """Return the result of each check that has run, and their share of the error rate."""
+    results, share = {}, 1.0
+    for path, row in rows.items():
+        if not _has_run(row):
+            continue
+        criteria = replace(Criteria(**row.details["criteria"]), suite=suite)
+        result = CheckResult(row.verdict, row.accuracy_verdict, row.reason, criteria)
+        if row.verdict is not Verdict.ERROR and "stale" not in row.details:
+            with contextlib.suppress(EvalkitError, OSError, KeyError):  # result.json may be alone
+                folder = ResultFolder(path)
+                source, share = folder.read_job()[2].data.source, folder.read_share().part
+                result = replace(result, source=source, evidence=folder.journal.read().evidence())
+        results[str(row.check)] = result
+    return results, share
+
+
+def _figures(recovery: Recovery | None) -> dict[str, Any]:
+    if recovery is None:
+        return dict.fromkeys(("baseline", "value", "loss", "loss_low", "loss_high"))
+    shares = {"loss": recovery.value, "loss_low": recovery.high, "loss_high": recovery.low}
+    losses = {name: None if share is None else 100 - share for name, share in shares.items()}
+    return {"baseline": 100.0, "value": recovery.value} | losses
+
+
+def _name_check(name: str, row: Row | None) -> dict[str, Any]:
+    return {"name": name, "id": row and row.id, "verdict": row.accuracy_verdict if row else ""}

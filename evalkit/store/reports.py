@@ -1,0 +1,85 @@
+"""Where a command's result goes, and in which format. It never replaces a file of the user's."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from rich.text import Text
+
+from evalkit.errors import UsageError
+from evalkit.files import default_cache_dir, digest_file, write_text
+from evalkit.terminal import show
+
+_SUFFIXES = {"xml": "junit", "htm": "html", "markdown": "md"}
+# The summaries of `approve` may come from another machine, so they are known by their form.
+_JUNIT = re.compile(r"""\s*(<\?xml[^>]*>\s*<testsuites[^>]* name="evalkit"|\Z)""")
+_TITLE = re.compile(r"### [A-Z]+: ")
+_ENDS = re.compile(r"In brackets: one-sided .{,200}\.\s*\Z")
+_LOOKED_AT = 2000
+
+
+def choose_format(given: str | None, output: str | None) -> str:
+    suffix = Path(output or "").suffix[1:].lower()
+    return given or _SUFFIXES.get(suffix, suffix)
+
+
+def is_own_report(path: Path) -> bool:
+    """Says whether it looks like a summary of `approve`, which is set aside and not lost."""
+    with path.open("rb") as file:
+        start = file.read(_LOOKED_AT).decode("latin-1")
+        file.seek(max(0, path.stat().st_size - _LOOKED_AT))
+        end = file.read().decode("latin-1").replace("\n  ", " ")
+    is_summary = _JUNIT.match(start) or (_TITLE.match(start) and _ENDS.search(end))
+    return bool(is_summary) or is_unchanged_report(path)
+
+
+def is_unchanged_report(path: Path) -> bool:
+    return _receipt(path).exists()
+
+
+def write_report(path: Path, text: str, like: Path | None = None) -> None:
+    """Notes its hash in the cache, so that `--output` may replace it while it is unchanged."""
+    write_text(path, text, like)
+    with contextlib.suppress(OSError):  # the next command then refuses, and nothing is lost
+        receipt = _receipt(path)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+def _loses_nothing(path: Path, content: bytes) -> bool:
+    if path.stat().st_size <= len(content) and path.read_bytes() in (b"", content):
+        return True
+    return is_unchanged_report(path)
+
+
+def _receipt(report: Path) -> Path:
+    return Path(default_cache_dir(), "reports", digest_file(report)).expanduser()
+
+
+def refuse_to_replace(path: Path, is_own: bool, key: str) -> None:
+    if not is_own:
+        raise UsageError(f"{path} is not evalkit's to replace: move it, or choose another {key}")
+    if not path.stat().st_mode & 0o222:
+        raise UsageError(f"{path} is read-only: choose another {key}")
+
+
+def deliver(result: str | Text, output: str | None) -> None:
+    if output is not None:
+        text, path = result.plain if isinstance(result, Text) else result, Path(output)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if output.startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file()):
+            with path.open("a", encoding="utf-8") as stream:  # such as /dev/stdout
+                stream.write(text + "\n")
+            return
+        if path.exists():
+            if not _loses_nothing(path, (text + "\n").encode()):
+                raise UsageError(
+                    f"{path} is not a report just as evalkit wrote it here, and may hold your "
+                    "edits: move or delete it, or choose another --output"
+                )
+            refuse_to_replace(path, True, "--output")
+        write_report(path.resolve(), text + "\n")
+    elif isinstance(result, Text):
+        show(result)
+    else:
+        print(result)

@@ -1,0 +1,55 @@
+"""Users' text stays text: in a terminal, in Markdown and in a spreadsheet."""
+
+import re
+import sys
+
+from evalkit.masking import scrub
+
+# Control codes, line separators, direction overrides and lone surrogates.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+# An underscore inside a word starts no emphasis.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def split_items(message: str) -> list[str]:
+    """Only a line break before two spaces is ours: it starts the next item of a list."""
+    return message.split("\n  ")
+
+
+def join_items(message: str) -> str:
+    """Return a message for a place that holds one line, such as a table's cell."""
+    head, *items = split_items(message)
+    return f"{head}: {'; '.join(items)}" if items else head
+
+
+def complain(message: str) -> None:
+    lines = split_items(scrub(message))
+    print("evalkit: " + "\n  ".join(map(printable, lines)), file=sys.stderr)
+
+
+def markdown(text: str) -> str:
+    return _MARKDOWN.sub(lambda match: f"\\{match[0]}", printable(text))
+
+
+def spreadsheet(text: str) -> str:
+    text = printable(join_items(text))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def sentence(text: str) -> str:
+    text = join_items(text)
+    first = text.partition(" ")[0]
+    return f"{text[:1].upper() if first.isalpha() else text[:1]}{text[1:]}."
+
+
+def count_of(number: int, noun: str) -> str:
+    """Return the number with its noun, as in "1 sample" or "2,400 samples"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -1,0 +1,1 @@
+"""Tools that look inside a model: they capture, compare and time its layers' calls."""

@@ -1,0 +1,70 @@
+"""What a worker answers in `search`, `explain`, `try` and a suite. Nothing here needs torch."""
+
+from typing import Any, TypedDict
+
+from evalkit.store.tries import ProfileRow
+
+
+class Answer(TypedDict, total=False):
+    # In place of all other keys, if the candidate failed.
+    error: str
+    is_misfit: bool
+    # What users' code read meanwhile.
+    dependencies: dict[str, Any]
+    modules: list[list[str]]
+    entry_error: float | None
+
+
+class Survey(Answer):
+    """The baseline and its data."""
+
+    # The blocks of each stack, and each other linear layer by itself.
+    scopes: dict[str, list[str]]
+    batches: int
+    batch_seconds: float
+    samples: int
+    sample_hashes: list[str]
+    withheld: int
+    shares_groups: bool
+    metric: tuple[Any, ...]
+    stops_loops: bool
+
+
+class Probe(Answer):
+    """A teacher-forced run."""
+
+    kl: float
+    top1: float
+    output_error: float
+    seconds: float
+    longest: float
+    # The seconds spent in each block.
+    sites: dict[str, float]
+    interpreted: bool
+
+
+class Score(Answer):
+    """A free run of the task: each side's counts for each sample, and its seconds."""
+
+    baseline: list[Any]
+    variant: list[Any]
+    runaways: int
+    seconds: list[float]
+
+
+class Forecast(TypedDict):
+    """One check of a suite, before it runs."""
+
+    samples: int
+    # How many groups of equal size they are worth, if they name any.
+    groups: float | None
+    # For the baseline to run them all.
+    seconds: float
+
+
+class StudyAnswer(Survey):
+    """A workbench learns this from its first run of the baseline."""
+
+    rows: list[ProfileRow]
+    # The environment variables that the user's task or metric has read.
+    variables: list[str]

@@ -1,0 +1,32 @@
+"""Tells the C library when to keep freed memory, and when to give it back."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# The C library, once this process has been told to keep freed memory.
+_keeping: list[Any] = []
+
+
+def keep_freed_memory() -> None:
+    """Fresh pages cost up to a fifth of a forward pass, and fall unevenly on the two sides."""
+    with contextlib.suppress(OSError, AttributeError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        _keeping[:] = [libc]
+
+
+@contextlib.contextmanager
+def giving_memory_back() -> Iterator[None]:
+    """For loading and swapping: the heap seldom reuses a freed weight, and would only grow."""
+    for libc in _keeping:
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc.mallopt(_M_MMAP_MAX, 1 << 16)
+    try:
+        yield
+    finally:
+        for libc in _keeping:
+            libc.mallopt(_M_MMAP_MAX, 0)
