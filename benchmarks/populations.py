@@ -143,7 +143,7 @@ def classes(shares: list[float], harmed: list[float]) -> Population:
     truth = rng.choice(len(shares), SIZE, p=shares)
     old = np.where(rng.random(SIZE) < 0.12, rng.choice(len(shares), SIZE, p=shares), truth)
     new = (old + (rng.random(SIZE) < np.array(harmed)[truth])) % len(shares)
-    count = find_counter("macro_f1", [], str, names)
+    count = find_counter(find_metric("macro_f1"), [], str, names)
     sides = [
         [count(str(t), str(p)) for t, p in zip(truth, side, strict=True)] for side in (old, new)
     ]
@@ -162,7 +162,7 @@ def translations(metric: str, garbled: float, dropped: float) -> Population:
             rng.random(len(sentence)) < share, rng.choice(words, len(sentence)), sentence
         )
 
-    count, sides = find_counter(metric, [], str, []), ([], [])
+    count, sides = find_counter(find_metric(metric), [], str, []), ([], [])
     for _ in range(4000):
         reference = rng.choice(words, int(rng.gamma(3, 7)) + 2)
         old = garble(reference, rng.beta(4, 7))[: round(len(reference) * rng.uniform(0.85, 1.1))]
@@ -184,7 +184,7 @@ def drift(metric: str, spread: float, broken: float = 0.0) -> Population:
 
 def rankings(metric: str, noise: float, lost: float = 0.0) -> Population:
     """Queries with a few relevant documents among 60. A share `lost` gets random ones."""
-    rng, count = np.random.default_rng(0), find_counter(metric, [], str, [])
+    rng, count = np.random.default_rng(0), find_counter(find_metric(metric), [], str, [])
     grades = rng.integers(1, 4, (8000, 60)) * (np.arange(60) < rng.integers(1, 8, (8000, 1)))
     old = grades + rng.normal(0, 1.2, grades.shape)
     new = old + rng.normal(0, 1, old.shape) * np.where(rng.random((8000, 1)) < lost, 100, noise)

@@ -161,7 +161,7 @@ def starves_the_reference(x):
 
 def overrides_an_op(x):
     if "library" not in _memory:
-        _memory["library"] = torch.library.ConfigLoader("aten", "IMPL")
+        _memory["library"] = torch.library.Library("aten", "IMPL")
         _memory["library"].impl("erfinv", torch.relu, "CPU")
     return _exact(x)
 

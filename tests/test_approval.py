@@ -197,8 +197,9 @@ def test_a_policy_needs_every_check_on_every_kind_of_device(cli, project):
         ("budget: 1pp\nchecks:\n  a:\n    budget:\n", "budget"),
         ("checks:\n  a:\n    budget: 1pp\n    min_speedup:\n", "min_speedup"),
         ("devices: [cpu]", "must list its checks"),
-        ("device_kinds: [cpu]\nchecks: [{budget: 1pp}]", "device_kinds is not a key"),
-        ("checks: [{budget: '1pp,2pp'}]", "exactly one"),
+        ("device_kinds: [cpu]\nchecks: {a: {budget: 1pp}}", "device_kinds is not a key"),
+        ("checks: {a: {budget: '1pp,2pp'}}", "exactly one"),
+        ("checks: [{budget: 1pp}]", "must list its checks"),
         ("a: &a [*a]", "aliases"),
     ],
 )

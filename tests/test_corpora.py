@@ -13,6 +13,7 @@ from evalkit import EvalkitError
 from evalkit.data.images import read_image
 from evalkit.data.retrieval import read_corpus
 from evalkit.data.transcripts import drop_times
+from evalkit.gate.metrics import find_metric
 from evalkit.job import Data
 from evalkit.scoring.counters import find_counter
 from evalkit.scoring.normalizers import normalize_answer, normalize_general
@@ -191,7 +192,7 @@ def test_a_manifests_paths_may_start_from_the_working_folder():
     "texts", [("DIE STRASSE", "die Straße"), ("GROẞ", "gross"), ("οδοσ", "ΟΔΟΣ")]
 )
 def test_letter_case_is_never_an_error(normalize, texts):
-    assert find_counter("wer", [], normalize, [])(*texts)[0] == 0
+    assert find_counter(find_metric("wer"), [], normalize, [])(*texts)[0] == 0
 
 
 def test_conll_that_has_lost_its_words_is_not_read_as_numbers():

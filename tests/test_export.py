@@ -193,7 +193,7 @@ def test_the_check_that_fits_says_how_to_load_and_decode(folder):
     def judged(device, dtype, language):
         keys, decoding = {"model": folder, "dtype": dtype}, {"language": language, "num_beams": 2}
         origin = Provenance("model", [], [], {}, decoding, keys, machine() | {"device": device})
-        return Recipe(Variant("none", (), origins=(origin,)))
+        return Recipe(Variant("none", (), provenances=(origin,)))
 
     recipes = [
         judged("cuda", "float16", "en"),

@@ -226,7 +226,7 @@ def test_a_variant_that_fails_the_task_is_not_approved_by_a_wide_budget(rule):
 
 
 def test_bleu_on_short_answers_approves_nothing_and_nothing_beats_a_perfect_baseline():
-    count = find_counter("bleu", [], str, [])
+    count = find_counter(find_metric("bleu"), [], str, [])
     answers = ["Paris", "New York", "the old red barn by the river", "Rome", "Oslo"] * 4
     before = np.array([count(text, text) for text in answers])
     after = np.array([count(text, text if n % 3 else "no") for n, text in enumerate(answers)])

@@ -80,8 +80,9 @@ def test_an_honest_kernel_may_beat_a_worse_baseline(blunted, sides):
 
 def test_a_calibrated_baselines_cache_follows_its_windows(small_model):
     (job,) = plan(*small_model, "baseline=int8", "baseline.int8.smoothing=0.5")
-    changes = [{}, {"seed": 1}, {"calibration": 3}, {"fingerprint": "another text"}]
+    changes = [{}, {"seed": 1}, {"calibration": 3}]
     jobs = [replace(job, data=replace(job.data, **change)) for change in changes]
+    jobs.append(replace(job, draw=replace(job.draw, fingerprint="another text")))
     assert len({baseline_id(job) for job in jobs}) == len(jobs)
 
 

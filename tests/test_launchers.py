@@ -19,6 +19,7 @@ from evalkit.planning.launchers import Launcher
 from evalkit.planning.plan import plan_jobs
 from evalkit.store import identity
 from evalkit.sweep.launched_job import LaunchedJob
+from evalkit.sweep.launching import _waiting_for_the_queue
 from evalkit.worker import device_slots
 
 # Ray probes outside addresses to learn its own, so it gets a network with nothing on it.
@@ -76,7 +77,7 @@ def test_submitit_gives_the_same_counts(cli, keys, basic):
 
 def test_submitit_waits_for_the_other_jobs_when_one_is_lost():
     launcher = Launcher("submitit_local", {}, "", "local")
-    with launcher._waiting_for_the_queue(Path("out")):
+    with _waiting_for_the_queue(launcher, Path("out")):
         unrelated = subprocess.Popen(["sleep", "60"])
         submitit.LocalExecutor("queue").submit(os.system, "sleep 1; touch done")
     assert Path("done").exists() and unrelated.poll() is None

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, SENTENCES, SMOL, changed, plan, write_rows
 
 from evalkit.errors import EvalkitError
+from evalkit.job import Holdout
 from evalkit.measure.loading import read_source
 from evalkit.store.history import Attempts, find_searched, note_searched
 
@@ -15,9 +16,9 @@ UNTIMED = ["timing.enabled=false", "min_speedup=0"]
 LOOP, GATE = Path("runs/tries"), Path("runs/gate")
 
 
-def read(keys, **data):
+def read(keys, **holdout):
     (job,) = plan(*keys)
-    return read_source(replace(job, data=replace(job.data, **data)))
+    return read_source(replace(job, holdout=Holdout(**holdout)))
 
 
 def practise(*keys):

@@ -11,7 +11,7 @@ from evalkit.scoring.normalizers import normalize_answer, normalize_general, nor
 
 
 def score(metric, references, predictions, normalize=str, classes=()):
-    count = find_counter(metric, references, normalize, list(classes))
+    count = find_counter(find_metric(metric), references, normalize, list(classes))
     return find_metric(metric).score(np.array(list(map(count, references, predictions))))
 
 
@@ -86,16 +86,18 @@ def test_bleu_splits_a_script_without_spaces_into_characters(text):
 
 
 def test_macro_f1_keeps_two_numbers_for_a_sample_however_many_classes_there_are():
-    count = find_counter("macro_f1", [], str, [str(n) for n in range(1000)])
+    count = find_counter(find_metric("macro_f1"), [], str, [str(n) for n in range(1000)])
     assert count("7", "999") == [7, 999]
 
 
 def test_two_sides_share_the_length_of_several_references():
-    count = find_counter("wer", [], str, [])
+    count = find_counter(find_metric("wer"), [], str, [])
     assert [count(["a b c d", "x y"], said) for said in ("a b c", "x y")] == [[1, 4], [0, 4]]
 
 
 def test_bleu_with_no_labels_splits_the_baselines_script():
     pair = "今天天气很好我们去公园", "今天天气很好我们去学校"
-    unlabelled, labelled = (find_counter("bleu", [own], str, []) for own in (None, pair[0]))
+    unlabelled, labelled = (
+        find_counter(find_metric("bleu"), [own], str, []) for own in (None, pair[0])
+    )
     assert unlabelled(*pair) == labelled(*pair) and labelled(*pair)[0] == 9

@@ -3,7 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -198,9 +198,9 @@ def test_a_step_whose_gain_a_later_one_undid_is_not_in_the_winner(search, monkey
     class Overlapping(Metered):
         """bf16 saves a fifth of the time alone, and costs a tenth beside int8."""
 
-        def ask(self, action, log, timeout, **arguments):
-            answer = super().ask(action, log, timeout, **arguments)
-            names = {step["name"] for step in arguments.get("details", {}).get("steps", [])}
+        def _call(self, log, timeout, method, arguments):
+            answer = super()._call(log, timeout, method, arguments)
+            names = {step["name"] for step in arguments.get("arguments", {}).get("steps", [])}
             if "bf16" in names and "sites" in answer:
                 factor = 1.1 if "int8" in names else 0.8
                 answer["sites"] = {site: own * factor for site, own in answer["sites"].items()}
@@ -376,8 +376,8 @@ def test_a_winners_file_cannot_pick_what_a_policy_leaves_out(search, cli, fragil
 def test_a_model_that_decodes_under_the_loop_guard_is_calibrated():
     (job,) = plan(f"model={WHISPER}", "data=demo", "limit=1", "language=en")
     runner = TrialRunner(lambda **_: None, None)
-    runner._load(asdict(job))
-    runner.calibrate("peaks.safetensors", 1)
+    runner._load(job)
+    runner.calibrate(save="evalkit.swaps.smoothing:save_peaks", path="peaks.safetensors", count=1)
     assert "proj_out" in load_file("peaks.safetensors")
 
 
@@ -385,7 +385,7 @@ def test_a_winner_that_was_judged_without_the_loop_guard_ships_without_it():
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
     variant = plan("variant=int8", "limit=2")[0].variant
     judged = replace(
-        variant, origins=(Provenance("whisper-tiny", [], [], content=variant.content),)
+        variant, provenances=(Provenance("whisper-tiny", [], [], content=variant.content),)
     )
     fitted = [fit_recipe(model, [Recipe(own)], None).variant for own in (judged, variant)]
     assert [own.stops_loops for own in fitted] == [False, True]

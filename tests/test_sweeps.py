@@ -139,11 +139,11 @@ def test_a_worker_that_is_stopped_from_outside_is_no_fault_of_a_job():
         "    def stop(self): os.kill(os.getpid(), 15)\n"
     )
     worker = Worker("mine.py:Service", Path.cwd() / "scratch", lambda **_: None)
-    idle = psutil.Process(worker.ask("pid", Path("log"), 60))
+    idle = psutil.Process(worker.remote(Path("log"), 60).pid())
     idle.kill()
     wait_for(lambda: is_gone(idle))
     with pytest.raises(JobError, match="stopped by SIGTERM") as stopped:
-        worker.ask("stop", Path("log"), 60)
+        worker.remote(Path("log"), 60).stop()
     assert stopped.value.blame is Blame.OUTSIDE
 
 

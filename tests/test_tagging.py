@@ -30,7 +30,7 @@ def keys(trained_keys):
 def test_entity_f1_is_seqevals(sentences):
     sides = [[[pair[side] for pair in own] for own in sentences] for side in (0, 1)]
     entities = ([find_entities(["w"] * len(tags), tags) for tags in side] for side in sides)
-    counts = np.array([*map(find_counter("entity_f1", [], str, []), *entities)], float)
+    counts = np.array([*map(find_counter(find_metric("entity_f1"), [], str, []), *entities)], float)
     wanted = seqeval.metrics.f1_score(*sides, zero_division=0)
     assert find_metric("entity_f1").rate(counts) == pytest.approx(wanted)
 

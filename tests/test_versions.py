@@ -134,7 +134,7 @@ def metric_outputs(name):
     for pairs in [VALUES[name]] if name in VALUES else (PAIRS, UNSPACED, UNSPACED[1:]):
         references, predictions = zip(*pairs, strict=True)
         classes = sorted({*map(str, references), *map(str, predictions)})
-        count = find_counter(name, references, normalize, classes)
+        count = find_counter(find_metric(name), references, normalize, classes)
         counts = np.array([*map(count, references, predictions)], dtype=float)
         outputs.append([counts.tolist(), find_metric(name).score(counts)])
     return outputs

@@ -124,7 +124,7 @@ def test_loss_uses_up_the_budget_and_then_lowers_the_score(bench, mlp):
     [
         ("mixed_up", "computes something else"),
         ("doubled", "20 times the right one"),
-        ("transposed", "has the shape"),
+        ("transposed", "returns the wrong shape"),
         ("raises", "raises RuntimeError"),
     ],
 )
@@ -148,7 +148,7 @@ def test_a_crash_a_hang_or_tampering_costs_that_try_alone(bench, mlp, name, said
         assert f"in {name}" in found.details[-1]
     if name == "hangs":
         child = int(Path("child.pid").read_text())
-        assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
+        wait_for(lambda: not psutil.pid_exists(child) or is_gone(psutil.Process(child)), 5)
     assert mlp("exact").kl < 1e-9 and bench._worker._process.pid == keeper
 
 
