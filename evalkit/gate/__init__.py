@@ -1,1 +1,1 @@
-"""Counts and timings to a verdict. Pure functions on NumPy and SciPy."""
+"""Turns counts and timings into a verdict, by pure functions on NumPy and SciPy."""

@@ -1,4 +1,4 @@
-"""The accuracy verdict."""
+"""Judges paired per-sample counts against a budget: the accuracy verdict."""
 
 import math
 import unicodedata
@@ -14,7 +14,6 @@ from evalkit.gate.excess import Excess, groups_to_prove
 from evalkit.gate.metrics import NATS, CorpusMetric, Metric, find_metric
 from evalkit.gate.verdict import Judgement, Verdict
 
-RULES = ("confident", "exact")
 NOT_FINITE = "the variant gave an output that is not finite"
 TOO_WIDE = (
     "budget={} would also pass a model that ignores its input ({}): tighten budget, "
@@ -35,7 +34,7 @@ _TOO_SHORT_FOR_BLEU = (
     "set metric=exact_match, or f1"
 )
 # BLEU hardly sees what happens to short answers, so no more of the samples may be such.
-_MOST_SHORT = 0.2
+_MAX_SHORT_SHARE = 0.2
 MUCH_LONGER = 3
 # The token limit of a decoder that evalkit cannot see, unless it is told. This is Whisper's.
 USUAL_TOKEN_LIMIT = 448
@@ -62,13 +61,14 @@ def judge(
     For WER, CER, BLEU and chrF it allows for an output that loops up to `max_new_tokens`, unless
     `stop_loops` says that the variant's runtime has a guard against that, or cannot loop.
     """
-    known = find_metric(metric)
-    if rule not in RULES:
+    definition = find_metric(metric)
+    if rule not in ("confident", "exact"):
         raise UsageError(f"rule={rule} is unknown: choose confident or exact")
     if ":" in metric:
         raise UsageError(f"metric={metric} is not built in: pass its counts as wer or accuracy")
     check_confidence(confidence)
-    before, after = _as_counts(baseline, "baseline", known), _as_counts(variant, "variant", known)
+    before = _as_counts(baseline, "baseline", definition)
+    after = _as_counts(variant, "variant", definition)
     if before.shape != after.shape:
         raise UsageError(
             f"baseline is {before.shape} and variant is {after.shape}: "
@@ -77,8 +77,8 @@ def judge(
     if groups is not None and len(groups) != len(before):
         raise UsageError(f"{len(groups)} groups for {len(before)} samples: give one per sample")
     return judge_counts(
-        before, after, known, parse_budget(budget, known), groups, confidence, rule,
-        runaway=1.0 if stop_loops else estimate_runaway(before, known, max_new_tokens),
+        before, after, definition, parse_budget(budget, definition), groups, confidence, rule,
+        runaway=1.0 if stop_loops else estimate_runaway(before, definition, max_new_tokens),
         guard="give a lower max_new_tokens, or stop_loops=True if the runtime cannot loop so far",
     )  # fmt: skip
 
@@ -125,7 +125,7 @@ def judge_counts(
     rejecting: float | None = None,
     guard: str = _GUARD_IN_RUN,
 ) -> Judgement:
-    """With fewer samples than `planned`, the run stopped early and can only be rejected.
+    """Judge paired counts. A run with fewer samples than `planned` can only be rejected.
 
     `inputs` is as `number_inputs` gives it, and `runaway` as `Excess` takes it. `trivial_score` is
     the best rate of a model that ignores its input. `rejecting` is a rejection's confidence, if it
@@ -139,16 +139,13 @@ def judge_counts(
     if is_ratio and not np.array_equal(baseline[:, 1], variant[:, 1]):
         raise UsageError("the two sides differ in sample sizes: score both on the same references")
     excess = Excess(baseline, variant, metric, budget.unit, groups, inputs, runaway)
+    loss = excess.budget(excess.observed)
     scores = Judgement(
-        Verdict.INCONCLUSIVE,
-        "",
-        metric.score(baseline),
-        metric.score(variant),
-        excess.budget(excess.observed),
+        Verdict.INCONCLUSIVE, "", metric.score(baseline), metric.score(variant), loss
     )
     if planned is not None and len(baseline) < planned:
         seen = f"{len(baseline):,} of {planned:,} samples"
-        judgement = _judge_part(scores, excess, budget, rejecting, rule, seen)
+        judgement = _judge_stopped_run(scores, excess, budget, rejecting, rule, seen)
         unsettled = judgement.verdict is Verdict.INCONCLUSIVE
         return replace(judgement, samples_needed=planned if unsettled else None)
     if scores.loss is None:
@@ -156,9 +153,8 @@ def judge_counts(
             f"budget={budget} allows nothing, as the baseline's {metric.title} is 0: "
             f"write {budget.amount:g}pp, which allows 0 -> {budget.amount:g}"
         )
-    judgement = _keep_in_range(
-        _judge_whole(scores, excess, budget, confidence, rejecting, rule), metric, budget
-    )
+    judgement = _judge_full_run(scores, excess, budget, confidence, rejecting, rule)
+    judgement = _clip_bounds(judgement, metric, budget)
     if copies := len(baseline) - excess.count:
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
         judgement = judgement.with_note(note)
@@ -170,11 +166,9 @@ def judge_counts(
         judgement = judgement.with_note(note)
     judgement = _withhold_if_trivial(judgement, baseline, metric, budget, chance, trivial_score)
     judgement = _withhold_if_lucky(judgement, metric, chance, excess.observations)
-    if (
-        metric.fewest_words
-        and (short := np.mean(baseline[:, -1] < metric.fewest_words)) > _MOST_SHORT
-    ):
-        return withhold(judgement, _TOO_SHORT_FOR_BLEU.format(short))
+    short_share = np.mean(baseline[:, -1] < metric.fewest_words) if metric.fewest_words else 0
+    if short_share > _MAX_SHORT_SHARE:
+        return withhold(judgement, _TOO_SHORT_FOR_BLEU.format(short_share))
     return judgement
 
 
@@ -187,14 +181,16 @@ def describe_few_groups(count: float, confidence: float) -> str:
 
 
 def number_inputs(inputs: Sequence[Hashable | None]) -> list[int] | None:
-    """The same number for the same input, or None if all differ. An input of None is unknown."""
+    """Give equal inputs one number, or return None if all differ. An input of None is unknown."""
     numbers: dict[Hashable, int] = {}
-    found = [numbers.setdefault(object() if key is None else key, len(numbers)) for key in inputs]
-    return found if len(numbers) < len(found) else None
+    numbered = [
+        numbers.setdefault(object() if key is None else key, len(numbers)) for key in inputs
+    ]
+    return numbered if len(numbers) < len(numbered) else None
 
 
 def withhold(judgement: Judgement, reason: str) -> Judgement:
-    """For a measurement that cannot carry an approval. A rejection stands."""
+    """Make the judgement INCONCLUSIVE for this reason, unless it is a rejection."""
     if judgement.verdict is Verdict.REJECTED:
         return judgement
     unsettled = Verdict.INCONCLUSIVE
@@ -203,8 +199,8 @@ def withhold(judgement: Judgement, reason: str) -> Judgement:
     )
 
 
-def _keep_in_range(judgement: Judgement, metric: Metric, budget: Budget) -> Judgement:
-    """No variant can score under 0, or over 100 where that is perfect."""
+def _clip_bounds(judgement: Judgement, metric: Metric, budget: Budget) -> Judgement:
+    """Clip the loss's bounds, as no variant scores under 0, or over 100 where that is perfect."""
     if metric.logarithmic or judgement.baseline is None:
         return judgement
     score = judgement.baseline
@@ -222,7 +218,7 @@ def _keep_in_range(judgement: Judgement, metric: Metric, budget: Budget) -> Judg
 def _withhold_if_lucky(
     judgement: Judgement, metric: Metric, chance: float, samples: int
 ) -> Judgement:
-    """A baseline above chance may be so by luck."""
+    """Withhold an approval if the baseline may be above chance by luck alone."""
     if not metric.higher_is_better or judgement.baseline is None:
         return judgement
     rate, luck = judgement.baseline / 100, 1.645 * math.sqrt(chance * (1 - chance) / samples)
@@ -246,11 +242,11 @@ def _withhold_if_trivial(
     chance: float,
     trivial_score: float | None,
 ) -> Judgement:
-    """Nothing is approved if a model that ignores its input would be too."""
+    """Withhold an approval that a model which ignores its input would get too."""
     rate, sign = metric.rate(baseline), 1 if metric.higher_is_better else -1
 
-    def trivial_reaches(own: float) -> bool:
-        return trivial_score is not None and sign * (own - trivial_score) <= 1e-12
+    def trivial_reaches(target: float) -> bool:
+        return trivial_score is not None and sign * (target - trivial_score) <= 1e-12
 
     if metric.is_floor(rate, chance) or trivial_reaches(rate):
         shown = f"{metric.title} {judgement.baseline:.1f}"
@@ -267,7 +263,7 @@ def _withhold_if_trivial(
     return withhold(judgement, TOO_WIDE.format(budget, shown))
 
 
-def _judge_whole(
+def _judge_full_run(
     scores: Judgement,
     excess: Excess,
     budget: Budget,
@@ -283,13 +279,15 @@ def _judge_whole(
     )
     if rule == "exact":
         side = "within" if exact is Verdict.APPROVED else "over"
-        reason = f"the loss on this test set is {_show(scores.loss, budget)}, {side} {budget}"
+        reason = (
+            f"the loss on this test set is {_format_loss(scores.loss, budget)}, {side} {budget}"
+        )
         return replace(bounded, verdict=exact, reason=reason)
     if high is not None and high <= level:
-        reason = f"the loss is at most {_show(bounded.loss_high, budget)}, within {budget}"
+        reason = f"the loss is at most {_format_loss(bounded.loss_high, budget)}, within {budget}"
         return replace(bounded, verdict=Verdict.APPROVED, reason=reason)
     if low is not None and low > level:
-        reason = f"the loss is at least {_show(bounded.loss_low, budget)}, over {budget}"
+        reason = f"the loss is at least {_format_loss(bounded.loss_low, budget)}, over {budget}"
         return replace(bounded, verdict=Verdict.REJECTED, reason=reason)
     if excess.lacks_groups(confidence):
         return replace(bounded, reason=describe_few_groups(excess.effective_groups, confidence))
@@ -307,13 +305,13 @@ def _judge_whole(
     return replace(bounded, reason=reason, samples_needed=needed)
 
 
-def _judge_part(
+def _judge_stopped_run(
     scores: Judgement, excess: Excess, budget: Budget, confidence: float, rule: str, seen: str
 ) -> Judgement:
     # The stop depended on the data, so only the betting test's bound still holds.
     low = excess.budget(excess.early_lower_level(confidence))
     if rule == "confident" and excess.refutes_early(excess.level(budget.amount), confidence):
-        loss = f"at least {_show(low, budget)}, over" if low is not None else "over"
+        loss = f"at least {_format_loss(low, budget)}, over" if low is not None else "over"
         reason = f"the loss is {loss} {budget} (stopped early, after {seen})"
         return replace(scores, verdict=Verdict.REJECTED, reason=reason, loss_low=low)
     reason = f"the run stopped after {seen}, before it could approve"
@@ -344,7 +342,7 @@ def _as_counts(counts: ArrayLike, side: str, metric: Metric) -> np.ndarray:
     return array
 
 
-def _show(loss: float | None, budget: Budget) -> str:
+def _format_loss(loss: float | None, budget: Budget) -> str:
     return f"{loss:z.{decimals(budget.unit)}f}{budget.unit}"
 
 

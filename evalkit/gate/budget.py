@@ -25,7 +25,7 @@ class Budget:
         return self.amount / scale_of(self.unit)
 
     def worst_rate(self, baseline: float, metric: Metric) -> float:
-        """The rate at which the budget is just used up."""
+        """Return the rate at which the budget is just used up."""
         if metric.logarithmic:
             return baseline + math.log1p(self.amount / 100)
         allowed = self.rate * (baseline if self.unit == "%" else 1)
@@ -37,7 +37,7 @@ def usual_budget(metric: Metric) -> str:
 
 
 def unit_of(budget: object) -> str:
-    """Only KL's budget may be a bare number."""
+    """Return a budget's unit. A bare number is in nats, as only KL's budget may be one."""
     return str(budget).lstrip("0123456789. ").strip().lower() or NATS
 
 
@@ -68,7 +68,7 @@ def parse_budget(text: object, metric: Metric) -> Budget:
 
 
 def least_budget(samples: int, metric: Metric, confidence: float) -> Budget:
-    """What that many samples can prove of a variant that changes nothing."""
+    """Return the least budget that so many samples can prove of a variant that changes nothing."""
     rates = (thousandths / 1000 for thousandths in itertools.count(1))
-    rate = next(own for own in rates if samples_to_prove(own, confidence) <= max(samples, 2))
-    return Budget(round(rate * metric.leverage * scale_of(metric.unit), 3), metric.unit)
+    least = next(rate for rate in rates if samples_to_prove(rate, confidence) <= max(samples, 2))
+    return Budget(round(least * metric.leverage * scale_of(metric.unit), 3), metric.unit)

@@ -30,7 +30,7 @@ _MEAN_ROOM = 10
 
 @dataclass(frozen=True)
 class Suite:
-    """The suite that a job is one check of."""
+    """It describes the suite that a job is one check of."""
 
     name: str
     checks: tuple[str, ...]
@@ -44,7 +44,7 @@ class Suite:
 
     @property
     def mean_samples(self) -> int | None:
-        """How many of a check's first samples its mean takes. No verdict may pick that number."""
+        """Return how many of a check's first samples the mean takes. No verdict may pick that."""
         if self.recovery is None:
             return None
         return _MEAN_ROOM * int(samples_to_prove(1 - self.recovery / 100, 0.95))
@@ -67,18 +67,18 @@ class Criteria:
 
     @property
     def rejecting(self) -> float:
-        """The confidence of a rejection. Any one check rejects its suite, so they share a rate."""
+        """Return a rejection's confidence. Any check rejects its suite, so they share a rate."""
         verdicts = len(self.suite.checks) + (self.suite.recovery is not None) if self.suite else 1
         return self.sharing(1 / verdicts).confidence
 
     def with_budget(self, budget: str | None) -> "Criteria":
-        """In a suite, a budget reaches the checks whose own has its unit."""
+        """Return a copy with this budget, which in a suite reaches only checks of its unit."""
         if not budget or (self.suite and unit_of(budget) != unit_of(self.budget)):
             return self
         return replace(self, budget=budget)
 
     def sharing(self, share: float) -> "Criteria":
-        """With that share of its error rate."""
+        """Return a copy that may spend only that share of the error rate."""
         if share == 1:
             return self
         return replace(self, confidence=round(1 - (1 - self.confidence) * share, 14))
@@ -133,7 +133,7 @@ def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Judgem
     costs = [_judge_speed(evidence, criteria)]
     if criteria.max_memory is not None:
         costs.append(_judge_memory(evidence.peak_bytes, criteria.max_memory))
-    verdict, reason = _weigh(accuracy, costs)
+    verdict, reason = _combine_verdicts(accuracy, costs)
     if share < 1 and verdict is not Verdict.REJECTED:
         shared = decide(evidence, criteria.sharing(share))
         if verdict is shared.verdict:
@@ -157,7 +157,7 @@ def _judge_shapes(accuracy: Judgement, evidence: Evidence) -> Judgement:
     return replace(accuracy, verdict=Verdict.REJECTED, reason=cliff, samples_needed=None)
 
 
-def _weigh(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> tuple[Verdict, str]:
+def _combine_verdicts(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> tuple[Verdict, str]:
     if accuracy.verdict is Verdict.REJECTED:
         return Verdict.REJECTED, accuracy.reason
     for verdict, reason in costs:
@@ -174,7 +174,7 @@ def _weigh(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> tuple[Verdi
 
 
 def early_looks(planned: int, metric: Metric, criteria: Criteria) -> list[int]:
-    """The numbers of samples past which a run may approve early. All are known before it starts."""
+    """Return the sample counts, fixed before a run starts, past which it may approve early."""
     if criteria.early_stop != "both" or criteria.rule == "exact" or metric.whole_set:
         return []
     rate = parse_budget(criteria.budget, metric).rate
@@ -185,7 +185,7 @@ def early_looks(planned: int, metric: Metric, criteria: Criteria) -> list[int]:
 
 
 def has_enough(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bool:
-    """Are all its samples and timings in, or all that an early approval needs?"""
+    """Tell whether all samples and timings are in, or all that an early approval needs."""
     if not evidence.timing_complete:
         return False
     if len(evidence.baseline) >= evidence.planned:
@@ -196,7 +196,7 @@ def has_enough(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bo
 
 
 def is_settled(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bool:
-    """Is enough measured, or is it already shown to fail? `share` is as `decide` takes it."""
+    """Tell whether enough is measured, or it is shown to fail. `share` is as in `decide`."""
     if not evidence.finite:
         return True
     if has_enough(evidence, criteria, share):
@@ -217,7 +217,7 @@ def is_settled(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bo
 
 
 def running_figures(evidence: Evidence, criteria: Criteria) -> dict[str, Any]:
-    """Point values for a progress bar. They decide nothing."""
+    """Return point values for a progress bar. They decide nothing."""
     unit = parse_budget(criteria.budget, evidence.metric).unit
     excess = Excess(evidence.baseline, evidence.variant, evidence.metric, unit)
     speed = estimate_speed(evidence.pairs, criteria.confidence)
@@ -241,7 +241,7 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         if not evidence.finite:
             return Judgement(Verdict.REJECTED, NOT_FINITE)
         judgement = judge_scores(evidence.scores, budget, evidence.metric.title)
-        return _apply_caveats(judgement, evidence, budget) if evidence.scores else judgement
+        return _withhold_if_suspect(judgement, evidence, budget) if evidence.scores else judgement
     judge = functools.partial(
         judge_counts,
         evidence.baseline,
@@ -257,23 +257,23 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         rejecting=criteria.rejecting,
     )
     seen, looks = len(evidence.baseline), early_looks(evidence.planned, evidence.metric, criteria)
-    last = criteria.sharing(1 - _LOOK_SHARE * len(looks)).confidence
-    judgement = judge(confidence=last, planned=evidence.planned)
+    final_confidence = criteria.sharing(1 - _LOOK_SHARE * len(looks)).confidence
+    judgement = judge(confidence=final_confidence, planned=evidence.planned)
     if not evidence.finite:
-        return replace(Judgement(Verdict.REJECTED, NOT_FINITE), baseline=judgement.baseline)
+        return Judgement(Verdict.REJECTED, NOT_FINITE, baseline=judgement.baseline)
     if seen >= evidence.planned:
-        return _apply_caveats(judgement, evidence, budget)
+        return _withhold_if_suspect(judgement, evidence, budget)
     if judgement.loss is None or not _may_approve_early(evidence, looks):
         return judgement
     early = judge(confidence=criteria.sharing(_LOOK_SHARE).confidence)
-    if _apply_caveats(early, evidence, budget).verdict is not Verdict.APPROVED:
+    if _withhold_if_suspect(early, evidence, budget).verdict is not Verdict.APPROVED:
         return judgement
     stop = f"stopped early, after {seen:,} of {evidence.planned:,} samples"
     return replace(early, reason=f"{early.reason} ({stop})")
 
 
 def _may_approve_early(evidence: Evidence, looks: list[int]) -> bool:
-    """Not where a loop that no look has met could cost far more than its own sample."""
+    """Tell whether a look is due, and no unseen loop could cost far more than its own sample."""
     previous, seen = evidence.previous_look, len(evidence.baseline)
     if previous is None or not any(previous < size <= seen for size in looks):
         return False
@@ -282,13 +282,11 @@ def _may_approve_early(evidence: Evidence, looks: list[int]) -> bool:
     return not (is_costly and evidence.runaway > MUCH_LONGER)
 
 
-def _apply_caveats(judgement: Judgement, evidence: Evidence, budget: Budget) -> Judgement:
-    inconclusive_reason = evidence.inconclusive_reason
-    if evidence.same_weights and not inconclusive_reason:
-        inconclusive_reason = describe_implausible_gain(
-            judgement, evidence.metric, budget.unit, "the baseline"
-        )
-    return withhold(judgement, inconclusive_reason) if inconclusive_reason else judgement
+def _withhold_if_suspect(judgement: Judgement, evidence: Evidence, budget: Budget) -> Judgement:
+    reason = evidence.inconclusive_reason
+    if evidence.same_weights and not reason:
+        reason = describe_implausible_gain(judgement, evidence.metric, budget.unit, "the baseline")
+    return withhold(judgement, reason) if reason else judgement
 
 
 def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
@@ -313,10 +311,8 @@ def _judge_memory(peaks: Sequence[int | None] | None, limit: float) -> tuple[Ver
     if peaks is None:
         return Verdict.INCONCLUSIVE, "its memory has not been measured yet"
     if peaks[0] is None or peaks[1] is None:
-        return (
-            Verdict.INCONCLUSIVE,
-            "evalkit cannot see that runtime's memory: leave out max_memory",
-        )
+        reason = "evalkit cannot see that runtime's memory: leave out max_memory"
+        return Verdict.INCONCLUSIVE, reason
     share = peaks[1] / peaks[0]
     verdict, side = (Verdict.APPROVED, "within") if share <= limit else (Verdict.REJECTED, "over")
     return verdict, f"its peak memory is {share:.3g} of the baseline's, {side} {limit:g}"

@@ -27,7 +27,7 @@ _USUAL_CONFIDENCE = 0.975
 
 
 class Excess:
-    """Paired counts. A `level` is a budget on the scale on which the excess is linear."""
+    """It bounds the loss in paired counts. A `level` is a budget on the excess's linear scale."""
 
     def __init__(
         self,
@@ -39,12 +39,13 @@ class Excess:
         inputs: Sequence[int] | None = None,
         runaway: float = 1.0,
     ) -> None:
-        """`inputs` numbers the distinct inputs from 0. Copies of one are a single observation.
+        """Pair the counts, taking the copies of one input as a single observation.
 
-        `runaway` is how many times the usual length a decoder's output could reach.
+        `inputs` numbers the distinct inputs from 0. `runaway` is how many times the usual length a
+        decoder's output could reach.
         """
         base, size = metric.linear(baseline).T
-        losses, unseen = metric.losses(baseline, variant), _unseen_samples(size, metric)
+        losses, unseen = metric.losses(baseline, variant), _unseen_failure_size(size, metric)
         if inputs is not None:
             base, size, losses = (np.bincount(inputs, weights=x) for x in (base, size, losses))
             firsts = np.unique(inputs, return_index=True)[1]
@@ -65,24 +66,24 @@ class Excess:
             self._failure *= max(1.0, metric.worst_miss(baseline))
             self._best_gains = np.maximum(self._best_gains, self._failure)
         cost = UNSEEN_FAILURE * self._mean_sample * _runaway_cost(runaway, metric, baseline)
-        self._harm = max(self._failure, cost)
+        self._worst_failure = max(self._failure, cost)
         self._groups, self._shares = _index_groups(groups, size)
 
     @property
     def effective_groups(self) -> float:
-        """How many groups of equal size the data is worth. Infinite if it names none."""
+        """Return how many groups of equal size the data is worth, or infinity if it has none."""
         return math.inf if self._groups is None else count_effective(self._shares)
 
     @property
     def fears_runaways(self) -> bool:
-        return self._harm > self._failure
+        return self._worst_failure > self._failure
 
     def lacks_groups(self, confidence: float) -> bool:
         return self.effective_groups < groups_to_prove(confidence)
 
     @property
     def observed(self) -> float:
-        """The level of the loss that was seen; NaN for a share of nothing."""
+        """Return the level of the loss that was seen, or NaN for a share of nothing."""
         weight = self._weights.sum()
         return float(self._losses.sum() / weight) if weight > 0 else math.nan
 
@@ -95,57 +96,58 @@ class Excess:
         return self._scale * (math.expm1(min(level, 700.0)) if self._logarithmic else level)
 
     def upper_level(self, confidence: float) -> float | None:
-        """The smallest level that the data proves."""
+        """Return the smallest level that the data proves."""
         if self.lacks_groups(confidence):
             return None
         t = self._quantile(confidence)
 
         def bound(level: float) -> float:
-            excess = self._at(level)
+            excess = self._excess_at(level)
             unseen = self._unseen_loss(excess, level, self._independent, confidence)
             return self._bound(excess, t, unseen)
 
-        return self._flip(bound, +1)
+        return self._find_crossing(bound, +1)
 
     def lower_level(self, confidence: float) -> float | None:
-        """The largest level that the data refutes."""
+        """Return the largest level that the data refutes."""
         confidence = 1 - (1 - confidence) * (1 - EARLY_SHARE)
         # An unseen gain is one sample's, so few groups do not make it likelier.
-        t, own_t = self._quantile(confidence), _student(self.observations, confidence)
+        t, sample_t = self._quantile(confidence), _t_quantile(self.observations, confidence)
 
         def bound(level: float) -> float:
-            gains = -self._at(level)
-            return self._bound(gains, t, own_t**2 * self._unseen_gain(gains))
+            gains = -self._excess_at(level)
+            return self._bound(gains, t, sample_t**2 * self._unseen_gain(gains))
 
-        return self._flip(bound, -1)
+        return self._find_crossing(bound, -1)
 
     def refutes_early(self, level: float, confidence: float) -> bool:
-        """A betting test, which may be asked after any number of samples."""
+        """Tell whether a betting test, valid after any number of samples, refutes the level."""
         scale = max(self._mean_sample, float((self._best_gains + level * self._weights).max()))
         if self._drift:  # no sample can gain, so far higher stakes are safe
             scale = 2 * max(level, 1e-9) * float(self._weights.max())
         if scale <= 0:
             return False
-        excess = self._at(level)
+        excess = self._excess_at(level)
         excess = excess - self._luck_of_groups(excess, 1 - (1 - confidence) * EARLY_SHARE)
         factors = np.maximum(1 + _STAKE * excess / scale, 1e-300)
         return bool(np.log(factors).sum() >= -math.log((1 - confidence) * EARLY_SHARE))
 
     def early_lower_level(self, confidence: float) -> float | None:
-        """The largest level that the betting test refutes, if it refutes zero."""
+        """Return the largest level that the betting test refutes, if it refutes zero."""
         if not self.refutes_early(0.0, confidence) or not self.observed > 0:
             return None
         return _bisect(lambda level: self.refutes_early(level, confidence), 0.0, self.observed)
 
     def samples_to_settle(self, level: float, confidence: float) -> int | None:
-        """The sample size at which a bound would just reach the level, were all else to stay."""
-        excess = self._at(level)
+        """Return the sample size at which a bound would just reach the level, all else equal."""
+        excess = self._excess_at(level)
         over = excess.mean() > 0
         room = abs(float(excess.mean()))
         if room <= 1e-12 * self._mean_sample:
             return None
         toward = -excess if over else excess
-        t = self._quantile(1 - (1 - confidence) * (1 - EARLY_SHARE * over))
+        early_share = EARLY_SHARE if over else 0.0
+        t = self._quantile(1 - (1 - confidence) * (1 - early_share))
         if over:
             unseen = t**2 * self._unseen_gain(toward)
         else:
@@ -154,21 +156,21 @@ class Excess:
         return max(math.ceil(needed * self.observations / self.count), self.observations + 1)
 
     def spread(self, level: float) -> float:
-        """One sample's standard deviation, as a level."""
-        return math.sqrt(self._variance(self._at(level))) / float(self._weights.mean())
+        """Return one sample's standard deviation, as a level."""
+        return math.sqrt(self._variance(self._excess_at(level))) / float(self._weights.mean())
 
     def margin(self, level: float, count: int, confidence: float) -> float:
-        """How far above the observed level the bound would lie, on `count` such samples."""
-        excess, t = self._at(level), _student(count, confidence)
+        """Return how far above the observed level the bound would lie, on `count` such samples."""
+        excess, t = self._excess_at(level), _t_quantile(count, confidence)
         half = self._unseen_loss(excess, level, count, confidence) / (2 * count)
         room = half + math.sqrt(half**2 + t**2 * self._variance(excess) / count)
         return room / float(self._weights.mean())
 
-    def _at(self, level: float) -> np.ndarray:
+    def _excess_at(self, level: float) -> np.ndarray:
         return self._losses - level * self._weights
 
     def _luck_of_groups(self, excess: np.ndarray, confidence: float) -> float:
-        """How far these speakers' mean may lie above that of others. Betting cannot see it."""
+        """Return how far these groups' mean may lie above others'. Betting cannot see that."""
         if self._groups is None:
             return 0.0
         clipped = excess.clip(-self._mean_sample, self._mean_sample)  # one loop is no group effect
@@ -176,16 +178,15 @@ class Excess:
         return self._quantile(confidence) * math.sqrt(between / self.count)
 
     def _quantile(self, confidence: float) -> float:
-        return _student(self._independent, confidence)
+        return _t_quantile(self._independent, confidence)
 
     @property
     def _independent(self) -> float:
-        """How many independent observations there are: groups, or else samples."""
-        return self.effective_groups if self._varies else self.observations
+        """Return the number of independent observations: groups, or else samples."""
+        return self.effective_groups if self._has_several_groups else self.observations
 
     @property
-    def _varies(self) -> bool:
-        """Is there a second group to tell the first one's luck by?"""
+    def _has_several_groups(self) -> bool:
         return 1 + 1e-9 < self.effective_groups < math.inf
 
     def _variance(self, excess: np.ndarray) -> float:
@@ -193,7 +194,7 @@ class Excess:
             return 0.0
         residuals = excess - excess.mean()
         plain = float(residuals @ residuals) / (self.count - 1)
-        if self._groups is None or not self._varies:
+        if self._groups is None or not self._has_several_groups:
             return plain
         sums = np.bincount(self._groups, weights=residuals)
         return max(plain, float((sums**2 / (1 - self._shares)).sum()) / self.count)
@@ -212,18 +213,18 @@ class Excess:
         change = max(float(np.abs(excess).max()), group)
         # A failed sample's size holds the margin already.
         return max(
-            _count_missed(observations, confidence) * self._harm,
+            _count_missed(observations, confidence) * self._worst_failure,
             _count_missed(observations, confidence, margin=UNSEEN_FAILURE) * change,
         )
 
     def _bound(self, excess: np.ndarray, t: float, unseen: float) -> float:
-        """Solves (U - mean)^2 = (t^2 variance + (U - mean) unseen) / n for U."""
+        """Solve (U - mean)^2 = (t^2 variance + (U - mean) unseen) / n for U."""
         half = unseen / (2 * self.count)
         spread = t**2 * self._variance(excess) / self.count
         return float(excess.mean()) + half + math.sqrt(half**2 + spread)
 
-    def _flip(self, bound: Callable[[float], float], direction: int) -> float | None:
-        """The level nearest the observed one at which `bound` falls to zero."""
+    def _find_crossing(self, bound: Callable[[float], float], direction: int) -> float | None:
+        """Return the level nearest the observed one at which `bound` falls to zero."""
         if self.observations < 2 or not math.isfinite(self.observed):
             return None
         inside = self.observed
@@ -236,7 +237,7 @@ class Excess:
 
 
 def samples_to_prove(rate: float, confidence: float) -> float:
-    """What a variant that changes nothing needs, to prove a loss of `rate` (0.01 is 1 pp)."""
+    """Return the samples that an unchanged variant needs to prove `rate` (0.01 is 1 pp)."""
     if rate <= 0:
         return math.inf
     count = _count_missed(1e9, confidence) * UNSEEN_FAILURE / rate
@@ -245,7 +246,7 @@ def samples_to_prove(rate: float, confidence: float) -> float:
 
 @functools.cache
 def groups_to_prove(confidence: float) -> float:
-    """With fewer, the allowance for an unseen group alone is over the budget, whatever it is."""
+    """Return the fewest groups at which the allowance for an unseen one fits in any budget."""
 
     def are_enough(count: float) -> bool:
         return count > UNSEEN_GROUP * _count_missed(count, confidence, margin=UNSEEN_FAILURE)
@@ -257,8 +258,8 @@ def count_effective(sizes: np.ndarray) -> float:
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
-def _unseen_samples(sizes: np.ndarray, metric: Metric) -> float:
-    """Where a few long samples hold much of the text, a missed failure may be one of those."""
+def _unseen_failure_size(sizes: np.ndarray, metric: Metric) -> float:
+    """Return a missed failure's size in mean samples, which is more where a few are very long."""
     if sizes.sum() <= 0:
         return UNSEEN_FAILURE
     sizes = sizes / sizes[sizes > 0].mean()
@@ -276,16 +277,16 @@ def _count_missed(observations: float, confidence: float, margin: float = 1.0) -
     ln(1 / rate), which then takes its place, times `margin`.
     """
     exact = -margin * math.log1p(-confidence)
-    usual = _student(observations, _USUAL_CONFIDENCE) ** 2
-    return min(_student(observations, confidence) ** 2, max(exact, usual))
+    usual = _t_quantile(observations, _USUAL_CONFIDENCE) ** 2
+    return min(_t_quantile(observations, confidence) ** 2, max(exact, usual))
 
 
-def _student(observations: float, confidence: float) -> float:
+def _t_quantile(observations: float, confidence: float) -> float:
     return float(stdtrit(max(observations - 1, 1), confidence))
 
 
 def _runaway_cost(length: float, metric: Metric, baseline: np.ndarray) -> float:
-    """In samples wholly wrong, for an output of `length` times the usual."""
+    """Return the cost, in samples wholly wrong, of an output `length` times the usual."""
     if isinstance(metric, SummedMetric):  # it dilutes the precision of all the others
         return length * metric.rate(baseline)
     is_share = is_users_metric(metric.name) and (baseline <= 1).all()
@@ -294,7 +295,7 @@ def _runaway_cost(length: float, metric: Metric, baseline: np.ndarray) -> float:
 
 
 def _bisect(holds: Callable[[float], bool], good: float, bad: float) -> float:
-    """The point nearest `bad` at which `holds` is still true."""
+    """Return the point nearest `bad` at which `holds` is still true."""
     for _ in range(32):
         middle = (good + bad) / 2
         good, bad = (middle, bad) if holds(middle) else (good, middle)
@@ -304,7 +305,7 @@ def _bisect(holds: Callable[[float], bool], good: float, bad: float) -> float:
 def _index_groups(
     groups: Sequence[Hashable] | None, size: np.ndarray
 ) -> tuple[np.ndarray | None, np.ndarray]:
-    """Each sample's group number and each group's share of the data."""
+    """Return each sample's group number and each group's share of the data."""
     if groups is None or size.sum() <= 0:
         return None, np.empty(0)
     numbers: dict[Hashable, int] = {}

@@ -19,7 +19,7 @@ _LONGEST = 500
 
 
 class Formula:
-    """Called on rows of counts, in the order of `names`. A division by zero gives 0."""
+    """It evaluates rows of counts, in the order of `names`. A division by zero gives 0."""
 
     def __init__(self, text: str) -> None:
         try:
@@ -34,13 +34,13 @@ class Formula:
 
     def __call__(self, sums: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return self._value(self._tree, sums)
+            return self._evaluate(self._tree, sums)
 
-    def _value(self, node: ast.expr, sums: np.ndarray) -> Any:
+    def _evaluate(self, node: ast.expr, sums: np.ndarray) -> Any:
         if isinstance(node, ast.Name):
             return sums[..., self.names.index(node.id)]
         if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
             return np.float64(node.value)
         if isinstance(node, ast.BinOp) and (operation := _OPERATIONS.get(type(node.op))):
-            return operation(self._value(node.left, sums), self._value(node.right, sums))
+            return operation(self._evaluate(node.left, sums), self._evaluate(node.right, sums))
         raise ValueError(node)

@@ -12,7 +12,7 @@ _BELIEVABLE_UNBOUNDED_POINTS = 5
 def describe_implausible_gain(
     judgement: Judgement, metric: Metric, unit: str, rival: str
 ) -> str | None:
-    """Returns why the gain over `rival`, a model with the same weights, is too large, if it is."""
+    """Return why the gain over `rival`, a model with the same weights, is too large, if it is."""
     if judgement.loss is None:
         return None
     points = abs(judgement.baseline or 0) / 100 if unit == "%" else 1

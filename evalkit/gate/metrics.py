@@ -48,7 +48,7 @@ class Metric:
     leverage: float = 1.0
     # It is a distance from the baseline, whose own amounts are therefore zero.
     drift: bool = False
-    # Of a difference between two scores.
+    # The unit of a difference between two scores.
     unit: str = "pp"
     # A user's formula over several counts.
     written: str = ""
@@ -67,7 +67,7 @@ class Metric:
 
     @property
     def stored(self) -> tuple[Any, ...]:
-        """What `find_metric` takes to give it again."""
+        """Return the arguments from which `find_metric` gives it again."""
         return self.name, self.higher_is_better, *filter(None, [self.written])
 
     def rate(self, counts: np.ndarray) -> float:
@@ -78,11 +78,11 @@ class Metric:
         return self.score_of(self.rate(counts))
 
     def score_of(self, rate: float) -> float:
-        """The figure that people quote: a percentage, a perplexity or nats."""
+        """Return the figure that people quote: a percentage, a perplexity or nats."""
         return math.exp(min(rate, 700.0)) if self.logarithmic else scale_of(self.unit) * rate
 
     def is_floor(self, rate: float, chance: float) -> bool:
-        """Is it no better than ignoring the input?"""
+        """Tell whether the rate is no better than ignoring the input."""
         if self.logarithmic:
             return chance > 0 and rate >= -ERROR_RATE_FLOOR * math.log(chance)
         if not self.higher_is_better:
@@ -90,27 +90,27 @@ class Metric:
         return rate <= max(chance, self.floor)
 
     def linear(self, counts: np.ndarray) -> np.ndarray:
-        """An (amount, size) for each sample, whose sums have the metric's rate."""
+        """Return an (amount, size) for each sample, whose sums have the metric's rate."""
         return np.zeros((len(counts), 2)) if self.whole_set else counts
 
     def losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
-        """How much worse each sample got, in the unit of its amount."""
+        """Return how much worse each sample got, in the unit of its amount."""
         change = self.linear(variant)[:, 0] - self.linear(baseline)[:, 0]
         return -change if self.higher_is_better else change
 
     def own_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
-        """As `losses`, were that sample alone to change."""
+        """Return each sample's loss, were that sample alone to change."""
         return self.losses(baseline, variant)
 
 
 class CorpusMetric(Metric, ABC):
-    """A score that is no ratio of sums. A sample's share of it is its jackknife pseudo-value."""
+    """Its score is no ratio of sums. A sample's share of it is its jackknife pseudo-value."""
 
     @abstractmethod
     def rates_after(
         self, counts: np.ndarray, change: Change, others: np.ndarray | None = None
     ) -> np.ndarray:
-        """For each sample, the rate were it alone dropped, wholly wrong, or as in `others`."""
+        """Return, for each sample, the rate were it alone dropped, wrong, or as in `others`."""
 
     def linear(self, counts: np.ndarray) -> np.ndarray:
         without = self.rates_after(counts, "dropped")
@@ -118,7 +118,7 @@ class CorpusMetric(Metric, ABC):
         return np.stack([amounts, np.ones(len(counts))], axis=1)
 
     def worst_miss(self, counts: np.ndarray) -> float:
-        """The most that one sample, wholly wrong, takes from the amounts: much, in a rare class."""
+        """Return the most that one wrong sample takes from the amounts: much, in a rare class."""
         return len(counts) * (self.rate(counts) - float(self.rates_after(counts, "wrong").min()))
 
     def own_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ class CorpusMetric(Metric, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class SummedMetric(CorpusMetric):
-    """A formula over the sums of several counts."""
+    """Its score is a formula over the sums of several counts."""
 
     formula: Callable[[np.ndarray], np.ndarray]
     # How many of its counts, from the left, are matches.
@@ -170,9 +170,8 @@ class Spearman(CorpusMetric):
         if change == "dropped":
             return rate - formulas.rank_influences(counts) / max(count - 1, 1)
         if others is not None:
-            return (
-                rate + (formulas.rank_influences(others) - formulas.rank_influences(counts)) / count
-            )
+            shifts = formulas.rank_influences(others) - formulas.rank_influences(counts)
+            return rate + shifts / count
         wanted, given = formulas.standard_ranks(counts).T  # it moves to the wrong end
         return rate - (wanted * given + np.abs(wanted) * np.abs(given).max()) / count
 
@@ -229,7 +228,7 @@ METRICS: dict[str, Metric] = {
 
 
 def scale_of(unit: str) -> int:
-    """A figure in that unit, over its rate."""
+    """Return the factor that turns a rate into a figure in that unit."""
     return 1 if unit == NATS else 100
 
 
@@ -238,18 +237,18 @@ def is_users_metric(name: str) -> bool:
 
 
 def depth_of(name: str) -> int:
-    """How many ranked answers the metric reads, or 0 if it reads a single one."""
-    found = re.fullmatch(r"top(5)|[a-z]+@([1-9]\d{0,4})", name)
-    return int(found[1] or found[2]) if found else 0
+    """Return how many ranked answers the metric reads, or 0 if it reads a single one."""
+    match = re.fullmatch(r"top(5)|[a-z]+@([1-9]\d{0,4})", name)
+    return int(match[1] or match[2]) if match else 0
 
 
 def listed_name(name: str) -> str:
-    """In METRICS, the depth of 10 stands for any."""
+    """Return the metric's name in METRICS, where the depth of 10 stands for any."""
     return re.sub(r"@\d+$", "@10", name) if depth_of(name) else name
 
 
 def find_metric(name: str, higher_is_better: bool = False, written: str = "") -> Metric:
-    """A user's metric, or the harness's, says which way is better only once it is loaded."""
+    """Return the named metric. A user's or the harness's is told which way is better."""
     if name.startswith(HARNESS):
         title, floor = name.removeprefix(HARNESS), METRICS["accuracy"].floor
         return Metric(name, title, higher_is_better, title.endswith("perplexity"), floor=floor)
@@ -262,6 +261,6 @@ def find_metric(name: str, higher_is_better: bool = False, written: str = "") ->
         return Metric(name, title, higher_is_better, whole_set=name.startswith(EVALUATE))
     if name == RECOVERY:  # of a suite
         return Metric(name, name, higher_is_better=True)
-    if (known := METRICS.get(listed_name(name))) is None:
+    if (listed := METRICS.get(listed_name(name))) is None:
         raise UsageError(f"metric={name} is unknown: {suggest(name, METRICS)}")
-    return replace(known, name=name, title=known.title.replace("@10", f"@{depth_of(name)}"))
+    return replace(listed, name=name, title=listed.title.replace("@10", f"@{depth_of(name)}"))

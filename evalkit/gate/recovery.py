@@ -16,7 +16,7 @@ MEAN = "the mean"
 
 @dataclass(frozen=True)
 class Recovery:
-    """In percent. A bound is None if some check has none."""
+    """It holds a mean recovery in percent. A bound is None if some check has none."""
 
     value: float
     low: float | None
@@ -31,25 +31,25 @@ def has_score(evidence: Evidence) -> bool:
 def measure_recovery(
     checks: Sequence[tuple[str, Evidence, Criteria]], criteria: Criteria, share: float = 1.0
 ) -> Recovery | None:
-    """Each check comes with its data's name and its criteria. KL and flips take no part.
+    """Return the mean recovery of checks, each with its data's name. KL and flips take no part.
 
     The checks' own margins add as independent errors do, but in full where they share their data.
     """
-    parts = [check for check in checks if has_score(check[1])]
+    scored = [check for check in checks if has_score(check[1])]
     values, margins = [], defaultdict[str, np.ndarray](lambda: np.zeros(2))
-    for data, evidence, own in parts:
-        value, *bounds = _recover(evidence, replace(criteria, groups=own.groups), share)
+    for data, evidence, check_criteria in scored:
+        value, *bounds = _recovery(evidence, replace(criteria, groups=check_criteria.groups), share)
         values.append(value)
         margins[data] += np.abs(np.array(bounds) - value)
-    if not parts or not math.isfinite(mean := float(np.mean(values))):
+    if not scored or not math.isfinite(mean := float(np.mean(values))):
         return None
-    below, above = np.linalg.norm([*margins.values()], axis=0) / len(parts)
+    below, above = np.linalg.norm([*margins.values()], axis=0) / len(scored)
     low, high = (float(b) if math.isfinite(b) else None for b in (mean - below, mean + above))
     return Recovery(mean, low, high)
 
 
 def judge_recovery(recovery: Recovery | None, criteria: Criteria) -> tuple[Verdict, str] | None:
-    """None if the suite has no budget for its mean."""
+    """Return the verdict on the mean and its reason, or None if the suite has no budget for it."""
     if not criteria.suite or (least := criteria.suite.recovery) is None:
         return None
     if recovery is None:
@@ -63,8 +63,8 @@ def judge_recovery(recovery: Recovery | None, criteria: Criteria) -> tuple[Verdi
     return Verdict.INCONCLUSIVE, f"its samples prove {proven}"
 
 
-def _recover(evidence: Evidence, criteria: Criteria, share: float) -> list[float]:
-    """One check's recovery and its bounds, with NaN for what it lacks."""
+def _recovery(evidence: Evidence, criteria: Criteria, share: float) -> list[float]:
+    """Return one check's recovery and its bounds, with NaN for what it lacks."""
     metric, suite = evidence.metric, criteria.suite
     count = suite.mean_samples if suite and criteria.rule != "exact" else None
     if not evidence.finite or len(evidence.baseline) < min(count or 1, evidence.planned):

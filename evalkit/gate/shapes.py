@@ -4,7 +4,7 @@ from typing import Literal, NotRequired, TypedDict
 
 
 class Cliff(TypedDict):
-    """A shape at which the variant is far worse than on the data's usual one."""
+    """A cliff is a shape at which the variant is far worse than on the data's usual one."""
 
     layer: str
     shape: str

@@ -1,4 +1,4 @@
-"""How several tries share one error rate, so that the luckiest of them is not approved."""
+"""Shares one error rate among rows or attempts, so that the luckiest is not approved."""
 
 from collections.abc import Sequence
 
@@ -22,9 +22,9 @@ def share_of_sweep(results: Sequence[tuple[Evidence, Criteria]], size: int) -> f
 
 
 def share_of_attempt(number: int, declared: int | None, rivals: int = 0) -> float:
-    """For tries that come one after another. `declared` is how many there may be, if known.
+    """Return the share of the numbered attempt. `declared` is how many there may be, if known.
 
-    Each verdict can steer the next try by about one bit, so in the long run the share halves.
+    Each verdict can steer the next attempt by about one bit, so in the long run the share halves.
     The variant may have been picked for its luck among `rivals` others, which each get as much.
     """
     share = 1 / declared if declared else _FIRST_SHARE * min(1 / number**2, 0.5 ** (number - 1))

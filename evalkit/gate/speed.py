@@ -30,7 +30,7 @@ class Speed:
 
 
 def estimate_speed(pairs: np.ndarray, confidence: float) -> Speed:
-    """`pairs` is n x 2: the baseline's and the variant's seconds on the same inputs."""
+    """Estimate the speedup from n x 2 `pairs`: baseline and variant seconds on equal inputs."""
     count = len(pairs)
     if count == 0:
         return Speed()
@@ -57,14 +57,12 @@ def _judge_bounds(speed: Speed, min_speedup: float, advice: str) -> tuple[Verdic
         return Verdict.APPROVED, f"the speedup is at least {speed.low:.2f}x"
     if speed.high < min_speedup:
         return Verdict.REJECTED, f"the speedup is at most {speed.high:.3f}x, under {min_speedup:g}x"
-    inconclusive_reason = (
-        f"the speedup ({speed.low:.2f} to {speed.high:.2f}x) may be under {min_speedup:g}x"
-    )
-    return Verdict.INCONCLUSIVE, inconclusive_reason + advice
+    reason = f"the speedup ({speed.low:.2f} to {speed.high:.2f}x) may be under {min_speedup:g}x"
+    return Verdict.INCONCLUSIVE, reason + advice
 
 
 def find_busy(pairs: np.ndarray, queued: np.ndarray) -> np.ndarray:
-    """The numbers of the pairs that other work got in the way of, if they are enough to matter.
+    """Return the indices of the pairs that other work slowed, if they are enough to matter.
 
     `queued` is, for each pair, the seconds that its threads waited for a core.
     """
@@ -77,7 +75,7 @@ def describe_busy(count: int) -> str:
 
 
 def find_drift(pairs: np.ndarray) -> tuple[float, float] | None:
-    """The speedups of the two halves of the run, if they differ by more than noise."""
+    """Return the speedups of the two halves of the run, if they differ by more than noise."""
     if len(pairs) < MIN_PAIRS:
         return None
     early, late = np.array_split(np.log(pairs[:, 0] / pairs[:, 1]), 2)
@@ -97,7 +95,7 @@ def describe_drift(halves: tuple[float, float]) -> str:
 def judge_timings(
     pairs: np.ndarray, busy: int, min_speedup: float, confidence: float, advice: str = _MORE_PAIRS
 ) -> tuple[Verdict, str]:
-    """A busy machine decides nothing, and a speedup that drifted must hold in both halves."""
+    """Judge the speedup. A busy machine decides nothing, and after drift both halves must pass."""
     if busy and min_speedup > 0:
         remedy = "stop other work or lower threads, and the same command times them again"
         return Verdict.INCONCLUSIVE, f"{describe_busy(busy)}: {remedy}"
@@ -109,7 +107,7 @@ def judge_timings(
 
 
 def at_equal_lengths(pairs: np.ndarray, first_token: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The pairs, with the baseline decoding as far as the variant, if that lowers the speedup.
+    """Return the pairs as if the baseline decoded as far as the variant, if that lowers speedup.
 
     Saying less is not speed. `lengths` is n x 2: each side's longest output in each pair.
     `first_token` is the baseline's seconds for its first step, which no length changes.

@@ -12,7 +12,7 @@ class Verdict(StrEnum):
     ERROR = "ERROR"
 
 
-# Of the commands that are gates.
+# The commands that are gates exit with these.
 EXIT_CODES = {Verdict.APPROVED: 0, Verdict.ERROR: 1, Verdict.REJECTED: 3, Verdict.INCONCLUSIVE: 4}
 WORST_FIRST = (Verdict.ERROR, Verdict.REJECTED, Verdict.INCONCLUSIVE, Verdict.APPROVED)
 
@@ -23,7 +23,7 @@ SPEED_FIGURES = ("speedup", "speedup_low", "speedup_high")
 
 @dataclass(frozen=True)
 class Judgement:
-    """A verdict, its reason and its figures. A figure is None if it is unmeasured or unbounded."""
+    """It holds a verdict, its reason and its figures. Unmeasured or unbounded ones are None."""
 
     verdict: Verdict
     reason: str
@@ -44,7 +44,7 @@ class Judgement:
     speedup_high: float | None = None
     # The variant's peak over the baseline's.
     memory: float | None = None
-    # Of its bounds: more than was asked for, where tries share the error rate.
+    # The confidence of its bounds: more than was asked for, where attempts share the error rate.
     confidence: float | None = None
 
     def with_note(self, note: str) -> Self:
