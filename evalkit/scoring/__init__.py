@@ -1,1 +1,1 @@
-"""Text to per-sample counts. Nothing here needs torch."""
+"""Turns predictions into per-sample counts. Nothing here needs torch."""

@@ -24,25 +24,26 @@ Count = Callable[[Any, Any], list[float]]
 def find_counter(
     metric: Metric, references: Sequence[Any], normalize: Callable[[str], str], classes: list[str]
 ) -> Count:
-    """A reference may be a list of texts, any of which is right."""
+    """Return the metric's counter. A reference may be a list of texts, any of which is right."""
     if (name := metric.name) == "macro_f1":
-        return functools.partial(_count_classes, {label: i for i, label in enumerate(classes)})
+        numbers = {label: number for number, label in enumerate(classes)}
+        return lambda reference, prediction: [numbers[reference], numbers[prediction]]
     if count_whole := _BY_VALUE.get(name.partition("@")[0]):
         return functools.partial(count_whole, depth_of(name))
     if name in ("bleu", "chrf"):
-        return _count_ngrams(name, [str(text) for text in references[:200] if text is not None])
+        return _ngram_counter(name, [str(text) for text in references[:200] if text is not None])
     count = _BY_TEXT[name]
     if name == "f1" and normalize is normalize_squad:  # SQuAD's own rule knows only spaces
-        count = functools.partial(_count_overlap, split=str.split)
+        count = functools.partial(_count_squad_f1, split=str.split)
 
     def count_best(reference: Any, prediction: Any) -> list[float]:
         texts = [str(prediction), *_alternatives(reference)]
         if normalize in (normalize_general, normalize_answer):
             texts = match_turkish_case(*texts)
         said, *wanted = map(normalize, texts)
-        found = [count(text, said) for text in wanted]
+        counts = [count(text, said) for text in wanted]
         # Over the first reference's length, so that two sides' counts can be compared.
-        return [min(found)[0], found[0][1]] if metric.counts_errors else max(found)
+        return [min(counts)[0], counts[0][1]] if metric.counts_errors else max(counts)
 
     return count_best
 
@@ -52,7 +53,7 @@ def reads_texts(metric: str) -> bool:
 
 
 def guessing_score(metric: str, labels: Sequence[str]) -> float:
-    """What a classifier scores that never looks at its input."""
+    """Return what a classifier scores that never looks at its input."""
     counts = Counter(labels)
     if not counts:
         return 0.0
@@ -61,19 +62,17 @@ def guessing_score(metric: str, labels: Sequence[str]) -> float:
 
 
 def _alternatives(reference: Any) -> list[str]:
-    return [str(text) for text in (reference if isinstance(reference, list) else [reference])] or [
-        ""
-    ]
+    texts = reference if isinstance(reference, list) else [reference]
+    return [str(text) for text in texts] or [""]
 
 
 def _count_match(reference: str, prediction: str) -> list[float]:
     return [float(reference == prediction), 1]
 
 
-def _count_overlap(
+def _count_squad_f1(
     reference: str, prediction: str, split: Callable[[str], list[str]] = split_words
 ) -> list[float]:
-    """SQuAD's F1 over words."""
     wanted, given = split(reference), split(prediction)
     if not wanted or not given:
         return [float(wanted == given), 1]
@@ -81,12 +80,8 @@ def _count_overlap(
     return [2 * shared / (len(wanted) + len(given)), 1]
 
 
-def _count_classes(numbers: dict[str, int], reference: str, prediction: str) -> list[float]:
-    return [numbers[reference], numbers[prediction]]
-
-
 def _count_top(depth: int, reference: Any, ranked: list[str]) -> list[float]:
-    """With no labels, the reference is the baseline's ranking, and its first counts."""
+    """Count a top-k hit. With no labels, the reference is the first of the baseline's ranking."""
     return [float(_alternatives(reference)[0] in ranked[:depth]), 1]
 
 
@@ -95,7 +90,7 @@ def _count_recall(depth: int, relevant: Any, ranked: list[str]) -> list[float]:
 
 
 def _count_ndcg(depth: int, relevant: Any, ranked: list[str]) -> list[float]:
-    """As trec_eval does it: a document's gain is its grade."""
+    """Return nDCG as trec_eval computes it: a document's gain is its grade."""
 
     def discounted(gains: list[int]) -> float:
         return sum(gain / math.log2(place) for place, gain in enumerate(gains[:depth], 2))
@@ -105,17 +100,17 @@ def _count_ndcg(depth: int, relevant: Any, ranked: list[str]) -> list[float]:
     return [discounted([grades.get(name, 0) for name in ranked]) / best, 1]
 
 
-def _count_ngrams(metric: str, references: list[str]) -> Count:
+def _ngram_counter(metric: str, references: list[str]) -> Count:
     import sacrebleu
 
     bleu, chrf = functools.cache(sacrebleu.BLEU), sacrebleu.CHRF()
-    for_all = references and _choose_tokenizer(references)
+    shared_tokenizer = references and _choose_tokenizer(references)
 
     def count(reference: Any, prediction: Any) -> list[float]:
         corpus = [str(prediction)], [[text] for text in _alternatives(reference)]
         if metric == "bleu":
             # With no labels, the baseline's outputs are known only one by one.
-            tokenizer = for_all or _choose_tokenizer([str(reference)])
+            tokenizer = shared_tokenizer or _choose_tokenizer([str(reference)])
             score = bleu(tokenize=tokenizer, force=True).corpus_score(*corpus)
             return [*score.counts, *score.totals, score.sys_len, score.ref_len]
         counts = chrf._extract_corpus_statistics(*corpus)[0]  # its score does not carry them
@@ -125,14 +120,14 @@ def _count_ngrams(metric: str, references: list[str]) -> Count:
 
 
 def _choose_tokenizer(texts: list[str]) -> str:
-    """sacrebleu's zh splits Chinese characters alone, and not kana."""
+    """Name sacrebleu's tokenizer for the texts. Its zh splits Chinese characters, but not kana."""
     if not is_unspaced(texts):
         return "13a"
     return "zh" if is_unspaced(texts, ("CJK",)) and not _has_kana(texts) else "char"
 
 
 def _has_kana(texts: list[str]) -> bool:
-    """More than the odd Japanese name in a Chinese text."""
+    """Tell whether the texts hold more kana than the odd Japanese name in Chinese would."""
     return 10 * len(re.findall("[\u3040-\u30ff]", joined := "".join(texts))) > len(joined)
 
 
@@ -149,5 +144,5 @@ _BY_TEXT: dict[str, Count] = {
     "cer": count_character_errors,
     "accuracy": _count_match,
     "exact_match": _count_match,
-    "f1": _count_overlap,
+    "f1": _count_squad_f1,
 }

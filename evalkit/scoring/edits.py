@@ -6,16 +6,16 @@ from evalkit.scoring.normalizers import is_unspaced
 
 
 def count_word_errors(reference: str, prediction: str) -> list[float]:
-    return _count(jiwer.process_words(reference, prediction))
+    return _errors_and_length(jiwer.process_words(reference, prediction))
 
 
 def count_character_errors(reference: str, prediction: str) -> list[float]:
     if is_unspaced([reference]):
         # There, a space is only what normalizing left of a comma.
         reference, prediction = reference.replace(" ", ""), prediction.replace(" ", "")
-    return _count(jiwer.process_characters(reference, prediction))
+    return _errors_and_length(jiwer.process_characters(reference, prediction))
 
 
-def _count(edits: jiwer.WordOutput | jiwer.CharacterOutput) -> list[float]:
+def _errors_and_length(edits: jiwer.WordOutput | jiwer.CharacterOutput) -> list[float]:
     missed = edits.substitutions + edits.deletions
     return [missed + edits.insertions, missed + edits.hits]

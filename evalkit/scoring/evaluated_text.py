@@ -25,7 +25,7 @@ _gradings: list[tuple[FrameType, list[str]]] = []
 
 @contextlib.contextmanager
 def refusing_code(task: str) -> Iterator[None]:
-    """The refusal is raised at the end, as a grader may catch any error and score a 0."""
+    """Block code that a grader runs, and raise at the end, as it may catch errors and score 0."""
     _install_hook()
     callers: list[str] = []
     _gradings.append((sys._getframe(2), callers))
@@ -56,7 +56,7 @@ def _audit(event: str, _arguments: Any) -> None:
 
 
 def _is_importing(frame: FrameType | None, start: FrameType) -> bool:
-    """Says whether the grader is importing a library, which runs that library's code."""
+    """Tell whether the grader is importing a library, which runs that library's code."""
     while frame and frame is not start:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             return True

@@ -1,4 +1,4 @@
-"""Whether a metric can tell a good model from a useless one on this data."""
+"""Finds out whether a metric can tell a good model from a useless one on this data."""
 
 import contextlib
 import json
@@ -38,9 +38,9 @@ def describe_misfit(metric: Metric, references: Sequence[Any]) -> str | None:
 
 
 def lacks_spaces(references: Sequence[Any]) -> bool:
-    """Are enough of these unbroken Chinese, Japanese or Thai to blunt a count of words?"""
+    """Tell whether enough of these are unbroken Chinese, Japanese or Thai to blunt word counts."""
     spread = references[:: max(1, len(references) // _EXAMINED_TEXTS)]
-    texts = [str(own[0] if isinstance(own, list) and own else own) for own in spread]
+    texts = [str(ref[0] if isinstance(ref, list) and ref else ref) for ref in spread]
     unspaced = [text.split() for text in texts if not text.isascii() and is_unspaced([text])]
     unbroken = sum(len(w) == 1 or sum(map(len, w)) > _LONGEST_WORD * len(w) for w in unspaced)
     return unbroken > _UNSPACED_SHARE * len(texts)
@@ -51,12 +51,12 @@ def is_one_answer(answers: Sequence[Any]) -> bool:
 
 
 def commonest_answers(*columns: Sequence[Any]) -> list[Any]:
-    """The likeliest things for a model to say that says the same to every sample.
+    """Return the likeliest answers of a model that says the same to every sample.
 
     One sample's own answer is no candidate: to know it takes reading that sample.
     """
-    counts = (Counter(json.dumps(value) for value in column) for column in columns)
-    texts = (text for own in counts for text, uses in own.most_common(_COMMONEST) if uses > 1)
+    tallies = (Counter(json.dumps(value) for value in column) for column in columns)
+    texts = (text for tally in tallies for text, uses in tally.most_common(_COMMONEST) if uses > 1)
     return [json.loads(text) for text in dict.fromkeys(texts)]
 
 
@@ -66,7 +66,7 @@ def judges_form(
     references: list[Any],
     answers: list[Any],
 ) -> bool:
-    """Says whether a metric scores a text alike against any reference, as "is valid JSON" does."""
+    """Tell whether a metric scores a text alike against any reference, as "is valid JSON" does."""
     rates = (metric.rate(np.array([counts], float)) for counts in map(count, references, answers))
     if float(metric.higher_is_better) not in rates:  # it may give the rest for content
         return False
@@ -98,9 +98,10 @@ def junk_rate(
 def describe_weak_form_metric(
     metric: Metric, junk: float | None, before: list[Any], after: list[Any]
 ) -> str | None:
-    """Any one well-formed text would pass a metric of form, so answers must stay as varied."""
+    """Return why a metric of form proves nothing: junk passes it, or answers lost their variety."""
     if junk == float(metric.higher_is_better):
         return _CANNOT_FAIL
+    # Any one well-formed text would pass, so the answers must stay as varied.
     old, new = len({*map(str, before)}), len({*map(str, after)})
     return _FEW_ANSWERS.format(new, old) if 2 * new < old else None
 
@@ -111,13 +112,13 @@ def best_trivial_score(
     references: Sequence[Any],
     answers: list[list[Any]],
 ) -> float | None:
-    """Each of `answers` is a model that ignores its input, with a prediction for each sample."""
-    known: dict[str, list[float]] = {}
+    """Return the best rate among trivial models, each given as its prediction for every sample."""
+    cache: dict[str, list[float]] = {}
 
     def count_once(reference: Any, answer: Any) -> list[float]:
-        if (key := repr((reference, answer))) not in known:
-            known[key] = count(reference, answer)
-        return known[key]
+        if (key := repr((reference, answer))) not in cache:
+            cache[key] = count(reference, answer)
+        return cache[key]
 
-    rates = (metric.rate(np.array([*map(count_once, references, own)], float)) for own in answers)
+    rates = (metric.rate(np.array([*map(count_once, references, said)], float)) for said in answers)
     return (max if metric.higher_is_better else min)(filter(math.isfinite, rates), default=None)

@@ -20,15 +20,15 @@ _SHOWN = 6
 def describe_mixed_labels(
     references: Sequence[Any], answers: Sequence[Any], classes: Sequence[str] | None
 ) -> str | None:
-    """Returns the labels that the baseline's `answers` would fit far better under other names."""
-    said: dict[Any, Counter[Any]] = defaultdict(Counter)
+    """Describe the labels that the baseline's `answers` would fit far better under other names."""
+    confusion: dict[Any, Counter[Any]] = defaultdict(Counter)
     for label, answer in _pair_labels(references, answers, bool(classes)):
-        said[label][answer] += 1
-    usual = {label: counts.most_common(1)[0] for label, counts in said.items()}
+        confusion[label][answer] += 1
+    usual = {label: counts.most_common(1)[0] for label, counts in confusion.items()}
     moves = {
         label: answer
         for label, (answer, count) in usual.items()
-        if answer != label and count >= _FEWEST and 2 * count > said[label].total()
+        if answer != label and count >= _FEWEST and 2 * count > confusion[label].total()
     }
     mixed: dict[Any, Any] = {}
     for start in moves:
@@ -36,13 +36,13 @@ def describe_mixed_labels(
         while label in moves and label not in chain:
             chain[label] = moves[label]
             label = moves[label]
-        is_open = label not in said and label in (classes or ())
-        now = sum(said[old][old] for old in chain)
-        renamed = sum(said[old][new] for old, new in chain.items())
-        size = sum(said[old].total() for old in chain)
-        if label != start and not (is_open and renamed >= _OPEN_FIT * size):
+        is_open = label not in confusion and label in (classes or ())
+        hits = sum(confusion[old][old] for old in chain)
+        new_hits = sum(confusion[old][new] for old, new in chain.items())
+        size = sum(confusion[old].total() for old in chain)
+        if label != start and not (is_open and new_hits >= _OPEN_FIT * size):
             continue
-        if renamed >= _BETTER * now and renamed - now >= _SIGMAS * math.sqrt(renamed + now):
+        if new_hits >= _BETTER * hits and new_hits - hits >= _SIGMAS * math.sqrt(new_hits + hits):
             mixed |= chain
     if not mixed:
         return None

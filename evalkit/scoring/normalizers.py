@@ -1,4 +1,4 @@
-"""What counts as the same text."""
+"""Normalizers, which decide what counts as the same text."""
 
 import json
 import re
@@ -18,8 +18,8 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
 def normalize_general(text: str) -> str:
-    """Drops case, tags and punctuation, and keeps marks: in many scripts they are the vowels."""
-    text = _lower(_TAG.sub(" ", text)).replace("’", "'")
+    """Drop case, tags and punctuation. Combining marks stay: in many scripts they are vowels."""
+    text = _fold_case(_TAG.sub(" ", text)).replace("’", "'")
     spaced = "".join(
         " " if unicodedata.category(c)[0] in "PSZ" and c != "'" else c
         for c in text
@@ -29,8 +29,8 @@ def normalize_general(text: str) -> str:
 
 
 def normalize_answer(text: str) -> str:
-    """As SQuAD's, but for any script's punctuation, and a number keeps its sign and its point."""
-    pieces = _NUMBER.split(_lower(text).replace("−", "-"))
+    """Normalize as SQuAD does, but for any script's punctuation. Numbers keep sign and point."""
+    pieces = _NUMBER.split(_fold_case(text).replace("−", "-"))
     pieces[::2] = [
         "".join(
             c for c in words if c not in string.punctuation and unicodedata.category(c)[0] != "P"
@@ -43,12 +43,12 @@ def normalize_answer(text: str) -> str:
 
 
 def normalize_squad(text: str) -> str:
-    """Drops case, ASCII punctuation and English articles."""
+    """Drop case, ASCII punctuation and English articles."""
     return _drop_articles("".join(c for c in text.lower() if c not in string.punctuation))
 
 
 def match_turkish_case(*texts: str) -> list[str]:
-    """Where any of these texts is Turkish, the small form of a capital I has no dot."""
+    """Turn each capital I into the dotless small one, if any of these texts is Turkish."""
     is_turkish = any("ı" in text or "İ" in text for text in texts)
     return [text.replace("I", "ı") if is_turkish else text for text in texts]
 
@@ -58,26 +58,26 @@ def find_normalizer(name: str, model_folder: Path | None = None) -> Callable[[st
         raise UsageError(f"normalizer={name} is unknown: {suggest(name, NORMALIZERS)}")
     if name == "whisper_english":
         return _whisper_english(model_folder)
-    known = {"general": normalize_general, "answer": normalize_answer, "squad": normalize_squad}
-    return known.get(name, lambda text: " ".join(text.split()))
+    by_name = {"general": normalize_general, "answer": normalize_answer, "squad": normalize_squad}
+    return by_name.get(name, lambda text: " ".join(text.split()))
 
 
 def is_unspaced(texts: Iterable[str], scripts: tuple[str, ...] = _UNSPACED_SCRIPTS) -> bool:
-    """Are these mostly in a script that puts no spaces between words?"""
+    """Tell whether over a third of the letters are of a script with no spaces between words."""
     letters = [c for text in texts for c in text[:200] if c.isalpha()]
     unspaced = sum(unicodedata.name(c, "").startswith(scripts) for c in letters)
     return unspaced > len(letters) / 3
 
 
 def split_words(text: str) -> list[str]:
-    """In a script with no spaces, each character counts as a word."""
+    """Split at spaces, and take each character of a script with no spaces as a word."""
     if text.isascii():
         return text.split()
     is_alone = {c: unicodedata.name(c, "").startswith(_UNSPACED_SCRIPTS) for c in set(text)}
     return "".join(f" {c} " if is_alone[c] else c for c in text).split()
 
 
-def _lower(text: str) -> str:
+def _fold_case(text: str) -> str:
     # Python lowers İ to an i with a second dot.
     dotted = unicodedata.normalize("NFKC", text).replace("İ", "i")
     # Folding, unlike lowering, makes STRASSE and Straße one word. It may take accents apart.
@@ -89,11 +89,11 @@ def _drop_articles(text: str) -> str:
 
 
 def _whisper_english(model_folder: Path | None) -> Callable[[str], str]:
-    """With the checkpoint's own table of spellings, or else with a copy of whisper-tiny's."""
+    """Return Whisper's normalizer, with the checkpoint's spellings or a copy of whisper-tiny's."""
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-    if model_folder and (own := model_folder / "normalizer.json").is_file():
-        spellings = json.loads(own.read_bytes())
+    if model_folder and (table := model_folder / "normalizer.json").is_file():
+        spellings = json.loads(table.read_bytes())
     else:
         shipped = Path(__file__).with_name("whisper_spellings.json")
         spellings = json.loads(shipped.read_bytes())["spellings"]

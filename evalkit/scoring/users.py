@@ -42,21 +42,21 @@ class FunctionMetric:
         """
         as_list = as_text = 0.0
         for texts in filter(None, references):
-            as_list += self._tell_apart(texts, texts)
-            as_text += self._tell_apart(texts[0], texts)
+            as_list += self._lead_over_blank(texts, texts)
+            as_text += self._lead_over_blank(texts[0], texts)
         self._takes_each_text = as_list <= 0 or as_text > as_list
 
     def __call__(self, reference: Any, prediction: Any) -> list[float]:
         if not (self._takes_each_text and isinstance(reference, list)):
             return self._count(reference, prediction)
-        found = [self._count(text, prediction) for text in reference or [""]]
-        best, first = max(found, key=self._credit), found[0]
+        counts = [self._count(text, prediction) for text in reference or [""]]
+        best, first = max(counts, key=self._credit), counts[0]
         if self.formula or not best[1]:
             return best
         # Over the first text's size, so that two sides' counts can be compared.
         return [best[0] * (first[1] / best[1]), first[1]]
 
-    def _tell_apart(self, reference: Any, texts: list[str]) -> float:
+    def _lead_over_blank(self, reference: Any, texts: list[str]) -> float:
         def credit(answer: str) -> float:
             try:
                 return max(self._credit(self._count(reference, answer)), 0)
@@ -92,7 +92,7 @@ class FunctionMetric:
 
 
 def split_evaluate(metric: str) -> tuple[str, str]:
-    """`evaluate:NAME[:KEY]` to its name and its key."""
+    """Split `evaluate:NAME[:KEY]` into its name and its key."""
     name, _, key = metric.removeprefix(EVALUATE).partition(":")
     return name, key
 

@@ -1,1 +1,1 @@
-"""Result folders and the caches."""
+"""Keeps result folders, the caches and the history of attempts."""

@@ -1,4 +1,4 @@
-"""Baseline predictions by content. One file per batch, so that runs can share it."""
+"""Caches baseline predictions by content, in one file per batch so that runs can share them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -36,15 +36,15 @@ class BaselineCache:
 
     @contextlib.contextmanager
     def claim(self, batch: list[Sample]) -> Iterator[bool]:
-        """False while another worker is computing this batch."""
+        """Lock the batch and yield True, or yield False while another worker is computing it."""
         with contextlib.ExitStack() as held:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 held.enter_context(filelock.FileLock(self._path(batch).with_suffix(".lock"), 0))
-                ours = True
+                is_claimed = True
             except OSError as error:  # where no lock can be had, both compute it
-                ours = not isinstance(error, filelock.Timeout)
-            yield ours
+                is_claimed = not isinstance(error, filelock.Timeout)
+            yield is_claimed
 
     def _path(self, batch: list[Sample]) -> Path:
         # Keyed by the whole batch, as its neighbours can change a sample's rounding.

@@ -7,7 +7,7 @@ from evalkit.store.identity import Machine
 
 
 class Scored(TypedDict):
-    """One side's prediction for one sample."""
+    """It holds one side's prediction for one sample."""
 
     value: Any
     counts: list[float | None]
@@ -34,7 +34,7 @@ class SampleEntry(TypedDict):
 
 
 class BatchEntry(TypedDict, total=False):
-    """A batch that was not a timed pair has the first four, and perhaps `divergence`."""
+    """A batch that was not a timed pair has only the first four keys, and perhaps `divergence`."""
 
     index: int
     finite: bool
@@ -98,7 +98,7 @@ class Setup(TypedDict, total=False):
 
 
 class Entry(TypedDict, total=False):
-    """One line."""
+    """An entry is one line of a journal."""
 
     setup: Setup
     samples: list[SampleEntry]

@@ -38,7 +38,7 @@ _ROUNDING = 1e-4
 
 
 class _Demand(TypedDict):
-    """What one job asks of a variant."""
+    """It holds what one job asks of a variant."""
 
     scale: list[str]
     # A lower one is harder to meet.
@@ -48,11 +48,11 @@ class _Demand(TypedDict):
 class _Attempt(TypedDict):
     number: int
     variant: str
-    # Of its draw and its counts. None if they were too few to prove anything, and more may follow.
+    # A hash of its draw and counts. None if they were too few to prove anything; more may follow.
     # Until it is judged, it is a hash of where it is measured.
     outcome: str | None
     sketch: list[str]
-    # Of its seconds, if they were what was in question.
+    # A hash of its seconds, if they were what was in question.
     timing: str | None
     seeds: list[int]
     # Tells it from an equal attempt that an approval has struck out.
@@ -63,8 +63,8 @@ class _Attempt(TypedDict):
 
 
 @dataclass(frozen=True)
-class _Shown:
-    """A variant whose score `run` has shown."""
+class _ShownRun:
+    """It describes a variant whose score `run` has shown."""
 
     variant: str
     # A hash of what else decides its outputs, such as its helper files and the batch size.
@@ -83,18 +83,18 @@ class _Shown:
             return False
         if self.failed == _hash_demands(job):
             return True
-        if self.least_loss is None or self.scale != _scale_of(job):
+        if self.least_loss is None or self.scale != _metric_and_unit(job):
             return False
         return self.least_loss > parse_budget(job.criteria.budget, find_metric(job.metric)).amount
 
 
 class Runs:
-    """Notes the variants that `run` shows, among which a user may pick the luckiest."""
+    """It notes the variants that `run` shows, among which a user may pick the luckiest."""
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
         self._out = out
         # The data is read now, as it may be gone or changed when a row ends.
-        draws = {_name_draw(job): job for job in jobs}
+        draws = {_draw_key(job): job for job in jobs}
         self._sketches = {name: _hash_samples(job)[:_SKETCH] for name, job in draws.items()}
 
     def note(self, job: Job, measured: Measurements, verdict: Verdict, least: float | None) -> None:
@@ -109,20 +109,20 @@ class Runs:
             # One address may serve one model after another.
             job.variant.is_remote and measured.counts("variant").tolist(),
         )
-        shown = _Shown(
+        shown = _ShownRun(
             variant=digest(variant_content(job.variant)),
             setting=setting,
-            sketch=self._sketches[_name_draw(job)],
+            sketch=self._sketches[_draw_key(job)],
             seed=job.data.seed if job.data.limit else None,
             failed=_hash_demands(job) if verdict is Verdict.REJECTED else None,
-            scale=_scale_of(job),
+            scale=_metric_and_unit(job),
             least_loss=least if verdict is Verdict.REJECTED else None,
         )
         _ledger_of_runs(job, self._out).add_anywhere(asdict(shown))
 
 
 class Attempts:
-    """Numbers one variant's try at these jobs, among those since the last approval."""
+    """It numbers one variant's attempt at these jobs, among those since the last approval."""
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
         self._jobs, self._ledger = jobs, Ledger("attempts", _Attempt, jobs[0].cache_dir, out)
@@ -153,18 +153,18 @@ class Attempts:
         It stays used up unless `count` follows, in this command or in one that resumes it.
         """
         place = digest([folder.path.absolute().with_name(folder.stem) for folder in folders])
-        before, added = _count_samples(folders), list[_Attempt]()
+        samples_before, added = _count_samples(folders), list[_Attempt]()
         try:
             with self._ledger.locked():
                 earlier = self._read_earlier()
-                resumed = [a for a in earlier if a["outcome"] == place and before]
+                resumed = [a for a in earlier if a["outcome"] == place and samples_before]
                 if not resumed:
-                    added.append(self._describe(joins or _next_number(earlier), place))
+                    added.append(self._new_attempt(joins or _next_number(earlier), place))
                     self._ledger.change(add=added)
                 self._reserved = added or [max(resumed, key=lambda attempt: attempt["number"])]
             yield
         except BaseException:
-            if _count_samples(folders) == before:
+            if _count_samples(folders) == samples_before:
                 with self._ledger.locked():
                     self._ledger.change(strike=added)
             raise
@@ -172,13 +172,13 @@ class Attempts:
     def count(
         self, measured: Sequence[Measurements], could_pass: bool, joins: int | None = None
     ) -> int:
-        """This try's number. A repeat keeps its own, and one that could not pass uses none up.
+        """Return this attempt's number. A repeat keeps its own; one that cannot pass uses none.
 
         A search's later finalist `joins` the number of its first.
         """
         outcome = digest(
-            [[[s[side]["counts"] for side in SIDES] for s in own.samples] for own in measured],
-            [own.dependencies.files for own in measured],
+            [[[s[side]["counts"] for side in SIDES] for s in run.samples] for run in measured],
+            [run.dependencies.files for run in measured],
             [job.draw.fingerprint for job in self._jobs],
         )
         seconds = [*map(_unsettled_timing, self._jobs, measured)] if could_pass else []
@@ -186,27 +186,28 @@ class Attempts:
         with self._ledger.locked():
             entries = self._read_earlier()
             earlier = [a for a in entries if a not in self._reserved]
-            free = min([_next_number(earlier), *(a["number"] for a in entries if a not in earlier)])
+            reserved = [a["number"] for a in entries if a not in earlier]
+            next_free = min([_next_number(earlier), *reserved])
             # A small draw may grow. Another small draw is another chance to be lucky.
-            same = [
-                a for a in earlier if a["variant"] == self._variant and a["seeds"] == self._seeds
-            ]
+            same = [a for a in earlier if a["variant"] == self._variant]
+            same = [a for a in same if a["seeds"] == self._seeds]
             same = [a for a in same if a["outcome"] in (outcome, None)]
             same = [a for a in same if a["timing"] in (timing, None) or timing is None]
-            number = max(a["number"] for a in same) if same else joins or free
+            number = max(a["number"] for a in same) if same else joins or next_free
             if could_pass:
-                known = outcome if all(map(_can_prove, self._jobs, measured)) else None
+                final_outcome = outcome if all(map(_can_prove, self._jobs, measured)) else None
                 kept = timing or next((a["timing"] for a in same), None)
                 asked = [demand for a in same for demand in a.get("demands", [])]
                 asked += [demand for demand in self._demands if demand not in asked]
-                self._counted = [self._describe(number, known) | {"timing": kept, "demands": asked}]
+                attempt = self._new_attempt(number, final_outcome)
+                self._counted = [attempt | {"timing": kept, "demands": asked}]
                 self._is_harmless |= all(map(_changes_nothing, measured))
                 self._ledger.change(add=self._counted, strike=same)
             self._ledger.change(strike=self._reserved)
         return number
 
     def reset(self) -> None:
-        """Start the count anew after an approval, for all later tries that ask for no more.
+        """Start the count anew after an approval, for all later attempts that ask for no more.
 
         A variant that could not have failed on accuracy says nothing of the others that did. Its
         approval leaves their attempts standing, and uses none up.
@@ -220,7 +221,7 @@ class Attempts:
             ]
             self._ledger.change(add=kept, strike=ended)
 
-    def _describe(self, number: int, outcome: str | None) -> _Attempt:
+    def _new_attempt(self, number: int, outcome: str | None) -> _Attempt:
         return _Attempt(
             number=number, variant=self._variant, outcome=outcome, sketch=self._sketch,
             timing=None, seeds=self._seeds, serial=uuid.uuid4().hex, demands=self._demands,
@@ -243,7 +244,7 @@ def _demand_of(job: Job) -> _Demand:
     criteria = job.criteria
     budget = parse_budget(criteria.budget, find_metric(job.metric)).amount
     limits = [budget, float(criteria.rule == "exact"), -criteria.confidence, -criteria.min_speedup]
-    return _Demand(scale=_scale_of(job), limits=limits)
+    return _Demand(scale=_metric_and_unit(job), limits=limits)
 
 
 def _covers(met: list[_Demand], asked: list[_Demand]) -> bool:
@@ -262,7 +263,7 @@ def _count_rivals(jobs: Sequence[Job], sample_hashes: Sequence[list[str]], out: 
     variants: set[str] = set()
     for job, drawn in zip(jobs, map(set, sample_hashes), strict=True):
         with (ledger := _ledger_of_runs(job, out)).locked():
-            rows = [_Shown(**entry) for entry in ledger.read()]
+            rows = [_ShownRun(**entry) for entry in ledger.read()]
         tries = set()
         for row in rows:
             if drawn.isdisjoint(row.sketch) or row.is_ruled_out(job):
@@ -278,15 +279,15 @@ def _count_rivals(jobs: Sequence[Job], sample_hashes: Sequence[list[str]], out: 
 
 
 def _checkpoint_of(job: Job) -> str:
-    """A model object's fingerprint ends in that of the checkpoint which it was loaded from."""
+    """Return the checkpoint's fingerprint, which ends that of a model object loaded from it."""
     return job.model.fingerprint.rpartition("+")[2]
 
 
-def _name_draw(job: Job) -> str:
+def _draw_key(job: Job) -> str:
     return digest(_checkpoint_of(job), job.data.source, job.draw.fingerprint)
 
 
-def _scale_of(job: Job) -> list[str]:
+def _metric_and_unit(job: Job) -> list[str]:
     return [job.metric, unit_of(job.criteria.budget)]
 
 
@@ -313,14 +314,14 @@ def _changes_nothing(measured: Measurements) -> bool:
 
 
 def _hash_samples(job: Job) -> list[str]:
-    """First its source, which every draw has in common, and then the samples of this draw."""
+    """Return the hashes of the source, which all draws share, and then of this draw's samples."""
     source = hash_listing(job.data) or job.data.source
     drawn = sorted(sample.digest for sample in select_samples(job.data, job.cache_dir).samples)
     return [digest(_checkpoint_of(job), part)[:16] for part in (source, *drawn)]
 
 
 def _unsettled_timing(job: Job, measured: Measurements) -> Any:
-    """Its seconds, if only they kept it from passing: to time it afresh is to try again."""
+    """Return its seconds if only they kept it from passing, as timing anew is a new attempt."""
     if measured.busy or not measured.pairs:
         return None
     judgement = decide(measured.evidence(), job.criteria.sharing(share_of_attempt(1, None)))
@@ -340,7 +341,7 @@ def _can_prove(job: Job, measured: Measurements) -> bool:
 
 
 def find_searched(job: Job, out: Path, only_cached: bool = False) -> set[str]:
-    """Return the marks of the samples on which tries or a search have tuned this model."""
+    """Return the hashes of the samples on which tries or a search have tuned this model."""
     with (ledger := _ledger_of_searched(job, out)).locked():
         return set(ledger.read_cache() if only_cached else ledger.read())
 
@@ -355,4 +356,4 @@ def _ledger_of_searched(job: Job, out: Path) -> Ledger:
 
 
 def _ledger_of_runs(job: Job, out: Path) -> Ledger:
-    return Ledger(f"runs-{_checkpoint_of(job)}", _Shown, job.cache_dir, out)
+    return Ledger(f"runs-{_checkpoint_of(job)}", _ShownRun, job.cache_dir, out)

@@ -109,7 +109,7 @@ def baseline_id(job: Job) -> str:
 
 @functools.cache
 def code_hash() -> str:
-    """Of every source file of evalkit and its kernels, so that none can be forgotten."""
+    """Hash every source file of evalkit and its kernels, so that none can be forgotten."""
     kernels = util.find_spec("evalkit_kernels")
     assert kernels is not None and kernels.origin is not None
     folders = Path(__file__).parents[1], Path(kernels.origin).parent
@@ -124,7 +124,7 @@ def code_hash() -> str:
 
 
 def _kind_of_device(job: Job) -> list[Any]:
-    """Among equal GPUs it does not matter which one, so they share a baseline."""
+    """Describe the device without saying which of equal GPUs it is, so they share a baseline."""
     facts, device = machine(), job.model.device
     environment, gpus = dict[str, Any](facts["environment"]), sorted(set(facts["gpus"]), key=str)
     if len(gpus) == 1:
@@ -145,7 +145,7 @@ def machine() -> Machine:
     cpu = _read_fields(Path("/proc/cpuinfo"))
     flags = (cpu.get("flags") or cpu.get("Features", "")).split()
     versions = {"python": platform.python_version()}
-    runtimes = (name for own in built_in_variants().values() for name in own.traits.packages)
+    runtimes = (name for entry in built_in_variants().values() for name in entry.traits.packages)
     for name in ("kernel-evalkit", *_LIBRARIES, *runtimes):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
@@ -172,7 +172,7 @@ def default_threads() -> int:
 
 
 def available_cores() -> int:
-    """The cores that this process may use: its affinity, capped by a container's quota."""
+    """Return how many cores this process may use: its affinity, capped by a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cgroup = Path("/sys/fs/cgroup")
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):

@@ -23,6 +23,7 @@ from evalkit.migrations import describe_unscored_decoding, upgrade_measurements
 from evalkit.scoring.fitness import describe_misfit, is_one_answer
 from evalkit.scoring.mixed_labels import describe_mixed_labels
 from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Scored, Setup
+from evalkit.text import count_of
 from evalkit.usercode.dependencies import Dependencies
 
 _UNROUNDED = (
@@ -37,7 +38,7 @@ _IGNORES_INPUT = (
 
 @dataclass
 class Measurements:
-    """docs/formats.md describes the entries."""
+    """It adds up a journal's entries, which docs/formats.md describes."""
 
     setup: Setup = field(default_factory=lambda: Setup())
     samples: list[SampleEntry] = field(default_factory=list)
@@ -51,7 +52,7 @@ class Measurements:
     inconclusive_reason: str | None = None
     # The number of samples before the last look, if that look was made ready to approve.
     previous_look: int | None = None
-    # Of the baseline and the variant, each as if alone.
+    # The peak memory of the baseline and of the variant, each as if alone.
     peak_bytes: list[int | None] | None = None
     shapes: ShapeReport | None = None
     # With `shapes=tested`: the least and the greatest of each size that the variant has met.
@@ -89,13 +90,14 @@ class Measurements:
             self.scores = Scores(**entry["scores"])
         if "dependencies" in entry:
             self.dependencies = Dependencies(**entry["dependencies"])
-        if any(sample["id"] in self._ids for sample in entry.get("samples", [])):
+        samples = entry.get("samples", [])
+        if any(sample["id"] in self._ids for sample in samples):
             return  # a line that was copied, or that two workers both wrote, proves nothing new
-        if entry.get("samples"):
+        if samples:
             self.previous_look = entry.get("previous_look")
-        self._ids.update(sample["id"] for sample in entry.get("samples", []))
-        self.samples += entry.get("samples", [])
-        self.ran_away |= any(s[side]["runaway"] for s in entry.get("samples", []) for side in SIDES)
+        self._ids.update(sample["id"] for sample in samples)
+        self.samples += samples
+        self.ran_away |= any(sample[side]["runaway"] for sample in samples for side in SIDES)
         for batch in entry.get("batches", []):
             self.batches[batch["index"]] = batch
             self.finite &= batch["finite"]
@@ -124,27 +126,27 @@ class Measurements:
 
     @property
     def pairs_needed(self) -> int:
-        """A loop costs more than many batches, so once one shows, no batch may stand for others."""
+        """Return how many batches must be timed: all, once a loop shows, as it outweighs many."""
         if self.setup["timed_batches"] and self.ran_away:
             return int(self.setup["batches"])
         return int(self.setup["timed_batches"])
 
     @property
     def busy(self) -> list[BatchEntry]:
-        """The pairs that must be timed again."""
+        """Return the pairs that must be timed again, since the machine was busy."""
         pairs = self.pairs
         queued = np.array([pair["queued_seconds"] for pair in pairs])
         return [pairs[number] for number in find_busy(self.seconds(), queued)]
 
     @property
     def stops_loops(self) -> bool:
-        """Did the variant decode under the guard?"""
+        """Tell whether the variant decoded under the loop guard."""
         generated = any(sample["variant"].get("longest") for sample in self.samples)
         return generated and bool(self.setup.get("stop_loops"))
 
     @property
     def newly_stopped(self) -> int:
-        """On how many samples `stop_loops` stopped the variant alone."""
+        """Return on how many samples `stop_loops` stopped the variant alone."""
         stops = ([s[side].get("stopped", False) for side in SIDES] for s in self.samples)
         return sum(after > before for before, after in stops)
 
@@ -152,12 +154,12 @@ class Measurements:
         return np.array([sample[side]["counts"] for sample in self.samples], dtype=np.float64)
 
     def seconds(self) -> np.ndarray:
-        """For each timed batch, the baseline's and the variant's."""
+        """Return the baseline's and the variant's seconds for each timed batch."""
         seconds = [[pair["baseline_seconds"], pair["variant_seconds"]] for pair in self.pairs]
         return np.array(seconds, dtype=np.float64).reshape(-1, 2)
 
     def fair_seconds(self) -> np.ndarray:
-        """As `seconds`, with no credit for outputs that got shorter."""
+        """Return `seconds`, with no credit for outputs that got shorter."""
         if not (pairs := self.pairs) or not all("longest_outputs" in pair for pair in pairs):
             return self.seconds()
         first_token = np.array([pair["baseline_steps"][0] for pair in pairs])
@@ -165,14 +167,16 @@ class Measurements:
         return at_equal_lengths(self.seconds(), first_token, lengths)
 
     def in_worse_index(self) -> "Measurements":
-        """Returns itself, or a copy with the variant's two indexes in each other's place."""
+        """Return these measurements with the worse of the variant's two retrieval indexes first."""
         second, metric = np.array(self._second_counts(), dtype=np.float64), self.metric
         if not second.size:
             return self
         lead = metric.rate(second) - metric.rate(self.counts("variant"))
         if not (lead < 0 if metric.higher_is_better else lead > 0):
             return self
-        samples = [sample | {"variant": _turned(sample["variant"])} for sample in self.samples]
+        samples = [
+            sample | {"variant": _swap_indexes(sample["variant"])} for sample in self.samples
+        ]
         return replace(self, samples=samples)
 
     def evidence(self) -> Evidence:
@@ -229,7 +233,7 @@ class Measurements:
             return "it failed midway in an earlier run: mend it, or if that was chance, change out"
         if self.setup.get("stop_loops") != "named" and (count := self.newly_stopped):
             return (
-                f"it loops on {count:,} sample{'s' * (count > 1)} where the baseline does not: to "
+                f"it loops on {count_of(count, 'sample')} where the baseline does not: to "
                 "judge it with the guard that stopped it, add +stop_loops to variant"
             )
         if self.setup.get("unrounded"):
@@ -253,7 +257,7 @@ class Measurements:
         return _IGNORES_INPUT if is_one_answer(after) else None
 
 
-def _turned(scored: Scored) -> Scored:
+def _swap_indexes(scored: Scored) -> Scored:
     return scored | {
         "value": scored["second_value"],
         "counts": scored["second_counts"],
@@ -292,6 +296,6 @@ class Journal:
             os.fsync(file.fileno())
 
     def whole_lines(self) -> bytes:
-        """A kill or a full disk can leave half a line at the end."""
+        """Return the file without the half line that a kill or a full disk can leave at its end."""
         raw = self.path.read_bytes() if self.path.exists() else b""
         return raw[: raw.rfind(b"\n") + 1]

@@ -23,9 +23,8 @@ _REMEDY = (
 class Ledger:
     """Its entries are those of all its copies, less those that any copy has struck out."""
 
-    def __init__(self, name: str, kind: type, cache_dir: str, out: Path) -> None:
-        """`kind` is the type of an entry."""
-        self._shape = pydantic.TypeAdapter(tuple[list[kind], list[str]])  # type: ignore[valid-type]
+    def __init__(self, name: str, entry_type: type, cache_dir: str, out: Path) -> None:
+        self._schema = pydantic.TypeAdapter(tuple[list[entry_type], list[str]])  # type: ignore[valid-type]
         self._name, self._out = f"{name}.json", out.absolute()
         self._cached = Path(cache_dir, "history", self._name)
         self._beside_results = self._out / FOLDER / self._name
@@ -33,7 +32,7 @@ class Ledger:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other commands out. The ledger is read and changed under it."""
-        with _explained(self._cached.parent, "set cache_dir"):
+        with _explaining_os_errors(self._cached.parent, "set cache_dir"):
             self._cached.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self._cached.with_suffix(".lock")):
                 yield
@@ -65,31 +64,31 @@ class Ledger:
             self._change_beside_results({digest(entry): entry}, set())
 
     def _change_beside_results(self, added: dict[str, Any], struck: set[str]) -> None:
-        with _explained(self._out, "choose another out"):
+        with _explaining_os_errors(self._out, "choose another out"):
             self._change_copy(self._beside_results, added, struck)
             if self._beside_results.exists():  # `out` may be a folder that is committed
                 self._beside_results.with_name(".gitignore").write_text("*\n")
 
     def _find_other_copies(self) -> set[Path]:
-        """Each command has an `out` of its own, so look beside this one, and in the usual ones."""
+        """Look beside this `out` and in the usual ones, as each command has one of its own."""
         folders = {*self._out.parents}
         for parent in {self._out.parent, Path.cwd(), Path.cwd() / "runs"}:
             with contextlib.suppress(OSError):
                 folders.update(parent.iterdir())
-        found = set()
+        copies = set()
         for path in (folder / FOLDER / self._name for folder in folders):
             # In a shared folder, another user's file must not pick what a verdict leaves out.
             with contextlib.suppress(OSError):
                 if path.stat().st_uid == os.getuid():
-                    found.add(path)
-        return found - {self._beside_results}
+                    copies.add(path)
+        return copies - {self._beside_results}
 
     def _read_copy(self, path: Path) -> tuple[dict[str, Any], set[str]]:
         """Return its entries by their hashes, and the hashes that it has struck out."""
         stored = parse_json(path.read_bytes(), path, _REMEDY) if path.exists() else {"entries": []}
         entries, struck = stored.get("entries"), stored.get("struck", [])
         try:
-            self._shape.validate_json(json.dumps([entries, struck]), strict=True)
+            self._schema.validate_json(json.dumps([entries, struck]), strict=True)
         except pydantic.ValidationError:
             raise EvalkitError(f"{path} is damaged: {_REMEDY}") from None
         return {digest(entry): entry for entry in stored["entries"]}, set(struck)
@@ -105,7 +104,7 @@ class Ledger:
 
 
 @contextlib.contextmanager
-def _explained(folder: Path, remedy: str) -> Iterator[None]:
+def _explaining_os_errors(folder: Path, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -25,7 +25,7 @@ def fingerprint(model: Model, cache_dir: str, with_weights: bool = True) -> str:
 def hash_checkpoint(
     folder: Path, has_code: bool, cache_dir: str, with_weights: bool = True
 ) -> dict[str, str]:
-    """Each file that loading it reads, by its name."""
+    """Return the hash of each file that loading the checkpoint reads, by the file's name."""
     patterns = _SMALL_FILES + (_ADAPTERS if with_weights else [])
     files = {path for pattern in patterns for path in folder.glob(pattern)}
     files.update(weight_files(folder) if with_weights else [])
@@ -38,7 +38,7 @@ def hash_checkpoint(
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those of the first format that the folder has. An index may give its shards any name."""
+    """Return the weights in the first format that the folder has. An index may name any shards."""
     for pattern, name in zip(_WEIGHTS, WEIGHT_FILES, strict=True):
         index = folder / f"{name}.index.json"
         shards = [folder / shard for shard in read_shard_names(index)] if index.is_file() else []

@@ -14,8 +14,8 @@ _SUFFIXES = {"xml": "junit", "htm": "html", "markdown": "md"}
 # The summaries of `approve` may come from another machine, so they are known by their form.
 _JUNIT = re.compile(r"""\s*(<\?xml[^>]*>\s*<testsuites[^>]* name="evalkit"|\Z)""")
 _TITLE = re.compile(r"### [A-Z]+: ")
-_ENDS = re.compile(r"In brackets: one-sided .{,200}\.\s*\Z")
-_LOOKED_AT = 2000
+_FOOTER = re.compile(r"In brackets: one-sided .{,200}\.\s*\Z")
+_PEEK_BYTES = 2000
 
 
 def choose_format(given: str | None, output: str | None) -> str:
@@ -24,24 +24,24 @@ def choose_format(given: str | None, output: str | None) -> str:
 
 
 def is_own_report(path: Path) -> bool:
-    """Says whether it looks like a summary of `approve`, which is set aside and not lost."""
+    """Tell whether the file looks like a summary of `approve`, which is set aside and not lost."""
     with path.open("rb") as file:
-        start = file.read(_LOOKED_AT).decode("latin-1")
-        file.seek(max(0, path.stat().st_size - _LOOKED_AT))
+        start = file.read(_PEEK_BYTES).decode("latin-1")
+        file.seek(max(0, path.stat().st_size - _PEEK_BYTES))
         end = file.read().decode("latin-1").replace("\n  ", " ")
-    is_summary = _JUNIT.match(start) or (_TITLE.match(start) and _ENDS.search(end))
+    is_summary = _JUNIT.match(start) or (_TITLE.match(start) and _FOOTER.search(end))
     return bool(is_summary) or is_unchanged_report(path)
 
 
 def is_unchanged_report(path: Path) -> bool:
-    return _receipt(path).exists()
+    return _receipt_path(path).exists()
 
 
 def write_report(path: Path, text: str, like: Path | None = None) -> None:
-    """Notes its hash in the cache, so that `--output` may replace it while it is unchanged."""
+    """Write a report and note its hash, so that `--output` may replace it while it is unchanged."""
     write_text(path, text, like)
     with contextlib.suppress(OSError):  # the next command then refuses, and nothing is lost
-        receipt = _receipt(path)
+        receipt = _receipt_path(path)
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()
 
@@ -52,7 +52,7 @@ def _loses_nothing(path: Path, content: bytes) -> bool:
     return is_unchanged_report(path)
 
 
-def _receipt(report: Path) -> Path:
+def _receipt_path(report: Path) -> Path:
     return Path(default_cache_dir(), "reports", digest_file(report)).expanduser()
 
 

@@ -22,7 +22,7 @@ _JOB = pydantic.TypeAdapter(Job)
 
 @dataclass(frozen=True)
 class Share:
-    """The part of the error rate that a result's approval may spend."""
+    """A share is the part of the error rate that a result's approval may spend."""
 
     part: float = 1.0
     # The sweep whose rows share the rate, and how many they are.
@@ -53,7 +53,7 @@ class ResultFolder:
         return Share(**read_json(self.path / "job.json").get("share", {}))
 
     def working(self) -> filelock.BaseFileLock:
-        """Held while it is measured: a cluster's worker may outlive the command that sent it."""
+        """Return the lock held while measuring, as a cluster's worker may outlive its command."""
         return filelock.FileLock(self.path / ".working")
 
     def is_being_measured(self) -> bool:
@@ -62,19 +62,18 @@ class ResultFolder:
         return True
 
     def adopt_journal(self) -> None:
-        """Goes on from a result that differs only in its criteria, and has measured further."""
+        """Go on from a result that differs only in its criteria, and has measured further."""
         with contextlib.suppress(filelock.Timeout), self.working().acquire(timeout=0):
-            own = self.journal.whole_lines()
+            current = self.journal.whole_lines()
             paths = self.path.parent.glob(f"{self.stem}-*/{self.journal.path.name}")
             others = (Journal(path).whole_lines() for path in paths)
-            longest = max(
-                (lines for lines in others if lines.startswith(own)), key=len, default=own
-            )
-            if longest != own:
+            continuations = (lines for lines in others if lines.startswith(current))
+            longest = max(continuations, key=len, default=current)
+            if longest != current:
                 write_text(self.journal.path, longest.decode())
 
     def find_edits(self) -> list[str]:
-        """Users' files that have changed since it was measured, if their code is here."""
+        """Return users' files that have changed since it was measured, if their code is here."""
         job = self.read_job()[2]
         if changed := [file for step in job.steps for file in step.changed_files()]:
             return changed
@@ -87,7 +86,7 @@ class ResultFolder:
         return find_files_newer_than(self.journal.path, files)
 
     def read_job(self) -> tuple[str, str, Job]:
-        """The result's id, the command that made it, and its job."""
+        """Return the result's id, the command that made it, and its job."""
         path = self.path / "job.json"
         stored = read_json(path)
         try:
@@ -99,7 +98,7 @@ class ResultFolder:
 
 @contextlib.contextmanager
 def locked(folders: Iterable[Path], out: Path) -> Iterator[None]:
-    """Makes these folders, and keeps other commands out of them."""
+    """Make these folders, and keep other commands out of them."""
     with contextlib.ExitStack() as stack:
         for path in folders:
             try:

@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import pydantic
 
@@ -26,7 +26,7 @@ _SOURCES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".i
 
 @dataclass(frozen=True)
 class Divergence:
-    """The first layer whose output is wrong or, if none is, the first that differs."""
+    """It names the first layer whose output is wrong or, if none is, the first that differs."""
 
     layer: str
     kind: Literal["bug", "loss"]
@@ -38,14 +38,14 @@ class Divergence:
 @dataclass(frozen=True)
 class LayerSpeed:
     layer: str
-    # Of the baseline's time.
+    # Its share of the baseline's time.
     share: float
     speedup: float
 
 
 @dataclass(frozen=True)
 class TryResult:
-    """What one try found. Its figures are estimates from practice data, and no verdict."""
+    """It holds what one try found. Its figures are estimates from practice data, and no verdict."""
 
     number: int = 0
     variant: str = ""
@@ -95,7 +95,7 @@ read_try_result = pydantic.TypeAdapter(TryResult).validate_python
 
 
 def read_try(path: Path) -> tuple[str, TryResult]:
-    """Its loop's title, and the try. The folder may have moved since."""
+    """Return the loop's title and the try, whose folder may have moved since it was written."""
     content = read_json(path)
     try:
         return str(content["title"]), read_try_result(content | {"folder": str(path.parent)})
@@ -104,7 +104,7 @@ def read_try(path: Path) -> tuple[str, TryResult]:
 
 
 class Tries:
-    """Those that can be compared: on one model, task, data set, baseline and budget."""
+    """It keeps the tries that can be compared: of one model, task, data, baseline and budget."""
 
     def __init__(self, job: Job, out: Path) -> None:
         # These two shape only a submission.
@@ -115,11 +115,11 @@ class Tries:
         self._title = f"{job.task.name}: {job.model.name}, budget {job.criteria.budget}"
 
     def read(self) -> list[TryResult]:
-        found = (read_try(path)[1] for path in self.path.glob(f"*/{TRY_FILE}"))
-        return sorted(found, key=lambda result: result.number)
+        results = (read_try(path)[1] for path in self.path.glob(f"*/{TRY_FILE}"))
+        return sorted(results, key=lambda result: result.number)
 
     def claim(self, prefix: str = "") -> tuple[int, Path]:
-        """The next number and its new folder, even where several loops share `out`."""
+        """Return the next number and its new folder, even where several loops share `out`."""
         self.path.mkdir(parents=True, exist_ok=True)
         taken = (path.name.removeprefix(prefix) for path in self.path.glob(f"{prefix}[0-9]*"))
         for number in itertools.count(1 + max(map(int, filter(str.isdigit, taken)), default=0)):
@@ -129,7 +129,7 @@ class Tries:
         return number, folder
 
     def write(self, result: TryResult, sources: dict[Path, bytes]) -> None:
-        """The sources keep their places relative to each other, so that they run from there."""
+        """Store a try with its sources, which keep their relative places so that they still run."""
         root = os.path.commonpath([path.parent for path in sources] or [Path("/")])
         for path, content in sources.items():
             copy = Path(result.folder, "source", path.relative_to(root))
@@ -138,6 +138,6 @@ class Tries:
         write_json(Path(result.folder, TRY_FILE), {"title": self._title} | asdict(result), 1)
 
 
-def read_sources(files: Any) -> dict[Path, bytes]:
-    own = (path for path in map(Path, files) if path.suffix in _SOURCES and path.is_file())
-    return {path: path.read_bytes() for path in own if not installed_package(path)}
+def read_sources(files: Iterable[str | Path]) -> dict[Path, bytes]:
+    sources = (path for path in map(Path, files) if path.suffix in _SOURCES and path.is_file())
+    return {path: path.read_bytes() for path in sources if not installed_package(path)}
