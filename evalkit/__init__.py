@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __all__ = ["EvalkitError", "Prediction", "Task", "Verdict", "Workbench", "apply", "judge", "run"]
 
 # Imported on first use, so that `evalkit --help` stays instant.
-_HOMES = {
+_MODULE_OF = {
     "EvalkitError": "evalkit.errors",
     "Prediction": "evalkit.tasks.task",
     "Task": "evalkit.tasks.task",
@@ -27,6 +27,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'evalkit' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

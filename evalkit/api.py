@@ -1,4 +1,4 @@
-"""`evalkit.run` and `evalkit.apply`."""
+"""The Python entry points, `evalkit.run` and `evalkit.apply`."""
 
 import contextlib
 import os
@@ -33,13 +33,14 @@ def run(*, config_dir: str | None = None, config_name: str | None = None, **keys
     flat = dict(flatten_keys(keys))
     in_process = model is not None or any(map(callable, flat.values()))
     with Progress() as progress, contextlib.ExitStack() as stack:
-        sweeps = {key: _values(key, value, stack) for key, value in flat.items()}
+        sweeps = {key: _sweep_values(key, value, stack) for key, value in flat.items()}
         refuse_keys_of_others(sweeps, "run")
         executor, resolve = None, resolve_model
         if in_process:
             from evalkit.sweep.in_process import InProcess, checkpoint_of
 
-            sweeps |= {} if model is None else {"model": [checkpoint_of(model)]}
+            if model is not None:
+                sweeps["model"] = [checkpoint_of(model)]
             executor = InProcess(model, progress)
             resolve = executor.resolve  # type: ignore[assignment]
         plan = plan_jobs(ConfigLoader(config_dir), sweeps, config_name, progress.warn, resolve)
@@ -64,7 +65,7 @@ def apply(
     policy: str | os.PathLike[str] | None = None,
     secrets: Sequence[str | int] = (),
 ) -> Any:
-    """Puts a variant into your own model, and returns it.
+    """Put a variant into your own model, and return it.
 
     `path` is an approval record, a variant's YAML file, or a variant's name. A record must
     follow the project's policy, unless `policy` names another or is "none".
@@ -81,7 +82,7 @@ def apply(
     return install(model, fitted, check_model)
 
 
-def _values(key: str, value: Any, stack: contextlib.ExitStack) -> list[Any]:
+def _sweep_values(key: str, value: Any, stack: contextlib.ExitStack) -> list[Any]:
     if isinstance(value, str):
         return parse_values(key, value)
     if isinstance(value, os.PathLike) and key not in SIDES:

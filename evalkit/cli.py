@@ -162,17 +162,14 @@ def _parse(words: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (
-        _add_measuring,
-        _add_loop,
-        _add_records,
-        _add_export,
-        _add_report,
-        _add_check,
-        _add_compare,
-        _add_list,
-    ):
-        add(commands)
+    _add_measuring(commands)
+    _add_kernel_loop(commands)
+    _add_records(commands)
+    _add_export(commands)
+    _add_report(commands)
+    _add_check(commands)
+    _add_compare(commands)
+    _add_list(commands)
     if not words:
         parser.print_help()
         parser.exit(2)
@@ -191,7 +188,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _command(commands: Any, name: str, summary: str, examples: str) -> Any:
-    """Its help shows the examples before the flags."""
+    """Add a subcommand whose help shows the examples before the flags."""
     style, text = argparse.RawDescriptionHelpFormatter, f"{summary.capitalize()}.\n\n{examples}"
     return commands.add_parser(name, help=summary, description=text, formatter_class=style)
 
@@ -208,7 +205,7 @@ def _add_measuring(commands: Any) -> None:
         _add_details(command)
 
 
-def _add_loop(commands: Any) -> None:
+def _add_kernel_loop(commands: Any) -> None:
     profile = _keyed(commands, "profile", "show which layers take the time", _PROFILE_EXAMPLES)
     profile.add_argument("--starters", metavar="DIR", help="write a kernel file for each row")
     try_ = _keyed(commands, "try", "test a kernel in seconds, on practice data", _TRY_EXAMPLES)
@@ -221,6 +218,7 @@ def _add_loop(commands: Any) -> None:
 
 
 def _keyed(commands: Any, name: str, summary: str, examples: str) -> Any:
+    """Add a subcommand that takes KEY=VALUE settings and a config."""
     command = _command(commands, name, summary, examples)
     command.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     _add_config_dir(command)

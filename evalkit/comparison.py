@@ -30,7 +30,9 @@ from evalkit.scoring.normalizers import find_normalizer
 Pair = tuple[Predicted, Predicted]
 
 _F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
-_COPIED = "the variant's predictions are the references themselves: check which column was read"
+_COPIES_REFERENCES = (
+    "the variant's predictions are the references themselves: check which column was read"
+)
 _GUARD = "give a lower --max-new-tokens, or --stop-loops if the runtime has a guard or cannot loop"
 _ONLY_LOOPS = (
     "only a repetition loop that these samples may have missed keeps it from passing: "
@@ -40,7 +42,7 @@ _MOST_CLASSES, _SAMPLES_PER_CLASS = 20, 3
 
 
 def pair_up(before: Predictions, after: Predictions, skip_bad_rows: bool) -> tuple[list[Pair], int]:
-    """The pairs in the order of their ids, and how many bad rows were left out."""
+    """Return the pairs in the order of their ids, and how many bad rows were left out."""
     problems, bad = before.problems + after.problems, before.bad_ids | after.bad_ids
     names = sorted((before.by_id.keys() | after.by_id.keys()) - bad)
     if problems and not (skip_bad_rows and names):
@@ -57,12 +59,12 @@ def pair_up(before: Predictions, after: Predictions, skip_bad_rows: bool) -> tup
                 "both must cover the same samples"
             )
     for name in names:
-        one, other = before.by_id[name], after.by_id[name]
-        if _tidy(one.reference) != _tidy(other.reference):
+        old, new = before.by_id[name], after.by_id[name]
+        if _normalize_reference(old.reference) != _normalize_reference(new.reference):
             raise EvalkitError(f"the files have different references for {name}: use one test set")
-        if one.group and other.group and one.group != other.group:
+        if old.group and new.group and old.group != new.group:
             raise EvalkitError(f"the files have different groups for {name}: use one test set")
-        if one.prompt and other.prompt and one.prompt != other.prompt:
+        if old.prompt and new.prompt and old.prompt != new.prompt:
             raise EvalkitError(
                 f"the logs have different prompts for {name}: make both with the same shots, "
                 "seed and chat template"
@@ -84,13 +86,13 @@ class Comparison:
 
     def judge(self, pairs: list[Pair]) -> Judgement:
         judgement = self._judge(pairs)
-        answered = [pair for pair in pairs if not _is_hole(*pair)]
-        if holes := len(pairs) - len(answered):
+        answered = [pair for pair in pairs if not _only_baseline_is_blank(*pair)]
+        if blanks := len(pairs) - len(answered):
             # They may be real, or a run that was cut short. The verdict must hold either way.
-            note = f"the baseline has no prediction for {holes:,} rows, which would count as gains"
-            others = self._judge(answered) if answered else judgement
-            if WORST_FIRST.index(others.verdict) < WORST_FIRST.index(judgement.verdict):
-                judgement, note = others, f"{note}, and so are left out"
+            note = f"the baseline has no prediction for {blanks:,} rows, which would count as gains"
+            without_blanks = self._judge(answered) if answered else judgement
+            if WORST_FIRST.index(without_blanks.verdict) < WORST_FIRST.index(judgement.verdict):
+                judgement, note = without_blanks, f"{note}, and so are left out"
             judgement = judgement.with_note(note)
         return judgement
 
@@ -121,20 +123,19 @@ class Comparison:
             judgement = withhold(judgement, ONE_ANSWER)
         is_copy = all(b.prediction == b.reference[0] for _, b in pairs if b.reference)
         if is_copy and (judge(runaway=1.0).loss_high or 0) < 0:  # references do not loop
-            judgement = withhold(judgement, _COPIED)
+            judgement = withhold(judgement, _COPIES_REFERENCES)
         misfit = describe_misfit(self.metric, [a.reference for a, _ in pairs])
         if self.metric.has_classes:
             labels = [label_key(a.reference[0]) for a, _ in pairs]
-            misfit = describe_mixed_labels(
-                labels, [label_key(a.prediction) for a, _ in pairs], None
-            )
+            answers = [label_key(a.prediction) for a, _ in pairs]
+            misfit = describe_mixed_labels(labels, answers, None)
         return withhold(judgement, misfit) if misfit else judgement
 
     def _count(self, pairs: list[Pair]) -> tuple[np.ndarray, np.ndarray, float | None]:
-        """Each side's counts, and the best rate of a model that ignores its input."""
+        """Return each side's counts, and the best rate of a model that ignores its input."""
         if pairs[0][0].counts is not None:
             old, new = (np.array([pair[side].counts for pair in pairs], float) for side in (0, 1))
-            return old, new, _commonest_target(pairs) if self.metric.higher_is_better else None
+            return old, new, _top_target_share(pairs) if self.metric.higher_is_better else None
         columns: list[list[Any]] = [[a.reference for a, _ in pairs]]
         columns += [[pair[side].prediction for pair in pairs] for side in (0, 1)]
         classes: list[str] = []
@@ -144,10 +145,10 @@ class Comparison:
             classes = sorted({label for column in columns for label in column})
         normalize = find_normalizer(self.normalizer or self.metric.normalizer)
         count = find_counter(self.metric, columns[0], normalize, classes)
-        old, new = (np.array([*map(count, columns[0], own)], float) for own in columns[1:])
+        old, new = (np.array([*map(count, columns[0], side)], float) for side in columns[1:])
         answers = commonest_answers(*columns[1:], columns[0] if classes else [])
-        trivial_score = [[answer] * len(pairs) for answer in answers]
-        return old, new, best_trivial_score(self.metric, count, columns[0], trivial_score)
+        trivial_models = [[answer] * len(pairs) for answer in answers]
+        return old, new, best_trivial_score(self.metric, count, columns[0], trivial_models)
 
 
 class FilterResult(NamedTuple):
@@ -165,19 +166,19 @@ def worst_of(results: list[FilterResult]) -> FilterResult:
     return min(results, key=rank)
 
 
-def _commonest_target(pairs: list[Pair]) -> float | None:
-    """Its share of a log's documents. Some tasks give them all one target, which means nothing."""
+def _top_target_share(pairs: list[Pair]) -> float | None:
+    """Return the commonest target's share of a log, unless the task gives all the same dummy."""
     targets = Counter(str(a.reference[-1]) for a, _ in pairs)
     return max(targets.values()) / len(pairs) if len(targets) > 1 else None
 
 
-def _is_hole(baseline: Predicted, variant: Predicted) -> bool:
+def _only_baseline_is_blank(baseline: Predicted, variant: Predicted) -> bool:
     if baseline.counts is not None or baseline.prediction.strip():
         return False
     return bool(variant.prediction.strip() and "".join(baseline.reference).strip())
 
 
-def _tidy(reference: list[Any]) -> list[str]:
+def _normalize_reference(reference: list[Any]) -> list[str]:
     return [" ".join(unicodedata.normalize("NFC", str(text)).split()) for text in reference]
 
 

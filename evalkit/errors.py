@@ -9,7 +9,7 @@ __all__ = ["COMPILER_ERROR", "EvalkitError", "MisfitError", "suggest", "summariz
 
 
 class UsageError(EvalkitError, ValueError):
-    """A key, value or argument that makes no sense."""
+    """The user gave a key, value or argument that makes no sense."""
 
     exit_code = 2
 
@@ -19,12 +19,12 @@ class MissingDataError(EvalkitError):
 
 
 def describe_extra(user: str, extra: str) -> str:
-    """pip finds the installed evalkit by this name, wherever it came from."""
+    """Say how to install an extra. pip knows evalkit by this name, wherever it came from."""
     return f"{user} needs an extra: run pip install 'kernel-evalkit[{extra}]'"
 
 
 class Blame(StrEnum):
-    """Whose fault a job's failure is."""
+    """It says whose fault a job's failure is."""
 
     VARIANT = "variant"
     # It does not apply to this model, or is hopelessly slow on it.

@@ -31,11 +31,11 @@ def digest(*values: Any) -> str:
 
 
 def files_in(path: Path) -> list[Path]:
-    """A folder's files, without the hidden ones, or the file with any other shards of it."""
+    """Return a folder's files without the hidden ones, or a file with any other shards of it."""
     if shard := re.fullmatch(r"(.+-)\d{5}(-of-\d{5}\.\w+)", path.name):
         return sorted(path.parent.glob(f"{glob.escape(shard[1])}?????{shard[2]}")) or [path]
-    inner = (own for own in path.rglob("*") if "/." not in f"/{own.relative_to(path).as_posix()}")
-    return sorted(filter(Path.is_file, inner)) if path.is_dir() else [path]
+    visible = (p for p in path.rglob("*") if "/." not in f"/{p.relative_to(path).as_posix()}")
+    return sorted(filter(Path.is_file, visible)) if path.is_dir() else [path]
 
 
 def digest_file(path: Path) -> str:
@@ -44,13 +44,13 @@ def digest_file(path: Path) -> str:
 
 
 def lfs_hash(path: Path) -> str | None:
-    """If this is what Git LFS leaves in place of a file, that file's SHA-256."""
-    found = path.stat().st_size < 1024 and path.is_file() and _LFS_POINTER.match(path.read_bytes())
-    return found[1].decode() if found else None
+    """Return the SHA-256 that a Git LFS pointer names, or None if the file is no pointer."""
+    match = path.stat().st_size < 1024 and path.is_file() and _LFS_POINTER.match(path.read_bytes())
+    return match[1].decode() if match else None
 
 
 def sha256_file(path: Path) -> str:
-    """Of its content, or of the content that it stands for as a Git LFS pointer."""
+    """Hash a file's content, or the content that it stands for as a Git LFS pointer."""
     with path.open("rb") as file:
         return lfs_hash(path) or hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -71,21 +71,21 @@ def write_text(path: Path, text: str, like: Path | None = None) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
-    """A file that appears whole or not at all. It takes the old file's mode, or that of `like`."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    """Open a file that appears whole or not at all, with the old file's mode or else `like`'s."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("wb") as file:
-            if earlier := next((own for own in (path, like) if own and own.exists()), None):
+        with temporary.open("wb") as file:
+            if template := next((old for old in (path, like) if old and old.exists()), None):
                 with contextlib.suppress(OSError):  # some file systems have no modes
-                    shutil.copymode(earlier, draft)
+                    shutil.copymode(template, temporary)
             yield file
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def parse_json(raw: bytes, path: Path, remedy: str = _REMEDY) -> dict[str, Any]:
-    """One stored object, without its version."""
+    """Parse one stored object, and check and remove its format version."""
     try:
         content = json.loads(raw)
         version = content.pop("format_version")
@@ -110,7 +110,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class FileMemo:
-    """Remembers what was computed from files, for as long as they are untouched."""
+    """It remembers what was computed from files, for as long as they are untouched."""
 
     def __init__(self, cache_dir: str, topic: str) -> None:
         self._path = Path(cache_dir, "memo", f"{digest(topic)}.json")
@@ -133,8 +133,8 @@ class FileMemo:
         status = path.stat()
         # ctime cannot be set back, so `cp -p` and `touch -r` do not fool it.
         stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        known = self._entries.get(str(path))
-        if known is None or known[0] != stamp:
-            known = self._entries[str(path)] = [stamp, compute(path)]
+        entry = self._entries.get(str(path))
+        if entry is None or entry[0] != stamp:
+            entry = self._entries[str(path)] = [stamp, compute(path)]
             self._changed = True
-        return known[1]
+        return entry[1]

@@ -46,13 +46,13 @@ class Step:
     # The user's code that this step runs, as `file.py:name` or a dotted path.
     user_code: Annotated[str | None, MEASUREMENT | FOUND] = None
     user_code_hash: Annotated[str | None, MEASUREMENT | FOUND] = None
-    # By each option that names a file.
+    # A hash for each option that names a file.
     file_hashes: Annotated[dict[str, str], MEASUREMENT | FOUND] = field(default_factory=dict)
 
     @property
     def traits(self) -> Traits:
-        own = built_in_variants().get(self.swap)
-        return own.traits if own else Traits()
+        built_in = built_in_variants().get(self.swap)
+        return built_in.traits if built_in else Traits()
 
     @property
     def files(self) -> list[Path]:
@@ -72,26 +72,27 @@ class Step:
         return [*files_in(path), *self.traits.companions_of(path)]
 
     def changed_files(self) -> list[str]:
-        """Of those that it declares and that are here. A user's swap is traced instead."""
+        """Return the declared files that are here and have changed. Users' swaps are traced."""
         files = {name: self.options[name] for name in self.traits.files if name in self.file_hashes}
         here = {name: path for name, path in files.items() if Path(path).exists()}
         now = self.with_files(**here).file_hashes
         return [path for name, path in here.items() if now[name] != self.file_hashes[name]]
 
     def with_files(self, **paths: str) -> "Step":
-        """With these options set to these files, as they are now."""
+        """Return a copy with these options set to these files, hashed as they are now."""
         step = replace(self, options=self.options | paths)
         hashes = {name: "".join(map(digest_file, step.files_of(name))) for name in paths}
         return replace(step, file_hashes=self.file_hashes | hashes)
 
 
 def refuse_edited(steps: Iterable[Step]) -> None:
-    """What is measured now would be stored under the hash that a file had before."""
+    """Raise if a step's files changed, as the result would be stored under their old hashes."""
     for step in steps:
         if step.user_code and source_hash(step.user_code) != step.user_code_hash:
             raise EvalkitError(f"{step.user_code} was edited during the run: run it again")
-        for file in step.changed_files():
-            raise EvalkitError(f"{file} changed during the run: run it again")
+        changed = step.changed_files()
+        if changed:
+            raise EvalkitError(f"{changed[0]} changed during the run: run it again")
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a variant was judged on, as a record or a winner of format 2 tells it.
+    """It says what a variant was judged on, as a record or a winner of format 2 tells it.
 
     A winner of today has only `searched` and `record`.
     """
@@ -127,7 +128,7 @@ class Provenance:
     model: str
     # As `sign_weights` gives it. Format 1 has none.
     signature: list[str]
-    # Marks of the samples that the search used.
+    # Hashes of the samples that the search used.
     searched: list[str]
     # As in a record: the kernels that timing chose, and the arguments of `generate`.
     choices: dict[str, str] = field(default_factory=dict)
@@ -160,8 +161,9 @@ class Variant:
 
     @property
     def covered(self) -> list[str]:
-        """The names under which its coverage is reported."""
-        return ["checkpoint"] * bool(self.checkpoint) + [part.name for part in self.parts]
+        """Return the names under which its coverage is reported."""
+        names = [part.name for part in self.parts]
+        return ["checkpoint", *names] if self.checkpoint else names
 
     @property
     def user_code(self) -> list[str]:
@@ -174,13 +176,11 @@ class Variant:
 
     @property
     def content(self) -> str:
-        """A hash of its swaps, their options and their files, wherever those lie."""
+        """Return a hash of its swaps, their options and their files, wherever those lie."""
         steps = []
         for step in self.steps:
-            options = step.options | step.file_hashes
-            steps.append(
-                [step.user_code_hash or step.swap, options | {step.traits.code or "": None}]
-            )
+            options = step.options | step.file_hashes | {step.traits.code or "": None}
+            steps.append([step.user_code_hash or step.swap, options])
         return digest(steps)
 
     @property
@@ -229,7 +229,7 @@ class Data:
     first_label: Annotated[Literal[0, 1], LOCAL] = 0
     # Where an `hf:` set was fetched to, so that no worker fetches it again.
     files: Annotated[list[str], LOCAL | FOUND] = field(default_factory=list)
-    # Of text files that have no byte-order mark.
+    # The encoding of text files that have no byte-order mark.
     encoding: Annotated[str, LOCAL] = "utf-8"
     # Globs for the columns that are known to be no input.
     ignore_columns: Annotated[list[str], LOCAL] = field(default_factory=list)
@@ -244,7 +244,8 @@ class Data:
 
     @property
     def file_parts(self) -> list[str]:
-        return [*dict.fromkeys(["audio"] * ("audio" in self.columns) + self.file_columns)]
+        audio = ["audio"] if "audio" in self.columns else []
+        return [*dict.fromkeys(audio + self.file_columns)]
 
     @property
     def has_conversations(self) -> bool:
@@ -361,12 +362,12 @@ class Job:
 
     @property
     def swaps_one_model(self) -> bool:
-        """Are both sides the job's own torch model, with at most swaps in it?"""
+        """Tell whether both sides are the job's own torch model, with at most swaps in it."""
         return not any(side.checkpoint or side.runtime for side in (self.baseline, self.variant))
 
     @property
     def loops_can_cost_more(self) -> bool:
-        """Can one runaway cost more than its whole sample?"""
+        """Tell whether one looping output can cost more than its whole sample."""
         built_in = METRICS.get("wer" if self.metric == "auto" else self.metric)
         return bool(self.metric_hash or (built_in and built_in.length))
 
@@ -376,22 +377,22 @@ class Job:
 
     @property
     def guards_loops(self) -> bool:
-        """Do both sides decode under `stop_loops`, if the model generates?"""
+        """Tell whether both sides decode under `stop_loops`, if the model generates."""
         if self.stop_loops != "auto":
             return self.stop_loops
         return self.loops_can_cost_more and not any(step.traits.decodes for step in self.steps)
 
     @property
     def scoring_code(self) -> list[str]:
-        """The user's own task and metric, as targets."""
-        is_function = self.metric_hash and not self.metric.startswith(EVALUATE)
-        return [self.task.source] * bool(self.task.user_code_hash) + [self.metric] * bool(
-            is_function
-        )
+        """Return the targets of the user's own task and metric."""
+        targets = [self.task.source] if self.task.user_code_hash else []
+        if self.metric_hash and not self.metric.startswith(EVALUATE):
+            targets.append(self.metric)
+        return targets
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        """The swaps and runtimes of both sides."""
+        """Return the swaps and runtimes of both sides."""
         return *self.baseline.parts, *self.variant.parts
 
     @property
@@ -401,20 +402,20 @@ class Job:
 
     @property
     def needs_fresh_process(self) -> bool:
-        """Users' code, Triton's interpreter and torch.compile all leave their mark on a process."""
-        marks = self.variant.taints_process or self.baseline.taints_process
-        return marks or self.has_user_code or self.model.has_code or self.backend == "triton"
+        """Tell whether users' code, Triton's interpreter or torch.compile taints its process."""
+        taints = self.variant.taints_process or self.baseline.taints_process
+        return taints or self.has_user_code or self.model.has_code or self.backend == "triton"
 
     @property
     def baseline_runs_clean(self) -> bool:
-        """Can the shared worker run its baseline, and so fill the cache?"""
-        swapped = self.baseline.steps and self.backend == "triton"
-        own_code = self.task.user_code_hash or self.model.has_code
-        return not (swapped or own_code or self.baseline.taints_process)
+        """Tell whether the shared worker can run its baseline, and so fill the cache."""
+        uses_triton = self.baseline.steps and self.backend == "triton"
+        brings_code = self.task.user_code_hash or self.model.has_code
+        return not (uses_triton or brings_code or self.baseline.taints_process)
 
 
 def refuse_shared_files(job: Job, scoring_files: Collection[str]) -> None:
-    """A task or a metric is imported before the guards look, and so must not bring the kernel."""
+    """Raise if a kernel shares a file with a task or metric, which load before the guards look."""
     for step in job.steps:
         if (file := (step.user_code or "").rpartition(":")[0]) in scoring_files:
             raise UsageError(f"{file} is part of the task or metric: give the kernel its own file")

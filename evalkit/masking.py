@@ -13,7 +13,7 @@ from typing import Any
 
 from evalkit.errors import EvalkitError
 
-_VARIABLE = "EVALKIT_SECRET_"
+_ENV_PREFIX = "EVALKIT_SECRET_"
 _MASK = re.compile(r"<hidden:([0-9a-f]{12})>")
 _SECRET_NAME = re.compile(
     r"(^|[._-])(secrets?|pass(word|wd|phrase)s?|pwd|credentials?|auth(orization)?|cookies?)($|[._-])"
@@ -35,7 +35,7 @@ _SHORTEST_SCRUBBED = 6
 
 
 def mask(value: Any, name: str = "") -> Any:
-    """`name` is the value's key, which may say that all of it is secret."""
+    """Return the value with its secrets hidden. Its key, `name`, may say that all of it is one."""
     if isinstance(value, dict):
         return {key: mask(item, f"{name}.{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -45,8 +45,9 @@ def mask(value: Any, name: str = "") -> Any:
     is_number = type(value) is int and not name.lower().endswith(("token", "key"))
     if (is_text or is_number) and is_secret_name(name):
         return hide(value)
-    for pattern in _SECRET_TEXTS if is_text else []:
-        value = pattern.sub(lambda found: found[0].replace(found[1], hide(found[1])), value)
+    if is_text:
+        for pattern in _SECRET_TEXTS:
+            value = pattern.sub(lambda match: match[0].replace(match[1], hide(match[1])), value)
     return value
 
 
@@ -60,21 +61,21 @@ def has_secret_text(text: str) -> bool:
 
 
 def find_masks(value: Any) -> list[str]:
-    return [found[0] for found in _MASK.finditer(repr(value))]
+    return [match[0] for match in _MASK.finditer(repr(value))]
 
 
 def mask_word(word: str) -> str:
-    """Of a command line, once its keys have been read."""
+    """Hide the secrets in one word of a command line, once its keys have been read."""
     key, equals, value = word.partition("=")
     return key + equals + scrub(mask(value, key)) if equals else scrub(word)
 
 
 def scrub(text: str) -> str:
-    """For a message or a log, which may quote a secret anywhere."""
-    known = {name: str(json.loads(own)) for name, own in os.environ.items() if _VARIABLE in name}
-    for name, secret in sorted(known.items(), key=lambda entry: -len(entry[1])):
+    """Hide the secrets in a message or a log, which may quote one anywhere."""
+    hidden = {key: str(json.loads(raw)) for key, raw in os.environ.items() if _ENV_PREFIX in key}
+    for name, secret in sorted(hidden.items(), key=lambda entry: -len(entry[1])):
         if len(secret) >= _SHORTEST_SCRUBBED:
-            text = text.replace(secret, f"<hidden:{name.removeprefix(_VARIABLE)}>")
+            text = text.replace(secret, f"<hidden:{name.removeprefix(_ENV_PREFIX)}>")
     return str(mask(text))
 
 
@@ -86,27 +87,27 @@ def reveal(value: Any, name: str = "") -> Any:
     if not isinstance(value, str):
         return value
 
-    def look_up(found: re.Match[str]) -> Any:
-        if _VARIABLE + found[1] not in os.environ:
+    def look_up(match: re.Match[str]) -> Any:
+        if _ENV_PREFIX + match[1] not in os.environ:
             raise EvalkitError(
                 f"the value of {name} was hidden when it was stored: type it again, "
                 "or pass it to evalkit.apply as secrets=[VALUE]"
             )
-        return json.loads(os.environ[_VARIABLE + found[1]])
+        return json.loads(os.environ[_ENV_PREFIX + match[1]])
 
     whole = _MASK.fullmatch(value)
-    return look_up(whole) if whole else _MASK.sub(lambda found: str(look_up(found)), value)
+    return look_up(whole) if whole else _MASK.sub(lambda match: str(look_up(match)), value)
 
 
 def hide(secret: str | int) -> str:
-    """Its mask, which `reveal` knows from now on."""
+    """Return the secret's mask, which `reveal` knows from now on."""
     if _MASK.fullmatch(str(secret)):
         return str(secret)
-    code = _hash(str(secret))
-    os.environ.setdefault(_VARIABLE + code, json.dumps(secret))
+    code = _slow_hash(str(secret))
+    os.environ.setdefault(_ENV_PREFIX + code, json.dumps(secret))
     return f"<hidden:{code}>"
 
 
 @functools.cache
-def _hash(secret: str) -> str:
+def _slow_hash(secret: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"evalkit", 100_000, dklen=6).hex()

@@ -1,4 +1,4 @@
-"""Everything that reads what formats 1 and 2 stored. Each upgrade changes parsed JSON in place."""
+"""Reads what formats 1 and 2 stored. Each upgrade changes parsed JSON in place."""
 
 import re
 from collections.abc import Mapping, Sequence

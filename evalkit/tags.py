@@ -48,11 +48,11 @@ def select_fields(value: Any, wanted: Callable[[Tag], bool]) -> Any:
 def field_tags(kind: Any) -> Iterator[tuple[str, Tag]]:
     """Yield the dotted name and the tag of each field, and raise for a field that lacks one."""
     for field in fields(kind):
-        parts = [*filter(is_dataclass, (field.type, *get_args(field.type)))]
+        nested = [*filter(is_dataclass, (field.type, *get_args(field.type)))]
         if tag := _tag_of(field.type):
             yield field.name, tag
-        elif parts:
-            yield from ((f"{field.name}.{name}", tag) for name, tag in field_tags(parts[0]))
+        elif nested:
+            yield from ((f"{field.name}.{name}", tag) for name, tag in field_tags(nested[0]))
         else:
             raise TypeError(f"{kind.__name__}.{field.name} needs a tag from {__name__}")
 

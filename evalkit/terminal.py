@@ -25,7 +25,7 @@ def show(text: Text) -> None:
 def wrap(text: str, indent: str, style: str) -> list[Text]:
     if text.isascii() and text.isprintable() and 0 < len(text) <= WIDTH - len(indent):
         return [Text(indent + text, style)]
-    options = {"break_on_hyphens": False, "subsequent_indent": indent + "  " * (style != "")}
+    options = {"break_on_hyphens": False, "subsequent_indent": f"{indent}  " if style else indent}
     lines = textwrap.wrap(printable(text), WIDTH, initial_indent=indent, **options)  # type: ignore[arg-type]
     return [
         Text(piece, style)
@@ -35,7 +35,7 @@ def wrap(text: str, indent: str, style: str) -> list[Text]:
 
 
 def columns(table: list[list[str]]) -> list[Text]:
-    """A plain table under its header. The last column wraps."""
+    """Lay out a plain table whose first row is its header. The last column wraps."""
     grid = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="bold")
     for title in table[0]:
         grid.add_column(Text(title), no_wrap=title != table[0][-1], overflow="fold")

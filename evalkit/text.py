@@ -1,4 +1,4 @@
-"""Users' text stays text: in a terminal, in Markdown and in a spreadsheet."""
+"""Escapes users' text for a terminal, Markdown or a spreadsheet, and words messages."""
 
 import re
 import sys
@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def split_items(message: str) -> list[str]:
-    """Only a line break before two spaces is ours: it starts the next item of a list."""
+    """Split a message into its head and its list items, which start with a newline and 2 spaces."""
     return message.split("\n  ")
 
 

@@ -30,7 +30,7 @@ class Traits:
     kind: Literal["swap", "checkpoint", "runtime"] = "swap"
     # What it takes over. In a search, two swaps of one role exclude each other in a block.
     role: str | None = None
-    # Aiming it at some blocks would make it another swap, or no swap at all.
+    # Selecting only some blocks would make it another swap, or no swap at all.
     whole_model: bool = False
     # It changes the process for good, so it needs a fresh worker.
     taints_process: bool = False
@@ -45,7 +45,7 @@ class Traits:
     remote: bool = False
     # It rounds as a format would, and computes in floats, so it has no speed.
     simulates: bool = False
-    # In the copy of the model that it makes.
+    # The size of a weight in the copy of the model that it makes.
     bytes_per_weight: float = 0
     # The option that names the user's code, those that name files, and others that are text.
     code: str | None = None
@@ -73,12 +73,12 @@ class BuiltInVariant:
 
 @functools.cache
 def built_in_variants() -> dict[str, BuiltInVariant]:
-    """By the code that each one runs."""
-    found = {}
+    """Return the built-in variants, keyed by the code that each one runs."""
+    variants = {}
     for file in sorted((BUILT_IN / "variant").glob("*.yaml")):
         for entry in yaml.safe_load(file.read_bytes()).values():
             target, declared = entry.pop("swap"), entry.pop("declares", {})
             if "calibration" in declared:
                 declared["calibration"] = Calibration(**declared["calibration"])
-            found[target] = BuiltInVariant(file.stem, entry, Traits(**declared))
-    return found
+            variants[target] = BuiltInVariant(file.stem, entry, Traits(**declared))
+    return variants

@@ -72,28 +72,27 @@ CHANGES: dict[str, list[str]] = {
 @functools.cache
 def built_in_parts() -> list[str]:
     tasks = (yaml.safe_load(file.read_bytes()) for file in sorted(BUILT_IN.glob("task/*.yaml")))
-    parts = _named("task", (task["source"] for task in tasks if "source" in task))
+    parts = _part_names("task", (task["source"] for task in tasks if "source" in task))
     for target, variant in built_in_variants().items():
         if variant.traits.kind != "checkpoint":
-            parts += _named(variant.traits.kind, [target])
+            parts += _part_names(variant.traits.kind, [target])
     parts += [f"metric {name}" for name in (*METRICS, "squad_f1")]
     return [*parts, *(f"normalizer {name}" for name in NORMALIZERS), USERS_CODE]
 
 
 def parts_used(config: dict[str, Any], metric: str) -> list[str]:
-    """`config` is a job as a record holds it, and `metric` the one that `auto` stood for."""
+    """Return the built-in parts that a record's job uses. `metric` is what `auto` stood for."""
     task = config["task"]
     steps = [*config["baseline"]["steps"], *config["variant"]["steps"]]
-    runtimes = [own["swap"] for side in SIDES if (own := config[side].get("runtime"))]
+    runtimes = [runtime["swap"] for side in SIDES if (runtime := config[side].get("runtime"))]
     parts = [
-        *_named("runtime", runtimes),
-        *_named("task", [task["source"]]),
-        *_named("swap", (s["swap"] for s in steps)),
+        *_part_names("runtime", runtimes),
+        *_part_names("task", [task["source"]]),
+        *_part_names("swap", (s["swap"] for s in steps)),
     ]
     is_squad = "task Answer" in parts
-    parts.append(
-        "metric squad_f1" if is_squad and metric == "f1" else f"metric {listed_name(metric)}"
-    )
+    metric_name = "squad_f1" if is_squad and metric == "f1" else listed_name(metric)
+    parts.append(f"metric {metric_name}")
     normalizer = "squad" if is_squad else task["options"].get("normalizer")
     normalizers = ["general", "whisper_english"] if normalizer == "auto" else [normalizer]
     parts += [f"normalizer {name}" for name in normalizers]
@@ -118,5 +117,5 @@ def describe_changes(pinned: dict[str, int]) -> list[str]:
     return changes
 
 
-def _named(kind: str, targets: Iterable[str]) -> list[str]:
+def _part_names(kind: str, targets: Iterable[str]) -> list[str]:
     return [f"{kind} {target.rpartition(':')[2]}" for target in targets if is_built_in(target)]
