@@ -1,1 +1,1 @@
-"""A model to a changed model, with the coverage of the change."""
+"""Swaps kernels into a model, and reports which layers each change covers."""

@@ -1,4 +1,4 @@
-"""Activations replaced by cheaper functions."""
+"""Replaces activations with cheaper functions."""
 
 import inspect
 import re
@@ -15,10 +15,10 @@ _FUNCTION_CALL = re.compile(r"\b(?:F|functional)\.(gelu|silu)\(")
 
 
 def activation_kind(module: nn.Module) -> str | None:
-    """gelu, silu or relu, for torch's classes and for transformers' own."""
-    known = type(module).__module__.startswith(("torch.nn.", "transformers.activations"))
+    """Return gelu, silu or relu for such a class of torch or transformers, and otherwise None."""
+    is_standard = type(module).__module__.startswith(("torch.nn.", "transformers.activations"))
     name = type(module).__name__.lower()
-    return next((kind for kind in ("gelu", "silu", "relu") if known and kind in name), None)
+    return next((kind for kind in ("gelu", "silu", "relu") if is_standard and kind in name), None)
 
 
 class SwappedActivation(nn.Module):
@@ -44,27 +44,27 @@ def swap_activations(
     label = f"{' or '.join(kinds).upper().replace(' OR ', ' or ')} activation"
     for name in find_modules(model, lambda m: activation_kind(m) in kinds, label, include, exclude):
         model.set_submodule(name, SwappedActivation(function, coverage.add(name)))
-    coverage.notes += _not_reached(model, kinds)
+    coverage.notes += _notes_on_functional_calls(model, kinds)
     return coverage
 
 
 def gelu_tanh(model: nn.Module, include: Globs, exclude: Globs, context: Context) -> Coverage:
-    return _approximate(model, "gelu_tanh", "gelu", include, exclude, context.backend)
+    return _swap_in_approximation(model, "gelu_tanh", "gelu", include, exclude, context.backend)
 
 
 def gelu_sigmoid(model: nn.Module, include: Globs, exclude: Globs, context: Context) -> Coverage:
-    return _approximate(model, "gelu_sigmoid", "gelu", include, exclude, context.backend)
+    return _swap_in_approximation(model, "gelu_sigmoid", "gelu", include, exclude, context.backend)
 
 
 def hard_silu(model: nn.Module, include: Globs, exclude: Globs, context: Context) -> Coverage:
-    return _approximate(model, "hard_silu", "silu", include, exclude, context.backend)
+    return _swap_in_approximation(model, "hard_silu", "silu", include, exclude, context.backend)
 
 
 def relu(model: nn.Module, include: Globs, exclude: Globs) -> Coverage:
     return swap_activations(model, activations.relu, ("gelu", "silu"), include, exclude)
 
 
-def _approximate(
+def _swap_in_approximation(
     model: nn.Module, name: str, kind: str, include: list[str], exclude: list[str], backend: str
 ) -> Coverage:
     function = getattr(load_kernels("activations", model, backend), name)
@@ -72,7 +72,7 @@ def _approximate(
     return note_backend(coverage, model, backend)
 
 
-def _not_reached(model: nn.Module, kinds: tuple[str, ...]) -> list[str]:
+def _notes_on_functional_calls(model: nn.Module, kinds: tuple[str, ...]) -> list[str]:
     notes = []
     for owner in dict.fromkeys(type(module) for module in model.modules()):
         if not owner.__module__.startswith("transformers.models"):

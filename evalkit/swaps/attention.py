@@ -1,4 +1,4 @@
-"""The attention kernel of chosen layers, through transformers' attention interface."""
+"""Replaces the attention kernel of chosen layers, through transformers' attention interface."""
 
 import copy
 import functools
@@ -29,7 +29,7 @@ def fast_exp(
 def swap_attention(
     model: nn.Module, kernel: Callable[..., torch.Tensor], include: list[str], exclude: list[str]
 ) -> Coverage:
-    """`kernel` is f(q, k, v, mask, causal, scale), as docs/kernels.md describes."""
+    """Make the layers call `kernel(q, k, v, mask, causal, scale)`, as docs/kernels.md describes."""
     AttentionInterface.register(_INTERFACE, _attend)
     kind = "attention layer that uses transformers' attention interface"
     coverage = Coverage()
@@ -60,6 +60,7 @@ def _attend(
     attention_mask: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    """Translate a call of transformers' attention interface into one of the layer's kernel."""
     for option, form in OTHER_FORMS.items():
         if options.get(option) is not None:
             raise EvalkitError(f"this model's attention has {form}, which the kernel cannot take")

@@ -27,10 +27,10 @@ def has_capability(device: torch.device, least: tuple[int, int]) -> bool:
 
 def refuse_old_gpu(device: torch.device, least: tuple[int, int], what: str, remedy: str) -> None:
     if device.type == "cuda" and not has_capability(device, least):
-        own = "{}.{}".format(*torch.cuda.get_device_capability(device))
+        capability = "{}.{}".format(*torch.cuda.get_device_capability(device))
         raise MisfitError(
             f"{what} needs compute capability {least[0]}.{least[1]}, and this "
-            f"{torch.cuda.get_device_name(device)} has {own}: {remedy}"
+            f"{torch.cuda.get_device_name(device)} has {capability}: {remedy}"
         )
 
 
@@ -54,7 +54,7 @@ def uses_triton(model: nn.Module, backend: str) -> bool:
 
 
 def load_kernels(name: str, model: nn.Module, backend: str) -> Any:
-    """The module of that name in evalkit_kernels, or its twin in Triton."""
+    """Import the module of that name in evalkit_kernels, or its twin in Triton."""
     if not uses_triton(model, backend):
         return importlib.import_module(f"evalkit_kernels.{name}")
     refuse_old_gpu(device_of(model), AMPERE, "Triton", "leave out backend=triton")

@@ -21,7 +21,7 @@ _timed: dict[tuple[str, int], str] = {}
 
 
 def choose(context: Context, name: str, ways: Ways) -> str:
-    """What `context.choices` says. If it says nothing, the ways are timed, and it is told."""
+    """Return the way that `context.choices` records, or time the ways and record the fastest."""
     if name not in context.choices:
         if (key := (name, torch.get_num_threads())) not in _timed or _timed[key] not in ways:
             _timed[key] = _fastest(ways)
@@ -35,28 +35,30 @@ def choose(context: Context, name: str, ways: Ways) -> str:
 
 
 def prefers_native(context: Context, name: str, source: str, usual: Any, native: Any) -> bool:
-    """Each of the two is a call. `source` names the C file that the second needs."""
+    """Say whether the call `native`, which needs the C file `source`, is chosen over `usual`."""
     ways: Ways = {"torch": lambda: usual} | ({"native": lambda: native} if library(source) else {})
     return choose(context, name, ways) == "native"
 
 
 def made_up(*shape: int) -> torch.Tensor:
-    """It leaves the caller's random numbers alone."""
+    """Return fixed random values, and leave the caller's random state alone."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
 @torch.inference_mode()
 def _fastest(ways: Ways) -> str:
     calls = {name: make() for name, make in ways.items()}
-    least, start = dict.fromkeys(calls, float("inf")), time.perf_counter()
-    for turn in range(_ROUNDS if len(calls) > 1 else 0):
+    best = next(iter(calls))
+    if len(calls) == 1:
+        return best
+    best_seconds, start = dict.fromkeys(calls, float("inf")), time.perf_counter()
+    for turn in range(_ROUNDS):
         if turn >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS:
             break
         for name, call in calls.items():
             begun = time.perf_counter()
             call()
-            least[name] = min(least[name], time.perf_counter() - begun)
-    best = next(iter(calls))
+            best_seconds[name] = min(best_seconds[name], time.perf_counter() - begun)
     for name in calls:
-        best = name if least[name] < _CLEARLY_FASTER * least[best] else best
+        best = name if best_seconds[name] < _CLEARLY_FASTER * best_seconds[best] else best
     return best

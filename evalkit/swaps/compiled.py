@@ -1,4 +1,4 @@
-"""torch.compile, on each part of the model that holds a stack of blocks."""
+"""Applies torch.compile to each part of the model that holds a stack of blocks."""
 
 import functools
 from typing import Any
@@ -17,7 +17,7 @@ _NO_FALLBACK = {"recompile_limit": 64, "fail_on_recompile_limit_hit": True}
 
 
 def compile_stacks(model: nn.Module, cuda_graphs: bool, include: Globs, exclude: Globs) -> Coverage:
-    """The output head stays outside: compiled code would miss the hooks that tasks put on it."""
+    """Compile the stacks, but not the output head: compiled code would miss tasks' hooks on it."""
     if cuda_graphs and not is_on_gpu(model):
         raise EvalkitError("cuda_graphs needs a GPU: leave it out")
     owners = [name.rpartition(".")[0] for name in find_stacks(model)]

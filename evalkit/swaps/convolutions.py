@@ -1,4 +1,4 @@
-"""Convolution layers, with a kernel in place of torch's."""
+"""Replaces torch's kernel in convolution layers."""
 
 import functools
 from typing import Any
@@ -16,7 +16,7 @@ def is_convolution(kind: Any, module: nn.Module) -> bool:
 def swap_convolutions(
     kind: Any, model: nn.Module, kernel: Kernel, include: list[str], exclude: list[str]
 ) -> Coverage:
-    """`kernel` takes the arguments of F.conv1d or F.conv2d."""
+    """Make the layers call `kernel`, which takes the arguments of F.conv1d or F.conv2d."""
     wanted, coverage = functools.partial(is_convolution, kind), Coverage()
     for name, layer in find_modules(model, wanted, kind.__name__, include, exclude).items():
         # The weight is read once: under weight_norm, each reading computes a new one.

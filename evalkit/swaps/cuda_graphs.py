@@ -27,7 +27,7 @@ _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 
 class RecordingError(EvalkitError):
-    """It has a class of its own so that a worker is replaced: CUDA may be left in a bad state."""
+    """Makes the worker be replaced, as a failed recording may leave CUDA in a bad state."""
 
 
 def cuda_graphs(model: nn.Module) -> Coverage:
@@ -45,8 +45,8 @@ def graph_steps(model: Any) -> Coverage:
         raise MisfitError(
             "it keeps a cache of its own, and so cannot follow kv_cache: leave it out"
         )
-    layers = cache_utils.DynamicCache(config=model.config).layers
-    if not model._can_compile_fullgraph or any(type(own) not in _PLAIN_LAYERS for own in layers):
+    kinds = map(type, cache_utils.DynamicCache(config=model.config).layers)
+    if not model._can_compile_fullgraph or any(kind not in _PLAIN_LAYERS for kind in kinds):
         raise MisfitError(f"{type(model).__name__} cannot decode in fixed shapes: leave it out")
     # The type is one name, or a name for each kind of layer.
     if any("dynamic" in str(getattr(layer, "rope_type", "")) for layer in model.modules()):
@@ -77,27 +77,27 @@ class _FixedLayer(cache_utils.StaticLayer):
 
 
 def _prepare(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Makes room in the cache before `generate` builds the step's mask for it."""
+    """Make room in the cache before `generate` builds the step's mask for it."""
     if (cache := find_cache(kwargs)[1]) is not None:
-        own = getattr(cache, "self_attention_cache", cache)
-        length = int(own.get_seq_length())
+        half = getattr(cache, "self_attention_cache", cache)
+        length = int(half.get_seq_length())
         needed = length + (kwargs.get("next_sequence_length") or 1)
-        for number, old in enumerate(own.layers):
+        for number, old in enumerate(half.layers):
             if not length and type(old) in _PLAIN_LAYERS:
-                own.layers[number] = cache_utils.DynamicLayer()  # the mask applies any window
+                half.layers[number] = cache_utils.DynamicLayer()  # the mask applies any window
             elif type(old) in (cache_utils.DynamicLayer, _FixedLayer) and (
                 old.keys is not None and needed > old.keys.shape[2]
             ):
-                own.layers[number] = new = _FixedLayer(needed + -needed % _GROWTH)
+                half.layers[number] = new = _FixedLayer(needed + -needed % _GROWTH)
                 new.update(old.keys[:, :, :length], old.values[:, :, :length])
-        if length and own is not cache and kwargs.get("decoder_attention_mask") is None:
+        if length and half is not cache and kwargs.get("decoder_attention_mask") is None:
             # Or some decoders would build their own from the length, which a graph cannot read.
             kwargs["decoder_attention_mask"] = torch.ones_like(args[0])
     return prepare(*args, **kwargs)
 
 
 class _Steps:
-    """The model's forward. Calls that are not one token on a padded cache go straight through."""
+    """Stands in for the model's forward, and replays each call of one token on a padded cache."""
 
     def __init__(self, forward: Callable[..., Any], counter: CallCounter) -> None:
         self._forward, self._counter = forward, counter
@@ -105,12 +105,12 @@ class _Steps:
         self._graphs: dict[Any, Callable[[], Any]] = {}
         self._pool: Any = None
         # The cache that lives in the buffers now, and its tensors.
-        self._tenant: Callable[[], Any] = lambda: None
-        self._homes: dict[Any, torch.Tensor] = {}
+        self._resident_cache: Callable[[], Any] = lambda: None
+        self._cache_views: dict[Any, torch.Tensor] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> Any:
-        """A copy of the model records graphs of its own."""
+        """Leave the graphs out, so that a copy of the model records its own."""
         return type(self), (self._forward, self._counter)
 
     def kept_bytes(self) -> int:
@@ -126,8 +126,8 @@ class _Steps:
             return self._forward(*args, **kwargs)
         self._counter.count()
         with self._lock:
-            key = [self._move_in(cache)]
-            inputs = {k: self._fix(k, value, key) for k, value in kwargs.items() if k != name}
+            key = [self._adopt_cache(cache)]
+            inputs = {k: self._pin_input(k, value, key) for k, value in kwargs.items() if k != name}
             if replay := self._graphs.get(tuple(key)):
                 kind, field, logits = replay()
             else:
@@ -153,22 +153,24 @@ class _Steps:
             ) from error
         return first
 
-    def _move_in(self, cache: Any) -> Any:
-        """Returns the cache's shapes. Beam search and growth give a cache new tensors."""
-        if (tenant := self._tenant()) is not cache:
-            for _, layer, name in _tensors_of(tenant) if tenant is not None else ():
-                setattr(layer, name, getattr(layer, name).clone())
-            self._tenant = weakref.ref(cache)
+    def _adopt_cache(self, cache: Any) -> Any:
+        """Move the cache into the shared buffers, and return its shapes."""
+        if (resident := self._resident_cache()) is not cache:
+            if resident is not None:
+                for _, layer, name in _tensors_of(resident):
+                    setattr(layer, name, getattr(layer, name).clone())
+            self._resident_cache = weakref.ref(cache)
+        # Beam search and growth give a cache new tensors.
         for place, layer, name in _tensors_of(cache):
-            if (tensor := getattr(layer, name)) is not self._homes.get(place):
-                self._homes[place] = self._copy(place, tensor)
-                setattr(layer, name, self._homes[place])
-        return tuple(home.shape for place, home in self._homes.items() if place[1] == 0)
+            if (tensor := getattr(layer, name)) is not self._cache_views.get(place):
+                self._cache_views[place] = self._copy(place, tensor)
+                setattr(layer, name, self._cache_views[place])
+        return tuple(view.shape for place, view in self._cache_views.items() if place[1] == 0)
 
-    def _fix(self, place: Any, value: Any, key: list[Any]) -> Any:
-        """An input at its fixed address. What a graph takes for granted about it joins `key`."""
+    def _pin_input(self, place: Any, value: Any, key: list[Any]) -> Any:
+        """Copy an input to its fixed address, and add to `key` what a graph assumes about it."""
         if isinstance(value, dict):  # masks by kind of layer, or the encoder's outputs
-            return type(value)(**{k: self._fix((place, k), v, key) for k, v in value.items()})
+            return type(value)(**{k: self._pin_input((place, k), v, key) for k, v in value.items()})
         if isinstance(value, torch.Tensor):
             key.append((place, value.shape, value.dtype))
             return self._copy(place, value)
@@ -176,6 +178,7 @@ class _Steps:
         return value
 
     def _copy(self, place: Any, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy a tensor into the shared buffer for `place`, which grows if it must."""
         buffer = self._buffers.get((place, tensor.dtype))
         if buffer is None or len(buffer) < tensor.numel():
             if buffer is not None:  # every graph reads the old one
@@ -187,8 +190,8 @@ class _Steps:
 
 
 def _tensors_of(cache: Any) -> Iterator[tuple[Any, Any, str]]:
-    for half, own in enumerate(halves_of(cache)):
-        for number, layer in enumerate(own.layers):
+    for side, half in enumerate(halves_of(cache)):
+        for number, layer in enumerate(half.layers):
             for name in ("keys", "values", "cumulative_length"):
                 if isinstance(getattr(layer, name, None), torch.Tensor):
-                    yield (half, number, name), layer, name
+                    yield (side, number, name), layer, name

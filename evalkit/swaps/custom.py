@@ -1,4 +1,4 @@
-"""A user's own kernels, in any of their forms. docs/kernels.md lists them."""
+"""Installs a user's own kernels, in any of the forms that docs/kernels.md lists."""
 
 import functools
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def custom(
     context: Context,
 ) -> Coverage:
     if isinstance(kernel, dict | list):
-        return _several(model, kernel, replaces, include, exclude, context)
+        return _install_each(model, kernel, replaces, include, exclude, context)
     kernel = kernel if callable(kernel) else kernel.load()  # a repository of `kernels`
     if replaces is None and is_module_class(kernel):
         replaces = file_member(kernel, "REPLACES")
@@ -46,26 +46,26 @@ def custom(
     return op.install(model, context.guard(kernel), include, exclude)
 
 
-def _several(model: nn.Module, kernels: Any, replaces: str | None, *options: Any) -> Coverage:
-    """A list of kernels, or a dict of them by what they replace."""
-    whole = Coverage(model=model)
-    pairs = kernels.items() if isinstance(kernels, dict) else [(replaces, own) for own in kernels]
+def _install_each(model: nn.Module, kernels: Any, replaces: str | None, *options: Any) -> Coverage:
+    """Install a list of kernels, or a dict of them by what they replace."""
+    merged = Coverage(model=model)
+    pairs = kernels.items() if isinstance(kernels, dict) else [(replaces, k) for k in kernels]
     for name, kernel in pairs:
-        own = custom(model, kernel, name, *options)
-        if not own.counters:
+        coverage = custom(model, kernel, name, *options)
+        if not coverage.counters:
             raise MisfitError(f"{getattr(kernel, '__name__', name)} matches nothing in this model")
-        whole.model = model = own.model or model
-        whole.counters |= own.counters
-        whole.inner += own.inner
-        whole.notes += own.notes
-        whole.misfit = whole.misfit or own.misfit
-    return whole
+        merged.model = model = coverage.model or model
+        merged.counters |= coverage.counters
+        merged.inner += coverage.inner
+        merged.notes += coverage.notes
+        merged.misfit = merged.misfit or coverage.misfit
+    return merged
 
 
 def _swap_layers(
     model: nn.Module, kernel: Any, layers: dict[str, nn.Module], context: Context
 ) -> Coverage:
-    coverage, make, misfits = Coverage(), _maker(kernel, model), []
+    coverage, make, misfits = Coverage(), _replacer(kernel, model), []
     for name, layer in layers.items():
         try:
             new, forward = make(layer)
@@ -78,15 +78,16 @@ def _swap_layers(
             forward = context.guard(forward, in_place=isinstance(layer, FunctionLayer))
         vars(new)["forward"] = forward
         new.register_forward_hook(coverage.add(name).count)
-    for name, why in misfits[:1]:
+    if misfits:
+        name, why = misfits[0]
         if not coverage.counters:
             raise EvalkitError(f"at {name}, {why}")
         coverage.notes.append(f"not reached: {len(misfits)} layers of other sizes, such as {name}")
     return coverage
 
 
-def _maker(kernel: Any, model: nn.Module) -> Callable[[nn.Module], tuple[nn.Module, Kernel]]:
-    """From a layer to the module that takes its place, and that module's forward."""
+def _replacer(kernel: Any, model: nn.Module) -> Callable[[nn.Module], tuple[nn.Module, Kernel]]:
+    """Return a function from a layer to the module that takes its place, and that one's forward."""
     if is_kernelbench(kernel):
         build = Problem(kernel, _like(model)).build
         return lambda layer: (new := build(layer), new.forward)
@@ -101,11 +102,12 @@ def _maker(kernel: Any, model: nn.Module) -> Callable[[nn.Module], tuple[nn.Modu
 
 
 def _like(model: nn.Module) -> torch.Tensor:
+    """Return a weight that has the model's device and float dtype."""
     return next(weight for weight in model.parameters() if weight.is_floating_point())
 
 
 def _twin(layer: nn.Module) -> nn.Module:
-    """The layer as it was, sharing its parts, so that a kernel may call it without recursing."""
+    """Copy a layer shallowly, sharing its parts, so that a kernel may call it without recursing."""
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), _forward_hooks={}, _forward_pre_hooks={})  # they run outside
     return twin

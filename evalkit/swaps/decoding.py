@@ -1,4 +1,4 @@
-"""Less work in each step of `generate` on the CPU, when it decodes greedily or samples."""
+"""Saves work in each step of `generate` on the CPU, when it decodes greedily or samples."""
 
 import functools
 from dataclasses import dataclass
@@ -21,17 +21,17 @@ _CACHE_SIZES = (1 << 14, 1 << 17, 1 << 20)
 
 
 def preallocated_cache(model: nn.Module, context: Context) -> Coverage:
-    setup, coverage = _setup_of(model), Coverage()
+    setup, coverage = _install_cache_setup(model), Coverage()
     for size in _CACHE_SIZES:
         if choose(context, f"cache of {size} values", _ways_to_append(size)) == "preallocated":
-            setup.roomy_from = min(size, setup.roomy_from or size)
-    if setup.roomy_from:
+            setup.preallocates_from = min(size, setup.preallocates_from or size)
+    if setup.preallocates_from:
         setup.counters.append(coverage.add("the key-value cache"))
     return coverage
 
 
 def drop_finished(model: Any) -> Coverage:
-    setup, coverage = _setup_of(model), Coverage()
+    setup, coverage = _install_cache_setup(model), Coverage()
     if not setup.drops:
         # transformers reads its signature.
         model.forward = functools.wraps(model.forward)(functools.partial(_step, model.forward))
@@ -41,18 +41,19 @@ def drop_finished(model: Any) -> Coverage:
 
 
 def find_cache(values: dict[str, Any]) -> tuple[str, Any]:
-    """transformers has had more than one name for it."""
-    found = ((k, v) for k, v in values.items() if isinstance(v, cache_utils.Cache))
-    return next(found, ("", None))
+    """Return the name and value of the cache among these. transformers has used several names."""
+    caches = ((k, v) for k, v in values.items() if isinstance(v, cache_utils.Cache))
+    return next(caches, ("", None))
 
 
 def halves_of(cache: Any) -> list[Any]:
+    """Return the self-attention cache, and then the cross-attention one if there is one."""
     if isinstance(cache, cache_utils.EncoderDecoderCache):
         return [cache.self_attention_cache, cache.cross_attention_cache]
     return [cache]
 
 
-def _setup_of(model: Any) -> "_CacheSetup":
+def _install_cache_setup(model: Any) -> "_CacheSetup":
     require_cpu(model)
     model = require_generating(model)
     return vars(model).setdefault("_prepare_cache_for_generation", _CacheSetup(model))
@@ -62,7 +63,7 @@ class _CacheSetup:
     """Adapts the cache that `generate` makes for itself. One that the caller brings is theirs."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self.roomy_from, self.drops = model, 0, False
+        self._model, self.preallocates_from, self.drops = model, 0, False
         self.counters: list[CallCounter] = []
 
     def __call__(self, settings: Any, inputs: Any, mode: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,19 +79,21 @@ class _CacheSetup:
             counter.count()
         layers, plain = halves_of(cache)[0].layers, cache_utils.DynamicLayer
         kinds = {type(layer) for layer in layers} - {plain, cache_utils.DynamicSlidingWindowLayer}
-        if self.roomy_from:
-            layers[:] = [_Roomy(self.roomy_from) if type(own) is plain else own for own in layers]
+        if self.preallocates_from:
+            layers[:] = [
+                _PreallocatedLayer(self.preallocates_from) if type(layer) is plain else layer
+                for layer in layers
+            ]
         # With a dict, the caller gets the cache and the scores of every row.
         is_shown = settings.return_dict_in_generate or settings.prefill_chunk_size
         if self.drops and not kinds and not is_shown and settings.eos_token_id is not None:
-            cache.evalkit_rows = _Rows(
-                set(torch.as_tensor(settings.eos_token_id).view(-1).tolist())
-            )
+            ends = torch.as_tensor(settings.eos_token_id).view(-1).tolist()
+            cache.evalkit_rows = _LiveRows(set(ends))
         return result
 
 
-class _Roomy(cache_utils.DynamicLayer):
-    """From a size on, it writes new tokens into spare room, and does not copy all the old ones."""
+class _PreallocatedLayer(cache_utils.DynamicLayer):
+    """Writes new tokens into spare room once it is large, and so does not copy all the old ones."""
 
     keys: Any
     values: Any
@@ -106,12 +109,12 @@ class _Roomy(cache_utils.DynamicLayer):
         if self.keys is None or self.keys.numel() < self._least:
             return super().update(keys, values, *args, **kwargs)
         old, start = (self.keys, self.values), self.keys.shape[2]
-        is_ours = old[0] is self._given[0] and old[1] is self._given[1]
-        if not is_ours or start + keys.shape[2] > self._rooms[0].shape[2]:
+        is_intact = old[0] is self._given[0] and old[1] is self._given[1]
+        if not is_intact or start + keys.shape[2] > self._rooms[0].shape[2]:
             size = start + keys.shape[2] + _ROOM
-            self._rooms = [own.new_empty(*own.shape[:2], size, own.shape[3]) for own in old]
-            for room, own in zip(self._rooms, old, strict=True):
-                _append(room, 0, own)
+            self._rooms = [past.new_empty(*past.shape[:2], size, past.shape[3]) for past in old]
+            for room, past in zip(self._rooms, old, strict=True):
+                _append(room, 0, past)
         self._given = _append(self._rooms[0], start, keys), _append(self._rooms[1], start, values)
         self.keys, self.values = self._given
         return self._given
@@ -132,8 +135,8 @@ def _ways_to_append(size: int) -> Ways:
 
 
 @dataclass
-class _Rows:
-    """The state of one call of `generate`."""
+class _LiveRows:
+    """Tracks the rows that are still decoding, in one call of `generate`."""
 
     ends: set[int]
     # The row of the batch that each row of the cache belongs to. None until the prompt has run.
@@ -142,9 +145,9 @@ class _Rows:
 
 
 def _step(forward: Any, /, *args: Any, **inputs: Any) -> Any:
-    """A row that has ended gets logits of zero, which `generate` ignores."""
+    """Run the model on the live rows. Ended ones get logits of zero, which `generate` ignores."""
     cache = find_cache(inputs)[1]
-    rows: _Rows | None = getattr(cache, "evalkit_rows", None)
+    rows: _LiveRows | None = getattr(cache, "evalkit_rows", None)
     tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
     if rows is None or args or tokens is None:
         return forward(*args, **inputs)
@@ -154,9 +157,9 @@ def _step(forward: Any, /, *args: Any, **inputs: Any) -> Any:
     last = tokens[:, -1].tolist()
     tensors = {k: v for k, v in inputs.items() if isinstance(v, Tensor) and k != "cache_position"}
     ended = [slot for slot, row in enumerate(rows.live) if last[row] in rows.ends]
-    is_by_row = all(own.ndim == 2 and len(own) == len(last) for own in tensors.values())
+    is_by_row = all(tensor.ndim == 2 and len(tensor) == len(last) for tensor in tensors.values())
     if is_by_row and 0 < len(ended) < len(rows.live):
-        _remove(cache, rows, ended)
+        _drop_rows(cache, rows, ended)
     if len(rows.live) == len(last):
         return forward(**inputs)
     live = torch.tensor(rows.live)
@@ -172,10 +175,10 @@ def _step(forward: Any, /, *args: Any, **inputs: Any) -> Any:
     return output
 
 
-def _remove(cache: Any, rows: _Rows, ended: list[int]) -> None:
-    """The last row moves into each freed slot, so that the others are never copied."""
+def _drop_rows(cache: Any, rows: _LiveRows, ended: list[int]) -> None:
+    """Drop ended rows. The last row moves into each freed slot, so the others are never copied."""
     assert rows.live is not None
-    layers = [own for half in halves_of(cache) for own in half.layers if own.keys is not None]
+    layers = [layer for half in halves_of(cache) for layer in half.layers if layer.keys is not None]
     for slot in reversed(ended):
         rows.live[slot] = rows.live[-1]
         rows.live.pop()

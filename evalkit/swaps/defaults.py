@@ -28,7 +28,7 @@ def set_decoding(model: nn.Module, decoding: dict[str, Any]) -> None:
 
 
 def _transcribe(model: Any, generate: Any, /, *args: Any, **options: Any) -> Any:
-    """One pass for a short clip, which no setting can ask for: it would cut long ones off."""
+    """Decode a short clip in one pass. As a setting, that would also cut long clips off."""
     features = next(iter(args), options.get("input_features"))
     window = FRAMES_PER_POSITION * model.config.max_source_positions
     settings = options.get("generation_config") or model.generation_config

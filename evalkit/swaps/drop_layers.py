@@ -16,7 +16,7 @@ _SHARED_BIAS = ("relative_attention_bias", "rel_attn_embed")
 
 
 def find_stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
-    """The outermost lists of blocks that hold attention."""
+    """Return the outermost lists of blocks that hold attention."""
     stacks: dict[str, nn.ModuleList] = {}
     for name, module in model.named_modules():
         if (
@@ -99,7 +99,7 @@ def _move_position_bias(source: nn.Module, heir: nn.Module) -> None:
 
 
 def _renumber(stack: nn.ModuleList) -> None:
-    """Blocks find their slot in the key-value cache by `layer_idx`."""
+    """Reset `layer_idx`, by which blocks find their slot in the key-value cache."""
     for index, block in enumerate(stack):
         for module in block.modules():
             old = getattr(module, "layer_idx", None)
@@ -110,7 +110,7 @@ def _renumber(stack: nn.ModuleList) -> None:
 
 
 def _move_alignment_heads(model: nn.Module, dropped: list[int], config: Any) -> None:
-    """Whisper's word times come from attention heads that it names by their layer's number."""
+    """Renumber the layers of the attention heads that Whisper's word times come from."""
     settings = getattr(find_generating(model), "generation_config", None)
     if settings is None or not getattr(settings, "alignment_heads", None):
         return
@@ -126,15 +126,15 @@ def _move_alignment_heads(model: nn.Module, dropped: list[int], config: Any) -> 
 
 
 def _shorten_config(config: Any, stack_name: str, count: int, kept: list[int]) -> None:
-    """Caches and masks are built from the config's layer counts and per-layer lists."""
+    """Update the config's layer counts and per-layer lists, which size caches and masks."""
     settings = vars(config) if config is not None else {}
     counts = [
         key for key, value in settings.items() if _COUNT_SETTING.match(key) and value == count
     ]
     side = "decoder" if "decoder" in stack_name else "encoder"
     other = "encoder" if side == "decoder" else "decoder"
-    own = [key for key in counts if side in key] or [key for key in counts if other not in key]
-    for key in own:
+    named = [key for key in counts if side in key]
+    for key in named or [key for key in counts if other not in key]:
         setattr(config, key, len(kept))
     for key, value in list(settings.items()):
         per_layer = "layer" in key and "conv" not in key and isinstance(value, list | tuple)

@@ -17,7 +17,7 @@ def is_attention(module: nn.Module) -> bool:
 
 
 def drop_mlp(block: nn.Module, name: str) -> nn.Module:
-    """Returns the stand-in, which runs whenever the block does."""
+    """Replace a block's MLP with zeros, and return a stand-in that runs whenever the block does."""
     if any(weight.ndim == 3 for weight in block.parameters()):
         raise EvalkitError(f"{name} has experts or convolutions, and no plain MLP to drop")
     layers = _linears(block, outside=is_attention)
@@ -31,7 +31,7 @@ def drop_mlp(block: nn.Module, name: str) -> nn.Module:
 
 
 def drop_attention(block: nn.Module, name: str) -> nn.Module:
-    """Self-attention only: a decoder still hears its encoder."""
+    """Replace self-attention with zeros, and return the stand-in. Cross-attention stays."""
     path, layer = next(((n, m) for n, m in block.named_modules() if uses_interface(m)), ("", block))
     if not path or hasattr(layer, "has_relative_attention_bias"):
         raise EvalkitError(

@@ -11,7 +11,7 @@ COMPILER_ERROR = re.compile(
 
 
 class EvalkitError(Exception):
-    """Something evalkit cannot do. The message names the cause and the fix."""
+    """Reports something that evalkit cannot do. The message names the cause and the fix."""
 
     exit_code = 1
 
@@ -21,17 +21,18 @@ class MisfitError(EvalkitError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or all of them."""
+    """Return the end of a message about an unknown word: the nearest known one, or all of them."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
 
 
 def summarize(error: BaseException) -> str:
-    """One line for any exception."""
+    """Describe any exception in one line."""
     if isinstance(error, EvalkitError):
         return str(error)
-    found = COMPILER_ERROR.search(text := str(error).strip())
-    first_line = re.sub(r"^/\S*/", "", found[0]) if found else next(iter(text.splitlines()), "")
-    first_line = first_line[:300] + "..." * (len(first_line) > 300)
+    match = COMPILER_ERROR.search(text := str(error).strip())
+    first_line = re.sub(r"^/\S*/", "", match[0]) if match else next(iter(text.splitlines()), "")
+    if len(first_line) > 300:
+        first_line = first_line[:300] + "..."
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -18,7 +18,7 @@ from evalkit.swaps.swap import Kernel
 
 
 class FunctionLayer(nn.Module):
-    """A function as a child of the layer that calls it, so it can be swapped, hooked and timed."""
+    """Makes a function a child of the layer that calls it, to be swapped, hooked and timed."""
 
     def __init__(self, name: str, original: Kernel) -> None:
         super().__init__()
@@ -27,37 +27,39 @@ class FunctionLayer(nn.Module):
 
 
 def kind_of(layer: nn.Module) -> str:
-    """Its class's name, or its function's."""
+    """Return the name of the layer's class, or of the function that it stands for."""
     return layer.name if isinstance(layer, FunctionLayer) else type(layer).__name__
 
 
 def find_functions(model: nn.Module) -> dict[str, Any]:
-    """The module-level functions that its layers name."""
+    """Return the module-level functions that the model's layers name."""
     return {name: value for layer in model.modules() for name, value in _functions(layer).items()}
 
 
 def expose_functions(layers: Iterable[nn.Module], names: Collection[str]) -> None:
-    """Each layer that calls one of these functions gets a FunctionLayer for it."""
-    for layer in list(layers) if names else ():
+    """Give each layer that calls one of these functions a FunctionLayer for it."""
+    if not names:
+        return
+    for layer in list(layers):
         functions = {name: value for name, value in _functions(layer).items() if name in names}
-        places = {name: name + "_" * hasattr(layer, name) for name in functions}
+        places = {name: f"{name}_" if hasattr(layer, name) else name for name in functions}
         routes = {name: functools.partial(_call_child, layer, places[name]) for name in functions}
         for name, function in functions.items():
             layer.add_module(places[name], child := FunctionLayer(name, function).eval())
-            vars(child)["forward"] = _reading(function, _file_of(layer), routes)
+            vars(child)["forward"] = _with_globals(function, _file_of(layer), routes)
         rebind_globals(layer, routes)
 
 
 def rebind_globals(layer: nn.Module, values: dict[str, Any]) -> bool:
-    """Says whether the layer reads any of them."""
+    """Make the layer's methods see these values as globals, and say whether they read any."""
     old = _methods(layer) if values else {}
-    new = {name: _reading(method, _file_of(layer), values) for name, method in old.items()}
-    vars(layer).update({n: MethodType(own, layer) for n, own in new.items() if own is not old[n]})
+    new = {name: _with_globals(method, _file_of(layer), values) for name, method in old.items()}
+    vars(layer).update({n: MethodType(m, layer) for n, m in new.items() if m is not old[n]})
     return new != old
 
 
 def plain_function(value: Any) -> FunctionType | None:
-    """The value if it is a function, or the function that `kernels` has wrapped in a module."""
+    """Return the value if it is a function, or the one that `kernels` has wrapped in a module."""
     if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
         value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
     return value if isinstance(value, FunctionType) else None
@@ -65,9 +67,9 @@ def plain_function(value: Any) -> FunctionType | None:
 
 @functools.cache
 def global_names(code: CodeType) -> frozenset[str]:
-    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     inner = (global_names(value) for value in code.co_consts if isinstance(value, CodeType))
-    return frozenset(own.union(*inner))
+    return frozenset(names.union(*inner))
 
 
 def _call_child(layer: nn.Module, place: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,51 +91,51 @@ def _methods(layer: nn.Module) -> dict[str, FunctionType]:
 
 
 def _functions(layer: nn.Module) -> dict[str, Any]:
-    """Those that its forward reaches, also through its other methods."""
-    methods, pending, found = _methods(layer), ["forward"], dict[str, Any]()
+    """Return the global functions that its forward reaches, also through its other methods."""
+    methods, pending, read = _methods(layer), ["forward"], dict[str, Any]()
     for name in pending:
         if name in methods:
-            found |= globals_read(methods[name], _file_of(layer))
+            read |= globals_read(methods[name], _file_of(layer))
             mentioned = inspect.unwrap(methods[name]).__code__.co_names
-            pending += [own for own in mentioned if own not in pending]
-    return {name: value for name, value in found.items() if plain_function(value)}
+            pending += [other for other in mentioned if other not in pending]
+    return {name: value for name, value in read.items() if plain_function(value)}
 
 
 def globals_read(function: FunctionType, file: str | None) -> dict[str, Any]:
-    """Of that file, by this function and by all that it wraps or calls there."""
-    found, pending = dict[str, Any](), [function]
-    for own in pending:
-        found |= (read := _own_globals(own, file))
-        near = map(plain_function, (*read.values(), *map(_content, own.__closure__ or ())))
+    """Return the file's globals that a function reads, or anything that it wraps or calls."""
+    reached, pending = dict[str, Any](), [function]
+    for current in pending:
+        reached |= (read := _direct_globals(current, file))
+        near = map(plain_function, (*read.values(), *map(_cell_value, current.__closure__ or ())))
         pending += [other for other in near if other and other not in pending]
-    return found
+    return reached
 
 
-def _own_globals(function: FunctionType, file: str | None) -> dict[str, Any]:
+def _direct_globals(function: FunctionType, file: str | None) -> dict[str, Any]:
     space = function.__globals__
     names = global_names(function.__code__) if space.get("__file__") == file else ()
     return {name: space[name] for name in names if name in space}
 
 
-def _content(cell: CellType) -> Any:
+def _cell_value(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
         return None
 
 
-def _reading(value: Any, file: str | None, values: dict[str, Any], outer: Any = ()) -> Any:
-    """A copy of a function that reads those values. Anything that needs no copy is returned."""
+def _with_globals(value: Any, file: str | None, values: dict[str, Any], outer: Any = ()) -> Any:
+    """Copy a function so that it sees these values as globals. What needs no copy is returned."""
     old = plain_function(value)
     if old is None or old in outer or values.keys().isdisjoint(globals_read(old, file)):
         return value
-    copy = functools.partial(_reading, file=file, values=values, outer=(*outer, old))
+    copy = functools.partial(_with_globals, file=file, values=values, outer=(*outer, old))
     space = old.__globals__
-    if read := _own_globals(old, file):
-        space = space | {name: copy(own) for name, own in read.items()} | values
+    if read := _direct_globals(old, file):
+        space = space | {name: copy(original) for name, original in read.items()} | values
         space.pop("__name__", None)  # or torch.compile would look the globals up in the real file
     cells = [
-        CellType(copy(_content(cell))) if plain_function(_content(cell)) else cell
+        CellType(copy(_cell_value(cell))) if plain_function(_cell_value(cell)) else cell
         for cell in old.__closure__ or ()
     ]
     new = FunctionType(old.__code__, space, old.__name__, old.__defaults__, tuple(cells))

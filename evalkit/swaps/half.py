@@ -1,4 +1,4 @@
-"""Half precision, for the whole model or for chosen linear layers and convolutions."""
+"""Casts the whole model, or chosen linear layers and convolutions, to half precision."""
 
 import functools
 from typing import Any
@@ -29,12 +29,14 @@ def _halve(model: Any, dtype: str, include: list[str], exclude: list[str]) -> Co
     if target == torch.bfloat16:
         refuse_old_gpu(model.device, AMPERE, dtype, "use variant=fp16")
     if include or exclude:
-        make, convolve = (functools.partial(own, target) for own in (_Half, _halve_convolution))
+        make = functools.partial(_Half, target)
+        convolve = functools.partial(_halve_convolution, target)
         return swap_linears(model, lambda _: make, include, exclude, convolve)
 
     # As from_pretrained does it: rotary frequencies and the listed modules keep their precision.
     kept = [*(model._keep_in_fp32_modules_strict or [])]
-    kept += [*(model._keep_in_fp32_modules or [])] if target == torch.float16 else []
+    if target == torch.float16:
+        kept += model._keep_in_fp32_modules or []
     coverage, weights = Coverage(), 0
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and not any(matches(name, glob) for glob in kept):
@@ -48,11 +50,13 @@ def _halve(model: Any, dtype: str, include: list[str], exclude: list[str]) -> Co
             part.register_forward_pre_hook(functools.partial(_cast, target), with_kwargs=True)
     model.register_forward_hook(coverage.add("the whole model").count)
     coverage.weights = weights
-    coverage.notes += [f"kept in float32: {', '.join(kept)}"] if kept else []
+    if kept:
+        coverage.notes.append(f"kept in float32: {', '.join(kept)}")
     return coverage
 
 
 def _cast(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Cast a call's float arguments, as a forward pre-hook."""
     return tuple(_to(a, dtype) for a in args), {k: _to(a, dtype) for k, a in kwargs.items()}
 
 

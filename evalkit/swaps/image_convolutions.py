@@ -1,4 +1,4 @@
-"""The convolutions of an image model: with their batch norms folded in, or as matmuls."""
+"""Folds batch norms into an image model's convolutions, or runs those as matmuls."""
 
 import contextlib
 from collections import Counter
@@ -17,11 +17,11 @@ _FEWEST_CHANNELS = 32
 
 
 def find_convolutions(model: nn.Module) -> list[nn.Module]:
-    """Those that no other swap has taken."""
+    """Return an image model's convolutions that no other swap has taken."""
     if getattr(model, "main_input_name", None) != "pixel_values":
         return []
-    found = (layer for layer in model.modules() if is_convolution(nn.Conv2d, layer))
-    return [layer for layer in found if is_untouched(layer) and type(layer) is nn.Conv2d]
+    layers = (layer for layer in model.modules() if is_convolution(nn.Conv2d, layer))
+    return [layer for layer in layers if is_untouched(layer) and type(layer) is nn.Conv2d]
 
 
 def folded_convolutions(model: nn.Module) -> Coverage:
@@ -30,19 +30,21 @@ def folded_convolutions(model: nn.Module) -> Coverage:
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Conv2d) and layer in layers:
             # Its outputs then have this layout too, and so need no reordering for the next.
-            _set(layer, "weight", layer.weight.to(memory_format=torch.channels_last))
+            _set_parameter(layer, "weight", layer.weight.to(memory_format=torch.channels_last))
             layer.register_forward_hook(coverage.add(name).count)
     return coverage
 
 
 def fold_batch_norms(model: nn.Module, layers: Collection[nn.Module]) -> None:
-    """Where a trace of their parent shows that a norm alone reads one of these layers."""
-    for parent in [own for own in model.modules() if any(c in layers for c in own.children())]:
+    """Fold in each norm that alone reads one of these layers, as a trace of their parent shows."""
+    for parent in [m for m in model.modules() if any(c in layers for c in m.children())]:
         if not any(type(child) is nn.BatchNorm2d for child in parent.children()):
             continue
         calls: list[Any] = []
         with contextlib.suppress(Exception):  # its code may branch on a value
-            calls = [node for node in _Children().trace(parent).nodes if node.op == "call_module"]
+            calls = [
+                node for node in _ChildTracer().trace(parent).nodes if node.op == "call_module"
+            ]
         uses = Counter(node.target for node in calls)
         for node in calls:
             source: Any = next(iter(node.args), None)
@@ -54,8 +56,8 @@ def fold_batch_norms(model: nn.Module, layers: Collection[nn.Module]) -> None:
             if layer in layers and is_plain and is_untouched(norm) and uses[node.target] == 1:
                 terms = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
                 weight, bias = nn.utils.fuse_conv_bn_weights(layer.weight, layer.bias, *terms)
-                _set(layer, "weight", weight)
-                _set(layer, "bias", bias)
+                _set_parameter(layer, "weight", weight)
+                _set_parameter(layer, "bias", bias)
                 parent.set_submodule(node.target, nn.Identity())
 
 
@@ -65,7 +67,7 @@ def is_matmul_like(layer: Any) -> bool:
 
 
 class OnPatches:
-    """A convolution as a matmul, in which each patch of the image is a row."""
+    """Runs a convolution as a matmul, in which each patch of the image is a row."""
 
     def __init__(self, make: Callable[[Tensor, Tensor | None], Any], layer: Any) -> None:
         self._matmul = make(layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias)
@@ -80,10 +82,10 @@ class OnPatches:
         return self._matmul(x.permute(0, 1, 2, 4, 5, 3).flatten(3)).permute(0, 3, 1, 2)
 
 
-class _Children(fx.Tracer):
+class _ChildTracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return True
 
 
-def _set(layer: nn.Module, name: str, value: Tensor) -> None:
+def _set_parameter(layer: nn.Module, name: str, value: Tensor) -> None:
     setattr(layer, name, nn.Parameter(value.detach(), requires_grad=False))

@@ -1,4 +1,4 @@
-"""A KernelBench `ModelNew`, built with a real layer's weights.
+"""Builds a KernelBench `ModelNew` with a real layer's weights.
 
 KernelBench gives `Model` and `ModelNew` equal weights by seeding both constructors alike. Here each
 initializer call of `ModelNew` is answered with the real weight that the same call of `Model` stands
@@ -25,7 +25,7 @@ _SETTINGS = int | float | str | None | PreTrainedConfig
 
 
 def file_member(kernel: Any, name: str) -> Any:
-    """What the file that defines the kernel has under that name, or None."""
+    """Return what the file that defines the kernel has under that name, or None."""
     return getattr(sys.modules.get(getattr(kernel, "__module__", "")), name, None)
 
 
@@ -76,7 +76,7 @@ class _Initializers(TorchDispatchMode):
 
 
 def _fill(tensor: Tensor, queue: deque[Tensor]) -> None:
-    """One draw may span several of Model's, as a fused weight does."""
+    """Fill a tensor from the queue. It may take several of Model's, as a fused weight does."""
     parts, missing = [], tensor.numel()
     while queue and missing > 0:
         parts.append(queue.popleft().flatten())
@@ -90,19 +90,19 @@ def _fill(tensor: Tensor, queue: deque[Tensor]) -> None:
 
 
 class Problem:
-    """`Model`, `ModelNew` and their arguments. `like` has the device and the dtype."""
+    """Holds `Model`, `ModelNew` and their arguments. `like` has the device and the dtype."""
 
     def __init__(self, new: Any, like: Tensor, reference: Any = None) -> None:
         self._new, self._like = new, like
         reference = reference or file_member(new, "Model") or new
         make = file_member(reference, "get_init_inputs") or file_member(new, "get_init_inputs")
         self._arguments: list[Any] = [
-            own.to(like).requires_grad_(False) if isinstance(own, nn.Module) else own
-            for own in (make() if make else [])
+            argument.to(like).requires_grad_(False) if isinstance(argument, nn.Module) else argument
+            for argument in (make() if make else [])
         ]
         self.model = self._construct(reference, noted := _Initializers())
         self._initial = tensors_of(self.model)
-        names = {(own.data_ptr(), own.shape): name for name, own in self._initial.items()}
+        names = {(tensor.data_ptr(), tensor.shape): name for name, tensor in self._initial.items()}
         # Each call with its values, and the weight that still holds just those, if any does.
         self._calls = [
             (kind, then, names.get((now.data_ptr(), now.shape)) if torch.equal(now, then) else None)
@@ -111,60 +111,65 @@ class Problem:
         self._scripted = {name: then for _, then, name in self._calls if name}
 
     def build(self, layer: nn.Module) -> nn.Module:
-        """Raises MisfitError if the layer's weights have other shapes.
+        """Build a ModelNew with the layer's weights, or raise MisfitError if their shapes differ.
 
         If `get_init_inputs` gives just one module, the layer is given in its place.
         """
-        if [isinstance(own, nn.Module) for own in self._arguments] == [True]:
+        if [isinstance(argument, nn.Module) for argument in self._arguments] == [True]:
             return self._new(self._arguments[0] if layer is self.model else layer).eval()
-        real = self._match(layer)
+        real = self._pair_weights(layer)
         new, received = self._build_with(real)
         # Where its names are Model's and its order is not, the names decide.
         meant = {
-            own[0]: real[name]
-            for name, own in received.items()
-            if name in real and own and name not in own and real[name].shape == real[own[0]].shape
+            equals[0]: real[name]
+            for name, equals in received.items()
+            if name in real
+            and equals
+            and name not in equals
+            and real[name].shape == real[equals[0]].shape
         }
         if meant:
             new = self._build_with(real | meant)[0]
         for name, tensor in tensors_of(new).items():
             if name in received:
-                self._settle(name, tensor, received[name], real)
+                self._share_weight(name, tensor, received[name], real)
         self._take_settings(new, layer)
         return new
 
     def vary_constants(self) -> None:
-        """A norm's ones and a bias's zeros would hide a kernel that ignores them."""
+        """Perturb a norm's ones and a bias's zeros, which would hide a kernel that ignores them."""
         for kind, _, name in self._calls:
             if name and kind != "random":
                 self._initial[name].add_(torch.rand_like(self._initial[name]) / 2)
 
     def _build_with(self, real: dict[str, Tensor]) -> tuple[nn.Module, dict[str, list[str]]]:
-        """A ModelNew, and for each of its plain tensors the weights of Model that it equals."""
+        """Return a ModelNew, and which of Model's weights each of its plain tensors equals."""
         script: dict[Any, deque[Tensor]] = defaultdict(deque)
         for kind, values, name in self._calls:
             script[kind].append(real.get(name or "", values).detach())
         new = self._construct(self._new, _Initializers(script))
         given = {n: real[n] if n in self._scripted else self._initial[n] for n in real}
         return new, {
-            name: [own for own in given if _equal(tensor, given[own])]
+            name: [source for source in given if _equal(tensor, given[source])]
             for name, tensor in tensors_of(new).items()
             if type(tensor.data) is Tensor and tensor.layout is torch.strided
         }
 
     def _take_settings(self, new: nn.Module, layer: nn.Module) -> None:
-        """Such as `layer_idx` or `eps`, where ModelNew has left them as Model has them."""
-        ours, theirs = (dict(own.named_modules()) for own in (self.model, layer))
+        """Copy the layer's settings, such as `eps`, where ModelNew's are still Model's."""
+        model_parts, layer_parts = dict(self.model.named_modules()), dict(layer.named_modules())
         for name, part in new.named_modules():
-            for key, value in vars(theirs[name]).items() if name in ours and name in theirs else ():
-                old = [vars(own).get(key, own) for own in (part, ours[name])]
+            if name not in model_parts or name not in layer_parts:
+                continue
+            for key, value in vars(layer_parts[name]).items():
+                old = [vars(module).get(key, module) for module in (part, model_parts[name])]
                 if all(map(_is_setting, (value, *old))) and old[0] == old[1]:
                     vars(part)[key] = value
 
-    def _settle(
+    def _share_weight(
         self, name: str, tensor: Tensor, equals: list[str], real: dict[str, Tensor]
     ) -> None:
-        """A tensor that the constructor left as it was made shares the layer's."""
+        """Make a tensor share the layer's, if the constructor left it as it was made."""
         if name in real and real[name].shape == tensor.shape:
             if equals or tensor.flatten()[:1].isnan().any():
                 equals = [name]
@@ -179,35 +184,35 @@ class Problem:
         if equals:
             tensor.data = real[equals[0]].data
 
-    def _match(self, layer: nn.Module) -> dict[str, Tensor]:
-        """For each of Model's weights the layer's of that shape, whose name ends most like it."""
-        theirs, weights = tensors_of(layer), dict(layer.named_parameters()).keys()
+    def _pair_weights(self, layer: nn.Module) -> dict[str, Tensor]:
+        """Pair each weight of Model with the layer's of that shape and the most similar name."""
+        tensors, weights = tensors_of(layer), dict(layer.named_parameters()).keys()
         if any(isinstance(part, nn.Linear) for part in self.model.modules()):
             for name, part in layer.named_modules():
                 if isinstance(part, Conv1D):  # GPT-2's linear layer, which is stored transposed
-                    theirs[f"{name}.weight".lstrip(".")] = part.weight.T.contiguous()
+                    tensors[f"{name}.weight".lstrip(".")] = part.weight.T.contiguous()
         wanted = dict(self.model.named_parameters())
-        sizes = sorted(map(_size, wanted.values())), sorted(_size(theirs[own]) for own in weights)
+        sizes = sorted(map(_size, wanted.values())), sorted(_size(tensors[key]) for key in weights)
         if sizes[0] != sizes[1]:
-            ours, others = (", ".join(own) or "none" for own in sizes)
+            in_model, in_layer = (", ".join(listed) or "none" for listed in sizes)
             raise MisfitError(
-                f"Model has the weights {ours}, and the layer has {others}: make "
+                f"Model has the weights {in_model}, and the layer has {in_layer}: make "
                 "get_init_inputs give the layer's sizes, as `evalkit profile --starters` does"
             )
-        found: dict[str, str] = {}
+        paired: dict[str, str] = {}
         for name, tensor in self._initial.items():
-            alike = [own for own in theirs if (own in weights) == (name in wanted)]
-            alike = [own for own in alike if theirs[own].shape == tensor.shape]
-            ranks = {own: _shared_ending(name, own) + (own == name) for own in alike}
-            best = [own for own in alike if ranks[own] == max(ranks.values())]
+            alike = [key for key in tensors if (key in weights) == (name in wanted)]
+            alike = [key for key in alike if tensors[key].shape == tensor.shape]
+            ranks = {key: _shared_ending(name, key) + (key == name) for key in alike}
+            best = [key for key in alike if ranks[key] == max(ranks.values())]
             if name not in wanted and not any(ranks.values()):
                 continue  # a buffer of Model's own
-            if len(best) > 1 or best[0] in found.values() or (name in theirs and best != [name]):
+            if len(best) > 1 or best[0] in paired.values() or (name in tensors and best != [name]):
                 raise EvalkitError(
                     f"Model's {name} could be the layer's {' or '.join(alike)}: give it that name"
                 )
-            found[name] = best[0]
-        return {name: theirs[own] for name, own in found.items()}
+            paired[name] = best[0]
+        return {name: tensors[key] for name, key in paired.items()}
 
     def _construct(self, kind: Any, initializers: _Initializers) -> nn.Module:
         before, arguments = torch.get_default_dtype(), copy.deepcopy(self._arguments)

@@ -1,4 +1,4 @@
-"""A key-value cache that stores 8 or 4 bits for each value.
+"""Stores the key-value cache in 8 or 4 bits for each value.
 
 Attention reads every token back from the cache, the newest too. One pass over a text therefore
 gives what decoding it would, and so every call gets a cache, even one that asked for none.
@@ -41,40 +41,41 @@ class _Coding:
     sizes: dict[int, list[int]] = field(default_factory=dict)
 
     def note_size(self, layer: int, *pairs: list[Tensor]) -> None:
-        self.sizes[layer] = [sum(own[0, :, 0].nbytes for own in pair) for pair in pairs]
+        self.sizes[layer] = [sum(states[0, :, 0].nbytes for states in pair) for pair in pairs]
         before, after = map(sum, zip(*self.sizes.values(), strict=True))
         self.notes[:] = [f"scored through the cache, of {before:,} -> {after:,} bytes per token"]
 
 
 class _PackedCache(cache_utils.DynamicCache):
-    """Its layers hold bytes, which they append, crop and reorder as they would floats."""
+    """Holds bytes, which its layers append, crop and reorder as they would floats."""
 
     coding: _Coding
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
         coding, states = self.coding, [keys, values]
-        groups = [math.gcd(own.shape[-1], coding.group) for own in states]
-        packed = [pack_states(own, coding.bits, n) for own, n in zip(states, groups, strict=True)]
+        groups = [math.gcd(x.shape[-1], coding.group) for x in states]
+        packed = [pack_states(x, coding.bits, n) for x, n in zip(states, groups, strict=True)]
         coding.counter.count()
         if layer not in coding.sizes:
             coding.note_size(layer, states, packed)
         stored = zip(super().update(*packed, layer, *args, **kwargs), groups, strict=True)
-        return tuple(unpack_states(own, coding.bits, n, keys.dtype) for own, n in stored)
+        return tuple(unpack_states(x, coding.bits, n, keys.dtype) for x, n in stored)
 
 
 def _give_cache(coding: _Coding, model: Any, args: Any, inputs: dict[str, Any]) -> Any:
+    """Make a call use a packed cache, and add one if it has none."""
     if (cache := find_cache(inputs)[1]) is None:
         make = functools.partial(cache_utils.DynamicCache, config=model.config)
         has_encoder = model.config.is_encoder_decoder
         cache = cache_utils.EncoderDecoderCache(make(), make()) if has_encoder else make()
         is_renamed = "cache" in inspect.signature(type(model).forward).parameters
         inputs = inputs | {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
-    own = halves_of(cache)[0]  # cross-attention reads its half directly, so that stays in floats
-    if type(own) is cache_utils.DynamicCache and not own.get_seq_length():
-        own.__class__, own.coding = _PackedCache, coding
-    if not isinstance(own, _PackedCache):
+    half = halves_of(cache)[0]  # cross-attention reads its half directly, so that stays in floats
+    if type(half) is cache_utils.DynamicCache and not half.get_seq_length():
+        half.__class__, half.coding = _PackedCache, coding
+    if not isinstance(half, _PackedCache):
         raise MisfitError(
-            f"kv_cache starts from an empty DynamicCache, and was given a {type(own).__name__}: "
+            f"kv_cache starts from an empty DynamicCache, and was given a {type(half).__name__}: "
             "leave out cuda_graphs, or any cache of your own"
         )
     return args, inputs

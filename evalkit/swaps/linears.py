@@ -1,4 +1,4 @@
-"""Linear layers, and the module that stands in for one."""
+"""Finds linear layers, and replaces their matmuls."""
 
 import contextlib
 import re
@@ -15,7 +15,7 @@ from evalkit.swaps.saving import refuse_saving
 from evalkit.swaps.swap import CallCounter, Coverage, select
 
 Matmul = Callable[[torch.Tensor], torch.Tensor]
-# From a weight and a bias.
+# Makes a matmul from a weight and a bias.
 Make = Callable[[torch.Tensor, torch.Tensor | None], Matmul]
 # A swap that misses this share of the weights in experts says little about the model's format.
 _EXPERTS_SHARE = 0.1
@@ -24,22 +24,25 @@ _FLAT_EXPERTS = re.compile(r"\.experts\.(\w+\.)?[a-z]\d$")
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A subclass with a forward of its own may compute anything, and is left alone."""
+    """Say whether it is a plain linear layer. A subclass's own forward may compute anything."""
     return type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
 def holds_floats(layer: Any) -> bool:
-    """torchao quantizes a layer by giving it a weight of its own class."""
+    """Say whether it is a linear layer that torchao has not given a quantized weight."""
     return is_linear(layer) and type(layer.weight.data) is torch.Tensor
 
 
 def weight_of(layer: Any) -> torch.Tensor:
-    """(out, in), which GPT-2's Conv1D stores the other way round."""
+    """Return the weight as (out, in), which GPT-2's Conv1D stores the other way round."""
     return layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
 
 
 class SwappedLinear(nn.Module):
-    """Keeps the original weight until its first call: some parents read it and never call."""
+    """Runs a matmul in a layer's place.
+
+    It keeps the original weight until its first call: some parents read it and never call.
+    """
 
     def __init__(self, layer: Any, matmul: Matmul, counter: CallCounter) -> None:
         super().__init__()
@@ -53,9 +56,9 @@ class SwappedLinear(nn.Module):
 
     @property
     def packed_bytes(self) -> int:
-        """A matmul's `nbytes` stand in for the weight, and its `extra_bytes` come on top of it."""
-        own = 0 if self._holds_original else getattr(self._matmul, "nbytes", 0)
-        return own + getattr(self._matmul, "extra_bytes", 0)
+        """Return the matmul's `nbytes`, once they replace the weight, plus its `extra_bytes`."""
+        packed = 0 if self._holds_original else getattr(self._matmul, "nbytes", 0)
+        return packed + getattr(self._matmul, "extra_bytes", 0)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         self._counter.count()
@@ -78,7 +81,7 @@ class SwappedLinear(nn.Module):
 
 @contextlib.contextmanager
 def marking_called(model: nn.Module) -> Iterator[None]:
-    """A layer that runs meanwhile will give up its weight as soon as it is swapped."""
+    """Mark each layer that runs meanwhile, so that it frees its weight as soon as it is swapped."""
     with contextlib.ExitStack() as hooks:
         for layer in filter(is_linear, model.modules()):
             hooks.enter_context(layer.register_forward_pre_hook(_mark))
@@ -97,18 +100,21 @@ def swap_linears(
     convolve: Callable[[Any], Matmul] | None = None,
     takes: Callable[[Any], bool] = bool,
 ) -> Coverage:
-    """`convolve` stands in for each convolution of an image model that it `takes`."""
-    others = {*filter(takes, find_convolutions(model) if convolve else ())}
-    kind = "linear layer" + " or convolution" * bool(others)
+    """Replace the selected linear layers, each with a matmul made by `choose(layer)`.
+
+    `convolve` stands in for each convolution of an image model that `takes` accepts.
+    """
+    convolutions = {*filter(takes, find_convolutions(model) if convolve else ())}
+    kind = "linear layer or convolution" if convolutions else "linear layer"
     layers, coverage = find_linears(
-        model, lambda m: m in others or holds_floats(m), kind, include, exclude
+        model, lambda m: m in convolutions or holds_floats(m), kind, include, exclude
     )
     sizes = {layer.weight.data_ptr(): layer.weight.numel() for layer in layers.values()}
     coverage.weights = sum(sizes.values())
-    fold_batch_norms(model, others.intersection(layers.values()))
+    fold_batch_norms(model, convolutions.intersection(layers.values()))
     for name in list(layers):
         layer = layers.pop(name)  # so that its weight can be freed before the next is packed
-        if convolve and layer in others:
+        if convolve and layer in convolutions:
             matmul = convolve(layer)
         else:
             matmul = choose(layer)(weight_of(layer), layer.bias)
@@ -123,12 +129,12 @@ def find_linears(
     include: list[str],
     exclude: list[str],
 ) -> tuple[dict[str, Any], Coverage]:
-    """Returns the layers that the globs pick, and a coverage that says if they pick experts too."""
-    found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
+    """Return the layers that the globs pick, and a coverage that says if they pick experts too."""
+    layers = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
     experts, coverage = find_experts(model), Coverage()
     share = sum(experts.values()) / max(1, sum(weight.numel() for weight in model.parameters()))
-    picked = select(model, [*found, *experts], kind, include, exclude)
-    picked = picked if share >= _EXPERTS_SHARE else [name for name in picked if name in found]
+    picked = select(model, [*layers, *experts], kind, include, exclude)
+    picked = picked if share >= _EXPERTS_SHARE else [name for name in picked if name in layers]
     if experts:
         coverage.notes.append(f"not reached: the experts, which are {share:.0%} of the weights")
     if missed := [name for name in picked if name in experts]:
@@ -140,11 +146,11 @@ def find_linears(
         )
     if len(missed) == len(picked):
         raise MisfitError(coverage.misfit or f"it matches nothing: no {kind} is left to swap")
-    return {name: found[name] for name in picked if name in found}, coverage
+    return {name: layers[name] for name in picked if name in layers}, coverage
 
 
 def find_experts(model: nn.Module) -> dict[str, int]:
-    """Returns the size of each stack of matrices, which a mixture of experts runs by itself."""
+    """Return the size of each stack of matrices, which a mixture of experts runs by itself."""
     filters = {
         weight
         for layer in model.modules()

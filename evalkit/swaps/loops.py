@@ -44,7 +44,7 @@ def can_loop(model: Any) -> bool:
 
 
 def find_generating(model: nn.Module) -> Any:
-    """The model that generates, which a user's function may have wrapped, or None."""
+    """Return the model that generates, which a user's function may have wrapped, or None."""
     return next(filter(can_loop, model.modules()), None)
 
 
@@ -55,12 +55,12 @@ def require_generating(model: nn.Module) -> Any:
 
 
 def find_guard(model: nn.Module) -> "LoopGuard | None":
-    found = (vars(module).get("_get_stopping_criteria") for module in model.modules())
-    return next((guard for guard in found if isinstance(guard, LoopGuard)), None)
+    candidates = (vars(module).get("_get_stopping_criteria") for module in model.modules())
+    return next((guard for guard in candidates if isinstance(guard, LoopGuard)), None)
 
 
 def find_loop(tokens: list[int]) -> tuple[int, int]:
-    """The period of the longest repetition at the end, and how many tokens repeat a first copy."""
+    """Return the period of the longest repetition at the end, and its tokens after one copy."""
     best, last = (0, 0), len(tokens) - 1
     for period in range(1, len(tokens) // 2 + 1):
         run = 0
@@ -110,7 +110,7 @@ class LoopGuard:
 
 @dataclass
 class Row:
-    """One row of one call, in generated tokens."""
+    """Holds the limits of one row of one call, in generated tokens."""
 
     cap: float
     # What is left of it if it reaches its cap and repeats nothing.
@@ -134,28 +134,29 @@ class Criterion:
         self._tokens, length = tokens, tokens.shape[1] - self._start
         is_due = length > _LOOP_ANYWHERE and length % _CHECK_EVERY == 0
         if not self.stops or (length < self._first_cap and not is_due):
-            return self._none
-        ended = self._none.clone()
-        for number, (row, said) in enumerate(
+            return self._no_rows
+        ended = self._no_rows.clone()
+        for number, (row, generated) in enumerate(
             zip(self.rows, tokens[:, self._start :].tolist(), strict=True)
         ):
-            is_live = said[-1] not in self._marks and (is_due or length >= row.cap)
-            if is_live and (keep := _cut(said, row)) < length:
-                tokens[number, self._start + keep :] = self._marks[-1]
-                tokens[number, self._start + keep] = self._marks[0]
+            is_live = generated[-1] not in self._end_ids and (is_due or length >= row.cap)
+            if is_live and (keep := _tokens_to_keep(generated, row)) < length:
+                tokens[number, self._start + keep :] = self._end_ids[-1]
+                tokens[number, self._start + keep] = self._end_ids[0]
                 ended[number] = row.stopped = True
         return ended
 
     def lengths(self) -> list[int]:
-        said = self._tokens[:, self._start :]
-        return (~torch.isin(said, said.new_tensor(self._marks))).sum(dim=1).tolist()
+        generated = self._tokens[:, self._start :]
+        return (~torch.isin(generated, generated.new_tensor(self._end_ids))).sum(dim=1).tolist()
 
     def _begin(self, tokens: torch.Tensor) -> None:
         settings, self._start = self.settings, tokens.shape[1] - 1
         ends = settings.eos_token_id
-        ends = ends if isinstance(ends, list) else [ends] * (ends is not None)
+        if not isinstance(ends, list):
+            ends = [] if ends is None else [ends]
         # The end tokens, and last the padding.
-        self._marks = ends + (
+        self._end_ids = ends + (
             ends[:1] if settings.pad_token_id is None else [settings.pad_token_id]
         )
         self.stops &= bool(ends)
@@ -163,10 +164,10 @@ class Criterion:
         self.rows = self._plan(tokens, limit) if self.stops else []
         self.rows = self.rows or [Row(limit, limit) for _ in tokens]
         self._first_cap, self.inputs = min(row.cap for row in self.rows), None
-        self._none = tokens.new_zeros(len(tokens), dtype=torch.bool)
+        self._no_rows = tokens.new_zeros(len(tokens), dtype=torch.bool)
 
     def _plan(self, tokens: torch.Tensor, limit: float) -> list[Row]:
-        """Empty where the input says nothing of the output's length, as a prompt does not."""
+        """Return each row's limits, or none where the input, like a prompt, implies no length."""
         if self.inputs is None or len(tokens) % len(self.inputs[0]):
             return []
         given, mask = self.inputs
@@ -190,9 +191,9 @@ class Criterion:
         return _ENGLISH_RATE if named is None else _TOKENS_PER_SECOND.get(named, _OTHER_RATES)
 
 
-def _cut(said: list[int], row: Row) -> int:
-    """How many of a row's tokens to keep."""
-    at_cap, repeated = len(said) >= row.cap, find_loop(said)[1]
+def _tokens_to_keep(generated: list[int], row: Row) -> int:
+    """Return how many of a row's tokens to keep."""
+    at_cap, repeated = len(generated) >= row.cap, find_loop(generated)[1]
     if repeated >= (_LOOP_AT_CAP if at_cap else _LOOP_ANYWHERE):
-        return len(said) - repeated
-    return min(len(said), math.ceil(row.kept)) if at_cap else len(said)
+        return len(generated) - repeated
+    return min(len(generated), math.ceil(row.kept)) if at_cap else len(generated)

@@ -1,4 +1,4 @@
-"""Every swap that changes nothing but rounding, where it helps this model on this device."""
+"""Applies every swap that changes only rounding, where it helps this model on this device."""
 
 import contextlib
 from collections.abc import Callable
@@ -33,11 +33,11 @@ def lossless(model: nn.Module, context: Context) -> Coverage:
     kept: dict[str, Coverage] = {}
     for name, piece in pieces.items():
         with contextlib.suppress(MisfitError):
-            if (own := piece()).counters:
-                kept[name] = own
+            if (covered := piece()).counters:
+                kept[name] = covered
     coverage = kept.get("cuda_graphs", Coverage())
     coverage.counters = {}
-    coverage.compiles = any(own.compiles for own in kept.values())
+    coverage.compiles = any(covered.compiles for covered in kept.values())
     model.register_forward_hook(coverage.add(WHOLE_MODEL).count)
     coverage.notes.append(f"kept: {', '.join(kept) or 'nothing, as no piece helps here'}")
     if not is_on_gpu(model) and not library("floats"):

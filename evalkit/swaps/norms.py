@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm layers, recognized by what they compute."""
+"""Replaces LayerNorm and RMSNorm layers, which it recognizes by what they compute."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,8 @@ class Norm:
 
 @torch.no_grad()
 def read_norm(module: nn.Module) -> Norm | None:
-    """Names mislead: T5's LayerNorm is an RMSNorm, and Gemma's scales by 1 + weight."""
+    """Find out which norm a module computes, by running it."""
+    # Names mislead: T5's LayerNorm is an RMSNorm, and Gemma's scales by 1 + weight.
     weight: Any = getattr(module, "weight", None)
     names = ("eps", "variance_epsilon", "epsilon")
     eps = next((getattr(module, name) for name in names if hasattr(module, name)), None)
@@ -74,7 +75,7 @@ def swap_norms(
     include: list[str],
     exclude: list[str],
 ) -> Coverage:
-    """`kernels` has one for `layernorm`, for `rmsnorm`, or for each."""
+    """Replace the norms that `kernels` has a kernel for: `layernorm`, `rmsnorm` or both."""
     kinds = {module: norm.kind for module in model.modules() if (norm := read_norm(module))}
     title = " or ".join(TITLES[kind] for kind in kernels)
     layers = find_modules(model, lambda m: kinds.get(m) in kernels, title, include, exclude)

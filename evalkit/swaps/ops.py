@@ -68,7 +68,7 @@ def random_like(x: torch.Tensor, *shape: int) -> torch.Tensor:
     return torch.randn(shape, device=x.device).to(x.dtype)
 
 
-def _activation(reference: Kernel, *kinds: str) -> Op:
+def _activation_op(reference: Kernel, *kinds: str) -> Op:
     return Op(
         ("x",),
         reference,
@@ -77,7 +77,7 @@ def _activation(reference: Kernel, *kinds: str) -> Op:
     )
 
 
-def _norm(kind: str, parameters: tuple[str, ...], reference: Kernel, complete: Any) -> Op:
+def _norm_op(kind: str, parameters: tuple[str, ...], reference: Kernel, complete: Any) -> Op:
     return Op(
         parameters,
         reference,
@@ -87,7 +87,7 @@ def _norm(kind: str, parameters: tuple[str, ...], reference: Kernel, complete: A
     )
 
 
-def _convolution(kind: Any, reference: Kernel, sides: tuple[int, ...]) -> Op:
+def _convolution_op(kind: Any, reference: Kernel, sides: tuple[int, ...]) -> Op:
     def examples(like: torch.Tensor) -> list[Arguments]:
         # The kernel's size, stride, padding, dilation, groups, and whether there is a bias.
         forms = [(3, 1, 1, 1, 1, 1), (1, 1, 0, 1, 1, 0), (7, 2, 3, 1, 1, 1), (3, 1, 2, 2, 4, 1)]
@@ -96,7 +96,7 @@ def _convolution(kind: Any, reference: Kernel, sides: tuple[int, ...]) -> Op:
                 random_like(like, 4, 64, *sides),
                 random_like(like, 48, 64 // groups, *[size] * len(sides)) / 8 / size,
                 random_like(like, 48) if biased else None,
-                *((own,) * len(sides) for own in spacing),
+                *((value,) * len(sides) for value in spacing),
                 groups,
             )
             for size, *spacing, groups, biased in forms
@@ -111,7 +111,9 @@ def _convolution(kind: Any, reference: Kernel, sides: tuple[int, ...]) -> Op:
     )
 
 
-def _linears(model: nn.Module, kernel: Kernel, include: list[str], exclude: list[str]) -> Coverage:
+def _install_linear(
+    model: nn.Module, kernel: Kernel, include: list[str], exclude: list[str]
+) -> Coverage:
     def bind(weight: torch.Tensor, bias: torch.Tensor | None) -> Kernel:
         weight = weight.contiguous()
         return lambda x: kernel(x, weight, bias)
@@ -119,52 +121,49 @@ def _linears(model: nn.Module, kernel: Kernel, include: list[str], exclude: list
     return swap_linears(model, lambda _: bind, include, exclude)
 
 
-def _linear(x: torch.Tensor) -> Arguments:
+def _linear_arguments(x: torch.Tensor) -> Arguments:
     width = x.shape[-1]
     outputs = min(width + 3, 517) if width % 64 else width
     return x, random_like(x, outputs, width) / width**0.5, random_like(x, outputs) * x.abs().mean()
 
 
-def _layernorm(x: torch.Tensor) -> Arguments:
+def _layernorm_arguments(x: torch.Tensor) -> Arguments:
     return x, 1 + random_like(x, x.shape[-1]) / 4, random_like(x, x.shape[-1]) / 4, 1e-5
 
 
-def _rmsnorm(x: torch.Tensor) -> Arguments:
+def _rmsnorm_arguments(x: torch.Tensor) -> Arguments:
     return x, 1 + random_like(x, x.shape[-1]) / 4, 1e-6
 
 
-def _attention(q: torch.Tensor) -> Arguments:
+def _attention_arguments(q: torch.Tensor) -> Arguments:
     return q, random_like(q, *q.shape), random_like(q, *q.shape), None, False, q.shape[-1] ** -0.5
 
 
 OPS = {
-    "activation": _activation(F.gelu, "gelu", "silu", "relu"),
-    "gelu": _activation(F.gelu, "gelu"),
-    "silu": _activation(F.silu, "silu"),
-    "relu": _activation(F.relu, "relu"),
+    "activation": _activation_op(F.gelu, "gelu", "silu", "relu"),
+    "gelu": _activation_op(F.gelu, "gelu"),
+    "silu": _activation_op(F.silu, "silu"),
+    "relu": _activation_op(F.relu, "relu"),
     "softmax": Op(("x",), functools.partial(F.softmax, dim=-1), offset=1000.0),
-    "layernorm": _norm(
-        "layernorm",
-        ("x", "weight", "bias", "eps"),
-        layernorm,
-        _layernorm,
+    "layernorm": _norm_op(
+        "layernorm", ("x", "weight", "bias", "eps"), layernorm, _layernorm_arguments
     ),
-    "rmsnorm": _norm(
-        "rmsnorm",
-        ("x", "weight", "eps"),
-        rmsnorm,
-        _rmsnorm,
-    ),
+    "rmsnorm": _norm_op("rmsnorm", ("x", "weight", "eps"), rmsnorm, _rmsnorm_arguments),
     "linear": Op(
-        ("x", "weight", "bias"), F.linear, _linears, _linear, (512, 1024), finds=is_linear
+        ("x", "weight", "bias"),
+        F.linear,
+        _install_linear,
+        _linear_arguments,
+        (512, 1024),
+        finds=is_linear,
     ),
-    "conv1d": _convolution(nn.Conv1d, F.conv1d, (1501,)),
-    "conv2d": _convolution(nn.Conv2d, F.conv2d, (37, 41)),
+    "conv1d": _convolution_op(nn.Conv1d, F.conv1d, (1501,)),
+    "conv2d": _convolution_op(nn.Conv2d, F.conv2d, (37, 41)),
     "attention": Op(
         ("q", "k", "v", "mask", "causal", "scale"),
         attention,
         swap_attention,
-        _attention,
+        _attention_arguments,
         (2, 8, 512, 64),
         activations=3,
     ),
@@ -174,9 +173,9 @@ OPS = {
 def find_layers(
     model: nn.Module, name: str, include: list[str], exclude: list[str]
 ) -> dict[str, nn.Module]:
-    """By an op's name, a class's, a module-level function's, or the one that `kernels` has."""
+    """Find layers by an op's name, a class's, a module-level function's, or `kernels`' name."""
     functions = find_functions(model)
-    hub = {getattr(own, "kernel_layer_name", None): key for key, own in functions.items()}
+    hub = {getattr(value, "kernel_layer_name", None): key for key, value in functions.items()}
     if not (op := OPS.get(name)) or not op.finds:
         expose_functions(model.modules(), {name := hub.get(name, name)} & functions.keys())
 
@@ -186,16 +185,16 @@ def find_layers(
         return name in (kind_of(layer), getattr(layer, "kernel_layer_name", None))
 
     if not (op and op.finds) and not any(wanted(m) for m in model.modules() if m is not model):
-        known = [*(own for own in OPS if OPS[own].install), "norm", *functions]
+        choices = [*(key for key in OPS if OPS[key].install), "norm", *functions]
         raise EvalkitError(
             f"replaces={name} is no kind of layer, class or function in this model: "
-            + suggest(name, {*known, *(kind_of(m) for m in model.modules() if m is not model)})
+            + suggest(name, {*choices, *(kind_of(m) for m in model.modules() if m is not model)})
         )
     return find_modules(model, wanted, name, include, exclude)
 
 
 def op_like(reference: Callable[..., torch.Tensor]) -> Op:
-    """For a user's reference alone: each required argument is a tensor of one shape."""
+    """Make an op from a user's reference: each required argument is a tensor of one shape."""
     try:
         parameters = inspect.signature(reference).parameters.values()
         more = (

@@ -1,4 +1,4 @@
-"""Float linear layers on the CPU, by whichever kernel is the fastest for each number of rows."""
+"""Runs float linear layers on the CPU by whichever kernel is fastest for each number of rows."""
 
 import bisect
 import functools
@@ -53,17 +53,19 @@ def fused_projections(model: nn.Module, context: Context) -> Coverage:
     require_cpu(model)
     coverage = Coverage()
     for name, owner in list(model.named_modules()):
-        for names in () if any(word in name for word in _CROSS_ATTENTION) else _PROJECTIONS:
-            layers: list[Any] = [getattr(owner, own, None) for own in names]
+        if any(word in name for word in _CROSS_ATTENTION):
+            continue
+        for names in _PROJECTIONS:
+            layers: list[Any] = [getattr(owner, child, None) for child in names]
             if not all(isinstance(layer, nn.Linear) and _is_plain(layer) for layer in layers):
                 continue
             if len({(layer.in_features, layer.weight.dtype) for layer in layers}) > 1:
                 continue
             if any((fused := _Fused(layers, context)).fuses):
-                for number, (own, layer) in enumerate(zip(names, layers, strict=True)):
+                for number, (child, layer) in enumerate(zip(names, layers, strict=True)):
                     layer.weight = nn.Parameter(fused.weights[number], requires_grad=False)
-                    counter = coverage.add(f"{name}.{own}")
-                    setattr(owner, own, SwappedLinear(layer, _Projection(fused, number), counter))
+                    counter = coverage.add(f"{name}.{child}")
+                    setattr(owner, child, SwappedLinear(layer, _Projection(fused, number), counter))
     return coverage
 
 
@@ -71,21 +73,22 @@ def _is_plain(layer: Any) -> bool:
     return holds_floats(layer) and is_untouched(layer) and layer.weight.is_floating_point()
 
 
-def _size_of(x: Tensor) -> int:
+def _row_bucket(x: Tensor) -> int:
     return bisect.bisect_left(_ROWS, x.numel() // x.shape[-1], hi=len(_ROWS) - 1)
 
 
 def _title(kind: str, weight: Tensor, rows: int) -> str:
+    """Return the name under which a choice of kernel is recorded."""
     dtype = str(weight.dtype).removeprefix("torch.")
     return f"{kind} {dtype}{'' if weight.is_contiguous() else ' transposed'}, {rows} rows"
 
 
-def _on_rows(matmul: Callable[[Tensor], Any], weight: Tensor, rows: int) -> Callable[[], Any]:
+def _trial_call(matmul: Callable[[Tensor], Any], weight: Tensor, rows: int) -> Callable[[], Any]:
     return functools.partial(matmul, made_up(rows, weight.shape[1]).to(weight.dtype))
 
 
 class _Fastest:
-    """A kernel that needs its own copy of the weight gets it when it is first called."""
+    """Calls the kernel chosen for the number of rows, which copies any weight on first use."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, context: Context) -> None:
         self._weight, self._bias = weight.detach(), None if bias is None else bias.detach()
@@ -105,10 +108,13 @@ class _Fastest:
             names = ["torch"]
             if weight.dtype == torch.float32 and rows < _ROWS[-1] and library("floats"):
                 names += ["native", "halved"] if can_halve else ["native"]
-            names += ["onednn"] if _has_onednn(weight.dtype) else []
-            return {n: lambda n=n: _on_rows(trial(n), part, rows) for n in names}  # type: ignore[misc]
+            if _has_onednn(weight.dtype):
+                names.append("onednn")
+            return {n: lambda n=n: _trial_call(trial(n), part, rows) for n in names}  # type: ignore[misc]
 
-        kind = "linear {}x{}".format(*weight.shape) + " from bfloat16 to" * can_halve
+        kind = "linear {}x{}".format(*weight.shape)
+        if can_halve:
+            kind += " from bfloat16 to"
         self.names = [choose(context, _title(kind, weight, rows), ways(rows)) for rows in _ROWS]
 
     @property
@@ -117,7 +123,7 @@ class _Fastest:
 
     def __call__(self, x: Tensor) -> Tensor:
         # Under autocast, only torch's kernel knows what to do.
-        name = self.names[_size_of(x)] if x.dtype is self._weight.dtype else "torch"
+        name = self.names[_row_bucket(x)] if x.dtype is self._weight.dtype else "torch"
         if name not in self._kernels:
             self._kernels[name] = _KERNELS[name](self._weight, self._bias)
         return self._kernels[name](x)
@@ -133,7 +139,7 @@ def _has_onednn(dtype: torch.dtype) -> bool:
 
 
 class _Fused:
-    """The first projection computes all of them, where that is faster, and leaves the others."""
+    """Lets the first projection compute all of them, where that is faster, and holds the rest."""
 
     def __init__(self, layers: list[Any], context: Context) -> None:
         self._sizes = [layer.out_features for layer in layers]
@@ -152,8 +158,8 @@ class _Fused:
 
         def ways(rows: int) -> Ways:
             return {
-                "apart": lambda: _on_rows(lambda x: [own(x) for own in self.parts], whole, rows),
-                "fused": lambda: _on_rows(self.together, whole, rows),
+                "apart": lambda: _trial_call(lambda x: [run(x) for run in self.parts], whole, rows),
+                "fused": lambda: _trial_call(self.together, whole, rows),
             }
 
         self.fuses = [choose(context, _title(kind, whole, n), ways(n)) == "fused" for n in _ROWS]
@@ -176,7 +182,7 @@ class _Projection:
     def __call__(self, x: Tensor) -> Tensor:
         fused, number = self._fused, self._number
         given, outputs = fused.waiting
-        if not number and fused.fuses[_size_of(x)]:
+        if not number and fused.fuses[_row_bucket(x)]:
             fused.waiting = x, (outputs := fused.together(x))
         elif given is not x:
             return fused.parts[number](x)

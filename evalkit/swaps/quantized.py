@@ -1,4 +1,4 @@
-"""Linear layers with integer or 8-bit float weights."""
+"""Gives linear layers integer or 8-bit float weights."""
 
 import functools
 from typing import Annotated, Any, Literal
@@ -50,9 +50,9 @@ def int8(
     if smoothing is None:
         coverage = swap_linears(model, lambda _: make, *selected)
     else:
-        found = load_peaks(model, peaks) if peaks else measure_peaks(model, context)
+        by_layer = load_peaks(model, peaks) if peaks else measure_peaks(model, context)
         coverage = swap_linears(
-            model, lambda layer: smoothed(make, found.pop(layer, None), smoothing), *selected
+            model, lambda layer: smoothed(make, by_layer.pop(layer, None), smoothing), *selected
         )
         source = "saved peaks" if peaks else f"{calibration} samples that the verdict does not use"
         coverage.notes.append(f"smoothed on {source}")
@@ -73,7 +73,7 @@ def shortlist(
     context: Context,
     peaks: str | None = None,
 ) -> Coverage:
-    """The output head in int8, and then exactly for the tokens within `margin` of the best."""
+    """Run the output head in int8, and then exactly for the tokens within `margin` of the best."""
     require_cpu(model)
     head = model.get_output_embeddings()
     if head is None or not is_linear(head) or head.weight.dtype != torch.float32:
@@ -86,8 +86,8 @@ def shortlist(
         raise MisfitError("its kernel needs a C compiler: install one")
     make: Make = int8_cpu.Int8Matmul
     if smoothing is not None:
-        found = load_peaks(model, peaks) if peaks else measure_peaks(model, context)
-        make = smoothed(make, found.get(head), smoothing)
+        by_layer = load_peaks(model, peaks) if peaks else measure_peaks(model, context)
+        make = smoothed(make, by_layer.get(head), smoothing)
     weight, coverage = weight_of(head).detach(), Coverage(weights=head.weight.numel())
     rescored = _Rescored(make(weight, head.bias), NativeLinear(weight, head.bias), margin)
     model.set_submodule(name, SwappedLinear(head, rescored, coverage.add(name)))
@@ -107,7 +107,8 @@ def fp8(model: Any, include: Globs, exclude: Globs, context: Context) -> Coverag
     require_gpu(model, _ADA, "fp8")
     make = load_kernels("fp8", model, context.backend).Fp8Matmul
     coverage = swap_linears(model, lambda _: make, include, exclude)
-    coverage.notes += ["bfloat16 outputs"] * (model.dtype == torch.float32)
+    if model.dtype == torch.float32:
+        coverage.notes.append("bfloat16 outputs")
     return note_backend(coverage, model, context.backend)
 
 
@@ -139,16 +140,18 @@ def int4(
     kind = kernels.PackedInt4Weights if packed else kernels.Int4Weights
     make = _fastest(functools.partial(kind, group=group), f"int4/{group}", model, context)
     coverage = swap_linears(model, lambda _: make, include, exclude)
-    coverage.notes += ["bfloat16 activations"] * packed
+    if packed:
+        coverage.notes.append("bfloat16 activations")
     return _note_choice(coverage, model, context)
 
 
-def _chooses(model: nn.Module, context: Context) -> bool:
+def _times_both_backends(model: nn.Module, context: Context) -> bool:
     return context.backend == "auto" and uses_triton(model, "auto")
 
 
 def _fastest(make: Make, name: str, model: nn.Module, context: Context) -> Make:
-    if not _chooses(model, context):
+    """With backend=auto on a GPU, make each matmul choose between Triton and torch by timing."""
+    if not _times_both_backends(model, context):
         return make
     fastest = load_kernels("fastest", model, "auto").Fastest
     return lambda weight, bias: fastest(
@@ -158,7 +161,7 @@ def _fastest(make: Make, name: str, model: nn.Module, context: Context) -> Make:
 
 def _note_choice(coverage: Coverage, model: nn.Module, context: Context) -> Coverage:
     note_backend(coverage, model, context.backend)
-    if _chooses(model, context):
+    if _times_both_backends(model, context):
         coverage.notes[-1] = "Triton or torch, whichever is faster for each shape"
     return coverage
 

@@ -1,4 +1,4 @@
-"""RMSNorm and rotary embedding as one kernel each, and on the CPU also attention and GELU."""
+"""Runs RMSNorm and rotary embedding as one kernel each, and on the CPU also attention and GELU."""
 
 import functools
 from typing import Any
@@ -26,13 +26,13 @@ _FEW_QUERIES = 5
 
 
 def quick_ops(model: nn.Module, context: Context) -> Coverage:
-    """It leaves alone what another swap has taken, and on the CPU any call that is not float32."""
+    """Swap the ops that no other swap has taken. On the CPU, only float32 calls change."""
     on_gpu, coverage = is_on_gpu(model), Coverage()
     if not on_gpu:
         require_cpu(model)
     # These are the same for every layer.
     wanted = functools.cache(
-        lambda: [not on_gpu and _prefers_ours(context, *own) for own in _ATTENTION_SIZES]
+        lambda: [not on_gpu and _is_native_faster(context, *sizes) for sizes in _ATTENTION_SIZES]
     )
     quick_rotary = functools.cache(functools.partial(_quick_rotary, model, context))
     for name, layer in list(model.named_modules()):
@@ -57,32 +57,32 @@ def _quick_norm(
     model: nn.Module, context: Context, usual: Kernel, weight: Tensor, eps: float
 ) -> Any:
     kernels = load_kernels("norms", model, context.backend) if weight.is_cuda else floats_cpu
-    ours, width = functools.partial(kernels.rmsnorm, weight=weight.detach(), eps=eps), len(weight)
+    fast, width = functools.partial(kernels.rmsnorm, weight=weight.detach(), eps=eps), len(weight)
     if weight.is_cuda:  # one launch against eight needs no timing
-        return functools.partial(_where_it_fits, usual, ours, weight.dtype, width)
+        return functools.partial(_where_it_fits, usual, fast, weight.dtype, width)
     if weight.dtype is torch.float32:
-        return _if_faster(context, f"RMSNorm {width}", usual, ours, made_up(16, width), width)
+        return _if_faster(context, f"RMSNorm {width}", usual, fast, made_up(16, width), width)
     return None
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    return found.shape == expected.shape and torch.allclose(found, expected, 1e-5, 1e-5)
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    return actual.shape == expected.shape and torch.allclose(actual, expected, 1e-5, 1e-5)
 
 
 def _if_faster(
-    context: Context, title: str, usual: Kernel, ours: Kernel, x: Tensor, width: int = 0
+    context: Context, title: str, usual: Kernel, fast: Kernel, x: Tensor, width: int = 0
 ) -> Any:
-    if prefers_native(context, title, "floats", lambda: usual(x), lambda: ours(x)):
-        return functools.partial(_where_it_fits, usual, ours, x.dtype, width)
+    if prefers_native(context, title, "floats", lambda: usual(x), lambda: fast(x)):
+        return functools.partial(_where_it_fits, usual, fast, x.dtype, width)
     return None
 
 
 def _where_it_fits(
-    usual: Kernel, ours: Kernel, dtype: torch.dtype, width: int, x: Tensor, *_: Any
+    usual: Kernel, fast: Kernel, dtype: torch.dtype, width: int, x: Tensor, *_: Any
 ) -> Tensor:
-    """Some norms have a weight only for show, and take rows of any width."""
+    """Call `fast` if x suits it. Some norms have a weight only for show, and take any width."""
     fits = x.dtype is dtype and width in (0, x.shape[-1])
-    return ours(x) if fits and not is_compiling() else usual(x)
+    return fast(x) if fits and not is_compiling() else usual(x)
 
 
 def _quicken_attention(
@@ -95,12 +95,12 @@ def _quicken_attention(
         table["sdpa"] = functools.partial(_attend, wanted, counter)
     usual = find_functions(layer).get(_ROTARY)
     is_taken = any(isinstance(child, FunctionLayer) for child in layer.children())
-    if usual and not is_taken and (ours := quick_rotary(usual)):
-        values[_ROTARY] = functools.partial(_rotate, usual, ours, counter)
+    if usual and not is_taken and (fast := quick_rotary(usual)):
+        values[_ROTARY] = functools.partial(_rotate, usual, fast, counter)
     return rebind_globals(layer, values)
 
 
-def _prefers_ours(context: Context, queries: int, keys: int) -> bool:
+def _is_native_faster(context: Context, queries: int, keys: int) -> bool:
     q, k, v = (made_up(4, 8, size, 64) for size in (queries, keys, keys))
     return prefers_native(
         context,
@@ -130,25 +130,25 @@ def _attend(
         causal = getattr(layer, "is_causal", True) if causal is None else causal
         causal = bool(causal and queries > 1 and attention_mask is None)
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        if (found := floats_cpu.attention(q, k, v, attention_mask, causal, scale)) is not None:
-            return found, None
+        if (output := floats_cpu.attention(q, k, v, attention_mask, causal, scale)) is not None:
+            return output, None
     return _SDPA(layer, q, k, v, attention_mask, **options)
 
 
 def _quick_rotary(model: nn.Module, context: Context, usual: Kernel) -> Kernel | None:
-    """Some models pair other channels, under the same name."""
+    """Return a faster kernel, if `usual` pairs the channels as it does. Some models do not."""
     (q, k), (cos, sin) = made_up(2, 2, 3, 8, 64).transpose(2, 3), made_up(2, 2, 3, 64)
     try:
-        for found, x in zip(usual(q, k, cos, sin), (q, k), strict=True):
+        for rotated, x in zip(usual(q, k, cos, sin), (q, k), strict=True):
             turned = torch.cat([-x[..., 32:], x[..., :32]], dim=-1)
-            if not _agree(found, x * cos[:, None] + turned * sin[:, None]):
+            if not _agree(rotated, x * cos[:, None] + turned * sin[:, None]):
                 return None
     except (RuntimeError, TypeError, ValueError):
         return None
     if is_on_gpu(model):
         has_kernel = uses_triton(model, context.backend)
         return load_kernels("rotary", model, context.backend).rotate if has_kernel else None
-    calls = (functools.partial(own, q, k, cos, sin) for own in (usual, _rotate_on_cpu))
+    calls = (functools.partial(kernel, q, k, cos, sin) for kernel in (usual, _rotate_on_cpu))
     return _rotate_on_cpu if prefers_native(context, "rotary", "floats", *calls) else None
 
 
@@ -156,7 +156,8 @@ def _rotate_on_cpu(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tens
     return floats_cpu.rotate(q, cos, sin), floats_cpu.rotate(k, cos, sin)
 
 
-def _rotate(usual: Kernel, ours: Kernel, counter: CallCounter, /, *args: Any, **kwargs: Any) -> Any:
+def _rotate(usual: Kernel, fast: Kernel, counter: CallCounter, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `fast` if the arguments have the shapes and dtypes that it takes, else `usual`."""
     counter.count()
     if len(args) == 4 and not kwargs and not is_compiling():
         q, k, cos, sin = args
@@ -165,5 +166,5 @@ def _rotate(usual: Kernel, ours: Kernel, counter: CallCounter, /, *args: Any, **
             batch, _, tokens, width = q.shape
             fits = cos.shape == sin.shape in ((1, tokens, width), (batch, tokens, width))
             if fits and (len(k), *k.shape[2:]) == (batch, tokens, width) and not width % 2:
-                return ours(q, k, cos, sin)
+                return fast(q, k, cos, sin)
     return usual(*args, **kwargs)

@@ -1,7 +1,7 @@
-"""A function of the model, or a patcher, with its coverage found by comparing before and after."""
+"""Runs a user's model function or patcher, and finds its coverage by comparing before and after."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +13,13 @@ from evalkit.swaps.tensors import has_storage
 
 _HINT = "if it is a kernel for one layer, say which, as in variant.custom.replaces=activation"
 _TABLES = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+
+
+class _ModuleState(NamedTuple):
+    address: int
+    kind: type
+    children: list[str]
+    fields: dict[str, Any]
 
 
 def rewrite_model(model: nn.Module, function: Kernel, context: Context) -> Coverage:
@@ -34,8 +41,8 @@ def rewrite_model(model: nn.Module, function: Kernel, context: Context) -> Cover
         result.get_submodule(name).register_forward_hook(coverage.add(name or WHOLE_MODEL).count)
     coverage.inner = [name for name in changed if name and name not in coverage.counters]
     for layer in map(result.get_submodule, changed):
-        own = getattr(layer.forward, "__func__", layer.forward)
-        code = getattr(getattr(own, "func", own), "__code__", type(own))
+        forward = getattr(layer.forward, "__func__", layer.forward)
+        code = getattr(getattr(forward, "func", forward), "__code__", type(forward))
         is_library = type(layer).__module__.startswith(("torch.", "transformers."))
         if code not in guarded and (has_other_forward(layer) or not is_library):
             guarded.add(code)
@@ -44,11 +51,11 @@ def rewrite_model(model: nn.Module, function: Kernel, context: Context) -> Cover
 
 
 def _call(function: Kernel, model: nn.Module) -> nn.Module:
-    """A patcher in Liger's style takes `model` by name, after its switches, or takes nothing."""
+    """Call a function on the model. A patcher like Liger's takes `model` by name, or nothing."""
     try:
         takes = inspect.signature(function).parameters
     except ValueError:
-        return _call(lambda own: function(own), model)
+        return _call(lambda given: function(given), model)
     try:
         if "model" in takes and takes["model"].kind is not inspect.Parameter.POSITIONAL_ONLY:
             result = function(model=model)
@@ -61,26 +68,27 @@ def _call(function: Kernel, model: nn.Module) -> nn.Module:
     return model if result is None else result
 
 
-def _has_changed(module: nn.Module, before: list[Any] | None) -> bool:
-    """A layer or a function under a new name changes nothing: no old code calls it."""
+def _has_changed(module: nn.Module, before: _ModuleState | None) -> bool:
+    """Say whether it differs, but for new layers and functions, which no old code calls."""
     if before is None:
         return True
-    place, kind, children, own = _state(module)
-    children = [name for name in children if name in before[2]]
-    added = own.keys() - before[3].keys()
+    address, kind, children, fields = _state(module)
+    children = [name for name in children if name in before.children]
+    added = fields.keys() - before.fields.keys()
     idle = {key for key in added if callable(vars(module).get(key)) and not hasattr(kind, key)}
-    return [place, kind, children, {k: v for k, v in own.items() if k not in idle}] != before
+    return (address, kind, children, {k: v for k, v in fields.items() if k not in idle}) != before
 
 
-def _state(module: nn.Module) -> list[Any]:
+def _state(module: nn.Module) -> _ModuleState:
     fields = dict(vars(module))
     for table in _TABLES:
         fields |= {f"{table}.{key}": value for key, value in fields.pop(table).items()}
-    own = {key: _identity(value) for key, value in fields.items()}
-    return [id(module), type(module), list(module._modules), own]
+    identities = {key: _identity(value) for key, value in fields.items()}
+    return _ModuleState(id(module), type(module), list(module._modules), identities)
 
 
 def _identity(value: Any) -> Any:
+    """Return a value that changes when this attribute is replaced."""
     if type(value) in (torch.Tensor, nn.Parameter):
         place = value.data_ptr() if has_storage(value) else id(value)
         return place, value.dtype, value.shape

@@ -1,4 +1,4 @@
-"""A model with a swap refuses to be saved, and an approved one to be cast or moved."""
+"""Stops a swapped model from being saved, and an approved one from being cast or moved."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Linear layers that round as a number format would, by torchao's code, and compute in floats."""
+"""Makes linear layers round as a number format would, by torchao's code, and compute in floats."""
 
 import functools
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def _round_rows(rounding: Callable[[Tensor], Tensor], block: int, values: Tensor
 
 
 def _find_rounding(format: Format) -> Callable[[Tensor], Tensor]:
-    """Each as torchao's own config of that format sets it up."""
+    """Return a function that rounds rows as torchao's own config of that format would."""
     try:
         from torchao import quantization
         from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor

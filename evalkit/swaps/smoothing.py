@@ -19,12 +19,12 @@ from evalkit.swaps.swap import Context
 
 # A channel that calibration found silent may not be so later.
 _QUIETEST_SHARE = 0.1
-# Of a peaks file.
+# The version of the peaks file's format.
 _FORMAT_VERSION = 2
 
 
 def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.Tensor]:
-    """For each linear layer that ran, the largest input on each channel."""
+    """Return the largest input on each channel, for each linear layer that calibration runs."""
     if context.calibrate is None:
         raise EvalkitError("smoothing has no samples here: give the peaks file that a search saves")
     peaks: dict[nn.Module, torch.Tensor] = {}

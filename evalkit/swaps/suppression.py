@@ -24,12 +24,12 @@ def quick_suppress(model: nn.Module) -> Coverage:
     if not any(getattr(settings, name, None) for name in _LISTS.values()):
         raise MisfitError("it matches nothing: this model suppresses no tokens")
     coverage = Coverage()
-    builder = _Builder(model, coverage.add("token suppression"))
+    builder = _ProcessorBuilder(model, coverage.add("token suppression"))
     model._get_logits_processor = builder  # type: ignore[assignment]
     return coverage
 
 
-class _Builder:
+class _ProcessorBuilder:
     def __init__(self, model: Any, counter: CallCounter) -> None:
         self._model, self._counter = model, counter
 
@@ -51,6 +51,6 @@ class _ByIndex:
         if getattr(self._original, "begin_index", input_ids.shape[-1]) != input_ids.shape[-1]:
             return scores
         if self._known is None:
-            known = self._tokens[(self._tokens >= 0) & (self._tokens < scores.shape[-1])]
-            self._known = known.to(scores.device)
+            in_vocabulary = self._tokens[(self._tokens >= 0) & (self._tokens < scores.shape[-1])]
+            self._known = in_vocabulary.to(scores.device)
         return scores.index_fill(-1, self._known, -torch.inf)

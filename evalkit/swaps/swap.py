@@ -1,4 +1,4 @@
-"""What every swap shares: aiming by globs, and reporting what it covered.
+"""What every swap shares: selecting layers by globs, and reporting what it covered.
 
 A swap is a function `(model, **options) -> Coverage`. It changes the instance that it is given,
 never a class or a global, and never a weight in place: the baseline shares them.
@@ -24,7 +24,7 @@ Indices = Annotated[list[int], ONE_OR_MANY]
 
 @dataclass(frozen=True)
 class Range:
-    """In an option's annotation: its least and greatest values."""
+    """Gives an option's least and greatest values, in its annotation."""
 
     least: float
     most: float | None = None
@@ -32,7 +32,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Context:
-    """What a swap gets beside its options, if it has a parameter named `context`."""
+    """Holds what a swap gets beside its options, if it has a parameter named `context`."""
 
     backend: str = "auto"
     # Runs a model on the samples that were kept apart from the verdict.
@@ -46,7 +46,7 @@ class Context:
 
 @dataclass
 class CallCounter:
-    """A plain counter: setting an attribute on a module costs microseconds."""
+    """Counts calls outside the module, as setting an attribute on one costs microseconds."""
 
     calls: int = 0
 
@@ -57,13 +57,15 @@ class CallCounter:
 
 @dataclass
 class Coverage:
+    """Reports what a swap changed, and counts the calls of each changed module."""
+
     counters: dict[str, CallCounter] = field(default_factory=dict)
     # Changed modules that lie inside those, and are not counted.
     inner: list[str] = field(default_factory=list)
     # The number of weights that it replaced or removed, where that makes sense.
     weights: int | None = None
     notes: list[str] = field(default_factory=list)
-    # Why it may not be judged or shipped as it is aimed. Its layers can still be checked.
+    # Why it may not be judged or shipped on the selected layers. They can still be checked.
     misfit: str | None = None
     # Set by a swap that hands back another object than the one that it was given.
     model: nn.Module | None = None
@@ -80,7 +82,7 @@ class Coverage:
         return self.counters.setdefault(name, CallCounter())
 
     def take_calls(self) -> list[int]:
-        """Each module's calls since the last time that this was asked."""
+        """Return each module's number of calls, and reset the counters."""
         calls = [counter.calls for counter in self.counters.values()]
         for counter in self.counters.values():
             counter.calls = 0
@@ -88,23 +90,23 @@ class Coverage:
 
 
 def is_untouched(layer: nn.Module) -> bool:
-    """Another swap may have given it a forward or a hook."""
+    """Say whether no swap has given the layer a forward or a hook."""
     return "forward" not in vars(layer) and not (layer._forward_hooks or layer._forward_pre_hooks)
 
 
 def matches(name: str, glob: str) -> bool:
-    """A glob may name any run of a module's dotted path: `fc1`, `encoder`, `layers.0.*`."""
+    """Match a glob against any run of a module's dotted path: `fc1`, `encoder`, `layers.0.*`."""
     return any(fnmatchcase(name, form.format(glob)) for form in ("{}", "*.{}", "{}.*", "*.{}.*"))
 
 
 def outermost(names: Iterable[str]) -> list[str]:
-    """The modules that lie inside none of the others. The model itself has the empty name."""
-    known = dict.fromkeys(names)
-    return [name for name in known if not any(outer in known for outer in parents_of(name))]
+    """Return the names that lie inside none of the others. The model's own name is empty."""
+    unique = dict.fromkeys(names)
+    return [name for name in unique if not any(outer in unique for outer in parents_of(name))]
 
 
 def parents_of(name: str) -> list[str]:
-    """The nearest first."""
+    """Return the names of the modules around this one, the nearest first."""
     parts = name.split(".") if name else []
     return [".".join(parts[:end]) for end in reversed(range(len(parts)))]
 
@@ -112,7 +114,7 @@ def parents_of(name: str) -> list[str]:
 def select(
     model: nn.Module, names: Sequence[str], kind: str, include: list[str], exclude: list[str]
 ) -> list[str]:
-    """The names that the globs pick. A glob that matches nothing is an error: it is a typo.
+    """Return the names that the globs pick. A glob that matches nothing is a typo, and raises.
 
     `exclude` may match any layer of the model, as an earlier swap may have taken those it means.
     """
@@ -120,9 +122,9 @@ def select(
         raise MisfitError(f"it matches nothing: this model has no {kind} left to swap")
     examples = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
     for option, globs, others in (("include", include, ()), ("exclude", exclude, _layers(model))):
-        known = [*names, *others] if globs else []
+        matchable = [*names, *others] if globs else []
         for glob in globs:
-            if not any(matches(name, glob) for name in known):
+            if not any(matches(name, glob) for name in matchable):
                 raise MisfitError(
                     f"{option}={glob} matches no {kind}; they have names such as {examples}"
                 )
@@ -138,12 +140,13 @@ def select(
 
 
 def replace_layer(model: nn.Module, name: str, new: nn.Module) -> None:
-    """Puts a layer in the place of one that has parts, which a later `exclude` may still name."""
+    """Replace a layer, and remember its parts, which a later `exclude` may still name."""
     vars(new)["evalkit_replaced"] = [*_layers(model.get_submodule(name))]
     model.set_submodule(name, new)
 
 
 def _layers(model: nn.Module) -> Iterator[str]:
+    """Yield every layer's name, and those of the parts that `replace_layer` took out."""
     for name, layer in model.named_modules(remove_duplicate=False):
         parts = getattr(layer, "evalkit_replaced", ())
         yield from filter(None, [name, *(f"{name}.{part}".lstrip(".") for part in parts)])
@@ -156,5 +159,5 @@ def find_modules(
     include: list[str],
     exclude: list[str],
 ) -> dict[str, Any]:
-    found = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
-    return {name: found[name] for name in select(model, list(found), kind, include, exclude)}
+    layers = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
+    return {name: layers[name] for name in select(model, list(layers), kind, include, exclude)}

@@ -7,7 +7,7 @@ import torch
 
 
 def plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
-    """The tensors that hold its data, such as a quantized one's codes and scales."""
+    """Yield the tensors that hold its data, such as a quantized one's codes and scales."""
     if hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -22,12 +22,12 @@ def plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """oneDNN's packed tensors and sparse ones do not show theirs."""
+    """Say whether it exposes its storage, which oneDNN's packed tensors and sparse ones do not."""
     return tensor.layout is torch.strided
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address of a plain tensor's storage, and its bytes."""
+    """Return the address of a plain tensor's storage, and its size in bytes."""
     if has_storage(tensor):
         return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
     if tensor.is_mkldnn:

@@ -1,4 +1,4 @@
-"""float32 matmuls on tensor cores, which round their inputs to 10 bits of mantissa."""
+"""Runs float32 matmuls on tensor cores, which round their inputs to 10 bits of mantissa."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def tf32(model: Any) -> Coverage:
 
 
 def switch_during_calls(model: nn.Module) -> Coverage:
-    """torch's switch is global, so it is on only while this model runs."""
+    """Turn TF32 on only while this model runs, as torch's switch is global."""
     coverage, matmul = Coverage(tf32=True), torch.backends.cuda.matmul
     counter = coverage.add("the whole model")
     before: list[str] = []

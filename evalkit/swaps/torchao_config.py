@@ -1,4 +1,4 @@
-"""Any of torchao's quantization configs."""
+"""Quantizes linear layers by any of torchao's configs."""
 
 import copy
 from typing import Any
@@ -18,9 +18,9 @@ def quantize(
         from torchao import quantization
     except ImportError:
         raise EvalkitError("it needs torchao: run `pip install torchao`") from None
-    known = [name for name in dir(quantization) if name.endswith("Config")]
-    if config not in known:
-        raise EvalkitError(f"torchao has no {config}: {suggest(config, known)}")
+    configs = [name for name in dir(quantization) if name.endswith("Config")]
+    if config not in configs:
+        raise EvalkitError(f"torchao has no {config}: {suggest(config, configs)}")
     try:
         settings = getattr(quantization, config)(**arguments or {})
     except (TypeError, ValueError, AssertionError) as error:
@@ -49,7 +49,7 @@ def quantize(
 
 
 def own_linear(layer: Any) -> nn.Linear:
-    """A copy that torchao may change. It would also pass over GPT-2's Conv1D."""
+    """Copy a layer into an nn.Linear that torchao may change. It passes over GPT-2's Conv1D."""
     weight = weight_of(layer).clone(memory_format=torch.contiguous_format)
     linear = nn.Linear(weight.shape[1], len(weight), device="meta")
     linear.weight, linear.bias = nn.Parameter(weight, requires_grad=False), layer.bias

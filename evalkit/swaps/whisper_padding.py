@@ -1,4 +1,4 @@
-"""Less work on the silence that pads every Whisper clip to 30 s.
+"""Saves work on the silence that pads every Whisper clip to 30 s.
 
 Each clip is encoded alone and at its own length, so no result depends on its batch. A position that
 stands for several adds log(their number) to its attention scores. That bias travels from encoder
@@ -58,7 +58,7 @@ def _is_encoder(module: nn.Module) -> bool:
 
 
 class ShortEncoder:
-    """The encoder's forward. With no stride, the padding past the margin is dropped."""
+    """Stands in for the encoder's forward. With no stride, it drops the padding past the margin."""
 
     def __init__(self, encoder: Any, stride: int | None, margin: int, counter: CallCounter) -> None:
         self._encoder, self._stride, self._margin, self._counter = encoder, stride, margin, counter
@@ -104,7 +104,7 @@ class ShortEncoder:
 
 
 def spoken_positions(features: torch.Tensor) -> int:
-    """Padding is the run of identical frames at the end."""
+    """Count the positions before the padding, which is the run of identical frames at the end."""
     differing = (features != features[:, -1:]).any(dim=0).nonzero()
     return int(differing[-1]) // FRAMES_PER_POSITION + 1 if len(differing) else 0
 
