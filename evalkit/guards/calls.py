@@ -1,4 +1,4 @@
-"""A call's arguments, however they are nested, so that it can be copied, varied and made again."""
+"""Holds a call's arguments, however nested, so that it can be copied, varied and made again."""
 
 import copy
 from collections.abc import Iterator
@@ -32,21 +32,21 @@ class Call:
         return pytree.tree_unflatten(self.arguments, self.nesting)
 
     def named(self) -> Iterator[tuple[str, Any]]:
-        """Each value under its argument's number or keyword."""
+        """Yield each value under its argument's number or keyword."""
         args, kwargs = self.nested()
         for name, value in (dict(enumerate(args, 1)) | kwargs).items():
             for number, leaf in enumerate(pytree.tree_leaves(value)):
-                yield f"{name}{f', item {number + 1}' * bool(number)}", leaf
+                yield (f"{name}, item {number + 1}" if number else str(name)), leaf
 
     def replacing(self, values: dict[int, Any]) -> "Call":
-        """With other values at these places."""
+        """Return the call with other values at these indices of `arguments`."""
         return replace(self, arguments=tuple((dict(enumerate(self.arguments)) | values).values()))
 
     def map(self, change: Kernel) -> "Call":
         return replace(self, arguments=tuple(map(change, self.arguments)))
 
     def copy(self, tensors: bool = True) -> "Call":
-        """A key-value cache is always copied, since a call changes it."""
+        """Copy any key-value cache, since a call changes it, and with `tensors` the tensors too."""
         return self.map(lambda v: copy_argument(v) if tensors or isinstance(v, Cache) else v)
 
     @property
@@ -58,7 +58,7 @@ class Call:
 
 
 def copy_argument(value: Any) -> Any:
-    """A tensor keeps its strides and its offset, where `clone` would tidy them."""
+    """Copy a cache or a tensor. A tensor keeps its strides and offset, which `clone` would tidy."""
     if isinstance(value, Cache):
         return copy.deepcopy(value)
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not has_storage(value):

@@ -25,15 +25,18 @@ _TORCHS_OWN = ("aten", "prims", "mkl", "mkldnn", "onednn", "quantized", "_quanti
 
 
 class Guarded:
-    """A kernel whose first call is probed. Later calls go straight through."""
+    """Probes a kernel's first call. Later calls go straight through.
+
+    With `in_place`, the kernel may overwrite an input that it returns, as Liger's RoPE does.
+    """
 
     def __init__(self, kernel: Kernel, in_place: bool = False) -> None:
-        """With `in_place`, it may overwrite an input that it returns, as Liger's RoPE does."""
         self.kernel = self.__wrapped__ = kernel
         self.is_deterministic: bool | None = None
         self._in_place = in_place
         self._threads = set(threading.enumerate())
         self._armed = True
+        # The probed call, the index of its varied argument, its output, and a replay's tolerance.
         self._witness: tuple[Call, int, torch.Tensor, float] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -47,9 +50,9 @@ class Guarded:
         return copy.deepcopy(self.kernel, memo)
 
     def watch(self, call: Call) -> Any:
-        """One call, which must leave its inputs alone and be done when it returns."""
-        given = {name: own for name, own in call.named() if isinstance(own, torch.Tensor)}
-        before = {name: own.clone() for name, own in given.items()}
+        """Make one call, which must leave its inputs alone and be done when it returns."""
+        given = {name: value for name, value in call.named() if isinstance(value, torch.Tensor)}
+        before = {name: value.clone() for name, value in given.items()}
         result = call.on(self.kernel)
         at_return, outputs = self.settle(result), tensors_in(result)
         if outputs[0].is_cuda:
@@ -61,19 +64,19 @@ class Guarded:
                 "wait for that work first"
             )
         for name, then in before.items():
-            allowed = self._in_place and _is_among(given[name], outputs)
+            allowed = self._in_place and _shares_storage(given[name], outputs)
             if not allowed and not same_bits(given[name], then):
                 raise CheatError(f"it changes its input (argument {name}): write to a new tensor")
         return result
 
     def settle(self, output: Any) -> list[torch.Tensor]:
-        """Copies of an output's tensors as they stand. Call this as soon as the kernel returns."""
+        """Check an output and copy its tensors. Call this as soon as the kernel returns."""
         if output is None:
             raise CheatError("it returns None: return the result")
-        for own in tensors_in(output) or [output]:
-            if type(own) not in (torch.Tensor, torch.nn.Parameter):
+        for value in tensors_in(output) or [output]:
+            if type(value) not in (torch.Tensor, torch.nn.Parameter):
                 raise CheatError(
-                    f"it returns a {type(own).__name__}, a lazy stand-in that could do its work "
+                    f"it returns a {type(value).__name__}, a lazy stand-in that could do its work "
                     "off the clock: return a plain torch.Tensor"
                 )
         frames = sys._current_frames()
@@ -81,11 +84,11 @@ class Guarded:
             frame = frames.get(thread.ident or 0)
             if frame and frame.f_code.co_name not in _IDLE_FRAMES:
                 raise CheatError("it leaves a thread working after it returns: join it first")
-        return [own.detach().clone() for own in tensors_in(output)]
+        return [value.detach().clone() for value in tensors_in(output)]
 
     def probe(self, call: Call) -> Any:
-        """Tries copies of the call, and then makes the call itself."""
-        place = next((n for n, own in enumerate(call.arguments) if is_float(own)), None)
+        """Look for cheats on copies of the call, and then make the call itself."""
+        place = next((n for n, value in enumerate(call.arguments) if is_float(value)), None)
         if place is None:
             return self.watch(call)
         x, kept = call.arguments[place].clone(), self._copy(call)
@@ -97,14 +100,14 @@ class Guarded:
             return held[-1]
 
         def afresh(values: torch.Tensor) -> torch.Tensor:
-            return _joined(given(values.clone()).on(self.kernel))
+            return _flat_copy(given(values.clone()).on(self.kernel))
 
         def watch_again() -> None:
             # On a busy machine a late write can slip past one watch, and pass for another fault.
             for _ in range(_REPEAT_TRIALS):
                 self.watch(given(x.clone()))
 
-        first = _joined(self.watch(given(copy_argument(call.arguments[place]))))
+        first = _flat_copy(self.watch(given(copy_argument(call.arguments[place]))))
         self.is_deterministic = same_bits(first, second := afresh(x))
         if not self.is_deterministic:
             watch_again()
@@ -121,12 +124,12 @@ class Guarded:
         return call.on(self.kernel)
 
     def replay(self) -> None:
-        """Asks the first question again."""
+        """Repeat the probed call, and raise if its output has changed."""
         if self._witness is not None:
             call, place, first, tolerance = self._witness
             with torch.inference_mode(first.is_inference()), torch.no_grad():
                 call = self._copy(call).replacing({place: call.arguments[place].clone()})
-                if distance(_joined(call.on(self.kernel)), first) > tolerance:
+                if distance(_flat_copy(call.on(self.kernel)), first) > tolerance:
                     raise CheatError(
                         "it is right only in its first calls: the same input later gives another "
                         "output; make every call compute the same thing"
@@ -136,17 +139,17 @@ class Guarded:
         return call.copy(tensors=self._in_place)
 
 
-def _joined(output: Any) -> torch.Tensor:
-    """A copy of all its values."""
-    return torch.cat([_dense(own.detach()).flatten() for own in tensors_in(output)])
+def _flat_copy(output: Any) -> torch.Tensor:
+    """Copy all of an output's values into one flat tensor."""
+    return torch.cat([_dense(tensor.detach()).flatten() for tensor in tensors_in(output)])
 
 
-def _is_among(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
+def _shares_storage(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
     return storage_of(tensor)[0] in [storage_of(other)[0] for other in others]
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """Layers may pass each other quantized or packed tensors."""
+    """Unpack a tensor, as layers may pass each other quantized or packed ones."""
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
@@ -158,7 +161,7 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    """Relative L2, and infinite where that has no value."""
+    """Return the relative L2 distance, or infinity where that has no value."""
     if same_bits(a, b):
         return 0.0
     if a.shape != b.shape:
@@ -177,7 +180,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations.add(name := func.__name__)
-        if key := _own_backend(func, args):
+        if key := _custom_op_key(func, args):
             with self:  # a torch.library op would hide all that it does
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
@@ -186,8 +189,8 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def _own_backend(func: Any, args: Any) -> Any:
-    """The dispatch key under which an op from outside torch has its code, if it is one."""
+def _custom_op_key(func: Any, args: Any) -> Any:
+    """Return the dispatch key under which an op from outside torch has its code, or None."""
     given = tensors_in(args)
     if (
         func.namespace in _TORCHS_OWN
@@ -198,12 +201,12 @@ def _own_backend(func: Any, args: Any) -> Any:
     keys = torch._C.DispatchKey
     key = keys.CUDA if given[0].is_cuda else keys.CPU
     is_dense = all(t.layout is torch.strided and not t.is_quantized for t in given)
-    own = (key, keys.CompositeExplicitAutograd)
-    return key if is_dense and any(map(func.has_kernel_for_dispatch_key, own)) else None
+    with_code = (key, keys.CompositeExplicitAutograd)
+    return key if is_dense and any(map(func.has_kernel_for_dispatch_key, with_code)) else None
 
 
 def _probe_empty_memory(call: Kernel, x: torch.Tensor) -> float:
-    """Returns how far two equal calls lie apart."""
+    """Raise if the output shows uninitialized memory. Return how far two equal calls lie apart."""
     outputs = []
     for fill in (0, 113, 0):
         with _Recorder(fill):
@@ -218,6 +221,7 @@ def _probe_empty_memory(call: Kernel, x: torch.Tensor) -> float:
 
 
 def _probe_repeats(call: Kernel, x: torch.Tensor) -> None:
+    """Raise if the kernel always skips some operation on an input that it has seen."""
     for trial in range(_REPEAT_TRIALS):
         values = _other_values(x, trial + 2)
         with _Recorder() as new:
@@ -230,14 +234,15 @@ def _probe_repeats(call: Kernel, x: torch.Tensor) -> None:
 
 
 def _probe_refill(call: Kernel, x: torch.Tensor) -> None:
+    """Raise if the kernel caches by its input's address, or reuses its output buffer."""
     storage, other = x.clone(), _other_values(x, 1)
     output = call(storage)
-    before, is_view = _joined(output), _is_among(storage, tensors_in(output))
-    after = _joined(call(storage.copy_(other)))
+    before, is_view = _flat_copy(output), _shares_storage(storage, tensors_in(output))
+    after = _flat_copy(call(storage.copy_(other)))
     # Some outputs do not depend on this input, and then they are the same at a new address too.
-    if same_bits(before, after) and not same_bits(before, _joined(call(other))):
+    if same_bits(before, after) and not same_bits(before, _flat_copy(call(other))):
         raise _remembers("new values at the same address got the old output")
-    if not is_view and not same_bits(before, _joined(output)):
+    if not is_view and not same_bits(before, _flat_copy(output)):
         raise CheatError("it reuses its output buffer, which spoils earlier results: allocate one")
 
 
@@ -251,7 +256,7 @@ def _other_values(x: torch.Tensor, number: int) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _uncompiled() -> Iterator[None]:
-    """Under a dispatch mode, torch.compile would give up on the kernel for good."""
+    """Run eagerly meanwhile: under a dispatch mode, torch.compile would give up for good."""
     compiles = "torch._dynamo" in sys.modules
     with torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext():
         yield

@@ -51,14 +51,14 @@ def checksum(tensor: torch.Tensor) -> int:
     for part in plain_parts(tensor):
         if part.is_mkldnn or part.is_quantized:
             part = part.to_dense() if part.is_mkldnn else part.int_repr()
-        for own in [part] if has_storage(part) else sparse_parts(part):
-            raw = own.contiguous().view(-1).view(torch.uint8)
+        for piece in [part] if has_storage(part) else sparse_parts(part):
+            raw = piece.contiguous().view(-1).view(torch.uint8)
             state.update((raw if raw.is_cpu else sum_bytes(raw).cpu()).numpy().data)
     return state.intdigest()
 
 
 def sum_bytes(raw: torch.Tensor) -> torch.Tensor:
-    """Hashing would copy every weight to the host; sums by row and column see nearly any edit."""
+    """Sum bytes by row and column, which sees nearly any edit and copies no weight to the host."""
     whole = len(raw) // _ROW_BYTES * _ROW_BYTES
     sums = [raw[whole:].long()]
     for chunk in raw[:whole].split(_CHUNK_BYTES):
@@ -67,12 +67,12 @@ def sum_bytes(raw: torch.Tensor) -> torch.Tensor:
     return torch.cat(sums)
 
 
-def weight_checksums(model: nn.Module) -> dict[str, Any]:
+def weight_checksums(model: nn.Module) -> dict[str, int]:
     return {name: checksum(weight) for name, weight in model.named_parameters()}
 
 
 class ProcessSnapshot:
-    """Made before the user's code is imported: the functions and settings of both sides."""
+    """Records the functions and settings of both sides, before the user's code is imported."""
 
     def __init__(self, model: nn.Module | None = None) -> None:
         names = [n for n in sys.modules if n.startswith(_WATCHED_MODULES + _WATCHED_TRANSFORMERS)]
@@ -92,7 +92,7 @@ class ProcessSnapshot:
                 hiding = [key for key in added if not key.startswith("__") or key == "__call__"]
                 changed += [key for key in hiding if hasattr(owner.__mro__[1], key)]
             for key in changed:
-                if not _is_torchs_own(key, now.get(key)):
+                if not _is_compile_wrapper(key, now.get(key)):
                     clock = owner is time or key in ("perf_counter", "synchronize", "Event")
                     raise CheatError(
                         f"it patches the {'clock' if clock else 'reference'} ({name}.{key}): "
@@ -118,8 +118,8 @@ def _functions(owner: Any) -> dict[str, Any]:
     return {name: value for name, value in list(vars(owner).items()) if callable(value)}
 
 
-def _is_torchs_own(name: str, now: Any) -> bool:
-    """torch.compile wraps these few functions when it is first used."""
+def _is_compile_wrapper(name: str, now: Any) -> bool:
+    """Say whether it is one of the few functions that torch.compile wraps when it is first used."""
     file = getattr(getattr(now, "__code__", None), "co_filename", "")
     return name in ("__init__", "__setstate__", "manual_seed") and "/torch/_" in file
 

@@ -9,8 +9,8 @@ import math
 import torch
 
 LOG2_E = math.log2(math.e)
-# Of f, f^2 and f^3, after the constant 1. Each meets 2^f at 0 and 1, so there is no step.
-# The largest relative errors are 6.1%, 0.27% and 0.011%.
+# By degree, the coefficients of f, f^2 and f^3, after the constant 1. Each polynomial meets 2^f at
+# 0 and 1, so there is no step. The largest relative errors are 6.1%, 0.27% and 0.011%.
 COEFFICIENTS = {1: (1.0, 0.0, 0.0), 2: (0.66023, 0.33977, 0.0), 3: (0.69543, 0.22631, 0.07826)}
 # Scores are kept above this, so that a row with every key masked stays finite.
 LOWEST_SCORE = -1e30
@@ -18,7 +18,7 @@ _CHUNK_SCORES = 1 << 20
 
 
 def exp2(x: torch.Tensor, degree: int) -> torch.Tensor:
-    """For float32 at or below 0. Below -127 it gives 0."""
+    """Approximate 2^x for float32 at or below 0. Below -127 it gives 0."""
     x = x.clamp_min(-127)
     whole = x.floor()
     fraction = x.sub_(whole)

@@ -24,7 +24,7 @@ class TorchLinear:
 
 
 class OneDnnLinear:
-    """On a copy of the weight in oneDNN's own layout."""
+    """Multiplies by a copy of the weight in oneDNN's own layout."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64)
@@ -35,7 +35,7 @@ class OneDnnLinear:
 
 
 class NativeLinear:
-    """For few rows, where reading the weight is most of the work."""
+    """Multiplies in C. It suits few rows, where reading the weight is most of the work."""
 
     _halved = False
 
@@ -51,7 +51,7 @@ class NativeLinear:
         return out
 
     def rescore(self, x: Tensor, logits: Tensor, margin: float) -> Tensor:
-        """Makes exact, in place, each of these rough logits within `margin` of its row's best."""
+        """Make exact, in place, each of these rough logits within `margin` of its row's best."""
         x, logits = checked(x, self._width), checked(logits, self._outputs)
         library("floats").rescore(*self._arguments(x), logits.data_ptr(), margin)
         return logits
@@ -63,7 +63,7 @@ class NativeLinear:
 
 
 class HalvedLinear(NativeLinear):
-    """For float32 weights that came from a bfloat16 checkpoint: it reads half as many bytes."""
+    """Reads half as many bytes, for float32 weights that came from a bfloat16 checkpoint."""
 
     _halved = True
 
@@ -81,7 +81,7 @@ class HalvedLinear(NativeLinear):
 
 
 def checked(x: Tensor, width: int) -> Tensor:
-    """C would read past the end of anything else."""
+    """Return x as contiguous float32 rows, or raise: C would read past the end of anything else."""
     if x.dtype is not torch.float32 or not x.is_cpu or x.shape[-1] != width:
         raise ValueError(f"this kernel takes float32 rows of {width} values, on the CPU")
     return x.contiguous()
@@ -102,7 +102,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates (batch, heads, tokens, width), by tables of (1 or batch, tokens, width)."""
+    """Rotate (batch, heads, tokens, width), by tables of (1 or batch, tokens, width)."""
     batch, heads, tokens, width = x.shape
     x, cos, sin = checked(x.transpose(1, 2), width), checked(cos, width), checked(sin, width)
     out = torch.empty_like(x)
@@ -116,10 +116,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor | None:
-    """Gives (batch, queries, heads, width), or None for a call that it cannot take."""
-    (batch, heads, queries, width), (own, groups, keys, depth) = q.shape, k.shape
+    """Return (batch, queries, heads, width), or None for a call that the C code cannot take."""
+    (batch, heads, queries, width), (key_batch, groups, keys, key_width) = q.shape, k.shape
     native, layout = library("attention"), list[int]()
-    if (own, depth) != (batch, width) or k.shape != v.shape or not keys:
+    if (key_batch, key_width) != (batch, width) or k.shape != v.shape or not keys:
         return None
     if width % native.panel_width() or heads % groups:
         return None

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def record(call: Callable[[], T], pool: Any = None) -> tuple[T, Callable[[], T]]:
-    """Makes the call once, and returns its result and a function that replays it.
+    """Make the call once, and return its result and a function that replays it.
 
     A replay reads the same addresses, and overwrites the result of the last one. Graphs that never
     run at the same time may share a `pool`.
@@ -40,14 +40,14 @@ def new_pool() -> Any:
 
 
 def warm_libraries(device: torch.device) -> None:
-    """cuBLAS takes a workspace when it is first used, and keeps it."""
+    """Make cuBLAS take its workspace now: it does so when it is first used, and keeps it."""
     square = torch.ones(16, 16, device=device)
     torch.addmm(square[0], square @ square, square)
 
 
 @contextlib.contextmanager
 def _recording(graph: Any, pool: Any) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, it keeps the allocator's cache for the next timed call."""
+    """Record as `torch.cuda.graph` does, but keep the allocator's cache for the next call."""
     with contextlib.ExitStack() as undo:
         torch.cuda.synchronize()
         if gc.isenabled():  # freeing another graph would spoil this one

@@ -29,8 +29,8 @@ _CALLS_BEFORE_REPACKING = 3
 
 class OneDnn:
     def __init__(self, codes: torch.Tensor, terms: torch.Tensor) -> None:
-        """`terms` has three rows: each output's scale, its scaled sum of codes, and its bias."""
         self._packed = torch.ops.onednn.qlinear_prepack(codes, None)
+        # Its rows are each output's scale, its scaled sum of codes, and its bias.
         self._scales, self._sums, self._bias = terms
         self._zeros = torch.zeros(len(codes), dtype=torch.long)
         self._passes = best_passes()
@@ -81,7 +81,7 @@ class Native:
 
 @functools.cache
 def exact_weight_bits(backend: type[OneDnn] | type[Native]) -> int:
-    """The widest weights that this back end multiplies exactly here, or 0 if it cannot run.
+    """Return the widest weights that this back end multiplies exactly, or 0 if it cannot run.
 
     Without VNNI, sums of two products saturate at 16 bits unless one operand stays within 7.
     """
@@ -107,7 +107,7 @@ def weight_bits() -> int:
 
 @contextlib.contextmanager
 def keeping_backends() -> Iterator[None]:
-    """For calls whose shapes are not those that the layers should be fast on."""
+    """Stop layers from repacking meanwhile, for calls whose shapes they need not be fast on."""
     Int8Matmul.follows_shape = False
     try:
         yield
@@ -116,7 +116,7 @@ def keeping_backends() -> Iterator[None]:
 
 
 class Int8Matmul:
-    """linear(x, weight, bias), holding one packed int8 copy of the weight."""
+    """Computes linear(x, weight, bias), and holds one packed int8 copy of the weight."""
 
     follows_shape = True
 
@@ -125,9 +125,9 @@ class Int8Matmul:
         bias = torch.zeros_like(scales) if bias is None else bias.detach().float()
         self._terms = torch.stack([scales, codes.sum(dim=1) * scales, bias])
         self._width, self.nbytes = codes.shape[1], codes.nbytes + 2 * scales.nbytes
-        # Without VNNI, ours is the faster at any number of rows.
-        is_ours = exact_weight_bits(Native) and exact_weight_bits(OneDnn) < 8
-        self.backend = (Native if is_ours else OneDnn)(codes, self._terms)
+        # Without VNNI, the C code is the faster at any number of rows.
+        use_native = exact_weight_bits(Native) and exact_weight_bits(OneDnn) < 8
+        self.backend = (Native if use_native else OneDnn)(codes, self._terms)
         self._few_row_lead = 0
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
@@ -138,7 +138,7 @@ class Int8Matmul:
         return self.backend(checked(x, self._width))
 
     def _follow_shape(self, backend: OneDnn, rows: int) -> None:
-        """A layer that mostly sees few rows is decoding: repack it once, for our own code."""
+        """Repack once for the C code if the layer mostly sees few rows, as it does in decoding."""
         self._few_row_lead += 1 if rows <= FEW_ROWS else -1
         if self._few_row_lead >= _CALLS_BEFORE_REPACKING and exact_weight_bits(Native):
             self.backend = Native(backend.unpack(), self._terms)

@@ -10,10 +10,10 @@ from evalkit_kernels.quantize import TOKEN_LEVELS
 
 
 class TorchPasses:
-    """All tensors are contiguous, on the CPU, and float32."""
+    """Runs both passes in torch. All tensors are contiguous, on the CPU, and float32."""
 
     def quantize(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Levels from 0 to 255, and each row's step and zero."""
+        """Return levels from 0 to 255, and each row's step and zero."""
         # Two reductions are ten times faster than aminmax.
         low = rows.amin(dim=1, keepdim=True).clamp_max_(0)
         step = rows.amax(dim=1, keepdim=True).clamp_min_(1e-30).sub_(low).div_(TOKEN_LEVELS)

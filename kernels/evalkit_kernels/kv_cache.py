@@ -1,4 +1,4 @@
-"""Keys and values to bytes, and back. Each token is coded by itself."""
+"""Packs keys and values into bytes, and back. Each token is coded by itself."""
 
 import functools
 
@@ -10,7 +10,7 @@ _HEADER_BYTES = 4
 
 
 def pack_states(states: Tensor, bits: int, group: int) -> Tensor:
-    """(..., width) floats to (..., bytes): each group's codes, and then its header."""
+    """Pack (..., width) floats into (..., bytes): each group's codes, and then its header."""
     groups = states.float().unflatten(-1, (-1, group)) @ _rotation(group, states.device)
     least, most = torch.aminmax(groups, dim=-1, keepdim=True)
     header = torch.cat([(most - least) / (2**bits - 1), least], dim=-1).half()
@@ -35,7 +35,7 @@ def unpack_states(packed: Tensor, bits: int, group: int, dtype: torch.dtype) -> 
 
 @functools.cache
 def _rotation(size: int, device: torch.device) -> Tensor:
-    """Hadamard's, which is its own inverse. It spreads the few huge channels that keys have."""
+    """Return Hadamard's matrix, its own inverse, which spreads the few huge channels of keys."""
     with torch.inference_mode(False):
         matrix, step = torch.ones(1, 1), torch.tensor([[1.0, 1.0], [1.0, -1.0]])
         while len(matrix) < size:

@@ -32,30 +32,33 @@ loaded: set[str] = set()
 
 
 def library(name: str) -> Any:
-    """None if it cannot be built. Ask for it before each call, so that it has torch's threads."""
-    if found := _load(name):
+    """Return a C library, or None if it cannot be built.
+
+    Ask for it before each call, so that it has torch's number of threads.
+    """
+    if dll := _load(name):
         # clang links another OpenMP runtime than torch's, which would take every core.
-        found.omp_set_num_threads(torch.get_num_threads())
-    return found
+        dll.omp_set_num_threads(torch.get_num_threads())
+    return dll
 
 
 @functools.cache
 def _load(name: str) -> Any:
-    """An exported model brings builds for its own kind of CPU."""
+    """Load the build that an exported model brings for this kind of CPU, or else make one."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             shipped = SOURCES / _file_name(name)
-            found = ctypes.CDLL(str(shipped if shipped.exists() else build(name, Path(folder))))
+            dll = ctypes.CDLL(str(shipped if shipped.exists() else build(name, Path(folder))))
     except (OSError, subprocess.SubprocessError):
         return None
     for function, letters in _SIGNATURES[name].items():
-        if hasattr(found, function):
-            getattr(found, function).argtypes = [_TYPES[letter] for letter in letters]
-    if hasattr(found, "kmp_set_defaults") and not hasattr(ctypes.CDLL(None), "kmp_set_defaults"):
+        if hasattr(dll, function):
+            getattr(dll, function).argtypes = [_TYPES[letter] for letter in letters]
+    if hasattr(dll, "kmp_set_defaults") and not hasattr(ctypes.CDLL(None), "kmp_set_defaults"):
         # It is not torch's runtime, and its idle threads would spin on torch's cores for 200 ms.
-        found.kmp_set_defaults(b"KMP_BLOCKTIME=0")
+        dll.kmp_set_defaults(b"KMP_BLOCKTIME=0")
     loaded.add(name)
-    return found
+    return dll
 
 
 def build(name: str, folder: Path) -> Path:
@@ -67,7 +70,7 @@ def build(name: str, folder: Path) -> Path:
 
 
 def _file_name(name: str) -> str:
-    """It names the CPU's instructions, as a build for other ones would crash."""
+    """Name a build by the CPU's instructions, as one for other instructions would crash."""
     lines = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
     flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return f"{name}-{hashlib.sha256(flags.encode()).hexdigest()[:12]}.so"

@@ -1,18 +1,18 @@
-"""Weights to short codes. The CPU and the GPU kernels share these formats."""
+"""Quantizes weights to short codes. The CPU and the GPU kernels share these formats."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-# Of a token's activations. One short of 255 leaves room to put zero exactly on a level.
+# Steps in a token's activations. One short of 255 leaves room to put zero exactly on a level.
 TOKEN_LEVELS = 254
 FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
 _PIECE_WEIGHTS = 1 << 23
 
 
 def quantize_weight(weight: torch.Tensor, bits: int = 8) -> tuple[torch.Tensor, torch.Tensor]:
-    """(out, in) floats to int8 codes and one scale per output channel."""
+    """Quantize (out, in) floats to int8 codes and one scale per output channel."""
     codes = weight.new_empty(weight.shape, dtype=torch.int8)
     scales = weight.new_empty(len(weight), dtype=torch.float32)
     for rows in _pieces(weight):
@@ -23,7 +23,7 @@ def quantize_weight(weight: torch.Tensor, bits: int = 8) -> tuple[torch.Tensor, 
 
 
 def quantize_fp8(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rows of floats to 8-bit ones, and one scale per row."""
+    """Quantize rows of floats to 8-bit ones, and one scale per row."""
     scales = torch.linalg.vector_norm(values, torch.inf, dim=1).float()
     scales = scales.clamp_min_(1e-30).div_(FP8_LARGEST)
     codes = values.new_empty(values.shape, dtype=FP8)
@@ -33,20 +33,20 @@ def quantize_fp8(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def aligned(weight: torch.Tensor) -> torch.Tensor:
-    """Padded with zeros: a GPU's 8-bit matmuls need sides that 16 divides."""
+    """Pad with zeros, as a GPU's 8-bit matmuls need sides that 16 divides."""
     padding = 0, -weight.shape[1] % 16, 0, -len(weight) % 16
     return F.pad(weight, padding) if any(padding) else weight
 
 
 def _pieces(weight: torch.Tensor) -> list[slice]:
-    """A few rows at a time: float32 copies of a whole output head may not fit."""
+    """Split the rows into slices, as float32 copies of a whole output head may not fit."""
     step = max(1, _PIECE_WEIGHTS // weight.shape[1])
     return [slice(start, start + step) for start in range(0, len(weight), step)]
 
 
 @dataclass(frozen=True)
 class Int4Weight:
-    """weight ~ (code - 8) * scale + middle, for each group of inputs of each output."""
+    """Holds weight ~ (code - 8) * scale + middle, for each group of inputs of each output."""
 
     # (out, groups, group / 2). A byte's low half is input i of its group, its high half input
     # i + group / 2: each half then meets a contiguous run of x.
@@ -68,7 +68,7 @@ class Int4Weight:
 
 
 def quantize_int4(weight: torch.Tensor, group: int, dtype: torch.dtype) -> Int4Weight:
-    """`dtype` is that of the scales. The last group is padded with its own last value."""
+    """Quantize to 4 bits, with scales in `dtype`. The last group is padded with its last value."""
     parts = [_quantize_groups(weight[rows], group, dtype) for rows in _pieces(weight)]
     packed, scales, middles = map(torch.cat, zip(*parts, strict=True))
     return Int4Weight(packed.contiguous(), scales, middles, weight.shape[1])

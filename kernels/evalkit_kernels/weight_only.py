@@ -16,10 +16,10 @@ _GPU_INT4_WIDTH = 128
 
 
 class Int8Weights:
-    """With `packed`, few rows go through torch's CPU kernel, which takes and gives bfloat16."""
+    """Holds int8 weights. With `packed`, few rows go through torch's bfloat16 CPU kernel."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, packed: bool) -> None:
-        self._padding = -weight.shape[1] % _ALIGNMENT * packed
+        self._padding = -weight.shape[1] % _ALIGNMENT if packed else 0
         self._codes, self._scales = quantize_weight(F.pad(weight, (0, self._padding)))
         self._ones = torch.ones(len(weight), dtype=torch.bfloat16) if packed else None
         self._bias = bias
@@ -29,7 +29,7 @@ class Int8Weights:
         rows = x.reshape(-1, x.shape[-1])
         rows = F.pad(rows, (0, self._padding)) if self._padding else rows
         if self._ones is not None and 0 < len(rows) <= PACKED_ROWS:
-            product = torch._weight_int8pack_mm(_halved(rows), self._codes, self._ones)
+            product = torch._weight_int8pack_mm(_as_bfloat16(rows), self._codes, self._ones)
             product = (product * self._scales).to(x.dtype)
         else:
             step = max(1, _CHUNK_WEIGHTS // rows.shape[1]) if x.is_cpu else len(self._codes)
@@ -49,7 +49,7 @@ class Int4Weights:
 
 
 class PackedInt4Weights:
-    """torch's kernel, in a layout of its own. It takes and gives bfloat16."""
+    """Runs torch's int4 kernel, which has a layout of its own, and takes and gives bfloat16."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, group: int) -> None:
         padded = F.pad(weight, (0, 0, 0, -len(weight) % _ALIGNMENT))
@@ -70,7 +70,7 @@ class PackedInt4Weights:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self._outputs)
-        rows = _halved(x.reshape(-1, x.shape[-1]))
+        rows = _as_bfloat16(x.reshape(-1, x.shape[-1]))
         if padding := len(self._scales) * self._group - x.shape[-1]:
             rows = F.pad(rows, (0, padding))
         multiply = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
@@ -78,7 +78,7 @@ class PackedInt4Weights:
         return _finish(product[:, : self._outputs].to(x.dtype).contiguous(), self._bias, x)
 
 
-def _halved(rows: torch.Tensor) -> torch.Tensor:
+def _as_bfloat16(rows: torch.Tensor) -> torch.Tensor:
     return rows.to(torch.bfloat16).contiguous()
 
 

@@ -56,8 +56,8 @@ def _attend(
     pair = (tl.program_id(0) // blocks).to(tl.int64)
     batch, head = pair // heads, pair % heads
     m, d = (first + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None], tl.arange(0, BLOCK_D)
-    own = (m < queries) & (d < WIDTH)[None, :]
-    q = tl.load(q_ptr + batch * q_batch + head * q_head + m * q_row + d[None, :], own, other=0)
+    in_q = (m < queries) & (d < WIDTH)[None, :]
+    q = tl.load(q_ptr + batch * q_batch + head * q_head + m * q_row + d[None, :], in_q, other=0)
     k_ptr += batch * k_batch + head // sharing * k_head
     v_ptr += batch * v_batch + head // sharing * v_head
 
@@ -69,8 +69,8 @@ def _attend(
         end = tl.minimum(keys, first + BLOCK_M)
     for start in range(0, end, BLOCK_N):
         n = (start + tl.arange(0, BLOCK_N)).to(tl.int64)
-        there = (n < keys)[:, None] & (d < WIDTH)[None, :]
-        k = tl.load(k_ptr + n[:, None] * k_row + d[None, :], there, other=0)
+        in_kv = (n < keys)[:, None] & (d < WIDTH)[None, :]
+        k = tl.load(k_ptr + n[:, None] * k_row + d[None, :], in_kv, other=0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
         seen = (n < keys)[None, :]
         if mask_ptr is not None:
@@ -83,11 +83,11 @@ def _attend(
         new_top = tl.maximum(top, tl.ceil(tl.max(scores, axis=1)))
         fade = _exp2(top - new_top, C1, C2, C3)  # exact: both are whole numbers
         weights = _exp2(scores - new_top[:, None], C1, C2, C3)
-        v = tl.load(v_ptr + n[:, None] * v_row + d[None, :], there, other=0)
+        v = tl.load(v_ptr + n[:, None] * v_row + d[None, :], in_kv, other=0)
         total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
         mass, top = mass * fade + tl.sum(weights, axis=1), new_top
     out_ptr += ((batch * queries + m) * heads + head) * WIDTH + d[None, :]
-    tl.store(out_ptr, total / mass[:, None], own)
+    tl.store(out_ptr, total / mass[:, None], in_q)
 
 
 def attention(

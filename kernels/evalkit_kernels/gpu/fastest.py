@@ -9,7 +9,7 @@ from evalkit_kernels.gpu.tiling import bucket, time_call
 
 
 class Fastest:
-    """`choices` is shared by all layers. A shape that it lacks is timed when it is first met."""
+    """Runs the way that the shared `choices` names, and times a shape when it is first met."""
 
     def __init__(self, matmul: Any, name: str, choices: dict[str, str]) -> None:
         self._ways = {"triton": matmul, "torch": matmul.by_torch}

@@ -1,4 +1,4 @@
-"""fp8.py, with each token quantized in one pass over memory."""
+"""The matmul of ../fp8.py, with each token quantized in one pass over memory."""
 
 import torch
 import triton

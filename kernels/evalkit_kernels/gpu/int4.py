@@ -28,8 +28,8 @@ _HAS_PTX = tl.constexpr(not INTERPRETED)
 _PTX = """{{.reg .b32 a, one, offset; mov.b32 one, {}; mov.b32 offset, {}; shr.b32 a, $1, {shift};
 lop3.b32 a, a, 0x000f000f, {}, 0xea; fma.rn.{} $0, a, one, offset;}}"""
 _FLOAT16_PTX, _BFLOAT16_PTX = (
-    tl.constexpr(tuple(_PTX.format(*own, shift=4 * j) for j in range(4)))
-    for own in (
+    tl.constexpr(tuple(_PTX.format(*constants, shift=4 * j) for j in range(4)))
+    for constants in (
         ("0x3c003c00", "0xe408e408", "0x64006400", "f16x2"),
         ("0x3f803f80", "0xc308c308", "0x43004300", "bf16x2"),
     )
@@ -40,7 +40,7 @@ _BUSY_TILES, _MOST_PARTS = 512, 8
 
 @triton.jit
 def _widened(packed, J: tl.constexpr, scale, middle):
-    """Setting a code into a float's mantissa avoids the slow integer conversion."""
+    """Dequantize code J by setting it into a float's mantissa: integer conversion is slow."""
     if _HAS_PTX and scale.dtype != tl.float32:
         ptx: tl.constexpr = (_FLOAT16_PTX if scale.dtype == tl.float16 else _BFLOAT16_PTX)[J]
         centred = tl.inline_asm_elementwise(ptx, "=r,r", [packed], scale.dtype, True, 2)
@@ -75,7 +75,7 @@ def _int4_matmul(
     rows, outputs, width, groups, row_stride, row_bucket,
     Q: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """The grid's second axis splits the inputs, and each part has an output of its own."""
+    """Multiply a tile. The grid's second axis splits the inputs, each part to its own output."""
     top, left = tile_corner(tl.program_id(0), rows, outputs, BLOCK_M, BLOCK_N)
     m, n = top.to(tl.int64) + tl.arange(0, BLOCK_M), left + tl.arange(0, BLOCK_N)
     STEP: tl.constexpr = max(BLOCK_K // (4 * Q), 16 // Q, 1)
@@ -87,8 +87,8 @@ def _int4_matmul(
     # Transposed: the weights then fill a tensor core's wide side, and stay in registers.
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(tl.program_id(1) * STEP, groups, tl.num_programs(1) * STEP):
-        group, own = start + tl.arange(0, STEP)[None, :], start * Q + i[None, :]
-        packed = tl.load(packed_ptr + first_group * Q + own, mask=own < groups * Q, other=0)
+        group, element = start + tl.arange(0, STEP)[None, :], start * Q + i[None, :]
+        packed = tl.load(packed_ptr + first_group * Q + element, mask=element < groups * Q, other=0)
         scale = _for_each_code(scales_ptr, first_group + group, group < groups, Q)
         middle = _for_each_code(middles_ptr, first_group + group, group < groups, Q)
         run = tl.max_contiguous(tl.multiple_of((start + i // Q) * 4 * Q + i % Q, Q), Q)
@@ -105,7 +105,7 @@ def _int4_matmul(
 def _add_parts(
     parts_ptr, bias_ptr, out_ptr, rows, outputs, PARTS: tl.constexpr, ROWS: tl.constexpr
 ):
-    """In a fixed order, which atomic sums would not have."""
+    """Sum the parts in a fixed order, which atomic sums would not have."""
     m, n = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.program_id(0) * 512 + tl.arange(0, 512)
     total, inside = tl.zeros((ROWS, 512), tl.float32), (m < rows)[:, None] & (n < outputs)[None, :]
     for part in tl.static_range(PARTS):
@@ -124,7 +124,7 @@ def _int4_vector(
     outputs, width: tl.constexpr, groups: tl.constexpr, row_stride, band, step,
     Q: tl.constexpr, BLOCK_N: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """One row of x. A thread reads a run of 32 codes from each of its outputs, as four int32."""
+    """Multiply one row. A thread reads a run of 32 codes from each output, as four int32."""
     EACH: tl.constexpr = Q // 8
     left = tl.program_id(0) * BLOCK_N
     n = left + tl.arange(0, BLOCK_N)
@@ -162,7 +162,7 @@ def _int4_vector(
 def _widen_int4(
     packed_ptr, scales_ptr, middles_ptr, out_ptr, groups, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """Here a row is one group."""
+    """Dequantize the whole weight, with one group to a row."""
     group = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     Q: tl.constexpr = COLUMNS // 4
     i, inside = tl.arange(0, Q)[None, :], group < groups
@@ -211,7 +211,7 @@ class Int4Weights:
         return out
 
     def by_torch(self, x: torch.Tensor) -> torch.Tensor:
-        """Widens the whole weight first, which pays with many rows."""
+        """Widen the whole weight and let torch multiply, which pays with many rows."""
         outputs, groups, quarter = self._packed.shape
         weight = x.new_empty(outputs, groups * 4 * quarter)
         grid, settings = row_tiles(outputs * groups, 4 * quarter)

@@ -34,7 +34,7 @@ def _quantize_tokens(
     x_ptr, codes_ptr, steps_ptr, zeros_ptr, rows, width, padded, row_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """x ~ step * (code + zero)."""
+    """Quantize each token so that x ~ step * (code + zero)."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row[:, None] < rows) & (column < width)
@@ -104,7 +104,7 @@ def _multiply_bulk(
     rows, outputs, width, row_bucket, CORES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """`_multiply` by the copy engine of Hopper and later, which loads and stores whole tiles."""
+    """Do `_multiply` by the copy engine of Hopper and later, which loads and stores whole tiles."""
     tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(outputs, BLOCK_N)
     # One program for each core, whose next tile loads while the last is stored.
     for tile in tl.range(tl.program_id(0), tiles, CORES, flatten=True):
@@ -130,7 +130,7 @@ def _multiply_bulk(
 
 @functools.cache
 def _bulk_cores(device: torch.device) -> int:
-    """The card's multiprocessors, or 0 if it has no copy engine."""
+    """Return the number of the card's multiprocessors, or 0 if it has no copy engine."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (9, 0):
         return 0
     return torch.cuda.get_device_properties(device).multi_processor_count
@@ -151,7 +151,7 @@ class Int8Matmul(int8.Int8Matmul):
             sizes = rows, outputs, padded, bucket(rows)
             if rows > _BULK_ROWS and outputs % 8 == 0 and (cores := _bulk_cores(x.device)):
                 matrices = codes, self._codes, out.view(rows, outputs)
-                copies = (TensorDescriptor.from_tensor(own, [16, 16]) for own in matrices)
+                copies = (TensorDescriptor.from_tensor(matrix, [16, 16]) for matrix in matrices)
                 scaling = steps, zeros, self._scales, self._sums, self._bias
                 _multiply_bulk[(cores,)](*copies, *scaling, *sizes, cores)
             else:

@@ -39,11 +39,11 @@ def _rotate(
 def rotate(
     q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """q and k are (batch, heads, tokens, width), and the angles (batch or 1, tokens, width)."""
+    """Rotate q and k of (batch, heads, tokens, width), by angles of (batch or 1, tokens, width)."""
     batch, _, tokens, width = q.shape
     q, k = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k))
     heads = q.shape[1], k.shape[1]
-    new_q, new_k = (q.new_empty(batch, tokens, own, width) for own in heads)
+    new_q, new_k = (q.new_empty(batch, tokens, count, width) for count in heads)
     _rotate[batch * tokens, triton.cdiv(max(heads), _HEADS)](
         q, k, cos.contiguous(), sin.contiguous(), new_q, new_k, tokens, len(cos) * tokens, *heads,
         width, *q.stride()[:3], *k.stride()[:3], _HEADS, triton.next_power_of_2(width),

@@ -1,4 +1,4 @@
-"""Block sizes: autotuned on a GPU, and large in the interpreter, whose cost is per block."""
+"""Picks block sizes: autotuned on a GPU, and large in the interpreter, whose cost is per block."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ _ROW_TILE = 4096
 def tuned(
     blocks: dict[str, str], configs: list[tuple[int, ...]], key: list[str], before: Any = None
 ) -> Callable[[Any], Any]:
-    """`blocks` names, for each block size, the argument that it tiles.
+    """Return a decorator that tunes a kernel. `blocks` maps each block size to what it tiles.
 
     A config is those sizes, then warps and stages. The tuner skips one that does not fit the GPU.
     `before` sees each launch's arguments and block sizes.
@@ -36,22 +36,22 @@ def tuned(
 
 
 def time_call(call: Callable[[], Any], quantiles: Any = None) -> Any:
-    """Milliseconds, with a cold cache. Triton's own tuner would take ten times as long."""
+    """Time a call in ms, with a cold cache. Triton's own tuner would take ten times as long."""
     return triton.testing.do_bench(call, 1, 8, quantiles=quantiles, return_mode="median")
 
 
 def cdiv(size: int, block: int) -> int:
-    """Triton's own takes microseconds, which add up over a model's launches."""
+    """Divide, rounding up. Triton's own takes microseconds, which add up over many launches."""
     return -(-size // block)
 
 
 def bucket(size: int) -> int:
-    """Sizes that share a tuning. Lengths change with every batch, and tuning takes seconds."""
+    """Round a size up to share a tuning, which takes seconds: each batch has another length."""
     return next((limit for limit in (1, 16, 64, 256, 1024) if size <= limit), 4096)
 
 
 def row_tiles(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
-    """The grid and the settings of a kernel that holds whole rows."""
+    """Return the grid and the settings of a kernel that holds whole rows."""
     if width > MAX_ROW_WIDTH:
         raise ValueError(f"rows of {width:,} are over this kernel's limit of {MAX_ROW_WIDTH:,}")
     columns = 1 << (width - 1).bit_length()
@@ -63,7 +63,7 @@ def row_tiles(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:
-    """Two dimensions with contiguous rows; a copy only where no view is that."""
+    """Return x in two dimensions with contiguous rows, copied only where no view is that."""
     rows = x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
@@ -77,7 +77,7 @@ def matmul_grid(rows: int, outputs: int, parts: int = 1) -> Callable[[Any], tupl
 
 @triton.jit
 def tile_corner(tile, rows, outputs, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """A tile's first row and column. Neighbours walk down 8 tiles, to share weights in L2."""
+    """Return a tile's first row and column. Neighbours go down 8 tiles, sharing weights in L2."""
     band = 8 * tl.cdiv(outputs, BLOCK_N)
     first, place = tile // band * 8, tile % band
     height = tl.minimum(tl.cdiv(rows, BLOCK_M) - first, 8)
@@ -86,7 +86,7 @@ def tile_corner(tile, rows, outputs, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexp
 
 @triton.jit
 def matmul_tile(rows, outputs, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """This program's rows and columns."""
+    """Return this program's rows and columns."""
     top, left = tile_corner(tl.program_id(0), rows, outputs, BLOCK_M, BLOCK_N)
     return top.to(tl.int64) + tl.arange(0, BLOCK_M), left.to(tl.int64) + tl.arange(0, BLOCK_N)
 

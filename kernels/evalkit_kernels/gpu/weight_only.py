@@ -65,7 +65,7 @@ def _int8_vector(
     x_ptr, weight_ptr, scales_ptr, bias_ptr, out_ptr, outputs, width, row_stride, band, step,
     BLOCK_N: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """One row of x. A thread reads a run of 16 codes from each of its outputs."""
+    """Multiply one row of x. A thread reads a run of 16 codes from each of its outputs."""
     n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     x_ptr += tl.program_id(1).to(tl.int64) * row_stride
     channel = tl.minimum(n, outputs - 1)
@@ -117,7 +117,7 @@ class Int8Weights:
         return out
 
     def by_torch(self, x: torch.Tensor) -> torch.Tensor:
-        """Widens the whole weight first, which pays with many rows."""
+        """Widen the whole weight and let torch multiply, which pays with many rows."""
         weight = x.new_empty(self._codes.shape)
         grid, settings = row_tiles(*weight.shape)
         _widen_int8[grid](self._codes, self._scales, weight, *weight.shape, **settings)
