@@ -1,1 +1,1 @@
-"""Command-line keys and YAML files to jobs."""
+"""Turns command-line keys and YAML files into jobs."""

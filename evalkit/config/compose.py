@@ -1,4 +1,4 @@
-"""Defaults, the user's YAML and the command line, to one set of values per job."""
+"""Merges the defaults, the user's YAML and the command line into one set of values per job."""
 
 import itertools
 import re
@@ -43,13 +43,9 @@ _FILE_TASK = {
 }
 
 
-class _UnknownKeyError(UsageError):
-    pass
-
-
 @dataclass(frozen=True)
 class Choice:
-    """One point of a sweep."""
+    """A choice holds the values of one point of a sweep."""
 
     values: dict[str, Any]
     variant: Variant
@@ -60,25 +56,23 @@ class Choice:
 
 def compose_sweep(loader: ConfigLoader, sweeps: Sweeps, config_name: str | None) -> list[Choice]:
     written = loader.written(config_name)
-    own = _written_sweeps(written)
-    if sweeps.get("hydra/launcher") not in (None, own.get("hydra/launcher")):
-        own = {key: values for key, values in own.items() if not key.startswith("hydra.")}
-    given = own | sweeps
-    bare = "data" not in given and written.get("data", "${task.data}") == "${task.data}"
-    if (
-        bare
-        and given.get("task", ["asr"]) == ["asr"]
-        and not loader.option("task", "asr").get("data")
-    ):
+    from_yaml = _written_sweeps(written)
+    if sweeps.get("hydra/launcher") not in (None, from_yaml.get("hydra/launcher")):
+        from_yaml = {key: from_yaml[key] for key in from_yaml if not key.startswith("hydra.")}
+    given = from_yaml | sweeps
+    names_no_data = "data" not in given and written.get("data", "${task.data}") == "${task.data}"
+    is_asr = given.get("task", ["asr"]) == ["asr"]
+    if names_no_data and is_asr and not loader.option("task", "asr").get("data"):
         demo = built_in("demo")
         given = _written_sweeps(demo) | given
         written = demo | {k: v for k, v in written.items() if not str(v).startswith("${task.")}
     if given.get("data", [written.get("data")]) == [DEMO]:
         written = {"groups": "fixed"} | written  # its three voices stand for no others
     launching = {key: given.pop(key) for key in list(given) if key.startswith(("hydra.", "hydra/"))}
-    for key in (key for key, values in launching.items() if len(values) > 1):
-        raise UsageError(f"{key} cannot be swept: give one value, in quotes if it has commas")
-    baselines, variants = (_take_side(loader, side, written, given) for side in SIDES)
+    for key, values in launching.items():
+        if len(values) > 1:
+            raise UsageError(f"{key} cannot be swept: give one value, in quotes if it has commas")
+    baselines, variants = (_pop_variants(loader, side, written, given) for side in SIDES)
     return [
         Choice(values, variant, baseline, {key: one[0] for key, one in launching.items()})
         for task in given.pop("task", ["asr"])
@@ -88,18 +82,18 @@ def compose_sweep(loader: ConfigLoader, sweeps: Sweeps, config_name: str | None)
     ]
 
 
-def _take_side(
+def _pop_variants(
     loader: ConfigLoader, side: str, written: dict[str, Any], given: Sweeps
 ) -> list[Variant]:
-    """Removes that side's keys from `given`."""
+    """Remove that side's keys from `given`, and return the variants that they describe."""
     entries: Entries = written[side] if isinstance(written.get(side), dict) else {}
-    own = [key for key in given if key.startswith(f"{side}.")]
-    options = {key.partition(".")[2]: given.pop(key) for key in own}
+    keys = [key for key in given if key.startswith(f"{side}.")]
+    options = {key.partition(".")[2]: given.pop(key) for key in keys}
     return expand_variants(loader, given.pop(side, [["none"]]), options, entries, side)
 
 
 def _written_sweeps(written: dict[str, Any]) -> Sweeps:
-    """What a config chooses by its defaults list, by plain keys, and by `hydra.sweeper.params`."""
+    """Return what a config chooses by its defaults list, plain keys and `hydra.sweeper.params`."""
     hydra = written.pop("hydra", {})
     choices = hydra.get("runtime", {}).get("choices", {})
     sweeps: Sweeps = {}
@@ -113,8 +107,8 @@ def _written_sweeps(written: dict[str, Any]) -> Sweeps:
             sweeps[side] = [parse_stack(list(variant) if chosen == "none" else chosen)]
     if choices.get("hydra/launcher", "basic") != "basic":
         sweeps["hydra/launcher"] = [choices["hydra/launcher"]]
-        own = flatten_keys(hydra["launcher"], "hydra.launcher.")
-        sweeps |= {key: [value] for key, value in own if not key.endswith("_target_")}
+        settings = flatten_keys(hydra["launcher"], "hydra.launcher.")
+        sweeps |= {key: [value] for key, value in settings if not key.endswith("_target_")}
     for key, text in (hydra.get("sweeper", {}).get("params") or {}).items():
         sweeps[key.lstrip("+")] = parse_values(key.lstrip("+"), str(text))
     return sweeps
@@ -128,14 +122,16 @@ def _sweep_task(
     if str(task["data"]).startswith(HARNESS):
         defaults["groups"] = "fixed"  # its subjects stand for no others
     base = OmegaConf.create(defaults | {"task": task})
-    known = _key_paths(defaults, task)
-    own = {key: value for key, value in written.items() if key not in ("task", *SIDES)}
+    key_paths = _key_paths(defaults, task)
+    settings = {key: value for key, value in written.items() if key not in ("task", *SIDES)}
     section = written.get("task")
     if isinstance(section, dict) and section.get("name", task["name"]) == task["name"]:
-        own["task"] = section
-    for key, value in flatten_keys(own, whole=lambda key, inner: key in known or not inner):
-        OmegaConf.update(base, _path_of(key, known), value, merge=False)
-    paths = [_path_of(key, known) for key in sweeps]
+        settings["task"] = section
+    for key, value in flatten_keys(
+        settings, whole=lambda key, inner: key in key_paths or not inner
+    ):
+        OmegaConf.update(base, _path_of(key, key_paths), value, merge=False)
+    paths = [_path_of(key, key_paths) for key in sweeps]
     for values in itertools.product(*sweeps.values()):
         config = base.copy()
         try:
@@ -148,12 +144,13 @@ def _sweep_task(
 
 
 def takes_key(loader: ConfigLoader, task: str, key: str) -> bool:
-    """Is it a key of every task, or an option of this one?"""
+    """Tell whether the key is common to all tasks, or an option of this one."""
     if re.split(r"[./]", key)[0] in ("task", "hydra", *SIDES) and not key.startswith("task."):
         return True
+    key_paths = _key_paths(_defaults(), TASK_FACTS | _task_values(loader, task))
     try:
-        return bool(_path_of(key, _key_paths(_defaults(), TASK_FACTS | _task_values(loader, task))))
-    except _UnknownKeyError:
+        return bool(_path_of(key, key_paths))
+    except UsageError:
         return False
 
 
@@ -176,23 +173,22 @@ def _task_values(loader: ConfigLoader, name: str) -> dict[str, Any]:
 
 
 def _key_paths(defaults: dict[str, Any], task: dict[str, Any]) -> dict[str, str]:
-    """Each key that may be set, and where it lands. A task's options need no `task.` before."""
+    """Map each key that may be set to its full path. A task's options need no `task.` before."""
     leaves = flatten_keys(defaults | {"task": task}, whole=lambda _, inner: not inner)
     paths = {key: key for key, _ in leaves}
     return {path.removeprefix("task."): path for path in paths} | paths
 
 
-def _path_of(key: str, known: dict[str, str]) -> str:
+def _path_of(key: str, key_paths: dict[str, str]) -> str:
     if key.startswith("model_args."):
         return key
-    if (inner_key := key.removeprefix("task.")).startswith(
-        "chat_options."
-    ) and "chat_options" in known:
-        return f"task.{inner_key}"
-    if key not in known:
-        plain = [name for name in known if not name.startswith("task.")]
-        inner = [name for name in plain if name.startswith(f"{key}.")]
-        raise _UnknownKeyError(
-            f"{key} is not a key: {suggest(key, inner or [*plain, 'variant', 'task'])}"
+    option = key.removeprefix("task.")
+    if option.startswith("chat_options.") and "chat_options" in key_paths:
+        return f"task.{option}"
+    if key not in key_paths:
+        plain = [name for name in key_paths if not name.startswith("task.")]
+        nested = [name for name in plain if name.startswith(f"{key}.")]
+        raise UsageError(
+            f"{key} is not a key: {suggest(key, nested or [*plain, 'variant', 'task'])}"
         )
-    return known[key]
+    return key_paths[key]

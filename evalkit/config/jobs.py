@@ -1,4 +1,4 @@
-"""Composed values to checked jobs."""
+"""Validates composed values, and builds jobs from them."""
 
 import os
 from dataclasses import fields, replace
@@ -35,7 +35,7 @@ _HARNESS_TASK = "evalkit.tasks.harness:harness_task"
 # Options of that task which say where its data comes from.
 _HARNESS_DATA = ("include_path", "allow_code")
 # These have keys of their own, or would load other files than those that were hashed.
-_OWN_ARGUMENTS = (
+_RESERVED_MODEL_ARGS = (
     "revision", "dtype", "device", "attention", "trust_remote_code", "torch_dtype", "device_map",
     "attn_implementation", "subfolder", "variant", "gguf_file", "code_revision", "token",
     "output_loading_info", "use_safetensors", "config",
@@ -70,7 +70,7 @@ def build_job(choice: Choice, loader: ConfigLoader) -> Job:
     try:
         job = _JOB.validate_python(parts)
     except pydantic.ValidationError as error:
-        raise UsageError(_explain(error.errors()[0])) from None
+        raise UsageError(_explain_invalid(error.errors()[0])) from None
     _refuse_conflicts(job)
     if job.swaps_one_model:
         return job
@@ -85,9 +85,9 @@ def metrics_of(task: dict[str, Any]) -> list[str]:
     return [*dict.fromkeys([*listed, *error_rates])] if {*listed} & {*error_rates} else listed
 
 
-def _keys_for(kind: type, values: dict[str, Any]) -> dict[str, Any]:
+def _keys_for(cls: type, values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of the keys that are named like a field of that dataclass."""
-    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+    return {field.name: values[field.name] for field in fields(cls) if field.name in values}
 
 
 def _choose_metric(values: dict[str, Any], is_harness: bool) -> tuple[str, str | None]:
@@ -97,8 +97,8 @@ def _choose_metric(values: dict[str, Any], is_harness: bool) -> tuple[str, str |
     if "overlap@10" in task["metrics"] and values["reference"] == "baseline":
         metric = "overlap@10" if metric == task["metric"] else metric
     if is_harness:
-        is_ours = metric in ("auto", "flips", "bleu", "chrf")
-        metric = metric if is_ours else HARNESS + metric.removeprefix(HARNESS)
+        is_built_in_metric = metric in ("auto", "flips", "bleu", "chrf")
+        metric = metric if is_built_in_metric else HARNESS + metric.removeprefix(HARNESS)
     elif is_users_metric(metric):
         metric, metric_hash = _users_metric(metric, values["rule"])
     elif task["metrics"] and listed_name(metric) not in (*metrics_of(task), task["metric"]):
@@ -118,7 +118,6 @@ def _data_settings(choice: Choice, metric: str) -> dict[str, Any]:
     values, task = choice.values, choice.values["task"]
     source = str(values["data"])
     is_demo = source == DEMO and not Path(source).exists()
-    columns = {part: names for part, names in task["columns"].items() if names is not None}
     return _keys_for(Data, values) | {
         "source": source if is_demo or source.startswith(("hf:", HARNESS)) else _absolute(source),
         "synthetic": is_demo,
@@ -130,7 +129,8 @@ def _data_settings(choice: Choice, metric: str) -> dict[str, Any]:
         "calibration": max(choice.variant.calibration, choice.baseline.calibration),
         "columns": {
             part: names if isinstance(names, list) else [str(names)]
-            for part, names in columns.items()
+            for part, names in task["columns"].items()
+            if names is not None
         },
     }
 
@@ -139,7 +139,7 @@ def _refuse_conflicts(job: Job) -> None:
     """Raise for keys that are each valid, and cannot go together."""
     scoring_files = {str(file) for target in job.scoring_code for file in target_files(target)}
     refuse_shared_files(job, scoring_files)
-    if names := sorted(job.model.model_args.keys() & set(_OWN_ARGUMENTS)):
+    if names := sorted(job.model.model_args.keys() & set(_RESERVED_MODEL_ARGS)):
         raise UsageError(
             f"model_args cannot set {names[0]}: evalkit's own keys decide what is loaded"
         )
@@ -159,7 +159,7 @@ def _read_harness_keys(values: dict[str, Any]) -> dict[str, Any]:
         )
     if values["reference"] != "labels":
         raise UsageError("to judge a harness task by the baseline's answers, set metric=flips")
-    folder, allowed = (values["task"][key] for key in _HARNESS_DATA)
+    folder, allow_code = (values["task"][key] for key in _HARNESS_DATA)
     model = str(values["model"])
     sized_by = {
         "pretrained": _absolute(model) if Path(model).is_dir() else model,
@@ -167,24 +167,25 @@ def _read_harness_keys(values: dict[str, Any]) -> dict[str, Any]:
         "trust_remote_code": values["trust_remote_code"],
     }
     folder = folder and _absolute(folder)
-    return {"include_path": folder, "allow_code": allowed, "sized_by": sized_by}
+    return {"include_path": folder, "allow_code": allow_code, "sized_by": sized_by}
 
 
 def _loaded_as_the_model(side: Variant, job: Job) -> Variant:
-    other = side.checkpoint
-    return replace(
-        side, checkpoint=other and replace(job.model, name=other.name, revision=other.revision)
-    )
+    """Return the side with its checkpoint, if any, set to load as the job's model does."""
+    if side.checkpoint is None:
+        return side
+    model = replace(job.model, name=side.checkpoint.name, revision=side.checkpoint.revision)
+    return replace(side, checkpoint=model)
 
 
 def for_unlike_sides(task: TaskSpec) -> TaskSpec:
-    """Only one of them might be able to share a prefix, and so do less work."""
+    """Turn prefix sharing off: only one of two different models might do it, and so work less."""
     unshared = {"share_prefix": False} if "share_prefix" in task.options else {}
     return replace(task, options=task.options | unshared)
 
 
 def _users_metric(metric: str, rule: str) -> tuple[str, str]:
-    """With its path made absolute, and its source's hash."""
+    """Return a user's metric with its path made absolute, and the hash of its source."""
     if not metric.startswith(EVALUATE):
         target = absolute_target(metric, [Path.cwd()])
         return target, source_hash(target)
@@ -199,18 +200,18 @@ def _users_metric(metric: str, rule: str) -> tuple[str, str]:
 
 def _task_spec(task: dict[str, Any], loader: ConfigLoader) -> dict[str, Any]:
     spec = {key: task[key] for key in ("name", "source", "architectures")}
-    facts = [*TASK_FACTS, *_HARNESS_DATA * (task["source"] == _HARNESS_TASK)]
+    facts = [*TASK_FACTS, *_HARNESS_DATA] if task["source"] == _HARNESS_TASK else [*TASK_FACTS]
     spec["options"] = mask({key: value for key, value in task.items() if key not in facts})
     if not is_built_in(task["source"]):
-        own = [loader.user_folder, loader.user_folder / "task"] if loader.user_folder else []
-        spec["source"] = absolute_target(task["source"], [Path.cwd(), *own])
+        folders = [loader.user_folder, loader.user_folder / "task"] if loader.user_folder else []
+        spec["source"] = absolute_target(task["source"], [Path.cwd(), *folders])
         spec["user_code_hash"] = source_hash(spec["source"])
     return spec
 
 
 def _part_of(column: str, task: dict[str, Any]) -> str:
-    """A task that names no inputs gets each column under its own name."""
-    inputs = {p: own for p, own in task["columns"].items() if own and p not in NOT_INPUTS}
+    """Return the input that a column feeds, or the column itself if the task names no inputs."""
+    inputs = {p: names for p, names in task["columns"].items() if names and p not in NOT_INPUTS}
     if column in inputs or not inputs:
         return column
     for part, names in inputs.items():
@@ -227,7 +228,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 (links keep their names)
 
 
-def _explain(problem: Any) -> str:
+def _explain_invalid(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"] if part not in _SECTIONS)
     if key == "device":
         return f"device={problem['input']} is unknown: choose auto, cpu, cuda or cuda:N"

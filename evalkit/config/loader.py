@@ -1,4 +1,4 @@
-"""The YAML files, ours and the user's, composed by Hydra. The user's win."""
+"""Loads the built-in YAML files and the user's, which win, and composes them with Hydra."""
 
 import contextlib
 import copy
@@ -31,42 +31,43 @@ class ConfigLoader:
         self._composed: dict[str, dict[str, Any]] = {}
 
     def written(self, name: str | None) -> dict[str, Any]:
-        """The config of that name, or with None the user's config.yaml. An empty name has none."""
-        has_own = self.user_folder and (self.user_folder / "config.yaml").is_file()
-        return self.config(name or "config") if name or (has_own and name is None) else {}
+        """Return the config of that name: for None the user's config.yaml, and for "" nothing."""
+        has_config = self.user_folder and (self.user_folder / "config.yaml").is_file()
+        return self.config(name or "config") if name or (has_config and name is None) else {}
 
     @property
     def search_path(self) -> str:
-        """As an override for Hydra."""
+        """Return the override that makes Hydra search the config folders."""
         folders = json.dumps([f"file://{f}" for f in self._folders], ensure_ascii=False)
         return f"hydra.searchpath={folders}"
 
     def files(self, group: str) -> dict[str, Path]:
-        """The YAML files of a group, such as `variant`, by name."""
-        found = {p.stem: p for f in reversed(self._folders) for p in (f / group).glob("*.yaml")}
-        return {name: found[name] for name in sorted(found) if not name.startswith(".")}
+        """Return the YAML files of a group, such as `variant`, by name."""
+        paths = {p.stem: p for f in reversed(self._folders) for p in (f / group).glob("*.yaml")}
+        return {name: paths[name] for name in sorted(paths) if not name.startswith(".")}
 
     def is_users(self, group: str, name: str) -> bool:
         return not self.files(group).get(name, Path()).is_relative_to(BUILT_IN)
 
     def option(self, group: str, name: str) -> dict[str, Any]:
+        """Return the composed values of one file of a group, such as the task `asr`."""
         files = self.files(group)
         if name not in files:
             raise UsageError(f"{group}={name} is unknown: {suggest(name, files)}")
-        if not self.is_users(group, name) and "defaults" not in (
-            own := built_in(f"{group}/{name}")
-        ):
-            return own  # there is nothing to compose, and Hydra takes a tenth of a second
+        if not self.is_users(group, name):
+            values = built_in(f"{group}/{name}")
+            if "defaults" not in values:
+                return values  # there is nothing to compose, and Hydra takes a tenth of a second
         values = self._compose({group: name}, files[name]).get(group) or {}
         return keep_text(values, files[name], group)
 
     def architectures(self) -> dict[str, list[str]]:
-        """The model classes that each plain task takes, the most telling task first."""
+        """Return the model classes that each plain task takes, the most telling task first."""
         plain = ("asr", "classify", "qa", "image", "tagging", "perplexity", "generate")
         return {name: self.option("task", name)["architectures"] for name in plain}
 
     def config(self, name: str) -> dict[str, Any]:
-        """A whole config, with Hydra's own settings under `hydra`."""
+        """Return a whole composed config, with Hydra's settings under `hydra`."""
         files = self.files("")
         name = name.removesuffix(".yaml")
         if name not in files:
@@ -91,18 +92,18 @@ def built_in(path: str) -> dict[str, Any]:
 
 
 def describe(file: Path) -> str:
-    """The comment on a file's first line."""
+    """Return the comment on a file's first line."""
     first = file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
     return first.lstrip("# ").strip() if first.startswith("#") else ""
 
 
 @contextlib.contextmanager
 def own_hydra() -> Iterator[None]:
-    """The caller of `evalkit.run` may be a Hydra application itself."""
-    theirs = GlobalHydra.instance().hydra
+    """Use a fresh Hydra meanwhile: the caller of `evalkit.run` may be a Hydra application."""
+    callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with initialize(version_base="1.3", config_path=None, job_name="evalkit"):
             yield
     finally:
-        GlobalHydra.instance().hydra = theirs
+        GlobalHydra.instance().hydra = callers_hydra

@@ -1,4 +1,4 @@
-"""Command-line words to keys, each with the values that it sweeps."""
+"""Parses command-line words into keys, each with the values that it sweeps."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -43,12 +43,13 @@ _SETTING = re.compile(r"\+{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
 
 
 def is_text_key(key: str) -> bool:
+    """Tell whether the key's values stay text, even where they look like numbers or booleans."""
     *parents, last = key.split(".")
     if "model_args" in parents or "chat_options" in parents:
         return False
     if set(parents) & set(SIDES):  # a variant's option is text where a variant declares it so
         declared = (variant.traits for variant in built_in_variants().values())
-        return any(last in (own.code, *own.files, *own.text) for own in declared)
+        return any(last in (traits.code, *traits.files, *traits.text) for traits in declared)
     return last in _PATH_KEYS | _SINGLE_KEYS | _WORD_KEYS or "columns" in parents
 
 
@@ -65,7 +66,7 @@ def parse_overrides(words: list[str]) -> Sweeps:
 def flatten_keys(
     keys: dict[str, Any], path: str = "", whole: Callable[[str, Any], bool] = lambda *_: False
 ) -> Iterator[tuple[str, Any]]:
-    """Nested values by their dotted names. `whole` picks the dicts that count as one value."""
+    """Yield nested values by their dotted names. `whole` picks the dicts that are one value."""
     for key, value in keys.items():
         if isinstance(value, dict) and not whole(f"{path}{key}", value):
             yield from flatten_keys(value, f"{path}{key}.", whole)
@@ -78,15 +79,15 @@ def parse_values(key: str, text: str) -> list[Any]:
     if not text:
         raise UsageError(f"{key}= has no value: give one, or {key}=null")
     if key in SIDES:
-        return [parse_stack(part) for part in _split(text)]
+        return [parse_stack(part) for part in _split_at_commas(text)]
     if not is_text_key(key):
         return _parse_by_hydra(key, text)
     whole = last in _SINGLE_KEYS or (last not in _WORD_KEYS and _names_a_file(text))
-    return [_unquote(part) for part in ([text] if whole else _split(text))]
+    return [_unquote(part) for part in ([text] if whole else _split_at_commas(text))]
 
 
 def parse_stack(value: Any) -> list[str]:
-    """`a+b`, `[a,b]` or a list, to the names of the variants to stack."""
+    """Return the names of the variants to stack, given `a+b`, `[a,b]` or a list."""
     if isinstance(value, list | tuple):
         return [name for part in value for name in parse_stack(part)]
     if str(value).endswith(YAML_SUFFIXES) and _names_a_file(str(value)):
@@ -104,8 +105,8 @@ def _names_a_file(text: str) -> bool:
         return False
 
 
-def _split(text: str) -> list[str]:
-    """At the commas outside brackets and quotes."""
+def _split_at_commas(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and quotes."""
     parts, depth, quote = [""], 0, ""
     for character in text:
         if quote:
@@ -131,19 +132,19 @@ def _parse_by_hydra(key: str, text: str) -> list[Any]:
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
         if override.is_sweep_override():
-            return [_plain(value) for value in override.sweep_iterator()]
+            return [_unwrap_quoted(value) for value in override.sweep_iterator()]
         return [override.value()]
     except HydraException:
         if text.startswith(("[", "{")):
             raise UsageError(
                 f"{key}={text} cannot be read: close its brackets, and quote odd items"
             ) from None
-        return [_unquote(part) for part in _split(text)]
+        return [_unquote(part) for part in _split_at_commas(text)]
 
 
-def _plain(value: Any) -> Any:
+def _unwrap_quoted(value: Any) -> Any:
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_unwrap_quoted(item) for item in value]
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _unwrap_quoted(item) for name, item in value.items()}
     return getattr(value, "text", value)

@@ -1,4 +1,4 @@
-"""A policy: the checks that a variant must pass, and the kinds of device that must pass each."""
+"""Reads a policy: the checks that a variant must pass, and on which kinds of device."""
 
 import os
 import re
@@ -9,10 +9,7 @@ from typing import Any
 from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job, for_unlike_sides
 from evalkit.config.loader import ConfigLoader
-from evalkit.config.overrides import (
-    Sweeps,
-    flatten_keys,
-)
+from evalkit.config.overrides import Sweeps, flatten_keys
 from evalkit.config.suites import SuiteChecks, read_checks, read_keys, take_suite
 from evalkit.errors import UsageError
 from evalkit.files import digest
@@ -27,7 +24,7 @@ _FREE_KEYS = {"variant", "out", "hydra", *keys_tagged(MACHINE)}
 @dataclass(frozen=True)
 class Policy:
     file: str
-    # Of what it says, so that a comment may change.
+    # A hash of its values and not of its text, so that a comment may change.
     digest: str
     # For each check, the kinds of device that must pass it. Any one will do if there is none.
     required: dict[str, list[str]]
@@ -37,7 +34,7 @@ class Policy:
 
 @dataclass(frozen=True)
 class CheckSpec:
-    """What a policy asks in one check."""
+    """A spec holds what a policy asks in one check."""
 
     keys: Sweeps
     # The only folder from which its task or its baseline may come.
@@ -51,6 +48,7 @@ class CheckSpec:
         return key not in self.keys and re.split(r"[./]", key)[0] in _FREE_KEYS
 
     def with_command_line(self, given: Sweeps, file: str) -> Sweeps:
+        """Return the check's keys with the command's added, or raise if it may not set one."""
         for key in given:
             if not self.allows(key):
                 raise UsageError(
@@ -60,21 +58,23 @@ class CheckSpec:
         return self.keys | given
 
     def refuse_other_test(self, job: Job) -> None:
-        """Sets the job beside what the policy gives without the user's config."""
-        bare = {key: own for key, own in self.keys.items() if not key.startswith("variant.")}
+        """Raise if the job differs from the one that the policy gives without the user's config."""
+        keys = {key: values for key, values in self.keys.items() if not key.startswith("variant.")}
         advice = "if the policy should use your own YAML files, name their folder as its config_dir"
         try:
             loader = ConfigLoader(self.config_dir)
-            asked = build_job(compose_sweep(loader, bare | {"variant": [["none"]]}, "")[0], loader)
+            policy_job = build_job(
+                compose_sweep(loader, keys | {"variant": [["none"]]}, "")[0], loader
+            )
         except UsageError as error:
             raise UsageError(f"in the policy, {error}; {advice}") from None
-        task = asked.task if job.swaps_one_model else for_unlike_sides(asked.task)
-        demanded, given = (
+        task = policy_job.task if job.swaps_one_model else for_unlike_sides(policy_job.task)
+        demanded, actual = (
             select_fields(each, lambda tag: not tag & (FOUND | MACHINE))
-            for each in (replace(asked, task=task, variant=job.variant), job)
+            for each in (replace(policy_job, task=task, variant=job.variant), job)
         )
         for part in demanded:
-            if demanded[part] != given[part]:
+            if demanded[part] != actual[part]:
                 raise UsageError(
                     f"your config changes the {part}, which is the policy's to set: {advice}"
                 )
@@ -94,16 +94,16 @@ class CheckSpec:
 
 
 def read_policy(path: Path) -> tuple[Policy, dict[str, CheckSpec]]:
-    """With each check's terms. A path in it starts from its folder, if it is found there."""
+    """Return the policy and its checks' specs. A path starts from its folder, if found there."""
     shared, checks = read_checks(path, "a policy")
     if "suite" in shared:
-        devices, own = _read_spec(dict(flatten_keys(shared | {"checks": checks})), path)
-        found = take_suite(ConfigLoader(own.config_dir), own.keys, "")
-        if found is None:
+        devices, spec = _read_spec(dict(flatten_keys(shared | {"checks": checks})), path)
+        suite = take_suite(ConfigLoader(spec.config_dir), spec.keys, "")
+        if suite is None:
             raise UsageError(f"{path}: suite must be a name, such as llm, or a YAML file")
-        specs = {name: replace(own, keys=keys, suite=found) for name, keys in found.keys.items()}
-        mark = digest(shared, checks, found.digest)
-        return Policy(str(path), mark, dict.fromkeys(specs, devices)), specs
+        specs = {name: replace(spec, keys=keys, suite=suite) for name, keys in suite.keys.items()}
+        policy_hash = digest(shared, checks, suite.digest)
+        return Policy(str(path), policy_hash, dict.fromkeys(specs, devices)), specs
     required, specs = {}, {}
     for name, written in checks.items():
         values = dict(flatten_keys(shared)) | dict(flatten_keys(written))
@@ -114,7 +114,7 @@ def read_policy(path: Path) -> tuple[Policy, dict[str, CheckSpec]]:
 
 
 def _read_spec(values: dict[str, Any], path: Path) -> tuple[list[str], CheckSpec]:
-    """After the kinds of device that must pass them."""
+    """Return the kinds of device that must pass a check, and the check's spec."""
     devices = values.pop("devices", None) or []
     devices = [str(d) for d in (devices if isinstance(devices, list) else [devices])]
     if not all(map(_words, devices)):
@@ -132,10 +132,10 @@ def _is_calibration(key: str, value: Any) -> bool:
 
 
 def is_of_kind(machine: dict[str, Any], kind: str) -> bool:
-    """`cpu`, `cuda`, words of the device's name such as `RTX 3090`, or a CPU's flag."""
+    """Tell whether the machine is `cpu`, `cuda`, named like `RTX 3090`, or has that CPU flag."""
     wanted, device = _words(kind), machine.get("device")
     flags = machine.get("cpu_flags", []) if device == "cpu" else []
-    if kind.lower() in (device, *flags, *["gpu"] * (device == "cuda")):
+    if kind.lower() in (device, *flags) or (kind.lower() == "gpu" and device == "cuda"):
         return True
     is_type = wanted in ("cpu", "cuda", "gpu")  # a CPU's name may hold any of these words
     return not is_type and f" {wanted} " in f" {_words(machine.get('device_name', ''))} "

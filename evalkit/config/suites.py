@@ -1,4 +1,4 @@
-"""A suite: named checks that one variant must all pass, each as the keys of a run."""
+"""Reads a suite: named checks that one variant must all pass, each as the keys of a run."""
 
 import os
 import re
@@ -30,20 +30,20 @@ _UNTIMED: Sweeps = {"timing.enabled": [False], "min_speedup": [0], "max_memory":
 
 @dataclass(frozen=True)
 class SuiteChecks:
-    # With no check of its own yet.
+    # Its `check` is empty until `join` sets it.
     suite: Suite
     keys: dict[str, Sweeps]
-    # Of what its file says, so that a comment may change.
+    # A hash of the file's values and not of its text, so that a comment may change.
     digest: str
 
     def join(self, job: Job, check: str, run: int = 0) -> Job:
-        """`run` tells apart the variants of one command."""
+        """Return the job as that check of the suite. `run` tells apart a command's variants."""
         suite = replace(self.suite, check=check, run=str(run))
         return replace(job, criteria=replace(job.criteria, suite=suite))
 
 
 def take_suite(loader: ConfigLoader, given: Sweeps, config_name: str | None) -> SuiteChecks | None:
-    """The suite that these keys or the user's config name, with the other keys in its checks."""
+    """Open the suite that these keys or the user's config name, if any, with the other keys."""
     written = loader.written(config_name).get("suite")
     if not (name := given.get("suite", [written])[0]):
         return None
@@ -51,7 +51,7 @@ def take_suite(loader: ConfigLoader, given: Sweeps, config_name: str | None) -> 
 
 
 def open_suite(name: str, loader: ConfigLoader, given: Sweeps) -> SuiteChecks:
-    """A key that is `given` goes to each check that takes it, or as checks.NAME.KEY to one."""
+    """Read a suite. A `given` key goes to all checks that take it, or as checks.NAME.KEY to one."""
     path = find_suite(name, loader)
     shared, checks = read_checks(path, "a suite")
     common = {"early_stop": ["both"]} | read_keys(shared, path)
@@ -61,29 +61,26 @@ def open_suite(name: str, loader: ConfigLoader, given: Sweeps) -> SuiteChecks:
     if speed not in checks:
         raise UsageError(f"speed={speed} is none of the suite's checks: {suggest(speed, checks)}")
     common, given = (
-        {k: own[k] for k in own if k not in ("speed", "recovery")} for own in (common, given)
+        {k: keys[k] for k in keys if k not in ("speed", "recovery")} for keys in (common, given)
     )
     _refuse_misplaced(given, [*checks])
     keys, reached = {}, set[str]()
     for check, written in checks.items():
-        own, prefix = read_keys(written, path), f"checks.{check}."
+        from_file, prefix = read_keys(written, path), f"checks.{check}."
         selected = {key.removeprefix(prefix): given[key] for key in given if key.startswith(prefix)}
-        if not (task := (common | own | selected).get("task")):
+        specific = from_file | selected
+        if not (task := (common | specific).get("task")):
             raise UsageError(f"{path}: check {check} has no task: give one, {_EXAMPLE}")
         taken = [key for key in common | given if takes_key(loader, str(task[0]), key)]
-        keys[check] = {key: common[key] for key in common if key in taken} | own
+        keys[check] = {key: common[key] for key in common if key in taken} | from_file
         keys[check] |= {key: given[key] for key in given if key in taken} | selected
-        if "budget" in given and unit_of(given["budget"][0]) != _unit(
-            loader, common | own | selected
-        ):
-            keys[check]["budget"] = (common | own | selected).get("budget", ["auto"])
+        if "budget" in given and unit_of(given["budget"][0]) != _unit(loader, common | specific):
+            keys[check]["budget"] = (common | specific).get("budget", ["auto"])
             taken.remove("budget")
-        if any(
-            len(values) > 1 or key.startswith("variant") for key, values in (own | selected).items()
-        ):
+        if any(len(values) > 1 or key.startswith("variant") for key, values in specific.items()):
             raise UsageError(f"check {check} names a variant or a sweep: give those for all checks")
-        for key in (key for key in _UNTIMED if check != speed and key in own | selected):
-            if (own | selected)[key] != _UNTIMED[key]:
+        for key, untimed in _UNTIMED.items():
+            if check != speed and specific.get(key, untimed) != untimed:
                 raise UsageError(
                     f"check {check} sets {key}, but only {speed} is timed: write speed={check}"
                 )
@@ -110,7 +107,7 @@ def find_suite(name: str, loader: ConfigLoader) -> Path:
 
 
 def read_checks(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """What all the checks of a suite or a policy share, and each one's own keys."""
+    """Return the keys that all checks of a suite or a policy share, and those of each check."""
     shared = read_yaml(path, kind, blanks=False)
     checks = shared.pop("checks", None)
     if checks is None and "suite" in shared and kind == "a policy":
@@ -122,7 +119,7 @@ def read_checks(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, dict[s
 
 
 def read_keys(values: dict[str, Any], path: Path) -> Sweeps:
-    """A path among them starts from the file's folder, if it is found there."""
+    """Parse a file's values as keys. A path starts from the file's folder, if found there."""
     return {key: _read_value(key, value, path.parent) for key, value in flatten_keys(values)}
 
 
@@ -160,6 +157,7 @@ def _read_recovery(value: Any) -> float | None:
 
 
 def _unit(loader: ConfigLoader, keys: Sweeps) -> str:
+    """Return the unit of a check's budget."""
     if (budget := keys.get("budget", ["auto"])[0]) != "auto":
         return unit_of(budget)
     task, metric = str(keys["task"][0]), keys.get("metric", [None])[0]

@@ -1,4 +1,4 @@
-"""A variant as a YAML file of its own, named by its path."""
+"""Reads and writes a variant as a standalone YAML file, named by its path."""
 
 import os
 from collections.abc import Sequence
@@ -18,21 +18,21 @@ _FOUND_ON = "found_on"
 
 
 def read_variant_file(path: Path) -> dict[str, Any]:
-    """A path in it starts from the file's folder, if it is found there."""
+    """Return the file's entries. A path in it starts from the file's folder, if found there."""
     path = path.expanduser()
     entries = read_yaml(path, "a variant")
     check_version(entries.pop("format_version", FORMAT_VERSION), path)
     entries.pop(_FOUND_ON, None)
-    traits = {own.name: own.traits for own in built_in_variants().values()}
+    traits_of = {variant.name: variant.traits for variant in built_in_variants().values()}
     for name, entry in ((n, entry) for n, entry in entries.items() if isinstance(entry, dict)):
-        own = traits.get(str(entry.get("swap", name)), Traits(code="kernel"))
-        for key in ("swap", own.code):
+        traits = traits_of.get(str(entry.get("swap", name)), Traits(code="kernel"))
+        for key in ("swap", traits.code):
             file, colon, function = str(entry.get(key)).rpartition(":")
             if function.endswith(".py"):
                 file, function = function, ""
             if file.endswith(".py") and (path.parent / file).is_file():
                 entry[key] = f"{(path.parent / file).resolve()}{colon}{function}"
-        for key in ["path"] if own.kind == "checkpoint" else own.files:
+        for key in ["path"] if traits.kind == "checkpoint" else traits.files:
             if entry.get(key) and (path.parent / str(entry[key])).exists():
                 entry[key] = str(path.parent / str(entry[key]))
     return entries
@@ -42,12 +42,12 @@ def read_provenance(path: Path) -> Provenance | None:
     """Return what a winner says of its search, or None for any other variant."""
     path = path.expanduser()
     entries = read_yaml(path, "a variant")
-    if found := entries.pop(_FOUND_ON, None):
+    if found_on := entries.pop(_FOUND_ON, None):
         try:
-            if "record" not in found:
-                return read_older_winner(path, found)
-            record = path.with_name(found["record"])
-            return Provenance("", [], found["searched"].split(), record=str(record))
+            if "record" not in found_on:
+                return read_older_winner(path, found_on)
+            record = path.with_name(found_on["record"])
+            return Provenance("", [], found_on["searched"].split(), record=str(record))
         except (KeyError, TypeError, AttributeError, ValueError):
             raise UsageError(f"{path}: {_FOUND_ON} is damaged: restore it") from None
     return read_older_winner(path, None) if entries.get("format_version", 1) in (1, 2) else None
@@ -59,13 +59,12 @@ def render_variant_file(
     """Return the text of a file in that folder. A winner names its record and what was searched."""
     entries: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for step in steps:
-        own = built_in_variants().get(step.swap)
-        swap, defaults = (own.name, own.defaults) if own else (step.swap, {})
+        built_in = built_in_variants().get(step.swap)
+        swap, defaults = (built_in.name, built_in.defaults) if built_in else (step.swap, {})
         entry = {"swap": swap} | step.options
         for key, value in entry.items():
-            if (value == step.user_code and ".py:" in str(value)) or (
-                key in step.traits.files and value
-            ):
+            is_code = value == step.user_code and ".py:" in str(value)
+            if is_code or (key in step.traits.files and value):
                 entry[key] = os.path.relpath(value, folder.resolve())
         name, number = step.name, 1
         while name in entries:

@@ -1,4 +1,4 @@
-"""Variant names and their options, to ordered swaps with labels that tell rows apart."""
+"""Turns variant names and their options into ordered swaps, with labels that tell rows apart."""
 
 import itertools
 import math
@@ -26,24 +26,26 @@ def expand_variants(
     written: Entries,
     side: str = "variant",
 ) -> list[Variant]:
-    """`options` are keys such as `drop_layers.layers`; each sweeps only the variants that have it.
+    """Return a variant for each stack of names and each combination of its options' values.
 
-    `written` holds the entries that the user's own config sets.
+    `options` are keys such as `drop_layers.layers`; each sweeps only the variants that have it.
+    `written` holds the entries that the user's config sets.
     """
     variants = []
     reached: set[str] = set()
     for names in stacks:
-        parts = [(name, _entries(loader, name, written)) for name in names]
-        targets = {key: _find_entries(key, parts) for key in options}
-        own = {key: options[key] for key in options if targets[key]}
-        reached |= own.keys()
-        for values in itertools.product(*own.values()):
+        parts = [(name, _load_entries(loader, name, written)) for name in names]
+        targets = {key: _entries_set_by(key, parts) for key in options}
+        swept = {key: options[key] for key in options if targets[key]}
+        reached |= swept.keys()
+        for values in itertools.product(*swept.values()):
             changes: dict[tuple[str, str], dict[str, Any]] = {}
-            for key, value in zip(own, values, strict=True):
+            for key, value in zip(swept, values, strict=True):
                 for target in targets[key]:
                     changes.setdefault(target, {})[key.rpartition(".")[2]] = value
-            variants.append(_arrange(_build(loader, parts, changes), side))
-    for key in options.keys() - reached:
+            variants.append(_arrange(_build_variant(loader, parts, changes), side))
+    if unreached := options.keys() - reached:
+        key = next(iter(unreached))
         chosen = sorted({name for names in stacks for name in names})
         raise UsageError(
             f"{side}.{key} sets an option of no {side} in this run ({', '.join(chosen)}): "
@@ -52,7 +54,7 @@ def expand_variants(
     return variants
 
 
-def _entries(loader: ConfigLoader, name: str, written: Entries) -> Entries:
+def _load_entries(loader: ConfigLoader, name: str, written: Entries) -> Entries:
     inline = name in written and name not in loader.files("variant")
     if not inline and (name.endswith(".py") or ".py:" in name):
         raise UsageError(
@@ -72,7 +74,7 @@ def _entries(loader: ConfigLoader, name: str, written: Entries) -> Entries:
     return {key: (entry or {}) | (written.get(key) or {}) for key, entry in entries.items()}
 
 
-def _find_entries(key: str, parts: list[tuple[str, Entries]]) -> list[tuple[str, str]]:
+def _entries_set_by(key: str, parts: list[tuple[str, Entries]]) -> list[tuple[str, str]]:
     owner = key.rpartition(".")[0]
     return [
         (name, entry)
@@ -82,7 +84,7 @@ def _find_entries(key: str, parts: list[tuple[str, Entries]]) -> list[tuple[str,
     ]
 
 
-def _build(
+def _build_variant(
     loader: ConfigLoader, parts: list[tuple[str, Entries]], changes: dict[tuple[str, str], Any]
 ) -> Variant:
     steps, labels = [], []
@@ -90,13 +92,13 @@ def _build(
         shown = []
         for key, entry in entries.items():
             changed = changes.get((name, key), {})
-            step = _step(loader, key, entry, changed)
+            step = _build_step(loader, key, entry, changed)
             steps.append(replace(step, options=mask(step.options)))
             prefix = f"{key}." if len(entries) > 1 else ""
             shown += [
-                _show(prefix + o, mask(v, o))
-                for o, v in changed.items()
-                if (v, entry.get(o)) != (None, None)
+                _label_option(prefix + option, mask(value, option))
+                for option, value in changed.items()
+                if (value, entry.get(option)) != (None, None)
             ]
         name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
@@ -105,15 +107,15 @@ def _build(
 
 
 def _arrange(variant: Variant, side: str) -> Variant:
-    """Takes a checkpoint and a runtime out of its list of swaps, and puts those in order."""
+    """Move a checkpoint or a runtime out of the variant's steps, and put the rest in order."""
     steps = variant.steps
     if steps and steps[0].traits.kind == "checkpoint":
         path, revision = (steps[0].options[key] for key in ("path", "revision"))
         if not path:
             raise UsageError(f"checkpoint needs {side}.{steps[0].name}.path=, a folder or a Hub id")
         # The job's own keys will say how it is loaded.
-        other = Model(str(path), revision and str(revision), "auto", "auto", None)
-        variant = replace(variant, checkpoint=other, steps=(steps := steps[1:]))
+        checkpoint = Model(str(path), revision and str(revision), "auto", "auto", None)
+        variant = replace(variant, checkpoint=checkpoint, steps=(steps := steps[1:]))
     for step in steps:
         if step.traits.kind == "checkpoint":
             raise UsageError(
@@ -133,24 +135,26 @@ def _arrange(variant: Variant, side: str) -> Variant:
     return replace(variant, steps=(*rest[:end], *last, *rest[end:]))
 
 
-def _step(loader: ConfigLoader, name: str, entry: dict[str, Any], changed: dict[str, Any]) -> Step:
+def _build_step(
+    loader: ConfigLoader, name: str, entry: dict[str, Any], changed: dict[str, Any]
+) -> Step:
     options = entry | changed
     swap = str(options.pop("swap", name))
     options.pop("declares", None)
     for option, value in options.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise UsageError(f"variant.{name}.{option}={value} must be a finite number")
-    ours = {own.name: target for target, own in built_in_variants().items()}
-    swap = ours.get(swap, swap)
+    built_in = {variant.name: target for target, variant in built_in_variants().items()}
+    swap = built_in.get(swap, swap)
     folders = [folder for folder in (Path.cwd(), loader.user_folder) if folder]
     folders += [folder / "variant" for folder in folders[1:]]
-    if swap not in ours.values():
+    if swap not in built_in.values():
         if "." not in swap:
-            raise UsageError(f"variant {name}: swap {swap} is unknown: {suggest(swap, ours)}")
+            raise UsageError(f"variant {name}: swap {swap} is unknown: {suggest(swap, built_in)}")
         _refuse_unknown(name, changed, entry)
         swap = absolute_target(swap, folders)
-        texts = {k: v for k, v in options.items() if isinstance(v, str) and os.access(v, os.R_OK)}
-        files = {key: text for key, text in texts.items() if Path(text).is_file()}
+        paths = {k: v for k, v in options.items() if isinstance(v, str) and os.access(v, os.R_OK)}
+        files = {key: text for key, text in paths.items() if Path(text).is_file()}
         return Step(name, swap, options, swap, source_hash(swap)).with_files(**files)
     defaults = built_in_variants()[swap].defaults
     _refuse_unknown(name, options, defaults)
@@ -166,16 +170,17 @@ def _step(loader: ConfigLoader, name: str, entry: dict[str, Any], changed: dict[
     if not options[traits.code]:
         raise UsageError(f"{name} needs a kernel: write variant.{name}.{traits.code}=file.py:name")
     code = absolute_target(str(options[traits.code]), folders, "ModelNew")
-    own = step.options | {traits.code: code}
-    return replace(step, options=own, user_code=code, user_code_hash=source_hash(code))
+    options = step.options | {traits.code: code}
+    return replace(step, options=options, user_code=code, user_code_hash=source_hash(code))
 
 
-def _refuse_unknown(name: str, options: dict[str, Any], known: dict[str, Any]) -> None:
-    for option in options.keys() - known.keys():
-        raise UsageError(f"variant.{name}.{option} is unknown: {suggest(str(option), known)}")
+def _refuse_unknown(name: str, options: dict[str, Any], allowed: dict[str, Any]) -> None:
+    if unknown := options.keys() - allowed.keys():
+        option = next(iter(unknown))
+        raise UsageError(f"variant.{name}.{option} is unknown: {suggest(str(option), allowed)}")
 
 
-def _show(option: str, value: Any) -> str:
+def _label_option(option: str, value: Any) -> str:
     if option == "kernel":
         return Path(str(value)).name
     if option == "path":

@@ -13,7 +13,7 @@ _MAX_BYTES, _MAX_VALUES = 1 << 22, 100_000
 
 
 def read_yaml(path: Path, kind: str, blanks: bool = True) -> dict[str, Any]:
-    """A file that Hydra does not compose. `kind` says what it should be, as in "a policy".
+    """Read a file that Hydra does not compose. `kind` says what it should be, as in "a policy".
 
     Without `blanks`, a key that has no value is refused, where YAML would read it as null.
     """
@@ -40,7 +40,7 @@ def explain_yaml(error: Exception) -> str:
 
 
 def keep_text(values: Any, file: Path, group: str = "") -> dict[str, Any]:
-    """Undoes YAML's reading of `language: no` as false, and of `1234e56` as a number."""
+    """Undo YAML's reading of `language: no` as false, and of `1234e56` as a number."""
 
     def restore(parsed: Any, written: Any, path: str) -> None:
         if isinstance(parsed, list) and isinstance(written, list):
@@ -59,7 +59,7 @@ def keep_text(values: Any, file: Path, group: str = "") -> dict[str, Any]:
 
 
 def _check_tree(root: Any, blanks: bool) -> None:
-    """YAML lets a repeated key silently replace the first, and aliases multiply without end."""
+    """Refuse bad keys, such as repeats that YAML takes silently, and aliases that blow up."""
     pending = [root]
     for node in pending:
         if len(pending) > _MAX_VALUES:
