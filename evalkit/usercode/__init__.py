@@ -1,1 +1,1 @@
-"""Users' kernels, tasks and metrics: importing them apart, and recording what they read."""
+"""Imports users' kernels, tasks and metrics in isolation, and records what they read."""

@@ -1,4 +1,4 @@
-"""What a user's code read while it ran, and whether any of that has changed since."""
+"""Hashes what a user's code read while it ran, and tells whether any of it has changed since."""
 
 import glob
 import hashlib
@@ -42,7 +42,7 @@ class Dependencies:
 
 
 def hash_variable(name: str, environment: Mapping[str, str]) -> str:
-    """Salted and slow, as the value may be a secret. `NAME*` stands for all that start so."""
+    """Hash a variable, salted and slowly as it may be secret. `NAME*` covers all that start so."""
     given = environment.get(name)
     if name.endswith("*"):
         names = [n for n in environment if n.startswith(name[:-1]) and not AMBIENT.fullmatch(n)]
@@ -54,7 +54,7 @@ def hash_variable(name: str, environment: Mapping[str, str]) -> str:
 
 
 def hash_file(path: Path) -> str:
-    """The same in every checkout and installation."""
+    """Hash a file, or the names that a pattern matches, alike in any checkout or installation."""
     try:
         if glob.has_magic(str(path)) and not path.exists():
             matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (an absolute pattern)
@@ -73,7 +73,7 @@ def hash_file(path: Path) -> str:
 
 
 def file_of(module: Any) -> str:
-    """Empty if it has none. Read from its fields, as asking a lazy module may import anything."""
+    """Return a module's file or "", from its fields: asking a lazy module may import anything."""
     file = getattr(module, "__dict__", {}).get("__file__")
     return file if isinstance(file, str) else ""
 
@@ -84,7 +84,7 @@ def installed_package(path: Path) -> Path | None:
 
 
 def is_library(file: str) -> bool:
-    """Is it part of Python, of evalkit, or of a library that every kernel stands on?"""
+    """Tell whether the file is part of Python, of evalkit, or of a library that all kernels use."""
     if package := installed_package(Path(file)):
         return package.name in _LIBRARIES
     return file.startswith(_LIBRARY_FOLDERS)

@@ -1,4 +1,4 @@
-"""Hears which environment variables users' code reads."""
+"""Records which environment variables users' code reads."""
 
 import contextlib
 import os
@@ -24,8 +24,8 @@ def given_environment() -> Mapping[str, str]:
 
 
 @contextlib.contextmanager
-def hearing_variables(code: Container[str], note: Callable[[str], None]) -> Iterator[None]:
-    """Notes each name that a frame of the files in `code` reads.
+def watching_variables(code: Container[str], note: Callable[[str], None]) -> Iterator[None]:
+    """Call `note` with each variable's name that a frame of the files in `code` reads.
 
     Code that copies or scans the whole environment reads every name and uses few. It gets each name
     that its file spells, as a prefix such as `MY_*`.

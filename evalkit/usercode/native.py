@@ -1,4 +1,4 @@
-"""What compiled code rests on, which no Python hook sees: its headers and its shared libraries."""
+"""Finds the headers and shared libraries of compiled code, which no Python hook sees."""
 
 import os
 import re
@@ -11,25 +11,25 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">\n]+)', re.MULTILINE)
 
 
 def find_headers(files: list[Path], inline: list[str], folders: list[Path]) -> set[Path]:
-    """All that these files and `inline` sources include, from beside them or from `folders`."""
+    """Return all that these files and `inline` sources include, from beside them or `folders`."""
 
     def read(file: Path) -> tuple[str, list[Path]]:
         return file.read_text("latin-1"), [file.parent, *folders]
 
     pending = [(text, folders) for text in inline]
     pending += [read(file) for file in files if file.suffix in _C_SOURCES and file.is_file()]
-    found: set[Path] = set()
+    headers: set[Path] = set()
     for text, places in pending:
         for name in _INCLUDE.findall(text):
             for header in (Path(os.path.normpath(place.absolute() / name)) for place in places):
-                if header not in found and header.is_file() and not is_library(str(header)):
-                    found.add(header)
+                if header not in headers and header.is_file() and not is_library(str(header)):
+                    headers.add(header)
                     pending.append(read(header))
-    return found
+    return headers
 
 
 def find_sources(library: Path, folders: list[Path]) -> list[Path]:
-    """Those from which it was built, by its name or its symbols. A checkout may build it anew."""
+    """Find a library's sources by its name or its symbols, as a checkout may build it anew."""
     places = {
         inner
         for folder in (library.parent, *folders)
@@ -46,7 +46,7 @@ def find_sources(library: Path, folders: list[Path]) -> list[Path]:
 
 
 def mapped_libraries() -> set[str]:
-    """The paths of the shared libraries that this process has loaded."""
+    """Return the paths of the shared libraries that this process has loaded."""
     maps = Path("/proc/self/maps")
     text = maps.read_text() if maps.exists() else ""
     lines = [line.split(maxsplit=5) for line in text.splitlines()]

@@ -22,7 +22,7 @@ _held: dict[str, Callable[..., Any]] = {}
 
 @contextlib.contextmanager
 def hold_function(function: Callable[..., Any]) -> Iterator[str]:
-    """A target that names a live function, in this process only."""
+    """Yield a target that names a live function, in this process only."""
     name = getattr(function, "__name__", type(function).__name__).strip("<>")
     # Its closure cannot be hashed, so its results are never taken for an earlier run's.
     target = f"python-{uuid.uuid4().hex}/{name}"
@@ -41,7 +41,7 @@ def split_target(target: str) -> tuple[str, str]:
 
 
 def absolute_target(target: str, folders: list[Path], default: str = "") -> str:
-    """The same target, with a file's path resolved from the first folder that has it.
+    """Return the target with its file's path resolved from the first folder that has it.
 
     A file by itself stands for its `default`.
     """
@@ -59,7 +59,7 @@ def absolute_target(target: str, folders: list[Path], default: str = "") -> str:
 
 
 def source_hash(target: str) -> str:
-    """Of the target's own file. What that goes on to read is recorded as it runs."""
+    """Hash the target's files. What they go on to read is recorded as they run."""
     if target in _held:
         return target
     files = target_files(target)
@@ -72,7 +72,7 @@ def source_hash(target: str) -> str:
 
 
 def target_files(target: str) -> list[Path]:
-    """Its file, or its module's and those of the packages around it, found without running any."""
+    """Return its file, or those of its module and the packages around it, without running any."""
     if target in _held:
         return []
     where, _ = split_target(target)
@@ -88,15 +88,16 @@ def load_target(target: str) -> Any:
     if target in _held:
         return _held[target]
     where, name = split_target(target)
+    is_built_in = where.startswith("evalkit.") and not where.endswith(".py")
     try:
-        module = importlib.import_module(where) if _is_ours(where) else _import_users(where)
+        module = importlib.import_module(where) if is_built_in else _import_users(where)
     except EvalkitError:
         raise
     except Exception as error:
         raise EvalkitError(f"importing {where} failed: {summarize(error)}") from error
     if not hasattr(module, name):
-        known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        raise EvalkitError(f"{where} has no {name}: {suggest(name, known)}")
+        names = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise EvalkitError(f"{where} has no {name}: {suggest(name, names)}")
     return getattr(module, name)
 
 
@@ -111,13 +112,9 @@ def load_kernel(target: str) -> Any:
 
 
 def use_imports_of(targets: Iterable[str]) -> None:
-    """Call this before their code runs: a function may import something only when it is called."""
+    """Activate the targets' folders. Do so before they run: a function may import when called."""
     places = (split_target(target)[0] for target in targets if target not in _held)
     IMPORTS.activate([_folder_of(where) for where in places])
-
-
-def _is_ours(where: str) -> bool:
-    return where.startswith("evalkit.") and not where.endswith(".py")
 
 
 def _folder_of(where: str) -> Path:
@@ -138,7 +135,7 @@ def _import_users(where: str) -> ModuleType:
 
 
 def _import_target(where: str) -> ModuleType:
-    """The trace knows this function by its name."""
+    """Import a module or a file. `tracing._IMPORTING` knows this function by its name."""
     if not where.endswith(".py"):
         return importlib.import_module(where)
     source = (path := Path(where)).read_bytes()
