@@ -1,1 +1,1 @@
-"""Files, corpora and Hub sets to samples."""
+"""Reads files, corpora and Hub sets into samples."""

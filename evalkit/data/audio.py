@@ -1,13 +1,12 @@
-"""Audio files to mono samples."""
+"""Checks audio files, and reads them as mono samples."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soundfile
 import soxr
 
-from evalkit.data.sample import BadRowError
+from evalkit.data.sample import BadRowError, FileFacts
 from evalkit.files import digest_file
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".sph", ".au"}
@@ -15,8 +14,8 @@ MAX_CLIP_HOURS = 4
 _BLOCK_FRAMES = 1 << 20
 
 
-def probe_audio(path: Path) -> dict[str, Any]:
-    """Its length and content hash. It decodes the whole file, as damage may lie anywhere."""
+def probe_audio(path: Path) -> FileFacts:
+    """Return its length and content hash. All of it is decoded, as damage may lie anywhere."""
     try:
         with soundfile.SoundFile(path) as file:
             # A cut-off Ogg stream claims the largest possible length.
@@ -43,7 +42,7 @@ def probe_audio(path: Path) -> dict[str, Any]:
 def read_audio(
     path: str, rate: int, start: float = 0.0, end: float | None = None, channel: int | None = None
 ) -> np.ndarray:
-    """That channel, or the mean of all."""
+    """Return that channel, or the mean of all, resampled to `rate`."""
     with soundfile.SoundFile(path) as file:
         first = round(start * file.samplerate)
         if first:

@@ -1,4 +1,4 @@
-"""The ways to name a column: by its name, its number or a path into it, and several with `+`."""
+"""Resolves columns given by name, by number or by a path into one, and several joined by `+`."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ def joined_names(column: str) -> list[str]:
 
 def wanted_names(wanted: dict[str, list[str]]) -> set[str]:
     """Return the names to look for, with the columns that are joined or that paths enter."""
-    names = {column_key(name) for usual in wanted.values() for name in usual}
+    names = {column_key(name) for aliases in wanted.values() for name in aliases}
     names |= {name for column in names for name in joined_names(column)}
     return names | {_STEP.findall(path)[0] for path in names if "[" in path[1:]}
 

@@ -1,8 +1,8 @@
-"""Which of the data's columns give each part of a sample, and which are passed over."""
+"""Decides which of the data's columns give each part of a sample, and which go unread."""
 
 import glob
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -37,7 +37,7 @@ def find_columns(
     flag: str | None = None,
     optional: Collection[str] = OPTIONAL,
 ) -> dict[str, str]:
-    """For each part of a sample, the first of its usual names that the data has.
+    """Return, for each part of a sample, the first of its usual names that the data has.
 
     `flag` is how a command that takes no keys names a part's column.
     """
@@ -45,10 +45,10 @@ def find_columns(
     columns: dict[str, str] = {}
     # A column that the user named is not up for another part's guess.
     for part, names in sorted(wanted.items(), key=lambda entry: len(entry[1]) > 1):
-        taken = _taken(columns)
+        taken = _names_used_by(columns.values())
         free = [key for key in map(column_key, names) if key not in taken]
-        if found := [k for k in free if k in present or set(joined_names(k)) <= present.keys()]:
-            columns[part] = found[0]
+        if matches := [k for k in free if k in present or set(joined_names(k)) <= present.keys()]:
+            columns[part] = matches[0]
         elif present and (part not in optional or len(names) == 1):
             remedy = (
                 f"name it with {flag.format(part)}" if flag else _remedy(part, "audio" in wanted)
@@ -82,7 +82,7 @@ def refuse_misnumbered(rows: list[Cells], columns: dict[str, str], source: str) 
 
 
 def read_cell(row: Cells, column: str, as_list: bool = False) -> Any:
-    """`first+second` joins several columns' texts, or lists of them, with blank lines between."""
+    """Return a cell. `first+second` joins columns' texts, or lists of them, with blank lines."""
     if column in row or "+" not in column:
         return row.get(column)
     for name in (names := joined_names(column)):
@@ -94,17 +94,17 @@ def read_cell(row: Cells, column: str, as_list: bool = False) -> Any:
 
 
 def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[str]:
-    """Columns of prose that nothing reads. They may hold half of what the model should see."""
+    """Return the columns of prose that nothing reads. They may hold half of the model's input."""
     inputs = [column for part, column in columns.items() if part not in NOT_INPUTS]
     is_media = not {"audio", "image"}.isdisjoint(data.file_parts)
     if is_media or not inputs:  # a task that names no inputs gets every column
         return []
     references = data.columns.get("reference", [])
-    taken = _taken(columns)
-    aside = [*map(glob.escape, taken), *map(column_key, references + data.ignore_columns)]
+    taken = _names_used_by(columns.values())
+    ignored = [*map(glob.escape, taken), *map(column_key, references + data.ignore_columns)]
     answers = _ANSWERS + (_FREE_ANSWERS if data.answer != "label" else ())
-    aside += [f"{name}.*" for name in aside] + [f"{start}*" for start in answers]
-    read = _taken(dict(zip(inputs, inputs, strict=True)))
+    ignored += [f"{name}.*" for name in ignored] + [f"{start}*" for start in answers]
+    read = _names_used_by(inputs)
     texts: dict[str, list[str]] = {}
     for row in rows:
         given = " ".join(_prose(row.get(name)) for name in read)
@@ -115,11 +115,11 @@ def find_unused(rows: list[Cells], columns: dict[str, str], data: Data) -> list[
     gathered = columns.get("choices") == "choices"
     return [
         name
-        for name, own in texts.items()
-        if not any(fnmatchcase(name, pattern) for pattern in aside)
+        for name, unread in texts.items()
+        if not any(fnmatchcase(name, pattern) for pattern in ignored)
         and not any(path.startswith((f"{name}[", f"{name}.")) for path in taken)
         and not (gathered and is_choice_column(name))
-        and _is_input(name, own)
+        and _looks_like_input(name, unread)
     ]
 
 
@@ -133,16 +133,16 @@ def describe_unused(data: Data, draw: Draw) -> str:
     elif columns[part] == "messages":
         advice = "make it one of the messages"
     seen, others = (", ".join(names[:5]) for names in ([columns[p] for p in inputs], unused))
-    aside = ",".join([*data.ignore_columns, *unused])
-    aside = f"'ignore_columns=[{aside}]'" if "," in aside else f"ignore_columns={aside}"
+    ignored = ",".join([*data.ignore_columns, *unused])
+    ignored = f"'ignore_columns=[{ignored}]'" if "," in ignored else f"ignore_columns={ignored}"
     return (
         f"the model would be given {seen}, and not the column {others}: if that is input, "
-        f"{advice}; if not, set {aside}"
+        f"{advice}; if not, set {ignored}"
     )
 
 
-def _taken(columns: dict[str, str]) -> set[str]:
-    return {name for column in columns.values() for name in (column, *joined_names(column))}
+def _names_used_by(columns: Iterable[str]) -> set[str]:
+    return {name for column in columns for name in (column, *joined_names(column))}
 
 
 def _prose(cell: Any) -> str:
@@ -151,7 +151,7 @@ def _prose(cell: Any) -> str:
     return cell if isinstance(cell, str) else ""
 
 
-def _is_input(name: str, texts: list[str]) -> bool:
+def _looks_like_input(name: str, texts: list[str]) -> bool:
     word = r"[^\W\d_]{2}" if is_unspaced(texts) else r"(?<!\S)[^\W\d_]"
     least = _FACT_WORDS if _FACT_NAME.fullmatch(name) else _PROSE_WORDS
     least = 1 if _INPUT_NAME.fullmatch(name) else least

@@ -1,4 +1,4 @@
-"""CoNLL's columns: a word on each line with its tags, and a blank line after each sentence."""
+"""Reads CoNLL: a word on each line with its tags, and a blank line after each sentence."""
 
 import itertools
 import re
@@ -49,7 +49,7 @@ def read_conll(path: Path, text: str, wanted: dict[str, list[str]]) -> Iterator[
 
 
 def _split_sentences(path: Path, text: str) -> Iterator[tuple[int, Sentence]]:
-    """Yield each sentence's numbered lines, after the number of its document."""
+    """Yield each sentence as the number of its document and its numbered lines."""
     lines = (line for line in enumerate(split_lines(text), 1) if not _is_comment(line[1]))
     documents = 0
     for is_sentence, block in itertools.groupby(lines, lambda line: bool(line[1].strip())):
@@ -75,7 +75,7 @@ def _split_cells(line: str) -> list[str]:
 
 
 def _is_comment(line: str) -> bool:
-    """Say whether it is one. A line of "#" and a tag is a word."""
+    """Tell whether the line is a comment. A line of "#" and a tag is a word."""
     return line.startswith("# ") and not _TAG.fullmatch(line.rsplit(maxsplit=1)[-1])
 
 

@@ -1,4 +1,4 @@
-"""Conversations in the forms that people save, read into the form that chat templates take."""
+"""Reads conversations, in the forms that people save, into the form that chat templates take."""
 
 import contextlib
 import json
@@ -22,17 +22,17 @@ _ROLES = {
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _CONTENTS = ("content", "value", "parts", "refusal")
-_READ = {"role", "from", "tool_calls", "function_call", *_CONTENTS, *THOUGHTS}
+_PARSED = {"role", "from", "tool_calls", "function_call", *_CONTENTS, *THOUGHTS}
 _ALPACA = "instruction+input"
 
 
 def find_chat_columns(rows: list[Cells], wanted: dict[str, list[str]], data: Data) -> Cells:
-    """As `find_columns`, for a task whose conversations may hold their own references."""
+    """Find the columns for a task whose conversations may hold their own references."""
     ignored = [*map(column_key, data.ignore_columns)]
     wanted = wanted | {"input": _without_alpaca(wanted["input"], ignored)}
     columns = find_columns(rows, wanted, data.source, optional={*OPTIONAL, "reference"})
     given = columns.get("input", "")
-    has_turns = any(is_conversation(parse_written(_peek(row, given))) for row in rows)
+    has_turns = any(is_conversation(parse_written(_cell_or_none(row, given))) for row in rows)
     if "reference" in wanted and "reference" not in columns:
         if not has_turns:
             return find_columns(rows, wanted, data.source)
@@ -99,7 +99,7 @@ def _without_alpaca(names: list[str], ignored: list[str]) -> list[str]:
     return [name for name in names if name != _ALPACA] if is_halved else names
 
 
-def _peek(row: Cells, column: str) -> Any:
+def _cell_or_none(row: Cells, column: str) -> Any:
     with contextlib.suppress(BadRowError):
         return read_cell(row, column)
 
@@ -109,7 +109,7 @@ def _turn(role: str, content: str) -> dict[str, Any]:
 
 
 def _join(prompt: Turns, completion: Turns) -> Turns:
-    """A completion may repeat its prompt, as the `chosen` of a preference does."""
+    """Append a completion, which may repeat its prompt, as the `chosen` of a preference does."""
     if prompt[-1] not in completion:
         return prompt + completion
     return [t for t in prompt if t["role"] == "system" and t not in completion] + completion
@@ -145,7 +145,7 @@ def _read_turn(saved: dict[str, Any], column: str, ignored: set[str]) -> dict[st
         thought = thought or "".join(str(part.get("thinking") or "") for part in content)
         content = "".join(_read_part(part, column) for part in content)
     others = {
-        key: text for key, text in saved.items() if key not in _READ and isinstance(text, str)
+        key: text for key, text in saved.items() if key not in _PARSED and isinstance(text, str)
     }
     text = read_text_part("" if content is None else content, f"{column}.content")
     turn = others | _turn(_ROLE_OF[name], text)

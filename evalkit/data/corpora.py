@@ -1,4 +1,4 @@
-"""Speech corpora, by their folder layouts."""
+"""Reads speech corpora by their folder layouts."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +15,8 @@ _CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
 
 
 def find_files(folder: Path) -> list[Path]:
-    """Follows linked folders, and skips hidden files such as macOS's `._name`."""
-    found, seen, pending = [], set(), [folder]
+    """List the files under a folder, following links and skipping hidden ones such as `._name`."""
+    files, seen, pending = [], set(), [folder]
     while pending:
         current = pending.pop()
         if (real := current.resolve()) in seen:
@@ -28,22 +28,21 @@ def find_files(folder: Path) -> list[Path]:
             if path.is_dir():
                 pending.append(path)
             else:
-                found.append(path)
-    return sorted(found)
+                files.append(path)
+    return sorted(files)
 
 
-def read_librispeech(transcripts: list[Path], encoding: str) -> Iterator[Record]:
-    for path in transcripts:
-        audio = {f.stem: f.name for f in path.parent.iterdir() if f.suffix in AUDIO_SUFFIXES}
-        for where, line in numbered_lines(path, read_text(path, encoding)):
-            name, *text = line.split(maxsplit=1)
-            fields = {
-                "id": name,
-                "audio": audio.get(name, f"{name}.flac"),
-                "text": "".join(text).strip(),
-                "speaker": name.split("-")[0],
-            }
-            yield Record(where, fields, path.parent)
+def read_librispeech(path: Path, encoding: str) -> Iterator[Record]:
+    audio = {f.stem: f.name for f in path.parent.iterdir() if f.suffix in AUDIO_SUFFIXES}
+    for where, line in numbered_lines(path, read_text(path, encoding)):
+        name, *text = line.split(maxsplit=1)
+        fields = {
+            "id": name,
+            "audio": audio.get(name, f"{name}.flac"),
+            "text": "".join(text).strip(),
+            "speaker": name.split("-")[0],
+        }
+        yield Record(where, fields, path.parent)
 
 
 def read_kaldi(folder: Path, encoding: str) -> Iterator[Record]:
@@ -53,11 +52,9 @@ def read_kaldi(folder: Path, encoding: str) -> Iterator[Record]:
     for name in {**(segments or recordings), **texts}:
         where = (texts.get(name) or segments.get(name) or recordings[name])[0]
         fields: dict[str, Any] = {"id": name}
-        fields |= {
-            key: table[name][1]
-            for key, table in (("text", texts), ("speaker", speakers))
-            if name in table
-        }
+        for key, table in (("text", texts), ("speaker", speakers)):
+            if name in table:
+                fields[key] = table[name][1]
         problem: str | BadRowError | None
         recording, problem = name, None
         if segments:
@@ -75,20 +72,16 @@ def read_kaldi(folder: Path, encoding: str) -> Iterator[Record]:
         elif not problem:
             place, fields["audio"] = recordings[recording]
             try:
-                fields["audio"] = _find_recording(fields["audio"], folder)
+                if fields["audio"].endswith("|"):
+                    raise BadRowError("it is a shell command, which is never run: convert the file")
+                fields["audio"] = find_file(fields["audio"], folder)
             except BadRowError as error:
                 where, problem = place, error
         yield Record(where, fields, folder, problem)
 
 
-def _find_recording(entry: str, folder: Path) -> str:
-    if entry.endswith("|"):
-        raise BadRowError("it is a shell command, which is never run: convert the file")
-    return find_file(entry, folder)
-
-
 def read_ljspeech(path: Path, encoding: str) -> Iterator[Record]:
-    """id|text|text with numbers spelled out, and no header."""
+    """Read lines of `id|text|text with numbers spelled out`, which have no header."""
     for where, line in numbered_lines(path, read_text(path, encoding)):
         name, *texts = line.split("|")
         text = next((text for text in reversed(texts) if text.strip()), "" if texts else None)
@@ -106,9 +99,11 @@ def is_ljspeech(path: Path, encoding: str) -> bool:
 
 
 def _read_keyed(path: Path, encoding: str) -> dict[str, tuple[str, str]]:
-    """For each line's first word, its place and the rest of the line."""
+    """Map each line's first word to its place and the rest of the line."""
+    if not path.is_file():
+        return {}
     entries: dict[str, tuple[str, str]] = {}
-    for where, line in numbered_lines(path, read_text(path, encoding)) if path.is_file() else []:
+    for where, line in numbered_lines(path, read_text(path, encoding)):
         key, *rest = line.split(maxsplit=1)
         if key in entries:
             raise EvalkitError(f"{where}: {key} is there twice: keep one")

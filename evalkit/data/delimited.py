@@ -1,4 +1,4 @@
-"""CSV and TSV to records. Every cell stays text."""
+"""Reads CSV and TSV into records. Every cell stays text."""
 
 import csv
 import itertools
@@ -27,28 +27,28 @@ class Header:
     line: int  # from 0
     delimiter: str
     cells: list[str]
-    known: int  # how many of its names are looked for
+    matches: int  # how many of its names are looked for
 
 
 def find_header(path: Path, text: str, names: set[str]) -> Header:
-    """The line, and the delimiter, that give the most known names. A title may stand above."""
+    """Find the line and the delimiter that give the most of `names`. A title may stand above."""
     usual = "\t" if path.suffix.lower() in (".tsv", ".tab", ".txt") else ","
     headers, widths = [Header(0, usual, [], 0)], Counter[str]()
     for number, line in enumerate(text[:1_000_000].split("\n")[:_TITLE_LINES]):
         for delimiter in dict.fromkeys(usual + _DELIMITERS):
             if line.strip() and len(line) < 100_000:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                known = len(names.intersection(map(column_key, cells)))
+                matches = len(names.intersection(map(column_key, cells)))
                 # A lone name below a full row is a cell that happens to read "text" or "file".
-                if known == 1 and 1 < len(cells) <= widths[delimiter]:
-                    known = 0
+                if matches == 1 and 1 < len(cells) <= widths[delimiter]:
+                    matches = 0
                 widths[delimiter] = sum(bool(cell.strip()) for cell in cells)
-                headers.append(Header(number, delimiter, cells, known))
+                headers.append(Header(number, delimiter, cells, matches))
 
     def rank(header: Header) -> tuple[int, ...]:
         # A row's text may hold more commas than it has cells, but hardly a tab.
         has_tabs = header.delimiter == "\t" and len(header.cells) > 1
-        return header.known, bool(header.cells), -header.line, has_tabs, len(header.cells)
+        return header.matches, bool(header.cells), -header.line, has_tabs, len(header.cells)
 
     return max(headers, key=rank)
 
@@ -57,7 +57,7 @@ def read_delimited(path: Path, text: str, header: Header, data: Data) -> Iterato
     names = wanted_names(data.columns)
     numbers = column_numbers(names)
     columns, start = [cell.strip() for cell in header.cells], header.line + 1
-    if not header.known:
+    if not header.matches:
         rows = (cells for _, cells in _split_rows(path, text, header, header.line) if any(cells))
         first = [[cell.strip() for cell in row] for row in itertools.islice(rows, _FIRST_ROWS)]
         if first and starts_with_a_row(path, first, bool(numbers)):
@@ -92,7 +92,7 @@ def _ragged_width(text: str, width: int) -> int:
 
 
 def _split_rows(path: Path, text: str, header: Header, start: int) -> Rows:
-    """In a TSV a quote is usually just a character, but a spreadsheet quotes its cells."""
+    """Yield the numbered rows. A TSV's quote is usually a character, but a spreadsheet quotes."""
     body, first = "".join(text.split("\n", start)[start:]), start + 1
     if header.delimiter in ",;" or (header.delimiter == "|" and path.suffix.lower() == ".csv"):
         return _split_quoted(path, body, header, first)

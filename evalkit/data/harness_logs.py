@@ -1,4 +1,4 @@
-"""The sample logs of lm-evaluation-harness, which score each document themselves."""
+"""Reads the sample logs of lm-evaluation-harness, which score each document themselves."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from evalkit.files import digest
 from evalkit.gate.metrics import METRICS, Metric
 
 # The harness's names for our metrics. With no metric asked for, the first that a log has counts.
-_KNOWN = {
+_ALIASES = {
     "acc": "accuracy",
     "acc_norm": "accuracy",
     "exact_match": "exact_match",
@@ -56,24 +56,26 @@ def is_harness_log(records: list[Record]) -> bool:
 def choose_metric(
     logs: dict[str, list[Record]], asked: str | None, higher_is_better: bool | None
 ) -> LoggedMetric:
-    """One that every log holds, by our name or by the harness's."""
+    """Choose a metric that every log holds, asked for by evalkit's name or by the harness's."""
     for source, records in logs.items():
         cells = (cell for record in records for cell in record.fields.items())
-        held = [*{n: 0 for n, value in cells if n not in _NO_SCORES and not isinstance(value, str)}]
-        if not held:
+        scores = (n for n, value in cells if n not in _NO_SCORES and not isinstance(value, str))
+        names = list(dict.fromkeys(scores))
+        if not names:
             raise UsageError(f"{source} has no scores as numbers: give the log as it was written")
-        held.sort(key=lambda name: [*_KNOWN, name].index(name))
-        matches = [asked] if asked in held else [n for n in held if asked in (None, _KNOWN.get(n))]
+        names.sort(key=lambda name: [*_ALIASES, name].index(name))
+        aliased = [name for name in names if asked in (None, _ALIASES.get(name))]
+        matches = [asked] if asked in names else aliased
         if not matches:
             raise UsageError(
-                f"{source} does not log --metric {asked}: {suggest(asked or '', held)}"
+                f"{source} does not log --metric {asked}: {suggest(asked or '', names)}"
             )
         asked = field = matches[0]
-    if field in _KNOWN:
-        metric = METRICS[_KNOWN[field]]
-        is_ours = field in ("acc", "em")
+    if field in _ALIASES:
+        metric = METRICS[_ALIASES[field]]
+        keeps_title = field in ("acc", "em")
         return LoggedMetric(
-            field, metric if is_ours or field == metric.name else replace(metric, title=field)
+            field, metric if keeps_title or field == metric.name else replace(metric, title=field)
         )
     if higher_is_better is None and not _HIGHER_IS_BETTER.search(field.lower()):
         raise UsageError(f"say which way {field} is better: add --better higher, or --better lower")
@@ -85,7 +87,7 @@ def choose_metric(
 
 
 def read_log(records: list[Record], logged: LoggedMetric) -> dict[str, Predictions]:
-    """By filter. An older log does not name them, but lists every document once for each."""
+    """Return the predictions by filter. An older log names none, but has a block for each."""
     filters: dict[str, list[Record]] = defaultdict(list)
     repeats = set(
         Counter(str(r.fields["doc_id"]) for r in records if "doc_id" in r.fields).values()
@@ -98,7 +100,7 @@ def read_log(records: list[Record], logged: LoggedMetric) -> dict[str, Predictio
         filters[str(record.fields.get("filter", unnamed))].append(record)
     damaged = [record for record in records if record.problem]
     read = functools.partial(_read_document, logged)
-    return {name: collect(own + damaged, "doc_id", read) for name, own in filters.items()}
+    return {name: collect(rows + damaged, "doc_id", read) for name, rows in filters.items()}
 
 
 def _read_document(logged: LoggedMetric, row: Cells) -> Predicted:

@@ -1,4 +1,4 @@
-"""Which of a harness task's scores and filters a job uses, and what it will ask of the model."""
+"""Chooses a harness task's score and filter, and finds what it will ask of the model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +13,13 @@ _SEVERAL = "judge them as the checks of a suite"
 
 
 def choose_scoring(subtasks: list[Subtask], metric: str, asked: str | None) -> tuple[str, dict]:
-    """The job's metric, and the options that its task gets from the harness."""
-    kinds = {own.task.OUTPUT_TYPE.replace("multiple_choice", "loglikelihood") for own in subtasks}
+    """Return the job's metric, and the options that its task gets from the harness."""
+    tasks = [subtask.task for subtask in subtasks]
+    kinds = {task.OUTPUT_TYPE.replace("multiple_choice", "loglikelihood") for task in tasks}
     if len(kinds) > 1:
         raise UsageError(f"its tasks make different requests ({_names(subtasks)}): {_SEVERAL}")
     kind, name = kinds.pop(), metric.removeprefix(HARNESS)
-    scores = _in_all(subtasks, _usable_scores)
+    scores = _common_names(subtasks, _usable_scores)
     if name == "flips" and kind == "loglikelihood_rolling":
         raise UsageError("this task has no answers to flip: use task=perplexity")
     if name not in ("auto", "flips", *scores):
@@ -30,14 +31,14 @@ def choose_scoring(subtasks: list[Subtask], metric: str, asked: str | None) -> t
             f"{_names(subtasks)}: no one metric of theirs is a sum over documents: "
             f"set metric=flips, or {_SEVERAL}"
         )
-    filters = _in_all(subtasks, lambda task: [own.name for own in filters_of(task)])
+    filters = _common_names(subtasks, lambda task: [filter_.name for filter_ in filters_of(task)])
     if asked is not None and asked not in filters:
         raise UsageError(f"filter={asked} is unknown: {suggest(asked, filters)}")
     if not filters:
         raise UsageError(f"its tasks have no filter in common ({_names(subtasks)}): {_SEVERAL}")
     score = name if name in scores else next(iter(scores), "")
-    ways = {own.task.higher_is_better().get(score) for own in subtasks}
-    if name != "flips" and ways not in ({True}, {False}):
+    directions = {task.higher_is_better().get(score) for task in tasks}
+    if name != "flips" and directions not in ({True}, {False}):
         raise UsageError(
             f"{_names(subtasks)}: it is not known which way {score} is better: "
             "give it one `higher_is_better`, true or false, in each `metric_list`"
@@ -50,9 +51,9 @@ def filters_of(task: Any) -> list[Any]:
     return list(task._filters)
 
 
-def _in_all(subtasks: list[Subtask], listed: Callable[[Any], list[str]]) -> list[str]:
-    first, *others = (listed(own.task) for own in subtasks)
-    return [name for name in first if all(name in own for own in others)]
+def _common_names(subtasks: list[Subtask], listed: Callable[[Any], list[str]]) -> list[str]:
+    first, *others = (listed(subtask.task) for subtask in subtasks)
+    return [name for name in first if all(name in names for names in others)]
 
 
 def _usable_scores(task: Any) -> list[str]:
@@ -65,7 +66,7 @@ def _usable_scores(task: Any) -> list[str]:
 
 
 def _is_mean(sum_up: Callable[[Any], float]) -> bool:
-    """Of documents' numbers, or of all the items in their lists, as for IFEval's instructions."""
+    """Tell whether it averages documents' numbers, or all items of their lists, as in IFEval."""
     for values in ([0.0, 0.0, 1.0], [[True], [False, False]]):
         try:
             return bool(abs(sum_up(values) - 1 / 3) < 1e-9)
@@ -75,4 +76,5 @@ def _is_mean(sum_up: Callable[[Any], float]) -> bool:
 
 
 def _names(subtasks: list[Subtask]) -> str:
-    return ", ".join(own.name for own in subtasks[:6]) + ", ..." * (len(subtasks) > 6)
+    names = ", ".join(subtask.name for subtask in subtasks[:6])
+    return f"{names}, ..." if len(subtasks) > 6 else names

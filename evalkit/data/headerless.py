@@ -1,4 +1,4 @@
-"""Tables with no header: whether the first line is a row, and what each column must be."""
+"""Tells whether a table's first line is a row, and then what each column must be."""
 
 import re
 from collections import Counter
@@ -50,23 +50,23 @@ def name_columns(path: Path, rows: list[list[str]], data: Data) -> list[str]:
     columns = list(zip(*rows, strict=False))
     names = [str(number) for number in range(1, max(map(len, rows)) + 1)]
     numbers = column_numbers(wanted_names(data.columns))
-    kinds = {n: _kind_of(cells) for n, cells in enumerate(columns) if names[n] not in numbers}
+    kinds = {n: _column_kind(cells) for n, cells in enumerate(columns) if names[n] not in numbers}
     parts = required_parts(data)
     parts = [p for p in parts if not column_numbers(wanted_names({p: data.columns[p]}))]
     for part in parts:
-        kind = _kind_for(part, data)
-        alike = [other for other in parts if _kind_for(other, data) == kind]
+        kind = _part_kind(part, data)
+        alike = [other for other in parts if _part_kind(other, data) == kind]
         fitting = [n for n in kinds if kinds[n] == kind]
         if kind in ("fraction", "serial") and not fitting:
             fitting = [n for n in kinds if kinds[n] == "word"]
         # The two texts of a similarity may come in either order.
         if len(fitting) != len(alike) or (len(alike) > 1 and data.answer != "number"):
-            raise EvalkitError(_describe_choice(path, rows[0], parts, data))
+            raise EvalkitError(_describe_missing_header(path, rows[0], parts, data))
         names[fitting[alike.index(part)]] = data.columns[part][0]
     return names
 
 
-def _kind_of(cells: Sequence[str]) -> str:
+def _column_kind(cells: Sequence[str]) -> str:
     if not any(cells):
         return "blank"
     if all(re.fullmatch(MEDIA_FILE, cell) for cell in cells):
@@ -79,7 +79,7 @@ def _kind_of(cells: Sequence[str]) -> str:
     return "text" if words >= _WORDS_OF_A_TEXT * len(cells) else "word"
 
 
-def _kind_for(part: str, data: Data) -> str:
+def _part_kind(part: str, data: Data) -> str:
     if part in data.file_parts:
         return "file"
     if part == "reference":
@@ -87,7 +87,7 @@ def _kind_for(part: str, data: Data) -> str:
     return "serial" if part == "id" else "text"
 
 
-def _describe_choice(path: Path, row: list[str], parts: list[str], data: Data) -> str:
+def _describe_missing_header(path: Path, row: list[str], parts: list[str], data: Data) -> str:
     cells = ", ".join(f"{n} is {cell[:20]!r}" for n, cell in enumerate(row[:10], 1))
     keys = " ".join(f"columns.{part}=N" for part in parts)
     header = ",".join("A,B,C,D" if p == "choices" else data.columns[p][0] for p in parts)

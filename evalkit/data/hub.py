@@ -1,4 +1,4 @@
-"""Data sets of the `datasets` library: on the Hub, in a repository's layout, or saved."""
+"""Finds data sets of the `datasets` library: on the Hub, in a repository's layout, or saved."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ PREFIX = "hf:"
 
 
 def fetch_split(source: str, revision: str | None) -> list[Path]:
-    """The Arrow files of `hf:NAME[/CONFIG]:SPLIT`. Without the Hub, those last fetched."""
+    """Return the Arrow files of `hf:NAME[/CONFIG]:SPLIT`, or without the Hub those last fetched."""
     where, _, split = source.removeprefix(PREFIX).rpartition(":")
     if not where or not split:
         raise UsageError(f"data={source} names no split: write hf:NAME[/CONFIG]:SPLIT")
@@ -24,14 +24,14 @@ def fetch_split(source: str, revision: str | None) -> list[Path]:
     datasets.logging.set_verbosity_error()
     datasets.disable_progress_bars()
     name, config = _split_config(where)
-    note = _note(source, revision)
+    note = _note_path(source, revision)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             builder = datasets.load_dataset_builder(name, config, revision=revision)
             if not builder.config.data_files:  # the Hub is out of reach, and this is the cache
                 return _noted_files(note) or _cached_files(builder, split, revision)
-            files = _prepare(name, config, revision, split, builder.config.data_files)
+            files = _download_one_split(name, config, revision, split, builder.config.data_files)
     except EvalkitError:
         raise
     except Exception as error:
@@ -51,24 +51,23 @@ def fetch_split(source: str, revision: str | None) -> list[Path]:
 
 
 def find_split(source: str, revision: str | None) -> list[Path]:
-    """As `fetch_split`, but it downloads nothing, and so may find nothing."""
+    """Return a split's Arrow files without downloading any, and so perhaps none."""
     where = source.removeprefix(PREFIX).rpartition(":")[0]
     if Path(_split_config(where)[0]).is_dir():
         return fetch_split(source, revision)
-    return _noted_files(_note(source, revision))
+    return _noted_files(_note_path(source, revision))
 
 
-def _note(source: str, revision: str | None) -> Path:
-    """`datasets` cannot find a single split in its cache again, so its files are noted there."""
+def _note_path(source: str, revision: str | None) -> Path:
+    """Return where a split's files are noted, as `datasets` cannot find one in its cache again."""
     from datasets.config import HF_DATASETS_CACHE
 
     return Path(HF_DATASETS_CACHE, "evalkit", f"{digest(source, revision)}.json")
 
 
-def _prepare(
+def _download_one_split(
     name: str, config: str | None, revision: str | None, split: str, splits: Any
 ) -> list[Path]:
-    """No other split is downloaded."""
     import datasets
 
     if split not in splits:
@@ -81,7 +80,7 @@ def _prepare(
 
 
 def _keep_audio_as_it_is(_feature: Any, value: Any) -> dict[str, Any]:
-    """`datasets` demands torchcodec and FFmpeg, even to copy a clip that it does not decode."""
+    """Copy a clip undecoded, for which `datasets` itself demands torchcodec and FFmpeg."""
     from datasets.utils.file_utils import xopen
 
     if isinstance(value, dict):
@@ -104,7 +103,7 @@ def _noted_files(note: Path) -> list[Path]:
 
 
 def saved_files(folder: Path) -> list[Path]:
-    """The Arrow files that `save_to_disk` wrote."""
+    """Return the Arrow files that `save_to_disk` wrote."""
     try:
         state = json.loads((folder / "state.json").read_bytes())
         return [folder / file["filename"] for file in state["_data_files"]]

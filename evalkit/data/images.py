@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.data.sample import BadRowError
+from evalkit.data.sample import BadRowError, FileFacts
 from evalkit.errors import EvalkitError, describe_extra, summarize
 from evalkit.files import digest_file
 
@@ -21,8 +21,8 @@ MAX_ASPECT = 200
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 
 
-def probe_image(path: Path) -> dict[str, Any]:
-    """Its content hash. It decodes the whole file, as damage may lie anywhere."""
+def probe_image(path: Path) -> FileFacts:
+    """Return its content hash. All of it is decoded, as damage may lie anywhere."""
     try:
         from PIL import Image
     except ImportError:
@@ -47,7 +47,7 @@ def probe_image(path: Path) -> dict[str, Any]:
 
 
 def read_image(path: str) -> Any:
-    """Return it upright and in RGB, as transformers' loader does."""
+    """Return the image upright and in RGB, as transformers' loader does."""
     from PIL import Image, ImageOps
 
     with Image.open(path, formats=_FORMATS) as image:

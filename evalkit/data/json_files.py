@@ -1,4 +1,4 @@
-"""JSON and JSON Lines to records, whichever the file's name says."""
+"""Reads JSON and JSON Lines into records, whichever of the two the file's name says."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ _TOO_DEEP = f"nested over the limit of {MAX_NESTING} levels"
 
 
 def read_json(path: Path, text: str, names: set[str]) -> Iterator[Record]:
-    """`names` are the column names that are looked for."""
+    """Return a record for each row. `names` are the column names that are looked for."""
     try:
         content = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:

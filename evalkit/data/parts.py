@@ -1,4 +1,4 @@
-"""A row's cells to the parts of a sample, each checked for what it must be."""
+"""Reads a row's cells as the parts of a sample, and checks each for what it must be."""
 
 import ast
 import contextlib
@@ -68,7 +68,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def read_texts(value: Any, column: str) -> list[str]:
-    """One text, a list, or SQuAD's forms of one; in a table, any of these written out."""
+    """Read one text, a list, or SQuAD's forms of one; in a table, any of these written out."""
     value = parse_written(value)
     value = value.get("text") if isinstance(value, dict) else value
     items = value if isinstance(value, list) else [value]
@@ -96,7 +96,7 @@ def read_number(value: Any, column: str) -> float:
 
 
 def read_words(value: Any, column: str) -> list[str]:
-    """Words or their tags: a list, also one written out, or a text with spaces between them."""
+    """Read words or tags: a list, also one written out, or a text with spaces between them."""
     if isinstance(value := parse_written(value), str):
         value = re.findall(r"[^\s,\[\]]+", value) if _NUMBERS.fullmatch(value) else value.split()
     if not isinstance(value, list) or not value:
@@ -107,12 +107,12 @@ def read_words(value: Any, column: str) -> list[str]:
 
 
 def read_name(value: Any) -> str | None:
-    """An id or a group. A spreadsheet's 7.0 is 7."""
+    """Read an id or a group. A spreadsheet's 7.0 is 7."""
     return None if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip()) or None
 
 
 def label_key(label: Any) -> str:
-    """Labels match in any letter case, and a spreadsheet's 1.0 is 1. But 5,000 is not 5."""
+    """Normalize a label: any letter case, and a spreadsheet's 1.0 is 1. But 5,000 is not 5."""
     return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", str(label).strip().casefold())
 
 
@@ -121,7 +121,7 @@ class PastLastChoiceError(BadRowError):
 
 
 def read_choice_names(value: Any) -> list[Any] | None:
-    """The labels that the choices themselves carry, as in ARC."""
+    """Return the labels that the choices themselves carry, as in ARC."""
     value = parse_written(value)
     if isinstance(value, list) and all(isinstance(i, dict) and "label" in i for i in value):
         return [item["label"] for item in value]
@@ -137,7 +137,7 @@ def read_choice_label(
     first: int,
     by_text: bool,
 ) -> int:
-    """A number from `first`, a letter, or the choice's text, which wins in a file `by_text`."""
+    """Return the index named by a number from `first`, a letter, or text, which wins `by_text`."""
     key = label_key(label := read_label(value, column))
     texts, written = [*map(label_key, choices)], [choice.strip() for choice in choices]
     if letters is not None:
@@ -147,28 +147,28 @@ def read_choice_label(
             [str(first + n) for n in range(len(choices))],
             list(string.ascii_lowercase[: len(choices)]),
         ]
-    found = [reading.index(key) for reading in readings if key in reading]
+    indices = [reading.index(key) for reading in readings if key in reading]
     is_written_number = isinstance(value, str) and key.isdigit() and letters is None
-    if found and is_written_number and key in texts and texts.index(key) != found[0]:
+    if indices and is_written_number and key in texts and texts.index(key) != indices[0]:
         raise BadRowError(f"{column} {key} is both a number and a choice's text: use letters")
-    if key in texts and (not found or (by_text and letters is None)):
+    if key in texts and (not indices or (by_text and letters is None)):
         return written.index(label) if label in written else texts.index(key)
-    if not found:
+    if not indices:
         is_next = letters is None and not first and key == str(len(choices))
         raise (PastLastChoiceError if is_next else BadRowError)(
             f"{column} {str(value)[:40]} is none of the {len(choices)} choices: "
             f"give a number from {first}, a letter or the choice's text"
         )
-    return found[0]
+    return indices[0]
 
 
 def is_written_out(label: Any) -> bool:
-    """Is a choice's label neither a number nor a letter?"""
+    """Tell whether a choice's label is neither a number nor a letter."""
     return isinstance(label, str) and not re.fullmatch(r"[a-z]?|\d+", label_key(label))
 
 
 def name_file(cell: Any) -> str | None:
-    """An id for a file that has none, which is the same on every machine."""
+    """Return an id for a file that has none, which is the same on every machine."""
     name = cell.get("name") if isinstance(cell, dict) else cell
     return read_name(name.replace("\\", "/")) if isinstance(name, str) else None
 
@@ -193,7 +193,7 @@ def find_file(name: Any, folder: Path) -> str:
 
 
 def find_span(fields: dict[str, Any]) -> dict[str, float]:
-    """The part of a file that is the clip: NeMo's offset and duration, or Kaldi's segments."""
+    """Return the clip's part of its file, from NeMo's offset and duration or Kaldi's segments."""
     first = fields.get("offset", fields.get("start_time"))
     try:
         if first in (None, ""):
@@ -218,6 +218,7 @@ def _number(value: Any) -> float:
 
 
 def parse_written(value: Any) -> Any:
+    """Parse a list or an object that is written out as text, and return anything else as it is."""
     if not isinstance(value, str) or not re.match(r"""\s*(\[\s*['"{\]]|\{\s*['"]text)""", value):
         return value
     if _ARRAY.fullmatch(value):  # NumPy writes no commas, and Python would join the texts

@@ -1,4 +1,4 @@
-"""Another runtime's predictions, in a table."""
+"""Reads another runtime's predictions from a table."""
 
 import re
 import unicodedata
@@ -58,26 +58,27 @@ def collect(
     read: Callable[[Cells], Predicted],
     paths: Sequence[str] = (),
 ) -> Predictions:
-    found = Predictions()
+    predictions = Predictions()
     for record in records:
         row = parts.spread_fields(record.fields, False, paths)
         name = parts.read_name(row.get(id_column))
         try:
             if record.problem or name is None:
                 raise BadRowError(record.problem or f"no {id_column}")
-            if name in found.by_id:
+            if name in predictions.by_id:
                 raise BadRowError(f"the id {name} is there twice")
-            found.by_id[name] = read(row)
+            predictions.by_id[name] = read(row)
         except BadRowError as error:
-            found.problems.append(f"{record.where}: {error}")
-            found.bad_ids.update(filter(None, [name]))
-    return found
+            predictions.problems.append(f"{record.where}: {error}")
+            if name:
+                predictions.bad_ids.add(name)
+    return predictions
 
 
 def read_prediction_table(
     source: str, records: list[Record], wanted: dict[str, list[str]], metric: Metric
 ) -> Predictions:
-    """`wanted` has the names to look for: a single one where the user has named the column."""
+    """Read predictions by id. `wanted` has the columns' usual names, or the one the user gave."""
     paths = deep_paths(wanted)
     rows = [parts.spread_fields(record.fields, False, paths) for record in records]
     columns = find_columns(
@@ -144,9 +145,9 @@ def _refuse_second_prediction(source: str, rows: list[Cells], columns: dict[str,
         is_read = name in columns.values() or chosen.startswith((f"{name}.", f"{name}["))
         if is_read or not (name in PREDICTION_NAMES or _PREDICTION_WORD.search(name)):
             continue
-        ours, theirs = ([str(row.get(own) or "") for row in rows] for own in (chosen, name))
+        predictions, others = ([str(row.get(key) or "") for row in rows] for key in (chosen, name))
         # Numbers beside texts are a count or a time, and fractions beside classes are scores.
-        if any(theirs) and ours != theirs and _kind_of(ours) == _kind_of(theirs):
+        if any(others) and predictions != others and _kind_of(predictions) == _kind_of(others):
             raise UsageError(
                 f"{source} has two columns of predictions, {chosen} and {name}: say which with "
                 "--prediction-column NAME, or BASELINE_NAME,VARIANT_NAME"

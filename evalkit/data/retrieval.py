@@ -1,4 +1,4 @@
-"""A retrieval set: a corpus, its queries, and judgements in BEIR's form or TREC's."""
+"""Reads a retrieval set: a corpus, its queries, and judgements in BEIR's form or TREC's."""
 
 import re
 from collections import defaultdict
@@ -36,22 +36,22 @@ _NAMES = {
 
 
 def find_set(source: Path) -> list[Path]:
-    """Its corpus, its queries and any judgements. `source` is the folder, or the judgements."""
+    """Return the corpus, the queries and any qrels. `source` is the folder, or the qrels file."""
     folder = source
     if source.is_file():
-        folder = source.parents[source.parent.name.lower() == "qrels"]
+        folder = source.parents[1] if source.parent.name.lower() == "qrels" else source.parent
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
     judgements = [*folder.glob("qrels/test.*")] or sorted(folder.glob("qrels/[!.]*"))
     judgements = judgements or [path for path in files if "qrel" in path.name.lower()]
     if source.is_file():
         judgements = [source]
     elif len(judgements) > 1:
-        names_found = ", ".join(path.name for path in judgements[:8])
-        raise EvalkitError(f"{folder} has several qrels ({names_found}): give one as data=")
+        listed = ", ".join(path.name for path in judgements[:8])
+        raise EvalkitError(f"{folder} has several qrels ({listed}): give one as data=")
     split = _words(judgements[0]) - {"qrel", "qrels"} if judgements else None
     tables = [path for path in files if path.suffix.lower() in TABLE_SUFFIXES]
     tables = [path for path in tables if "qrel" not in path.stem.lower()]
-    found: list[Path] = []
+    chosen: list[Path] = []
     for part, names in _NAMES.items():
         named = [path for path in tables if _words(path) & {*names}]
         # MS MARCO pairs queries.dev.small.tsv with qrels.dev.small.tsv.
@@ -61,8 +61,8 @@ def find_set(source: Path) -> list[Path]:
             raise MissingDataError(
                 f"{folder} has {len(named)} files of the {part}: give it one, such as {part}.jsonl"
             )
-        found += named
-    return found + [path for path in judgements if path not in found]
+        chosen += named
+    return chosen + [path for path in judgements if path not in chosen]
 
 
 def _words(path: Path) -> set[str]:
@@ -70,7 +70,7 @@ def _words(path: Path) -> set[str]:
 
 
 def read_queries(data: Data, cache_dir: str) -> Iterator[Record]:
-    """With labels, those that have a relevant document. A file of queries holds every split's."""
+    """Yield the queries, with labels only those that have a relevant document."""
     corpus, queries, *qrels = find_set(Path(data.source))
     asked = replace(data, columns={part: data.columns[part] for part in ("id", "query")})
     records = [
@@ -89,7 +89,7 @@ def read_queries(data: Data, cache_dir: str) -> Iterator[Record]:
     column = find_columns(rows, {"id": data.columns["id"]}, str(queries), optional=()).get("id", "")
     names = [parts.read_name(row.get(column)) for row in rows]
     for record, name in zip(records, names, strict=True):
-        if record.problem or name in relevant:
+        if record.problem or name in relevant:  # a file of queries holds every split's
             grades = {"relevant": relevant.get(name or "")}
             yield replace(record, fields=record.fields | grades)
     unread = sum(bool(record.problem) for record in records)
@@ -109,10 +109,12 @@ def read_corpus(path: Path, data: Data, cache_dir: str) -> dict[str, str]:
     paths, columns, examples = deep_paths(wanted), dict[str, str](), list[Cells]()
     for record in read_table(path, table, cache_dir):
         row = parts.spread_fields(record.fields, False, paths)
-        found = {part: name for part in wanted for name in wanted[part][::-1] if name in row}
-        columns |= (found := found | ({"text": column_key(given[0])} if given else {}))
+        row_columns = {part: name for part in wanted for name in wanted[part][::-1] if name in row}
+        if given:
+            row_columns["text"] = column_key(given[0])
+        columns |= row_columns
         try:
-            cells = {part: read_cell(row, column) for part, column in found.items()}
+            cells = {part: read_cell(row, column) for part, column in row_columns.items()}
             name = parts.read_name(cells.get("id"))
             if record.problem or name is None or cells.get("text") is None:
                 raise BadRowError(record.problem or _NO_TEXT)
@@ -137,7 +139,7 @@ def read_corpus(path: Path, data: Data, cache_dir: str) -> dict[str, str]:
 
 
 def _read_qrels(path: Path, encoding: str, cache_dir: str) -> dict[str, dict[str, int]]:
-    """For each query, its relevant documents and their grades."""
+    """Map each query to its relevant documents and their grades."""
     relevant: dict[str, dict[str, int]] = defaultdict(dict)
     for where, cells in _judgements(path, encoding, cache_dir):
         query, document, grade = (parts.read_name(cell) or "" for cell in cells)
@@ -151,11 +153,12 @@ def _read_qrels(path: Path, encoding: str, cache_dir: str) -> dict[str, dict[str
 
 
 def _judgements(path: Path, encoding: str, cache_dir: str) -> Iterator[tuple[str, list[Any]]]:
-    """From a table with a header, or from TREC's lines, which have none."""
+    """Yield each place with its query, document and grade, from a table or TREC's bare lines."""
     text = "" if path.suffix.lower() in ARROW_SUFFIXES else read_text(path, encoding)
     if re.match(r'\s*([^\s,;{]+[ \t]+){2,3}"?-?\d+"?[ \t]*(\r|\n|$)', text):
         for where, line in numbered_lines(path, text):
-            cells = [own.strip(' "') for own in line.strip().split("\t" if "\t" in line else None)]
+            separator = "\t" if "\t" in line else None
+            cells = [cell.strip(' "') for cell in line.strip().split(separator)]
             yield where, [cells[0], *cells[-2:]] if len(cells) in (3, 4) else [None] * 3
         return
     wanted, columns = Data(str(path), _JUDGEMENT, None, 0, False, encoding=encoding), None
@@ -168,9 +171,9 @@ def _judgements(path: Path, encoding: str, cache_dir: str) -> Iterator[tuple[str
 
 
 def _refuse_unknown(
-    qrels: Path, kind: str, named: set[str], known: set[str | None], file: Path, allowed: int
+    qrels: Path, kind: str, named: set[str], present: set[str | None], file: Path, allowed: int
 ) -> None:
-    if len(unknown := sorted(named - known)) > allowed:
+    if len(unknown := sorted(named - present)) > allowed:
         raise EvalkitError(
             f"{qrels} names {len(unknown):,} {kind} that {file.name} lacks, such as "
             f"{unknown[0][:40]}: give both files the same ids"

@@ -1,4 +1,4 @@
-"""One record to one checked sample."""
+"""Turns one record into one checked sample."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from evalkit.data.audio import count_channels, probe_audio
 from evalkit.data.columns import Cells, read_cell
 from evalkit.data.conversations import read_chat_cells, read_turns
 from evalkit.data.images import probe_image
-from evalkit.data.sample import BadRowError, Record, Sample, column_key
+from evalkit.data.sample import BadRowError, FileFacts, Record, Sample, column_key
 from evalkit.data.transcripts import drop_times
 from evalkit.files import FileMemo, digest, digest_file
 from evalkit.job import Data
@@ -31,7 +31,7 @@ _ROUNDING_SECONDS = 0.1
 def read_row(
     record: Record, fields: Cells, columns: dict[str, str], data: Data, number: int, by_text: bool
 ) -> Sample:
-    """Without its length and digest, which `measure_sample` adds."""
+    """Return the record as a sample, without the length and digest that `measure_sample` adds."""
     if record.problem:
         raise BadRowError(record.problem) if isinstance(record.problem, str) else record.problem
     if data.has_conversations:
@@ -67,7 +67,7 @@ def read_row(
 
 
 def refuse_blank(reference: str | list[str], column: str, may_abstain: bool) -> None:
-    """Both sides would get an unlabelled row wrong, and so seem to agree."""
+    """Refuse an empty reference: both sides would get the row wrong, and so seem to agree."""
     if not "".join(reference).strip() and not (may_abstain and reference == []):
         hint = ": write [] for a question that has no answer" if may_abstain else ""
         raise BadRowError(f"{column} is empty{hint}")
@@ -75,20 +75,22 @@ def refuse_blank(reference: str | list[str], column: str, may_abstain: bool) -> 
 
 def files_of(sample: Sample, data: Data) -> dict[str, Path]:
     wanted = {*map(column_key, data.file_parts)}
-    return {part: Path(own) for part, own in sample.input.items() if column_key(part) in wanted}
+    return {part: Path(path) for part, path in sample.input.items() if column_key(part) in wanted}
 
 
 def measure_sample(sample: Sample, data: Data, memo: FileMemo) -> Sample:
-    """A file counts by its content, so it may be moved."""
+    """Add a sample's length and digest. A file counts by its content, so it may be moved."""
     files = {part: _probe(part, path, memo) for part, path in files_of(sample, data).items()}
-    hashes = {part: facts["digest"] for part, facts in files.items() if part != "audio"}
+    hashes: dict[str, Any] = {p: facts["digest"] for p, facts in files.items() if p != "audio"}
     if data.answer == "documents":  # the task reads its text later
         hashes["encoding"] = data.encoding
         hashes |= {"document": data.columns["document"]} if "document" in data.columns else {}
     if "audio" not in files:
-        length = sum(len(str(own)) for part, own in sample.input.items() if part not in files)
+        length = sum(len(str(value)) for part, value in sample.input.items() if part not in files)
         shown = " | ".join(
-            shorten(str(own)) for p, own in sample.input.items() if p != "corpus" or p not in files
+            shorten(str(value))
+            for part, value in sample.input.items()
+            if part != "corpus" or part not in files
         )
         return replace(sample, length=length, digest=digest(sample.input | hashes), shown=shown)
     clip, facts, path = dict(sample.input), files["audio"], Path(sample.input["audio"])
@@ -111,10 +113,10 @@ def measure_sample(sample: Sample, data: Data, memo: FileMemo) -> Sample:
     )
 
 
-def _probe(part: str, path: Path, memo: FileMemo) -> dict[str, Any]:
+def _probe(part: str, path: Path, memo: FileMemo) -> FileFacts:
     probe = {"audio": probe_audio, "image": probe_image}.get(part)
     try:
-        return memo.get(path, probe or (lambda own: {"digest": digest_file(own)}))
+        return memo.get(path, probe or (lambda file: {"digest": digest_file(file)}))
     except OSError as error:
         raise BadRowError(f"{path} cannot be read: {error.strerror}") from None
 
@@ -141,6 +143,6 @@ def _read_input(part: str, cell: Any, column: str, record: Record, data: Data) -
 
 
 def shorten(text: str) -> str:
-    """Both ends are kept: rows often share their start, and differ at their end."""
+    """Cut out a long text's middle: rows often share their start, and differ at their end."""
     half = _SHOWN_CHARACTERS // 2
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

@@ -1,15 +1,15 @@
-"""What readers produce, and what tasks consume."""
+"""Holds the records that readers produce, and the samples that tasks consume."""
 
 import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 
 @dataclass(frozen=True)
 class Record:
-    """One row as it was found."""
+    """A record is one row as it was read, before any check."""
 
     where: str  # file and line, for messages
     fields: dict[str, Any]
@@ -33,34 +33,39 @@ class Sample:
     variation: str | None = None
     # Set by a task for samples that should share their batches with no others.
     family: str | None = None
-    # The mark of the row that it was made from, before a task rewrote that.
+    # The hash of the row that it was made from, before a task rewrote that.
     row_hash: str = ""
-    # For a window, the marks of the stretches of text that it scores.
+    # For a window, the hashes of the stretches of text that it scores.
     spans: tuple[str, ...] = ()
 
     @property
     def input_key(self) -> str:
-        """Samples with one key are copies, and together a single observation."""
+        """Return a key that copies share, which together are a single observation."""
         return self.same_as or self.digest
 
     @property
     def cache_key(self) -> tuple[str, Any]:
-        """With its detected language, which depends on the other clips of the draw."""
+        """Return its digest and its variation or language, which depends on the draw's clips."""
         return self.digest, self.input.get("language", self.variation)
 
     @property
     def sample_hash(self) -> str:
-        """A short name for its input, the same in any file and any draw."""
+        """Return a short hash of its input, the same in any file and any draw."""
         return self.digest[:10]
 
     @property
     def sample_hashes(self) -> set[str]:
-        """Any one of these shows that a search has used it, or some of it."""
+        """Return the hashes of which any one shows that a search has used it, or some of it."""
         return {self.sample_hash, self.row_hash or self.sample_hash, *self.spans}
 
 
+class FileFacts(TypedDict):
+    digest: str
+    seconds: NotRequired[float]  # only for audio
+
+
 class BadRowError(Exception):
-    """A row that cannot be used. The message is the cause, without the place."""
+    """A row cannot be used. The message is the cause, without the place."""
 
 
 class MissingFileError(BadRowError):
@@ -69,6 +74,6 @@ class MissingFileError(BadRowError):
 
 @functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
-    """Column names match in any letter case, and with spaces or hyphens for underscores."""
+    """Normalize a column's name: any letter case, and spaces or hyphens for underscores."""
     plain = str(name).casefold().replace("\ufeff", "")
     return "_".join(re.sub(r"(?<!\[)-", " ", plain).split())  # [-1] is a list's last item

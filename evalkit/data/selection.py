@@ -1,4 +1,4 @@
-"""Records to the checked samples of a job, in seeded random order."""
+"""Draws the checked samples of a job from its records, in seeded random order."""
 
 import contextlib
 import heapq
@@ -22,6 +22,7 @@ from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import FileMemo, digest
 from evalkit.gate.excess import count_effective
 from evalkit.job import Data
+from evalkit.text import count_of
 
 _LISTED_PROBLEMS = 200
 # The columns are guessed from this many rows, and about this many are searched for unread prose.
@@ -55,7 +56,7 @@ class _Row:
 
 
 class _Scan:
-    """One pass that checks every row, and holds only the `keep` that come first in the draw."""
+    """A scan checks every row in one pass, and holds the `keep` that come first in the draw."""
 
     def __init__(
         self, data: Data, cache_dir: str, keep: int | None, columns: dict[str, str] | None = None
@@ -85,12 +86,12 @@ class _Scan:
             self.rows = list(rows)
         else:
             self.rows = heapq.nsmallest(
-                keep or 1 << 60, rows, lambda r: _place(r.sample, data.seed)
+                keep or 1 << 60, rows, lambda r: _draw_key(r.sample, data.seed)
             )
         self.columns_of_all = self._find_columns([self._present])
 
     def refuse_labels_from_one(self) -> None:
-        """Skipping the rows that are out of range would leave every other label off by one."""
+        """Raise if labels count from 1: skipping bad rows would leave the others off by one."""
         if self.has_problem(parts.PastLastChoiceError) and not self._has_label_zero:
             raise EvalkitError(
                 f"the labels in {self._data.source} seem to count from 1: say so with first_label=1"
@@ -164,7 +165,7 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
 
 
 def list_files(data: Data, cache_dir: str) -> list[Path]:
-    """Those that the first samples of the draw name. No clip or image is opened."""
+    """Return the files that the first samples of the draw name. No clip or image is opened."""
     scan = _Scan(data, cache_dir, data.limit and data.limit + data.calibration)
     return [path for row in scan.rows for path in files_of(row.sample, data).values()]
 
@@ -183,10 +184,10 @@ def _measure_rows(scan: _Scan, wanted: int | None, data: Data, cache_dir: str) -
 
 
 def reserve(samples: list[Sample], count: int) -> tuple[list[Sample], list[Sample]]:
-    """The verdict's samples, and the last `count`, less any that repeat one of the others."""
+    """Split into the verdict's samples and the last `count`, less any that repeat the former."""
     used = samples[: max(0, len(samples) - count)]
-    known = {sample.digest for sample in used}
-    reserved = [sample for sample in samples[len(used) :] if sample.digest not in known]
+    used_digests = {sample.digest for sample in used}
+    reserved = [sample for sample in samples[len(used) :] if sample.digest not in used_digests]
     if count and not (used and reserved):
         raise EvalkitError(
             f"{len(samples):,} samples leave none to judge on, or no others to calibrate on: "
@@ -196,17 +197,17 @@ def reserve(samples: list[Sample], count: int) -> tuple[list[Sample], list[Sampl
 
 
 def count_groups(samples: list[Sample]) -> float | None:
-    """How many groups of equal size they are worth, if they name any."""
+    """Return how many groups of equal size the samples are worth, if they name any."""
     sizes = Counter(sample.group or object() for sample in samples)
     return count_effective(np.array([*sizes.values()])) if any(s.group for s in samples) else None
 
 
 def shuffled(samples: list[Sample], seed: int) -> list[Sample]:
-    return sorted(samples, key=lambda sample: _place(sample, seed))
+    return sorted(samples, key=lambda sample: _draw_key(sample, seed))
 
 
-def _place(sample: Sample, seed: int) -> str:
-    """Ordering by a hash keeps the draw the same across versions, and a smaller limit a prefix."""
+def _draw_key(sample: Sample, seed: int) -> str:
+    """Return a hash to sort by: the draw is the same across versions, a smaller limit a prefix."""
     return digest(seed, sample.id)
 
 
@@ -215,5 +216,5 @@ def describe_problems(problems: list[str], remedy: str) -> str:
     shown = [problem.replace("\n", "\\n") for problem in problems[:_LISTED_PROBLEMS]]
     if len(problems) > len(shown):
         shown.append(f"and {len(problems) - len(shown):,} more")
-    count = f"{len(problems):,} bad row{'s' * (len(problems) > 1)}"
+    count = count_of(len(problems), "bad row")
     return "\n  ".join([f"{count} in the data; fix them, {remedy}".removesuffix(", "), *shown])

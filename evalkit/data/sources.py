@@ -26,7 +26,7 @@ _MANIFESTS = ("manifest", "metadata", "test", "validated")
 
 
 def fetch_data(data: Data) -> Data:
-    """With the files of an `hf:` set, which is fetched unless they are already here."""
+    """Return `data` with the files of its `hf:` set, which are fetched unless already here."""
     is_here = data.files and all(Path(file).is_file() for file in data.files)
     if is_here or not data.source.startswith(hub.PREFIX):
         return data
@@ -41,7 +41,7 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
         if path.name == "wav.scp":
             return corpora.read_kaldi(path.parent, data.encoding)
         if path.name.endswith(".trans.txt"):
-            return corpora.read_librispeech([path], data.encoding)
+            return corpora.read_librispeech(path, data.encoding)
         if corpora.is_ljspeech(path, data.encoding):
             return corpora.read_ljspeech(path, data.encoding)
         if path.suffix.lower() in AUDIO_SUFFIXES:
@@ -61,13 +61,13 @@ def read_records(data: Data, cache_dir: str) -> Iterator[Record]:
         return read_file(path)
     if files := find_layout(path):
         return read_files(files)
-    return (
-        _read_class_folders(path) if "image" in data.file_parts else _read_loose_files(path, data)
-    )
+    if "image" in data.file_parts:
+        return _read_class_folders(path)
+    return _read_loose_files(path, data)
 
 
 def find_layout(folder: Path) -> list[Path]:
-    """The files that list a folder's rows."""
+    """Return the files that list a folder's rows."""
     if (folder / "state.json").is_file():
         return hub.saved_files(folder)
     if (folder / "wav.scp").is_file():
@@ -79,18 +79,18 @@ def find_layout(folder: Path) -> list[Path]:
     ]
     for stem in _MANIFESTS:
         if named := [path for path in tables if path.stem.lower() == stem]:
-            return _only(folder, named)
+            return _at_most_one(folder, named)
     files = corpora.find_files(folder)
     if transcripts := [path for path in files if path.name.endswith(".trans.txt")]:
         return transcripts
-    marks = ("state", "metadata", "wav")
-    inner = [p.parent for p in files if p.stem in marks and p.suffix in (*TABLE_SUFFIXES, ".scp")]
+    stems = ("state", "metadata", "wav")
+    inner = [p.parent for p in files if p.stem in stems and p.suffix in (*TABLE_SUFFIXES, ".scp")]
     if inner:
-        return find_layout(_only(folder, sorted(set(inner)))[0])
+        return find_layout(_at_most_one(folder, sorted(set(inner)))[0])
     tables = tables or [path for path in files if path.suffix.lower() in ARROW_SUFFIXES]
     tables = tables or _find_file_lists(folder, files)
     splits = {(path.parent, path.stem.rstrip("0123456789").partition("-0")[0]) for path in tables}
-    return tables if len(splits) == 1 else _only(folder, tables)
+    return tables if len(splits) == 1 else _at_most_one(folder, tables)
 
 
 def _find_file_lists(folder: Path, files: list[Path]) -> list[Path]:
@@ -107,12 +107,14 @@ def _starts_with_a_labelled_file(path: Path) -> bool:
 
 
 def listing_files(data: Data) -> list[Path]:
-    """As `find_layout`, for any path. Empty if no file lists its rows."""
+    """Return the files that list the data's rows, for any path, or none if no file does."""
     source = Path(data.source)
     try:
         if data.answer == "documents" and source.exists():
             return retrieval.find_set(source)
-        return find_layout(source) if source.is_dir() else [source] * source.is_file()
+        if source.is_dir():
+            return find_layout(source)
+        return [source] if source.is_file() else []
     except EvalkitError:
         return []
 
@@ -121,17 +123,17 @@ def hash_listing(data: Data) -> str | None:
     return digest([*map(hash_file, files)]) if (files := listing_files(data)) else None
 
 
-def _only(folder: Path, found: list[Path]) -> list[Path]:
-    if len(found) > 1:
-        names = ", ".join(str(path.relative_to(folder)) for path in found[:8])
+def _at_most_one(folder: Path, paths: list[Path]) -> list[Path]:
+    if len(paths) > 1:
+        names = ", ".join(str(path.relative_to(folder)) for path in paths[:8])
         raise EvalkitError(f"data={folder} holds several sets ({names}): give the path of one")
-    return found
+    return paths
 
 
 def _read_class_folders(folder: Path) -> Iterator[Record]:
-    """An image's label is the name of the topmost folder that holds it."""
+    """Read each image, labelled with the name of the topmost folder that holds it."""
     files = corpora.find_files(folder)
-    names = [own.relative_to(folder) for own in files if own.suffix.lower() in IMAGE_SUFFIXES]
+    names = [path.relative_to(folder) for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not names:
         raise MissingDataError(
             f"data={folder} holds no table or image: docs/data.md lists the layouts"
@@ -162,21 +164,22 @@ def _read_loose_files(folder: Path, data: Data) -> Iterator[Record]:
 def _read_clips(clips: list[Path], files: list[Path], folder: Path, data: Data) -> Iterator[Record]:
     """Give each clip the transcript among `files` that has its name, as talk.en.srt has."""
     exact, longer = defaultdict(list), defaultdict(list)
-    for suffix in TRANSCRIPT_SUFFIXES if data.reference == "labels" else ():
-        for path in (path for path in files if path.suffix.lower() == suffix):
-            exact[path.with_suffix("")].append(path)
-            longer[path.with_suffix("").with_suffix("")].append(path)
-    owned = {clip.with_suffix("") for clip in files if clip.suffix.lower() in AUDIO_SUFFIXES}
+    if data.reference == "labels":
+        for suffix in TRANSCRIPT_SUFFIXES:
+            for path in (path for path in files if path.suffix.lower() == suffix):
+                exact[path.with_suffix("")].append(path)
+                longer[path.with_suffix("").with_suffix("")].append(path)
+    stems = {clip.with_suffix("") for clip in files if clip.suffix.lower() in AUDIO_SUFFIXES}
     for clip in clips:
         name, stem = clip.relative_to(folder).as_posix(), clip.with_suffix("")
-        found = exact[stem] or exact[clip]
-        found = found or [path for path in longer[stem] if path.with_suffix("") not in owned]
+        matches = exact[stem] or exact[clip]
+        matches = matches or [path for path in longer[stem] if path.with_suffix("") not in stems]
         fields, problem = {"id": name, "audio": name}, None
         try:
-            if len({path.stem for path in found}) > 1:
-                names = " and ".join(path.name for path in found)
+            if len({path.stem for path in matches}) > 1:
+                names = " and ".join(path.name for path in matches)
                 raise BadRowError(f"it has the transcripts {names}: keep one")
-            fields |= {"text": read_transcript(found[0], data.encoding)} if found else {}
+            fields |= {"text": read_transcript(matches[0], data.encoding)} if matches else {}
         except BadRowError as error:
             fields, problem = fields | {"text": ""}, error
         yield Record(str(clip), fields, folder, problem)

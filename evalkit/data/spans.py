@@ -1,4 +1,4 @@
-"""Marks for stretches of one long text, which name the same text however it is cut."""
+"""Hashes stretches of one long text, so that the same text is recognized however it is cut."""
 
 import bisect
 import re
@@ -10,11 +10,11 @@ import numpy as np
 from evalkit.files import digest
 
 _LINE = re.compile(r"\S(?:[^\n]*\S)?")
-_MARK = re.compile(r"(\w+):(\d+)-(\d+)")
+_SPAN_HASH = re.compile(r"(\w+):(\d+)-(\d+)")
 
 
 class Spans:
-    """A mark is `LINE:FROM-TO`: the hash of a line, and a range of its characters.
+    """A span's hash is `LINE:FROM-TO`: the hash of a line, and a range of its characters.
 
     It thus holds in any file, beside any other lines, and under any separator.
     """
@@ -25,28 +25,28 @@ class Spans:
         offset = 0
         for row in rows:
             for line in _LINE.finditer(row):
-                name = digest(line[0])[:10]
-                self._lines.append((offset + line.start(), offset + line.end(), name))
+                line_hash = digest(line[0])[:10]
+                self._lines.append((offset + line.start(), offset + line.end(), line_hash))
             offset += len(row) + len(separator)
         self._size = offset
 
     def hashes_of(self, start: int, end: int) -> tuple[str, ...]:
-        """Return the marks of these characters of the joined text."""
+        """Return the span hashes of these characters of the joined text."""
         first = bisect.bisect_right(self._lines, start, key=lambda line: line[1])
         last = bisect.bisect_left(self._lines, end, key=lambda line: line[0])
         return tuple(
-            f"{name}:{max(start, opens) - opens}-{min(end, closes) - opens}"
-            for opens, closes, name in self._lines[first:last]
+            f"{line_hash}:{max(start, opens) - opens}-{min(end, closes) - opens}"
+            for opens, closes, line_hash in self._lines[first:last]
         )
 
     def find(self, sample_hashes: Iterable[str]) -> np.ndarray:
-        """Return whether each character is marked. A line's end takes the gap after it along."""
+        """Return which characters the hashes cover. A line's end takes the gap after it along."""
         ranges = defaultdict(list)
-        for match in filter(None, map(_MARK.fullmatch, sample_hashes)):
+        for match in filter(None, map(_SPAN_HASH.fullmatch, sample_hashes)):
             ranges[match[1]].append((int(match[2]), int(match[3])))
-        is_marked = np.zeros(self._size + 1, dtype=bool)
+        is_covered = np.zeros(self._size + 1, dtype=bool)
         following = [*(line[0] for line in self._lines[1:]), self._size]
-        for (opens, closes, name), gap_end in zip(self._lines, following, strict=False):
-            for start, end in ranges.get(name, ()):
-                is_marked[opens + start : opens + end if opens + end < closes else gap_end] = True
-        return is_marked
+        for (opens, closes, line_hash), gap_end in zip(self._lines, following, strict=False):
+            for start, end in ranges.get(line_hash, ()):
+                is_covered[opens + start : opens + end if opens + end < closes else gap_end] = True
+        return is_covered

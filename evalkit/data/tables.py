@@ -1,4 +1,4 @@
-"""A file to records, by what it holds more than by its name."""
+"""Reads a file into records, by what it holds more than by its name."""
 
 import os
 import re
@@ -21,29 +21,29 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
 ARROW_SUFFIXES = (".parquet", ".arrow")
 TABLE_SUFFIXES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, *ARROW_SUFFIXES)
-_UNREAD = {
+_UNSUPPORTED = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "a spreadsheet: save it as CSV"),
     **dict.fromkeys((".gz", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst"), "packed: unpack it"),
 }
 
 
 def read_table(path: Path, data: Data, cache_dir: str) -> Iterator[Record]:
-    """Plain text gives a record for each line, or for a stream just one."""
+    """Return a file's records. Plain text gives one for each line, or for a stream just one."""
     names = wanted_names(data.columns)
     numbers = column_numbers(names)
     suffix = path.suffix.lower()
-    if suffix in _UNREAD:
-        raise EvalkitError(f"{path} is {_UNREAD[suffix]}")
+    if suffix in _UNSUPPORTED:
+        raise EvalkitError(f"{path} is {_UNSUPPORTED[suffix]}")
     if suffix in ARROW_SUFFIXES:
-        from evalkit.data.arrow import read_arrow_files
+        from evalkit.data.arrow import read_arrow_file
 
-        return _renamed(read_arrow_files([path], cache_dir), numbers)
+        return _renamed(read_arrow_file(path, cache_dir), numbers)
     text = read_text(path, data.encoding)
     start = text.lstrip()[:200].replace(" ", "").replace("\n", "").replace("\t", "")
     if suffix in JSON_SUFFIXES or start.startswith(('{"', '[{"')):
         return _renamed(read_json(path, text, names), numbers)
     header = find_header(path, text, names - numbers)
-    if data.answer == "tags" and suffix != ".csv" and (header.line or header.known < 2):
+    if data.answer == "tags" and suffix != ".csv" and (header.line or header.matches < 2):
         return read_conll(path, text, data.columns)
     has_media = not {"audio", "image"}.isdisjoint(data.file_parts)
     if has_media and suffix not in DELIMITED_SUFFIXES and not numbers and _lists_files(text):
@@ -89,7 +89,7 @@ def _renamed(records: Iterator[Record], numbers: set[str]) -> Iterator[Record]:
 
 
 def _is_table(header: Header) -> bool:
-    """Prose may have the word "text" between two commas."""
-    if not header.known or len(header.cells) < 2:
+    """Tell a header from prose, which may have the word "text" between two commas."""
+    if not header.matches or len(header.cells) < 2:
         return False
-    return header.delimiter == "\t" or 2 * header.known > len(header.cells)
+    return header.delimiter == "\t" or 2 * header.matches > len(header.cells)

@@ -15,7 +15,7 @@ TOO_LONG = f"over the limit of {MAX_ROW_CHARACTERS:,} characters in a row: split
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file's text, with every line ending as a newline. A byte-order mark wins.
+    """Return the file's text, with every line ending as a newline. A byte-order mark wins.
 
     With no `encoding`, the file is one that has no key for it, and must be Unicode.
     """
@@ -40,12 +40,12 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def split_lines(text: str) -> Iterator[str]:
-    """One at a time, as a list of them would take several times the file's size."""
+    """Yield the lines one at a time, as a list would take several times the file's size."""
     return (match[0] for match in re.finditer(r"^.*", text, re.MULTILINE))
 
 
 def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
-    """The lines that are not blank, each with its place."""
+    """Yield the place and the text of each line that is not blank."""
     for number, line in enumerate(split_lines(text), 1):
         if line.strip():
             yield f"{path}:{number}", line

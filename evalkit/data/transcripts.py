@@ -1,4 +1,4 @@
-"""What was said in a recording, from a transcript or subtitles, without their times."""
+"""Reads what was said in a recording, from a transcript or subtitles, without their times."""
 
 import html
 import io
