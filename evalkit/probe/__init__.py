@@ -1,1 +1,1 @@
-"""The shape probe: a variant beside the plain model, on the shapes that a test set lacks."""
+"""The shape probe compares a variant with the plain model, on shapes that a test set lacks."""

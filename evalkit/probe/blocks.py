@@ -39,17 +39,20 @@ def find_repeats(model: nn.Module, changed: list[set[str]], keeps_last: bool) ->
         # Of the last two, one is odd and the other is even.
         for index, block in enumerate(stack[:-2] if keeps_last else stack):
             name = f"{stack_name}.{index}"
-            kind = tuple(
-                (part, *(f"{name}.{part}".strip(".") in names for names in changed), *_build(layer))
-                for part, layer in block.named_modules()
-            )
+            kind = tuple(_block_signature(name, block, changed))
             if kind in seen:
                 repeats.append(name)
             seen.add(kind)
     return repeats
 
 
-def _build(layer: nn.Module) -> Iterator[Any]:
+def _block_signature(name: str, block: nn.Module, changed: list[set[str]]) -> Iterator[Any]:
+    for part, layer in block.named_modules():
+        is_changed = (f"{name}.{part}".strip(".") in names for names in changed)
+        yield part, *is_changed, *_layer_signature(layer)
+
+
+def _layer_signature(layer: nn.Module) -> Iterator[Any]:
     yield type(layer).__name__
     yield from (weight.shape for weight in layer.parameters(recurse=False))
     for name, value in vars(layer).items():
@@ -71,23 +74,24 @@ def skipping(model: nn.Module, names: Collection[str]) -> Iterator[None]:
             last: list[Any] = [None]
             for index, block in enumerate(stack):
                 if index and f"{stack_name}.{index}" in names:
-                    undo.callback(_restore, block, vars(block).get("forward"))
-                    vars(block)["forward"] = functools.partial(_repeat, last)
+                    undo.callback(_restore_forward, block, vars(block).get("forward"))
+                    vars(block)["forward"] = functools.partial(_replay_output, last)
                 else:
-                    undo.enter_context(block.register_forward_hook(functools.partial(_keep, last)))
+                    save = functools.partial(_save_output, last)
+                    undo.enter_context(block.register_forward_hook(save))
         yield
 
 
-def _keep(last: list[Any], _block: nn.Module, _args: Any, output: Any) -> None:
+def _save_output(last: list[Any], _block: nn.Module, _args: Any, output: Any) -> None:
     last[0] = output
 
 
 @torch.compiler.disable
-def _repeat(last: list[Any], *_: Any, **__: Any) -> Any:
+def _replay_output(last: list[Any], *_: Any, **__: Any) -> Any:
     return last[0]
 
 
-def _restore(block: nn.Module, forward: Any) -> None:
+def _restore_forward(block: nn.Module, forward: Any) -> None:
     del vars(block)["forward"]
     if forward is not None:
         vars(block)["forward"] = forward

@@ -20,14 +20,14 @@ _FLOOR, _HALF_FLOOR = 0.02, 0.08
 # An input is as good as usual up to this many times its usual error.
 _AS_USUAL = 1.5
 # A jump that raises the error of no block, nor the model's, this much is made up for later.
-_FELT, _ROUNDING = 1.25, 1e-3
+_NOTICEABLE, _ROUNDING = 1.25, 1e-3
 # A call of fewer rows has no median to speak of.
 _FEWEST_ROWS = 8
 
 
 @dataclass(frozen=True)
 class Errors:
-    """A layer's error in its worst row, and in the median row of its worst call."""
+    """Holds a layer's error in its worst row, and in the median row of its worst call."""
 
     worst: float
     median: float
@@ -44,9 +44,9 @@ class Comparison:
     def __init__(
         self, variant: Sketches, plain: Sketches, blocks: Collection[str], is_half: bool
     ) -> None:
-        self._ends, self._floor = {*blocks, OUTPUT}, _HALF_FLOOR if is_half else _FLOOR
+        self._block_ends, self._floor = {*blocks, OUTPUT}, _HALF_FLOOR if is_half else _FLOOR
         # Layers that a variant has given another meaning or layout do not line up.
-        names = [name for name in variant if _line_up(variant[name], plain.get(name))]
+        names = [name for name in variant if _shapes_match(variant[name], plain.get(name))]
         self._sizes = {name: _usual_size(plain[name]) for name in names}
         self.usual = {
             name: Errors.of([*calls, torch.cat(calls).repeat(_FEWEST_ROWS)])
@@ -56,7 +56,7 @@ class Comparison:
     def row_errors(self, variant: Sketches, plain: Sketches) -> RowErrors:
         errors = RowErrors()
         for name in (name for name in variant if name in self._sizes):
-            if _line_up(variant[name], plain.get(name)):
+            if _shapes_match(variant[name], plain.get(name)):
                 calls = zip(variant[name], plain[name], strict=True)
                 errors[name] = [_row_errors(new, old, self._sizes[name]) for new, old in calls]
             elif name == OUTPUT:
@@ -66,18 +66,19 @@ class Comparison:
     def first_jump(self, rows: RowErrors) -> tuple[str, str] | None:
         """Return the first layer whose error is a cliff, and what is wrong with it."""
         errors = {name: Errors.of(calls) for name, calls in rows.items()}
-        if not any(self._exceeds(name, errors, _FELT) for name in self._ends & errors.keys()):
+        ends = self._block_ends & errors.keys()
+        if not any(self._exceeds(name, errors, _NOTICEABLE) for name in ends):
             return None
         is_exact_so_far = True
         for name in (name for name in errors if not name.endswith(INPUT)):
-            given = errors.get(name + INPUT)
-            is_own = is_exact_so_far
-            if given and not self._exceeds(name + INPUT, errors, _AS_USUAL):
-                is_own |= errors[name].worst > 2 * given.worst
-            for error, usual in self._pairs(name, errors):
+            input_error = errors.get(name + INPUT)
+            is_own_error = is_exact_so_far
+            if input_error and not self._exceeds(name + INPUT, errors, _AS_USUAL):
+                is_own_error |= errors[name].worst > 2 * input_error.worst
+            for error, usual in self._with_usual(name, errors):
                 if math.isinf(error):
                     return name, "gives NaN, infinity or another shape"
-                if error > self._limit(usual, is_own):
+                if error > self._limit(usual, is_own_error):
                     return name, f"has a relative error of {error:.2g} (usually {usual:.1g})"
             is_exact_so_far &= errors[name].worst < self._floor / _TIMES
         return None
@@ -89,11 +90,11 @@ class Comparison:
         return max(self._floor, min(_TIMES * usual, 2 * usual + _GROSS))
 
     def _exceeds(self, name: str, errors: dict[str, Errors], times: float) -> bool:
-        return any(new >= times * old + _ROUNDING for new, old in self._pairs(name, errors))
+        return any(new >= times * old + _ROUNDING for new, old in self._with_usual(name, errors))
 
-    def _pairs(self, name: str, errors: dict[str, Errors]) -> list[tuple[float, float]]:
-        found, usual = errors[name], self.usual[name]
-        return [(found.worst, usual.worst), (found.median, usual.median)]
+    def _with_usual(self, name: str, errors: dict[str, Errors]) -> list[tuple[float, float]]:
+        current, usual = errors[name], self.usual[name]
+        return [(current.worst, usual.worst), (current.median, usual.median)]
 
 
 def recurring(before: RowErrors, again: RowErrors) -> RowErrors:
@@ -105,7 +106,7 @@ def recurring(before: RowErrors, again: RowErrors) -> RowErrors:
     return {
         name: [*map(torch.minimum, calls, again[name])]
         for name, calls in before.items()
-        if _line_up(calls, again.get(name))
+        if _shapes_match(calls, again.get(name))
     }
 
 
@@ -121,7 +122,7 @@ def first_not_finite(variant: Sketches, plain: Sketches | None) -> str | None:
     return next(name for name in layers if is_bad(variant, name) and not is_bad(plain, name))
 
 
-def _line_up(new: list[Tensor], old: list[Tensor] | None) -> bool:
+def _shapes_match(new: list[Tensor], old: list[Tensor] | None) -> bool:
     return bool(old) and [part.shape for part in new] == [part.shape for part in old or ()]
 
 

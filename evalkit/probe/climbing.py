@@ -25,14 +25,14 @@ Run = Callable[[Shape], Sketches | None]
 @dataclass(frozen=True)
 class Plan:
     template: Template
-    # Of the language model, if the model has other parts too.
+    # The language model's config, if the model has other parts too.
     config: Any
     reach: Reach
     usual: Shape
     # The data's own extremes. They are run whatever they cost.
     required: list[Shape]
     ladders: list[list[Shape]]
-    # For each ladder.
+    # The time allowed for each ladder.
     seconds: float
     # Do the last blocks run too, even if they are like the first?
     keeps_last: bool = False
@@ -40,7 +40,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Subject:
-    """A model as the probe calls it."""
+    """Holds a model as the probe calls it."""
 
     # Returns `call(runtime, inputs)`, with the inputs on the device.
     probe: Callable[[Any, dict[str, Any]], Any]
@@ -54,7 +54,7 @@ class Climber:
         # The blocks that run, by their names in the plain model. If it is empty, all do.
         self.blocks: list[str] = []
         # The shapes at which a ladder ran out of time.
-        self.too_dear: list[Shape] = []
+        self.too_slow: list[Shape] = []
 
     def choose_blocks(self, variant: Subject, changed: list[set[str]]) -> None:
         """Keep one block of each kind, if the variant runs so.
@@ -83,10 +83,10 @@ class Climber:
         if subject is None:
             return {}
         with self._running(subject, refused) as run:
-            found = {s: run(s) for s in dict.fromkeys([self._plan.usual, *self._plan.required])}
+            results = {s: run(s) for s in dict.fromkeys([self._plan.usual, *self._plan.required])}
             for ladder in ladders:
-                found |= self._climb_one(run, [s for s in ladder if s not in found], seconds)
-        return {shape: sketches for shape, sketches in found.items() if sketches}
+                results |= self._climb_one(run, [s for s in ladder if s not in results], seconds)
+        return {shape: sketches for shape, sketches in results.items() if sketches}
 
     def run_each(self, subject: Subject | None, shapes: list[Shape]) -> dict[Shape, Sketches]:
         assert subject is not None
@@ -96,20 +96,21 @@ class Climber:
     def _climb_one(
         self, run: Run, ladder: list[Shape], seconds: float
     ) -> dict[Shape, Sketches | None]:
-        found = {}
+        results = {}
         for shape, following in zip(ladder, [*ladder[1:], None], strict=False):
-            ahead = 1 + following.size / shape.size if following else 0
+            cost_factor = 1 + following.size / shape.size if following else 0
             for _ in range(2):  # a first call may be slow because it compiles
                 start = time.monotonic()
-                found[shape] = run(shape)
+                results[shape] = run(shape)
                 spent = time.monotonic() - start
-                if spent * ahead <= max(seconds, 0):
+                if spent * cost_factor <= max(seconds, 0):
                     break
             else:
-                self.too_dear += [following] if following else []
+                if following:
+                    self.too_slow.append(following)
                 break
             seconds -= spent
-        return found
+        return results
 
     @contextlib.contextmanager
     def _running(self, subject: Subject, refused: dict[Shape, str]) -> Iterator[Run]:

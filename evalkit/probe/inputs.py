@@ -1,4 +1,4 @@
-"""A task's real inputs, tiled or cut to any shape."""
+"""Captures a task's real inputs, and tiles or cuts them to any shape."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ from evalkit.runtimes.runtime import ForcedDecoding, Forward, LogLikelihood, Run
 from evalkit.swaps.loops import find_generating
 from evalkit.swaps.shapes import MAIN_INPUTS
 from evalkit.tasks.task import Inputs, Task
+from evalkit.text import count_of
 
 Kind = Literal["causal", "encoder-decoder", "encoder"]
 # The output head is the largest layer, so it computes about this many logits in a call.
@@ -47,13 +48,13 @@ class Shape:
 
     @property
     def position(self) -> int:
-        """The number of tokens that the last step of decoding sees."""
+        """Return the number of tokens that the last step of decoding sees."""
         return (self.written or self.length) + self.steps - 1
 
     def describe(self, unit: str) -> str:
-        words = count(self.rows, "padded row" if self.is_padded else "row")
+        words = count_of(self.rows, "padded row" if self.is_padded else "row")
         if self.length:
-            words += f" of {count(self.length, unit)}"
+            words += f" of {count_of(self.length, unit)}"
         if self.chunk:
             words += f" in parts of {self.chunk}"
         if self.start:
@@ -63,13 +64,9 @@ class Shape:
         return words
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
 @dataclass(frozen=True)
 class Template:
-    """The model's inputs in the first request that a task makes for a batch."""
+    """Holds the model's inputs in the first request that a task makes for a batch."""
 
     kind: Kind
     inputs: dict[str, Tensor]
@@ -145,7 +142,7 @@ class Template:
             padding = shape.length // 2 if shape.is_padded else 0
             decoding = ForcedDecoding(tokens, shape.length, shape.steps, padding, shape.chunk)
             return [*runtime.decode(decoding).unbind(1)]
-        scoring = LogLikelihood(tokens, _places(shape, config.vocab_size).to(device))
+        scoring = LogLikelihood(tokens, _scored_places(shape, config.vocab_size).to(device))
         if shape.start:
             visible = tokens.new_ones(1, 1, shape.length, shape.length).tril().bool()
             positions = shape.start + torch.arange(shape.length, device=device)[None]
@@ -161,42 +158,42 @@ def _made_up_text(config: Any, shape: Shape) -> Tensor:
     return tokens
 
 
-def _places(shape: Shape, vocabulary: int) -> Tensor:
+def _scored_places(shape: Shape, vocabulary: int) -> Tensor:
     """Return places spread over the batch, with its last ones, where a last tile would lie."""
     total = shape.rows * shape.length
     spread = torch.linspace(0, total - 1, max(shape.rows, _LOGITS // vocabulary)).long()
     return torch.cat([spread, torch.arange(max(0, total - _LAST_PLACES), total)]).unique()
 
 
-class _HeardError(Exception):
+class _CapturedError(Exception):
     """Carries a request out of the task that made it."""
 
     def __init__(self, template: Template) -> None:
         self.template = template
 
 
-class _Listener(Runtime):
+class _CapturingRuntime(Runtime):
     def __init__(self, module: Any, config: Any) -> None:
         self.module, self._config = module, config
         self._generating: Kind = "encoder-decoder" if config.is_encoder_decoder else "causal"
 
     def forward(self, request: Forward) -> NoReturn:
-        raise _HeardError(_template("encoder", request.inputs, request.outputs))
+        raise _CapturedError(_template("encoder", request.inputs, request.outputs))
 
     def log_likelihood(self, request: LogLikelihood) -> NoReturn:
         tokens = request.input_ids
         before_padding = tokens.ne(0).flip(1).cummax(dim=1).values.flip(1)
         inputs = {"input_ids": tokens, "attention_mask": before_padding.long()}
-        raise _HeardError(_template("causal", inputs))
+        raise _CapturedError(_template("causal", inputs))
 
     def generate(self, request: Any) -> NoReturn:
-        raise _HeardError(_template(self._generating, request.inputs))
+        raise _CapturedError(_template(self._generating, request.inputs))
 
     def transcribe(self, request: Any) -> NoReturn:
         window = request.features[..., : 2 * self._config.max_source_positions]
-        raise _HeardError(Template("encoder-decoder", {"input_features": window}))
+        raise _CapturedError(Template("encoder-decoder", {"input_features": window}))
 
-    def hear_call(self, part: str, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def capture_call(self, part: str, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Take the inputs from a user's task, which calls the torch model or a part of it."""
         others = [*inspect.signature(type(module).forward).parameters][2:]
         keys = [getattr(module, "main_input_name", "input_ids"), *others]
@@ -213,7 +210,7 @@ class _Listener(Runtime):
             template = _template(kind, inputs)
         # The whole model takes what its body takes, and runs its head too.
         is_body = module is getattr(self.module, "base_model", None)
-        raise _HeardError(replace(template, part="" if is_body else part))
+        raise _CapturedError(replace(template, part="" if is_body else part))
 
 
 def _template(kind: Kind, inputs: dict[str, Tensor], outputs: tuple[str, ...] = ()) -> Template:
@@ -231,14 +228,14 @@ def _template(kind: Kind, inputs: dict[str, Tensor], outputs: tuple[str, ...] = 
 
 def listen(task: Task, config: Any, runtime: Runtime, batch: Inputs) -> Template | None:
     """Return the first request that the task makes for a batch. The model does not run."""
-    listener = _Listener(module := runtime.module, config)
+    capturing = _CapturingRuntime(module := runtime.module, config)
     with contextlib.ExitStack() as hooks:
         for name, part in module.named_modules() if module is not None else ():
             if not name or isinstance(part, PreTrainedModel):
-                hear = functools.partial(listener.hear_call, name)
-                hooks.enter_context(part.register_forward_pre_hook(hear, with_kwargs=True))
+                hook = functools.partial(capturing.capture_call, name)
+                hooks.enter_context(part.register_forward_pre_hook(hook, with_kwargs=True))
         try:
-            task.ask(listener, batch)
-        except _HeardError as heard:
-            return heard.template
+            task.ask(capturing, batch)
+        except _CapturedError as captured:
+            return captured.template
     return None

@@ -1,4 +1,4 @@
-"""The shapes to probe. They lie around powers of two, where kernels change tiles and paths."""
+"""Lists the shapes to probe: around powers of two, where kernels change tiles and paths."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ _NO_LIMIT = 1 << 24
 
 @dataclass(frozen=True)
 class Reach:
-    """How long an input the model takes, how far it decodes, and how long a one fits in memory."""
+    """Says how long an input the model takes, how far it decodes, and what length fits memory."""
 
     context: int
     decoded: int
@@ -38,11 +38,11 @@ class Reach:
         stated = [getattr(config, "max_position_embeddings", None)]
         if template.kind != "causal":  # RoBERTa has two positions more than it can use
             stated.append(getattr(tokenizer, "model_max_length", None))
-        known = [limit for limit in stated if limit and 0 < limit < _NO_LIMIT]
+        limits = [limit for limit in stated if limit and 0 < limit < _NO_LIMIT]
         if template.unit != "token":
             context = _UNSTATED[template.unit]
             return cls(context, getattr(config, "max_target_positions", 448), context)
-        context = min(known, default=_UNSTATED["token"])
+        context = min(limits, default=_UNSTATED["token"])
         # A kernel may hold three float32 copies of its attention scores, in half of the memory.
         heads = getattr(config, "num_attention_heads", None) or 8
         return cls(context, context, int((free_bytes / 2 / (12 * heads)) ** 0.5))
@@ -58,7 +58,7 @@ def usual_shape(template: Template, decodes: bool) -> Shape:
 
 
 def make_ladders(template: Template, reach: Reach, can_decode: bool) -> list[list[Shape]]:
-    """Return several series of shapes, each from the cheapest to the dearest."""
+    """Return several series of shapes, each from the cheapest to the costliest."""
     if template.kind == "causal":
         return _causal_ladders(reach, can_decode)
     is_costly = template.main[0].numel() > _COSTLY_VALUES
@@ -66,23 +66,23 @@ def make_ladders(template: Template, reach: Reach, can_decode: bool) -> list[lis
     if not template.lengths:
         one = Shape(1, 0)
     more = (n for n in _MORE_COSTLY_ROWS if n * template.main[0].numel() <= _MOST_VALUES)
-    rows = [*_COSTLY_ROWS, *more] if is_costly else _rows()
+    rows = [*_COSTLY_ROWS, *more] if is_costly else _batch_sizes()
     ladders = [[one, *(replace(one, rows=n) for n in rows)]]
     if template.lengths:
         longest = min(reach.context, reach.affordable)
         ladders.append([Shape(1, n) for n in _lengths(longest, fine=not is_costly)])
     if template.unit == "token" and template.lengths:
-        ladders.append(_wide(reach, is_padded="attention_mask" in template.inputs))
+        ladders.append(_wide_batches(reach, is_padded="attention_mask" in template.inputs))
     if template.kind == "encoder":
         return ladders
-    ladders = [[_decoded(replace(shape, written=1)) for shape in ladder] for ladder in ladders]
+    ladders = [[_with_steps(replace(shape, written=1)) for shape in ladder] for ladder in ladders]
     # Each of these runs the encoder again.
-    prompts = _prompts(min(reach.decoded, reach.affordable), factor=4 if is_costly else 2)
-    return [*ladders, [_decoded(replace(one, written=n)) for n in prompts]]
+    prompts = _prompt_lengths(min(reach.decoded, reach.affordable), factor=4 if is_costly else 2)
+    return [*ladders, [_with_steps(replace(one, written=n)) for n in prompts]]
 
 
 def thin_out(ladder: list[Shape]) -> list[Shape]:
-    """Keep about one shape for each doubling, so that a model which is dear to run gets further."""
+    """Keep about one shape for each doubling, so that a slow model gets further."""
     kept = ladder[:1]
     for shape in ladder[1:]:
         is_odd = (shape.rows * (shape.length or 1)) % 2
@@ -94,17 +94,17 @@ def thin_out(ladder: list[Shape]) -> list[Shape]:
 def _causal_ladders(reach: Reach, can_decode: bool) -> list[list[Shape]]:
     longest, short = min(reach.context, reach.affordable), min(reach.context, _SHORT_TEXT)
     lengths = _lengths(longest, fine=True)
-    batches = [Shape(rows, short) for rows in _rows()]
+    batches = [Shape(rows, short) for rows in _batch_sizes()]
     if not can_decode:
-        return [[Shape(1, n) for n in lengths], batches, _wide(reach, is_padded=False)]
-    # A long pass is dear, so there the prompts of decoding stand for them.
+        return [[Shape(1, n) for n in lengths], batches, _wide_batches(reach, is_padded=False)]
+    # A long pass is costly, so there the prompts of decoding stand for them.
     passes = [Shape(1, n) for n in lengths if n <= _FINE_LENGTH + 1]
-    *prompts, last = _prompts(longest + 1, factor=2) or [1]
+    *prompts, last = _prompt_lengths(longest + 1, factor=2) or [1]
     prompts = [n if n <= _FINE_LENGTH else n + 1 for n in prompts]
-    late = [_decoded(Shape(1, n)) for n in (*prompts, last)]
-    chunked = [_decoded(Shape(1, min(last, _CHUNK + _SHORT_TEXT), chunk=_CHUNK))]
-    many = [_decoded(Shape(rows, 3)) for rows in _DECODED_ROWS]
-    padded = [_decoded(shape) for shape in _wide(reach, is_padded=True)]
+    late = [_with_steps(Shape(1, n)) for n in (*prompts, last)]
+    chunked = [_with_steps(Shape(1, min(last, _CHUNK + _SHORT_TEXT), chunk=_CHUNK))]
+    many = [_with_steps(Shape(rows, 3)) for rows in _DECODED_ROWS]
+    padded = [_with_steps(shape) for shape in _wide_batches(reach, is_padded=True)]
     shifted = [Shape(1, _LATE_TOKENS, start=reach.context - _LATE_TOKENS)]
     ladders = [passes, batches, late, many, padded, chunked]
     return [*ladders, shifted] if reach.context > _FINE_LENGTH else ladders
@@ -117,7 +117,7 @@ def _powers(most: int, factor: int = 2) -> Iterator[int]:
         power *= factor
 
 
-def _rows() -> list[int]:
+def _batch_sizes() -> list[int]:
     rows = {power + more for power in _powers(_MOST_ROWS) for more in (0, 1)}
     return sorted(rows - {1} | _OTHER_SIZES)
 
@@ -130,13 +130,13 @@ def _lengths(longest: int, fine: bool) -> list[int]:
     return sorted(length for length in lengths if 0 < length <= longest)
 
 
-def _prompts(longest: int, factor: int) -> list[int]:
+def _prompt_lengths(longest: int, factor: int) -> list[int]:
     """Return prompts after which the cache grows past a power of two, or to the model's limit."""
     last = longest - _MORE_STEPS
-    return [*(power for power in _powers(last - 1, factor)), last] if last > 0 else []
+    return [*_powers(last - 1, factor), last] if last > 0 else []
 
 
-def _wide(reach: Reach, is_padded: bool) -> list[Shape]:
+def _wide_batches(reach: Reach, is_padded: bool) -> list[Shape]:
     """Return batches that have both several rows and long ones."""
     longest = reach.context - _MORE_STEPS
     sizes = [(2, 6), (3, 70), (9, 300)]
@@ -145,5 +145,5 @@ def _wide(reach: Reach, is_padded: bool) -> list[Shape]:
     return [Shape(rows, min(length, longest), is_padded=is_padded) for rows, length in sizes]
 
 
-def _decoded(shape: Shape) -> Shape:
+def _with_steps(shape: Shape) -> Shape:
     return replace(shape, steps=_MORE_STEPS if shape.rows < _FEW_ROWS else _FEWER_STEPS)

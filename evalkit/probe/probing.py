@@ -7,9 +7,10 @@ from dataclasses import replace
 from evalkit.gate.shapes import ShapeReport
 from evalkit.probe.cliffs import Comparison, Errors, RowErrors, first_not_finite, recurring
 from evalkit.probe.climbing import Climber, Plan, Subject
-from evalkit.probe.inputs import Shape, count
+from evalkit.probe.inputs import Shape
 from evalkit.probe.sketches import OUTPUT
 from evalkit.swaps.swap import WHOLE_MODEL, parents_of
+from evalkit.text import count_of
 
 # A cliff must show again on this many other sets of values.
 _REPEATS = 3
@@ -18,7 +19,7 @@ _GROWTH, _VISIBLE = 3, 1e-3
 
 
 class ShapeProbe:
-    """Each of the two callables gives a model, and may drop the other one to make room."""
+    """Compares the models that two callables give. Each may drop the other model to make room."""
 
     def __init__(
         self, plan: Plan, variant: Callable[[], Subject], plain: Callable[[], Subject | None]
@@ -29,7 +30,7 @@ class ShapeProbe:
         self._refused: dict[Shape, str] = {}
 
     def run(self, changed: list[set[str]], suspects: Collection[str], is_half: bool) -> ShapeReport:
-        """Return what it finds. `changed` has the layers that each of a user's kernels has changed.
+        """Probe the shapes and report. `changed` has the layers that each user's kernel changed.
 
         A cliff is blamed on the nearest of the `suspects` around the layer in which it shows.
         """
@@ -105,9 +106,10 @@ class ShapeProbe:
         if not shapes:
             return []
         rows, lengths = [s.rows for s in shapes], [s.length for s in shapes if s.length]
-        covered = [f"{min(rows):,} to {count(max(rows), 'row')}"]
+        covered = [f"{min(rows):,} to {count_of(max(rows), 'row')}"]
         if lengths:
-            covered.append(f"{min(lengths):,} to {count(max(lengths), self._plan.template.unit)}")
+            longest = count_of(max(lengths), self._plan.template.unit)
+            covered.append(f"{min(lengths):,} to {longest}")
         if positions := [shape.position for shape in shapes if shape.steps]:
             covered.append(f"decoding to position {max(positions):,}")
         return covered
@@ -116,14 +118,14 @@ class ShapeProbe:
         unit, reach, gaps = self._plan.template.unit, self._plan.reach, []
         if refused:
             first = min(refused, key=lambda shape: shape.size)
-            others = f", and {count(len(refused) - 1, 'larger shape')}" if refused[1:] else ""
+            others = f", and {count_of(len(refused) - 1, 'larger shape')}" if refused[1:] else ""
             gaps.append(
                 f"it raises an error on {first.describe(unit)} ({self._refused[first]}){others}"
             )
-        if names := dict.fromkeys(shape.describe(unit) for shape in self._climber.too_dear):
+        if names := dict.fromkeys(shape.describe(unit) for shape in self._climber.too_slow):
             gaps.append(f"too slow to probe from {' and from '.join(names)}")
         elif reach.affordable < reach.context:
-            gaps.append(f"too large to probe past {count(reach.affordable, unit)}")
+            gaps.append(f"too large to probe past {count_of(reach.affordable, unit)}")
         return gaps
 
 

@@ -1,4 +1,4 @@
-"""Small summaries of each layer's outputs, so that two models need not be in memory together."""
+"""Summarizes each layer's outputs, so that two models need not be in memory together."""
 
 import functools
 from contextlib import AbstractContextManager
@@ -37,7 +37,7 @@ def _directions(width: int, device: torch.device) -> Tensor:
 def sketching(layers: dict[str, nn.Module], sketches: Sketches) -> AbstractContextManager[None]:
     """Add a sketch of these layers' outputs to `sketches` at each call."""
 
-    def see(name: str, args: tuple[object, ...], _kwargs: object, output: object) -> None:
+    def after_call(name: str, args: tuple[object, ...], _kwargs: object, output: object) -> None:
         if torch.compiler.is_compiling():
             return
         if isinstance(layers[name], SwappedLinear) or is_linear(layers[name]):
@@ -57,4 +57,4 @@ def sketching(layers: dict[str, nn.Module], sketches: Sketches) -> AbstractConte
         for name, layer in layers.items()
         if not isinstance(layer, torch.jit.ScriptModule | nn.Dropout) and "experts." not in name
     }
-    return watching(watched, after=see)
+    return watching(watched, after=after_call)

@@ -43,7 +43,7 @@ class _BadTextError(ValueError):
     """The model wrote bytes that are no text, and the server gave up on the reply."""
 
 
-class _PassingError(Exception):
+class _TransientError(Exception):
     """Another try may work."""
 
 
@@ -64,15 +64,15 @@ class Client:
         if not url.startswith(("http://", "https://")):
             raise EvalkitError("server needs a url, such as http://127.0.0.1:8080/v1")
         key = key_for(url, name)
-        self._url, self._failures = url, (httpx2.TransportError, _PassingError)
+        self._url, self._transport_error = url, httpx2.TransportError
         limits = httpx2.Limits(max_connections=None)
         self._client = httpx2.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=timeout,
             limits=limits,
-            # With a transport of its own, it heeds no proxy.
-            transport=httpx2.HTTPTransport(limits=limits) if _goes_direct(url, key) else None,
+            # With a transport of its own, it ignores any proxy.
+            transport=httpx2.HTTPTransport(limits=limits) if _bypasses_proxy(url, key) else None,
         )
         self.retries = 0
         self.name, self.reported = self._find_model(name)
@@ -81,36 +81,37 @@ class Client:
         self,
         prompt: list[int],
         options: dict[str, Any],
-        heard: Callable[[], None],
+        on_piece: Callable[[], None],
         is_enough: Callable[[str], bool],
         encode: Callable[[str], Sized] = str.encode,
     ) -> Reply:
-        """Calls `heard` at the first piece, and hangs up once the text so far `is_enough`.
+        """Stream a reply, calling `on_piece` as it comes, and hang up once its text `is_enough`.
 
         `encode` gives a text's tokens, for a server that does not count them.
         """
 
-        def attempt() -> Reply:
+        def send() -> Reply:
             try:
                 return stream(reply := Reply())
             except _BadTextError:
                 # This sample's answer, as a decoder would mark it. The others go on.
-                heard()
+                on_piece()
                 return replace(reply, text=reply.text + "\N{REPLACEMENT CHARACTER}")
 
         def stream(reply: Reply) -> Reply:
             body, reason, written = self._body(prompt, options | _STREAM), None, None
             with self._client.stream("POST", "completions", json=body) as response:
-                for event in self._events(self._checked(response)):
+                for event in self._events(self._check_status(response)):
                     for choice in event.get("choices") or ():
-                        heard()
+                        on_piece()
                         reply.text, reply.pieces = reply.text + choice["text"], reply.pieces + 1
                         reason = choice.get("finish_reason") or reason
                     written = (event.get("usage") or {}).get("completion_tokens", written)
                     if is_enough(reply.text):
                         return reply
             if reason not in ("stop", "length"):
-                raise _PassingError(f"its reply was cut short{f' by {reason}' * bool(reason)}")
+                cause = f" by {reason}" if reason else ""
+                raise _TransientError(f"its reply was cut short{cause}")
             if reason == "length":  # which a full context gives too
                 reply.at_limit, most = True, options["max_tokens"]
                 written = written or max(reply.pieces, len(encode(reply.text))) + _HELD_TOKENS
@@ -121,35 +122,36 @@ class Client:
                     )
             return reply
 
-        return self._patiently(attempt)
+        return self._with_retries(send)
 
     def score(self, tokens: list[int]) -> list[tuple[float, bool]]:
-        """For each token after the first, its log-probability and whether it is the likeliest."""
+        """Return each token's log-probability and whether it is the likeliest, after the first."""
 
-        def attempt() -> list[tuple[float, bool]]:
+        def send() -> list[tuple[float, bool]]:
             body = self._body(tokens, {"echo": True, "logprobs": 1, "max_tokens": 1})
-            answer = self._read(self._checked(self._client.post("completions", json=body)).text)
-            found = answer["choices"][0].get("logprobs") or {}
-            own, best = (found.get(name) or [] for name in ("token_logprobs", "top_logprobs"))
+            response = self._check_status(self._client.post("completions", json=body))
+            logprobs = self._parse(response.text)["choices"][0].get("logprobs") or {}
+            scores, top = logprobs.get("token_logprobs") or [], logprobs.get("top_logprobs") or []
             # The token that it wrote may come last. Any more would shift every score.
-            if not len(tokens) <= len(own) <= len(tokens) + 1 or own[0] is not None:
+            if not len(tokens) <= len(scores) <= len(tokens) + 1 or scores[0] is not None:
                 raise EvalkitError(
                     f"{self._url} gives no log-probabilities of a prompt, as llama.cpp's server "
                     "does not: use task=generate, or a harness task that generates"
                 )
-            return [(float(own[n]), own[n] >= max(best[n].values())) for n in range(1, len(tokens))]
+            places = range(1, len(tokens))
+            return [(float(scores[n]), scores[n] >= max(top[n].values())) for n in places]
 
-        return self._patiently(attempt)
+        return self._with_retries(send)
 
     def _body(self, prompt: list[int], options: dict[str, Any]) -> dict[str, Any]:
         # vLLM and SGLang share no cached prompt between two salts.
-        own = {"model": self.name, "prompt": prompt, "cache_salt": secrets.token_hex(16)}
-        return _GREEDY | own | options
+        request = {"model": self.name, "prompt": prompt, "cache_salt": secrets.token_hex(16)}
+        return _GREEDY | request | options
 
     def _find_model(self, name: str | None) -> tuple[str, list[str]]:
-        """Returns the model to ask for, and what the server calls it, with its source first."""
+        """Return the model to ask for, and what the server calls it, with its source first."""
         try:
-            listed = self._patiently(self._list_models)
+            listed = self._with_retries(self._list_models)
         except EvalkitError:
             if name:  # a gateway may list nothing
                 return name, []
@@ -164,7 +166,7 @@ class Client:
         return name, listed.get(name, [])
 
     def _list_models(self) -> dict[str, list[str]]:
-        listed = self._read(self._checked(self._client.get("models")).text)["data"]
+        listed = self._parse(self._check_status(self._client.get("models")).text)["data"]
         # vLLM and SGLang give an alias as the `id`, and what they loaded as the `root`.
         return {
             str(model["id"]): [str(name) for name in (model.get("root"), model["id"]) if name]
@@ -172,64 +174,65 @@ class Client:
         }
 
     def _events(self, response: Any) -> Iterator[dict[str, Any]]:
-        """Lines are split as bytes: text would also split at U+2028, which JSON leaves bare."""
+        """Yield a stream's events, split as bytes: JSON leaves U+2028 bare, which splits text."""
         rest = b""
         for chunk in itertools.chain(response.iter_bytes(), [b"\n"]):
             *lines, rest = re.split(rb"[\r\n]", rest + chunk)
             for line in lines:
                 if line.startswith(b"data:") and (content := line[5:].strip()) != b"[DONE]":
-                    yield self._read(content.decode(errors="replace"))
+                    yield self._parse(content.decode(errors="replace"))
 
-    def _read(self, text: str) -> dict[str, Any]:
+    def _parse(self, text: str) -> dict[str, Any]:
         answer = json.loads(text)
         if error := answer.get("error"):
-            self._refuse_lasting(said := scrub(str(error))[:200])
-            raise _PassingError(said)
+            self._raise_if_permanent(message := scrub(str(error))[:200])
+            raise _TransientError(message)
         if ((answer.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens"):
             raise EvalkitError(f"{self._url} reuses cached prompts: start it with that cache off")
         return answer
 
-    def _checked(self, response: Any) -> Any:
+    def _check_status(self, response: Any) -> Any:
         if (status := response.status_code) == 200:
             return response
         words = scrub(response.read().decode(errors="replace")).split()
-        said = f"HTTP {status} {' '.join(words)[:200]}"
-        self._refuse_lasting(said)
+        message = f"HTTP {status} {' '.join(words)[:200]}"
+        self._raise_if_permanent(message)
         if status in (408, 429) or status >= 500:
             asked = response.headers.get("Retry-After", "")
-            raise _PassingError(said, min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else 0)
+            wait = min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else 0
+            raise _TransientError(message, wait)
         remedy = KEY_ADVICE if status in (401, 403) else "check its url and its name"
-        raise EvalkitError(f"{self._url} refuses the request ({said.strip()}): {remedy}")
+        raise EvalkitError(f"{self._url} refuses the request ({message.strip()}): {remedy}")
 
-    def _refuse_lasting(self, said: str) -> None:
-        """Raises the errors that come from the request itself, whatever their status."""
-        if _BAD_TEXT.search(said):
-            raise _BadTextError(said)
-        if _TOO_LONG.search(said):
-            raise EvalkitError(f"{self._url} has too short a context ({said}): {_CONTEXT_ADVICE}")
+    def _raise_if_permanent(self, error: str) -> None:
+        """Raise the errors that come from the request itself, whatever their status."""
+        if _BAD_TEXT.search(error):
+            raise _BadTextError(error)
+        if _TOO_LONG.search(error):
+            raise EvalkitError(f"{self._url} has too short a context ({error}): {_CONTEXT_ADVICE}")
 
-    def _patiently(self, attempt: Callable[[], T]) -> T:
+    def _with_retries(self, send: Callable[[], T]) -> T:
         for wait in (*WAITS, None):
             try:
-                return attempt()
-            except (*self._failures, json.JSONDecodeError) as error:
-                cause, *asked = (
-                    error.args if isinstance(error, _PassingError) else [summarize(error)]
-                )
+                return send()
+            except _TransientError as error:
+                cause, *retry_after = error.args
+            except (self._transport_error, json.JSONDecodeError) as error:
+                cause, retry_after = summarize(error), []
             except (LookupError, TypeError, AttributeError, ValueError) as error:
                 raise EvalkitError(
                     f"{self._url} does not answer as OpenAI's API does ({summarize(error)})"
                 ) from None
             if wait is not None:
-                time.sleep(max([wait, *asked]))
+                time.sleep(max([wait, *retry_after]))
                 self.retries += 1
         raise EvalkitError(
             scrub(f"{self._url} failed {len(WAITS) + 1} times ({cause}): check that it runs")
         )
 
 
-def _goes_direct(url: str, key: str) -> bool:
-    """Says whether requests must pass by any proxy, and refuses to show a proxy a secret."""
+def _bypasses_proxy(url: str, key: str) -> bool:
+    """Say whether requests must avoid any proxy, and refuse to show a proxy a secret."""
     parts = urlsplit(url)
     if _is_loopback(parts.hostname or ""):
         return True

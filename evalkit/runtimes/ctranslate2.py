@@ -1,4 +1,4 @@
-"""CTranslate2, on the user's converted folder or on one that its converter makes from the model."""
+"""Runs CTranslate2, on the user's converted folder or on one that it converts from the model."""
 
 import json
 from pathlib import Path
@@ -43,7 +43,7 @@ class CTranslate2(Runtime):
         self._is_causal = not config.is_encoder_decoder
         self._settings = _read_generation_config(host.folder, config.model_type == "whisper")
         # Its converter takes the padding out of Marian's vocabulary, and starts from zeros instead.
-        self._removed = config.pad_token_id if config.model_type == "marian" else None
+        self._removed_token = config.pad_token_id if config.model_type == "marian" else None
         kind = ctranslate2.Generator if self._is_causal else ctranslate2.Translator
         kind = ctranslate2.models.Whisper if config.model_type == "whisper" else kind
         self._folder = Path(path) if path else host.converted("ctranslate2", self._convert)
@@ -56,25 +56,26 @@ class CTranslate2(Runtime):
             raise EvalkitError(
                 f"ctranslate2 cannot load {self._folder} as {compute_type} ({summarize(error)})"
             ) from error
-        computes = self._model.compute_type
-        self.notes = [f"version {ctranslate2.__version__}, in {computes}, on {self._folder}"]
+        precision = self._model.compute_type
+        self.notes = [f"version {ctranslate2.__version__}, in {precision}, on {self._folder}"]
         self._is_as_stored = compute_type == "default"
         self._prefix = self._find_prefix() if kind is ctranslate2.Translator else []
 
     def generate(self, request: Generation) -> tuple[Tensor, list[int]]:
         spell, written = self._tokenizer.convert_ids_to_tokens, dict[int, list[int]]()
 
-        def step(found: Any) -> bool:
+        def on_token(step: Any) -> bool:
             self.count_steps(int(not written))
-            (own := written.setdefault(found.batch_id, [])).append(found.token_id)
-            return bool(request.has_stopped and request.has_stopped(own))
+            written.setdefault(step.batch_id, []).append(step.token_id)
+            return bool(request.has_stopped and request.has_stopped(written[step.batch_id]))
 
         options: dict[str, Any] = {
             "beam_size": request.beams,
             "end_token": request.end_tokens or None,
             "suppress_sequences": [*map(spell, self._suppressed(request.end_tokens))],
         }
-        options |= {"callback": step} if request.beams == 1 else {}
+        if request.beams == 1:
+            options["callback"] = on_token
         prompts, most = [*map(spell, request.prompts())], request.max_new_tokens
         if self._settings.forced_eos_token_id is not None:  # it would take the last slot
             most = max(1, most - 1)
@@ -90,7 +91,7 @@ class CTranslate2(Runtime):
                 prompts, [self._prefix] * len(prompts), max_decoding_length=most,
                 min_decoding_length=least, max_input_length=0, **options,
             )  # fmt: skip
-            rows = [self._tokenizer.convert_tokens_to_ids(own.hypotheses[0]) for own in results]
+            rows = [self._tokenizer.convert_tokens_to_ids(r.hypotheses[0]) for r in results]
         self.count_steps(max(map(len, rows)) + (not written))
         return end_rows(rows, [len(row) >= most for row in rows], request.end_token)
 
@@ -105,14 +106,8 @@ class CTranslate2(Runtime):
         self.count_steps(1)
         spoken = request.options.get("language")
         spoken = spoken if isinstance(spoken, list) else [spoken] * len(features)
-        prompts = [
-            [
-                "<|startoftranscript|>",
-                *[f"<|{own}|>", "<|transcribe|>"] * bool(own),
-                "<|notimestamps|>",
-            ]
-            for own in spoken
-        ]
+        tasks = [[f"<|{language}|>", "<|transcribe|>"] if language else [] for language in spoken]
+        prompts = [["<|startoftranscript|>", *task, "<|notimestamps|>"] for task in tasks]
         options = {k: v for k, v in self._settings.to_diff_dict().items() if k in _WHISPER_OPTIONS}
         results = self._model.generate(
             encoded, prompts, beam_size=request.beams, max_length=request.max_length, **options
@@ -125,15 +120,15 @@ class CTranslate2(Runtime):
         return tokens, request.max_length if any(at_limit) else tokens.shape[1]
 
     def weight_bytes(self) -> int | None:
-        """A `compute_type` converts the weights as they are loaded."""
+        """Return the size on disk, or None if a `compute_type` converts the weights on loading."""
         return bytes_in(self._folder) if self._is_as_stored else None
 
     def _find_prefix(self) -> list[str]:
-        """Returns the tokens that every output must start with, such as a language's."""
+        """Return the tokens that every output must start with, such as a language's."""
         start, forced = self._settings.decoder_start_token_id, self._settings.forced_bos_token_id
         spell = self._tokenizer.convert_ids_to_tokens
         prefix = [] if forced is None else [spell(forced)]
-        if start in (None, self._removed):
+        if start in (None, self._removed_token):
             return prefix
         stored = json.loads((self._folder / "config.json").read_bytes())["decoder_start_token"]
         if stored is None:  # as for mBART, whose caller gives it
@@ -147,11 +142,10 @@ class CTranslate2(Runtime):
 
     def _suppressed(self, ends: list[int]) -> list[list[int]]:
         # transformers never takes an end token for a bad word.
-        bad = [
-            word for word in self._settings.bad_words_ids or () if word not in [[e] for e in ends]
-        ]
+        end_words = [[token] for token in ends]
+        bad = [word for word in self._settings.bad_words_ids or () if word not in end_words]
         words = [*bad, *([token] for token in self._settings.suppress_tokens or ())]
-        return [word for word in words if self._removed not in word]
+        return [word for word in words if self._removed_token not in word]
 
     def _convert(self, folder: Path) -> None:
         converter = self._library.converters.TransformersConverter(self._host.folder)
@@ -171,12 +165,12 @@ class CTranslate2(Runtime):
 
 
 def _read_generation_config(folder: str, is_whisper: bool) -> Any:
-    """Returns what torch decodes by, and refuses the settings that CTranslate2 would drop."""
+    """Return the settings that torch decodes by, and refuse those that CTranslate2 would drop."""
     name = "generation_config.json"
     name = name if Path(folder, name).is_file() else "config.json"
     settings = transformers.GenerationConfig.from_pretrained(folder, name)
-    for key, idle in (_LACKING | (_WHISPER_LACKING if is_whisper else _TEXT_LACKING)).items():
-        if (value := getattr(settings, key, None)) and value != idle:
+    for key, neutral in (_LACKING | (_WHISPER_LACKING if is_whisper else _TEXT_LACKING)).items():
+        if (value := getattr(settings, key, None)) and value != neutral:
             raise EvalkitError(
                 f"the model's {name} sets {key}, which ctranslate2 lacks: to judge both sides "
                 "without it, remove it from a copy of the model"

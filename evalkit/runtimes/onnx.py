@@ -1,4 +1,4 @@
-"""ONNX Runtime, on the user's own .onnx file or on one that is exported from the model."""
+"""Runs ONNX Runtime, on the user's own .onnx file or on one that is exported from the model."""
 
 import functools
 import os
@@ -26,7 +26,7 @@ Ask = Callable[[TorchRuntime, Feed], tuple[Tensor, ...]]
 
 
 class OnnxRuntime(Runtime):
-    """The model is exported on the first request, which shows its inputs and outputs."""
+    """Exports the model on the first request, which shows its inputs and outputs."""
 
     name = "onnxruntime"
 
@@ -68,26 +68,26 @@ class OnnxRuntime(Runtime):
 
     def _run(self, feed: Feed, outputs: tuple[str, ...], ask: Ask) -> tuple[Tensor, ...]:
         if self._session is None:
-            self._open(feed, outputs, ask)
+            self._open_session(feed, outputs, ask)
         arrays = {wanted.name: self._array(wanted, feed) for wanted in self._inputs}
         mask = feed.get("attention_mask")
         if mask is not None and "attention_mask" not in arrays and not mask.all():
             raise EvalkitError(f"{self._files[0].name} takes no attention_mask: set batch_size=1")
         try:
-            found = self._session.run(self._outputs, arrays)
+            results = self._session.run(self._outputs, arrays)
         except Exception as error:
             shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
             raise EvalkitError(
                 f"{self._files[0]} fails on {shapes} ({summarize(error)}): "
                 "export it with a dynamic batch size and length"
             ) from error
-        tensors = tuple(torch.from_numpy(array).to(self._host.device) for array in found)
-        if self._see:
-            self._see(tensors[0])
+        tensors = tuple(torch.from_numpy(array).to(self._host.device) for array in results)
+        if self._on_logits:
+            self._on_logits(tensors[0])
         return tensors
 
     def _array(self, wanted: Any, feed: Feed) -> np.ndarray:
-        """Inputs that the task does not give get the values that a first, unpadded pass has."""
+        """Return a graph input. One that the task lacks is as in a first, unpadded pass."""
         kind = wanted.type.removeprefix("tensor(").rstrip(")").upper()
         dtype = self._onnx.helper.tensor_dtype_to_np_dtype(getattr(self._onnx.TensorProto, kind))
         if wanted.name in feed:
@@ -108,23 +108,23 @@ class OnnxRuntime(Runtime):
         return np.full(shape, (usual | places)[wanted.name], dtype)
 
     def _past_shape(self, declared: list[Any], rows: int) -> list[int]:
-        """An empty cache. Its usual axes are rows, heads, tokens and a head's size."""
+        """Return an empty cache's shape. Its usual axes are rows, heads, tokens and head size."""
         free = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
         sizes = dict.fromkeys(free, 0)
         if len(declared) == 4 and {1, 3} & sizes.keys() and self._host.folder:
-            sizes[1], sizes[3] = self._heads
+            sizes[1], sizes[3] = self._key_heads
         sizes |= dict.fromkeys(free[:1], rows)
         return [sizes[axis] if axis in free else size for axis, size in enumerate(declared)]
 
     @functools.cached_property
-    def _heads(self) -> tuple[int, int]:
-        """The number of the model's key heads, and their size."""
+    def _key_heads(self) -> tuple[int, int]:
+        """Return the number of the model's key heads, and their size."""
         config = self._host.load(transformers.AutoConfig).get_text_config()
         count = config.num_attention_heads
         size = getattr(config, "head_dim", None) or config.hidden_size // count
         return getattr(config, "num_key_value_heads", None) or count, size
 
-    def _open(self, feed: Feed, outputs: tuple[str, ...], ask: Ask) -> None:
+    def _open_session(self, feed: Feed, outputs: tuple[str, ...], ask: Ask) -> None:
         if not self._files:
             self._convert("float", lambda path: self._export(path, feed, outputs, ask))
         if self._quantize:
@@ -148,7 +148,7 @@ class OnnxRuntime(Runtime):
         self.notes = [f"version {self._ort.__version__}, on {self._files[0]}"]
 
     def _convert(self, name: str, write: Callable[[Path], None]) -> None:
-        """Writes a model into the cache, unless it is there, and makes it the one to run."""
+        """Write a model into the cache, unless it is there, and make it the one to run."""
         folder = self._host.converted(name, lambda draft: write(draft / "model.onnx"))
         self._files = self._files_of(folder / "model.onnx")
 
@@ -197,7 +197,7 @@ class OnnxRuntime(Runtime):
         )  # fmt: skip
 
     def _files_of(self, path: Path) -> list[Path]:
-        """The model, and the weights beside it. A record pins only these names."""
+        """Return the model's file and the weights beside it, if a record can pin their names."""
         try:
             model = self._onnx.load(path, load_external_data=False)
         except Exception as error:
@@ -214,7 +214,7 @@ class OnnxRuntime(Runtime):
 
 
 def _external_files(message: Any) -> Iterator[str]:
-    """A tensor may lie anywhere in a model: also in a constant, a subgraph or a function."""
+    """Yield the files that hold tensors, also those in a constant, a subgraph or a function."""
     if hasattr(message, "external_data"):
         yield from (entry.value for entry in message.external_data if entry.key == "location")
         return

@@ -17,7 +17,7 @@ from evalkit.files import digest_files, files_in
 
 @dataclass(frozen=True)
 class Forward:
-    """One forward pass. The answer is a tensor for each name in `outputs`."""
+    """Asks for one forward pass. The answer is a tensor for each name in `outputs`."""
 
     inputs: dict[str, Tensor]
     outputs: tuple[str, ...] = ("logits",)
@@ -25,7 +25,7 @@ class Forward:
 
 @dataclass(frozen=True)
 class LogLikelihood:
-    """One pass of a causal model. The answer is float32 logits at `places` of the flat batch."""
+    """Asks for a causal model's float32 logits at `places` of the flattened batch, in one pass."""
 
     input_ids: Tensor
     places: Tensor
@@ -38,9 +38,9 @@ class LogLikelihood:
 
 @dataclass(frozen=True)
 class TokenScores:
-    """As `LogLikelihood`, for a runtime that has no logits. A row holds one text.
+    """Asks a runtime that has no logits to score `targets` at `places`. A row holds one text.
 
-    The answer is each target's log-probability at its place, and whether it is the likeliest.
+    The answer is each target's log-probability, and whether it is the likeliest.
     """
 
     input_ids: Tensor
@@ -68,7 +68,7 @@ class ForcedDecoding:
 
 @dataclass(frozen=True)
 class Generation:
-    """Decoding with no sampling. The answer is the new tokens, and the most it could write.
+    """Asks for decoding with no sampling. The answer is the new tokens, and their limit.
 
     That is one number, or one for each row. A row that reaches its number is a runaway.
     """
@@ -89,14 +89,14 @@ class Generation:
         return (self.end_tokens or [self.pad_token])[0]
 
     def prompts(self) -> list[list[int]]:
-        """Without their padding."""
+        """Return each row's tokens, without padding."""
         pairs = zip(self.inputs["input_ids"], self.inputs["attention_mask"], strict=True)
         return [row[mask.bool()].tolist() for row, mask in pairs]
 
 
 @dataclass(frozen=True)
 class Transcription:
-    """Whisper's decoding. The answer is the tokens, and the length that decoding reached.
+    """Asks for Whisper's decoding. The answer is the tokens, and the length that it reached.
 
     With `timestamps="word"`, the tokens are a list of rows, each with the time of every token.
     """
@@ -120,11 +120,11 @@ class Runtime:
     module: Any = None
     # What the row should say about it.
     notes: Sequence[str] = ()
-    # Without, it answers `TokenScores` in place of `LogLikelihood`.
+    # Without logits, it answers `TokenScores` in place of `LogLikelihood`.
     has_logits = True
-    # Of a runtime in another process: where it answers, and with which model.
+    # For a runtime in another process: where it answers, and with which model.
     served: tuple[str, ...] | None = None
-    _see: Callable[[Tensor], None] | None = None
+    _on_logits: Callable[[Tensor], None] | None = None
 
     def forward(self, request: Forward) -> tuple[Tensor, ...]:
         self.refuse("run a forward pass")
@@ -145,25 +145,26 @@ class Runtime:
         self.refuse("run Whisper's decoding")
 
     def weight_bytes(self) -> int | None:
-        """None if it cannot be known."""
+        """Return the size of the weights, or None if it cannot be known."""
         return None
 
     @contextlib.contextmanager
     def watching(self, see: Callable[[Tensor], None]) -> Iterator[None]:
-        """Meanwhile, `see` gets the logits of each pass, before an argmax could hide a NaN."""
-        self._see = see
+        """Pass `see` the logits of each forward pass, before an argmax could hide a NaN."""
+        self._on_logits = see
         try:
             yield
         finally:
-            self._see = None
+            self._on_logits = None
 
     def count_steps(self, steps: int) -> None:
-        """For a decoder that hides its logits. The first call marks its first token."""
-        for _ in range(steps) if self._see else ():
-            self._see(torch.zeros(()))  # type: ignore[misc]
+        """Report steps of a decoder that hides its logits. The first call is its first token."""
+        if self._on_logits:
+            for _ in range(steps):
+                self._on_logits(torch.zeros(()))
 
     def take_retries(self) -> int:
-        """How many requests it has had to repeat since it was last asked."""
+        """Return how many requests it has had to repeat since it was last asked."""
         return 0
 
     def refuse(self, what: str) -> NoReturn:
@@ -172,7 +173,7 @@ class Runtime:
 
 @dataclass(frozen=True)
 class Host:
-    """What a runtime is built from. Its options arrive beside this, as keyword arguments."""
+    """Holds what a runtime is built from. Its options arrive beside this, as keyword arguments."""
 
     device: torch.device
     threads: int
@@ -180,12 +181,12 @@ class Host:
     load_model: Callable[[], Any]
     # A path without a suffix in the cache, which stands for this model, dtype and task.
     cache_stem: str
-    # The checkpoint's, and a loader of its config or tokenizer from their Auto class.
+    # The checkpoint's folder, and a loader of its config or tokenizer from their Auto class.
     folder: str
     load: Callable[[Any], Any]
 
     def converted(self, name: str, write: Callable[[Path], None]) -> Path:
-        """A folder in the cache. Unless it is there as it was written, `write` fills it."""
+        """Return a folder in the cache, which `write` fills unless it is there and unchanged."""
         folder = Path(f"{self.cache_stem}-{name}")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{folder}.lock"):
@@ -204,19 +205,19 @@ def bytes_in(path: Path) -> int:
 
 
 def end_rows(rows: list[list[int]], at_limit: list[bool], end: int) -> tuple[Tensor, list[int]]:
-    """The answer to a `Generation`. The rows that did not run into the limit get their `end`."""
+    """Build the answer to a `Generation`, adding `end` to the rows that stopped in time."""
     width = max(len(row) + (not cut) for row, cut in zip(rows, at_limit, strict=True))
-    most = [len(row) if cut else width + 1 for row, cut in zip(rows, at_limit, strict=True)]
+    limits = [len(row) if cut else width + 1 for row, cut in zip(rows, at_limit, strict=True)]
     padded = [row + [end] * (width - len(row)) for row in rows]
-    return torch.tensor(padded, dtype=torch.long), most
+    return torch.tensor(padded, dtype=torch.long), limits
 
 
 def logits_through_cache(runtime: Runtime, places: Tensor, tokens: Tensor, prompt: int) -> Tensor:
-    """As a `LogLikelihood`, but all tokens after the first `prompt` are fed one at a time."""
+    """Return the logits at `places`, with the tokens after the first `prompt` fed one by one."""
     rows, columns = places // tokens.shape[1], places % tokens.shape[1]
     steps = runtime.decode(ForcedDecoding(tokens, prompt, max(1, int(columns.max()) - prompt + 2)))
     logits = steps[rows, (columns - prompt + 1).clamp_min(0)]
     if (early := columns < prompt - 1).any():
-        own = (rows * prompt + columns)[early]
-        logits[early] = runtime.log_likelihood(LogLikelihood(tokens[:, :prompt].contiguous(), own))
+        request = LogLikelihood(tokens[:, :prompt].contiguous(), (rows * prompt + columns)[early])
+        logits[early] = runtime.log_likelihood(request)
     return logits

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server that the user has started. A batch's rows are sent side by side."""
+"""Runs on an OpenAI-compatible server that the user has started, a batch's rows in parallel."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ from evalkit.swaps.swap import Range
 
 
 class Server(Runtime):
-    """Prompts go as tokens, so that no template or opening token is applied twice."""
+    """Sends prompts as tokens, so that no template or opening token is applied twice."""
 
     name = "server"
     has_logits = False
@@ -39,9 +39,9 @@ class Server(Runtime):
         reported = self._client.reported
         self.served = *locate(url or ""), (reported or [self._client.name])[0]
         if path and not _is_served(Path(path), reported):
-            said = f"serves {reported[0]}" if reported else f"does not list {self._client.name}"
+            problem = f"serves {reported[0]}" if reported else f"does not list {self._client.name}"
             raise EvalkitError(
-                f"{url} {said}, and path pins {Path(path).name}: give the url and the path of "
+                f"{url} {problem}, and path pins {Path(path).name}: give the url and the path of "
                 "one file, and start the server with no other name for it"
             )
 
@@ -51,7 +51,7 @@ class Server(Runtime):
         options = {"max_tokens": request.max_new_tokens, "ignore_eos": bool(request.min_new_tokens)}
         first = threading.Lock()
 
-        def heard() -> None:
+        def on_piece() -> None:
             if first.acquire(blocking=False):
                 self.count_steps(1)
 
@@ -62,9 +62,9 @@ class Server(Runtime):
             return request.has_stopped(self._encode(text))
 
         def complete(prompt: list[int]) -> Any:
-            return self._client.complete(prompt, options, heard, is_enough, self._encode)
+            return self._client.complete(prompt, options, on_piece, is_enough, self._encode)
 
-        replies = _side_by_side(complete, request.prompts())
+        replies = _map_in_parallel(complete, request.prompts())
         self.count_steps(max(reply.pieces for reply in replies) - 1)
         rows = [self._encode(reply.text) for reply in replies]
         return end_rows(rows, [reply.at_limit for reply in replies], request.end_token)
@@ -74,17 +74,18 @@ class Server(Runtime):
         # Longest first: a text that another one begins with needs no request of its own.
         pairs = enumerate(zip(request.places.tolist(), request.targets.tolist(), strict=True))
         texts: list[list[int]] = []
-        found: dict[int, tuple[int, int]] = {}
-        latest: dict[int, list[int]] = {}
+        sources: dict[int, tuple[int, int]] = {}
+        texts_by_row: dict[int, list[int]] = {}
         for number, (place, target) in sorted(pairs, key=lambda entry: -entry[1][0]):
             row, column = divmod(place, width)
-            own = latest.setdefault(row, [])
-            if (text := next((n for n in own if texts[n][column + 1] == target), None)) is None:
-                own.append(text := len(texts))
+            row_texts = texts_by_row.setdefault(row, [])
+            text = next((n for n in row_texts if texts[n][column + 1] == target), None)
+            if text is None:
+                row_texts.append(text := len(texts))
                 texts.append([*rows[row][: column + 1], target])
-            found[number] = text, column
-        scores = _side_by_side(self._client.score, texts)
-        picked = (scores[text][column] for _, (text, column) in sorted(found.items()))
+            sources[number] = text, column
+        scores = _map_in_parallel(self._client.score, texts)
+        picked = (scores[text][column] for _, (text, column) in sorted(sources.items()))
         log_probabilities, are_likeliest = zip(*picked, strict=True)
         return torch.tensor(log_probabilities), torch.tensor(are_likeliest)
 
@@ -102,7 +103,7 @@ class Server(Runtime):
 
 
 def _is_served(path: Path, reported: list[str]) -> bool:
-    """Says whether the server's own name for its model stands for this file or folder."""
+    """Say whether the server's own name for its model stands for this file or folder."""
     if not reported:
         return False
     # A source that it gives beside an alias is what it really loaded.
@@ -116,6 +117,6 @@ def _is_served(path: Path, reported: list[str]) -> bool:
     return name in map(str.lower, names) or in_hub_cache
 
 
-def _side_by_side(call: Callable[[Any], Any], prompts: Sequence[list[int]]) -> list[Any]:
+def _map_in_parallel(call: Callable[[Any], Any], prompts: Sequence[list[int]]) -> list[Any]:
     with ThreadPoolExecutor(len(prompts)) as pool:
         return list(pool.map(call, prompts))

@@ -1,4 +1,4 @@
-"""Which API key each server of a command gets. A key goes only to the server that it was set for.
+"""Decides which API key each server gets. A key goes only to the server that it was set for.
 
 The parent decides, as only it sees every job. Workers inherit the decision in their environment.
 """
@@ -23,23 +23,21 @@ KEY_ADVICE = (
 
 
 def assign_keys(jobs: Iterable[Job]) -> None:
-    """A variable that could mean several servers is sent to none."""
+    """Choose each server's key variable. One that could mean several servers is sent to none."""
     origins: dict[str, set[str]] = defaultdict(set)
     wanted: dict[str, list[str]] = defaultdict(list)
     for job in jobs:
         for side in SIDES:
             if not getattr(job, side).is_remote:
                 continue
-            options, variable = (
-                getattr(job, side).runtime.options,
-                f"EVALKIT_{side.upper()}_API_KEY",
-            )
+            options = getattr(job, side).runtime.options
+            variable = f"EVALKIT_{side.upper()}_API_KEY"
             origin, path = locate(str(options["url"] or ""))
             origins[variable].add(origin)
             origins[_SHARED].add(origin)
             wanted[f"{origin}{path} {options['name']}"].append(variable)
     # From now on they are scrubbed, as a server may quote its key in an error.
-    given = [name for name in origins if _read(name) and hide(_read(name))]
+    given = [name for name in origins if _read_key(name) and hide(_read_key(name))]
     usable = [name for name in given if len(origins[name]) == 1]
     assigned = {
         server: next((name for name in (*variables, _SHARED) if name in usable), "")
@@ -50,11 +48,11 @@ def assign_keys(jobs: Iterable[Job]) -> None:
 
 def key_for(url: str, name: str | None) -> str:
     assigned = json.loads(os.environ.get(_ASSIGNED, "{}"))
-    return _read(assigned.get(f"{''.join(locate(url))} {name}", ""))
+    return _read_key(assigned.get(f"{''.join(locate(url))} {name}", ""))
 
 
 def locate(url: str) -> tuple[str, str]:
-    """Returns a URL's origin and its path, the same however they are spelled."""
+    """Return a URL's origin and its path, the same however they are spelled."""
     try:
         parts = urlsplit(url)
         port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -64,5 +62,5 @@ def locate(url: str) -> tuple[str, str]:
     return f"{parts.scheme}://{host}:{port}", parts.path.rstrip("/").removesuffix("/v1")
 
 
-def _read(variable: str) -> str:
+def _read_key(variable: str) -> str:
     return os.environ.get(variable, "").strip()

@@ -24,7 +24,7 @@ _SAMPLED_VALUES = 64
 
 
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
-    """New modules, buffers and configs around the same weights."""
+    """Return a copy with new modules, buffers and configs around the same weights."""
     # A subclass of Parameter, such as bitsandbytes', holds its scales as attributes.
     shared = {
         id(p): p if nn.Parameter in type(p).__bases__ else nn.Parameter(p.data, requires_grad=False)
@@ -50,9 +50,8 @@ def apply_variant(
             code = {step.traits.code: load_kernel(step.user_code or "")} if step.traits.code else {}
             coverage = call_with_options(swap, model, step.options | code)
         except EvalkitError as error:
-            raise (MisfitError if isinstance(error, MisfitError) else EvalkitError)(
-                f"{step.name}: {error}"
-            ) from error
+            kind = MisfitError if isinstance(error, MisfitError) else EvalkitError
+            raise kind(f"{step.name}: {error}") from error
         if not isinstance(coverage, Coverage):
             raise EvalkitError(f"{step.name}: a swap must return its Coverage")
         if not coverage.counters:
@@ -65,7 +64,7 @@ def apply_variant(
 
 
 def call_with_options(function: Callable[..., Any], first: Any, options: dict[str, Any]) -> Any:
-    """Calls `function(first, **options)`, with options checked against its annotations."""
+    """Call `function(first, **options)`, with options checked against its annotations."""
     try:
         inspect.signature(function).bind(first, **options)
     except TypeError as error:
@@ -79,26 +78,26 @@ def check_options(function: Callable[..., Any], options: dict[str, Any]) -> dict
         parameter = signature.parameters.get(name)
         if parameter and parameter.annotation is not parameter.empty:
             try:
-                checked[name] = _check(value, parameter.annotation)
+                checked[name] = _validate(value, parameter.annotation)
             except pydantic.ValidationError as error:
                 raise EvalkitError(f"{name}={value}: {error.errors()[0]['msg'].lower()}") from None
     return checked
 
 
-def _check(value: Any, annotation: Any) -> Any:
-    """The swaps do not import pydantic, so their own marks are translated for it."""
-    optional = (mark for part in get_args(annotation) for mark in get_args(part))
-    for mark in (*get_args(annotation), *optional):
-        if isinstance(mark, Range):
-            annotation = Annotated[annotation, pydantic.Field(ge=mark.least, le=mark.most)]
-        elif mark is ONE_OR_MANY:
+def _validate(value: Any, annotation: Any) -> Any:
+    """Validate an option. The swaps do not import pydantic, so their constraints are translated."""
+    optional = (hint for part in get_args(annotation) for hint in get_args(part))
+    for hint in (*get_args(annotation), *optional):
+        if isinstance(hint, Range):
+            annotation = Annotated[annotation, pydantic.Field(ge=hint.least, le=hint.most)]
+        elif hint is ONE_OR_MANY:
             value = value if isinstance(value, list | tuple) else [] if value is None else [value]
             value = [*map(str, value)] if get_args(annotation)[0] == list[str] else value
     return pydantic.TypeAdapter(annotation).validate_python(value)
 
 
 def sign_weights(model: nn.Module) -> list[str]:
-    """Hashes of a few values of each matrix, rounded to each kind of half precision.
+    """Return hashes of a few values of each matrix, rounded to each kind of half precision.
 
     Two loads of one checkpoint share at least one, unless they are in different kinds of it.
     """
@@ -121,13 +120,13 @@ def sign_weights(model: nn.Module) -> list[str]:
 
 
 def weight_bytes(model: nn.Module) -> int:
-    """Tied storage counts once, and a packed weight at its packed size."""
+    """Return the weights' size. Tied storage counts once, and a packed weight as it is packed."""
     sizes = dict(storage_of(tensor) for tensor in tensors(model))
     return sum(sizes.values()) + sum(getattr(m, "packed_bytes", 0) for m in model.modules())
 
 
 def tensors(model: nn.Module) -> Iterator[torch.Tensor]:
-    """With those kept as plain attributes, as in many users' kernels. One may come twice."""
+    """Yield a model's tensors, some twice, with the plain attributes that users' kernels keep."""
     # A scripted module's parameters are not among its attributes.
     for tensor in tensors_in([*model.parameters(), *model.buffers(), *map(vars, model.modules())]):
         yield from plain_parts(tensor)

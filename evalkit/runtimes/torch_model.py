@@ -42,7 +42,7 @@ class TorchRuntime(Runtime):
         return tuple(getattr(output, name) for name in request.outputs)
 
     def log_likelihood(self, request: LogLikelihood) -> Tensor:
-        """The output head sees only the positions that are asked for."""
+        """Run one pass, in which the output head sees only the positions that are asked for."""
         inputs, picked = {"input_ids": request.input_ids}, []
         if request.embeddings is not None:
             inputs = {"inputs_embeds": request.embeddings}
@@ -61,7 +61,7 @@ class TorchRuntime(Runtime):
         return (logits[0] if picked else logits.flatten(0, 1)[request.places]).float()
 
     def decode(self, request: ForcedDecoding) -> Tensor:
-        """It goes through `generate`, so that it runs the code that a service would."""
+        """Force the tokens through `generate`, so that it runs the code that a service would."""
         following, prompt = F.pad(request.tokens, (0, 1)), request.tokens[:, : request.prompt]
         mask = torch.ones_like(prompt)
         mask[-1, : request.padding] = 0
@@ -100,7 +100,7 @@ class TorchRuntime(Runtime):
 
         tokens = self.module.generate(
             **request.inputs,
-            **NEUTRAL | _at_least(request.min_new_tokens),
+            **NEUTRAL | _min_tokens_option(request.min_new_tokens),
             num_beams=request.beams,
             max_new_tokens=request.max_new_tokens,
             eos_token_id=request.end_tokens or None,
@@ -122,7 +122,7 @@ class TorchRuntime(Runtime):
         output = self.module.generate(
             input_features=request.features,
             attention_mask=request.attention_mask,
-            **request.options | _at_least(request.min_new_tokens),
+            **request.options | _min_tokens_option(request.min_new_tokens),
             do_sample=False,
             num_beams=request.beams,
             max_length=request.max_length,
@@ -155,5 +155,5 @@ class TorchRuntime(Runtime):
             yield
 
 
-def _at_least(tokens: int | None) -> dict[str, int]:
+def _min_tokens_option(tokens: int | None) -> dict[str, int]:
     return {"min_new_tokens": tokens} if tokens else {}

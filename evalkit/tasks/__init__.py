@@ -1,1 +1,1 @@
-"""A model and samples to predictions, and predictions to per-sample counts."""
+"""Tasks turn a model and samples into predictions, and predictions into per-sample counts."""

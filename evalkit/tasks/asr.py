@@ -24,7 +24,7 @@ _WHISPER_PROMPT_TOKENS = 4
 
 @dataclass(frozen=True)
 class Mode:
-    """How the service decodes. Each has the meaning that transformers' pipeline gives it."""
+    """Says how the service decodes. Each field means what it does in transformers' pipeline."""
 
     beams: int
     timestamps: bool | Literal["word"]
@@ -56,7 +56,7 @@ class SpeechTask(Task):
         self._use_normalizer("general" if normalizer == "auto" else normalizer)
 
     def chunks(self, clip: np.ndarray, step: int = 1) -> list[tuple[np.ndarray, int, int]]:
-        """Pieces of `chunk_seconds`, each with its overlap on the left and on the right.
+        """Split a clip by `chunk_seconds`, and return each piece with its left and right overlap.
 
         An overlap is a sixth of a chunk. Both are whole numbers of `step` samples.
         """
@@ -67,8 +67,8 @@ class SpeechTask(Task):
         )
         starts = range(0, max(1, len(clip) - 2 * overlap), size - 2 * overlap)
         return [
-            (clip[start : start + size], overlap * (start > 0), overlap * (start < starts[-1]))
-            for start in starts
+            (clip[at : at + size], overlap if at > 0 else 0, overlap if at < starts[-1] else 0)
+            for at in starts
         ]
 
     def _use_normalizer(self, name: str) -> None:
@@ -84,7 +84,7 @@ class SpeechTask(Task):
         return sum(sample.length for sample in samples)
 
     def describe(self) -> dict[str, Any]:
-        """`decoding` has the arguments that make transformers' pipeline decode in this way."""
+        """Record as `decoding` the arguments that make transformers' pipeline decode this way."""
         asked = {
             "return_timestamps": self.mode.timestamps,
             "chunk_length_s": self.mode.chunk_seconds,
@@ -105,7 +105,7 @@ class Whisper(SpeechTask):
                 f"chunk_seconds={mode.chunk_seconds:g} is too long: Whisper hears {window} s"
             )
         self.longest_batched = mode.chunk_seconds or window
-        self._tick = window / config.max_source_positions
+        self._timestamp_seconds = window / config.max_source_positions
         # The model's own limit: a tighter cap would hide the cost of a loop.
         self._limit = config.max_target_positions
         self._languages = Languages(setting.folder, language)
@@ -113,15 +113,15 @@ class Whisper(SpeechTask):
 
     def match(self, baseline: Any) -> None:
         if isinstance(baseline, Whisper):
-            self._languages.heard = baseline._languages.heard
+            self._languages.detected = baseline._languages.detected
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         assert self.setting.load_model is not None
         load = functools.cache(functools.partial(self.setting.load_model, self))
         samples = self._languages.assign(samples, lambda sample: self._first_logits(load(), sample))
-        self._spoken = sorted({sample.input["language"] for sample in samples})
+        self._language_codes = sorted({sample.input["language"] for sample in samples})
         if self._chooses_normalizer:
-            self._use_normalizer("whisper_english" if self._spoken == ["en"] else "general")
+            self._use_normalizer("whisper_english" if self._language_codes == ["en"] else "general")
         return samples
 
     def prepare(self, samples: list[Sample]) -> Inputs:
@@ -155,11 +155,11 @@ class Whisper(SpeechTask):
     def warm_up(self, runtime: Runtime, batch: Inputs, tokens: int | None = None) -> None:
         frames = self.extractor.nb_max_frames
         window = {name: tensor[..., :frames] for name, tensor in batch["calls"][0].items()}
-        most = min((tokens or 8) + _WHISPER_PROMPT_TOKENS, self._limit)
+        max_length = min((tokens or 8) + _WHISPER_PROMPT_TOKENS, self._limit)
         request = self._request(perturb(window), batch)
         # With timestamps, an output that is cut short would start decoding again and again.
         runtime.transcribe(
-            replace(request, max_length=most, min_new_tokens=tokens, timestamps=False)
+            replace(request, max_length=max_length, min_new_tokens=tokens, timestamps=False)
         )
 
     def _request(self, call: Inputs, batch: Inputs) -> Transcription:
@@ -178,41 +178,38 @@ class Whisper(SpeechTask):
             tokens = torch.cat([part[0] if isinstance(part, tuple) else part for part in parts])
             text, times = self.tokenizer.decode(tokens[tokens < end]), None
             if self.mode.timestamps or "strides" in batch:
-                text, times = self._join(parts, batch.get("strides"))
+                text, times = self._join_chunks(parts, batch.get("strides"))
             runaway = at_limit and not (is_whole and tokens[-1] == end)
             size = int((tokens < end).sum())
             predictions.append(Prediction(text.strip(), size, runaway, times=times))
         return predictions
 
-    def _join(self, parts: Any, strides: Any) -> tuple[str, list[Any] | None]:
-        """One clip's text and times, by the pipeline's own code."""
-        found: list[dict[str, Any]] = []
+    def _join_chunks(self, parts: Any, strides: Any) -> tuple[str, list[Any] | None]:
+        """Return one clip's text and times, joined by the pipeline's own code."""
+        chunks: list[dict[str, Any]] = []
         for number, part in enumerate(parts):
             tensors = part if isinstance(part, tuple) else (part,)
             names = ("tokens", "token_timestamps")
-            found.append({name: own[None] for name, own in zip(names, tensors, strict=False)})
-            found[-1] |= {"stride": strides[number]} if strides else {}
-        text, more = self.tokenizer._decode_asr(
-            found,
+            chunk = {name: tensor[None] for name, tensor in zip(names, tensors, strict=False)}
+            chunks.append(chunk | {"stride": strides[number]} if strides else chunk)
+        text, extras = self.tokenizer._decode_asr(
+            chunks,
             return_timestamps=self.mode.timestamps,
             return_language=None,
-            time_precision=self._tick,
+            time_precision=self._timestamp_seconds,
         )
-        times = [[piece["text"], *piece["timestamp"]] for piece in more.get("chunks", [])]
+        times = [[piece["text"], *piece["timestamp"]] for piece in extras.get("chunks", [])]
         return text, times if self.mode.timestamps else None
 
     def describe(self) -> dict[str, Any]:
-        found = super().describe()
+        facts = super().describe()
         decoding = {"do_sample": False, "num_beams": self.mode.beams, "max_length": self._limit}
-        decoding |= self._languages.defaults()
-        return found | {
-            "decoding": decoding | found["decoding"],
-            "language": ",".join(self._spoken),
-        }
+        decoding |= self._languages.defaults() | facts["decoding"]
+        return facts | {"decoding": decoding, "language": ",".join(self._language_codes)}
 
 
 class Ctc(SpeechTask):
-    """Clips never share a padded batch: padding changes what most CTC models hear."""
+    """Runs a CTC model. Padding changes what most of them hear, so clips seldom share a call."""
 
     model_class = transformers.AutoModelForCTC
     # Longer clips are heard in windows, with this much context on each side.
@@ -225,7 +222,7 @@ class Ctc(SpeechTask):
         if mode.beams > 1:
             raise EvalkitError(f"beams={mode.beams} needs Whisper: a CTC model takes beams=1")
         super().__init__(setting, normalizer, replace(mode, timestamps=mode.timestamps and "word"))
-        # The exception: these models normalize each frame alone, and honour a mask.
+        # These models normalize each frame alone and honour a mask, so padding is harmless.
         self._can_pad = (
             getattr(config, "feat_extract_norm", None) == "layer"
             and getattr(self.extractor, "return_attention_mask", False)
@@ -233,9 +230,9 @@ class Ctc(SpeechTask):
             and not getattr(config, "add_adapter", False)
         )
         self._config, self.longest_batched = config, mode.chunk_seconds or self.WINDOW_SECONDS
-        self._frame = getattr(config, "inputs_to_logits_ratio", 1)
+        self._frame_size = getattr(config, "inputs_to_logits_ratio", 1)  # in audio samples
         has_offsets = isinstance(self.tokenizer, transformers.Wav2Vec2CTCTokenizer)
-        if mode.timestamps and not (has_offsets and self._frame > 1):
+        if mode.timestamps and not (has_offsets and self._frame_size > 1):
             raise EvalkitError(
                 f"transformers gives no word times for {config.model_type}: set timestamps=false"
             )
@@ -249,9 +246,8 @@ class Ctc(SpeechTask):
         clips = [window[1] for window in windows]
         padded = self._can_pad and len(samples) > 1
         options = {"sampling_rate": self.rate, "return_tensors": "pt", "padding": True}
-        calls = [
-            self.extractor(g, **options) for g in ([clips] if padded else [[c] for c in clips])
-        ]
+        groups = [clips] if padded else [[clip] for clip in clips]
+        calls = [self.extractor(group, **options) for group in groups]
         return {name: [call[name] for call in calls] for name in calls[0]} | {
             "spans": tuple((owner, *span) for owner, _, *span in windows)
         }
@@ -264,9 +260,8 @@ class Ctc(SpeechTask):
             best: Any = runtime.forward(Forward(inputs))[0].argmax(dim=-1).cpu()
             if len(best) > 1:
                 frames = inputs["attention_mask"].sum(-1)
-                for size, stride in zip(
-                    self._config.conv_kernel, self._config.conv_stride, strict=True
-                ):
+                layers = zip(self._config.conv_kernel, self._config.conv_stride, strict=True)
+                for size, stride in layers:
                     frames = (frames - size) // stride + 1
                 best = [row[:count] for row, count in zip(best, frames.tolist(), strict=True)]
             rows += list(best)
@@ -287,25 +282,26 @@ class Ctc(SpeechTask):
         words = self.tokenizer.decode(tokens, output_word_offsets=True)["word_offsets"]
         ends = ("start_offset", "end_offset")
         return [
-            [w["word"], *(int(w[end]) * self._frame / self.rate for end in ends)] for w in words
+            [w["word"], *(int(w[end]) * self._frame_size / self.rate for end in ends)]
+            for w in words
         ]
 
     def _windows(self, clip: np.ndarray) -> list[tuple[np.ndarray, float, float, int]]:
-        """Pieces of the clip, each with the shares of it between which its frames count.
+        """Split a clip, and return each part with the fractions between which its frames count.
 
-        The last number is how many frames the pipeline takes the piece to have, or else 0.
+        The last number is how many frames the pipeline takes the part to have, or else 0.
         """
         clip = np.pad(clip, (0, max(0, int(self.SHORTEST_SECONDS * self.rate) - len(clip))))
         if self.mode.chunk_seconds:
             return [
-                (own, left / len(own), 1 - right / len(own), round(len(own) / self._frame))
-                for own, left, right in self.chunks(clip, self._frame)
+                (part, left / len(part), 1 - right / len(part), round(len(part) / self._frame_size))
+                for part, left, right in self.chunks(clip, self._frame_size)
             ]
         size, context = self.WINDOW_SECONDS * self.rate, self.CONTEXT_SECONDS * self.rate
         windows = []
         for start in range(0, len(clip), size):
             first = max(0, start - context)
-            piece = clip[first : start + size + context]
+            part = clip[first : start + size + context]
             end = min(len(clip), start + size)
-            windows.append((piece, (start - first) / len(piece), (end - first) / len(piece), 0))
+            windows.append((part, (start - first) / len(part), (end - first) / len(part), 0))
         return windows

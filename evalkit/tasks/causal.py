@@ -1,4 +1,4 @@
-"""What the tasks share that score a causal model's logits on given text."""
+"""Holds the base of the tasks that score a causal model's logits on given text."""
 
 from abc import abstractmethod
 from typing import Any
@@ -17,7 +17,7 @@ SHORT_PROMPT = 2
 
 
 class CausalTask(TextTask):
-    """A batch has `input_ids`, and the `places` in them, flattened, whose logits are scored."""
+    """Scores the logits at a batch's `places`, which index its flattened `input_ids`."""
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
@@ -29,21 +29,21 @@ class CausalTask(TextTask):
             self.max_tokens -= 2
 
     def prepare(self, samples: list[Sample]) -> Inputs:
-        """A sample's input has `tokens`, and the `targets` at its last ones or its `places`."""
+        """Batch the samples' `tokens`. Their `targets` lie at `places`, or else at the end."""
         tokens = pad_right([sample.input["tokens"] for sample in samples])
         places = []
-        for row, own in enumerate(sample.input for sample in samples):
-            last = range(len(own["tokens"]) - len(own["targets"]), len(own["tokens"]))
-            places.append(row * tokens.shape[1] + torch.tensor(own.get("places", last)))
+        for row, text in enumerate(sample.input for sample in samples):
+            last = range(len(text["tokens"]) - len(text["targets"]), len(text["tokens"]))
+            places.append(row * tokens.shape[1] + torch.tensor(text.get("places", last)))
         targets = [torch.tensor(sample.input["targets"]) for sample in samples]
         return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
 
     @abstractmethod
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
-        """From the logits at the batch's places, what `read` takes."""
+        """Turn the logits at the batch's places into the output that `read` takes."""
 
     def from_scores(self, scores: torch.Tensor, likeliest: torch.Tensor, batch: Inputs) -> Any:
-        """The same, from the answer to `TokenScores` for the batch's `targets`."""
+        """Stand in for `reduce` where a runtime answers `TokenScores` and has no logits."""
         return scores, likeliest
 
     def ask(self, runtime: Runtime, batch: Inputs) -> Any:
@@ -55,7 +55,7 @@ class CausalTask(TextTask):
         return self.reduce(runtime.log_likelihood(self.request(batch)), batch)
 
     def ask_through_cache(self, runtime: Runtime, batch: Inputs, short: bool) -> Any:
-        """The same output as `ask`, but by the calls that generating text makes."""
+        """Return the same output as `ask`, but by the calls that generating text makes."""
         plain = self.one_text_per_row(batch)
         tokens, places = plain["input_ids"], plain["places"]
         prompt = self.prompt_length(tokens.shape[1], int((places % tokens.shape[1]).min()))
@@ -70,5 +70,5 @@ class CausalTask(TextTask):
         return batch
 
     def prompt_length(self, width: int, first_scored: int) -> int:
-        """How many tokens fill the cache in one call."""
+        """Return how many tokens fill the cache in one call."""
         return max(1, first_scored + 1 - _LEAD_TOKENS)

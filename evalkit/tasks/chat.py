@@ -1,4 +1,4 @@
-"""A user's own conversations, teacher-forced under the chat template. Only the assistant counts."""
+"""Scores the assistant's turns of conversations, teacher-forced under the chat template."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -76,9 +76,9 @@ class Chat(TeacherForced):
             drawn = np.random.default_rng(0).choice(places[:-1], _MOST_SCORED - 1, replace=False)
             places = [*sorted(drawn.tolist()), places[-1]]
         tokens = encoded.input_ids[: places[-1] + 2]
-        own = {"tokens": tokens[:-1], "targets": [tokens[p + 1] for p in places], "places": places}
-        shown = self.tokenizer.decode(own["targets"][:SHORT_TOKENS])
+        row = {"tokens": tokens[:-1], "targets": [tokens[p + 1] for p in places], "places": places}
+        shown = self.tokenizer.decode(row["targets"][:SHORT_TOKENS])
         is_cut = bool(is_scored[len(tokens) :].any())
         return replace(
-            sample, input=own, reference=shown, length=len(tokens), digest=digest(own), cut=is_cut
+            sample, input=row, reference=shown, length=len(tokens), digest=digest(row), cut=is_cut
         )

@@ -12,7 +12,7 @@ from evalkit.data.conversations import THOUGHTS, Turns
 from evalkit.data.sample import BadRowError
 from evalkit.tasks.chat_template import ChatTemplate, Tools
 from evalkit.tasks.text import count_common
-from evalkit.tasks.thoughts import find_marks
+from evalkit.tasks.thoughts import find_markers
 
 # Digits pass unchanged through whatever a template does to a text, such as writing it as JSON.
 _TAG = "907183526474"
@@ -37,11 +37,11 @@ def write_answers(template: ChatTemplate, turns: Turns, tools: Tools) -> list[tu
     The token by which it ends a turn comes first in the next pair. A thought that the template
     drops from earlier turns is put back, since the model wrote it.
     """
-    marks = find_marks(template.source)
+    markers = find_markers(template.source)
     answers = [number for number, turn in enumerate(turns) if _is_answer(turn)]
     tagged = list(turns)
     for number in answers:
-        tagged[number] = _tag_turn(turns[number], number, marks)
+        tagged[number] = _tag_turn(turns[number], number, markers)
     whole, pairs = template.render(tagged, tools), []
     system = [turn for turn in turns[:1] if turn["role"] == "system"]
     question: Turns = []
@@ -51,14 +51,14 @@ def write_answers(template: ChatTemplate, turns: Turns, tools: Tools) -> list[tu
         if (stop := whole.find(end, cursor)) < 0:
             raise BadRowError(f"the model's chat template leaves out some of turn {number + 1}")
         context = tagged[:number] if previous is None else question + tagged[previous:number]
-        last = _write_last(template, context, tagged[number], tools, previous, end)
+        last = _render_as_last(template, context, tagged[number], tools, previous, end)
         is_kept = whole.endswith(last.text[last.start :], cursor, stop)
         text = whole[cursor:stop] if is_kept else last.text
         answer = last.text[last.prompted :]
         if not text.endswith(answer):  # earlier turns lack a fixed start, such as an empty thought
             answer = last.text[last.start :]
         given, answer = text[closed : len(text) - len(answer)], answer + last.ending
-        pairs.append((given, _find_dropped(tagged[number], number, answer, marks) + answer))
+        pairs.append((given, _find_dropped(tagged[number], number, answer, markers) + answer))
         cursor = stop + len(end)
         closed = count_common(last.ending, whole[cursor : cursor + len(last.ending)])
         asked = [turn for turn in tagged[previous or 0 : number] if turn["role"] == "user"]
@@ -67,7 +67,7 @@ def write_answers(template: ChatTemplate, turns: Turns, tools: Tools) -> list[tu
     return [(_TAGS.sub("", given), _TAGS.sub("", answer)) for given, answer in pairs]
 
 
-def _write_last(
+def _render_as_last(
     template: ChatTemplate,
     context: Turns,
     turn: dict[str, Any],
@@ -102,19 +102,19 @@ def _tag(number: int, part: int) -> str:
 
 
 def _with_tag(text: str, tag: str) -> str:
-    """The tag goes before the white space at the end, which a template may trim."""
+    """Put the tag before the white space at the end of the text, which a template may trim."""
     return text.rstrip() + tag + text[len(text.rstrip()) :]
 
 
-def _tag_turn(turn: dict[str, Any], number: int, marks: tuple[str, str] | None) -> dict[str, Any]:
-    """Tag its thought, its text and its end, which is the name in its last call if it has any."""
+def _tag_turn(turn: dict[str, Any], number: int, markers: tuple[str, str] | None) -> dict[str, Any]:
+    """Tag a turn's thought, text and end. With tool calls, its end is the last one's name."""
     tagged, content = dict(turn), turn["content"]
     if thought := turn.get(THOUGHTS[0]):
         tagged |= dict.fromkeys(THOUGHTS, _with_tag(thought, _tag(number, _THOUGHT)))
     written = ""
-    if marks and marks[1] in content:
-        written, _, content = content.rpartition(marks[1])
-        written = _with_tag(written, _tag(number, _THOUGHT)) + marks[1]
+    if markers and markers[1] in content:
+        written, _, content = content.rpartition(markers[1])
+        written = _with_tag(written, _tag(number, _THOUGHT)) + markers[1]
     if "tool_calls" not in turn:
         return tagged | {"content": written + _with_tag(content, _tag(number, _END))}
     if content.strip():
@@ -126,18 +126,18 @@ def _tag_turn(turn: dict[str, Any], number: int, marks: tuple[str, str] | None) 
 
 
 def _find_dropped(
-    turn: dict[str, Any], number: int, answer: str, marks: tuple[str, str] | None
+    turn: dict[str, Any], number: int, answer: str, markers: tuple[str, str] | None
 ) -> str:
     """Return what the template leaves out of a tagged turn even when that is the last."""
     dropped, content = "", turn["content"]
-    thought, end, text = content.rpartition(marks[1]) if marks else ("", "", content)
+    thought, end, text = content.rpartition(markers[1]) if markers else ("", "", content)
     if (end or THOUGHTS[0] in turn) and _tag(number, _THOUGHT) not in answer:
-        if not marks:
+        if not markers:
             raise BadRowError(
                 "the model's chat template leaves out its reasoning: use a model that reasons, "
                 "or score the answers alone with ignore_columns=reasoning_content"
             )
-        dropped = thought + end if end else f"{marks[0]}\n{turn[THOUGHTS[0]]}\n{marks[1]}\n\n"
+        dropped = thought + end if end else f"{markers[0]}\n{turn[THOUGHTS[0]]}\n{markers[1]}\n\n"
     if _tag(number, _CONTENT) in text and _tag(number, _CONTENT) not in answer:
         dropped += text
     return dropped

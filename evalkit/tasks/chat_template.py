@@ -1,4 +1,4 @@
-"""A conversation as the model's own template writes it."""
+"""Renders a conversation as the model's own chat template writes it."""
 
 import datetime
 import functools
@@ -28,7 +28,7 @@ _TOOLS = [{"type": "function", "function": _SCHEMA}]
 
 
 class _FixedDate(datetime.datetime):
-    """Some chat templates print today's date, which would give every day its own outputs."""
+    """Fixes the date, which some chat templates print: each day would have its own outputs."""
 
     @classmethod
     def now(cls, tz: Any = None) -> Any:
@@ -39,7 +39,7 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: Any, system: str | None, options: dict[str, Any] | None, remedy: str
     ) -> None:
-        """`remedy` is for a model that has none."""
+        """Refuse a tokenizer that has no template, with `remedy` as the advice."""
         if not tokenizer.chat_template:
             raise EvalkitError(f"this tokenizer has no chat template: {remedy}")
         self._tokenizer, self._options = tokenizer, options or {}
@@ -48,7 +48,7 @@ class ChatTemplate:
         for name in self._options:
             if name not in self.source:
                 raise EvalkitError(f"this model's chat template does not read chat_options.{name}")
-        # That of a model which also sees may write nothing of a content that is plain text.
+        # A vision model's template may drop a content that is plain text, and not a list of parts.
         self._takes_parts = False
         if "Why?" not in self.example_prompt():
             self._takes_parts = True
@@ -68,7 +68,7 @@ class ChatTemplate:
 
     def example_prompt(self) -> str:
         """Return a prompt that ends as the samples' do, or nothing if the template refuses it."""
-        return self._try([_QUESTION], None, add_generation_prompt=True)
+        return self._try_render([_QUESTION], None, add_generation_prompt=True)
 
     def read(self, parts: dict[str, Any]) -> tuple[Turns, Tools]:
         """Return a sample's turns and tools as this template takes them, if it does."""
@@ -78,9 +78,9 @@ class ChatTemplate:
             turns = [{"role": "system", "content": parts["system"]}, *turns]
         turns = [*map(self.fit, turns)]
         if any(turn["role"] == "tool" for turn in turns) and not self._writes_results:
-            raise BadRowError(_lacks("tool results"))
+            raise BadRowError(_describe_omission("tool results"))
         if tools and self.render([_QUESTION], tools) == self.render([_QUESTION]):
-            raise BadRowError(f"{_lacks('tools')}, or set ignore_columns=tools")
+            raise BadRowError(f"{_describe_omission('tools')}, or set ignore_columns=tools")
         return turns, tools
 
     def fit(self, turn: dict[str, Any]) -> dict[str, Any]:
@@ -88,33 +88,33 @@ class ChatTemplate:
         if "tool_calls" not in turn:
             return turn
         if not self._writes_calls:
-            raise BadRowError(_lacks("tool calls"))
-        return turn if self._takes_objects else _with_written_arguments(turn)
+            raise BadRowError(_describe_omission("tool calls"))
+        return turn if self._takes_objects else _with_json_arguments(turn)
 
     @functools.cached_property
     def _takes_objects(self) -> bool:
-        """Most templates take a call's arguments as an object, and some only as JSON text."""
-        text = self._try([_QUESTION, _EXAMPLE], _TOOLS)
+        """Say whether a call's arguments may be an object. Some templates take only JSON text."""
+        text = self._try_render([_QUESTION, _EXAMPLE], _TOOLS)
         return "Elm" in text and "{'harbour'" not in text
 
     @functools.cached_property
     def _writes_calls(self) -> bool:
-        written = _with_written_arguments(_EXAMPLE)
-        return self._takes_objects or "Elm" in self._try([_QUESTION, written], _TOOLS)
+        written = _with_json_arguments(_EXAMPLE)
+        return self._takes_objects or "Elm" in self._try_render([_QUESTION, written], _TOOLS)
 
     @functools.cached_property
     def _writes_results(self) -> bool:
         call = self.fit(_EXAMPLE) if self._writes_calls else {"role": "assistant", "content": "Oh."}
-        return "6.40" in self._try([_QUESTION, call, _RESULT], _TOOLS)
+        return "6.40" in self._try_render([_QUESTION, call, _RESULT], _TOOLS)
 
-    def _try(self, turns: Turns, tools: Tools, **ending: bool) -> str:
+    def _try_render(self, turns: Turns, tools: Tools, **ending: bool) -> str:
         try:
             return self.render(turns, tools, **ending)
         except BadRowError:
             return ""
 
 
-def _with_written_arguments(turn: dict[str, Any]) -> dict[str, Any]:
+def _with_json_arguments(turn: dict[str, Any]) -> dict[str, Any]:
     calls = []
     for call in turn["tool_calls"]:
         if not isinstance(arguments := call["function"]["arguments"], str):
@@ -123,5 +123,5 @@ def _with_written_arguments(turn: dict[str, Any]) -> dict[str, Any]:
     return turn | {"tool_calls": calls}
 
 
-def _lacks(what: str) -> str:
+def _describe_omission(what: str) -> str:
     return f"the model's chat template leaves out its {what}: use a model that takes them"

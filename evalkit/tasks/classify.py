@@ -24,7 +24,7 @@ class Classify(Classifier, TextTask):
         self._max_length = min(self.max_tokens, self.tokenizer.model_max_length)
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
-        samples = [self._note_cut(sample) for sample in samples]
+        samples = [self._note_truncation(sample) for sample in samples]
         if samples[0].reference is None:
             return samples
         samples = name_labels(samples, self.classes)
@@ -43,7 +43,7 @@ class Classify(Classifier, TextTask):
     def describe(self) -> dict[str, Any]:
         return {"classes": self.classes, "max_length": self._max_length}
 
-    def _note_cut(self, sample: Sample) -> Sample:
+    def _note_truncation(self, sample: Sample) -> Sample:
         texts = _texts(sample)
         # No tokenizer makes more than a token of each byte, and most texts are short.
         is_short = len("".join(texts).encode()) + _SPECIAL_TOKENS <= self._max_length

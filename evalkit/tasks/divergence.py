@@ -1,4 +1,4 @@
-"""How far a variant's logits lie from the baseline's."""
+"""Measures how far a variant's logits lie from the baseline's."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,25 +10,23 @@ CHUNK_ROWS = 64
 
 
 def compare_logits(baseline: Tensor, variant: Tensor) -> Counter[str]:
-    """Sums over rows: `tokens`, `kl`, and those `agreeing` on the best."""
+    """Count the rows (`tokens`) and those `agreeing` on the best token, and sum their `kl`."""
     sums: Counter[str] = Counter()
     for chunks in _chunks(baseline, variant):
         old, new = (logits.log_softmax(dim=-1) for logits in chunks)
         kl = (old.exp() * (old - new)).nansum(dim=-1).double().sum()
         agreeing = (old.argmax(dim=-1) == new.argmax(dim=-1)).sum()
-        found = {"kl": kl, "agreeing": agreeing}
-        sums.update({name: value.item() for name, value in found.items()}, tokens=len(old))
+        sums.update({"kl": kl.item(), "agreeing": agreeing.item()}, tokens=len(old))
     return sums
 
 
 def squared_errors(baseline: Tensor, variant: Tensor) -> Counter[str]:
-    """Sums over rows: the squared `error`, and the squared `size` of the baseline's logits."""
+    """Sum over rows the squared `error`, and the squared `size` of the baseline's logits."""
     sums: Counter[str] = Counter()
     for chunks in _chunks(baseline, variant):
         # A constant added to all logits changes no probability.
         old, new = (logits - logits.mean(dim=-1, keepdim=True) for logits in chunks)
-        found = {"error": (old - new).square().sum(), "size": old.square().sum()}
-        sums.update({name: value.item() for name, value in found.items()})
+        sums.update({"error": (old - new).square().sum().item(), "size": old.square().sum().item()})
     return sums
 
 

@@ -1,4 +1,4 @@
-"""An embedder's sentence-transformers files. A setting that is not listed here is refused."""
+"""Reads an embedder's sentence-transformers files, and refuses settings not listed here."""
 
 import json
 from collections.abc import Iterator
@@ -11,14 +11,14 @@ from evalkit.errors import EvalkitError
 
 _ANY = None
 # For each file: its settings by glob, with the values that evalkit follows. The first match counts.
-_Known = dict[str, tuple[Any, ...] | None]
-_MODEL: _Known = {
+_Supported = dict[str, tuple[Any, ...] | None]
+_MODEL: _Supported = {
     "model_type": ("SentenceTransformer",),
     "similarity_fn_name": ("cosine", "dot", "euclidean"),
     **dict.fromkeys(("__version__*", "requirements*", "prompts.*"), _ANY),
     **dict.fromkeys(("default_prompt_name", "truncate_dim"), _ANY),
 }
-_TRANSFORMER: _Known = {
+_TRANSFORMER: _Supported = {
     "transformer_task": ("feature-extraction",),
     "module_output_name": ("token_embeddings",),
     "modality_config.text.method": ("forward",),
@@ -36,14 +36,14 @@ _TRANSFORMER: _Known = {
     # These leave a text's vector as it is when the text is embedded alone.
     **dict.fromkeys(("unpad_inputs", "*.padding_side", "*.trust_remote_code"), _ANY),
 }
-_POOLING: _Known = dict.fromkeys(("*embedding_dimension", "pooling_mode*", "include_prompt"), _ANY)
-_NORMALIZE: _Known = {"module_*put_name": ("sentence_embedding",)}
+_POOLING: _Supported = {"*embedding_dimension": _ANY, "pooling_mode*": _ANY, "include_prompt": _ANY}
+_NORMALIZE: _Supported = {"module_*put_name": ("sentence_embedding",)}
 _ORDER = ["Transformer", "Pooling", "Normalize"]
 
 
 @dataclass(frozen=True)
 class EmbedderFiles:
-    """Each file's settings, as the library names them. A file that is absent has none."""
+    """Holds each file's settings, as sentence-transformers names them. An absent file has none."""
 
     model: dict[str, Any]
     transformer: dict[str, Any]
@@ -57,17 +57,17 @@ def read_embedder_files(folder: Path) -> EmbedderFiles:
         _read_settings(folder / paths["Normalize"] / "config.json", _NORMALIZE)
     # Early versions named this file for the architecture, as in sentence_roberta_config.json.
     usual = folder / "sentence_bert_config.json"
-    texts = usual if usual.is_file() else min(folder.glob("sentence_*_config.json"), default=usual)
+    actual = usual if usual.is_file() else min(folder.glob("sentence_*_config.json"), default=usual)
     return EmbedderFiles(
         _read_settings(folder / "config_sentence_transformers.json", _MODEL),
-        _read_settings(texts, _TRANSFORMER),
+        _read_settings(actual, _TRANSFORMER),
         _read_settings(folder / paths.get("Pooling", "1_Pooling") / "config.json", _POOLING),
         "Normalize" in paths,
     )
 
 
 def _read_modules(path: Path) -> dict[str, str]:
-    """Returns each module's folder, by its class."""
+    """Return each module's folder, by its class."""
     paths, expected = {}, iter(_ORDER)
     for module in _read_json(path):
         package, _, name = module["type"].rpartition(".")
@@ -83,10 +83,10 @@ def _read_modules(path: Path) -> dict[str, str]:
     return paths
 
 
-def _read_settings(path: Path, known: _Known) -> dict[str, Any]:
+def _read_settings(path: Path, supported: _Supported) -> dict[str, Any]:
     settings = _read_json(path)
     for name, value in _flatten(settings):
-        allowed = next((known[glob] for glob in known if fnmatchcase(name, glob)), ())
+        allowed = next((supported[glob] for glob in supported if fnmatchcase(name, glob)), ())
         if allowed is not _ANY and value not in allowed:
             raise EvalkitError(
                 f"{path} sets {name} to {json.dumps(value)}, which evalkit does not follow: "
@@ -96,7 +96,7 @@ def _read_settings(path: Path, known: _Known) -> dict[str, Any]:
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields the settings that have a value, by their dotted names."""
+    """Yield the settings that have a value, by their dotted names."""
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")

@@ -1,4 +1,4 @@
-"""A text's vector, as the model's sentence-transformers files say."""
+"""Embeds texts as the model's sentence-transformers files say."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,7 @@ class EmbeddingTask(TextTask):
         super().__init__(setting)
         files = read_embedder_files(Path(setting.folder))
         self._settings, self._text_settings = files.model, files.transformer
-        self._pooling = _read_mode(files.pooling) if pooling == "auto" else pooling
+        self._pooling = _read_pooling_mode(files.pooling) if pooling == "auto" else pooling
         measure = self._settings.get("similarity_fn_name") or "cosine"
         self._has_normalize, self._is_cosine = files.normalizes, measure == "cosine"
         # Between unit vectors, distance ranks as cosine does.
@@ -43,19 +43,19 @@ class EmbeddingTask(TextTask):
             raise EvalkitError(f"this embedder compares by {measure}, and evalkit by cosine or dot")
         self._processing = files.transformer.get("processing_kwargs") or {}
         self._chat = (files.transformer.get("modality_config") or {}).get("message")
-        self._lowers = files.transformer.get("do_lower_case", False)
-        if self._chat and (self._lowers or "format" not in self._chat):
+        self._lowercases = files.transformer.get("do_lower_case", False)
+        if self._chat and (self._lowercases or "format" not in self._chat):
             raise EvalkitError(
                 "evalkit follows an embedder's chat template only without do_lower_case, and with "
                 "modality_config.message.format: save it again with sentence-transformers"
             )
-        # The library cannot tell a prompt's tokens from a template's, and pools them all.
+        # sentence-transformers cannot tell a prompt's tokens from a template's, and pools them all.
         self._pools_prompt = files.pooling.get("include_prompt", True) or bool(self._chat)
 
     def find_prompt(self, given: str, *names: str) -> Prompt:
-        """For `auto`, the first of these prompts that the model has, or its default one.
+        """Return the given prompt, or for `auto` the first of `names` that the model has.
 
-        The first name is the role of the texts.
+        Failing those, `auto` is its default prompt. The first name is the role of the texts.
         """
         prompts = self._settings.get("prompts") or {}
         wanted = *names, self._settings.get("default_prompt_name")
@@ -66,7 +66,7 @@ class EmbeddingTask(TextTask):
         cut = {"truncation": True, "max_length": self._max_length(prompt.role)}
         inputs = self._encode(texts, prompt, padding=True, return_tensors="pt", **cut)
         pooled = inputs["attention_mask"].clone()
-        if self._chat and (ending := self._ending(prompt)[-cut["max_length"] :]):
+        if self._chat and (ending := self._template_suffix(prompt)[-cut["max_length"] :]):
             # A text that is cut keeps the template's last tokens, which the model may pool.
             for row in (pooled.sum(dim=1) == cut["max_length"]).nonzero().flatten():
                 inputs["input_ids"][row, -len(ending) :] = torch.tensor(ending)
@@ -88,13 +88,13 @@ class EmbeddingTask(TextTask):
         return (F.normalize(vectors, dim=-1) if self._is_cosine else vectors).cpu()
 
     def logits_of(self, inputs: dict[str, Any], output: Any) -> dict[str, Tensor]:
-        """Vectors at unit variance, whose KL is about one less their cosine."""
+        """Return the vectors at unit variance, so that their KL is about one less their cosine."""
         vectors = self._pool(output.last_hidden_state, inputs["attention_mask"])
         return {"logits": F.normalize(vectors, dim=-1) * vectors.shape[-1] ** 0.5}
 
     def describe(self) -> dict[str, Any]:
-        facts = self._pooling, self._has_normalize or self._is_cosine, self._max_length(None)
-        return dict(zip(("pooling", "normalized", "max_length"), facts, strict=True))
+        normalized, max_length = self._has_normalize or self._is_cosine, self._max_length(None)
+        return {"pooling": self._pooling, "normalized": normalized, "max_length": max_length}
 
     def _max_length(self, role: str | None) -> int:
         longest = (
@@ -110,21 +110,21 @@ class EmbeddingTask(TextTask):
             rendered = [self._render(text, prompt) for text in texts]
             return self.tokenizer(rendered, add_special_tokens=False, **options)
         texts = [prompt.text + text for text in texts]
-        return self.tokenizer([*map(str.lower, texts)] if self._lowers else texts, **options)
+        return self.tokenizer([*map(str.lower, texts)] if self._lowercases else texts, **options)
 
     def _render(self, text: str, prompt: Prompt) -> str:
-        """The prompt is a system turn, and the text a user's."""
+        """Apply the chat template, with the prompt as a system turn and the text as a user's."""
         turns: dict[str, Any] = {"system": prompt.text} if prompt.text else {}
         turns["user"] = text
         if self._chat and self._chat["format"] == "structured":
-            turns = {role: [{"type": "text", "text": said}] for role, said in turns.items()}
+            turns = {role: [{"type": "text", "text": part}] for role, part in turns.items()}
         messages = [{"role": role, "content": content} for role, content in turns.items()]
         options = {"task": prompt.role} if prompt.role else {}
         options |= self._processing.get("chat_template") or {}
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
-    def _ending(self, prompt: Prompt) -> list[int]:
-        """Returns the tokens that the chat template puts after any text."""
+    def _template_suffix(self, prompt: Prompt) -> list[int]:
+        """Return the tokens that the chat template puts after any text."""
         first, second = self._encode(["0", "1 2 3 4"], prompt).input_ids
         count = count_common(first[::-1], second[::-1])
         return first[len(first) - count :] if count < min(len(first), len(second)) else []
@@ -140,14 +140,13 @@ class EmbeddingTask(TextTask):
         return states.masked_fill(mask[..., None] == 0, 0).sum(1) / mask.sum(1, True).clamp_min(1)
 
 
-def _read_mode(pooler: dict[str, Any]) -> str:
+def _read_pooling_mode(pooler: dict[str, Any]) -> str:
     start = "pooling_mode_"
     flags = [key.removeprefix(start) for key, on in pooler.items() if key.startswith(start) and on]
     modes = pooler.get("pooling_mode") or [_OLDER_MODES.get(flag, flag) for flag in flags]
     mode = modes if isinstance(modes, str) else " and ".join(modes)
-    if mode not in (known := get_args(Pooling)[1:]):
-        said = (
-            f"pools by {mode}" if mode else "has no sentence-transformers files to say how it pools"
-        )
-        raise EvalkitError(f"this model {said}: set pooling= to one of {', '.join(known)}")
+    if mode not in (supported := get_args(Pooling)[1:]):
+        unstated = "has no sentence-transformers files to say how it pools"
+        problem = f"pools by {mode}" if mode else unstated
+        raise EvalkitError(f"this model {problem}: set pooling= to one of {', '.join(supported)}")
     return mode

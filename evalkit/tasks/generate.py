@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 import transformers
 from pydantic import Field
@@ -18,6 +18,12 @@ from evalkit.tasks.chat_template import ChatTemplate
 from evalkit.tasks.task import Inputs, Prediction, Setting, perturb
 from evalkit.tasks.text import TextTask, arrange_each, causal_model_class, read_prompt, unescape
 from evalkit.tasks.thoughts import ThinkEnd, Thoughts
+
+
+class DecodingRules(TypedDict):
+    stop: list[str]
+    limit: int  # new tokens
+    beams: int
 
 
 class Generate(TextTask):
@@ -38,9 +44,11 @@ class Generate(TextTask):
         think_end_token: ThinkEnd = "auto",
     ) -> None:
         super().__init__(setting)
-        self._causal = not self.config.is_encoder_decoder
+        self._is_causal = not self.config.is_encoder_decoder
         self.model_class = (
-            causal_model_class(self.config) if self._causal else transformers.AutoModelForSeq2SeqLM
+            causal_model_class(self.config)
+            if self._is_causal
+            else transformers.AutoModelForSeq2SeqLM
         )
         self._prompt, self.normalize = read_prompt(prompt, "input"), find_normalizer(normalizer)
         self._chat = None
@@ -49,14 +57,14 @@ class Generate(TextTask):
         elif system or chat_options:
             raise EvalkitError("system and chat_options need a chat template: use prompt= instead")
         if stop == "auto":  # a base model never ends of its own accord
-            stop = ["\n"] if self._causal and not self._chat else None
+            stop = ["\n"] if self._is_causal and not self._chat else None
         self._stop = [unescape(text) for text in stop or [] if text]
         self._beams, self._limit = beams, max_new_tokens
         # Does the tokenizer's end token count too, where the checkpoint does not list it?
-        self._adds_end = True
-        self._note_ends(self.read_end_tokens())
+        self._adds_tokenizer_end = True
+        self._set_end_tokens(self.read_end_tokens())
         # A causal model goes on from the last position, so the padding goes first.
-        self.tokenizer.padding_side = "left" if self._causal else "right"
+        self.tokenizer.padding_side = "left" if self._is_causal else "right"
         self.expect_thoughts(think_end_token, self._chat)
 
     def expect_thoughts(self, end: ThinkEnd, template: ChatTemplate | None) -> None:
@@ -67,16 +75,16 @@ class Generate(TextTask):
         return arrange_each(samples, self._arrange)
 
     def adapt(self, model: Any) -> None:
-        self._note_ends(model.generation_config.eos_token_id)
+        self._set_end_tokens(model.generation_config.eos_token_id)
 
     def match(self, baseline: Any) -> None:
-        """A checkpoint that has lost an end token runs on when it is served, and so does here."""
-        self._adds_end = baseline.tokenizer.eos_token_id not in baseline._listed_ends
-        self._note_ends(self._listed_ends)
+        """Let a checkpoint that has lost an end token run on, as it would when it is served."""
+        self._adds_tokenizer_end = baseline.tokenizer.eos_token_id not in baseline._listed_ends
+        self._set_end_tokens(self._listed_ends)
 
-    def _note_ends(self, ends: list[int] | int | None) -> None:
+    def _set_end_tokens(self, ends: list[int] | int | None) -> None:
         self._listed_ends: list[Any] = ends if isinstance(ends, list) else [ends]
-        added = self.tokenizer.eos_token_id if self._adds_end else None
+        added = self.tokenizer.eos_token_id if self._adds_tokenizer_end else None
         self.end_tokens = sorted({end for end in (*self._listed_ends, added) if end is not None})
 
     def prepare(self, samples: list[Sample]) -> Inputs:
@@ -88,14 +96,14 @@ class Generate(TextTask):
 
     def warm_up(self, runtime: Runtime, batch: Inputs, tokens: int | None = None) -> None:
         request = self._request(perturb(batch, self._unperturbed))
-        most = min(tokens or 8, request.max_new_tokens)
+        limit = min(tokens or 8, request.max_new_tokens)
         if tokens:
-            request = replace(request, min_new_tokens=most, has_stopped=None)
-        runtime.generate(replace(request, max_new_tokens=most))
+            request = replace(request, min_new_tokens=limit, has_stopped=None)
+        runtime.generate(replace(request, max_new_tokens=limit))
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        predictions, (rows, most), stops = [], output, self._rules(batch)["stop"]
-        limits = most if isinstance(most, list) else [most] * len(rows)
+        predictions, (rows, most_tokens), stops = [], output, self._rules(batch)["stop"]
+        limits = most_tokens if isinstance(most_tokens, list) else [most_tokens] * len(rows)
         for sample, row, limit in zip(samples, rows.tolist(), limits, strict=True):
             size = next((i for i, token in enumerate(row) if token in self.end_tokens), len(row))
             while size and row[size - 1] == self.tokenizer.pad_token_id and stops:
@@ -115,23 +123,20 @@ class Generate(TextTask):
         return self.setting.metric == "flips" or self.setting.job.data.reference == "baseline"
 
     def cut(self, text: str, stops: list[str]) -> tuple[str, bool]:
-        """The text up to the first stop string, and whether there was one."""
+        """Return the text up to the first stop string, and whether there was one."""
         text = self.trim(text)
         ends = [text.index(stop) for stop in stops if stop in text]
         return self.trim(text[: min(ends, default=None)], is_cut=True), bool(ends)
 
     def trim(self, text: str, is_cut: bool = False) -> str:
-        """Until it is cut, its last line break may be a stop string."""
+        """Strip white space, but at the end only once cut: a line break may be a stop string."""
         return text.strip() if is_cut else text.lstrip()
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
         return sum(prediction.tokens for prediction in predictions)
 
     def describe(self) -> dict[str, Any]:
-        decoding: dict[str, Any] = NEUTRAL | {
-            "num_beams": self._beams,
-            "max_new_tokens": self._limit,
-        }
+        decoding: dict[str, Any] = dict(NEUTRAL, num_beams=self._beams, max_new_tokens=self._limit)
         if ends := list(self.end_tokens):
             decoding |= {"eos_token_id": ends, "pad_token_id": self.tokenizer.pad_token_id}
         facts = {"decoding": decoding, "chat": bool(self._chat), "stop": self._stop}
@@ -139,20 +144,16 @@ class Generate(TextTask):
             facts["think_end_token"] = self._thoughts.end
         return super().describe() | facts
 
-    def _rules(self, batch: Inputs) -> dict[str, Any]:
-        """A batch may bring its own."""
-        return batch.get("rules") or {
-            "stop": self._stop,
-            "limit": self._limit,
-            "beams": self._beams,
-        }
+    def _rules(self, batch: Inputs) -> DecodingRules:
+        default = DecodingRules(stop=self._stop, limit=self._limit, beams=self._beams)
+        return batch.get("rules") or default
 
     def _request(self, batch: Inputs) -> Generation:
         rules, inputs = self._rules(batch), {k: v for k, v in batch.items() if k != "rules"}
         stopped = functools.partial(self._has_stopped, rules["stop"]) if rules["stop"] else None
-        marks = list(self.end_tokens), self.tokenizer.pad_token_id
+        ends, pad = list(self.end_tokens), self.tokenizer.pad_token_id
         return Generation(
-            inputs, rules["beams"], rules["limit"], *marks, stopped, stop=rules["stop"]
+            inputs, rules["beams"], rules["limit"], ends, pad, stopped, stop=rules["stop"]
         )
 
     def _has_stopped(self, stops: list[str], tokens: list[int]) -> bool:
@@ -179,7 +180,7 @@ class Generate(TextTask):
             tokens = self.tokenizer(given, verbose=False).input_ids
         if isinstance(references, list):
             references = [*map(self._thoughts.remove, references)]
-        if len(tokens) + self._limit * self._causal > self.max_tokens:
+        if len(tokens) + (self._limit if self._is_causal else 0) > self.max_tokens:
             raise BadRowError(
                 f"{len(tokens):,} tokens and max_new_tokens={self._limit} do not fit the model's "
                 f"{self.max_tokens:,}"

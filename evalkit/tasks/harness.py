@@ -1,4 +1,4 @@
-"""A task of lm-evaluation-harness. The harness builds its prompts and scores each document."""
+"""Runs a task of lm-evaluation-harness, which builds the prompts and scores each document."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ from evalkit.files import digest
 from evalkit.gate.metrics import HARNESS, find_metric
 from evalkit.scoring.evaluated_text import refusing_code
 from evalkit.tasks.chat_template import ChatTemplate
-from evalkit.tasks.generate import Generate
+from evalkit.tasks.generate import DecodingRules, Generate
 from evalkit.tasks.likelihood import Continuations, name_choice
 from evalkit.tasks.packing import Scored, shared_length
 from evalkit.tasks.task import Inputs, Prediction, Setting, Task
@@ -48,7 +48,7 @@ def harness_task(
     score: str,
     think_end_token: ThinkEnd = "auto",
 ) -> Task:
-    """`requests` and `score` are no keys: `choose_scoring` finds them."""
+    """Build the task. `requests` and `score` come from `choose_scoring`, not from the user."""
     task: HarnessGeneration | HarnessLikelihood
     if requests == "generate_until":
         task = HarnessGeneration(setting, max_new_tokens)
@@ -66,7 +66,7 @@ def harness_task(
 
 
 class _Harness:
-    """What both kinds of task ask of the harness."""
+    """Has the harness build requests and score responses, for both kinds of task."""
 
     def __init__(
         self,
@@ -82,25 +82,24 @@ class _Harness:
         self._used_shots: set[int] = set()
 
     def with_requests(self, samples: list[Sample]) -> list[Sample]:
-        """A document's examples depend on those before it, so none is passed over."""
+        """Add each sample's requests. Its shots depend on earlier documents, so none is skipped."""
         requests: dict[tuple[str, int], list[Any]] = defaultdict(list)
         for subtask in subtasks_of(samples):
-            own = [
-                sample.input["number"] for sample in samples if sample.input["subtask"] is subtask
-            ]
+            numbers = [s.input["number"] for s in samples if s.input["subtask"] is subtask]
             with seeded():
-                self._build(subtask.name, subtask.task, max(own) + 1)
+                self._build_requests(subtask.name, subtask.task, max(numbers) + 1)
             for request in subtask.task.instances:
                 requests[subtask.name, request.doc_id].append(request)
             self._task.higher_is_better = bool(subtask.task.higher_is_better().get(self.score))
-        tasks = [sample.input["subtask"] for sample in samples]
-        return [
-            replace(s, input={"task": own.task, "requests": requests[own.name, s.input["number"]]})
-            for s, own in zip(samples, tasks, strict=True)
-        ]
+        filled = []
+        for sample in samples:
+            subtask = sample.input["subtask"]
+            asked = requests[subtask.name, sample.input["number"]]
+            filled.append(replace(sample, input={"task": subtask.task, "requests": asked}))
+        return filled
 
     def judge(self, sample: Sample, responses: list[Any]) -> tuple[Any, list[float] | None]:
-        """The filtered responses, and the counts of a score that evalkit does not make itself."""
+        """Return the filtered responses, and the counts of a score that only the harness makes."""
         data = self._task.setting.job.data
         name = data.source.removeprefix(HARNESS)
         is_guarded = self._task.decodes and data.allow_code != name
@@ -110,11 +109,11 @@ class _Harness:
     def _judge(self, sample: Sample, responses: list[Any]) -> tuple[Any, list[float] | None]:
         task, asked = sample.input["task"], zip(sample.input["requests"], responses, strict=True)
         requests = [
-            replace(own, resps=[response] * (own.repeats or 1), filtered_resps={})
-            for own, response in asked
+            replace(request, resps=[response] * (request.repeats or 1), filtered_resps={})
+            for request, response in asked
         ]
-        next(own for own in filters_of(task) if own.name == self._filter).apply(requests)
-        filtered = [own.filtered_resps[self._filter] for own in requests]
+        next(chain for chain in filters_of(task) if chain.name == self._filter).apply(requests)
+        filtered = [request.filtered_resps[self._filter] for request in requests]
         if not self._task.setting.metric.startswith(HARNESS):
             return filtered, None
         with seeded():  # some checks draw their missing arguments, which both sides must share
@@ -134,9 +133,10 @@ class _Harness:
         shots = ",".join(map(str, sorted(self._used_shots)))
         return {"harness": {"shots": shots, "chat": bool(self._template), "filter": self._filter}}
 
-    def _build(self, name: str, task: Any, count: int) -> None:
-        own = task.get_config("num_fewshot")
-        shots = own or 0 if self._shots is None or own == 0 else self._shots  # as the harness does
+    def _build_requests(self, name: str, task: Any, count: int) -> None:
+        default = task.get_config("num_fewshot")
+        # As in the harness, a task that sets 0 shots keeps them.
+        shots = (default or 0) if self._shots is None or default == 0 else self._shots
         task.set_config("num_fewshot", shots)
         task.set_fewshot_seed(SEED)
         self._used_shots.add(shots)
@@ -164,9 +164,8 @@ class _Harness:
             if self._system:
                 raise
             # A task's description is a system prompt, which the harness drops for such a model.
-            return self._template.render(
-                [t for t in turns if t["role"] != "system"], None, **ending
-            )
+            without_system = [turn for turn in turns if turn["role"] != "system"]
+            return self._template.render(without_system, None, **ending)
 
 
 class HarnessLikelihood(Continuations):
@@ -188,10 +187,8 @@ class HarnessLikelihood(Continuations):
         return arranged
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        predictions = []
-        for sample, (totals, greedy) in zip(
-            samples, self.sums(samples, batch, output), strict=True
-        ):
+        predictions, sums = [], self.sums(samples, batch, output)
+        for sample, (totals, greedy) in zip(samples, sums, strict=True):
             responses: list[Any] = [*zip(totals.tolist(), greedy, strict=True)]
             responses = [float(totals.sum())] if self._is_rolling else responses
             if not totals.isnan().any():
@@ -202,16 +199,16 @@ class HarnessLikelihood(Continuations):
         return predictions
 
     def score(self, reference: Any, value: Any) -> list[float]:
-        """Only a model that ignores its input is scored by this."""
+        """Score by exact match. Only a trivial model, which ignores its input, is scored so."""
         return [float(reference == value), 1]
 
     def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
         if self.setting.metric == "flips":
             return super().trivial_answers(samples, *said)
         references = [sample.reference for sample in samples]
-        return (
-            super().trivial_answers(samples, references) if self.chance and all(references) else []
-        )
+        if self.chance and all(references):
+            return super().trivial_answers(samples, references)
+        return []
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | self.harness.describe()
@@ -235,16 +232,16 @@ class HarnessLikelihood(Continuations):
         task, requests = sample.input["task"], sample.input["requests"]
         document, choices = requests[0].doc, []
         if self._is_rolling:
-            scored = self._windows(*requests[0].args)
+            scored = self._rolling_windows(*requests[0].args)
         else:
-            sample, scored = self.fit(sample, [self.encode_pair(*own.args) for own in requests])
+            sample, scored = self.fit(sample, [self.encode_pair(*r.args) for r in requests])
         reference = task.doc_to_target(document)
         if task.OUTPUT_TYPE == "multiple_choice":
             choices = [str(choice) for choice in task.doc_to_choice(document)]
             gold = task.doc_to_text(document) if task.multiple_input else reference
             gold = choices.index(gold) if gold in choices else gold
-            is_known = isinstance(gold, int) and 0 <= gold < len(choices)
-            reference = name_choice(gold, choices) if is_known else ""
+            is_valid = isinstance(gold, int) and 0 <= gold < len(choices)
+            reference = name_choice(gold, choices) if is_valid else ""
         return replace(
             sample,
             input=sample.input | {"scored": scored, "choices": choices},
@@ -254,7 +251,7 @@ class HarnessLikelihood(Continuations):
             family=sample.group if task.get_config("num_fewshot") else None,
         )
 
-    def _windows(self, text: str) -> list[Scored]:
+    def _rolling_windows(self, text: str) -> list[Scored]:
         tokens = self.opening + self.encode(text)
         windows = utils.get_rolling_token_windows(tokens, self.first_token, self.max_tokens, 1)
         if not (pairs := [*map(utils.make_disjoint_window, windows)]):
@@ -279,10 +276,10 @@ class HarnessGeneration(Generate):
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions = []
-        for sample, own in zip(samples, super().read(samples, batch, output), strict=True):
-            (answer,), counts = self.harness.judge(sample, [own.value])
-            text = own.value if str(answer) != own.value else None
-            predictions.append(replace(own, value=str(answer), text=text, counts=counts))
+        for sample, written in zip(samples, super().read(samples, batch, output), strict=True):
+            (answer,), counts = self.harness.judge(sample, [written.value])
+            text = written.value if str(answer) != written.value else None
+            predictions.append(replace(written, value=str(answer), text=text, counts=counts))
         return predictions
 
     def trim(self, text: str, is_cut: bool = False) -> str:
@@ -308,7 +305,7 @@ class HarnessGeneration(Generate):
         self._limit = max(self._limit, limit)
         self._asks_sampling |= bool(settings["do_sample"])
         stop = [text for text in settings["until"] if text]
-        rules = {"stop": stop, "limit": limit, "beams": settings.get("num_beams", 1)}
+        rules = DecodingRules(stop=stop, limit=limit, beams=settings.get("num_beams", 1))
         tokens = self.open(self.encode(prompt))
         target = sample.input["task"].doc_to_target(request.doc)
         return replace(

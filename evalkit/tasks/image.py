@@ -31,10 +31,10 @@ class Image(Classifier):
         super().__init__(setting)
         config = setting.load(transformers.AutoConfig)
         self._processor = setting.load(transformers.AutoImageProcessor)
-        self._names = [*map(str, labels or (own for _, own in sorted(config.id2label.items())))]
+        self._names = [*map(str, labels or (name for _, name in sorted(config.id2label.items())))]
         uses = Counter(map(label_key, self._names))  # ImageNet has two cranes
-        apart = [f"{n} ({i})" if uses[label_key(n)] > 1 else n for i, n in enumerate(self._names)]
-        self.classes, self.depth = read_classes(config, apart), depth_of(setting.metric)
+        unique = [f"{n} ({i})" if uses[label_key(n)] > 1 else n for i, n in enumerate(self._names)]
+        self.classes, self.depth = read_classes(config, unique), depth_of(setting.metric)
         self._keys = {*map(label_key, self.classes)}
         if self.depth >= len(self.classes):
             raise EvalkitError(f"with {len(self.classes)} classes, top5 cannot fail: use accuracy")
@@ -42,27 +42,28 @@ class Image(Classifier):
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         if samples[0].reference is None:
             return samples
-        samples = [replace(sample, reference=self._tidy(sample.reference)) for sample in samples]
+        samples = [replace(s, reference=self._clean_label(s.reference)) for s in samples]
         labels = [sample.reference for sample in samples]
         self.chance = guessing_score(self.setting.metric, labels)
-        aliases, few = self._aliases(), {str(number) for number in range(len(set(labels)))}
-        if set(labels) == few and 1 < len(few) <= len(self.classes) / 2:
+        aliases, count = self._aliases(), len(set(labels))
+        if set(labels) == {*map(str, range(count))} and 1 < count <= len(self.classes) / 2:
             raise EvalkitError(
-                f"the data's labels (0 to {len(few) - 1}) seem to number classes of its own, and "
+                f"the data's labels (0 to {count - 1}) seem to number classes of its own, and "
                 f"not the model's ({list_some(self.classes)}): label it by names or WordNet ids"
             )
-        if len(few) == 1 and labels[0] not in aliases and not labels[0].isdigit():
+        if count == 1 and labels[0] not in aliases and not labels[0].isdigit():
             raise EvalkitError(
                 f"every image has the label {labels[0]}, which the model lacks. If that is just "
                 "their folder, give data= a list with a file and its label on each line, or set "
                 "reference=baseline"
             )
-        for label in (own for own in set(labels) if len(aliases.get(own, ())) > 1):
+        if ambiguous := [label for label in set(labels) if len(aliases.get(label, ())) > 1]:
+            label = ambiguous[0]
             raise EvalkitError(
                 f"the label {label} may be {' or '.join(map(repr, aliases[label]))}: "
                 "write one of these, or label by numbers or WordNet ids"
             )
-        return name_labels(samples, self.classes, {key: own[0] for key, own in aliases.items()})
+        return name_labels(samples, self.classes, {key: names[0] for key, names in aliases.items()})
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         images = (read_image(sample.input["image"]) for sample in samples)
@@ -73,30 +74,30 @@ class Image(Classifier):
     def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
         if not self.depth:
             return super().trivial_answers(samples, *said)
-        counts = Counter(s.reference or own[0] for s, own in zip(samples, said[0], strict=True))
+        counts = Counter(s.reference or best[0] for s, best in zip(samples, said[0], strict=True))
         return [[[name for name, _ in counts.most_common(self.depth)]] * len(samples)]
 
-    def _tidy(self, label: str) -> str:
-        """A folder may be named n01440764-tench, or Gordon_setter."""
+    def _clean_label(self, label: str) -> str:
+        """Reduce a label such as n01440764-tench or Gordon_setter to an id or a plain name."""
         if (key := label_key(label)) in self._keys:
             return key
         wordnet = re.match(r"n\d{8}(?![a-z\d])", key)
         return wordnet[0] if wordnet else key.replace("_", " ")
 
     def _aliases(self) -> dict[str, list[str]]:
-        """For each other way to write a label, the classes that it may mean."""
-        found: dict[str, list[str]] = defaultdict(list)
-        for name, own in zip(self._names, self.classes, strict=True):
+        """Map each other way to write a label to the classes that it may mean."""
+        aliases: dict[str, list[str]] = defaultdict(list)
+        for name, class_name in zip(self._names, self.classes, strict=True):
             for synonym in {label_key(part).replace("_", " ") for part in name.split(",")}:
-                found[synonym].append(own)
+                aliases[synonym].append(class_name)
         firsts = [label_key(name.partition(",")[0]) for name in self._names]
         # A name that leads one class means that class, even if another lists it too.
-        led: dict[str, list[str]] = defaultdict(list)
-        for first, own in zip(firsts, self.classes, strict=True):
-            led[first].append(own)
-        found |= led
+        by_first_name: dict[str, list[str]] = defaultdict(list)
+        for first, class_name in zip(firsts, self.classes, strict=True):
+            by_first_name[first].append(class_name)
+        aliases |= by_first_name
         ids = json.loads(_IMAGENET_IDS.read_bytes())
         if firsts[-len(ids) :][:2] == ["tench", "goldfish"]:  # some put a background class first
             pairs = zip(ids, self.classes[-len(ids) :], strict=False)
-            found |= {f"n{number:08}": [own] for number, own in pairs}
-        return dict(found) | {label_key(own): [own] for own in self.classes}
+            aliases |= {f"n{number:08}": [class_name] for number, class_name in pairs}
+        return dict(aliases) | {label_key(class_name): [class_name] for class_name in self.classes}

@@ -1,4 +1,4 @@
-"""A classifier's classes, and the data's labels matched to them by name or by number."""
+"""Reads a classifier's classes, and matches the data's labels to them by name or by number."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -14,7 +14,7 @@ _SHOWN = 10
 
 
 class Classifier(Task):
-    """One forward pass gives the logits of its `classes`."""
+    """Picks among its `classes` by the logits of one forward pass."""
 
     # How many of the best classes a prediction lists. With 0, it is the best one itself.
     depth = 0
@@ -28,10 +28,8 @@ class Classifier(Task):
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions = []
         for row in output:
-            best = [
-                self.classes[n]
-                for n in row.argsort(descending=True, stable=True)[: self.depth or 1]
-            ]
+            ranking = row.argsort(descending=True, stable=True)
+            best = [self.classes[number] for number in ranking[: self.depth or 1]]
             value = best if self.depth else best[0]
             predictions.append(Prediction(value, finite=bool(row.isfinite().all())))
         return predictions
@@ -48,7 +46,7 @@ def read_classes(config: Any, labels: list[Any] | None) -> list[str]:
 
 
 def name_labels(samples: list[Sample], classes: list[str], *others: dict[str, str]) -> list[Sample]:
-    """With each reference as the model spells it. `others` are more ways to read all labels."""
+    """Spell each reference as the model does. `others` are more ways to read all labels."""
     by_name = {label_key(name): name for name in classes}
     by_number = {str(number): name for number, name in enumerate(classes)}
     by_truth = dict(zip(("false", "true"), classes, strict=True)) if len(classes) == 2 else {}
@@ -56,10 +54,10 @@ def name_labels(samples: list[Sample], classes: list[str], *others: dict[str, st
     readings = [by_name, by_number, by_truth, *others]
     names = next((reading for reading in readings if labels <= reading.keys()), None)
     if names is None:
-        odd = labels.difference(*readings) or labels
-        where = next(s.id for s in samples if label_key(s.reference) in odd)
+        unmatched = labels.difference(*readings) or labels
+        where = next(s.id for s in samples if label_key(s.reference) in unmatched)
         raise EvalkitError(
-            f"the data's labels ({list_some(sorted(odd))}; see {where}) are not the model's "
+            f"the data's labels ({list_some(sorted(unmatched))}; see {where}) are not the model's "
             f"({list_some(classes)}): fix them, or name the model's classes in order with "
             "labels=[...]"
         )
@@ -67,7 +65,7 @@ def name_labels(samples: list[Sample], classes: list[str], *others: dict[str, st
 
 
 def respell(classes: list[str], baselines: Collection[str]) -> list[str]:
-    """Another checkpoint's classes, as the baseline spells them."""
+    """Return another checkpoint's classes as the baseline spells them."""
     spelled = {label_key(name): name for name in baselines}
     if {label_key(name) for name in classes} != spelled.keys():
         raise EvalkitError(
@@ -79,4 +77,5 @@ def respell(classes: list[str], baselines: Collection[str]) -> list[str]:
 
 def list_some(names: Iterable[str]) -> str:
     names = [name.partition(",")[0][:40] for name in names]
-    return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more

@@ -1,4 +1,4 @@
-"""Which language Whisper is told that each clip is in: from a key, a column, or its own ear."""
+"""Chooses the language that Whisper is told for each clip: by a key, a column or detection."""
 
 import re
 from collections.abc import Callable
@@ -22,26 +22,26 @@ class Languages:
             settings = transformers.GenerationConfig.from_pretrained(folder)
         except OSError:
             settings = None
-        known = getattr(settings, "is_multilingual", False) and getattr(settings, "lang_to_id", {})
-        self._tokens = {name.strip("<|>"): token for name, token in (known or {}).items()}
+        ids = getattr(settings, "is_multilingual", False) and getattr(settings, "lang_to_id", {})
+        self._tokens = {name.strip("<|>"): token for name, token in (ids or {}).items()}
         self._given = None if language == "auto" else self._code(language, f"language={language}")
         # What was detected, by each clip's digest. Another checkpoint takes the baseline's.
-        self.heard: dict[str, str] = {}
+        self.detected: dict[str, str] = {}
 
     def assign(
         self, samples: list[Sample], first_logits: Callable[[Sample], torch.Tensor]
     ) -> list[Sample]:
-        """The same samples, each with a `language` code in its input."""
-        codes = [self._stated(sample) or self.heard.get(sample.digest) for sample in samples]
+        """Return the samples, each with a `language` code in its input."""
+        codes = [self._stated(sample) or self.detected.get(sample.digest) for sample in samples]
         if unknown := [sample for sample, code in zip(samples, codes, strict=True) if not code]:
             self._detect(unknown, first_logits)
         return [
-            replace(sample, input=sample.input | {"language": code or self.heard[sample.digest]})
+            replace(sample, input=sample.input | {"language": code or self.detected[sample.digest]})
             for sample, code in zip(samples, codes, strict=True)
         ]
 
     def options(self, codes: list[str]) -> dict[str, Any]:
-        """For `generate`."""
+        """Return the arguments that tell Whisper's `generate` these languages."""
         if not self._tokens:
             return {}
         return {"language": codes if len(set(codes)) > 1 else codes[0], "task": "transcribe"}
@@ -55,9 +55,8 @@ class Languages:
     def _stated(self, sample: Sample) -> str | None:
         if not (cell := sample.input.get("language")):
             return self._given or (None if self._tokens else "en")
-        where = (
-            f"the language {cell[:30]} of {sample.id} (columns.language=null ignores its column)"
-        )
+        remedy = "columns.language=null ignores its column"
+        where = f"the language {cell[:30]} of {sample.id} ({remedy})"
         if (code := self._code(cell, where)) != (self._given or code):
             raise EvalkitError(f"language={self._given} contradicts {where}: leave one out")
         return code
@@ -72,17 +71,17 @@ class Languages:
         return code
 
     def _detect(self, clips: list[Sample], first_logits: Callable[[Sample], torch.Tensor]) -> None:
-        """A poll first: one language is the usual case, and a single clip is easily misheard."""
+        """Poll a few clips first: one language is usual, and a single clip is easily misheard."""
         names, tokens = list(self._tokens), list(self._tokens.values())
 
-        def listen(clip: Sample) -> torch.Tensor:
+        def probabilities(clip: Sample) -> torch.Tensor:
             return first_logits(clip)[tokens].softmax(dim=0)
 
-        poll = torch.stack([listen(clip) for clip in clips[:_POLLED_CLIPS]])
-        found = sorted({int(poll.sum(dim=0).argmax()), *(poll > _SURE).nonzero()[:, 1].tolist()})
+        poll = torch.stack([probabilities(clip) for clip in clips[:_POLLED_CLIPS]])
+        spoken = sorted({int(poll.sum(dim=0).argmax()), *(poll > _SURE).nonzero()[:, 1].tolist()})
         for number, clip in enumerate(clips):
-            best = found[0]
-            if len(found) > 1:
-                odds = poll[number] if number < len(poll) else listen(clip)
-                best = int(odds.argmax()) if odds.max() > _SURE else found[odds[found].argmax()]
-            self.heard[clip.digest] = names[best]
+            best = spoken[0]
+            if len(spoken) > 1:
+                odds = poll[number] if number < len(poll) else probabilities(clip)
+                best = int(odds.argmax()) if odds.max() > _SURE else spoken[odds[spoken].argmax()]
+            self.detected[clip.digest] = names[best]

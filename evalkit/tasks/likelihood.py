@@ -26,7 +26,7 @@ class Likelihood(CausalTask):
         self.empty_context = self.opening or [self.first_token]
 
     def encode_pair(self, context: str, continuation: str) -> Scored:
-        """Trailing space belongs to the continuation, whose tokens are cut from the whole's."""
+        """Tokenize both as one text, and split it. Trailing space belongs to the continuation."""
         before = self.encode(context.rstrip())
         after = self.encode(context + continuation)[len(before) :]
         before = self.open(before) if before else self.empty_context
@@ -35,7 +35,7 @@ class Likelihood(CausalTask):
         return before + after, len(after)
 
     def fit(self, sample: Sample, scored: list[Scored]) -> tuple[Sample, list[Scored]]:
-        """A context that is too long loses its start."""
+        """Cut the start off each context that is too long, and flag the sample if any was."""
         kept = [(tokens[-self.max_tokens - 1 :], size) for tokens, size in scored]
         return (sample if kept == scored else replace(sample, cut=True, same_as=digest(kept))), kept
 
@@ -50,8 +50,8 @@ class LastWord(Likelihood):
             context, _, word = context.rstrip().rpartition(" ")
         scored = self.encode_pair(context.rstrip(" "), " " + word.lstrip(" "))
         sample, ((tokens, size),) = self.fit(sample, [scored])
-        own = {"tokens": tokens[:-1], "targets": tokens[-size:]}
-        return replace(sample, input=own, reference=word.strip(), length=len(tokens))
+        row = {"tokens": tokens[:-1], "targets": tokens[-size:]}
+        return replace(sample, input=row, reference=word.strip(), length=len(tokens))
 
     def from_scores(self, scores: torch.Tensor, likeliest: torch.Tensor, batch: Inputs) -> Any:
         if self.setting.metric == "flips" or self.setting.job.data.reference == "baseline":
@@ -62,32 +62,30 @@ class LastWord(Likelihood):
         return logits.argmax(dim=-1).cpu()
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        predictions = []
-        for sample, best in zip(
-            samples, output.split([len(s.input["targets"]) for s in samples]), strict=True
-        ):
+        predictions, sizes = [], [len(sample.input["targets"]) for sample in samples]
+        for sample, best in zip(samples, output.split(sizes), strict=True):
             if best.tolist() == sample.input["targets"]:
                 predictions.append(Prediction(sample.reference))
             else:
                 word = "|".join(self.tokenizer.decode(token) for token in best).strip()
                 # Other tokens can spell the same word, and are still not the right ones.
-                predictions.append(Prediction(word + "|" * (word == sample.reference)))
+                predictions.append(Prediction(f"{word}|" if word == sample.reference else word))
         return predictions
 
 
 class Continuations(Likelihood):
-    """Each sample's input has several texts to be `scored`, which mostly begin alike."""
+    """Scores several texts for each sample, under `scored`, which mostly begin alike."""
 
     def __init__(self, setting: Setting, share_prefix: bool, whole: bool) -> None:
-        """`whole` is as `pack` takes it."""
         super().__init__(setting)
-        self._shares_prefix, self._whole = share_prefix, whole
+        self._shares_prefix, self._scores_whole = share_prefix, whole
+        # How many tokens back attention can see.
         self._reach = min(
             getattr(self.text_config, name, None) or self.max_tokens for name in _LOCAL_ATTENTION
         )
 
     def adapt(self, model: Any) -> None:
-        """Sharing needs a model that follows a given mask and positions. Not all do."""
+        """Turn prefix sharing off unless the model follows a given mask and positions."""
         toy = [
             [([9, 5, 6, 7, 8, 9], 3), ([9, 5, 6, 11, 12, 13, 14], 4)],
             [([9, 3, 4], 1), ([9, 3, 2, 7], 2)],
@@ -101,38 +99,37 @@ class Continuations(Likelihood):
             except (RuntimeError, TypeError, ValueError, IndexError):
                 results.append(torch.tensor(torch.nan))
         rounding = max(1e-4, torch.finfo(model.dtype).eps)
-        self._shares_prefix &= bool(
-            ((results[0] - results[1]).abs() <= rounding * results[0].abs()).all()
-        )
+        plain, shared = results
+        self._shares_prefix &= bool(((plain - shared).abs() <= rounding * plain.abs()).all())
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         items = [sample.input["scored"] for sample in samples]
-        plain: Inputs = pack(items, 0, self._whole)
+        plain: Inputs = pack(items, 0, self._scores_whole)
         # A given mask would take the place of a sliding window's.
         if not self._shares_prefix or max(sample.length for sample in samples) > self._reach:
             return plain
-        return pack(items, self._reach, self._whole) | {"plain": plain}
+        return pack(items, self._reach, self._scores_whole) | {"plain": plain}
 
     def one_text_per_row(self, batch: dict[str, Any]) -> Inputs:
         return batch.get("plain", batch)
 
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
-        """For each scored token, its log-probability and whether it is the likeliest."""
+        """Return each scored token's log-probability, and whether it is the likeliest."""
         picks, targets = batch["picks"], batch["targets"]
         totals = torch.cat([rows.logsumexp(dim=-1) for rows in logits.split(CHUNK_ROWS)])
-        own = logits[picks, targets]
-        return (own - totals[picks]).cpu(), (own >= logits.amax(dim=-1)[picks]).cpu()
+        picked = logits[picks, targets]
+        return (picked - totals[picks]).cpu(), (picked >= logits.amax(dim=-1)[picks]).cpu()
 
     def sums(
         self, samples: list[Sample], batch: Inputs, output: Any
     ) -> list[tuple[torch.Tensor, list[bool]]]:
-        """For each sample, its texts' log-likelihoods, and whether greedy decoding gives each."""
+        """Return each sample's texts' log-likelihoods, and whether greedy decoding gives each."""
         sizes = [len(sample.input["scored"]) for sample in samples]
         totals, misses = (
-            torch.zeros(sum(sizes)).double().index_add_(0, batch["owners"], own.double())
-            for own in (output[0], ~output[1])
+            torch.zeros(sum(sizes)).double().index_add_(0, batch["owners"], values.double())
+            for values in (output[0], ~output[1])
         )
-        greedy = [(own == 0).tolist() for own in misses.split(sizes)]
+        greedy = [(counts == 0).tolist() for counts in misses.split(sizes)]
         return list(zip(totals.split(sizes), greedy, strict=True))
 
     def describe(self) -> dict[str, Any]:
@@ -162,15 +159,14 @@ class Choice(Continuations):
         return predictions
 
     def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
-        """A model never sees a choice's place. It may favour one text, or else the shortest."""
+        """Always pick one text, or else the shortest. A model never sees a choice's position."""
 
         def pick(text: str | None, sample: Sample) -> str:
             choices, sizes = sample.input["choices"], [size for _, size in sample.input["scored"]]
-            return name_choice(
-                choices.index(text) if text in choices else sizes.index(min(sizes)), choices
-            )
+            index = choices.index(text) if text in choices else sizes.index(min(sizes))
+            return name_choice(index, choices)
 
-        texts = commonest_answers(*([str(v).partition(": ")[2] for v in own] for own in said))
+        texts = commonest_answers(*([str(v).partition(": ")[2] for v in side] for side in said))
         return [[pick(text, sample) for sample in samples] for text in (None, *texts)]
 
     def plain(self, value: Any) -> Any:

@@ -20,7 +20,7 @@ _ROW_TOKENS, _ROW_STEMS = 256, 4
 
 @dataclass
 class _Piece:
-    """A part of a row: a shared trunk (branch 0), then what is left of each choice."""
+    """Holds a part of a row: a shared trunk (branch 0), then what is left of each choice."""
 
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
@@ -34,17 +34,18 @@ def shared_length(scored: list[Scored]) -> int:
 
 
 def pack(items: list[list[Scored]], reach: int, whole: bool) -> dict[str, torch.Tensor]:
-    """No row is longer than `reach`, unless it must be. At 0, each text gets a row to itself.
+    """Lay out the items in rows of at most `reach` tokens, where they fit. At 0, a text is a row.
 
     Without `whole`, tokens that all of an item's choices have in common are not scored.
     """
     shared, texts = reach > 0, [text for scored in items for text in scored]
-    stem = min(len(tokens) - size - 1 for tokens, size in texts) * shared
+    stem = min(len(tokens) - size - 1 for tokens, size in texts) if shared else 0
     stem = count_common(*(tokens[:stem] for tokens, _ in texts))
     pieces, firsts, count = [], [], 0
     for scored in items:
-        pieces += (own := _pieces(scored, shared, whole, stem))
-        firsts += [count] * len(own)
+        item_pieces = _pieces(scored, shared, whole, stem)
+        pieces += item_pieces
+        firsts += [count] * len(item_pieces)
         count += len(scored)
     sizes = [len(piece.tokens) for piece in pieces]
     width = min(max(_ROW_TOKENS, _ROW_STEMS * stem), reach)
@@ -72,14 +73,14 @@ def pack(items: list[list[Scored]], reach: int, whole: bool) -> dict[str, torch.
         branch = lay_out([0] * stem, [piece.branches for piece in pieces])[:, None, None, :]
         numbers = [[n + 1] * size for n, size in enumerate(sizes)]
         item = lay_out([0] * stem, numbers, -1)[:, None, None, :]
-        is_own = (item == item.mT) & ((branch == 0) | (branch == branch.mT))
-        batch["visible"] = (is_own | (item == 0)).tril()
+        on_same_path = (item == item.mT) & ((branch == 0) | (branch == branch.mT))
+        batch["visible"] = (on_same_path | (item == 0)).tril()
         batch["position_ids"] = lay_out([*range(stem)], [piece.positions for piece in pieces])
     return batch | {"targets": targets, "owners": owners}
 
 
 def fill_rows(sizes: list[int], width: int, stem: int = 0) -> list[list[int]]:
-    """Which pieces share a row, for the fewest tokens. Only one piece alone may pass `width`."""
+    """Group pieces into rows for the fewest padded tokens. Only a lone piece may pass `width`."""
     best, least = [[number] for number in range(len(sizes))], len(sizes) * (stem + max(sizes))
     longest_first = sorted(range(len(sizes)), key=lambda number: -sizes[number])
     for count in reversed(range(1, len(sizes) if width > 0 else 0)):
@@ -96,7 +97,7 @@ def fill_rows(sizes: list[int], width: int, stem: int = 0) -> list[list[int]]:
 def _pieces(scored: list[Scored], shared: bool, whole: bool, stem: int) -> list[_Piece]:
     common = count_common(*(tokens for tokens, _ in scored))
     shared |= all(len(tokens) - 1 <= common for tokens, _ in scored)  # one trunk needs no mask
-    trunk = min(common, *(len(tokens) - 1 for tokens, _ in scored)) * shared
+    trunk = min(common, *(len(tokens) - 1 for tokens, _ in scored)) if shared else 0
     alike = len({len(tokens) - size for tokens, size in scored}) == 1
     settled = min(common, len(scored[0][0]) - 1) if alike and not whole else 0
     pieces = [_Piece(scored[0][0][stem:trunk], [*range(stem, trunk)], [0] * (trunk - stem))]

@@ -50,11 +50,12 @@ class TeacherForced(CausalTask):
         return replace(sample, input={"tokens": tokens, "targets": [*tokens[1:], targets[-1]]})
 
     def match(self, baseline: Any) -> None:
-        ours, theirs = (task.tokenizer.get_vocab() for task in (self, baseline))
-        odd = [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]
-        if odd or len(ours.keys() & theirs.keys()) < _SHARED_VOCABULARY * len(theirs):
+        vocab, expected = self.tokenizer.get_vocab(), baseline.tokenizer.get_vocab()
+        shared = vocab.keys() & expected.keys()
+        is_renumbered = any(vocab[token] != expected[token] for token in shared)
+        if is_renumbered or len(shared) < _SHARED_VOCABULARY * len(expected):
             raise EvalkitError(
-                f"its tokenizer ({len(ours):,} tokens) is not the baseline's ({len(theirs):,}), "
+                f"its tokenizer ({len(vocab):,} tokens) is not the baseline's ({len(expected):,}), "
                 "and perplexities over different tokens cannot be compared: use task=last_word, "
                 "choice or generate"
             )
@@ -81,11 +82,11 @@ class TeacherForced(CausalTask):
         if baseline[1] is None or variant[1] is None:
             return []
         sizes = [len(sample.input["targets"]) for sample in samples]
-        found = map(compare_logits, baseline[1].split(sizes), variant[1].split(sizes))
+        comparisons = map(compare_logits, baseline[1].split(sizes), variant[1].split(sizes))
         return [
-            {key: own[key] for key in ("agreeing", "tokens")}
-            | {"kl": min(max(own["kl"], 0.0), _MOST_KL * own["tokens"])}
-            for own in found
+            {key: sums[key] for key in ("agreeing", "tokens")}
+            | {"kl": min(max(sums["kl"], 0.0), _MOST_KL * sums["tokens"])}
+            for sums in comparisons
         ]
 
     def output_bytes(self, samples: list[Sample]) -> int:
@@ -123,7 +124,7 @@ class Perplexity(TeacherForced):
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         tokens, offsets = encoded.input_ids, encoded.get("offset_mapping")
-        places, names = self._groups(samples, text)
+        places, names = self._find_documents(samples, text)
         first = 0 if self.opening else 1  # with nothing before it, a token has no prediction
         if len(tokens) <= first:
             raise EvalkitError("the text has no token to score: give a longer one")
@@ -136,8 +137,8 @@ class Perplexity(TeacherForced):
         ends = np.array([end for _, end in offsets]) if offsets else evenly
         self._last_characters: dict[str, np.ndarray] = {}
         for start, end in itertools.pairwise(edges):
-            heard = self.opening + tokens[max(0, end - 1 - self._span) : end - 1]
-            content = {"tokens": heard, "targets": tokens[start:end]}
+            context = self.opening + tokens[max(0, end - 1 - self._span) : end - 1]
+            content = {"tokens": context, "targets": tokens[start:end]}
             place = offsets[(start + end) // 2][0] if offsets and names else None
             group = None if place is None else names[max(0, bisect.bisect(places, place) - 1)]
             shown = self.tokenizer.decode(tokens[start:end][:SHORT_TOKENS])
@@ -147,15 +148,14 @@ class Perplexity(TeacherForced):
             if windows and len(copied) > (end - start) / 2:
                 same_as = windows[max(0, bisect.bisect(edges, np.median(copied)) - 1)].input_key
             window = Sample(name, content, shown, group, end - start, digest(content))
-            sample_hashes = self._spans.hashes_of(
-                int(ends[start - 1]) if start else 0, int(ends[end - 1])
-            )
+            first_character = int(ends[start - 1]) if start else 0
+            sample_hashes = self._spans.hashes_of(first_character, int(ends[end - 1]))
             windows.append(replace(window, same_as=same_as, spans=sample_hashes))
             self._last_characters[name] = ends[start:end] - 1
         return windows
 
     def leave_out(self, samples: list[Sample], sample_hashes: set[str]) -> list[Sample]:
-        """A window that holds some used text still reads it, but scores only its other tokens."""
+        """Drop used text from scoring. A window that holds some still reads it as context."""
         is_used, fresh = self._spans.find(sample_hashes), []
         for sample in (sample for sample in samples if sample.sample_hash not in sample_hashes):
             kept = np.flatnonzero(~is_used[self._last_characters[sample.id]]).tolist()
@@ -176,8 +176,8 @@ class Perplexity(TeacherForced):
         timed = {"workload": vars(self.workload)} if self.workload else {}
         return {"window": self._window, "stride": self._stride} | timed
 
-    def _groups(self, rows: list[Sample], text: str) -> tuple[list[int], list[str]]:
-        """Where each document starts in the text, and its name."""
+    def _find_documents(self, rows: list[Sample], text: str) -> tuple[list[int], list[str]]:
+        """Return where each document starts in the text, and its name."""
         articles = list(_ARTICLE.finditer(text))
         if len(articles) > 1 and not any(row.group for row in rows):
             return [match.start() for match in articles], [match[1] for match in articles]
@@ -187,7 +187,7 @@ class Perplexity(TeacherForced):
 
 
 def _first_occurrences(tokens: list[int]) -> np.ndarray:
-    """For each position, the first one that ends the same run of tokens."""
+    """Return, for each position, the first one that ends the same run of tokens."""
     padded = np.array([0] * (_COPIED_TOKENS - 1) + tokens, dtype=np.uint64)
     hashes = np.zeros(len(tokens), dtype=np.uint64)
     for shift in range(_COPIED_TOKENS):

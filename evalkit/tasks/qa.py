@@ -34,7 +34,7 @@ class Answer(TextTask):
         super().__init__(setting)
         self.normalize = normalize_squad
         self._window = min(window, self.max_tokens, self.tokenizer.model_max_length)
-        self._overlap, self._longest = overlap, max_answer_tokens
+        self._overlap, self._max_answer = overlap, max_answer_tokens
         if self._window <= overlap + _QUESTION_TOKENS + _SPECIAL_TOKENS:
             raise EvalkitError(
                 f"a window of {self._window} tokens has no room past the question and "
@@ -43,17 +43,11 @@ class Answer(TextTask):
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
         self._may_abstain = any(sample.reference == [] for sample in samples)
-        questions = (sample.input["question"].strip() for sample in samples)
-        return [
-            replace(
-                s, digest=digest(s.digest, self._may_abstain), cut=self._shorten(asked) != asked
-            )
-            for s, asked in zip(samples, questions, strict=True)
-        ]
+        return [*map(self._arrange, samples)]
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         encoded = self.tokenizer(
-            [self._shorten(sample.input["question"].strip()) for sample in samples],
+            [self._cut_question(sample.input["question"].strip()) for sample in samples],
             [sample.input["context"] for sample in samples],
             truncation="only_second",
             max_length=self._window,
@@ -77,17 +71,16 @@ class Answer(TextTask):
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         predictions = []
         for owner, sample in enumerate(samples):
-            own = batch["owners"] == owner
-            starts, ends = (logits.numpy()[own] for logits in output)
-            inside, offsets = batch["in_context"][own], batch["offsets"][own]
+            rows = batch["owners"] == owner
+            starts, ends = (logits.numpy()[rows] for logits in output)
+            inside, offsets = batch["in_context"][rows], batch["offsets"][rows]
             starts_in, ends_in = (np.where(inside, logits, -np.inf) for logits in (starts, ends))
-            padded = np.pad(ends_in, ((0, 0), (0, self._longest - 1)), constant_values=-np.inf)
-            ahead = np.lib.stride_tricks.sliding_window_view(padded, self._longest, axis=1)
+            padded = np.pad(ends_in, ((0, 0), (0, self._max_answer - 1)), constant_values=-np.inf)
+            ahead = np.lib.stride_tricks.sliding_window_view(padded, self._max_answer, axis=1)
             spans = np.nan_to_num(starts_in[..., None] + ahead, nan=-np.inf, neginf=-np.inf)
-            window, start, more = np.unravel_index(spans.argmax(), spans.shape)
-            text = sample.input["context"][
-                offsets[window, start, 0] : offsets[window, start + more, 1]
-            ]
+            window, start, extra_tokens = np.unravel_index(spans.argmax(), spans.shape)
+            first, last = offsets[window, start, 0], offsets[window, start + extra_tokens, 1]
+            text = sample.input["context"][first:last]
             if self._may_abstain and (starts[:, 0] + ends[:, 0]).min() > spans.max():
                 text = ""
             finite = bool(np.isfinite(starts[inside] + ends[inside]).all())
@@ -98,7 +91,12 @@ class Answer(TextTask):
         cut_at = f"a question's first {_QUESTION_TOKENS} tokens"
         return {"window": self._window, "may_abstain": self._may_abstain, "cut_at": cut_at}
 
-    def _shorten(self, question: str) -> str:
+    def _arrange(self, sample: Sample) -> Sample:
+        question = sample.input["question"].strip()
+        is_cut = self._cut_question(question) != question
+        return replace(sample, digest=digest(sample.digest, self._may_abstain), cut=is_cut)
+
+    def _cut_question(self, question: str) -> str:
         encoded = self.tokenizer(question, add_special_tokens=False, return_offsets_mapping=True)
         offsets = encoded.offset_mapping
         return question[: offsets[_QUESTION_TOKENS][0]] if offsets[_QUESTION_TOKENS:] else question

@@ -54,7 +54,7 @@ class Retrieval(EmbeddingTask):
         ]
 
     def prepare(self, samples: list[Sample]) -> Inputs:
-        """Where the documents are embedded anew, their speed counts: one for each query."""
+        """Tokenize the queries. For a new index, add a document to each, as its speed counts."""
         queries = self.tokenize([s.input["query"] for s in samples], self._query_prompt)
         if self.index_kind == "kept":
             return {"queries": queries}
@@ -68,8 +68,8 @@ class Retrieval(EmbeddingTask):
 
     def build_index(self, probe: Callable[..., Tensor]) -> Tensor:
         starts = range(0, len(self._texts), _INDEX_BATCH)
-        texts = (self._texts[start : start + _INDEX_BATCH] for start in starts)
-        batches = (self.tokenize(own, self._document_prompt) for own in texts)
+        groups = (self._texts[start : start + _INDEX_BATCH] for start in starts)
+        batches = (self.tokenize(texts, self._document_prompt) for texts in groups)
         return torch.cat([probe(self.embed, batch) for batch in batches])
 
     def search(self, index: Tensor, output: Tensor) -> Tensor:
@@ -84,26 +84,26 @@ class Retrieval(EmbeddingTask):
         predictions = []
         for sample, scores in zip(samples, output, strict=True):
             best = scores.topk(min(self._depth + 1, len(self._ids))).indices.tolist()
-            found = [self._ids[n] for n in best if self._ids[n] != sample.variation][: self._depth]
-            predictions.append(Prediction(found, finite=bool(scores.isfinite().all())))
+            ids = [self._ids[n] for n in best if self._ids[n] != sample.variation][: self._depth]
+            predictions.append(Prediction(ids, finite=bool(scores.isfinite().all())))
         return predictions
 
     def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
-        """The documents that are most often relevant."""
-        relevant = (s.reference or own for s, own in zip(samples, said[0], strict=True))
-        uses = Counter(name for own in relevant for name in own)
+        """Answer every query with the documents that are most often relevant."""
+        relevant = (s.reference or names for s, names in zip(samples, said[0], strict=True))
+        uses = Counter(name for names in relevant for name in names)
         return [[[name for name, _ in uses.most_common(self._depth)]] * len(samples)]
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
         return len(samples) * (1 if self.index_kind == "kept" else 2)
 
     def describe(self) -> dict[str, Any]:
-        prompts = {
+        return super().describe() | {
             "query_prompt": self._query_prompt.text,
             "document_prompt": self._document_prompt.text,
+            "index": self.index_kind,
+            "documents": len(self._ids),
         }
-        index = {"index": self.index_kind, "documents": len(self._ids)}
-        return super().describe() | prompts | index
 
 
 def _is_in_corpus(query: Sample, documents: dict[str, str]) -> bool:

@@ -1,4 +1,4 @@
-"""How alike two texts are, by their embeddings."""
+"""Scores how alike two texts are, by their embeddings."""
 
 import math
 from dataclasses import replace

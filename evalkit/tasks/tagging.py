@@ -18,7 +18,7 @@ from evalkit.tasks.labels import list_some, read_classes, respell
 from evalkit.tasks.task import Inputs, Prediction, Setting
 from evalkit.tasks.text import TextTask, arrange_each
 
-_FEW = 4
+_FEW_ROWS = 4
 _TAG = re.compile(r"O|[BIESLU]-.+")
 
 
@@ -36,25 +36,25 @@ class Tagging(TextTask):
                 f"the model's tags ({list_some(self._tags)}) are not such as O, B-PER and I-PER: "
                 "name them in order with labels=[...]"
             )
-        self._numbered = {str(number): name for number, name in enumerate(tag_names or ())}
+        self._tags_by_number = {str(number): name for number, name in enumerate(tag_names or ())}
         self._max_length = min(self.max_tokens, self.tokenizer.model_max_length)
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
-        if len(samples) > _FEW and all(len(sample.input["words"]) == 1 for sample in samples):
+        if len(samples) > _FEW_ROWS and all(len(sample.input["words"]) == 1 for sample in samples):
             raise EvalkitError(
                 "each row has one word: give each a sentence's list of words, or use CoNLL's "
                 "columns, with no header and a blank line after each sentence"
             )
         if samples[0].reference is not None:
-            samples = [replace(s, reference=[*map(self._name, s.reference)]) for s in samples]
+            samples = [replace(s, reference=[*map(self._name_tag, s.reference)]) for s in samples]
             given = sorted({tag for sample in samples for tag in sample.reference})
             kinds = {tag[2:] for tag in self._tags}
-            if odd := [tag for tag in given if not _TAG.fullmatch(tag) or tag[2:] not in kinds]:
+            if foreign := [tag for tag in given if not _TAG.fullmatch(tag) or tag[2:] not in kinds]:
                 remedy = "fix them, or rename the model's in order with labels=[...]"
-                if odd[0].isdigit():  # a set and a model seldom number their tags alike
+                if foreign[0].isdigit():  # a set and a model seldom number their tags alike
                     remedy = "say what the numbers stand for, as in tag_names=[O,B-PER,I-PER]"
                 raise EvalkitError(
-                    f"the data's tags ({list_some(dict.fromkeys(odd + given))}) are not the "
+                    f"the data's tags ({list_some(dict.fromkeys(foreign + given))}) are not the "
                     f"model's ({list_some(self._tags)}): {remedy}"
                 )
         return arrange_each(samples, self._arrange)
@@ -85,21 +85,21 @@ class Tagging(TextTask):
     def describe(self) -> dict[str, Any]:
         return {"classes": self._tags, "max_length": self._max_length}
 
-    def _name(self, tag: str) -> str:
-        return self._numbered.get(label_key(tag), tag).strip().upper()
+    def _name_tag(self, tag: str) -> str:
+        return self._tags_by_number.get(label_key(tag), tag).strip().upper()
 
     def _arrange(self, sample: Sample) -> Sample:
-        """A word takes the tag of its first token."""
+        """Tokenize a sentence, and find each word's first token, whose tag the word takes."""
         words, tags = sample.input["words"], sample.reference
         if tags is not None and len(tags) != len(words):
             raise BadRowError(f"{len(words)} words have {len(tags)} tags")
         # Some tokenizers tell a word's start by the space before it.
-        text, spans = " ".join(words), itertools.accumulate(len(word) + 1 for word in words)
+        text, word_ends = " ".join(words), [*itertools.accumulate(len(word) + 1 for word in words)]
         encoded = self.tokenizer(text, truncation=True, max_length=self._max_length)
-        owners, starts = [*spans], dict[int, int]()
+        starts: dict[int, int] = {}
         for place in range(len(encoded.input_ids)):
             if (span := encoded.token_to_chars(place)) and span.end:
-                starts.setdefault(bisect.bisect_left(owners, span.end + 1), place)
+                starts.setdefault(bisect.bisect_left(word_ends, span.end + 1), place)
         return replace(
             sample,
             input={"words": words, "starts": starts, "encoded": dict(encoded)},
@@ -111,11 +111,11 @@ class Tagging(TextTask):
 
 
 def find_entities(words: list[str], tags: list[str]) -> list[str]:
-    """Each with its kind, the number of its first word, and its words."""
+    """Return each entity as its kind, the number of its first word, and its words."""
     spans: list[tuple[str, int, list[str]]] = []
     for number, (before, tag) in enumerate(itertools.pairwise(["O", *tags])):
         if tag[0] in "IEL" and before[0] in "BI" and before[2:] == tag[2:]:
             spans[-1][2].append(words[number])
         elif tag != "O":
             spans.append((tag[2:], number + 1, [words[number]]))
-    return [f"{kind} at {first}: {' '.join(own)}" for kind, first, own in spans]
+    return [f"{kind} at {first}: {' '.join(entity)}" for kind, first, entity in spans]

@@ -20,7 +20,7 @@ _LOGITS = ("logits", "start_logits", "end_logits")
 
 @dataclass(frozen=True)
 class Setting:
-    """What a task is built for. Its options arrive beside this, as keyword arguments."""
+    """Says what a task is built for. Its options arrive beside this, as keyword arguments."""
 
     folder: str
     metric: str
@@ -32,7 +32,7 @@ class Setting:
     job: Any = field(default=None, compare=False)
 
     def load(self, auto_class: Any) -> Any:
-        """The checkpoint's config, tokenizer or processor."""
+        """Load the checkpoint's config, tokenizer or processor."""
         return auto_class.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
 
 
@@ -52,7 +52,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Decoding:
-    """What `workload=decode` times: a prompt, and then the text's own next tokens."""
+    """Says what `workload=decode` times: a prompt, and then the text's own next tokens."""
 
     prompt_tokens: int
     new_tokens: int
@@ -86,7 +86,7 @@ class Task(ABC):
     score: Callable[..., list[float]] | None = None
     # (sample, the model's text) -> counts, where the reference alone does not decide them.
     grade: Callable[[Sample, Any], list[float]] | None = None
-    # Of the counts that its predictions bring.
+    # Which way is better, for the counts that its predictions bring.
     higher_is_better = True
     # (samples, the baseline's output, the variant's) -> for each, how far the two lie apart.
     diverge: Callable[..., list[dict[str, float]]] | None = None
@@ -104,24 +104,24 @@ class Task(ABC):
 
     @abstractmethod
     def prepare(self, samples: list[Sample]) -> Inputs:
-        """Model inputs on the host. Untimed, and done once for both sides."""
+        """Return the model's inputs, on the host. It is untimed, and done once for both sides."""
 
     def ask(self, runtime: Runtime, batch: Inputs) -> Any:
-        """The timed part. The batch's tensors are on the device, and outputs end on the host."""
+        """Run the model, on the clock. The batch is on the device, and outputs end on the host."""
         if runtime.module is None:
             runtime.refuse("be called as a torch model")
         return self.predict(runtime.module, batch)
 
     def predict(self, model: Any, batch: Inputs) -> Any:
-        """A user's task may call the torch model itself, in place of making requests in `ask`."""
+        """Call the torch model itself, as a user's task may in place of requests in `ask`."""
         raise EvalkitError(f"the task {type(self).__name__} must define predict(model, batch)")
 
     @abstractmethod
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
-        """One prediction per sample. Untimed."""
+        """Return one prediction per sample. It is untimed."""
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
-        """The samples as this model takes them. Raises for those that it cannot take."""
+        """Return the samples as this model takes them, and raise for those that it cannot take."""
         return samples
 
     def leave_out(self, samples: list[Sample], sample_hashes: set[str]) -> list[Sample]:
@@ -129,42 +129,42 @@ class Task(ABC):
         return [sample for sample in samples if sample_hashes.isdisjoint(sample.sample_hashes)]
 
     def shorten(self, sample: Sample) -> Sample:
-        """A quick one, on which to look for faults. It is never scored."""
+        """Return a quick version of a sample, on which to look for faults. It is never scored."""
         return sample
 
     def adapt(self, model: Any) -> None:  # noqa: B027
-        """Sees each plain torch model once, when it has been loaded."""
+        """Inspect or adjust each plain torch model, once, when it has been loaded."""
 
     def warm_up(self, runtime: Runtime, batch: Inputs, tokens: int | None = None) -> None:
-        """Runs the model on a batch's shapes but other values, so no answer can be remembered.
+        """Run the model on a batch's shapes but other values, so no answer can be remembered.
 
         A task that decodes makes that many `tokens`, or else a few.
         """
         self.ask(runtime, perturb(batch, self._unperturbed))
 
     def build_index(self, probe: Callable[[Callable[[Runtime, Inputs], Any], Inputs], Any]) -> Any:
-        """What a side works out once, off the clock. `probe(call, batch)` calls its runtime."""
+        """Work out what a side needs once, untimed. `probe(call, batch)` calls its runtime."""
         return None
 
     def search(self, index: Any, output: Any) -> Any:
-        """What `read` is given of the output of `ask`. Untimed."""
+        """Turn the output of `ask` into what `read` is given. It is untimed."""
         return output
 
     def match(self, baseline: Any) -> None:  # noqa: B027
-        """On another checkpoint's task: falls in with the baseline's, or raises."""
+        """Align another checkpoint's task with the baseline's, or raise if that cannot be done."""
 
     def trivial_answers(self, samples: list[Sample], *said: list[Any]) -> list[list[Any]]:
-        """What a few models that ignore their input would say to each of these samples."""
+        """Return what a few models that ignore their input would say to each of these samples."""
         labels = [sample.reference for sample in samples if sample.reference in self.classes]
         return [[value] * len(samples) for value in commonest_answers(*said, labels)]
 
     def logits_of(self, inputs: dict[str, Any], output: Any) -> dict[str, torch.Tensor]:
-        """What a search compares between two models, from one forward pass."""
-        found = {name: getattr(output, name, None) for name in _LOGITS}
-        return {name: value for name, value in found.items() if isinstance(value, torch.Tensor)}
+        """Pick from one forward pass the tensors that a search compares between two models."""
+        fields = {name: getattr(output, name, None) for name in _LOGITS}
+        return {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
 
     def plain(self, value: Any) -> Any:
-        """A reference or a prediction as the `evaluate` library takes it."""
+        """Return a reference or a prediction as the `evaluate` library takes it."""
         if isinstance(value, list):
             return [*map(self.plain, value)] if len(value) != 1 else self.plain(value[0])
         return self.classes.index(value) if self.classes else self.normalize(value)
@@ -173,15 +173,16 @@ class Task(ABC):
         return len(samples)
 
     def output_bytes(self, samples: list[Sample]) -> int:
-        """Of what `diverge` takes from one side."""
+        """Return the size of the output that `diverge` takes from one side."""
         return 0
 
     def describe(self) -> dict[str, Any]:
-        """Settings worth recording, such as how it decodes."""
+        """Return the settings worth recording, such as how it decodes."""
         return {}
 
 
 def perturb(value: Any, special_tokens: Sequence[int] = (), name: str = "") -> Any:
+    """Return the inputs with other floats and token ids, in the same shapes."""
     if isinstance(value, dict):
         return {key: perturb(item, special_tokens, key) for key, item in value.items()}
     if isinstance(value, list):

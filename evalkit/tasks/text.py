@@ -1,4 +1,4 @@
-"""What the text tasks share: the tokenizer and prompts."""
+"""Holds what the text tasks share: the tokenizer and prompts."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ class TextTask(Task):
         return {"cut_at": self.cut_at} if self.cut_at else {}
 
     def read_end_tokens(self) -> list[int]:
-        """Return those at which the checkpoint stops. Another runtime may never load the model."""
+        """Read the checkpoint's end tokens from its files: a runtime may never load the model."""
         has_file = Path(self.setting.folder, "generation_config.json").is_file()
         config = self.setting.load(transformers.GenerationConfig) if has_file else self.text_config
         ends = getattr(config, "eos_token_id", None)
@@ -60,7 +60,7 @@ class TextTask(Task):
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
     def open(self, tokens: list[int]) -> list[int]:
-        """With the opening tokens, unless a chat template has written them."""
+        """Put the opening tokens first, unless a chat template has written them."""
         is_open = tokens[: len(self.opening)] == self.opening
         if is_open or tokens[:1] == [self.tokenizer.bos_token_id]:
             return tokens
@@ -68,7 +68,7 @@ class TextTask(Task):
 
 
 def causal_model_class(config: Any) -> Any:
-    """Some models that can also see have no class for text alone."""
+    """Return the Auto class to load. Some vision models have none for text alone."""
     with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if with_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForImageTextToText
@@ -88,7 +88,7 @@ def arrange_each(samples: list[Sample], arrange: Callable[[Sample], Sample]) -> 
 
 
 def unescape(text: str) -> str:
-    """A shell passes \\n as two characters."""
+    """Turn \\n and \\t, which a shell passes as two characters, into a line break and a tab."""
     return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
@@ -102,12 +102,12 @@ def read_prompt(prompt: str, slot: str) -> Callable[[str], str]:
 
 
 def pad_right(rows: list[list[int]], value: int = 0) -> torch.Tensor:
-    """A causal model needs no mask for it: no real token can see the padding."""
+    """Pad rows on the right. A causal model needs no mask, as no real token sees the padding."""
     width = max(map(len, rows))
     return torch.tensor([row + [value] * (width - len(row)) for row in rows])
 
 
 def count_common(*sequences: Sequence[Any]) -> int:
-    """How many items they all begin with alike."""
+    """Return the length of the sequences' common prefix."""
     columns = zip(*sequences, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda own: len(set(own)) == 1, columns))
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

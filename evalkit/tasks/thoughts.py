@@ -1,4 +1,4 @@
-"""Where a reasoning model's thought ends, and its answer begins."""
+"""Finds where a reasoning model's thought ends, and its answer begins."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from evalkit.errors import EvalkitError
 
 ThinkEnd = str | int | None
 # What ends a thought, and what begins it.
-_MARKS = {
+_MARKERS = {
     "</think>": "<think>",
     "</seed:think>": "<seed:think>",
     "[/THINK]": "[THINK]",
@@ -20,9 +20,9 @@ _MARKS = {
 _PROMPT_END = 16
 
 
-def find_marks(template: str) -> tuple[str, str] | None:
+def find_markers(template: str) -> tuple[str, str] | None:
     """Return the texts that begin and end a thought, if a chat template shows either."""
-    pairs = ((start, end) for end, start in _MARKS.items())
+    pairs = ((start, end) for end, start in _MARKERS.items())
     return next((pair for pair in pairs if pair[0] in template or pair[1] in template), None)
 
 
@@ -39,22 +39,22 @@ class Thoughts:
     """Splits what a model writes as lm-evaluation-harness does with `think_end_token`."""
 
     def __init__(self, tokenizer: Any, end: ThinkEnd, template: str, prompt: list[int]) -> None:
-        """`end` may be "auto" or a token's number. `prompt` ends as the samples' prompts do."""
-        self._tokenizer, self._is_named = tokenizer, end != "auto"
+        """Take `end` as text, a token's number or "auto", and a `prompt` ending as samples' do."""
+        self._tokenizer, self._is_end_given = tokenizer, end != "auto"
         if end is not None and str(end).isdigit():
             if int(end) >= len(tokenizer):
                 raise EvalkitError(f"think_end_token={end} is no token: there are {len(tokenizer)}")
             end = tokenizer.decode(int(end))
-        named = str(end or "")
-        shown = (_MARKS.get(named, ""), named) if self._is_named else find_marks(template)
+        given = str(end or "")
+        pair = (_MARKERS.get(given, ""), given) if self._is_end_given else find_markers(template)
         # Whatever its template, a model that opens a thought is thinking.
-        self._start, self.end = shown or ("<think>", "</think>")
-        # An answer is read without its special tokens, but those in the marks must be seen first.
+        self._start, self.end = pair or ("<think>", "</think>")
+        # An answer is read without its special tokens, but those in the markers must be seen first.
         added = tokenizer.added_tokens_decoder.items()
         special = {number: token.content for number, token in added if token.special}
         self._hidden = {n for n, text in special.items() if text not in self._start + self.end}
-        self._special_marks = [text for n, text in special.items() if n not in self._hidden]
-        self.is_expected = bool(shown) and not self._prompt_end(prompt).endswith(self.end)
+        self._special_markers = [text for n, text in special.items() if n not in self._hidden]
+        self.is_expected = bool(pair) and not self._prompt_end(prompt).endswith(self.end)
 
     def split(self, tokens: list[int], prompt: Sequence[int] = (), at_limit: bool = False) -> Reply:
         text = self._decode(tokens)
@@ -64,9 +64,9 @@ class Thoughts:
         may_be_thought = is_opened or self.is_expected
         if may_be_thought and self.end in text:
             text, is_opened, may_be_thought = text.rpartition(self.end)[2].lstrip(), False, False
-        for mark in self._special_marks:
-            text = text.replace(mark, "")
-        is_endless = may_be_thought and at_limit and self._is_named
+        for marker in self._special_markers:
+            text = text.replace(marker, "")
+        is_endless = may_be_thought and at_limit and self._is_end_given
         return Reply(text, is_opened or is_endless, may_be_thought)
 
     def remove(self, reference: str) -> str:
