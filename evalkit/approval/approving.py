@@ -1,4 +1,4 @@
-"""From the keys of `approve` to its jobs, and from their results to a record."""
+"""Turns the keys of `approve` into jobs, and their results into a record."""
 
 import re
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.approval import pins
-from evalkit.approval.checklist import Checklist, choose_checks, only
+from evalkit.approval.checklist import Checklist, choose_checks, exactly_one
 from evalkit.approval.combining import combine
-from evalkit.approval.evidence import derive, pack_evidence
+from evalkit.approval.evidence import judge_evidence, pack_evidence
 from evalkit.approval.outputs import withdraw_approval
 from evalkit.approval.project import Project
 from evalkit.approval.record import Approval, Asked, Check
@@ -46,7 +46,7 @@ _MACHINE_FACTS = (
 
 @dataclass(frozen=True)
 class PendingApproval:
-    """All that is hashed before the run, so that an edit during it leaves the record stale."""
+    """Holds all that is hashed before the run, so an edit during it leaves the record stale."""
 
     plan: Plan
     project: Project
@@ -67,7 +67,7 @@ class PendingApproval:
     def judge(
         self, attempts: Attempts, command: str, progress: Progress, joins: int | None = None
     ) -> tuple[VerifyResult, list[Row]]:
-        """`joins` is the number of an attempt that this variant is a further part of."""
+        """Run the jobs and build their record, as a further part of attempt `joins` if given."""
         declared = self.plan.jobs[0].criteria.attempts
         share = self._share(attempts, joins or attempts.next_number())
         sweep = Sweep(schedule_jobs(self.plan.jobs, self.plan.out), command, share)
@@ -76,7 +76,7 @@ class PendingApproval:
             sweep.run_by(self.plan.launcher, progress)
         measured = sweep.measurements()
         failed = any(row.verdict in (Verdict.ERROR, Verdict.REJECTED) for row in sweep.rows())
-        could_pass = not failed and all(map(_is_test, sweep.jobs, measured))
+        could_pass = not failed and all(map(_can_approve, sweep.jobs, measured))
         number = attempts.count(measured, could_pass, joins)
         if declared and number > declared:
             sweep.judge_again(share_of_attempt(number, None))
@@ -86,9 +86,9 @@ class PendingApproval:
             )
         sweep.judge_again(share := self._share(attempts, number))
         # A suite stops at its first failure, and its later checks have no result.
-        has_run, checks, rows = {row.id for row in sweep.rows()}, [], []
+        ids_run, checks, rows = {row.id for row in sweep.rows()}, [], []
         for check, job, folder in zip(self.checks, sweep.jobs, folders, strict=True):
-            if (row := read_row(folder)).id in has_run:
+            if (row := read_row(folder)).id in ids_run:
                 criteria = replace(check.criteria, suite=job.criteria.suite)
                 check = replace(check, criteria=criteria, attempt=number, share=share)
                 check = replace(check, rivals=attempts.rivals)
@@ -108,6 +108,7 @@ class PendingApproval:
         return VerifyResult(record, causes=causes), sweep.rows()
 
     def _share(self, attempts: Attempts, number: int) -> float:
+        """Return the share of the error rate that the attempt of that number may spend."""
         if not self.finalists:
             return attempts.share(number)
         # A search is seldom run twice, so its first keeps nothing back for later ones.
@@ -120,6 +121,7 @@ class PendingApproval:
         facts = {key: value for key, value in machine.items() if key in _MACHINE_FACTS}
         if limits := instruction_limits(machine):
             facts["instruction_limits"] = limits
+        guards = ["swap stop_loops"] if measured.stops_loops else []
         check = replace(
             check,
             machine=facts | {"dtype": row.dtype},
@@ -129,13 +131,13 @@ class PendingApproval:
             choices=measured.setup.get("choices", [{}])[-1],
             decoding=measured.setup.get("task", {}).get("decoding", {}),
             stop_loops=measured.stops_loops,
-            versions=check.versions | current_versions(["swap stop_loops"] * measured.stops_loops),
+            versions=check.versions | current_versions(guards),
         )
         if row.verdict is Verdict.ERROR or not measured.samples:
             # An error's own text may quote the data.
             return replace(check, reason="the job failed: its result folder has the cause")
         evidence = pack_evidence(measured.evidence(), self.project.pack(row.metric))
-        verdict, reason, figures = derive(evidence, check.criteria, check.share)
+        verdict, reason, figures = judge_evidence(evidence, check.criteria, check.share)
         decision = decide(measured.evidence(), job.criteria, check.share)
         notes = gather_notes(job, measured, decision, public=True)
         figures |= {
@@ -150,7 +152,7 @@ class PendingApproval:
 def plan_approval(
     loader: ConfigLoader, given: Sweeps, config_name: str | None, warn: Callable[[str], None]
 ) -> PendingApproval:
-    """Draft what the keys of `approve` ask for, and set aside any earlier approval in its `out`."""
+    """Plan what the keys of `approve` ask for, and set aside any earlier approval in its `out`."""
     checklist = choose_checks(loader, given, config_name, withdraw_approval)
     demanded, followed = checklist.project.find_policy(), checklist.policy
     if demanded and (not followed or checklist.project.relative(demanded) != followed.file):
@@ -163,66 +165,67 @@ def plan_checks(
     warn: Callable[[str], None],
     on_out: Callable[[Path], None] = lambda out: None,
 ) -> PendingApproval:
+    """Compose and pin a job for each check. `on_out` gets the output folder once it is known."""
     loader, config_name, project = checklist.loader, checklist.config_name, checklist.project
     keys, specs, suite = checklist.keys, checklist.specs, checklist.suite
     plans = [compose_plan(loader, dict(sweeps), config_name) for sweeps in keys.values()]
     on_out(plans[0].out)
-    composed = [only("variant and one value for each key", plan.jobs) for plan in plans]
+    composed = [exactly_one("variant and one value for each key", plan.jobs) for plan in plans]
     if any(
         job.variant.parts != composed[0].variant.parts
-        or _other_weights(job) != _other_weights(composed[0])
+        or _variant_checkpoint(job) != _variant_checkpoint(composed[0])
         for job in composed
     ):
         raise UsageError("the policy's checks have different variants: name one, for all")
-    for own, job in zip(specs.values(), composed, strict=False):
-        own.refuse_other_test(job)
+    for spec, job in zip(specs.values(), composed, strict=False):
+        spec.refuse_other_test(job)
     if len({job.criteria.attempts for job in composed}) > 1:
         raise UsageError("the policy's checks differ in attempts: set it once, for all")
     joined = list(map(suite.join, composed, keys)) if suite else composed
     plan = check_plan(replace(plans[0], jobs=joined), loader, warn)
     plan = replace(plan, jobs=[_without_searched(job, plan.out, bool(specs)) for job in plan.jobs])
-    for own, job in zip(specs.values(), plan.jobs, strict=False):
-        own.refuse_smaller_test(job, job.draw.samples)
+    for spec, job in zip(specs.values(), plan.jobs, strict=False):
+        spec.refuse_smaller_test(job, job.draw.samples)
     config_dir = project.relative(loader.user_folder) if loader.user_folder else None
     checks = []
     for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):
         recorded = [key for key in sweeps if re.split(r"[./]", key)[0] not in _NOT_RECORDED]
-        typed = {key: _masked(key, sweeps[key][0], plain) for key in recorded}
+        typed = {key: _mask_as_in_job(key, sweeps[key][0], plain) for key in recorded}
         where = project.relative(Path.cwd())
         asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
-        checks.append(_pin(name, asked, plain, job, project))
+        checks.append(_pin_check(name, asked, plain, job, project))
     return PendingApproval(plan, project, checklist.policy, checks)
 
 
-def _other_weights(job: Job) -> Any:
+def _variant_checkpoint(job: Job) -> Any:
     return (other := job.variant.checkpoint) and (other.name, other.revision)
 
 
-def _is_test(job: Job, measured: Measurements) -> bool:
-    """Not if the data, the metric or the budget could approve no variant at all."""
+def _can_approve(job: Job, measured: Measurements) -> bool:
+    """Tell whether the data, the metric and the budget could approve any variant at all."""
     exact = decide(measured.evidence(), job.criteria).exact_verdict
     return exact is not Verdict.INCONCLUSIVE or measured.newly_stopped > 0
 
 
 def _without_searched(job: Job, out: Path, has_policy: bool) -> Job:
-    """The samples that a search used would flatter what it found."""
-    known, claimed = find_searched(job, out, only_cached=True), find_searched(job, out)
-    claimed |= {
-        sample_hash for provenance in job.variant.provenances for sample_hash in provenance.searched
-    }
+    """Hold out the samples that a search used, as they would flatter what it found."""
+    cached, claimed = find_searched(job, out, only_cached=True), find_searched(job, out)
+    for provenance in job.variant.provenances:
+        claimed |= set(provenance.searched)
     # A file in the project, such as a variant's, must not pick what a policy's test leaves out.
-    left_out, refused = (known, claimed - known) if has_policy else (known | claimed, set())
+    left_out, refused = (cached, claimed - cached) if has_policy else (cached | claimed, set())
     return replace(job, holdout=Holdout(searched=sorted(left_out), refused=sorted(refused)))
 
 
-def _masked(key: str, value: Any, job: Job) -> Any:
-    """A typed value with the masks that it got in the job, so that it composes to that job."""
-    held = repr(job)
+def _mask_as_in_job(key: str, value: Any, job: Job) -> Any:
+    """Mask a typed value's secrets as they were in the job, so that it composes to that job."""
+    job_text = repr(job)
     forms = (mask(value, name) for name in (key, key.rpartition(".")[2], ""))
-    return next((own for own in forms if all(m in held for m in find_masks(own))), value)
+    return next((form for form in forms if all(m in job_text for m in find_masks(form))), value)
 
 
-def _pin(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:
+def _pin_check(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:
+    """Return a check with no result yet, which holds the hashes of all that the job rests on."""
     weights = [pins.pin_weights(model, job.cache_dir, project) for model in job.models]
     check = Check(
         name=name or f"{job.task.name}: {weights[0].name}",

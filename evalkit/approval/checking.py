@@ -21,7 +21,7 @@ def check_records(paths: Sequence[Path], project: Project, scope: Scope) -> Veri
 
     Each path is a record, the folder that holds one, or a search's winner.
     """
-    records = [_open(path, project) for path in paths]
+    records = [_open_path(path, project) for path in paths]
     record = merge(records) if len(records) > 1 else records[0]
     return VerifyResult(record, find_changes(record, project, scope), scope.devices)
 
@@ -40,7 +40,8 @@ def find_record(path: Path) -> Path:
     return record
 
 
-def _open(path: Path, project: Project) -> Approval:
+def _open_path(path: Path, project: Project) -> Approval:
+    """Open the path's record. For a winner's file, point its checks at that very file."""
     record = open_record(find_record(path))
     if path.suffix.lower() not in YAML_SUFFIXES:
         return record

@@ -20,7 +20,7 @@ class Checklist:
     loader: ConfigLoader
     config_name: str | None
     project: Project
-    # Those of each check, by its name. A lone check has an empty name.
+    # The config keys of each check, by its name. A lone check has an empty name.
     keys: dict[str, Sweeps]
     policy: Policy | None
     # Empty unless a policy's file sets them.
@@ -29,14 +29,14 @@ class Checklist:
 
     @property
     def tuned(self) -> str:
-        """The name of the check on which a search tunes."""
+        """Return the name of the check on which a search tunes."""
         return self.suite.suite.speed if self.suite else next(iter(self.keys))
 
 
 def find_policy(loader: ConfigLoader, given: Sweeps, config_name: str | None) -> Path | None:
     """Return the policy that the keys or the config name, or else the project's."""
     written = loader.written(config_name).get("policy")
-    named = only("policy", given.get("policy", [None])) or written
+    named = exactly_one("policy", given.get("policy", [None])) or written
     return Project.here().find_policy(named and str(named))
 
 
@@ -46,7 +46,10 @@ def choose_checks(
     config_name: str | None,
     on_out: Callable[[Path], None] = lambda out: None,
 ) -> Checklist:
-    """`on_out` hears of each `out` in a config or a policy, before anything else can go wrong."""
+    """Return the checks of the policy, else of the suite, else the one that the keys describe.
+
+    `on_out` gets each `out` in a config or a policy, before anything else can go wrong.
+    """
     project, written = Project.here(), loader.written(config_name)
     if "out" not in given and written.get("out"):
         on_out(Path(str(written["out"])))
@@ -60,7 +63,7 @@ def choose_checks(
         for out in filter(None, first.keys.get("out", [])):
             on_out(Path(out))
         loader = loader if loader.user_folder else ConfigLoader(first.config_dir)
-        keys = {name: check.with_command_line(given, policy.file) for name, check in specs.items()}
+        keys = {name: spec.with_command_line(given, policy.file) for name, spec in specs.items()}
         suite = first.suite
     elif suite := take_suite(loader, given, config_name):
         name = str(given.get("suite", [written.get("suite")])[0])
@@ -71,7 +74,7 @@ def choose_checks(
     return Checklist(loader, config_name, project, keys, policy, specs, suite)
 
 
-def only(what: str, values: list[T]) -> T:
+def exactly_one(what: str, values: list[T]) -> T:
     if len(values) != 1:
         raise UsageError(f"an approval takes exactly one {what}: compare several by `evalkit run`")
     return values[0]

@@ -1,4 +1,4 @@
-"""Several checks to one verdict, and several machines' records to one record."""
+"""Combines several checks into one verdict, and several machines' records into one record."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from evalkit.approval.evidence import unpack_evidence
-from evalkit.approval.pins import comparable_settings, is_machines_own
+from evalkit.approval.pins import comparable_settings, differing_names, is_machine_specific
 from evalkit.approval.record import Approval, Check
 from evalkit.config.policy import Policy, is_of_kind
 from evalkit.errors import EvalkitError
@@ -19,10 +19,10 @@ from evalkit.tags import MACHINE, field_tags
 _PER_MACHINE = ("suite.run", *(name for name, tag in field_tags(Job) if MACHINE in tag))
 
 
-def missing(
+def find_missing(
     checks: list[Check], policy: Policy | None, devices: Sequence[str] = ()
 ) -> list[tuple[str, str]]:
-    """Each check and kind of device that has no result. `devices` are asked of every check."""
+    """List each check and kind of device that has no result. Every check needs all `devices`."""
     required = policy.required if policy else {check.name: [] for check in checks}
     return [
         (name, kind)
@@ -35,8 +35,11 @@ def missing(
 def combine(
     checks: list[Check], policy: Policy | None, devices: Sequence[str] = ()
 ) -> tuple[Verdict, str]:
-    """All must pass, so the error rate needs no correction. A failure counts on any device."""
-    absent = missing(checks, policy, devices)
+    """Return the worst verdict of the checks, and its reason. A failure counts on any device.
+
+    All must pass, so the error rate needs no correction.
+    """
+    absent = find_missing(checks, policy, devices)
     results = [
         (c.verdict, f"{c.name} on {c.device}: {c.reason}" if len(checks) > 1 else c.reason)
         for c in checks
@@ -49,7 +52,7 @@ def combine(
         return verdict, reason
     if absent:
         name, kind = absent[0]
-        more = f" (and {len(absent) - 1} more)" * (len(absent) > 1)
+        more = f" (and {len(absent) - 1} more)" if len(absent) > 1 else ""
         where = kind or "any device"
         reason = f"{name} has no result on {where}{more}: approve there, and merge the records"
         return Verdict.INCONCLUSIVE, reason
@@ -80,28 +83,27 @@ def _as_result(check: Check) -> CheckResult:
 
 
 def merge(records: list[Approval]) -> Approval:
-    """Every result is kept, so that a second try cannot replace a failure."""
+    """Join the records and keep every result, so that a second run cannot replace a failure."""
     first = records[0]
     checks = list({digest(asdict(c)): c for record in records for c in record.checks}.values())
     if len({record.policy and record.policy.digest for record in records}) > 1:
         raise EvalkitError("the records follow different policies: approve all under one")
     for check in checks:
-        twin = next(other for other in checks if other.name == check.name)
-        for ours, theirs in ((_variant(check), _variant(checks[0])), (_test(check), _test(twin))):
-            if odd := sorted(
-                k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k)
-            ):
+        namesake = next(other for other in checks if other.name == check.name)
+        for describe, other in ((_variant_identity, checks[0]), (_test_identity, namesake)):
+            if names := differing_names(describe(check), describe(other)):
                 raise EvalkitError(
-                    f"the records differ in {odd[0]}: approve one commit on every machine"
+                    f"the records differ in {names[0]}: approve one commit on every machine"
                 )
         for other in checks:  # another device may take another path, and read other files
-            ours, theirs = _read_by_code(check), _read_by_code(other)
-            for name in sorted(n for n in ours.keys() & theirs.keys() if ours[n] != theirs[n]):
-                raise EvalkitError(f"the records differ in {name}: give every machine the same")
+            read, read_by_other = _read_by_code(check), _read_by_code(other)
+            for name in differing_names(read, read_by_other):
+                if name in read and name in read_by_other:
+                    raise EvalkitError(f"the records differ in {name}: give every machine the same")
     return Approval(first.variant, *combine(checks, first.policy), first.policy, checks)
 
 
-def _variant(check: Check) -> dict[str, Any]:
+def _variant_identity(check: Check) -> dict[str, Any]:
     side = check.config["variant"]
     weights = {key: (side.get("checkpoint") or {}).get(key) for key in ("name", "revision")}
     parts = {"steps": side["steps"], "runtime": side.get("runtime"), "checkpoint": weights}
@@ -109,12 +111,13 @@ def _variant(check: Check) -> dict[str, Any]:
 
 
 def _read_by_code(check: Check) -> dict[str, str]:
-    variables = {f"${name}": own for name, own in check.dependencies.variables.items()}
+    """Return the variables and files that users' code read, except machine-specific files."""
+    variables = {f"${name}": value for name, value in check.dependencies.variables.items()}
     files = check.dependencies.files.items()
-    return variables | {name: own for name, own in files if not is_machines_own(name)}
+    return variables | {name: value for name, value in files if not is_machine_specific(name)}
 
 
-def _test(check: Check) -> dict[str, Any]:
+def _test_identity(check: Check) -> dict[str, Any]:
     settings = comparable_settings(check.config | asdict(check.criteria)).items()
     return {key: value for key, value in settings if not key.startswith(_PER_MACHINE)} | {
         **check.other_code,

@@ -1,4 +1,4 @@
-"""A result's counts and timings, without its texts and names, and the verdict that they give."""
+"""Packs a result's counts and timings, without its texts and names, and judges them."""
 
 from dataclasses import asdict, fields
 from typing import Any
@@ -33,14 +33,14 @@ def unpack_evidence(packed: dict[str, Any]) -> Evidence:
         "pairs": values["pairs"].reshape(-1, 2),
         "scores": packed["scores"] and Scores(**packed["scores"]),
     }
-    known = {field.name: packed[field.name] for field in fields(Evidence) if field.name in packed}
-    return Evidence(**known | values)
+    stored = {field.name: packed[field.name] for field in fields(Evidence) if field.name in packed}
+    return Evidence(**stored | values)
 
 
-def derive(
+def judge_evidence(
     packed: dict[str, Any], criteria: Criteria, share: float
 ) -> tuple[Verdict, str, dict[str, Any]]:
-    """The verdict, its reason and its figures."""
+    """Return the verdict, the reason and the figures that packed evidence gives."""
     evidence = unpack_evidence(packed)
     judgement = decide(evidence, criteria, share)
     figures = {name: getattr(judgement, name) for name in RECORDED_FIGURES} | {

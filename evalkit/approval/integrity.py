@@ -1,11 +1,11 @@
-"""Does a record say what its own counts and timings say?"""
+"""Checks that a record says what its own counts and timings say."""
 
 import math
 from pathlib import Path
 from typing import Any
 
 from evalkit.approval.combining import combine
-from evalkit.approval.evidence import derive
+from evalkit.approval.evidence import judge_evidence
 from evalkit.approval.record import Approval, Check, read_record
 from evalkit.errors import EvalkitError
 from evalkit.gate.decision import METHOD_VERSION
@@ -19,32 +19,33 @@ _BOUNDS = {"loss_high": 1, "speedup_low": -1}
 
 
 def open_record(path: Path) -> Approval:
-    record, sealed = read_record(path)
+    """Read a record, and refuse it if it is damaged, edited or judged by a newer method."""
+    record, checksum_holds = read_record(path)
     if any(check.method_version > METHOD_VERSION for check in record.checks):
         raise EvalkitError(f"{path} was judged by a newer method than this one: upgrade evalkit")
     try:
-        found = [(check, _faults(check)) for check in record.checks]
-        whole = combine(record.checks, record.policy)[0]
+        all_faults = [(c.method_version, fault) for c in record.checks for fault in _find_faults(c)]
+        combined = combine(record.checks, record.policy)[0]
     except (EvalkitError, ValueError, KeyError, TypeError, IndexError, ArithmeticError):
         raise EvalkitError(f"{path} is damaged: restore it, or approve again") from None
     # Under an older method, a fault is no edit: the record is stale.
-    faults = [f for check, own in found if check.method_version == METHOD_VERSION for f in own]
-    if whole is not record.verdict and not _older(record):
-        faults.append(f"it says {record.verdict}, and its checks give {whole}")
-    if faults or not sealed:
+    faults = [fault for method, fault in all_faults if method == METHOD_VERSION]
+    if combined is not record.verdict and not _older_checks(record):
+        faults.append(f"it says {record.verdict}, and its checks give {combined}")
+    if faults or not checksum_holds:
         why = faults[0] if faults else "its checksum does not fit"
         raise EvalkitError(f"{path} was edited ({why}): restore it, or approve again")
     return record
 
 
-def outdated(record: Approval) -> list[str]:
+def find_evalkit_changes(record: Approval) -> list[str]:
     """List what has changed in evalkit.
 
     An older method's record holds if today's gives the same verdict, with bounds that are no wider.
     """
-    faults = [fault for check in _older(record) for fault in _faults(check)[:1]]
-    if (whole := combine(record.checks, record.policy)[0]) is not record.verdict:
-        faults.append(f"it says {record.verdict}, and its checks give {whole}")
+    faults = [fault for check in _older_checks(record) for fault in _find_faults(check)[:1]]
+    if (combined := combine(record.checks, record.policy)[0]) is not record.verdict:
+        faults.append(f"it says {record.verdict}, and its checks give {combined}")
     reasons = [f"the gate's method has changed: {fault}" for fault in faults]
     for check in record.checks:
         reasons += describe_changes(check.versions)
@@ -54,16 +55,16 @@ def outdated(record: Approval) -> list[str]:
     return reasons
 
 
-def _older(record: Approval) -> list[Check]:
+def _older_checks(record: Approval) -> list[Check]:
     return [check for check in record.checks if check.method_version < METHOD_VERSION]
 
 
-def _faults(check: Check) -> list[str]:
-    """Where it differs from what today's method makes of its counts and timings."""
+def _find_faults(check: Check) -> list[str]:
+    """List where the check differs from what today's method makes of its counts and timings."""
     verdict = Verdict.ERROR
     figures: dict[str, Any] = {}
     if check.evidence is not None:
-        verdict, _, figures = derive(check.evidence, check.criteria, check.share)
+        verdict, _, figures = judge_evidence(check.evidence, check.criteria, check.share)
     if verdict is not check.verdict:
         return [f"{check.name} says {check.verdict}, and its counts give {verdict}"]
     if check.method_version < METHOD_VERSION:
@@ -72,8 +73,10 @@ def _faults(check: Check) -> list[str]:
             for name, value in figures.items()
             if name not in _NOT_COMPARED and not _is_tighter(name, value, check.figures.get(name))
         }
-    odd = [name for name, value in figures.items() if not _same(value, check.figures.get(name))]
-    return [f"the {name} of {check.name} is not what its counts give" for name in odd]
+    differing = [
+        name for name, value in figures.items() if not _is_close(value, check.figures.get(name))
+    ]
+    return [f"the {name} of {check.name} is not what its counts give" for name in differing]
 
 
 def _is_tighter(name: str, derived: Any, stored: Any) -> bool:
@@ -82,7 +85,7 @@ def _is_tighter(name: str, derived: Any, stored: Any) -> bool:
     return stored is None or bool(_BOUNDS[name] * (derived - stored) < 0)
 
 
-def _same(derived: Any, stored: Any) -> bool:
+def _is_close(derived: Any, stored: Any) -> bool:
     if isinstance(derived, float) and isinstance(stored, int | float):
         return math.isclose(derived, stored, rel_tol=1e-5, abs_tol=1e-6)
     return bool(derived == stored)

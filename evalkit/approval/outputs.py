@@ -19,11 +19,11 @@ SUMMARIES = ("summary.md", "junit.xml")
 
 
 def withdraw_approval(out: Path) -> None:
-    """If this command fails, a CI server must not find an earlier pass. So it is set aside."""
+    """Set an earlier record and its summaries aside, so a failed command leaves CI no old pass."""
     refusals = []
     for name in (RECORD, *SUMMARIES):
         try:
-            _set_aside(out.expanduser() / name, name == RECORD, "out")
+            _set_aside(out.expanduser() / name, is_record=name == RECORD, key="out")
         except UsageError as error:
             refusals.append(error)
     if refusals:
@@ -38,7 +38,7 @@ def write_approval(out: Path, record: Approval, summaries: dict[str, str]) -> No
 
 
 def write_winners_record(path: Path, record: Approval) -> None:
-    _set_aside(path, True, "out")
+    _set_aside(path, is_record=True, key="out")
     write_record(path, record, _previous(path))
 
 
@@ -48,16 +48,19 @@ def write_merged(path: Path, record: Approval, inputs: list[Path]) -> None:
     earlier = _read_if_record(path)
     if earlier and earlier.verdict in (Verdict.REJECTED, Verdict.ERROR):
         raise UsageError(f"{path} records a failure: merge it too, or choose another --output")
-    _set_aside(path := path.resolve(), True, "--output")
+    _set_aside(path := path.resolve(), is_record=True, key="--output")
     write_record(path, record, _previous(path))
 
 
 def _set_aside(path: Path, is_record: bool, key: str) -> None:
+    """Rename evalkit's own file to NAME.previous. A refusal tells the user to change `key`."""
     if not path.exists():
         return
-    for own in filter(Path.exists, (path, _previous(path))):
-        is_own = own.is_file() and (_read_if_record(own) if is_record else is_own_report(own))
-        refuse_to_replace(own, bool(is_own), key)
+    for file in filter(Path.exists, (path, _previous(path))):
+        is_evalkits = file.is_file() and (
+            _read_if_record(file) if is_record else is_own_report(file)
+        )
+        refuse_to_replace(file, bool(is_evalkits), key)
     older = _previous(path)
     if not is_record and older.exists() and not is_unchanged_report(older):  # it may hold notes
         older.replace(f"{older}-{digest_file(older)[:8]}")

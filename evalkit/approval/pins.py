@@ -1,4 +1,4 @@
-"""What an approval rests on, as hashes and plain values that are the same in every checkout."""
+"""Pins what an approval rests on, as hashes and values that are the same in every checkout."""
 
 import re
 import sys
@@ -28,12 +28,12 @@ INSTALLED = "<installed>/"
 
 @dataclass(frozen=True)
 class Weights:
-    # A Hub id, or a folder from the project's.
+    # A Hub id, or a folder relative to the project.
     name: str
     # The Hub's commit. None for a folder.
     commit: str | None
     files: dict[str, str]
-    # Of a folder's files, as Git LFS pointers give them.
+    # The hashes of a folder's files, as Git LFS pointers give them.
     sha256: dict[str, str] = field(default_factory=dict)
 
 
@@ -41,11 +41,11 @@ class Weights:
 class Dataset:
     source: str
     fingerprint: str
-    # Of the samples that were kept apart for it.
+    # The hash of the samples that were kept apart for calibration.
     calibration: str
-    # Of the files that list its rows: a manifest may be there without its audio.
+    # The hash of the files that list its rows: a manifest may be there without its audio.
     listing: str | None
-    # Of its files, and then of its clips, as Git LFS pointers give them.
+    # The hashes of its tables, and then of its clips, as Git LFS pointers give them.
     sha256: list[str] = field(default_factory=list)
 
 
@@ -61,7 +61,7 @@ def pin_config(job: Job, project: Project) -> dict[str, Any]:
 
 
 def comparable_settings(config: dict[str, Any], path: str = "") -> dict[str, Any]:
-    """A config's values by their dotted names, in a form that is the same in every checkout."""
+    """Return a config's values by dotted name, in a form that is the same in every checkout."""
     settings = {}
     for key, value in flatten_keys(config, path):
         if key in ("baseline.steps", "variant.steps"):
@@ -72,7 +72,12 @@ def comparable_settings(config: dict[str, Any], path: str = "") -> dict[str, Any
     return settings
 
 
+def differing_names(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    return sorted(name for name in first | second if first.get(name) != second.get(name))
+
+
 def pin_kernel(variant: Variant, project: Project) -> dict[str, str]:
+    """Return the hashes of a variant's files, and the versions of the packages that it declares."""
     files = {f for target in variant.user_code for f in target_files(target)}
     files |= {file.absolute() for step in variant.parts for file in step.files}
     packages = (name for step in variant.parts for name in step.traits.packages)
@@ -82,57 +87,62 @@ def pin_kernel(variant: Variant, project: Project) -> dict[str, str]:
 
 
 def pin_other_code(job: Job, project: Project) -> dict[str, str]:
-    """The baseline's, the task's and the metric's."""
+    """Return the hashes of the baseline's, the task's and the metric's code."""
     targets = [job.task.source] if job.task.user_code_hash else []
     if job.metric.startswith(EVALUATE):
         script = split_evaluate(job.metric)[0]
-        targets += [f"{script}:all"] * script.endswith(".py")
+        if script.endswith(".py"):
+            targets.append(f"{script}:all")
     elif job.metric_hash:
         targets.append(job.metric)
     files = {file for target in targets for file in target_files(target)}
     return _hash_files(files, project) | pin_kernel(job.baseline, project)
 
 
-def pin_dependencies(found: Dependencies, job: Job, project: Project) -> Dependencies:
-    """With names for paths, and without the checkpoints' files, which are pinned as weights."""
+def pin_dependencies(read: Dependencies, job: Job, project: Project) -> Dependencies:
+    """Give portable names to the files that were read, except those pinned as weights."""
     weights = {
         Path(model.folder, name)
         for model in job.models
         for name in hash_checkpoint(Path(model.folder), model.has_code, job.cache_dir)
     }
-    homes, files = _outside_homes(job, project), {}
-    for path, own in ((Path(path), own) for path, own in found.files.items()):
+    homes, files = _outside_folders(job, project), {}
+    for file, file_hash in read.files.items():
+        path = Path(file)
         home = next((name for name, folder in homes.items() if path.is_relative_to(folder)), None)
         if package := installed_package(path):
-            files[f"{INSTALLED}{path.relative_to(package.parent)}"] = own
+            files[f"{INSTALLED}{path.relative_to(package.parent)}"] = file_hash
         elif home:
-            files[f"{home}{path.relative_to(homes[home])}"] = own
+            files[f"{home}{path.relative_to(homes[home])}"] = file_hash
         elif path not in weights:
-            files[project.relative(path)] = own
-    return Dependencies(files, found.variables)
+            files[project.relative(path)] = file_hash
+    return Dependencies(files, read.variables)
 
 
 def locate_dependency(name: str, job: Job, project: Project) -> Path:
-    """Where a file that `pin_dependencies` named is now, or else where it is missing."""
+    """Return where a file that `pin_dependencies` named is now, or else where it is missing."""
     if name.startswith(INSTALLED):
         places = [Path(folder, name.removeprefix(INSTALLED)) for folder in sys.path]
         return next(filter(Path.exists, places), project.locate(OUTSIDE + name))
-    for home, folder in _outside_homes(job, project).items():
+    for home, folder in _outside_folders(job, project).items():
         if name.startswith(home):
             return folder / name.removeprefix(home)
     return project.locate(name)
 
 
-def is_machines_own(name: str) -> bool:
-    """A clone need not have the libraries that a kernel imports, or what was built from it."""
+def is_machine_specific(name: str) -> bool:
+    """Tell whether it is an installed library or a built binary, which a clone need not have."""
     return name.startswith(INSTALLED) or bool(re.search(r"\.(so(\.\d+)*|dylib|o)$", name))
 
 
-def _outside_homes(job: Job, project: Project) -> dict[str, Path]:
-    """Code outside the project may lie anywhere, and takes the files beside it along."""
+def _outside_folders(job: Job, project: Project) -> dict[str, Path]:
+    """Return the folders of code outside the project, which may lie anywhere on another machine.
+
+    The files beside such code move with it, so they are named by the code's role.
+    """
     targets = {f"{side}.{s.name}": s.user_code for side in SIDES for s in getattr(job, side).steps}
-    targets |= {"task" if own == job.task.source else "metric": own for own in job.scoring_code}
-    files = {role: Path(own.rpartition(":")[0]) for role, own in targets.items() if own}
+    targets |= {"task" if code == job.task.source else "metric": code for code in job.scoring_code}
+    files = {role: Path(target.rpartition(":")[0]) for role, target in targets.items() if target}
     return {
         f"<beside {role}>/": file.parent
         for role, file in files.items()
@@ -145,9 +155,8 @@ def pin_weights(model: Model, cache_dir: str, project: Project) -> Weights:
     files = hash_checkpoint(Path(model.folder), model.has_code, cache_dir)
     if Path(model.name).expanduser().exists():
         sums = _sha256([Path(model.folder, name) for name in files], cache_dir)
-        return Weights(
-            project.relative(model.name), None, files, dict(zip(files, sums, strict=True))
-        )
+        sha256 = dict(zip(files, sums, strict=True))
+        return Weights(project.relative(model.name), None, files, sha256)
     return Weights(model.name, Path(model.folder).name, files)
 
 
@@ -158,7 +167,7 @@ def pin_data(job: Job, project: Project) -> Dataset:
 
 
 def sha256_data(data: Data, cache_dir: str) -> Iterator[str]:
-    """Of its tables, and then of the drawn files, which only a table that is here can name."""
+    """Yield a hash of the tables, then of the drawn files, which only a local table can name."""
     if not (source := Path(data.source)).exists():
         return
     tables = listing_files(data) or sorted(filter(_is_text, source.rglob("*")))

@@ -1,4 +1,4 @@
-"""Paths as a record holds them: from the project folder, and never absolute."""
+"""Names paths as a record holds them: relative to the project folder, and never absolute."""
 
 import contextlib
 import os
@@ -39,7 +39,7 @@ class Project:
 
     @classmethod
     def of(cls, given: str | None, record: Path, look_in: Sequence[str] = ()) -> "Project":
-        """The checkout that the user stands in comes before the one that holds the record."""
+        """Find a record's project. The user's current checkout comes before the record's own."""
         if given is not None and not Path(given).is_dir():
             raise UsageError(f"--project {given} is not a folder")
         here = Path.cwd()
@@ -53,7 +53,7 @@ class Project:
         return next(filter(Path.is_file, (self.root / name for name in _POLICIES)), None)
 
     def relative(self, path: str | Path) -> str:
-        """What shares only the file system's root with the project keeps just its name."""
+        """Name a path for a record. If it shares only `/` with the project, keep just its name."""
         path = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links keep their names)
         if path in self.moved:
             return self.moved[path]
@@ -70,7 +70,7 @@ class Project:
         return name
 
     def locate(self, name: str) -> Path:
-        """Where it is now, or else where it is missing."""
+        """Return where the named file is now, or else where it is missing."""
         last = PurePosixPath(name).name
         usual = Path("/absent", last) if name.startswith(OUTSIDE) else self.root / name
         if not lies_outside(name):
@@ -79,14 +79,14 @@ class Project:
         return next((place for place in places if place.exists()), usual)
 
     def search(self, name: str) -> Path:
-        """As `locate`, for what a checkout may lack because git ignores it."""
+        """Locate a file, trying `look_in` too, as a checkout lacks what git ignores."""
         parts = PurePosixPath(name).parts
         elsewhere = [f.joinpath(*parts[n:]) for n in range(len(parts)) for f in self.look_in]
         elsewhere += [folder for folder in self.look_in if parts[-1:] == (folder.name,)]
         return next(filter(Path.exists, [self.locate(name), *elsewhere]), self.locate(name))
 
     def pack(self, value: Any, key: str = "", typed: bool = False) -> Any:
-        """Settings without absolute paths. `typed` ones can be unpacked again."""
+        """Return settings without absolute paths. `typed` ones can be unpacked again."""
         if isinstance(value, dict):
             return {name: self.pack(v, f"{key}.{name}", typed) for name, v in value.items()}
         if isinstance(value, list | tuple):
@@ -96,8 +96,8 @@ class Project:
         if not (match := _PATH.fullmatch(value)):
             return value
         name = self.relative(match[2])
-        marked = PROJECT + name if typed and not name.startswith(OUTSIDE) else name
-        return f"{match[1] or ''}{marked}{match[3] or ''}"
+        packed = PROJECT + name if typed and not name.startswith(OUTSIDE) else name
+        return f"{match[1] or ''}{packed}{match[3] or ''}"
 
     def unpack(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -110,22 +110,23 @@ class Project:
         return f"{match[1] or ''}{self.locate(match[2].removeprefix(PROJECT))}{match[3] or ''}"
 
     def scrub(self, text: str) -> str:
+        """Remove the absolute folders from a message."""
         return _FOLDERS.sub("", text.replace(f"{self.root}/", ""))
 
     def remember(self, key: str) -> None:
-        """In this machine's cache, so that `verify` finds here what the record only names."""
+        """Cache `places` on this machine, so that `verify` finds what the record only names."""
         with contextlib.suppress(OSError):
             if self.places:
-                _memo(key).parent.mkdir(parents=True, exist_ok=True)
-                write_json(_memo(key), {"places": self.places})
+                _places_file(key).parent.mkdir(parents=True, exist_ok=True)
+                write_json(_places_file(key), {"places": self.places})
 
     def recall(self, key: str) -> None:
         with contextlib.suppress(OSError, EvalkitError, KeyError):
-            self.places = read_json(_memo(key))["places"]
+            self.places = read_json(_places_file(key))["places"]
 
 
 def comparable(value: Any) -> Any:
-    """What lies outside the project may lie elsewhere on another machine: only its name counts."""
+    """Reduce a path outside the project to its name, as another machine may keep it elsewhere."""
     match = _PATH.fullmatch(value) if isinstance(value, str) else None
     if not match or not lies_outside(match[2]):
         return value
@@ -136,5 +137,5 @@ def lies_outside(name: str) -> bool:
     return name.startswith((OUTSIDE, "../"))
 
 
-def _memo(key: str) -> Path:
+def _places_file(key: str) -> Path:
     return Path(default_cache_dir(), "places", f"{key}.json")

@@ -22,7 +22,7 @@ _MAX_BYTES = 1 << 28
 
 @dataclass(frozen=True)
 class Asked:
-    """Enough to compose the job again."""
+    """Holds what the user asked for, which is enough to compose the job again."""
 
     # Where the command ran.
     folder: str
@@ -33,7 +33,7 @@ class Asked:
 
 @dataclass(frozen=True)
 class Check:
-    """One model and task, on one device."""
+    """Holds the result of one model and task on one device, and all that it rests on."""
 
     name: str
     verdict: Verdict
@@ -50,18 +50,18 @@ class Check:
     config: dict[str, Any]
     # None if the job failed.
     evidence: dict[str, Any] | None
-    # Of the built-in task, scorers and swaps.
+    # The versions of the built-in task, scorers and swaps.
     versions: dict[str, int] = field(default_factory=dict)
     # What users' code read, by the names that `pin_dependencies` gives.
     dependencies: Dependencies = field(default_factory=Dependencies)
-    # Which try it was since the last approval on its data, and its share of the error rate.
+    # Which attempt it was since the last approval on its data, and its share of the error rate.
     attempt: int | None = None
     share: float = 1.0
     # How many other variants `run` had shown on its samples, and not rejected.
     rivals: int = 0
     # Was the guard against loops part of what was judged?
     stop_loops: bool = False
-    # Of the baseline's weights in memory, for `apply`.
+    # Identifies the baseline's weights in memory, for `apply`.
     signature: list[str] = field(default_factory=list)
     # The class of transformers that loaded them, which `export` loads them with too.
     model_class: str | None = None
@@ -73,8 +73,8 @@ class Check:
     @property
     def key(self) -> str:
         data, weights = asdict(self.data), [*map(asdict, self.weights)]
-        for own in (data, *weights):  # format 1 has none of these, and its key must stay
-            own.pop("sha256")
+        for pinned in (data, *weights):  # format 1 has none of these, and its key must stay
+            pinned.pop("sha256")
         return digest(self.name, self.kernel, data, weights)
 
     @property
@@ -97,7 +97,7 @@ class Approval:
 
 
 def write_record(path: Path, record: Approval, like: Path | None = None) -> None:
-    content = _tidy(asdict(record))
+    content = _normalize(asdict(record))
     sealed = {"format_version": FORMAT_VERSION, **content, "checksum": digest(content)}
     write_text(path, _dump(sealed, "") + "\n", like)
 
@@ -109,9 +109,9 @@ def read_record(path: Path) -> tuple[Approval, bool]:
     if path.stat().st_size > _MAX_BYTES:
         raise EvalkitError(f"{path} is over 256 MiB, so it is no approval record: give one")
     try:
-        content = _tidy(json.loads(path.read_bytes()))
+        content = _normalize(json.loads(path.read_bytes()))
         check_version(version := content.pop("format_version"), path)
-        is_whole = content.pop("checksum", None) == digest(content)
+        checksum_holds = content.pop("checksum", None) == digest(content)
         for check in content["checks"]:
             upgrade_check(check, version)
         record = pydantic.TypeAdapter(Approval).validate_python(content)
@@ -121,20 +121,20 @@ def read_record(path: Path) -> tuple[Approval, bool]:
         raise EvalkitError(
             f"{path} is damaged, or is no approval record: restore it, or approve again"
         ) from None
-    return record, is_whole
+    return record, checksum_holds
 
 
-def _tidy(value: Any) -> Any:
-    """Whole numbers as integers: shorter, and what other JSON tools make of them."""
+def _normalize(value: Any) -> Any:
+    """Turn whole floats into integers, which are shorter, and what other JSON tools write."""
     if isinstance(value, dict):
-        return {str(key): _tidy(item) for key, item in value.items()}
+        return {str(key): _normalize(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_tidy(item) for item in value]
+        return [_normalize(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _dump(value: Any, indent: str) -> str:
-    """Indented, for a readable diff, but with each table of numbers on one line."""
+    """Return JSON that is indented for a readable diff, with each table of numbers on one line."""
     inner = f"{indent} "
     if isinstance(value, dict) and value:
         lines = [f"{inner}{json.dumps(key)}: {_dump(item, inner)}" for key, item in value.items()]

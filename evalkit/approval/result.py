@@ -1,13 +1,13 @@
-"""Whether a record holds now, and what its reader must be told."""
+"""Says whether a record holds now, and what its reader must be told."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from evalkit.approval.combining import combine, missing
+from evalkit.approval.combining import combine, find_missing
 from evalkit.approval.record import Approval, Check
 from evalkit.approval.staleness import Changes
 from evalkit.gate.shapes import describe_coverage
-from evalkit.gate.verdict import EXIT_CODES, WORST_FIRST, Verdict
+from evalkit.gate.verdict import EXIT_CODES, Verdict
 from evalkit.text import count_of
 
 STALE, STALE_EXIT_CODE = "STALE", 5
@@ -24,7 +24,7 @@ class VerifyResult:
 
     @property
     def outcome(self) -> tuple[str, str]:
-        """A verdict or STALE, and the reason."""
+        """Return a verdict or STALE, and the reason."""
         if self.changes.stale:
             return STALE, f"it was {self.record.verdict}, but no longer holds: approve again"
         verdict, reason = combine(self.record.checks, self.record.policy, self.devices)
@@ -42,16 +42,15 @@ class VerifyResult:
 
     @property
     def absent(self) -> list[tuple[str, str]]:
-        return missing(self.record.checks, self.record.policy, self.devices)
+        return find_missing(self.record.checks, self.record.policy, self.devices)
 
     def notes(self, brief: bool = False) -> list[str]:
-        """`brief` leaves out what the rows of a table have said already."""
+        """List what the reader must be told. `brief` leaves out what a table's rows have said."""
         notes = [f"stale: {change}" for change in self.changes.stale]
         notes += [f"unchecked: {item}" for item in self.changes.unchecked]
         notes += [f"{name} failed: {cause}" for name, cause in self.causes.items()]
-        has_stopped = any(
-            c.criteria.suite and c.verdict in WORST_FIRST[:2] for c in self.record.checks
-        )
+        failures = (Verdict.ERROR, Verdict.REJECTED)
+        has_stopped = any(c.criteria.suite and c.verdict in failures for c in self.record.checks)
         absent = [] if has_stopped else self.absent
         notes += [f"missing: {name} on {kind or 'any device'}" for name, kind in absent]
         for check in self.record.checks:
@@ -61,7 +60,7 @@ class VerifyResult:
 
 
 def _describe_sharing(check: Check) -> list[str]:
-    """Say with which other tries the check shared its error rate."""
+    """Say with which other attempts and variants the check shared its error rate."""
     notes = []
     if (check.attempt or 1) > 1 and check.evidence:
         since = "since the last approval on its data that asked as much"

@@ -1,4 +1,4 @@
-"""What has changed since a record was made. No model is loaded, and no weight downloaded."""
+"""Finds what has changed since a record was made. No model is loaded, and no weight downloaded."""
 
 import contextlib
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.approval import pins
-from evalkit.approval.integrity import outdated
+from evalkit.approval.integrity import find_evalkit_changes
 from evalkit.approval.project import Project, lies_outside
 from evalkit.approval.record import Approval, Check
 from evalkit.config.loader import ConfigLoader
@@ -36,11 +36,11 @@ _USERS_SETTINGS = re.compile(r"\b(options\.|model_args\.|checkpoint\.name$|runti
 
 @dataclass(frozen=True)
 class Scope:
-    """What is asked of a record."""
+    """Says what is asked of a record."""
 
-    # The file of one that it must follow, or "none". By default, the project's.
+    # The file of the policy that it must follow, or "none". By default, the project's.
     policy: str | None = None
-    # Of WAIVABLE, what may be absent.
+    # Which of WAIVABLE may be absent.
     waived: Sequence[str] = ()
     # May a Hub data set be downloaded?
     fetch: bool = False
@@ -60,31 +60,32 @@ class Changes:
 
     @property
     def blocking(self) -> list[str]:
-        """The kinds of thing that are unchecked, and not waived."""
+        """Return the kinds of thing that are unchecked, and not waived."""
         return sorted({kind for kind in self.unchecked.values() if kind not in self.waived})
 
 
 def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
     project.recall(record.checks[0].key)
     specs, breaches = _check_policy(record, project, scope)
-    found = Changes([*outdated(record), *breaches], {}, scope.waived, bool(breaches))
+    changes = Changes([*find_evalkit_changes(record), *breaches], {}, scope.waived, bool(breaches))
     files = (entry for check in record.checks for entry in check.dependencies.files.items())
-    builds = {(name, own) for name, own in files if pins.is_machines_own(name)}
+    builds = {(name, file_hash) for name, file_hash in files if pins.is_machine_specific(name)}
     for check in record.checks:
         project.recall(check.key)
         try:
             with composed_again(check, project) as (job, *more):
-                found.stale += ["its config now sweeps several jobs"] * bool(more)
-                _check_code(check, job, project, builds, found)
-                _examine(check, job, specs.get(check.name), project, scope, found)
+                if more:
+                    changes.stale.append("its config now sweeps several jobs")
+                _check_code(check, job, project, builds, changes)
+                _check_inputs(check, job, specs.get(check.name), project, scope, changes)
         except (EvalkitError, OSError) as error:
-            found.stale.append(f"its config no longer works: {project.scrub(str(error))}")
-    return replace(found, stale=list(dict.fromkeys(found.stale)))
+            changes.stale.append(f"its config no longer works: {project.scrub(str(error))}")
+    return replace(changes, stale=list(dict.fromkeys(changes.stale)))
 
 
 @contextlib.contextmanager
 def composed_again(check: Check, project: Project) -> Iterator[list[Job]]:
-    """The jobs that its keys give today, in the folder where they were typed."""
+    """Yield the jobs that a check's keys give today, in the folder where they were typed."""
     asked = check.asked
     folder = project.locate(asked.folder)
     with contextlib.chdir(folder if folder.is_dir() else project.root):  # git keeps no empty one
@@ -96,7 +97,7 @@ def composed_again(check: Check, project: Project) -> Iterator[list[Job]]:
 def _check_policy(
     record: Approval, project: Project, scope: Scope
 ) -> tuple[dict[str, CheckSpec], list[str]]:
-    """Return the terms of the policy that the record follows, or else how it breaks it."""
+    """Return the check specs of the policy that the record follows, or else how it breaks it."""
     demanded, followed = project.find_policy(scope.policy), record.policy
     if not followed:
         return {}, [f"it was not made under the policy {demanded.name}"] if demanded else []
@@ -121,66 +122,68 @@ def _check_policy(
     return {}, [f"it was not made under the policy {file.name}, but {followed.file}"]
 
 
-def _examine(
-    check: Check, job: Job, specs: CheckSpec | None, project: Project, scope: Scope, found: Changes
+def _check_inputs(
+    check: Check, job: Job, spec: CheckSpec | None, project: Project, scope: Scope, changes: Changes
 ) -> None:
-    if specs and check.method_version < 3:  # those methods did not enforce all its terms
-        found.stale += _loosened(check, specs, job)
+    """Add to `changes` what differs in the check's settings, weights and data."""
+    if spec and check.method_version < 3:  # those methods did not enforce all its terms
+        changes.stale += _find_spec_breaches(check, spec, job)
     settings = _changed_settings(check, job, project)
-    found.stale += settings.values()
+    changes.stale += settings.values()
     if job.variant.user_code and check.method_version < _FIRST_METHOD_WITH_PROBE:
-        found.stale.append(UNPROBED)
+        changes.stale.append(UNPROBED)
     for server in (step for step in job.servers if not step.file_hashes):
-        found.unchecked[f"no path pins what {server.options['url']} served"] = "weights"
+        changes.unchecked[f"no path pins what {server.options['url']} served"] = "weights"
     if not scope.ships:
         for weights, model in zip(check.weights, job.models, strict=False):
-            _check_weights(weights, model, project, found)
+            _check_weights(weights, model, project, changes)
     elif job.data.is_harness or job.data.source.startswith(PREFIX):
         return
     if not any(key.startswith("data.") for key in settings):
-        _check_data(check, job.data, project, scope.fetch, found)
+        _check_data(check, job.data, project, scope.fetch, changes)
 
 
-def _loosened(check: Check, specs: CheckSpec, job: Job) -> list[str]:
+def _find_spec_breaches(check: Check, spec: CheckSpec, job: Job) -> list[str]:
     try:
-        specs.refuse_smaller_test(job, check.figures.get("samples", 0))
+        spec.refuse_smaller_test(job, check.figures.get("samples", 0))
         if check.asked.config_dir:
-            specs.refuse_other_test(job)
+            spec.refuse_other_test(job)
     except EvalkitError as error:
         return [f"it does not follow the policy: {error}"]
     return []
 
 
 def _check_code(
-    check: Check, job: Job, project: Project, builds: set[tuple[str, str]], found: Changes
+    check: Check, job: Job, project: Project, builds: set[tuple[str, str]], changes: Changes
 ) -> None:
     then = check.kernel | check.other_code
     now = pins.pin_kernel(job.variant, project) | pins.pin_other_code(job, project)
     if check.versions.get(USERS_CODE) == 1:  # it lists guessed files, and is stale as it is
-        then = {name: own for name, own in then.items() if name in now}
-    read = {name: own for name, own in check.dependencies.files.items() if name not in then}
-    for name, own in read.items():
-        then |= {} if own == ABSENT else {name: own}
+        then = {name: pinned for name, pinned in then.items() if name in now}
+    for name, pinned in check.dependencies.files.items():
+        if name in then:
+            continue
         path = pins.locate_dependency(name, job, project)
-        if own != ABSENT and not path.exists() and path.suffix != ".py":
-            path = project.search(name)
+        if pinned != ABSENT:
+            then[name] = pinned
+            if not path.exists() and path.suffix != ".py":
+                path = project.search(name)
         if (current := hash_file(path)) != ABSENT:
             now[name] = current
-    absent = [n for n in then if n not in now and (pins.is_machines_own(n) or lies_outside(n))]
-    found.unchecked |= {f"{name} is not here": "code" for name in absent[:3]}
+    absent = [n for n in then if n not in now and (pins.is_machine_specific(n) or lies_outside(n))]
+    changes.unchecked |= {f"{name} is not here": "code" for name in absent[:3]}
     # Each machine of a merged record built its own library, and this one has one of them.
     now |= {n: then[n] for n in then.keys() & now.keys() if (n, now[n]) in builds}
-    found.stale += _changed_files({n: own for n, own in then.items() if n not in absent}, now)[:20]
+    changes.stale += _changed_files({n: then[n] for n in then if n not in absent}, now)[:20]
     for name in Dependencies(variables=check.dependencies.variables).changed():
-        found.stale.append(f"the kernel reads {name}, which has another value here")
+        changes.stale.append(f"the kernel reads {name}, which has another value here")
 
 
-def _changed_files(then: dict[str, str], now: dict[str, str], place: str = "") -> list[str]:
-    def what(name: str) -> str:
+def _changed_files(then: dict[str, str], now: dict[str, str], prefix: str = "") -> list[str]:
+    def describe(name: str) -> str:
         return "is new" if name not in then else "is gone" if name not in now else "changed"
 
-    names = sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
-    return [f"{place}{name} {what(name)}" for name in names]
+    return [f"{prefix}{name} {describe(name)}" for name in pins.differing_names(then, now)]
 
 
 def _changed_settings(check: Check, job: Job, project: Project) -> dict[str, str]:
@@ -191,24 +194,24 @@ def _changed_settings(check: Check, job: Job, project: Project) -> dict[str, str
     return {
         key: f"the config changed: {key} was {then.get(key)}, and is {now.get(key)}"
         for key in keys
-        if then.get(key) != now.get(key) and not _is_superset(key, then.get(key), now.get(key))
+        if then.get(key) != now.get(key) and not _has_more_aliases(key, then.get(key), now.get(key))
     }
 
 
-def _is_superset(key: str, then: Any, now: Any) -> bool:
-    """If that picks another column, the data's hash will say so."""
+def _has_more_aliases(key: str, then: Any, now: Any) -> bool:
+    """Tell whether a column only has more names. If one picks another, the data's hash says so."""
     return ".columns." in key and bool(then and now) and set(then) <= set(now)
 
 
-def _check_weights(weights: pins.Weights, model: Model, project: Project, found: Changes) -> None:
+def _check_weights(weights: pins.Weights, model: Model, project: Project, changes: Changes) -> None:
     folder: Path | None = project.search(weights.name)
     commit = None
     if (named := Path(model.name).expanduser()).exists():
         folder = named
     elif weights.commit:
-        commit, folder = _look_up(model)
+        commit, folder = _resolve_revision(model)
         if commit not in (None, weights.commit):
-            found.stale.append(
+            changes.stale.append(
                 f"{weights.name} moved from revision {weights.commit[:10]} to {str(commit)[:10]}"
             )
             return
@@ -221,18 +224,16 @@ def _check_weights(weights: pins.Weights, model: Model, project: Project, found:
         elif pointed and name in then:
             del now[name]
     if commit:  # it stands for the content, and a cache may hold more or fewer of its files
-        now = then | {name: own for name, own in now.items() if name in then}
-    if (
-        not any(map(is_weight_file, now))
-        and (here := {n: then[n] for n in then if n in now}) != then
-    ):
+        now = then | {name: now[name] for name in now if name in then}
+    here = {name: then[name] for name in then if name in now}
+    if here != then and not any(map(is_weight_file, now)):
         then = here
-        found.unchecked[f"the weights of {weights.name} are not here"] = "weights"
-    found.stale += _changed_files(then, now, f"{weights.name}/")
+        changes.unchecked[f"the weights of {weights.name} are not here"] = "weights"
+    changes.stale += _changed_files(then, now, f"{weights.name}/")
 
 
-def _look_up(model: Model) -> tuple[str | None, Path | None]:
-    """The commit that its revision names now, by the Hub or else the cache, and its folder here."""
+def _resolve_revision(model: Model) -> tuple[str | None, Path | None]:
+    """Return the commit that its revision names now, by the Hub or the cache, and its folder."""
     import huggingface_hub as hub
 
     def quietly(call: Callable[[], Any]) -> Any:
@@ -249,13 +250,13 @@ def _look_up(model: Model) -> tuple[str | None, Path | None]:
     return commit or (folder.name if folder else None), folder
 
 
-def _check_data(check: Check, data: Data, project: Project, fetch: bool, found: Changes) -> None:
+def _check_data(check: Check, data: Data, project: Project, fetch: bool, changes: Changes) -> None:
     pinned, cache_dir = check.data, default_cache_dir()
     changed, absent = f"the data {pinned.source} changed", f"the data {pinned.source} is not here"
     if (is_hub := data.source.startswith(PREFIX)) and not fetch:
         files = [str(file) for file in find_split(data.source, data.revision)]
         if not files and not _COMMIT.fullmatch(data.revision or ""):
-            found.unchecked[f"{absent}, and is fetched only with --strict"] = "data"
+            changes.unchecked[f"{absent}, and is fetched only with --strict"] = "data"
         if not files:
             return
         data = replace(data, files=files)
@@ -266,24 +267,24 @@ def _check_data(check: Check, data: Data, project: Project, fetch: bool, found: 
     except EvalkitError as error:
         has_pointers, listing = _has_pointers(data), hash_listing(data)
         if has_pointers and (same := _match_pointers(pinned, data)) is not None:
-            found.stale += [] if same else [changed]
+            changes.stale += [] if same else [changed]
             return
         is_absent = is_hub or isinstance(error, MissingDataError)
         if has_pointers or (is_absent and listing in (None, pinned.listing)):
-            found.unchecked[f"{absent}, or not all of it"] = "data"
+            changes.unchecked[f"{absent}, or not all of it"] = "data"
         else:
-            found.stale.append(f"{changed}, and cannot be read")
+            changes.stale.append(f"{changed}, and cannot be read")
         return
     if (now.fingerprint, now.reserved_fingerprint) != (pinned.fingerprint, pinned.calibration):
-        found.stale.append(changed)
+        changes.stale.append(changed)
     elif check.method_version < 3 and len({s.digest for s in now.samples}) < len(now.samples):
-        found.stale.append(f"it counted the repeated rows of {pinned.source} as independent")
+        changes.stale.append(f"it counted the repeated rows of {pinned.source} as independent")
     elif now.unused_columns:
-        found.stale.append(f"{pinned.source} has a column that may be input, and was not read")
+        changes.stale.append(f"{pinned.source} has a column that may be input, and was not read")
 
 
 def _match_pointers(pinned: pins.Dataset, data: Data) -> bool | None:
-    """Do the Git LFS pointers in it stand for the same files? None if they cannot tell."""
+    """Tell whether its Git LFS pointers stand for the pinned files, or None if they cannot tell."""
     if not pinned.sha256:
         return None
     try:
