@@ -10,7 +10,7 @@ from evalkit.approval.outputs import SUMMARIES
 from evalkit.approval.record import Check
 from evalkit.approval.result import VerifyResult
 from evalkit.report import wording
-from evalkit.report.exports import markdown_table
+from evalkit.report.exports import escaped_table
 from evalkit.report.junit import Case, render_cases
 from evalkit.terminal import note_lines, verdict_lines, wrap
 from evalkit.text import markdown, sentence
@@ -23,7 +23,9 @@ def render_text(result: VerifyResult) -> Text:
     for check in result.record.checks:
         lines += wrap(f"{check.name}, on {check.device}: {check.verdict}", "  ", "")
         lines += wrap(_figures(check), "    ", "dim")
-    lines += [line for own in _recoveries(result) for line in wrap(own, "  ", "")]
+    lines += [
+        line for recovery in _describe_recoveries(result) for line in wrap(recovery, "  ", "")
+    ]
     return Text("\n").join([*lines, Text(), render_outcome(result), Text(_legend(result), "dim")])
 
 
@@ -33,15 +35,11 @@ def render_outcome(result: VerifyResult, brief: bool = False) -> Text:
 
 def render_markdown(result: VerifyResult) -> str:
     (status, reason), record = result.outcome, result.record
-    lines = [
-        f"### {status}: {markdown(_title(result))}",
-        "",
-        markdown(sentence(reason)),
-        "",
+    lines = [f"### {status}: {markdown(_title(result))}", "", markdown(sentence(reason)), ""]
+    lines += escaped_table([_HEADER, *map(_cells, record.checks)])
+    lines += [
+        line for recovery in _describe_recoveries(result) for line in (markdown(recovery), "")
     ]
-    rows = [[*map(markdown, _cells(check))] for check in record.checks]
-    lines += [*markdown_table(_HEADER, rows), ""]
-    lines += [line for own in _recoveries(result) for line in (markdown(own), "")]
     if notes := result.notes():
         lines += [*(f"- {markdown(note)}" for note in notes), ""]
     return "\n".join([*lines, _legend(result)])
@@ -49,19 +47,12 @@ def render_markdown(result: VerifyResult) -> str:
 
 def render_junit(result: VerifyResult) -> str:
     (status, reason), suite = result.outcome, result.record.variant
-    cases = [
-        Case(
-            suite,
-            f"{c.name} on {c.device}",
-            c.verdict,
-            result.causes.get(c.name, c.reason),
-            _figures(c),
-        )
-        for c in result.record.checks
-    ]
-    return render_cases(
-        [*cases, Case(suite, "approval", status, reason, "\n".join(result.notes()))]
-    )
+    cases = []
+    for check in result.record.checks:
+        name, cause = f"{check.name} on {check.device}", result.causes.get(check.name, check.reason)
+        cases.append(Case(suite, name, check.verdict, cause, _figures(check)))
+    cases.append(Case(suite, "approval", status, reason, "\n".join(result.notes())))
+    return render_cases(cases)
 
 
 def render_json(result: VerifyResult) -> str:
@@ -88,7 +79,7 @@ def _title(result: VerifyResult) -> str:
     return f"{variant}, with stop_loops" if is_guarded and "stop_loops" not in variant else variant
 
 
-def _recoveries(result: VerifyResult) -> list[str]:
+def _describe_recoveries(result: VerifyResult) -> list[str]:
     return [
         f"Mean recovery on {device}: {mean.value:.2f}%{wording.bounds(mean.low, mean.high)}."
         for device, decision in decide_suites(result.record.checks)
@@ -109,18 +100,17 @@ def _figures(check: Check) -> str:
 
 
 def _cells(check: Check) -> list[str]:
-    figures, scores, speedup = check.figures, ["-", "-"], "-"
+    figures = check.figures
+    score = loss = speedup = "-"
     if check.evidence:
         score, loss = wording.score_cells(check.judgement, figures["loss_unit"])
         if check.config["data"]["reference"] == "baseline":
             score, loss = "against the baseline's own outputs", f"disagreement {loss}"
-        scores, speedup = (
-            [f"{figures['metric']} {score}", loss],
-            wording.speed_cell(check.judgement),
-        )
-    budget = check.criteria.budget + " (exact)" * (check.criteria.rule == "exact")
+        score = f"{figures['metric']} {score}"
+        speedup = wording.speed_cell(check.judgement)
+    budget = check.criteria.budget + (" (exact)" if check.criteria.rule == "exact" else "")
     samples = str(figures.get("samples", 0))
-    return [check.name, check.device, samples, *scores, budget, speedup, str(check.verdict)]
+    return [check.name, check.device, samples, score, loss, budget, speedup, str(check.verdict)]
 
 
 FORMATS: dict[str, Callable[[VerifyResult], str]] = {

@@ -10,25 +10,25 @@ from evalkit.gate.verdict import LOSS_FIGURES
 from evalkit.terminal import note_lines, verdict_lines, wrap
 from evalkit.text import printable
 
-_CASE = "{:<36}{:>8}{:>10}{:>10}{:>10}{:>10}{:>10}  {}"
-_OF_TASKS = (*LOSS_FIGURES, "exact_verdict", "memory", "confidence")
+_CASE_FORMAT = "{:<36}{:>8}{:>10}{:>10}{:>10}{:>10}{:>10}  {}"
+_TASK_ONLY_FIELDS = (*LOSS_FIGURES, "exact_verdict", "memory", "confidence")
 
 
 def render_check(checked: KernelCheck) -> Text:
     lines = []
     if checked.cases:
         header = ("case", "bitwise", "ULP p99", "L2 p50", "L2 p99", "L2 max", "allowed", "")
-        lines += [Text(_CASE.format(*header).rstrip(), "bold"), *map(_case, checked.cases)]
+        lines += [
+            Text(_CASE_FORMAT.format(*header).rstrip(), "bold"),
+            *map(_case_line, checked.cases),
+        ]
         lines += [Text("L2: each row's relative error against float64.", "dim"), Text()]
     for timing in checked.timings:
-        mode = f"{timing['cache']} cache{', CUDA graph' * timing['graphs']}"
+        mode = f"{timing['cache']} cache{', CUDA graph' if timing['graphs'] else ''}"
         times = " -> ".join(f"{1e3 * timing[f'{s}_seconds']:.3f}" for s in ("reference", "kernel"))
-        lines.append(
-            Text(
-                f"{mode:<24}{timing['speedup']:.2f}x [{timing['low']:.2f}, {timing['high']:.2f}]  "
-                f"{times} ms on {'x'.join(map(str, timing['shape']))} {timing['layer']}".rstrip()
-            )
-        )
+        speedup = f"{timing['speedup']:.2f}x [{timing['low']:.2f}, {timing['high']:.2f}]"
+        where = f"{'x'.join(map(str, timing['shape']))} {timing['layer']}"
+        lines.append(Text(f"{mode:<24}{speedup}  {times} ms on {where}".rstrip()))
     if checked.timings:
         lines += wrap(f"In brackets: one-sided 95% bounds. On {checked.device}.", "", "dim")
         lines.append(Text())
@@ -43,15 +43,19 @@ def render_check(checked: KernelCheck) -> Text:
 
 
 def check_json(checked: KernelCheck) -> str:
-    content = {name: value for name, value in asdict(checked).items() if name not in _OF_TASKS}
+    content = {
+        name: value for name, value in asdict(checked).items() if name not in _TASK_ONLY_FIELDS
+    }
     return json.dumps(content, indent=1, allow_nan=False)
 
 
-def _case(case: CaseResult) -> Text:
+def _case_line(case: CaseResult) -> Text:
     figures = ["-"] * 6
     if "relative_l2" in case:
         errors = [*case["relative_l2"].values(), case["tolerance"]]
         figures = [f"{case['bitwise']:.0%}", f"{case['ulps']['p99']:.3g}"]
         figures += [f"{error:.1e}" for error in errors]
-    line = _CASE.format(case["name"][:35], *figures, "" if case["passed"] else "FAIL").rstrip()
+    line = _CASE_FORMAT.format(
+        case["name"][:35], *figures, "" if case["passed"] else "FAIL"
+    ).rstrip()
     return Text(line, "" if case["passed"] else "red")

@@ -1,4 +1,4 @@
-"""Rows as Markdown, CSV, JSON and JUnit XML."""
+"""Writes rows as Markdown, CSV, JSON and JUnit XML."""
 
 import csv
 import io
@@ -45,51 +45,48 @@ def render_markdown(rows: list[Row], details: bool = False) -> str:
         unit = next((row.throughput_unit for _, row in labelled if row.throughput_unit), None)
         header += [markdown(unit)] if unit else []
         lines += [f"### {markdown(title)}", "", markdown(settings), ""]
-        table = [
-            [markdown(label), *wording.cells(row), markdown(_reasons(row))]
-            + [" -> ".join(map(wording.rate, (row.baseline_throughput, row.throughput)))]
-            * bool(unit)
-            for label, row in labelled
-        ]
-        lines += [*markdown_table(header, table), ""]
+        table = []
+        for label, row in labelled:
+            table.append([markdown(label), *wording.cells(row), markdown(_reasons(row))])
+            if unit:
+                rates = map(wording.rate, (row.baseline_throughput, row.throughput))
+                table[-1].append(" -> ".join(rates))
+        lines += [*_markdown_table(header, table), ""]
         if grid := suites.grid(labelled):
-            lines += _plain_table([[text for text, _ in cells] for cells in grid])
+            lines += escaped_table([[text for text, _ in cells] for cells in grid])
             for label, row in labelled:
-                lines += [f"**{markdown(label)}**", "", *_plain_table(suites.checks_table(row))]
-        for label, row in labelled if details else []:
-            lines += [f"#### {markdown(label)}", ""]
-            for fact in wording.facts(row, details):
-                lines.append(f"{'  ' * fact.startswith(' ')}- {markdown(fact.strip())}")
-            lines.append("")
-    for own in compare_models(rows):
-        lines += [f"### {markdown(own.title)}", "", *_plain_table(own.table)]
-        lines += [markdown(own.legend), ""]
+                lines += [f"**{markdown(label)}**", "", *escaped_table(suites.checks_table(row))]
+        if details:
+            for label, row in labelled:
+                lines += [f"#### {markdown(label)}", ""]
+                for fact in wording.facts(row, details):
+                    indent = "  " if fact.startswith(" ") else ""
+                    lines.append(f"{indent}- {markdown(fact.strip())}")
+                lines.append("")
+    for comparison in compare_models(rows):
+        lines += [f"### {markdown(comparison.title)}", "", *escaped_table(comparison.table)]
+        lines += [markdown(comparison.legend), ""]
     return "\n".join([*lines, markdown(wording.legend(rows))] if rows else lines)
 
 
 def render_junit(rows: list[Row], details: bool = False) -> str:
-    cases = [
-        Case(
-            heading.replace("\n", "; "),
-            label.removesuffix(" *"),
-            row.verdict,
-            row.reason,
-            _figures(row),
-        )
-        for heading, labelled in wording.sections(rows)
-        for label, row in labelled
-    ]
+    cases = []
+    for heading, labelled in wording.sections(rows):
+        suite = heading.replace("\n", "; ")
+        for label, row in labelled:
+            name = label.removesuffix(" *")
+            cases.append(Case(suite, name, row.verdict, row.reason, _figures(row)))
     return render_cases(cases)
 
 
-def markdown_table(header: list[str], rows: list[list[str]]) -> list[str]:
-    """The cells are Markdown already."""
+def _markdown_table(header: list[str], rows: list[list[str]]) -> list[str]:
+    """Return the lines of a table whose cells are Markdown already."""
     return [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)]
 
 
-def _plain_table(table: list[list[str]]) -> list[str]:
+def escaped_table(table: list[list[str]]) -> list[str]:
     header, *rows = ([*map(markdown, cells)] for cells in table)
-    return [*markdown_table(header, rows), ""]
+    return [*_markdown_table(header, rows), ""]
 
 
 def _reasons(row: Row) -> str:

@@ -1,4 +1,4 @@
-"""JUnit XML, which CI servers show as tests."""
+"""Writes JUnit XML, which CI servers show as tests."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,17 +18,16 @@ class Case:
 
 
 def render_cases(cases: list[Case]) -> str:
-    """Only APPROVED passes: a skipped test would let INCONCLUSIVE through."""
+    """Return XML in which only APPROVED passes: a skipped test would let INCONCLUSIVE through."""
     suites = defaultdict(list)
     for case in cases:
         suites[printable(case.suite)].append(case)
     root = ElementTree.Element("testsuites", _counts(cases), name="evalkit")
-    for name, own in suites.items():
-        suite = ElementTree.SubElement(root, "testsuite", _counts(own), name=name)
-        for case in own:
-            test = ElementTree.SubElement(
-                suite, "testcase", classname=name, name=printable(case.name)
-            )
+    for name, suite_cases in suites.items():
+        suite = ElementTree.SubElement(root, "testsuite", _counts(suite_cases), name=name)
+        for case in suite_cases:
+            names = {"classname": name, "name": printable(case.name)}
+            test = ElementTree.SubElement(suite, "testcase", names)
             text = "\n".join(map(printable, [*split_items(case.reason), *case.figures.split("\n")]))
             if case.status == Verdict.APPROVED:
                 ElementTree.SubElement(test, "system-out").text = text

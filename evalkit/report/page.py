@@ -1,4 +1,4 @@
-"""The HTML report: one file that holds its plots' library, and asks the network for nothing."""
+"""Draws the HTML report: one file that holds Plotly too, and asks the network for nothing."""
 
 import difflib
 import json
@@ -22,28 +22,29 @@ from evalkit.text import printable, sentence
 _PLOTTED = ("loss", "loss_low", "loss_high", "speedup", "speedup_low", "speedup_high", "frontier")
 
 
-def render_page(rows: list[Row], found: Gathered) -> str:
+def render_page(rows: list[Row], gathered: Gathered) -> str:
     files = resources.files("evalkit.report") / "page_files"
     environment = jinja2.Environment(
         autoescape=True, finalize=_printable, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["plot"] = lambda value: json.dumps(value, separators=(",", ":"))
     page = environment.from_string((files / "page.html").read_text("utf-8")).render(
-        sections=[_section(own, number) for number, own in enumerate(group_rivals(rows))],
+        sections=[
+            _section_context(rivals, number) for number, rivals in enumerate(group_rivals(rows))
+        ],
         comparisons=compare_models(rows),
         searches=[
             {**s, "table": searches.frontier_table(s), "gain": searches.describe_winner(s)}
-            for s in found.searches
+            for s in gathered.searches
         ],
-        explanations=[_explanation(e) for e in found.explanations],
-        climbs=[_climb(*own) for own in found.climbs],
-        problems=found.problems,
+        explanations=[_explanation_context(e) for e in gathered.explanations],
+        climbs=[_climb_context(title, tries) for title, tries in gathered.climbs],
+        problems=gathered.problems,
     )
     # Plotly's Python package takes long to import, and only its JavaScript is used.
-    library = resources.files("plotly") / "package_data" / "plotly.min.js"
-    style, *scripts = (
-        f.read_text("utf-8") for f in (files / "page.css", library, files / "page.js")
-    )
+    plotly = resources.files("plotly") / "package_data" / "plotly.min.js"
+    style = (files / "page.css").read_text("utf-8")
+    scripts = (file.read_text("utf-8") for file in (plotly, files / "page.js"))
     tail = "".join(f"<script>{script}</script>\n" for script in scripts)
     page = page.replace("<style></style>", f"<style>{style}</style>", 1)
     page = page.encode("ascii", "xmlcharrefreplace").decode()
@@ -51,11 +52,11 @@ def render_page(rows: list[Row], found: Gathered) -> str:
 
 
 def word_diff(before: str, after: str) -> list[tuple[str, str]]:
-    """Runs of words, each with the tag that shows it: span, del or ins."""
+    """Return runs of words, each with the HTML tag that shows it: span, del or ins."""
     old, new = before.split(), after.split()
     # Most words agree at both ends, and difflib is slow.
-    start = _shared_start(old, new)
-    end = _shared_start(old[start:][::-1], new[start:][::-1])
+    start = _common_prefix_length(old, new)
+    end = _common_prefix_length(old[start:][::-1], new[start:][::-1])
     runs, tail = [("span", old[:start])], old[len(old) - end :]
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
@@ -63,15 +64,17 @@ def word_diff(before: str, after: str) -> list[tuple[str, str]]:
     return [(tag, " ".join(words)) for tag, words in [*runs, ("span", tail)] if words]
 
 
-def _shared_start(old: list[str], new: list[str]) -> int:
+def _common_prefix_length(old: list[str], new: list[str]) -> int:
     most = min(len(old), len(new))
     return next((place for place in range(most) if old[place] != new[place]), most)
 
 
-def _section(rows: list[Row], number: int) -> dict[str, Any]:
+def _section_context(rows: list[Row], number: int) -> dict[str, Any]:
     ((heading, labelled),) = wording.sections(rows)
     title, settings = heading.rsplit("\n", 1)
-    variants = [_variant(label, row, f"v{number}-{n}") for n, (label, row) in enumerate(labelled)]
+    variants = [
+        _variant_context(label, row, f"v{number}-{n}") for n, (label, row) in enumerate(labelled)
+    ]
     approved = [v for v in variants if v["row"].verdict is Verdict.APPROVED]
     first = rows[0]
     points = [
@@ -101,9 +104,13 @@ def _section(rows: list[Row], number: int) -> dict[str, Any]:
     }
 
 
-def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
+def _variant_context(label: str, row: Row, anchor: str) -> dict[str, Any]:
     details, metric = row.details, find_metric(row.metric)
     has_words = not (metric.logarithmic or details.get("divergence"))
+    samples = []
+    for sample in wording.shown_samples(row):
+        diff = word_diff(sample["baseline"], sample["variant"]) if has_words else []
+        samples.append(sample | {"worse_by": wording.worse_by(row, sample), "diff": diff})
     return {
         "label": label,
         "anchor": anchor,
@@ -114,21 +121,14 @@ def _variant(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "facts": wording.confidence_line(row) + wording.summary_line(row) + wording.run_lines(row),
         "checks": suites.checks_table(row),
         "coverage": wording.coverage_lines(row),
-        "samples": [
-            s
-            | {
-                "worse_by": wording.worse_by(row, s),
-                "diff": word_diff(s["baseline"], s["variant"]) if has_words else [],
-            }
-            for s in wording.shown_samples(row)
-        ],
+        "samples": samples,
         "breakdown": details.get("breakdown"),
         "unit": "%" if metric.logarithmic else metric.unit,
         "command": details.get("command"),
     }
 
 
-def _explanation(explanation: Explanation) -> dict[str, Any]:
+def _explanation_context(explanation: Explanation) -> dict[str, Any]:
     return {
         **explanation,
         "table": searches.explanation_table(explanation),
@@ -137,9 +137,9 @@ def _explanation(explanation: Explanation) -> dict[str, Any]:
     }
 
 
-def _climb(title: str, tries: list[TryResult]) -> dict[str, Any]:
+def _climb_context(title: str, tries: list[TryResult]) -> dict[str, Any]:
     names = ("number", "variant", "status", "score", "speedup", "budget_used")
-    points = [{name: getattr(own, name) for name in names} for own in tries]
+    points = [{name: getattr(result, name) for name in names} for result in tries]
     return {"title": title, "points": points, "table": climb_table(tries)}
 
 

@@ -1,4 +1,4 @@
-"""What `explain` and `search` found, as text."""
+"""Draws what `explain` and `search` found."""
 
 from rich.text import Text
 
@@ -21,26 +21,22 @@ def render_explanation(explanation: Explanation) -> Text:
 
 def explanation_table(explanation: Explanation) -> list[list[str]]:
     header = ["block", "enters", "at output", "KL", "top-1", "loss", "saves", "per-op", "task"]
-    rows = explanation["blocks"] + [explanation["together"]] * (len(explanation["blocks"]) > 1)
+    blocks = explanation["blocks"]
+    rows = blocks + ([explanation["together"]] if len(blocks) > 1 else [])
     return [header, *(_block_cells(row, explanation["loss_unit"]) for row in rows)]
 
 
 def explanation_notes(explanation: Explanation) -> list[str]:
-    failed = {
-        r["block"]: r["error"]
-        for r in (*explanation["blocks"], explanation["together"])
-        if "error" in r
-    }
+    blocks, together = explanation["blocks"], explanation["together"]
+    failed = {row["block"]: row["error"] for row in (*blocks, together) if "error" in row}
     notes = [f"! {block}: {error}" for block, error in failed.items()]
-    kinds = [
-        (r["block"], r.get("passes_tolerance"), r.get("harmful")) for r in explanation["blocks"]
-    ]
+    kinds = [(row["block"], row.get("passes_tolerance"), row.get("harmful")) for row in blocks]
     for passes, harmful, text in (
         (False, False, "A per-op tolerance would refuse these, and the task does not mind"),
         (True, True, "A per-op tolerance would pass these, and they harm the task"),
     ):
         if names := [name for name, *kind in kinds if kind == [passes, harmful]]:
-            more = f" and {len(names) - 6} more" * (len(names) > 6)
+            more = f" and {len(names) - 6} more" if len(names) > 6 else ""
             notes.append(f"{text}: {', '.join(names[:6])}{more}.")
     return notes
 
@@ -57,17 +53,12 @@ def explanation_legend(explanation: Explanation) -> str:
 def frontier_table(summary: SearchSummary) -> list[list[str]]:
     table = [["speedup", "KL", "samples", "loss", "mix"]]
     for number, candidate in enumerate(summary["unconfirmed"]):
-        speed = (
-            f"{candidate['speedup']:.2f}x"
-            if candidate["speedup"]
-            else f"~{candidate['estimated_speedup']:.2f}x"
-        )
-        mix = (
-            "+" * bool(number)
-            + candidate["added"]
-            + (f" ({candidate['dropped']})" if candidate["dropped"] else "")
-        )
-        loss = _signed(candidate["loss"], summary["loss_unit"])
+        measured = candidate["speedup"]
+        speed = f"{measured:.2f}x" if measured else f"~{candidate['estimated_speedup']:.2f}x"
+        mix = ("+" if number else "") + candidate["added"]
+        if candidate["dropped"]:
+            mix += f" ({candidate['dropped']})"
+        loss = _format_loss(candidate["loss"], summary["loss_unit"])
         table.append([speed, f"{candidate['kl']:.2g}", str(candidate["samples"] or "-"), loss, mix])
     return table
 
@@ -82,9 +73,10 @@ def render_frontier(summary: SearchSummary) -> Text:
     lines += [*columns(table), Text(legend, "dim")]
     if all(candidate["variant"] in ("lossless", "none") for candidate in summary["unconfirmed"]):
         lines.append(Text("No lossy variant saved time at a harm anywhere near the budget."))
-    for gain in (gain for gain in summary.get("over_lossless", []) if not gain["pays"]):
-        why = f"at {_speed(gain)} over lossless, it is not shown to be worth any loss"
-        lines += wrap(f"! {gain['variant']}: {why}", "", "yellow")
+    for gain in summary.get("over_lossless", []):
+        if not gain["pays"]:
+            why = f"at {_speed(gain)} over lossless, it is not shown to be worth any loss"
+            lines += wrap(f"! {gain['variant']}: {why}", "", "yellow")
     for label, why in summary["unusable"].items():
         if label not in summary["misfits"]:
             lines += wrap(f"! {label}: {why}", "", "yellow")
@@ -95,35 +87,34 @@ def render_frontier(summary: SearchSummary) -> Text:
 
 
 def describe_winner(summary: SearchSummary) -> str:
-    """Empty for a search of format 1, which did not time `lossless`."""
+    """Say how fast the winner is, or nothing for format 1, which did not time `lossless`."""
     if not summary["winner"] or not (won := summary.get("winning")):
         return ""
     text = f"It is {_speed(won)} as fast as the baseline"
     if won["variant"] == "lossless":
         return f"{text}, and it is lossless: no loss was shown to be worth paying."
-    for gain in (gain for gain in summary["over_lossless"] if gain["variant"] == won["variant"]):
-        text += f", and {_speed(gain)} as fast as lossless on the search's own samples"
+    for gain in summary["over_lossless"]:
+        if gain["variant"] == won["variant"]:
+            text += f", and {_speed(gain)} as fast as lossless on the search's own samples"
     return f"{text}."
 
 
 def _block_cells(row: BlockEffect, unit: str) -> list[str]:
     if "error" in row:
         return [row["block"], *["-"] * 7, "ERROR"]
+    errors = row["entry_error"], row["output_error"], row["kl"]
     return [
         row["block"],
-        *(
-            "-" if error is None else f"{error:.2g}"
-            for error in (row["entry_error"], row["output_error"], row["kl"])
-        ),
+        *("-" if error is None else f"{error:.2g}" for error in errors),
         f"{row['top1']:.1f}%",
-        _signed(row["loss"], unit),
+        _format_loss(row["loss"], unit),
         "-" if row["time_saved"] is None else f"{100 * row['time_saved']:z.1f}%",
         {None: "-", True: "passes", False: "fails"}[row["passes_tolerance"]],
         "harmed" if row["harmful"] else "fine",
     ]
 
 
-def _signed(loss: float | None, unit: str) -> str:
+def _format_loss(loss: float | None, unit: str) -> str:
     return "-" if loss is None else f"{loss:+z.2f}{unit}" if loss < 1e3 else f"{loss:+.0e}{unit}"
 
 

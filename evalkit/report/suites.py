@@ -4,9 +4,8 @@ from evalkit.gate.metrics import find_metric
 from evalkit.report import wording
 from evalkit.results.row import Row, SuiteRow
 
-NOT_RUN = "not run"
 _HEADER = ["check", "samples", "score", "loss", "budget", "accuracy"]
-_MARKS = {"APPROVED": "ok", "REJECTED": "no", "INCONCLUSIVE": "?", "ERROR": "error"}
+_SHORT_VERDICTS = {"APPROVED": "ok", "REJECTED": "no", "INCONCLUSIVE": "?", "ERROR": "error"}
 _TOTALS = ("recovery", "speedup", "verdict")
 _WIDEST_TITLE = 12
 
@@ -39,7 +38,7 @@ def grid(labelled: list[tuple[str, Row]]) -> list[list[tuple[str, str]]]:
 
 def _check_cells(row: Row | None) -> list[str]:
     if row is None:
-        return [*"----", NOT_RUN]
+        return ["-", "-", "-", "-", "not run"]
     score, loss = wording.score_cells(row, row.loss_unit)
     score = f"{find_metric(row.metric).title[:_WIDEST_TITLE]} {score}"
     budget = f"{row.budget:g}{row.loss_unit}"
@@ -50,4 +49,6 @@ def _grid_cell(row: Row | None) -> tuple[str, str]:
     if row is None:
         return "-", ""
     loss = wording.score_cells(row, row.loss_unit)[1].partition(" ")[0].removesuffix("nats")
-    return f"{loss} {_MARKS[row.accuracy_verdict]}".removeprefix("- "), str(row.accuracy_verdict)
+    return f"{loss} {_SHORT_VERDICTS[row.accuracy_verdict]}".removeprefix("- "), str(
+        row.accuracy_verdict
+    )

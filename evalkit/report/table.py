@@ -22,33 +22,33 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
         table += [[printable(label), *wording.cells(row)] for label, row in labelled]
         widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
         widths[0] = max(0, min(widths[0], WIDTH - sum(width + 2 for width in widths[1:])))
-        lines += _line(table[0], widths, "bold")
+        lines += _row_lines(table[0], widths, "bold")
         lines.append(Text("-" * min(WIDTH, sum(widths) + 2 * len(widths) - 2), "dim"))
         for cells, (_, row) in zip(table[1:], labelled, strict=True):
-            lines += _line(cells, widths, "")
-            lines += wrap_reason(row.reason)
+            lines += _row_lines(cells, widths, "")
+            lines += _wrap_reason(row.reason)
             if checks := suites.checks_table(row):
                 lines += [Text("  ") + line for line in columns(checks)]
             lines += note_lines(row.notes, "  ")
             for fact in wording.facts(row, details):
                 lines += wrap(fact, "  ", "dim")
             lines.append(Text())
-    for own in compare_models(rows):
-        lines += [*wrap(own.title, "", "bold"), Text(), *columns(own.table)]
-        lines += [*wrap(own.legend, "", "dim"), Text()]
+    for comparison in compare_models(rows):
+        lines += [*wrap(comparison.title, "", "bold"), Text(), *columns(comparison.table)]
+        lines += [*wrap(comparison.legend, "", "dim"), Text()]
     lines += wrap(wording.legend(rows), "", "dim") if rows else []
     return Text("\n").join(lines)
 
 
-def wrap_reason(reason: str) -> list[Text]:
-    """An error that lists its causes, such as bad rows, gives each a line."""
+def _wrap_reason(reason: str) -> list[Text]:
+    """Wrap a row's reason. An error that lists its causes, such as bad rows, gives each a line."""
     head, *items = split_items(reason)
     listed = (line for item in items for line in wrap(item, "    ", ""))
     return [*wrap(sentence(head), "  ", ""), *listed]
 
 
-def _line(cells: list[str], widths: list[int], style: str) -> list[Text]:
-    """A label too long for its column gets a line of its own."""
+def _row_lines(cells: list[str], widths: list[int], style: str) -> list[Text]:
+    """Lay out one row's cells. A label too long for its column gets a line of its own."""
     above = []
     if cell_len(cells[0]) > widths[0]:
         above, cells = wrap(cells[0], "", "bold"), ["", *cells[1:]]

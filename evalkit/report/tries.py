@@ -1,4 +1,4 @@
-"""A profile and a try, as text."""
+"""Draws a kernel loop's profile and its tries."""
 
 import json
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from evalkit.report.exports import csv_table, markdown_table
+from evalkit.report.exports import csv_table, escaped_table
 from evalkit.report.junit import Case, render_cases
 from evalkit.store.tries import ProfileRow, TryResult
 from evalkit.terminal import columns, wrap
-from evalkit.text import markdown, printable, sentence
+from evalkit.text import count_of, markdown, printable, sentence
 
 _PROFILE_LEGEND = (
     "time: the share of the model's time, with the layers inside it. at most: the whole model's "
@@ -24,45 +24,48 @@ def render_profile(rows: list[ProfileRow]) -> Text:
     table = [["replaces", "layers", "time", "at most", "weights", "inputs of a call"]]
     for row in rows:
         figures = str(row["layers"]), f"{row['share']:.1%}", f"{row['most_speedup']:.2f}x"
-        weights = _shapes(row["weights"][:1]) + ", ..." * (len(row["weights"]) > 1)
-        table.append([row["replaces"], *figures, weights, " or ".join(map(_shapes, row["inputs"]))])
+        weights = _format_shapes(row["weights"][:1]) + (", ..." if len(row["weights"]) > 1 else "")
+        table.append(
+            [row["replaces"], *figures, weights, " or ".join(map(_format_shapes, row["inputs"]))]
+        )
     lines = [*columns(table), Text(), *wrap(_PROFILE_LEGEND, "", "dim")]
     if starters := [*filter(None, (row.get("starter") for row in rows))]:
         lines += [Text(), *wrap(f"Starters: {' '.join(starters)}", "", "bold")]
     return Text("\n").join(lines)
 
 
-def render_try(found: TryResult) -> Text:
-    facts = [sentence(found.error)] if found.error else []
-    if found.speedup:
-        spread = f"half of the timings say {found.speedup_low:.2f} to {found.speedup_high:.2f}x"
-        facts.append(f"speed: about {found.speedup:.2f}x for the whole model ({spread})")
-    facts += [f"- {x.speedup:.2f}x on {x.share:.0%} of the time: {x.layer}" for x in found.layers]
-    if (first := found.divergence) and first.error:
+def render_try(result: TryResult) -> Text:
+    facts = [sentence(result.error)] if result.error else []
+    if result.speedup:
+        spread = f"half of the timings say {result.speedup_low:.2f} to {result.speedup_high:.2f}x"
+        facts.append(f"speed: about {result.speedup:.2f}x for the whole model ({spread})")
+    for layer in result.layers:
+        facts.append(f"- {layer.speedup:.2f}x on {layer.share:.0%} of the time: {layer.layer}")
+    if (first := result.divergence) and first.error:
         facts.append(
             f"first {first.kind}: {first.layer}, with a relative error of {first.error:.2g}"
         )
-    if found.budget_used is not None:
-        loss = "" if found.loss is None else f", loss {found.loss:+z.2f}{found.unit}"
-        samples = f" on {found.samples:,} practice sample{'s' * (found.samples > 1)}"
-        facts.append(f"harm: KL {found.kl:.2g}{loss}{samples * bool(found.samples)}")
-        room = f"{found.room_left:z.2f}{found.unit}"
+    if result.budget_used is not None:
+        loss = "" if result.loss is None else f", loss {result.loss:+z.2f}{result.unit}"
+        samples = f" on {count_of(result.samples, 'practice sample')}" if result.samples else ""
+        facts.append(f"harm: KL {result.kl:.2g}{loss}{samples}")
+        room = f"{result.room_left:z.2f}{result.unit}"
         facts.append(
-            f"budget: about {found.budget_used:.0%} used; after a verdict's margin, {room} is left"
+            f"budget: about {result.budget_used:.0%} used; after a verdict's margin, {room} is left"
         )
-    title = f"try {found.number}, {found.variant}: {found.status}, score {found.score:.3f}"
-    lines = [
-        *wrap(title, "", "bold"),
-        *(line for fact in facts for line in wrap(fact, "  ", "dim")),
-    ]
-    lines += [Text(f"    {printable(line)}") for line in found.details]
-    lines += wrap(found.advice, "  ", "")
-    last = f"log: {found.folder}/log.txt" if found.error else found.submit
-    return Text("\n").join(lines + [Text(f"  {printable(last or '')}")] * bool(last))
+    title = f"try {result.number}, {result.variant}: {result.status}, score {result.score:.3f}"
+    lines = wrap(title, "", "bold")
+    lines += [line for fact in facts for line in wrap(fact, "  ", "dim")]
+    lines += [Text(f"    {printable(line)}") for line in result.details]
+    lines += wrap(result.advice, "  ", "")
+    last = f"log: {result.folder}/log.txt" if result.error else result.submit
+    if last:
+        lines.append(Text(f"  {printable(last)}"))
+    return Text("\n").join(lines)
 
 
 def climb_table(tries: list[TryResult]) -> list[list[str]]:
-    """The tries that set a record."""
+    """Return a table of the promising tries that beat every earlier one."""
     table, best = [_HEADER], 0.0
     for result in tries:
         if result.status == "promising" and result.score > best:
@@ -88,22 +91,15 @@ def export_tries(kind: str, loops: list[tuple[str, list[TryResult]]]) -> str:
         nested = ("layers", "divergence", "details")
         return csv_table([name for name in rows[0] if name not in nested], rows)
     if kind == "junit":
-        return render_cases(
-            [
-                Case(
-                    title,
-                    f"try {t.number}, {t.variant}",
-                    t.status,
-                    t.error or t.advice,
-                    _NO_VERDICT,
-                )
-                for title, t in titled
-            ]
-        )
+        cases = []
+        for title, result in titled:
+            name, reason = f"try {result.number}, {result.variant}", result.error or result.advice
+            cases.append(Case(title, name, result.status, reason, _NO_VERDICT))
+        return render_cases(cases)
     lines = []
     for title, tries in loops:
-        table = [[*map(markdown, _cells(result))] for result in tries]
-        lines += [f"### Tries on {markdown(title)}", "", *markdown_table(_HEADER, table), ""]
+        table = escaped_table([_HEADER, *map(_cells, tries)])
+        lines += [f"### Tries on {markdown(title)}", "", *table]
     return "\n".join([*lines, _NO_VERDICT])
 
 
@@ -114,5 +110,5 @@ def _cells(result: TryResult) -> list[str]:
     return [str(result.number), result.status, *figures, f"{result.variant} in {result.folder}"]
 
 
-def _shapes(shapes: Sequence[Sequence[int]]) -> str:
+def _format_shapes(shapes: Sequence[Sequence[int]]) -> str:
     return ", ".join("x".join(map(str, shape)) or "1" for shape in shapes)

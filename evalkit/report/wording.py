@@ -1,4 +1,4 @@
-"""A row's figures as short text, shared by the terminal and Markdown tables."""
+"""Words a row's figures as short text, for the terminal, Markdown and HTML reports."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,14 +9,20 @@ from evalkit.gate.metrics import HARNESS, METRICS, NATS, find_metric
 from evalkit.gate.verdict import Judgement
 from evalkit.results.ranking import section_key
 from evalkit.results.row import Row, SuiteRow
+from evalkit.text import count_of
 
 LEGEND = "In brackets: one-sided {} bounds. A positive loss is worse."
+_HEADING_KEYS = (
+    "budget", "min_speedup", "max_memory", "rule", "groups", "device", "dtype", "threads",
+    "batch_size", "language", "stop_loops", "beams", "timestamps", "chunk_seconds",
+    "shots", "filter", "chat",
+)  # fmt: skip
 
 
 def legend(rows: list[Row]) -> str:
     level = min(row.details["criteria"]["confidence"] for row in rows)
-    frontier = " *: on the frontier of speed and loss." * _marks_frontier(rows)
-    shared = " A row may state a higher confidence." * any(map(confidence_line, rows))
+    frontier = " *: on the frontier of speed and loss." if _shows_frontier(rows) else ""
+    shared = " A row may state a higher confidence." if any(map(confidence_line, rows)) else ""
     return LEGEND.format(percent(level)) + shared + frontier
 
 
@@ -27,12 +33,12 @@ def confidence_line(row: Row) -> list[str]:
 
 
 def percent(confidence: Any) -> str:
-    """With two figures of what it lacks, so that it is never rounded to 100."""
+    """Format a confidence with two figures of its error rate, so it is never rounded to 100%."""
     return f"{100 - float(f'{100 * (1 - confidence):.2g}'):.12g}%"
 
 
 def sections(rows: list[Row]) -> list[tuple[str, list[tuple[str, Row]]]]:
-    """Rows of one model, data and device, under a heading, with labels that tell them apart."""
+    """Group rows by model, data and device, under a heading, with labels that tell them apart."""
     keys = [section_key(row) for row in rows]
     homes = {key[:-1]: key for key in reversed(keys) if key[-1]}
     groups = defaultdict(list)
@@ -56,19 +62,19 @@ def speed_cell(judged: Judgement) -> str:
 
 
 def format_speedup(speedup: float | None, low: float | None, high: float | None) -> str:
-    return "-" if speedup is None else f"{_number(speedup)}x{bounds(low, high)}"
+    return "-" if speedup is None else f"{_format_number(speedup)}x{bounds(low, high)}"
 
 
 def score_cells(judged: Judgement, unit: str) -> tuple[str, str]:
     """Return the change of the score, and the loss with its bounds."""
     places, loss = decimals(unit), judged.loss
-    score = f"{_number(judged.baseline, places)} -> {_number(judged.value, places)}"
+    score = f"{_format_number(judged.baseline, places)} -> {_format_number(judged.value, places)}"
     score = "-" if judged.baseline is None else score
     if loss is None:
         return score, "-"
     sign = "+" if round(loss, places) >= 0 else ""
     shown = bounds(judged.loss_low, judged.loss_high, places)
-    return score, f"{sign}{_number(loss, places)}{unit}{shown}"
+    return score, f"{sign}{_format_number(loss, places)}{unit}{shown}"
 
 
 def rate(value: float | None) -> str:
@@ -76,6 +82,7 @@ def rate(value: float | None) -> str:
 
 
 def facts(row: Row, details: bool) -> list[str]:
+    """Return the lines that stand under a row in a table."""
     more = run_lines(row) + _worst_lines(row) if details else worst_subject_line(row)
     return confidence_line(row) + summary_line(row) + coverage_lines(row) + more
 
@@ -100,17 +107,16 @@ def summary_line(row: Row) -> list[str]:
     line = f"{'under 1%' if 0 < share < 0.01 else f'{share:.0%}'} of outputs changed"
     if details["better"] is not None:
         line += f": {details['better']:,} better, {details['worse']:,} worse"
-    if apart := details["divergence"]:
-        line = "KL {kl:.2g}, top-1 agreement {top1:.1f}% on {tokens:,} tokens".format(**apart)
+    if divergence := details["divergence"]:
+        line = "KL {kl:.2g}, top-1 agreement {top1:.1f}% on {tokens:,} tokens".format(**divergence)
     if row.workload == "decode" and any(details.get("through_cache", {}).values()):
         line = f"scored through the cache; {line}"
     if rate := details["throughput"]:
-        line += f"; {_change(rate, ',.1f')} {rate['unit']}"
+        line += f"; {_format_change(rate, ',.1f')} {rate['unit']}"
     memory = f"weights {_megabytes(details['weight_bytes'])}"
     if peaks := details.get("peak_bytes"):
-        memory += f"; peak memory {_megabytes(peaks)}" + (
-            f" ({row.memory:.2f})" if row.memory else ""
-        )
+        ratio = f" ({row.memory:.2f})" if row.memory else ""
+        memory += f"; peak memory {_megabytes(peaks)}{ratio}"
     return [line, *_shift_line(details.get("time_shift")), *_latency_line(row), memory]
 
 
@@ -157,12 +163,15 @@ def run_lines(row: Row) -> list[str]:
     if "changed" not in details:
         return []
     if details["tokens"] and details["runaways"]:
-        tokens, runaways = _change(details["tokens"], ","), _change(details["runaways"], ",")
+        tokens, runaways = (
+            _format_change(details["tokens"], ","),
+            _format_change(details["runaways"], ","),
+        )
         lines.append(f"generated tokens {tokens}; runaways {runaways}")
     if first := details["first_call_seconds"]:
         lines.append(
             f"{details['timed_batches']} timed batches; "
-            f"first call, compiling included, {_change(first, '.2f')} s"
+            f"first call, compiling included, {_format_change(first, '.2f')} s"
         )
     if seconds := details.get("warm_up_seconds"):
         lines.append(f"warming up on each timed shape, compiling included, took {seconds:.2f} s")
@@ -182,12 +191,12 @@ def worse_by(row: Row, sample: dict[str, Any]) -> str:
     if (loss := sample.get("loss")) is None:
         return "unchanged" if sample["baseline"] == sample["variant"] else "changed"
     if (metric := find_metric(row.metric)).counts_errors:
-        return f"worse by {loss:.3g} error{'s' * (loss != 1)}"
+        return f"worse by {loss:.3g} error{'' if loss == 1 else 's'}"
     if metric.unit == NATS or metric.logarithmic:
         return f"worse by {loss:.3g} nats"
     if metric.drift:
-        return f"flipped {loss:g} time{'s' * (loss != 1)}"
-    share = f" ({100 * loss / row.samples:.2g}pp of the score)" * (row.metric in METRICS)
+        return f"flipped {loss:g} time{'' if loss == 1 else 's'}"
+    share = f" ({100 * loss / row.samples:.2g}pp of the score)" if row.metric in METRICS else ""
     return f"worse by {loss:.3g}{share}"
 
 
@@ -198,8 +207,10 @@ def worst_subject_line(row: Row) -> list[str]:
 def _worst_group_line(row: Row) -> list[str]:
     if not (group := row.details.get("worst_group")):
         return []
-    scores = f"{find_metric(row.metric).title} {_change(group, f'.{decimals(row.loss_unit)}f')}"
-    size = f"{group['samples']} sample{'s' * (group['samples'] != 1)}"
+    scores = (
+        f"{find_metric(row.metric).title} {_format_change(group, f'.{decimals(row.loss_unit)}f')}"
+    )
+    size = f"{group['samples']} sample{'' if group['samples'] == 1 else 's'}"
     return [f"worst group: {group['group']} ({size}), {scores}"]
 
 
@@ -212,58 +223,53 @@ def _worst_lines(row: Row) -> list[str]:
     return lines
 
 
-def _marks_frontier(rows: list[Row]) -> bool:
+def _shows_frontier(rows: list[Row]) -> bool:
     return len(rows) > 1 and any(row.frontier for row in rows)
 
 
 def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
     settings = [_settings(row) for row in rows]
     values: dict[str, set[str]] = defaultdict(set)
-    for key, value in (pair for own in settings for pair in own.items()):
+    for key, value in (pair for row_settings in settings for pair in row_settings.items()):
         values[key].add(value)
     varying = [key for key in values if len(values[key]) > 1]
     labels = [
-        " ".join([row.variant, *(f"{key}={own[key]}" for key in varying if key in own)])
-        for row, own in zip(rows, settings, strict=True)
+        " ".join([row.variant, *(f"{key}={setting[key]}" for key in varying if key in setting)])
+        for row, setting in zip(rows, settings, strict=True)
     ]
-    uses, marks = Counter(labels), _marks_frontier(rows)
-    labels = [
-        label + f" #{row.id}" * (uses[label] > 1) + " *" * bool(marks and row.frontier)
-        for label, row in zip(labels, rows, strict=True)
-    ]
-    first = rows[0]
-    skipped, checks = first.details["skipped_rows"], len(first.details.get("checks", []))
+    uses, shows_frontier = Counter(labels), _shows_frontier(rows)
+    for number, row in enumerate(rows):
+        if uses[labels[number]] > 1:
+            labels[number] += f" #{row.id}"
+        if shows_frontier and row.frontier:
+            labels[number] += " *"
     usual = {"None", "False", "sampled", "auto", "none"}
     shared = [k for k in _HEADING_KEYS if values.get(k, usual) - usual and k not in varying]
-    size = checks or first.samples_planned
-    heading = (
-        f"{first.task}: {first.model}"
-        f"{f' with {first.baseline_variant}' * (first.baseline_variant != 'none')}"
-        f" on {first.data}, {size:,} {'check' if checks else 'sample'}{'s' * (size != 1)}"
-        f"{f' ({skipped:,} bad rows left out)' if skipped else ''}"
-        f"{', scored against the baseline itself' * (first.reference == 'baseline')}\n"
-        + " ".join(f"{key}={next(iter(values[key]))}" for key in shared)
-    )
+    heading = f"{_title(rows[0])}\n"
+    heading += " ".join(f"{key}={next(iter(values[key]))}" for key in shared)
     names = (row.details["machine"]["device_name"] for row in rows if "machine" in row.details)
     heading += next((f" ({name})" for name in names), "")
     return heading, list(zip(labels, rows, strict=True))
 
 
-_HEADING_KEYS = (
-    "budget", "min_speedup", "max_memory", "rule", "groups", "device", "dtype", "threads",
-    "batch_size", "language", "stop_loops", "beams", "timestamps", "chunk_seconds",
-    "shots", "filter", "chat",
-)  # fmt: skip
+def _title(row: Row) -> str:
+    baseline = "" if row.baseline_variant == "none" else f" with {row.baseline_variant}"
+    checks = len(row.details.get("checks", []))
+    size = count_of(checks, "check") if checks else count_of(row.samples_planned, "sample")
+    title = f"{row.task}: {row.model}{baseline} on {row.data}, {size}"
+    if skipped := row.details["skipped_rows"]:
+        title += f" ({skipped:,} bad rows left out)"
+    return f"{title}, scored against the baseline itself" if row.reference == "baseline" else title
 
 
 def _settings(row: Row) -> dict[str, str]:
     details = row.details
     settings = {
-        **{key: own for key, own in details["criteria"].items() if key != "suite"},
+        **{key: option for key, option in details["criteria"].items() if key != "suite"},
         "min_speedup": f"{details['criteria']['min_speedup']:g}",
         "batch_size": row.batch_size,
         **details["settings"],
-        **{key: own for key, own in details["task_options"].items() if key != "language"},
+        **{key: option for key, option in details["task_options"].items() if key != "language"},
     }
     language = details.get("task", {}).get("language") or details["task_options"].get("language")
     if language not in (None, "auto"):
@@ -283,19 +289,19 @@ def _settings(row: Row) -> dict[str, str]:
     return {key: str(value) for key, value in settings.items()}
 
 
-def _number(value: float | None, places: int = 2) -> str:
+def _format_number(value: float | None, places: int = 2) -> str:
     if value is None:
         return "-"
     size = abs(value)
-    return (
-        f"{value:z.{places}f}" if size < 100 else f"{value:.0f}" if size < 1e6 else f"{value:.0e}"
-    )
+    if size < 100:
+        return f"{value:z.{places}f}"
+    return f"{value:.0f}" if size < 1e6 else f"{value:.0e}"
 
 
 def bounds(low: float | None, high: float | None, places: int = 2) -> str:
-    shown = f" [{_number(low, places)}, {_number(high, places)}]"
+    shown = f" [{_format_number(low, places)}, {_format_number(high, places)}]"
     return "" if low is None and high is None else shown
 
 
-def _change(sides: dict[str, Any], style: str) -> str:
+def _format_change(sides: dict[str, Any], style: str) -> str:
     return f"{sides['baseline']:{style}} -> {sides['variant']:{style}}"

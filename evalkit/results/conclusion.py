@@ -1,4 +1,4 @@
-"""A result folder to its row, from stored counts and timings alone."""
+"""Turns a result folder into its row, from stored counts and timings alone."""
 
 import contextlib
 import shlex
@@ -37,7 +37,7 @@ def is_finished(folder: ResultFolder) -> bool:
 
 
 def read_row(folder: ResultFolder, budget: str | None = None) -> Row:
-    """The row that the run stored, or with `budget`, the same measurements judged again."""
+    """Return the row that the run stored, or with `budget`, judge its measurements again."""
     if not folder.result.exists():
         return conclude(folder, budget=budget)
     try:
@@ -54,6 +54,7 @@ def conclude(
     error: str | None = None,
     share: float | None = None,
 ) -> Row:
+    """Judge the folder's measurements and return their row, which is an ERROR given `error`."""
     result_id, command, job = folder.read_job()
     criteria = job.criteria.with_budget(budget)
     row = _blank_row(result_id, job, criteria)
@@ -103,7 +104,7 @@ def store_row(folder: ResultFolder, error: str | None = None) -> Row:
 
 
 def share_among(rows: dict[Path, Row], size: int, budget: str | None = None) -> float:
-    """The share of the error rate for each of a sweep's `size` rows, of which these are known."""
+    """Return each row's share of the error rate, in a sweep of `size` rows that includes these."""
     folders = [ResultFolder(path) for path, row in rows.items() if row.verdict is not Verdict.ERROR]
     size -= len(rows) - len(folders)  # an error was never judged
     results = [
@@ -116,7 +117,7 @@ def share_among(rows: dict[Path, Row], size: int, budget: str | None = None) -> 
 
 def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:
     budget = parse_budget(criteria.budget, find_metric(job.metric))
-    source = job.data.source
+    source, holdout = job.data.source, job.holdout
     details: Details = {
         "criteria": asdict(criteria),
         "settings": _describe_settings(job),
@@ -128,11 +129,9 @@ def _blank_row(result_id: str, job: Job, criteria: Criteria) -> Row:
     name = source if source.startswith("hf:") else Path(source).name
     name = source.removeprefix(HARNESS) if job.data.is_harness else name
     name = "demo (synthetic speech)" if job.data.synthetic else name
-    if job.holdout.part != "all":
+    if holdout.part != "all":
         name += " (held out)"
-        details["data_fingerprint"] += (
-            f"/{job.holdout.part}/{job.holdout.search_share}/{job.data.seed}"
-        )
+        details["data_fingerprint"] += f"/{holdout.part}/{holdout.search_share}/{job.data.seed}"
     return Row(
         id=result_id,
         variant=job.variant.label,

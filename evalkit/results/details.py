@@ -19,6 +19,12 @@ class SwapCoverage(TypedDict):
     notes: list[str]
 
 
+class SuiteCheck(TypedDict):
+    name: str
+    id: str | None
+    verdict: str
+
+
 class Details(TypedDict, total=False):
     # Every row has these. `settings` are the keys that shaped it and have no column.
     criteria: dict[str, Any]
@@ -60,5 +66,5 @@ class Details(TypedDict, total=False):
     # Only some rows have these: an error's reason, edited files, a suite's checks, a record's path.
     failure: str
     stale: list[str]
-    checks: list[dict[str, Any]]
+    checks: list[SuiteCheck]
     record: str

@@ -1,4 +1,4 @@
-"""What stands beside a verdict: changed outputs, runaways, coverage, size and throughput."""
+"""Gathers what stands beside a verdict: changed outputs, runaways, coverage, size and speed."""
 
 import itertools
 from typing import Any, Literal
@@ -40,11 +40,11 @@ def gather_details(job: Job, measured: Measurements) -> Details:
         "worse": None if metric.whole_set else int((losses > 0).sum()),
         "divergence": _divergence(measured),
         "time_shift": _time_shift(measured),
-        "worst_samples": [_show(samples[i]) | {"loss": losses[i].item()} for i in worst],
-        "examples": [_show(samples[i]) for i in examples],
+        "worst_samples": [_excerpt(samples[i]) | {"loss": losses[i].item()} for i in worst],
+        "examples": [_excerpt(samples[i]) for i in examples],
         "worst_group": next(({"group": g["name"]} | g for g in breakdown["groups"]), None),
-        "tokens": _total(measured, "tokens") if setup["decodes"] else None,
-        "runaways": _total(measured, "runaway") if setup["decodes"] else None,
+        "tokens": _sum_by_side(measured, "tokens") if setup["decodes"] else None,
+        "runaways": _sum_by_side(measured, "runaway") if setup["decodes"] else None,
         "weight_bytes": dict(zip(SIDES, setup["weight_bytes"], strict=True)),
         "peak_bytes": _by_side(measured.peak_bytes),
         "resident": setup.get("resident", "both"),
@@ -68,7 +68,8 @@ def gather_details(job: Job, measured: Measurements) -> Details:
 def gather_notes(
     job: Job, measured: Measurements, judgement: Judgement, public: bool = False
 ) -> list[str]:
-    """What a reader of the verdict must not miss. `public` notes quote neither data nor errors."""
+    """List what a reader of the verdict must not miss. `public` notes quote no data or errors."""
+    setup = measured.setup
     notes = [*judgement.notes, *_describe_scoring(measured)]
     if measured.shapes:
         notes += describe_shapes(measured.shapes)
@@ -78,7 +79,7 @@ def gather_notes(
         notes += [f"an earlier run failed: {why}" for why in dict.fromkeys(measured.failures)]
     new = [s["id"] for s in measured.samples if s["variant"]["runaway"] > s["baseline"]["runaway"]]
     if new:
-        count = f"{len(new)} sample{'s' * (len(new) > 1)}"
+        count = f"{len(new)} sample{'s' if len(new) > 1 else ''}"
         names = "" if public else f" ({', '.join(new[:5])})"
         notes.append(f"it runs away on {count} where the baseline does not{names}")
     for swap in _coverage(job, measured):
@@ -93,9 +94,9 @@ def gather_notes(
             f"timed one model at a time, in {len(blocks)} pairs of blocks: weaker than taking "
             "each batch in turns, as the machine may change between blocks"
         )
-    if (own := measured.setup.get("variant_dtype")) and own != measured.setup["dtype"]:
-        notes.append(f"the checkpoint runs in {own}, and the baseline in {measured.setup['dtype']}")
-    if measured.setup.get("tf32") is False and measured.pairs:
+    if (dtype := setup.get("variant_dtype")) and dtype != setup["dtype"]:
+        notes.append(f"the checkpoint runs in {dtype}, and the baseline in {setup['dtype']}")
+    if setup.get("tf32") is False and measured.pairs:
         notes.append(
             "the baseline's float32 matmuls do not use TF32, which flatters any variant: "
             "unless that is what you ship, set baseline=tf32 or dtype=float16"
@@ -141,17 +142,14 @@ def _describe_indexes(measured: Measurements, timed: str) -> str:
 
 def _advice_if_slow(job: Job, measured: Measurements, judgement: Judgement) -> list[str]:
     high, criteria = judgement.speedup_high, job.criteria
-    if (
-        high is None
-        or high >= criteria.min_speedup
-        or judgement.accuracy_verdict is Verdict.REJECTED
-    ):
+    is_too_lossy = judgement.accuracy_verdict is Verdict.REJECTED
+    if high is None or high >= criteria.min_speedup or is_too_lossy:
         return []
     advice = []
     before, after = measured.setup["weight_bytes"]
     is_smaller = before and after and after < _SMALLER * before and not job.variant.runtime
     if is_smaller and measured.setup.get("causal") and measured.workload == "forward":
-        keys = "task=perplexity " * (job.metric != "perplexity")
+        keys = "" if job.metric == "perplexity" else "task=perplexity "
         advice.append(
             f"one forward pass was timed, and small weights pay in decoding: try {keys}"
             "workload=decode"
@@ -166,7 +164,7 @@ def _by_side(values: list[Any] | None) -> BySide | None:
 
 
 def _latency(pairs: list[Any], side: str) -> dict[str, float | None]:
-    """Seconds, of one batch. The tokens' figures are a median and a mean."""
+    """Return a batch's seconds: p50, p95, the median to its first token and the mean per token."""
     seconds = [pair[f"{side}_seconds"] for pair in pairs]
     steps = [(p[f"{side}_seconds"], *p[f"{side}_steps"]) for p in pairs if f"{side}_steps" in p]
     later = sum(count - 1 for _, _, count in steps)
@@ -178,7 +176,7 @@ def _latency(pairs: list[Any], side: str) -> dict[str, float | None]:
     }
 
 
-def _total(measured: Measurements, field: Literal["tokens", "runaway"]) -> dict[str, int]:
+def _sum_by_side(measured: Measurements, field: Literal["tokens", "runaway"]) -> dict[str, int]:
     return {side: sum(sample[side][field] for sample in measured.samples) for side in SIDES}
 
 
@@ -192,21 +190,17 @@ def _divergence(measured: Measurements) -> dict[str, float] | None:
 
 def _time_shift(measured: Measurements) -> dict[str, Any] | None:
     shifts = [shift for sample in measured.samples for shift in sample.get("time_shifts", [])]
-    if not (found := [shift for shift in shifts if shift is not None]):
-        return {"times": len(shifts), "matched": 0} if shifts else None
-    figures: dict[str, Any] = {
-        "mean": np.mean(found),
-        "p95": np.quantile(found, 0.95),
-        "max": max(found),
-    }
-    return {"times": len(shifts), "matched": len(found)} | {k: float(v) for k, v in figures.items()}
+    matched = [shift for shift in shifts if shift is not None]
+    counts = {"times": len(shifts), "matched": len(matched)}
+    if not matched:
+        return counts if shifts else None
+    mean, p95 = float(np.mean(matched)), float(np.quantile(matched, 0.95))
+    return counts | {"mean": mean, "p95": p95, "max": float(max(matched))}
 
 
 def _throughput(measured: Measurements) -> dict[str, Any]:
-    work = np.sum(
-        [(pair["baseline_work"], pair["variant_work"]) for pair in measured.pairs], axis=0
-    )
-    rates = (work / measured.seconds().sum(axis=0)).tolist()
+    work = [(pair["baseline_work"], pair["variant_work"]) for pair in measured.pairs]
+    rates = (np.sum(work, axis=0) / measured.seconds().sum(axis=0)).tolist()
     return {"unit": f"{measured.setup['unit']}/s", **dict(zip(SIDES, rates, strict=True))}
 
 
@@ -217,17 +211,17 @@ def _coverage(job: Job, measured: Measurements) -> list[SwapCoverage]:
             "swap": name,
             "matched": len(calls),
             "calls": int(calls.sum()),
-            "example": coverage["modules"][0],
-            "never_ran": [own for own, n in zip(coverage["modules"], calls, strict=True) if not n],
-            "weight_share": coverage["weight_share"],
-            "notes": coverage["notes"],
+            "example": swap["modules"][0],
+            "never_ran": [path for path, n in zip(swap["modules"], calls, strict=True) if not n],
+            "weight_share": swap["weight_share"],
+            "notes": swap["notes"],
         }
-        for name, coverage, calls in swaps
+        for name, swap, calls in swaps
     ]
 
 
-def _show(sample: SampleEntry) -> dict[str, Any]:
-    """Long texts are cut to where the two sides first differ."""
+def _excerpt(sample: SampleEntry) -> dict[str, Any]:
+    """Return a sample's texts, with long ones cut to where the two sides first differ."""
     values = {"reference": sample["reference"]} | {side: sample[side]["value"] for side in SIDES}
     texts = {name: _as_text(value) for name, value in values.items()}
     letters = itertools.zip_longest(texts["baseline"], texts["variant"])
@@ -249,4 +243,4 @@ def _clip(text: str, start: int) -> str:
     if len(text) <= _SHOWN_CHARACTERS:
         return text
     end = start + _SHOWN_CHARACTERS
-    return f"{'...' * (start > 0)}{text[start:end]}{'...' * (end < len(text))}"
+    return f"{'...' if start > 0 else ''}{text[start:end]}{'...' if end < len(text) else ''}"

@@ -1,4 +1,4 @@
-"""Everything that some folders hold. What is damaged is named, and the rest is kept."""
+"""Reads everything that some folders hold. What is damaged is named, and the rest is kept."""
 
 import os
 from collections import defaultdict
@@ -37,7 +37,7 @@ def gather(
     try_drawing: Callable[[Any], object],
 ) -> Gathered:
     """Read what the folders hold. What `try_drawing` raises for counts as damaged."""
-    found, seen = Gathered(), set()
+    gathered, seen = Gathered(), set()
 
     def add(path: Path, target: list[Any], read: Callable[[Path], Any]) -> None:
         if (real := os.path.realpath(path)) in seen:
@@ -48,11 +48,11 @@ def gather(
             target.append(content)
         except UsageError as error:  # such as a budget in pp for a perplexity
             refusals.append(error)
-            found.problems.append(f"{path}: {error}")
+            gathered.problems.append(f"{path}: {error}")
         except (EvalkitError, OSError) as error:
-            found.problems.append(str(error))
+            gathered.problems.append(str(error))
         except _SHAPE_ERRORS:
-            found.problems.append(f"{path} is damaged: restore it, or remove it")
+            gathered.problems.append(f"{path} is damaged: restore it, or remove it")
 
     refusals: list[UsageError] = []
     stored: dict[Path, list[Row]] = defaultdict(list)
@@ -64,29 +64,31 @@ def gather(
             add(path, stored[path], lambda path: _read_result(path, budget, with_breakdown))
         searches = [file for file in files if file.name.startswith("search-")]
         for path in searches:
-            add(path, found.searches, read_json)
+            add(path, gathered.searches, read_json)
         explanations = [file for file in files if file.name.startswith("explain-")]
         for path in explanations:
-            add(path, found.explanations, read_json)
+            add(path, gathered.explanations, read_json)
         tries = [file for file in files if file.name == TRY_FILE]
         for path in tries:
             add(path, loops[path.parents[1].resolve()], read_try)
         if not (results or searches or explanations or tries):
             cause = "holds no results" if folder.is_dir() else "is not a folder"
-            found.problems.append(f"{folder} {cause}: give the `out` of a run")
+            gathered.problems.append(f"{folder} {cause}: give the `out` of a run")
     for loop in filter(None, loops.values()):
-        found.climbs.append((loop[0][0], sorted((own for _, own in loop), key=lambda a: a.number)))
+        in_order = sorted((result for _, result in loop), key=lambda result: result.number)
+        gathered.climbs.append((loop[0][0], in_order))
     rows = {path: row for path, read in stored.items() for row in read}
     rows = _share_again(rows, budget) if budget else rows
-    found.rows = with_decisions({p: _apply_edits(ResultFolder(p), row) for p, row in rows.items()})
-    stale = {row.id for row in found.rows if "stale" in row.details}
-    for search in (search for search in found.searches if stale & set(search.get("confirmed", []))):
-        search["winner"] = None
-    if refusals and not found.rows:
+    gathered.rows = with_decisions({path: _flag_if_stale(path, row) for path, row in rows.items()})
+    stale = {row.id for row in gathered.rows if "stale" in row.details}
+    for search in gathered.searches:
+        if stale & set(search.get("confirmed", [])):
+            search["winner"] = None
+    if refusals and not gathered.rows:
         raise refusals[0]
     if not seen:
-        raise EvalkitError("\n  ".join(found.problems))
-    return found
+        raise EvalkitError("\n  ".join(gathered.problems))
+    return gathered
 
 
 def _read_result(path: Path, budget: str | None, with_breakdown: bool) -> Row:
@@ -98,24 +100,25 @@ def _read_result(path: Path, budget: str | None, with_breakdown: bool) -> Row:
 
 
 def _share_again(rows: dict[Path, Row], budget: str) -> dict[Path, Row]:
-    """Under another budget, other rows of a sweep pass, and so each gets another share."""
+    """Share each sweep's error rate anew, as other rows of it pass under another budget."""
     sweeps: dict[tuple[Path, str, int], dict[Path, Row]] = defaultdict(dict)
     for path, row in rows.items():
         if (share := ResultFolder(path).read_share()).sweep:
             sweeps[path.parent, share.sweep, share.rows][path] = row
-    for (_, _, size), own in sweeps.items():
-        part = share_among(own, size, budget)
-        for path in (path for path, row in own.items() if row.verdict is not Verdict.ERROR):
-            rows[path] = conclude(ResultFolder(path), budget, share=part)
+    for (_, _, size), sweep_rows in sweeps.items():
+        part = share_among(sweep_rows, size, budget)
+        for path, row in sweep_rows.items():
+            if row.verdict is not Verdict.ERROR:
+                rows[path] = conclude(ResultFolder(path), budget, share=part)
     return rows
 
 
-def _apply_edits(folder: ResultFolder, row: Row) -> Row:
-    """What was approved is the code as it was. Code that is not on this machine cannot be told."""
+def _flag_if_stale(path: Path, row: Row) -> Row:
+    """Withdraw an approval whose code has been edited. Code that is not here cannot be checked."""
     if row.accuracy_verdict is not Verdict.APPROVED:
         return row
     try:
-        edited = [Path(path).name for path in folder.find_edits()]
+        edited = [Path(file).name for file in ResultFolder(path).find_edits()]
     except (EvalkitError, OSError):  # result.json alone, which is still worth showing
         return row
     if not edited:

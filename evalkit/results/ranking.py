@@ -1,4 +1,4 @@
-"""Which rows to show, in which order, and which of them no other row beats."""
+"""Filters and sorts rows, and marks those that no other row beats."""
 
 import math
 from collections import defaultdict
@@ -29,12 +29,12 @@ _ORDERS: dict[str, Callable[[Row], Any]] = {
 
 
 def rivals_key(row: Row) -> tuple[Any, ...]:
-    """Rows may be ranked only if all but their variant and their criteria is the same."""
+    """Return what rows must share to be ranked together: all but their variant and criteria."""
     return (*section_key(row), row.loss_unit, conditions_of(row))
 
 
 def conditions_of(row: Row) -> tuple[Any, ...]:
-    """The task, data, device and settings that it was measured under, whatever the model."""
+    """Return the task, data, device and settings that a row was measured under, but no model."""
     details = row.details
     keys = (key for key in sorted(details["settings"]) if key not in _FREE_AMONG_RIVALS)
     settings = details["task_options"], {key: details["settings"][key] for key in keys}
@@ -46,7 +46,7 @@ def conditions_of(row: Row) -> tuple[Any, ...]:
 
 
 def group_rivals(rows: list[Row]) -> list[list[Row]]:
-    """A job that failed before it met a device joins the others of its model and data."""
+    """Group rows by `rivals_key`. A job that met no device joins those of its model and data."""
     ran = [row for row in reversed(rows) if row.dtype]
     homes = {section_key(row)[:-1]: row for row in ran} if len(ran) < len(rows) else {}
     groups = defaultdict(list)
@@ -57,17 +57,22 @@ def group_rivals(rows: list[Row]) -> list[list[Row]]:
 
 
 def mark_frontier(rows: list[Row]) -> list[Row]:
-    """On it is a row that is faster than the baseline, and that no rival beats on both counts."""
+    """Mark each row that is faster than the baseline, and that no rival beats in speed and loss."""
     rivals = defaultdict(list)
     for number, row in enumerate(rows):
-        whole = row.samples == row.samples_planned and row.verdict is not Verdict.ERROR
-        whole |= row.accuracy_verdict is Verdict.APPROVED
-        if whole and "stale" not in row.details and row.loss is not None and (row.speedup or 0) > 1:
+        is_complete = row.samples == row.samples_planned and row.verdict is not Verdict.ERROR
+        is_complete |= row.accuracy_verdict is Verdict.APPROVED
+        if (
+            is_complete
+            and "stale" not in row.details
+            and row.loss is not None
+            and (row.speedup or 0) > 1
+        ):
             rivals[rivals_key(row)].append((-(row.speedup or 0), row.loss, number))
     marked = set()
-    for own in rivals.values():
+    for points in rivals.values():
         best = (0.0, math.inf)
-        for slowness, loss, number in sorted(own):
+        for slowness, loss, number in sorted(points):
             if loss < best[1] or (slowness, loss) == best:
                 best = (slowness, loss)
                 marked.add(number)
@@ -75,7 +80,7 @@ def mark_frontier(rows: list[Row]) -> list[Row]:
 
 
 def sort_rows(rows: list[Row], order: str) -> list[Row]:
-    """Within each set of rivals. By speedup, the approved ones come first."""
+    """Sort the rows within each set of rivals. By speedup, the approved ones come first."""
     keys = [rivals_key(row) for row in rows]
     places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
     pairs = sorted(
@@ -96,15 +101,18 @@ def filter_rows(rows: list[Row], filters: list[str]) -> list[Row]:
     return rows
 
 
-def _matches(row: Row, key: str, wanted: list[str]) -> bool:
+def _matches(row: Row, key: str, patterns: list[str]) -> bool:
     values = [getattr(row, key)]
-    values += [row.details.get("machine", {}).get("device_name")] * (key == "device")
+    if key == "device":
+        values.append(row.details.get("machine", {}).get("device_name"))
     texts = [str(value).lower() for value in values]
-    return any(text == one or fnmatchcase(text, one) for text in texts for one in wanted)
+    return any(
+        text == pattern or fnmatchcase(text, pattern) for text in texts for pattern in patterns
+    )
 
 
 def section_key(row: Row) -> tuple[Any, ...]:
-    """The last part is the device, which is unknown for a job that failed before it ran."""
+    """Return what a report's section shares. The device is last, and None if the job never ran."""
     details, machine = row.details, row.details.get("machine")
     hashes = details["model_fingerprint"], details["data_fingerprint"]
     device = machine and (machine["device"], machine["device_name"], *machine["cpu_flags"])

@@ -59,9 +59,9 @@ class Row(Judgement):
 
 @dataclass(frozen=True, kw_only=True)
 class SuiteRow(Row):
-    """It holds a suite's one decision, and stands for the rows of its checks."""
+    """A suite's row holds its one decision, and stands for the rows of its checks."""
 
-    # By their names. One that has not run is None.
+    # Its checks' rows, by name. One that has not run is None.
     checks: dict[str, Row | None]
     timed_check: str
 

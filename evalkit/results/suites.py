@@ -6,41 +6,40 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.decision import Criteria, Suite
 from evalkit.gate.metrics import RECOVERY
 from evalkit.gate.recovery import Recovery
 from evalkit.gate.suites import CheckResult, decide_suite
 from evalkit.gate.verdict import Verdict
-from evalkit.results.details import Details
+from evalkit.results.details import Details, SuiteCheck
 from evalkit.results.row import Row, SuiteRow
 from evalkit.store.results import ResultFolder
-from evalkit.swaps.errors import EvalkitError
 
 
 def with_decisions(rows: dict[Path, Row]) -> list[Row]:
-    """Each suite's own row comes before those of its checks. A check that never ran has none."""
+    """Return the rows, with each suite's own before its checks'. Drop checks that never ran."""
     runs: dict[Any, dict[Path, Row]] = defaultdict(dict)
     for path, row in rows.items():
         suite = row.details["criteria"].get("suite")
         runs[(path.parent, suite["run"]) if suite else path][path] = row
-    found: list[Row] = []
-    for own in runs.values():
-        is_suite = next(iter(own.values())).check is not None
-        found += [_decide(own), *filter(_has_run, own.values())] if is_suite else own.values()
-    return found
+    decided: list[Row] = []
+    for run in runs.values():
+        is_suite = next(iter(run.values())).check is not None
+        decided += [_suite_row(run), *filter(_has_run, run.values())] if is_suite else run.values()
+    return decided
 
 
-def _decide(rows: dict[Path, Row]) -> Row:
+def _suite_row(rows: dict[Path, Row]) -> Row:
     by_name = {row.check: row for row in rows.values()}
     stored = (first := next(iter(rows.values()))).details["criteria"]
     suite = Suite(**stored["suite"])
     timed = by_name.get(suite.speed, first)
-    ran = {
-        name: by_name[name] for name in suite.checks if name in by_name and _has_run(by_name[name])
-    }
     in_order = [by_name[name] for name in suite.checks if name in by_name]
+    ran = {row.check: row for row in in_order if _has_run(row)}
     decision = decide_suite(suite, *_read_results(rows, suite))
+    checks = {name: ran.get(name) for name in suite.checks}
     any_run = next(iter(ran.values()), timed)
     details: Details = {
         "criteria": timed.details["criteria"] | {"budget": None, "groups": "sampled"},
@@ -50,16 +49,15 @@ def _decide(rows: dict[Path, Row]) -> Row:
         "model_fingerprint": timed.details["model_fingerprint"],
         "skipped_rows": sum(row.details["skipped_rows"] for row in ran.values()),
         "command": timed.details["command"],
-        "checks": [_name_check(name, ran.get(name)) for name in suite.checks],
+        "checks": [_summarize_check(name, row) for name, row in checks.items()],
     }
     if "machine" in any_run.details:
         details["machine"] = any_run.details["machine"]
     if "coverage" in any_run.details:
         details["coverage"] = any_run.details["coverage"]
-    checks = {name: ran.get(name) for name in suite.checks}
     return replace(
         SuiteRow(**vars(timed), checks=checks, timed_check=str(timed.check)),
-        **_figures(decision.recovery),
+        **_recovery_figures(decision.recovery),
         **{key: getattr(any_run, key) for key in ("device", "dtype", "threads", "confidence")},
         exact_verdict=None,
         id=suite.run,
@@ -106,7 +104,7 @@ def _read_results(rows: dict[Path, Row], suite: Suite) -> tuple[dict[str, CheckR
     return results, share
 
 
-def _figures(recovery: Recovery | None) -> dict[str, Any]:
+def _recovery_figures(recovery: Recovery | None) -> dict[str, Any]:
     if recovery is None:
         return dict.fromkeys(("baseline", "value", "loss", "loss_low", "loss_high"))
     shares = {"loss": recovery.value, "loss_low": recovery.high, "loss_high": recovery.low}
@@ -114,5 +112,7 @@ def _figures(recovery: Recovery | None) -> dict[str, Any]:
     return {"baseline": 100.0, "value": recovery.value} | losses
 
 
-def _name_check(name: str, row: Row | None) -> dict[str, Any]:
-    return {"name": name, "id": row and row.id, "verdict": row.accuracy_verdict if row else ""}
+def _summarize_check(name: str, row: Row | None) -> SuiteCheck:
+    if row is None:
+        return {"name": name, "id": None, "verdict": ""}
+    return {"name": name, "id": row.id, "verdict": row.accuracy_verdict}

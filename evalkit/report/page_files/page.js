@@ -34,10 +34,10 @@ function tradeoff({ points, budgets, unit, metric }, width) {
   // One ruinous variant must not squeeze the others into a corner: it waits at the edge.
   const edge = 4 * Math.max(...budgets, unit === "nats" ? 0.001 : 0.25);
   const place = (p) => Math.min(p.loss, edge);
-  const bars = (own, name, shown) => ({
+  const bars = (group, name, shown) => ({
     symmetric: false, thickness: 1.2, width: 3,
-    array: own.map((p) => (shown(p) ? Math.min((p[`${name}_high`] ?? p[name]) - p[name], name === "loss" ? edge - p.loss : Infinity) : 0)),
-    arrayminus: own.map((p) => (shown(p) ? p[name] - (p[`${name}_low`] ?? p[name]) : 0)),
+    array: group.map((p) => (shown(p) ? Math.min((p[`${name}_high`] ?? p[name]) - p[name], name === "loss" ? edge - p.loss : Infinity) : 0)),
+    arrayminus: group.map((p) => (shown(p) ? p[name] - (p[`${name}_low`] ?? p[name]) : 0)),
   });
   const frontier = points.filter((p) => p.frontier).sort((a, b) => a.loss - b.loss);
   const traces = frontier.length < 2 ? [] : [{
@@ -46,18 +46,18 @@ function tradeoff({ points, budgets, unit, metric }, width) {
   }];
   const symbols = { APPROVED: "circle", INCONCLUSIVE: "diamond", REJECTED: "x" };
   for (const [verdict, symbol] of Object.entries(symbols)) {
-    const own = points.filter((p) => p.verdict === verdict);
+    const group = points.filter((p) => p.verdict === verdict);
     const far = (p) => p.loss > edge;
     const name = (p) => plain(p.label, width < 500 ? 16 : 40) + (far(p) ? ` (+${p.loss.toPrecision(3)})` : "");
-    if (own.length) traces.push({
-      name: verdict, x: own.map(place), y: own.map((p) => p.speedup), cliponaxis: false,
+    if (group.length) traces.push({
+      name: verdict, x: group.map(place), y: group.map((p) => p.speedup), cliponaxis: false,
       mode: points.length > LABELLED_POINTS ? "markers" : "markers+text",
-      text: own.map(name), textposition: own.map((p) => (place(p) > edge / 2 ? "top left" : "top right")),
-      marker: { color: colour(verdict), size: 10, symbol: own.map((p) => (far(p) ? "triangle-right" : symbol)) },
-      error_x: { ...bars(own, "loss", (p) => !far(p)), color: colour(verdict) },
-      error_y: { ...bars(own, "speedup", () => true), color: colour(verdict) },
+      text: group.map(name), textposition: group.map((p) => (place(p) > edge / 2 ? "top left" : "top right")),
+      marker: { color: colour(verdict), size: 10, symbol: group.map((p) => (far(p) ? "triangle-right" : symbol)) },
+      error_x: { ...bars(group, "loss", (p) => !far(p)), color: colour(verdict) },
+      error_y: { ...bars(group, "speedup", () => true), color: colour(verdict) },
       hoverinfo: "text",
-      hovertext: own.map((p) => `${plain(p.label)}<br>${p.speedup.toFixed(2)}x, loss ${p.loss.toFixed(unit === "nats" ? 4 : 2)}${unit}`),
+      hovertext: group.map((p) => `${plain(p.label)}<br>${p.speedup.toFixed(2)}x, loss ${p.loss.toFixed(unit === "nats" ? 4 : 2)}${unit}`),
     });
   }
   const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("dim"), width: 1 } };
@@ -75,14 +75,14 @@ function models({ points, metric, unit }, width) {
   const room = (Math.max(...kept) - Math.min(...kept)) / 2 || 1;
   const place = (p) => Math.min(Math.max(p.score, Math.min(...kept) - room), Math.max(...kept) + room);
   const traces = [...new Set(points.map((p) => p.model))].map((model) => {
-    const own = points.filter((p) => p.model === model);
+    const ofModel = points.filter((p) => p.model === model);
     const name = (p) => (p.variant === "none" ? "" : plain(p.variant, width < 500 ? 16 : 40)) + (place(p) === p.score ? "" : ` (${p.score.toPrecision(3)})`);
     return {
-      name: plain(model), x: own.map((p) => p.speed), y: own.map(place), cliponaxis: false,
-      mode: points.length > LABELLED_POINTS ? "markers" : "markers+text", text: own.map(name),
-      textposition: own.map((p) => (p.speed > points[0].speed / 2 ? "top left" : "top right")),
-      marker: { size: 12, symbol: own.map((p) => symbols[p.verdict]) }, hoverinfo: "text",
-      hovertext: own.map((p) => `${plain(p.variant)}: ${p.verdict}<br>${p.score.toFixed(2)} at ${p.speed.toPrecision(3)}`),
+      name: plain(model), x: ofModel.map((p) => p.speed), y: ofModel.map(place), cliponaxis: false,
+      mode: points.length > LABELLED_POINTS ? "markers" : "markers+text", text: ofModel.map(name),
+      textposition: ofModel.map((p) => (p.speed > points[0].speed / 2 ? "top left" : "top right")),
+      marker: { size: 12, symbol: ofModel.map((p) => symbols[p.verdict]) }, hoverinfo: "text",
+      hovertext: ofModel.map((p) => `${plain(p.variant)}: ${p.verdict}<br>${p.score.toFixed(2)} at ${p.speed.toPrecision(3)}`),
     };
   });
   return [traces, { xaxis: axis(plain(unit), { rangemode: "tozero" }), yaxis: axis(plain(metric)), showlegend: true }];
@@ -108,26 +108,26 @@ function pairs(seconds) {
   return [[side("baseline", 0, "dim"), side("variant", 1, "accent")], layout];
 }
 
-function ladder(rungs) {
-  const trace = (name, own, speed, style) => ({
-    name, x: own.map((r) => Math.max(r.kl, 1e-6)), y: own.map((r) => r[speed]), hoverinfo: "text",
-    hovertext: own.map((r) => plain(r.variant)), ...style,
+function ladder(candidates) {
+  const trace = (name, group, speed, style) => ({
+    name, x: group.map((c) => Math.max(c.kl, 1e-6)), y: group.map((c) => c[speed]), hoverinfo: "text",
+    hovertext: group.map((c) => plain(c.variant)), ...style,
   });
-  const scored = rungs.filter((r) => r.speedup);
+  const scored = candidates.filter((c) => c.speedup);
   return [[
-    trace("sum of savings", rungs, "estimated_speedup", { mode: "lines+markers", line: { color: colour("dim"), dash: "dot", width: 1 } }),
+    trace("sum of savings", candidates, "estimated_speedup", { mode: "lines+markers", line: { color: colour("dim"), dash: "dot", width: 1 } }),
     trace("on the task", scored, "speedup", { mode: "markers", marker: { color: colour("accent"), size: 10 } }),
   ], { xaxis: axis("KL divergence", DECADES), yaxis: axis("speedup", { ticksuffix: "x" }), showlegend: true }];
 }
 
 function blocks({ blocks: rows, tolerance }) {
-  const own = rows.filter((row) => !row.error).slice(0, 20);
-  const places = own.map((_, number) => number);
+  const shown = rows.filter((row) => !row.error).slice(0, 20);
+  const places = shown.map((_, number) => number);
   const dots = (name, key, tone, symbol) => ({
-    name, y: places, x: own.map((row) => row[key] && Math.max(row[key], 1e-7)), mode: "markers",
+    name, y: places, x: shown.map((row) => row[key] && Math.max(row[key], 1e-7)), mode: "markers",
     marker: { color: colour(tone), size: 9, symbol },
   });
-  const names = own.map((row) => plain(row.block.split(".").slice(-3).join("."), 24));
+  const names = shown.map((row) => plain(row.block.split(".").slice(-3).join("."), 24));
   return [[dots("where it enters", "entry_error", "dim", "circle-open"), dots("at the output", "output_error", "accent", "circle")], {
     xaxis: axis("relative error", DECADES), showlegend: true,
     yaxis: axis("", { tickvals: places, ticktext: names, autorange: "reversed", zeroline: false }),
@@ -142,10 +142,10 @@ function climb(tries) {
   const record = tries.map((t) => (best = t.status === "promising" ? Math.max(best, t.score) : best));
   const traces = [{ name: "best so far", x: tries.map((t) => t.number), y: record, mode: "lines", line: { color: colour("accent"), width: 1.5, shape: "hv" }, hoverinfo: "skip" }];
   for (const [status, [tone, symbol]] of Object.entries(styles)) {
-    const own = tries.filter((t) => t.status === status);
-    if (own.length) traces.push({
-      name: status, x: own.map((t) => t.number), y: own.map((t) => t.score), mode: "markers", cliponaxis: false, hoverinfo: "text",
-      marker: { color: colour(tone), size: tries.length > 100 ? 5 : 9, symbol }, hovertext: own.map((t) => `${t.number}: ${plain(t.variant)}${figures(t)}`),
+    const group = tries.filter((t) => t.status === status);
+    if (group.length) traces.push({
+      name: status, x: group.map((t) => t.number), y: group.map((t) => t.score), mode: "markers", cliponaxis: false, hoverinfo: "text",
+      marker: { color: colour(tone), size: tries.length > 100 ? 5 : 9, symbol }, hovertext: group.map((t) => `${t.number}: ${plain(t.variant)}${figures(t)}`),
     });
   }
   return [traces, { xaxis: axis("try", tries.length < 12 ? { dtick: 1 } : {}), yaxis: axis("score", { rangemode: "tozero" }), showlegend: true }];
