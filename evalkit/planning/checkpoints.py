@@ -19,24 +19,26 @@ def resolve_model(job: Job, with_weights: bool = True) -> Model:
     hub = None if folder.exists() else HubModel(model.name, model.revision)
     folder = hub.folder if hub else folder
     _check_architecture(job, folder)
-    modules = _own_modules(model.name, folder) if model.trust_remote_code else []
+    modules = _remote_code_modules(model.name, folder) if model.trust_remote_code else []
     if hub:
         hub.fetch_code(modules)
     if hub and with_weights:
         hub.fetch_weights()
-    if with_weights and not weight_files(folder):
+    weights = weight_files(folder)
+    if with_weights and not weights:
         raise EvalkitError(
             f"the model {model.name} has no model.safetensors or pytorch_model.bin: "
             "give a folder that save_pretrained wrote"
         )
-    for path in (path for path in weight_files(folder) if with_weights and lfs_hash(path)):
-        raise EvalkitError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
+    for path in weights:
+        if with_weights and lfs_hash(path):
+            raise EvalkitError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
     model = replace(model, folder=str(folder.resolve()), has_code=bool(modules))
     return replace(model, fingerprint=fingerprint(model, job.cache_dir, with_weights))
 
 
-def _own_modules(name: str, folder: Path) -> list[str]:
-    """The modules that its configs name. They must lie beside them, to be hashed."""
+def _remote_code_modules(name: str, folder: Path) -> list[str]:
+    """Return the modules that the model's configs name. They must lie beside them, to be hashed."""
     named: list[str] = []
     for path in folder.glob("*config.json"):
         with contextlib.suppress(ValueError, AttributeError):
@@ -55,19 +57,19 @@ def guess_task(name: str, architectures: dict[str, list[str]]) -> str:
     folder = Path(name).expanduser()
     if not folder.exists():
         folder = HubModel(name, None).folder
-    found = _read_architectures(name, folder)
+    kinds = _read_architectures(name, folder)
     for task, wanted in architectures.items():
-        if _fits(found, wanted):
+        if _fits(kinds, wanted):
             return task
     raise EvalkitError(f"no built-in task is known to fit {name}: name one with --task")
 
 
 def _check_architecture(job: Job, folder: Path) -> None:
     name, wanted = job.model.name, job.task.architectures
-    found = _read_architectures(name, folder)
-    if found and not _fits(found, wanted):
+    kinds = _read_architectures(name, folder)
+    if kinds and not _fits(kinds, wanted):
         raise EvalkitError(
-            f"the model {name} is a {found[0]}, and task={job.task.name} takes "
+            f"the model {name} is a {kinds[0]}, and task={job.task.name} takes "
             f"{' or '.join(wanted)}: choose another model or task (see `evalkit list`)"
         )
 
@@ -87,5 +89,5 @@ def _read_architectures(name: str, folder: Path) -> list[str]:
     return kinds
 
 
-def _fits(found: list[str], wanted: list[str]) -> bool:
-    return any(fnmatchcase(kind, glob) for kind in found for glob in wanted)
+def _fits(kinds: list[str], wanted: list[str]) -> bool:
+    return any(fnmatchcase(kind, glob) for kind in kinds for glob in wanted)

@@ -23,11 +23,11 @@ _EMBEDDER_FILES = (
     "2_Normalize/config.json",
 )  # fmt: skip
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
-_AT_ONCE = 8
+_PARALLEL_DOWNLOADS = 8
 
 
 class HubModel:
-    """One commit of a repository, in the Hub's cache. Without the Hub, what is cached must do."""
+    """Holds one commit of a repository in the Hub's cache. Offline, what is cached must do."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         import huggingface_hub as hub
@@ -70,7 +70,7 @@ class HubModel:
             raise self._failure("its weights", self._unreachable)
 
     def fetch_code(self, modules: Iterable[str]) -> None:
-        """These modules, and the ones beside them that they import."""
+        """Fetch these modules, and the ones beside them that they import."""
         pending = list(dict.fromkeys(modules))
         for module in pending:
             for file in self._fetch([f"{module}.py"]):
@@ -78,14 +78,15 @@ class HubModel:
                 pending += {source or name for source, name in imports} - set(pending)
 
     def _require(self, names: list[str]) -> None:
-        for name in sorted(set(names) - set(self._fetch(names))):
-            raise self._failure(name, self._unreachable or FileNotFoundError("it is not there"))
+        if absent := set(names) - set(self._fetch(names)):
+            cause = self._unreachable or FileNotFoundError("it is not there")
+            raise self._failure(min(absent), cause)
 
     def _fetch(self, names: Iterable[str]) -> list[str]:
-        """Returns those that the repository has."""
+        """Download the named files, and return those that the repository has."""
         names = list(names)
         if not self._unreachable:
-            with ThreadPoolExecutor(_AT_ONCE) as pool:
+            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
                 list(pool.map(self._download, names))
         return [name for name in names if (self.folder / name).is_file()]
 

@@ -16,11 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from evalkit.config.loader import ConfigLoader, own_hydra
 from evalkit.config.yaml_files import explain_yaml
-from evalkit.errors import UsageError, describe_extra
+from evalkit.errors import UsageError, describe_extra, suggest
 from evalkit.files import digest
 from evalkit.job import Job
 from evalkit.store.identity import available_cores, measurement_id
-from evalkit.swaps.errors import suggest
 from evalkit.worker.device_slots import find_slots
 
 CHOICE, PREFIX = "hydra/launcher", "hydra.launcher."
@@ -39,40 +38,40 @@ class Launcher:
     kind: str = ""
 
     def fit(self, jobs: list[Job]) -> list[Job]:
-        """A cluster's results are not this machine's. Jobs side by side share the cores."""
+        """Tag a cluster's jobs, whose results are not this machine's, or split the local cores."""
         if self.kind not in ("joblib", "local"):
             with self.composed(Path()) as config:
-                own = OmegaConf.to_container(config.hydra.launcher)
-            assert isinstance(own, dict)
-            cluster = digest(self.kind, [own.get(key) for key in _PLACEMENT])[:10]
+                options = OmegaConf.to_container(config.hydra.launcher)
+            assert isinstance(options, dict)
+            cluster = digest(self.kind, [options.get(key) for key in _PLACEMENT])[:10]
             return [replace(job, cluster=cluster) for job in jobs]
         on_gpu = next(iter(find_slots(jobs[0], True))).startswith("gpu")
         if on_gpu or "OMP_NUM_THREADS" in os.environ or any(j.timing.enabled for j in jobs):
             return jobs
         asked = self.settings.get("n_jobs", -1)
         measured = len({measurement_id(job) for job in jobs})
-        beside = asked if isinstance(asked, int) and asked > 0 else measured
-        share = max(1, available_cores() // beside)
+        parallel = asked if isinstance(asked, int) and asked > 0 else measured
+        share = max(1, available_cores() // parallel)
         return [replace(job, threads=job.threads or share) for job in jobs]
 
     @contextlib.contextmanager
     def composed(self, out: Path, defaults: dict[str, Any] | None = None) -> Iterator[Any]:
+        """Yield Hydra's config for this launcher. `defaults` replace Hydra's default values."""
         place = str(out.absolute() / ".launcher").replace("${", r"\${")
-        own = {"sweep": {"dir": place}, "output_subdir": None, "job": {"chdir": False}}
-        ConfigStore.instance().store(_PRIMARY, {"folder": 0, "hydra": own})
+        hydra = {"sweep": {"dir": place}, "output_subdir": None, "job": {"chdir": False}}
+        ConfigStore.instance().store(_PRIMARY, {"folder": 0, "hydra": hydra})
         quiet = ["hydra/hydra_logging=none", "hydra/job_logging=none"]
+        overrides = [self.search_path, f"{CHOICE}={self.name}", *quiet]
         with own_hydra():
             try:
-                config = compose(
-                    _PRIMARY, [self.search_path, f"{CHOICE}={self.name}", *quiet], True
-                )
+                config = compose(_PRIMARY, overrides, return_hydra_config=True)
                 for key, value in (defaults or {}).items():
                     if OmegaConf.select(config.hydra.launcher, key) in (None, -1, "auto", 60):
                         OmegaConf.update(config.hydra.launcher, key, value, force_add=True)
                 for key, value in self.settings.items():
-                    known = [name for name in config.hydra.launcher if name != "_target_"]
-                    if key.partition(".")[0] not in known:
-                        raise UsageError(f"{PREFIX}{key} is not a key: {suggest(key, known)}")
+                    valid = [name for name in config.hydra.launcher if name != "_target_"]
+                    if key.partition(".")[0] not in valid:
+                        raise UsageError(f"{PREFIX}{key} is not a key: {suggest(key, valid)}")
                     with open_dict(config):
                         OmegaConf.update(config.hydra.launcher, key, value, force_add=True)
             except (HydraException, OmegaConfBaseException) as error:
@@ -81,22 +80,24 @@ class Launcher:
 
 
 def choose_launcher(keys: dict[str, Any], loader: ConfigLoader) -> Launcher | None:
-    """None for Hydra's basic one: the jobs then run from this process."""
+    """Return the launcher, or None for Hydra's basic one, whose jobs run from this process."""
     for key in keys:
         if key != CHOICE and not key.startswith(PREFIX):
             raise UsageError(f"{key} is not a key: of Hydra's, there are {CHOICE} and {PREFIX}*")
     name = str(keys.get(CHOICE, "basic"))
     settings = {key.removeprefix(PREFIX): value for key, value in keys.items() if key != CHOICE}
     if name == "basic":
-        for key in settings:
+        if settings:
+            key = next(iter(settings))
             raise UsageError(f"{PREFIX}{key} needs a launcher, as in {CHOICE}=joblib")
         return None
     if name in _EXTRAS:
         plugin = f"hydra_plugins.hydra_{name.partition('_')[0]}_launcher"
         if not (util.find_spec("hydra_plugins") and util.find_spec(plugin)):
             raise UsageError(describe_extra(f"{CHOICE}={name}", _EXTRAS[name]))
-    elif name not in (own := loader.files(CHOICE)):
-        raise UsageError(f"{CHOICE}={name} is unknown: {suggest(name, ['basic', *_EXTRAS, *own])}")
+    elif name not in (files := loader.files(CHOICE)):
+        advice = suggest(name, ["basic", *_EXTRAS, *files])
+        raise UsageError(f"{CHOICE}={name} is unknown: {advice}")
     launcher = Launcher(name, settings, loader.search_path)
     with launcher.composed(Path()) as config:
         kind = config.hydra.launcher._target_.rpartition(".")[2].removesuffix("Launcher").lower()

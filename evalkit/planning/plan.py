@@ -1,4 +1,4 @@
-"""Keys to checked jobs, and where their results go."""
+"""Turns config keys into checked jobs, and says where their results go."""
 
 import re
 import shlex
@@ -35,14 +35,14 @@ _OWNERS = {
 @dataclass(frozen=True)
 class Plan:
     jobs: list[Job]
-    # Of the first job, for the keys that belong to no job.
+    # The first job's config values, for the keys that belong to no job.
     values: dict[str, Any]
     out: Path
     hydra: dict[str, Any]
     launcher: Launcher | None = None
 
     def command(self, name: str, words: list[str]) -> str:
-        """Stored, so that a report can say how to resume."""
+        """Return the command line, which is stored so that a report can say how to resume."""
         out = [] if self.values["out"] else [f"out={self.out}"]
         return shlex.join(["evalkit", name, *map(mask_word, words), *out])
 
@@ -50,16 +50,15 @@ class Plan:
         section, name = key.split(".")
         value = self.values[section][name]
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < below:
-            raise UsageError(
-                f"{key}={value} must be above 0{f' and below {below:g}' * (below < 1e9)}"
-            )
+            limit = f" and below {below:g}" if below < 1e9 else ""
+            raise UsageError(f"{key}={value} must be above 0{limit}")
         return value
 
 
 def compose_plan(loader: ConfigLoader, sweeps: Sweeps, config_name: str | None = None) -> Plan:
-    """Its jobs' data and models have not been looked at."""
+    """Compose the jobs, without looking at their data and models."""
     if suite := take_suite(loader, sweeps, config_name):
-        plans = {name: compose_plan(loader, own, config_name) for name, own in suite.keys.items()}
+        plans = {name: compose_plan(loader, keys, config_name) for name, keys in suite.keys.items()}
         jobs = [suite.join(job, n, run) for n in plans for run, job in enumerate(plans[n].jobs)]
         return replace(plans[suite.suite.speed], jobs=jobs)
     choices = compose_sweep(loader, sweeps, config_name)
@@ -97,10 +96,7 @@ def plan_trials(
     config_name: str | None,
     warn: Callable[[str], None] = lambda warning: None,
 ) -> Plan:
-    """Trials prove no budget, and run here even if a config names a launcher.
-
-    Those of a suite run on its timed check.
-    """
+    """Plan trials, which prove no budget and use no launcher. A suite's run on its timed check."""
     if suite := take_suite(loader, sweeps, config_name):
         sweeps = suite.keys[suite.suite.speed]
     plan = compose_plan(loader, sweeps, config_name)

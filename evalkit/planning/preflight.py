@@ -1,4 +1,4 @@
-"""Everything that can be checked before a model loads."""
+"""Checks everything that can be checked before a model loads."""
 
 import functools
 import math
@@ -33,19 +33,19 @@ def check_jobs(
     warn: Callable[[str], None],
     resolve: Callable[[Job], Model] = resolve_model,
 ) -> list[Job]:
-    """The same jobs, with their data and models found and hashed."""
+    """Return the same jobs, with their data and models found and hashed."""
     warn_once = functools.cache(warn)
-    known: dict[str, Any] = {}
+    computed: dict[str, Any] = {}
 
     def once(key: object, compute: Callable[..., Any], *arguments: Any) -> Any:
-        if repr(key) not in known:
-            known[repr(key)] = compute(*arguments)
-        return known[repr(key)]
+        if repr(key) not in computed:
+            computed[repr(key)] = compute(*arguments)
+        return computed[repr(key)]
 
-    for job in (job for job in jobs if not job.data.is_harness):
-        parse_budget(
-            job.criteria.budget, find_metric("wer" if job.metric == "auto" else job.metric)
-        )
+    for job in jobs:
+        if not job.data.is_harness:
+            metric = find_metric("wer" if job.metric == "auto" else job.metric)
+            parse_budget(job.criteria.budget, metric)
 
     def with_data(job: Job) -> Job:
         try:
@@ -59,40 +59,42 @@ def check_jobs(
 
     jobs = [*map(with_data, jobs)]
 
-    def found(side: Variant, job: Job) -> Variant:
+    def with_checkpoint(side: Variant, job: Job) -> Variant:
         if not (other := side.checkpoint):
             return side
-        return replace(
-            side, checkpoint=once((other, job.task), resolve_model, replace(job, model=other))
-        )
+        checkpoint = once((other, job.task), resolve_model, replace(job, model=other))
+        return replace(side, checkpoint=checkpoint)
 
     if any(job.servers for job in jobs):
         assign_keys(jobs)
     run_id = uuid.uuid4().hex
     jobs = [replace(job, run_id=run_id) if job.servers else job for job in jobs]
     jobs = [replace(j, model=once((j.model, j.task, j.needs_weights), resolve, j)) for j in jobs]
-    return [replace(j, baseline=found(j.baseline, j), variant=found(j.variant, j)) for j in jobs]
+    return [
+        replace(j, baseline=with_checkpoint(j.baseline, j), variant=with_checkpoint(j.variant, j))
+        for j in jobs
+    ]
 
 
 def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> Job:
+    """Return the job with its draw of samples, and with its metric and budget settled."""
     samples = selection.samples
     if selection.skipped:
         warn(f"{len(selection.skipped):,} bad rows are left out, such as {selection.skipped[0]}")
     metric = job.metric
     if job.data.is_harness:
-        metric, found = choose_scoring(subtasks_of(samples), metric, job.task.options["filter"])
-        job = replace(job, task=replace(job.task, options=job.task.options | found))
+        metric, options = choose_scoring(subtasks_of(samples), metric, job.task.options["filter"])
+        job = replace(job, task=replace(job.task, options=job.task.options | options))
     counts_errors = metric == "auto" or find_metric(metric).counts_errors
     if counts_errors:
         texts = [str(sample.reference) for sample in samples if sample.reference is not None]
         if texts and not any(text.strip() for text in texts):
             raise EvalkitError(f"every reference in {job.data.source} is empty: check its columns")
         spoken = {job.task.options.get("language"), *(s.input.get("language") for s in samples)}
-        unspaced = (
-            lacks_spaces(texts)
-            if texts
-            else any(_UNSPACED_LANGUAGE.fullmatch(str(own)) for own in spoken)
-        )
+        if texts:
+            unspaced = lacks_spaces(texts)
+        else:
+            unspaced = any(_UNSPACED_LANGUAGE.fullmatch(str(language)) for language in spoken)
         if metric == "auto":
             metric = "cer" if unspaced else "wer"
         elif misfit := describe_misfit(find_metric(metric), texts):
@@ -118,9 +120,10 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
 
 
 def size_warnings(job: Job) -> list[str]:
-    warnings: list[str] = []
+    """List the ways in which the job has too little data to reach a verdict."""
     if job.data.is_stream:  # its windows are known only once it is tokenized
-        return warnings
+        return []
+    warnings = []
     count, criteria = job.draw.samples, job.criteria
     metric = find_metric(job.metric)
     budget = parse_budget(criteria.budget, metric)
@@ -129,12 +132,13 @@ def size_warnings(job: Job) -> list[str]:
     distinct = max(1, count - job.draw.uninformative)
     if criteria.rule == "confident" and not metric.logarithmic and distinct < needed:
         looser = least_budget(distinct, metric, criteria.confidence)
-        others = f" (and {count - distinct:,} that repeat one, or are blank)" * (distinct < count)
+        repeats = count - distinct
+        others = f" (and {repeats:,} that repeat one, or are blank)" if repeats > 0 else ""
         more = "" if math.isinf(needed) else f"{needed:,.0f} samples or more, "
-        wider = f"a budget of {looser} or more, " * (looser.rate <= _WIDEST_ADVICE)
+        wider = f"a budget of {looser} or more, " if looser.rate <= _WIDEST_ADVICE else ""
         warnings.append(
             f"{distinct:,} samples{others} cannot prove budget={budget}, even for a variant that "
-            f"changes nothing: use {more}{wider}{'or ' * bool(more or wider)}rule=exact"
+            f"changes nothing: use {more}{wider}{'or ' if more or wider else ''}rule=exact"
         )
     groups = job.draw.effective_groups if criteria.groups == "sampled" else None
     if criteria.rule == "confident" and groups and groups < groups_to_prove(criteria.confidence):
@@ -145,4 +149,4 @@ def size_warnings(job: Job) -> list[str]:
             f"a speed verdict needs {MIN_PAIRS} timed batches, and this run has {pairs}: "
             "use more samples or timing.pairs, or a smaller batch_size"
         )
-    return [f"{criteria.suite.check}: {own}" for own in warnings] if criteria.suite else warnings
+    return [f"{criteria.suite.check}: {text}" for text in warnings] if criteria.suite else warnings

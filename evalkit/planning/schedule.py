@@ -1,4 +1,4 @@
-"""The last step of planning, which settles the result folder of each job."""
+"""Settles the result folder of each job, as the last step of planning."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from evalkit.store.results import ResultFolder
 
 @dataclass(frozen=True)
 class Schedule:
-    """Its jobs are final, and a sweep takes nothing else. Only `schedule_jobs` makes one."""
+    """Holds the final jobs, and a sweep takes nothing else. Only `schedule_jobs` makes one."""
 
     jobs: list[Job]
     out: Path
@@ -23,11 +23,13 @@ def schedule_jobs(jobs: list[Job], out: Path) -> Schedule:
     # A suite's run is named by all that its checks measure and ask, so a report can find them.
     contents = defaultdict(list)
     for job in jobs:
-        contents[job.suite_run].append(ResultFolder.of(_in_run(job, ""), out).path.name)
-    return Schedule([_in_run(job, digest(contents[job.suite_run])[:10]) for job in jobs], out)
+        contents[job.suite_run].append(ResultFolder.of(_with_suite_run(job, ""), out).path.name)
+    return Schedule(
+        [_with_suite_run(job, digest(contents[job.suite_run])[:10]) for job in jobs], out
+    )
 
 
-def _in_run(job: Job, run: str) -> Job:
+def _with_suite_run(job: Job, run: str) -> Job:
     suite = job.criteria.suite and replace(job.criteria.suite, run=run)
     return replace(job, criteria=replace(job.criteria, suite=suite))
 

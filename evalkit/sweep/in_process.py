@@ -37,15 +37,15 @@ class InProcess:
         return replace(model, fingerprint=f"{uuid.uuid4().hex}+{fingerprint(model, job.cache_dir)}")
 
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
-        """Not done: it would call the caller's function twice."""
+        """Do nothing, as trying it first would call the caller's function twice."""
 
     def forecast(self, job: Job, folder: ResultFolder) -> Forecast:
-        return self._ask(self._runner.forecast, folder)
+        return self._call_runner(self._runner.forecast, folder)
 
     def measure(self, job: Job, folder: ResultFolder) -> None:
-        self._ask(self._runner.measure, folder)
+        self._call_runner(self._runner.measure, folder)
 
-    def _ask(self, action: Callable[..., Any], folder: ResultFolder) -> Any:
+    def _call_runner(self, action: Callable[..., Any], folder: ResultFolder) -> Any:
         if self._spoiled:
             raise JobError(f"an earlier variant spoiled this process: {self._spoiled}")
         threads = torch.get_num_threads()

@@ -1,4 +1,4 @@
-"""What a launcher runs, on whichever machine: one result folder, from its job to its row."""
+"""Takes one result folder from its job to its row, on whichever machine a launcher picks."""
 
 import contextlib
 import os
@@ -27,25 +27,21 @@ _workers: dict[str, Workers] = {}
 class LaunchedJob:
     folders: list[str]
     working_folder: str
-    # As they were where the sweep began. None for one that was not set.
+    # Environment variables, as they were where the sweep began. None for one that was not set.
     variables: dict[str, str | None]
     code: str
     exclusive: bool
     keeps_worker: bool
 
     def __call__(self, config: Any) -> str | None:
-        """Returns why it could not begin, if so: it may have no folder to write that in."""
+        """Run the job, or return why it could not begin: it may have no folder to write that in."""
         folder = ResultFolder(Path(self.folders[config.folder]))
         try:
-            slots = find_slots(job := self._open(folder), self.exclusive)
+            slots = find_slots(job := self._read_runnable_job(folder), self.exclusive)
         except (EvalkitError, OSError) as error:
             print(problem := f"on {socket.gethostname()}: {error}", file=sys.stderr)
             return problem
-        with (
-            self._as_at_home(),
-            folder.working(),
-            take_slot(slots) as device,
-        ):
+        with self._in_sweep_environment(), folder.working(), take_slot(slots) as device:
             if is_finished(folder):  # by a worker that had been given up for lost
                 store_row(folder)
                 return None
@@ -56,7 +52,7 @@ class LaunchedJob:
                     release_worker()
         return None
 
-    def _open(self, folder: ResultFolder) -> Job:
+    def _read_runnable_job(self, folder: ResultFolder) -> Job:
         if not (folder.path / "job.json").is_file():
             raise EvalkitError(
                 f"the worker cannot see {folder.path.parent}: put out= in a folder that it shares"
@@ -73,10 +69,11 @@ class LaunchedJob:
         return job
 
     @contextlib.contextmanager
-    def _as_at_home(self) -> Iterator[None]:
+    def _in_sweep_environment(self) -> Iterator[None]:
         for name, value in self.variables.items():
             os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+            if value is not None:
+                os.environ[name] = value
         with contextlib.chdir(self.working_folder if Path(self.working_folder).is_dir() else "."):
             yield
 

@@ -31,7 +31,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 def launch(
     launcher: Launcher, jobs: dict[Path, Job], out: Path, ended: Callable[[Path, str | None], None]
 ) -> None:
-    """Calls `ended` once for each folder: with a reason, if no worker wrote its row."""
+    """Run the jobs, and call `ended` once for each: with a reason, if no worker wrote its row."""
     pending = dict(jobs)
     reasons: dict[Path, str] = {}
     for path in pending:  # its return says that the job has ended
@@ -56,7 +56,7 @@ def launch(
 
 @contextlib.contextmanager
 def _waiting_for_the_queue(launcher: Launcher, out: Path) -> Iterator[None]:
-    """submitit's launcher raises at the first lost job, while the others may still run."""
+    """Wait on exit for submitit's jobs, as its launcher raises at the first lost one."""
     queue, children = out / ".launcher" / ".submitit", psutil.Process().children
     earlier = {*queue.glob("*/*_submitted.pkl")}, {*children()}
     yield
@@ -71,28 +71,30 @@ def _waiting_for_the_queue(launcher: Launcher, out: Path) -> Iterator[None]:
 
 
 def _launch_once(launcher: Launcher, jobs: dict[Path, Job], out: Path) -> dict[Path, str]:
+    """Launch the jobs, and return the reason for each that raised or could not begin."""
     from hydra._internal.callbacks import Callbacks
 
     exclusive = any(job.timing.enabled for job in jobs.values())
-    names = [*_THREAD_VARIABLES, *["CUDA_VISIBLE_DEVICES"] * (launcher.kind == "local")]
-    variables = {name: os.environ.get(name) for name in names}  # submitit would hide the GPUs
+    variables = {name: os.environ.get(name) for name in _THREAD_VARIABLES}
+    if launcher.kind == "local":  # submitit would hide the GPUs
+        variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     folders = [str(path.absolute()) for path in jobs]
     launched = LaunchedJob(
         folders, str(Path.cwd()), variables, code_hash(), exclusive, launcher.kind == "joblib"
     )
-    defaults = _defaults(launcher, list(jobs.values()), exclusive)
-    with launcher.composed(out, defaults) as config, _tidy(launcher):
+    defaults = _default_settings(launcher, list(jobs.values()), exclusive)
+    with launcher.composed(out, defaults) as config, _cleaning_up(launcher):
         context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
         plugin = Plugins.instance().instantiate_launcher(context, launched, config)
         returns = plugin.launch([[f"folder={n}"] for n in range(len(jobs))], 0)
-    said = [
+    reasons = [
         r._return_value if r.status is JobStatus.COMPLETED else summarize(r._return_value)
         for r in returns
     ]
-    return {path: reason for path, reason in zip(jobs, said, strict=True) if reason}
+    return {path: reason for path, reason in zip(jobs, reasons, strict=True) if reason}
 
 
-def _defaults(launcher: Launcher, jobs: list[Job], exclusive: bool) -> dict[str, Any]:
+def _default_settings(launcher: Launcher, jobs: list[Job], exclusive: bool) -> dict[str, Any]:
     threads = max(job.threads or 0 for job in jobs)
     gpus = int(any(job.model.device.startswith("cuda") for job in jobs))
     if launcher.kind == "joblib":
@@ -110,15 +112,15 @@ def _defaults(launcher: Launcher, jobs: list[Job], exclusive: bool) -> dict[str,
 
 
 @contextlib.contextmanager
-def _tidy(launcher: Launcher) -> Iterator[None]:
-    """Nothing that the launcher starts on this machine outlives the sweep."""
+def _cleaning_up(launcher: Launcher) -> Iterator[None]:
+    """Stop, on exit, all that the launcher has started on this machine."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     had_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    theirs = HydraConfig.instance().cfg
+    callers_config = HydraConfig.instance().cfg
     try:
         yield
     finally:
-        HydraConfig.instance().cfg = theirs
+        HydraConfig.instance().cfg = callers_config
         release_worker()
         if launcher.kind == "ray" and "ray" in sys.modules and not had_ray:
             sys.modules["ray"].shutdown()
@@ -131,7 +133,7 @@ def _tidy(launcher: Launcher) -> Iterator[None]:
 def _watching(
     pending: dict[Path, Job], ended: Callable[[Path, str | None], None]
 ) -> Iterator[None]:
-    """Takes each folder out of `pending` as its row appears."""
+    """Take each folder out of `pending` as its row appears, and call `ended` for it."""
     over = threading.Event()
 
     def look() -> None:

@@ -1,4 +1,4 @@
-"""What the user sees on stderr while a sweep runs."""
+"""Shows a sweep's progress on stderr."""
 
 import contextlib
 import time
@@ -29,10 +29,10 @@ class Progress:
             stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False
         )
         self._bar = bars.Progress(
-            _text("{task.description}", 36),
+            _text_column("{task.description}", 36),
             bars.BarColumn(bar_width=16),
             bars.MofNCompleteColumn(),
-            _text("{task.fields[status]}", 40),
+            _text_column("{task.fields[status]}", 40),
             console=self._console,
             auto_refresh=False,
             transient=True,
@@ -53,7 +53,7 @@ class Progress:
 
     @contextlib.contextmanager
     def resumable(self, command: str) -> Iterator[None]:
-        """Shows the bar, and after Ctrl-C how to go on."""
+        """Show the bar, and after Ctrl-C say how to go on."""
         try:
             with self:
                 yield
@@ -109,6 +109,6 @@ class Progress:
             self.say(f"{self._title}: measured")
 
 
-def _text(template: str, width: int) -> bars.TextColumn:
+def _text_column(template: str, width: int) -> bars.TextColumn:
     column = Column(no_wrap=True, max_width=width, overflow="ellipsis")
     return bars.TextColumn(template, markup=False, table_column=column)

@@ -25,10 +25,10 @@ from evalkit.sweep.workers import Action, Executor, run_action, start_workers
 
 
 class Sweep:
-    """All rows share the error rate, unless `share` says what each one gets.
+    """Runs a schedule's jobs. Their rows share the error rate, unless `share` gives each its part.
 
-    So do the variants of a suite, whose jobs come check by check. Without a `share` it is a `run`,
-    whose rows are noted for a later approval to allow for.
+    The variants of a suite share it too, and its jobs come check by check. Without a `share` it is
+    a `run`, whose rows are noted for a later approval to allow for.
     """
 
     def __init__(self, schedule: Schedule, command: str, share: float | None = None) -> None:
@@ -46,14 +46,13 @@ class Sweep:
         self._shares = dict.fromkeys(self._jobs, first)
 
     def judge_again(self, share: float) -> None:
-        """With that share of the error rate."""
-        for path in self._jobs:
+        """Judge every row that has a verdict again, with that share of the error rate."""
+        for path, job in self._jobs.items():
             has_verdict = path in self._rows and self._rows[path].verdict is not Verdict.ERROR
             if share != self._shares[path].part and has_verdict:
                 self._shares[path] = replace(self._shares[path], part=share)
-                (folder := ResultFolder(path)).start(
-                    self._jobs[path], self._command, self._shares[path]
-                )
+                folder = ResultFolder(path)
+                folder.start(job, self._command, self._shares[path])
                 self._rows[path] = store_row(folder)
 
     def run_by(self, launcher: Launcher | None, progress: Progress) -> None:
@@ -63,8 +62,8 @@ class Sweep:
 
         def ended(path: Path, error: str | None) -> None:
             folder = ResultFolder(path)
-            self._keep(path, store_row(folder, error) if error else read_row(folder))
-            self._begin(path, progress)
+            self._keep_row(path, store_row(folder, error) if error else read_row(folder))
+            self._announce(path, progress)
             progress.finish(self._rows[path])
 
         with self._started(progress):
@@ -81,11 +80,11 @@ class Sweep:
             self._forecast([p for p in pending if self._jobs[p].suite_run], executor, progress)
             for _, group in itertools.groupby(pending, lambda path: baseline_id(self._jobs[path])):
                 paths = list(group)
-                # The first is about to be tried anyway.
-                for path in paths[1:] if not self._jobs[paths[0]].suite_run else ():
-                    self._run_action(executor.try_variant, path, progress, last=False)
+                if not self._jobs[paths[0]].suite_run:
+                    for path in paths[1:]:  # the first is about to be tried anyway
+                        self._run_action(executor.try_variant, path, progress, last=False)
                 for path in paths:
-                    if path not in self._rows and not self._has_failed(path):
+                    if path not in self._rows and not self._suite_failed(path):
                         ResultFolder(path).adopt_journal()  # of a budget earlier in this sweep
                         self._run_action(executor.measure, path, progress, last=True)
 
@@ -93,7 +92,7 @@ class Sweep:
         return [ResultFolder.of(job, self.out).journal.read() for job in self.jobs]
 
     def rows(self) -> list[Row]:
-        """One for each job that has begun, an interrupted one included, and one for each suite."""
+        """Return a row for each job that has begun, even if interrupted, and for each suite."""
         return with_decisions(
             {
                 path: self._rows.get(path) or conclude(ResultFolder(path))
@@ -106,6 +105,7 @@ class Sweep:
 
     @contextlib.contextmanager
     def _started(self, progress: Progress) -> Iterator[None]:
+        """Lock and start the jobs' folders, and on exit share the error rate among the rows."""
         with locked(self._jobs, self.out):
             for path, job in self._jobs.items():
                 (folder := ResultFolder(path)).start(job, self._command, self._shares[path])
@@ -115,31 +115,30 @@ class Sweep:
                 yield
             except KeyboardInterrupt:
                 for path in self._jobs.keys() - self._rows.keys():  # the table shows these too
-                    self._note(path, conclude(ResultFolder(path)))
+                    self._add_to_history(path, conclude(ResultFolder(path)))
                 raise
             if self._is_shared:
                 self.judge_again(share_among(self._rows, len(self._jobs)))
 
-    def _keep(self, path: Path, row: Row) -> None:
+    def _keep_row(self, path: Path, row: Row) -> None:
         self._rows[path] = row
-        self._note(path, row)
+        self._add_to_history(path, row)
 
-    def _note(self, path: Path, row: Row) -> None:
+    def _add_to_history(self, path: Path, row: Row) -> None:
         if self._history and row.verdict is not Verdict.ERROR:
             measured = ResultFolder(path).journal.read()
             self._history.note(self._jobs[path], measured, row.verdict, row.loss_low)
 
     def _pending(self) -> list[Path]:
-        """The jobs that have no row yet, and cannot get one from stored measurements."""
+        """Give a row to each job that stored measurements settle, and return the other jobs."""
         for folder in (ResultFolder(path) for path in self._jobs if path not in self._rows):
             if not is_finished(folder):
                 folder.adopt_journal()
             if is_finished(folder):
-                self._keep(folder.path, store_row(folder))
+                self._keep_row(folder.path, store_row(folder))
         return [path for path in self._jobs if path not in self._rows]
 
-    def _has_failed(self, path: Path) -> bool:
-        """Has another check of its suite settled the matter?"""
+    def _suite_failed(self, path: Path) -> bool:
         job, failures = self._jobs[path], (Verdict.REJECTED, Verdict.ERROR)
         failed = (
             self._jobs[p].suite_run for p, row in self._rows.items() if row.verdict in failures
@@ -147,30 +146,32 @@ class Sweep:
         return job.criteria.early_stop == "both" and job.suite_run in set(failed) - {None}
 
     def _forecast(self, paths: list[Path], executor: Executor, progress: Progress) -> None:
-        """A mistake in any check of a suite shows here, before the first one runs."""
-        paths, found = [path for path in paths if not self._has_failed(path)], {}
+        """Say what each suite check can prove, so that a mistake in any shows before one runs."""
+        paths, forecasts = [path for path in paths if not self._suite_failed(path)], {}
         for path in paths:
             job = self._jobs[path]
             assert job.criteria.suite is not None
-            if (key := (job.criteria.suite.check, baseline_id(job))) not in found:
+            if (key := (job.criteria.suite.check, baseline_id(job))) not in forecasts:
                 progress.begin(f"preparing {key[0]}", None)
                 try:
-                    found[key] = job, executor.forecast(job, ResultFolder(path))
+                    forecasts[key] = job, executor.forecast(job, ResultFolder(path))
                 except JobError as error:
                     raise EvalkitError(f"check {key[0]}: {error}") from None
-        if found:
+        if forecasts:
             variants = len({self._jobs[path].variant.label for path in paths})
-            for line in describe_forecast([*found.values()], self._shares[paths[0]].part, variants):
+            for line in describe_forecast(
+                [*forecasts.values()], self._shares[paths[0]].part, variants
+            ):
                 progress.say(line)
 
-    def _begin(self, path: Path, progress: Progress) -> None:
+    def _announce(self, path: Path, progress: Progress) -> None:
         job, place = self._jobs[path], f"[{list(self._jobs).index(path) + 1}/{len(self._jobs)}]"
         check = f"{job.criteria.suite.check}, " if job.criteria.suite else ""
         progress.begin(f"{place} {check}{job.variant.label}", job.draw.samples)
 
     def _run_action(self, action: Action, path: Path, progress: Progress, last: bool) -> None:
-        self._begin(path, progress)
+        self._announce(path, progress)
         with (folder := ResultFolder(path)).working():
             if row := run_action(action, self._jobs[path], folder, last):
-                self._keep(path, row)
+                self._keep_row(path, row)
                 progress.finish(row)

@@ -29,7 +29,7 @@ class Executor(Protocol):
 
 
 class Workers:
-    """Built-in variants share a worker, to save its start. A user's code gets a fresh one."""
+    """Runs built-in variants in one worker, to save its start, and a user's code in a fresh one."""
 
     def __init__(
         self, scratch: Path, progress: Progress, environment: dict[str, str], shares_baseline: bool
@@ -79,7 +79,7 @@ class Workers:
 def start_workers(
     progress: Progress, environment: dict[str, str] | None = None, shares_baseline: bool = False
 ) -> Iterator[Workers]:
-    """With `shares_baseline`, other workers run beside these, and all fill its cache together."""
+    """Yield workers. With `shares_baseline`, others run beside them, and all fill one cache."""
     with scratch_folder() as scratch:
         workers = Workers(scratch, progress, environment or {}, shares_baseline)
         try:
