@@ -1,4 +1,4 @@
-"""`evalkit.Workbench`, on which `profile`, `try` and `mcp` stand."""
+"""Holds `evalkit.Workbench`, on which `profile`, `try` and `mcp` are built."""
 
 import contextlib
 import os
@@ -65,7 +65,7 @@ class Workbench:
         self.set_keys(config_dir, config_name, **keys)
 
     def set_keys(self, config_dir: str | None, config_name: str | None, **keys: Any) -> None:
-        """The model stays loaded if only the budget, or another rule of the verdict, changes."""
+        """Change the keys. The model stays loaded if only the budget or a verdict rule changes."""
         words = as_words(dict(flatten_keys(keys)))
         self._words = [word for word in words if not is_about_candidate(word)]
         self._candidate_words = [word for word in words if is_about_candidate(word)]
@@ -83,68 +83,69 @@ class Workbench:
         self._resources.close()
 
     def profile(self, starters: Kernel = None) -> list[ProfileRow]:
-        """What `replaces` can name, by its share of the time. `starters` is a folder to fill."""
-        self._open()
+        """List what `replaces` can name, by its share of time. `starters` is a folder to fill."""
+        self._load_if_needed()
         rows = [row.copy() for row in self._study["rows"]]
         for row in rows:
             del row["names"]
         if starters is not None:
             with self._baseline_stages() as stages:
                 texts = stages.starters()
-            for row, name, text in zip(rows, _name_files(rows), texts, strict=True):
+            for row, name, text in zip(rows, _starter_names(rows), texts, strict=True):
                 row["starter"] = text and _write_starter(Path(starters, name), text)
         return rows
 
     def attempt(self, kernel: Kernel = None, **keys: Any) -> TryResult:
-        """Tries a kernel on the practice share. It takes replaces, include, exclude, variant."""
-        words, variant = self._choose(kernel, keys), None
+        """Try a kernel on the practice share. It takes replaces, include, exclude and variant."""
+        words, variant = self._words_naming(kernel, keys), None
         with contextlib.suppress(_UnreadableError):  # a mistaken key is refused before any wait
             variant = self._read_variant(words)
-        self._open()
+        self._load_if_needed()
         share = self._attempts.share(self._attempts.next_number())
         start, (number, folder) = time.monotonic(), self._tries.claim()
-        self._seen: dict[str, Any] = {"found": {}, "files": []}
+        self._reported: dict[str, Any] = {"found": {}, "files": []}
         files = [Path(re.sub(r":\w+$", "", os.fspath(kernel))).resolve()] if kernel else []
-        sources = read_sources(files + _files_of(variant))
+        if variant:
+            files += [file for target in variant.user_code for file in target_files(target)]
+        sources = read_sources(files)
         try:
             steps = (variant or self._read_variant(words)).steps
             stages = self._stages(folder, "try.timeout", self._timeout, TryResult)
             criteria = self._job.criteria.sharing(share)
-            found = stages.run_try(steps=steps, criteria=criteria, builds=self._builds)
+            result = stages.run_try(steps=steps, criteria=criteria, builds=self._builds)
         except JobError as error:
             failure = {"error": str(error), "details": error.details}
-            found = as_broken(read_try_result(self._seen["found"] | failure))
+            result = as_broken(read_try_result(self._reported["found"] | failure))
         except _UnreadableError as error:
-            found = as_broken(TryResult(error=str(error)))
-        found = replace(
-            found,
+            result = as_broken(TryResult(error=str(error)))
+        submit = None
+        if result.status == "promising":
+            submit = self._approve_command([*words, f"out={os.path.relpath(folder)}/verdict"])
+        result = replace(
+            result,
             number=number,
             variant=variant.label if variant else Path(kernel or "").name,
             seconds=round(time.monotonic() - start, 2),
             folder=str(folder),
-            submit=self._command([*words, f"out={os.path.relpath(folder)}/verdict"])
-            if found.status == "promising"
-            else None,
+            submit=submit,
         )
         # A helper that is not Python never ran, so only the traceback names it.
-        read = [
-            *self._seen["files"],
-            *re.findall(r"^/.*?\.py(?=:)", "\n".join(found.details), re.M),
-        ]
-        self._tries.write(found, read_sources(read) | sources)
-        return found
+        in_traceback = re.findall(r"^/.*?\.py(?=:)", "\n".join(result.details), re.M)
+        self._tries.write(result, read_sources([*self._reported["files"], *in_traceback]) | sources)
+        return result
 
     def submit(self, kernel: Kernel = None, **keys: Any) -> Row:
-        """An `approve` on the samples that no try has seen. `row.details["record"]` is its file."""
-        variant = self._read_variant(words := self._choose(kernel, keys))
+        """Run `approve` on samples that no try has seen. `row.details["record"]` is its file."""
+        variant = self._read_variant(words := self._words_naming(kernel, keys))
         out = find_unfinished(self._tries.path, variant) or self._tries.claim("submission-")[1]
         if self._worker and self._worker.is_running:
             with self._fork_server() as server:
-                server.rest()
+                server.free_device()
         if policy := self._find_policy():
             self._progress.warn(f"{policy.name} sets the test, unless the keys have policy=none")
-        sweeps = parse_overrides(self._approving(words)) | {"out": [str(out)]}
-        loader, command = ConfigLoader(self._config_dir), self._command([*words, f"out={out}"])
+        sweeps = parse_overrides(self._approve_words(words)) | {"out": [str(out)]}
+        loader = ConfigLoader(self._config_dir)
+        command = self._approve_command([*words, f"out={out}"])
         pending = plan_approval(loader, sweeps, self._config_name, self._progress.warn)
         with self._progress:
             result, (row, *_) = pending.run(command, self._progress)
@@ -152,7 +153,7 @@ class Workbench:
         return replace(row, details=row.details | {"record": str(out / RECORD)})
 
     def history(self) -> list[TryResult]:
-        """Every try so far with these keys and this `out`, in order."""
+        """Return every try so far with these keys and this `out`, in order."""
         return self._tries.read()
 
     def submissions(self) -> list[Submission]:
@@ -163,15 +164,14 @@ class Workbench:
         sweeps, loader = parse_overrides(self._words), ConfigLoader(self._config_dir)
         refuse_keys_of_others(sweeps, "try")
         sweeps.pop("policy", None)  # it bears on a submission alone
-        plan = plan_trials(
-            loader, sweeps | {"variant": [["none"]]}, self._config_name, self._progress.warn
-        )
+        sweeps["variant"] = [["none"]]
+        plan = plan_trials(loader, sweeps, self._config_name, self._progress.warn)
         job = plan.jobs[0]
         if len(plan.jobs) > 1 or not job.swaps_one_model or job.baseline.has_user_code:
             raise UsageError("tries take one value for each key, and a baseline of built-in swaps")
         holdout = Holdout("search", plan.number("search.share", below=1))
         self._job = replace(job, variant=UNCHANGED, holdout=holdout)
-        self._seconds, self._timeout = plan.number("try.seconds"), plan.number("try.timeout")
+        self._try_seconds, self._timeout = plan.number("try.seconds"), plan.number("try.timeout")
         self._out = plan.out if plan.values["out"] else Path(_OUT)
         self._tries = Tries(self._job, self._out)
         self._builds = str(Path(job.cache_dir, "tries", job.model.fingerprint, "torch_extensions"))
@@ -181,13 +181,14 @@ class Workbench:
         job, data = self._job, Path(self._job.data.source)
         files = [data, *data.rglob("*"), *Path(job.model.folder).glob("*")]
         files += [file for target in job.scoring_code for file in target_files(target)]
-        for pattern in ("*.y*ml", "task/*.y*ml") if self._config_dir else ():
-            files += Path(self._config_dir or "").glob(pattern)
-        files = [own for own in files if own.is_file() and self._tries.path not in own.parents]
+        if self._config_dir:
+            files += Path(self._config_dir).glob("*.y*ml")
+            files += Path(self._config_dir).glob("task/*.y*ml")
+        files = [path for path in files if path.is_file() and self._tries.path not in path.parents]
         stats = {path: path.stat() for path in files}
         return sorted((path, s.st_mtime_ns, s.st_size, s.st_ino) for path, s in stats.items())
 
-    def _open(self) -> None:
+    def _load_if_needed(self) -> None:
         if self._stamp_files() != self._stamps:  # the data, the weights or a config has changed
             self._plan()
         self._tries.path.mkdir(parents=True, exist_ok=True)
@@ -197,13 +198,14 @@ class Workbench:
             self.close()
         if not self._worker:
             self._load()
-            self._loaded, self._studied = wanted, 0.0
-        if self._studied != self._seconds:
+            self._loaded, self._studied_seconds = wanted, 0.0
+        if self._studied_seconds != self._try_seconds:
             self._progress.say("Running the baseline on the practice share.")
             with self._baseline_stages() as stages:
-                self._study = stages.study(seconds=self._seconds)
+                self._study = stages.study(seconds=self._try_seconds)
             self._variables_read = self._study["variables"]
-            self._studied, self._temporary_files = self._seconds, [*self._scratch.iterdir()]
+            self._studied_seconds = self._try_seconds
+            self._temporary_files = [*self._scratch.iterdir()]
         note_searched(self._job, self._out, self._study["sample_hashes"])
 
     def _why_reload(self, worker: Worker[Any], wanted: dict[str, Any]) -> str | None:
@@ -227,14 +229,14 @@ class Workbench:
         self._environment, self._temporary_files = dict(os.environ), [scratch]
         # The first lets torch look for a GPU without starting CUDA.
         variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCH_EXTENSIONS_DIR": self._builds}
-        self._worker = Worker(_SERVICE, scratch, self._hear, self._job.model.device, variables)
+        self._worker = Worker(_SERVICE, scratch, self._on_event, self._job.model.device, variables)
         self._resources.callback(self._worker.stop)
         with self._fork_server(is_loading=True) as server:
             server.open(job=self._job)
 
     @contextlib.contextmanager
     def _baseline_stages(self) -> Iterator["Stages"]:
-        """Give the stages for work without a candidate, whose failure is the command's own."""
+        """Yield the stages for work without a candidate, whose failure is the command's own."""
         try:
             yield self._stages(self._tries.path, "timeout", self._job.timeout)
         except JobError as error:
@@ -269,40 +271,39 @@ class Workbench:
                 raise EvalkitError(f"{error} (log: {log})") from None
             raise
 
-    def _hear(self, **event: Any) -> None:
+    def _on_event(self, **event: Any) -> None:
         if self._progress.is_cancelled():
             if self._is_loading or not self._worker:
                 raise Cancelled
             self._worker.send_signal(signal.SIGUSR2)  # it ends the try, and keeps the model
         elif event.keys() & {"found", "files"}:
-            self._seen |= _rounded(event)
+            self._reported |= _rounded(event)
         elif "waiting_for" in event:
             self._progress.update(**event)
 
-    def _choose(self, kernel: Kernel, keys: dict[str, Any]) -> list[str]:
-        """The keys of `run` that name this candidate."""
+    def _words_naming(self, kernel: Kernel, keys: dict[str, Any]) -> list[str]:
+        """Return the keys of `run` that name this candidate."""
         given = self._candidate_words + as_words(dict(flatten_keys(keys)))
-        for word in (word for word in given if not is_about_candidate(word)):
-            raise UsageError(
-                f"{word} is for the whole workbench: a try takes {', '.join(SELECTORS)} and variant"
-            )
-        own = dict(word.split("=", 1) for word in given if not word.endswith("=null"))
-        own = {f"variant.custom.{key}" if key in SELECTORS else key: own[key] for key in own}
-        stack = own.pop("variant", "")
+        for word in given:
+            if not is_about_candidate(word):
+                takes = f"{', '.join(SELECTORS)} and variant"
+                raise UsageError(f"{word} is for the whole workbench: a try takes {takes}")
+        options = dict(word.split("=", 1) for word in given if not word.endswith("=null"))
+        options = {f"variant.custom.{k}" if k in SELECTORS else k: v for k, v in options.items()}
+        stack = options.pop("variant", "")
         if kernel is not None:
-            own = {"variant.custom.kernel": os.fspath(kernel)} | own
+            options = {"variant.custom.kernel": os.fspath(kernel)} | options
             stack = stack if "custom" in re.split(r"\W", stack) else f"custom+{stack}".rstrip("+")
         if stack in ("", "none"):
             raise UsageError("name a kernel to try, such as my_mlp.py:ModelNew, or a variant=")
-        return as_words({"variant": stack} | own)
+        return as_words({"variant": stack} | options)
 
     def _read_variant(self, words: list[str]) -> Variant:
         sweeps = parse_overrides(words)
         options = {key.partition(".")[2]: values for key, values in sweeps.items() if "." in key}
         try:
-            variants = expand_variants(
-                ConfigLoader(self._config_dir), sweeps["variant"], options, {}
-            )
+            loader = ConfigLoader(self._config_dir)
+            variants = expand_variants(loader, sweeps["variant"], options, {})
         except UsageError:
             raise
         except EvalkitError as error:
@@ -313,31 +314,27 @@ class Workbench:
             )
         return variants[0]
 
-    def _approving(self, words: list[str]) -> list[str]:
+    def _approve_words(self, words: list[str]) -> list[str]:
         kept = [word for word in self._words if not word.startswith(("out=", "try.", "search."))]
         if policy := self._find_policy():
             specs = read_policy(policy)[1].values()
             keys = ((word, word.partition("=")[0]) for word in kept)
-            kept = [w for w, key in keys if key == "policy" or all(t.allows(key) for t in specs)]
+            kept = [w for w, key in keys if key == "policy" or all(s.allows(key) for s in specs)]
         return kept + words
 
     def _find_policy(self) -> Path | None:
         loader = ConfigLoader(self._config_dir)
         return find_policy(loader, parse_overrides(self._words), self._config_name)
 
-    def _command(self, words: list[str]) -> str:
+    def _approve_command(self, words: list[str]) -> str:
         flags = {"--config-dir": self._config_dir, "--config-name": self._config_name}
         given = [f"{flag}={value}" for flag, value in flags.items() if value]
-        return shlex.join(["evalkit", "approve", *given, *map(mask_word, self._approving(words))])
+        keys = map(mask_word, self._approve_words(words))
+        return shlex.join(["evalkit", "approve", *given, *keys])
 
 
 class _UnreadableError(EvalkitError):
     """A kernel's file is missing, or is not Python. That is a broken try, and ends no loop."""
-
-
-def _files_of(variant: Variant | None) -> list[Path]:
-    targets = variant.user_code if variant else []
-    return [file for target in targets for file in target_files(target)]
 
 
 def _write_starter(path: Path, text: str) -> str:
@@ -352,17 +349,19 @@ def _write_starter(path: Path, text: str) -> str:
     return str(path)
 
 
-def _name_files(rows: list[ProfileRow]) -> list[str]:
-    """By their weights' size where a class has several rows. `linear` must differ from `Linear`."""
+def _starter_names(rows: list[ProfileRow]) -> list[str]:
+    """Name each row's starter, with its weights' size where a class has several rows."""
+    # In lower case, as the file of `linear` must differ from that of `Linear`.
     kinds, names = [row["replaces"].lower() for row in rows], list[str]()
     for row, kind in zip(rows, kinds, strict=True):
-        size = "x".join(map(str, row["weights"][0])) if row["weights"] else ""
-        name = f"{row['replaces']}_{size * (kinds.count(kind) > 1)}".rstrip("_") + "_kernel"
+        needs_size = row["weights"] and kinds.count(kind) > 1
+        size = "x".join(map(str, row["weights"][0])) if needs_size else ""
+        name = f"{row['replaces']}_{size}".rstrip("_") + "_kernel"
         names.append(f"{name}_{len(names)}.py" if f"{name}.py" in names else f"{name}.py")
     return names
 
 
 def _rounded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _rounded(own) for key, own in value.items()}
+        return {key: _rounded(inner) for key, inner in value.items()}
     return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -1,4 +1,4 @@
-"""What `evalkit try` and `evalkit profile` print, whichever process holds the workbench."""
+"""Makes the output of `evalkit try` and `evalkit profile`, in the process with the workbench."""
 
 import json
 import os
@@ -12,12 +12,12 @@ from evalkit.workbench.bench import Workbench
 
 
 class Responder(Progress):
-    """It is its workbench's progress too, and passes the messages to the command of the moment."""
+    """Answers commands with one workbench, whose progress it passes to the current command."""
 
     def __init__(self) -> None:
         super().__init__(quiet=True)
         self._bench: Workbench | None = None
-        self._planned: Any = None
+        self._planned_with: Any = None
         self.has_left: Callable[[], bool] = lambda: False
 
     @property
@@ -33,20 +33,20 @@ class Responder(Progress):
     def respond(self, setup: Any, request: Any, say: Callable[[str], None]) -> dict[str, Any]:
         self._say = say
         # A key or a config may quote a variable.
-        if self._bench and self._planned != (setup, dict(os.environ)):
-            self._planned = None  # in case they are refused
+        if self._bench and self._planned_with != (setup, dict(os.environ)):
+            self._planned_with = None  # in case they are refused
             self._bench.set_keys(**setup)
         self._bench = bench = self._bench or Workbench(**setup, progress=self)
-        self._planned = setup, dict(os.environ)
+        self._planned_with = setup, dict(os.environ)
         if request["command"] == "profile":
-            found: Any = bench.profile(request["starters"])
-            text, code = render_profile(found), 0
+            data: Any = bench.profile(request["starters"])
+            text, code = render_profile(data), 0
         else:
             result = bench.attempt(request["kernel"], **request["keys"])
-            found, text, code = asdict(result), render_try(result), result.status == "broken"
+            data, text, code = asdict(result), render_try(result), result.status == "broken"
         is_json = request["format"] == "json"
         return {
-            "out": json.dumps(found, allow_nan=False) if is_json else text.plain,
+            "out": json.dumps(data, allow_nan=False) if is_json else text.plain,
             "code": int(code),
         }
 

@@ -27,7 +27,7 @@ from evalkit.worker.server import Channel, answer_requests
 
 _JOB_FILE = "job.json"
 # Most tries would import these.
-_LIKELY = ("torch._dynamo", "torch.utils.cpp_extension", "triton.language")
+_PRELOADED_MODULES = ("torch._dynamo", "torch.utils.cpp_extension", "triton.language")
 
 
 class ForkServer:
@@ -43,14 +43,14 @@ class ForkServer:
         if not self._forks:
             (self._scratch / _JOB_FILE).write_bytes(encode(job))
             service = f"{__name__}:StandbyWorker"
-            self._child = Worker[Stages](service, self._scratch, self._pass_on, device)
+            self._child = Worker[Stages](service, self._scratch, self._relay_event, device)
             return
         (stages := Stages(self._channel, self._scratch)).load(job, threads=1)
-        for name in _LIKELY:
+        for name in _PRELOADED_MODULES:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
         gc.freeze()  # or a child's collector would touch, and so copy, every page
-        self._child = _Fork(stages, self._channel, self._pass_on)
+        self._child = _Fork(stages, self._channel, self._relay_event)
 
     def forward(self, *, request: StageRequest, log: Path, seconds: float, key: str) -> Any:
         """Have a new process answer the request. `key` is the one that sets `seconds`."""
@@ -66,14 +66,13 @@ class ForkServer:
             if not self._forks:
                 self._child.start()
 
-    def rest(self) -> None:
-        """Frees the device."""
+    def free_device(self) -> None:
         self._child.stop()
 
     def _can_fork(self, device: str) -> bool:
         return device == "cpu" or not torch.cuda.is_available()
 
-    def _pass_on(self, **event: Any) -> None:
+    def _relay_event(self, **event: Any) -> None:
         if self._is_cancelled:
             raise JobError("it was cancelled")
         if event:
@@ -88,7 +87,7 @@ class StandbyWorker(Stages):
 
 
 class _Fork(Worker[Stages]):
-    """A worker that is a copy of this process, with the service as it stands."""
+    """Runs a worker as a copy of this process, with the service as it stands."""
 
     patience = 0
 
@@ -112,7 +111,7 @@ class _Fork(Worker[Stages]):
 
 
 class _Child:
-    """As much of Popen as a worker needs."""
+    """Gives a forked process as much of Popen's interface as a worker needs."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -122,6 +121,7 @@ class _Child:
         return self.wait(os.WNOHANG)
 
     def wait(self, flags: int = 0) -> int | None:
-        if self.returncode is None and (found := os.waitpid(self.pid, flags))[0]:
-            self.returncode = os.waitstatus_to_exitcode(found[1])
+        if self.returncode is None:
+            pid, status = os.waitpid(self.pid, flags)
+            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
         return self.returncode

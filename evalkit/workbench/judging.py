@@ -1,4 +1,4 @@
-"""From a try's figures to its status, its score and what to try next. Nothing here needs torch."""
+"""Turns a try's figures into its status, its score and advice. Nothing here needs torch."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from evalkit.store.tries import Status, TryResult
 
 @dataclass(frozen=True)
 class Goal:
-    """What a submission must prove, and on which samples."""
+    """Holds what a submission must prove, and on which samples."""
 
     metric: Metric
     budget: Budget
@@ -48,43 +48,47 @@ class Goal:
                 loss = excess.budget(excess.observed)
                 used = (used + max(excess.observed, 0.0) / max(level, 1e-6)) / 2
             if loss is not None and level:
-                least, margin = (self._margin(counts[0], own, level) for own in counts)
+                least, margin = (self._margin(counts[0], new, level) for new in counts)
         figures = {"kl": kl, "samples": len(entries), "loss": loss, "budget_used": used}
         room = (1 - used - margin) * self.budget.amount
         return figures | {"room_left": room}, margin if least < 1 else None
 
     def _margin(self, old: np.ndarray, new: np.ndarray, level: float) -> float:
-        """As if the sealed samples were like these, in their own groups."""
+        """Estimate the margin as if the sealed samples were like these, in their own groups."""
         rows = np.arange(size := len(self.sealed)) % len(old)
         groups = self.sealed if any(self.sealed) and self.criteria.groups == "sampled" else None
-        alike = Excess(old[rows], new[rows], self.metric, self.budget.unit, groups)
-        return 1 - passing_level(alike, level, size, self.criteria) / level
+        projected = Excess(old[rows], new[rows], self.metric, self.budget.unit, groups)
+        return 1 - passing_level(projected, level, size, self.criteria) / level
 
 
 def conclude(
-    found: TryResult,
+    result: TryResult,
     goal: Goal,
     margin: float | None,
     is_faster: bool,
     worst: list[str],
     others: str,
 ) -> TryResult:
-    """`worst` are the layers with most error, and `others` says what else could be replaced."""
-    used = found.budget_used or 0
+    """Give a try its status, score and advice.
+
+    `worst` are the layers with most error, and `others` says what else could be replaced.
+    """
+    used = result.budget_used or 0
     # Where nothing could be approved, the budget itself is what to climb within.
     needed = used + (margin or 0)
-    score = (found.speedup or 1.0) / max(needed, 1.0) ** 2
-    if needed > 1 and found.divergence and found.divergence.kind == "bug":
-        return as_broken(found)
+    score = (result.speedup or 1.0) / max(needed, 1.0) ** 2
+    if needed > 1 and result.divergence and result.divergence.kind == "bug":
+        return as_broken(result)
     status: Status = "promising"
     if needed > 1:
         status = "too_lossy"
         advice = f"To be approved, it would need {needed:.0%} of the budget: approximate less"
-        advice += f", or leave out its worst layers by exclude=[{','.join(worst)}]" * bool(worst)
+        if worst:
+            advice += f", or leave out its worst layers by exclude=[{','.join(worst)}]"
         advice += "."
     elif not is_faster:
-        status, advice = "too_slow", _why_slow(found, goal.criteria.min_speedup) + others
-    elif found.speedup is None:
+        status, advice = "too_slow", _why_slow(result, goal.criteria.min_speedup) + others
+    elif result.speedup is None:
         advice = "It was interpreted or simulated, so it has no speed: time a real kernel on a GPU."
     elif used < 1 - needed:
         advice = f"Submit it, or go on: there is room to approximate more.{others}"
@@ -92,29 +96,27 @@ def conclude(
         advice = f"Submit it, or go on with little more loss.{others}"
     if margin is None:
         advice += f" {len(goal.sealed):,} sealed samples cannot prove this budget: give more data."
-    return replace(found, status=status, score=score, advice=advice)
+    return replace(result, status=status, score=score, advice=advice)
 
 
-def as_broken(found: TryResult) -> TryResult:
-    own = found.divergence
-    if own and own.kind == "bug":
-        advice = (
-            f"This is a bug, not a loss of precision. It starts in {own.layer}, where {own.how}."
-        )
+def as_broken(result: TryResult) -> TryResult:
+    if result.divergence and result.divergence.kind == "bug":
+        layer, how = result.divergence.layer, result.divergence.how
+        advice = f"This is a bug, not a loss of precision. It starts in {layer}, where {how}."
     else:
         advice = "Mend the error, and try again."
-    return replace(found, status="broken", score=0.0, advice=advice)
+    return replace(result, status="broken", score=0.0, advice=advice)
 
 
-def _why_slow(found: TryResult, wanted: float) -> str:
-    slowest = min(found.layers, key=lambda own: own.share * (1 - 1 / own.speedup), default=None)
-    if slowest is None:
+def _why_slow(result: TryResult, wanted: float) -> str:
+    if not result.layers:
         return f"The model is not shown to be {wanted:g}x as fast."
+    slowest = min(result.layers, key=lambda layer: layer.share * (1 - 1 / layer.speedup))
     if slowest.speedup < max(wanted, 1.05):
         fix = "fuse steps, or lower the precision"
-        if found.divergence:  # it approximates already
+        if result.divergence:  # it approximates already
             fix = "fuse steps, or try a number format that this device computes faster"
         speed = f"{slowest.speedup:.2f}x of the plain layer's speed"
         return f"{slowest.layer} runs at {speed}: prepare weights once, {fix}."
-    share = sum(own.share for own in found.layers)
+    share = sum(layer.share for layer in result.layers)
     return f"Its layers are faster, but take only {share:.1%} of the time: add another kernel."

@@ -1,4 +1,4 @@
-"""Where the plain model's time goes, and a real call of each kind of layer."""
+"""Measures where the plain model's time goes, and keeps a real call of each kind of layer."""
 
 import contextlib
 import math
@@ -30,7 +30,7 @@ _STORABLE = torch.Tensor | Cache | bool | int | float | str | None | torch.dtype
 
 @dataclass
 class Profile:
-    """By each layer's name."""
+    """Holds each layer's share of the time and its family, by the layer's name."""
 
     shares: Counter[str] = field(default_factory=Counter)
     families: dict[str, str] = field(default_factory=dict)
@@ -42,21 +42,21 @@ class Profile:
     ) -> None:
         self.families |= {name: plain.family(name) for name in names}
 
-        def see(name: str, call: Call) -> None:
+        def capture(name: str, call: Call) -> None:
             if all(isinstance(value, _STORABLE) for value in call.arguments):
                 self.calls[self.families[name]].add(size_class(call), name, call)
 
         runner, total, spent = runner.on_model(plain.copy), 0.0, Counter[str]()
         for batch in batches:
-            with plain.watching(names, see):  # which also warms it up
+            with plain.watching(names, capture):  # which also warms it up
                 runner.call(batch)
             with timing_sites(runner.runtime.module, runner.clock, names, math.inf) as seconds:
                 total += runner.call(batch).seconds
             spent.update(seconds)
-        self.shares.update({name: own / total for name, own in spent.items()})
+        self.shares.update({name: taken / total for name, taken in spent.items()})
 
-    def typical(self, name: str) -> list[tuple[int, Call]]:
-        """Its family's calls with most values in all, and its commonest, each with its count."""
+    def typical_calls(self, name: str) -> list[tuple[int, Call]]:
+        """Return its family's call with most values in all and its commonest, each with a count."""
         captured = self.calls[self.families[name]]
         if not (counts := captured.counts):
             return []
@@ -66,7 +66,7 @@ class Profile:
         )
         stand_for: Counter[int] = Counter()
         for size, count in counts.items():
-            stand_for[min(sizes, key=lambda own: abs(own - size))] += count
+            stand_for[min(sizes, key=lambda chosen: abs(chosen - size))] += count
         return [(count, captured.kept[size].call) for size, count in stand_for.items()]
 
 
@@ -87,9 +87,9 @@ def profile_model(plain: PlainLayers, runner: Runner, batches: list[Inputs]) -> 
 
 
 def summarize_profile(profile: Profile, plain: PlainLayers) -> list[ProfileRow]:
-    """A row for each thing that `replaces` can name, the largest share first."""
+    """Return a row for each thing that `replaces` can name, the largest share first."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for name in (name for name in profile.shares if profile.typical(name)):
+    for name in filter(profile.typical_calls, profile.shares):
         if name == ATTENTION:
             groups["attention", ""].append(name)
         elif is_linear(layer := plain.layers[name]):
@@ -99,25 +99,23 @@ def summarize_profile(profile: Profile, plain: PlainLayers) -> list[ProfileRow]:
             groups[kind_of(layer), str(weight_sizes(layer))].append(name)
     rows: list[ProfileRow] = []
     for (kind, _), names in groups.items():
-        name = max(names, key=lambda own: profile.shares[own])
-        name = next(own for own in names if profile.families[own] == profile.families[name])
-        if (share := min(sum(profile.shares[own] for own in names), 0.999)) >= _LEAST_SHARE:
-            sizes = [] if kind in OPS else weight_sizes(plain.layers[name])
-            calls = [call for _, call in profile.typical(name)]
-            rows.append(
-                {
-                    "replaces": kind,
-                    "share": round(share, 4),
-                    "most_speedup": round(1 / (1 - share), 3),
-                    "layers": sum(map(uses_interface, plain.layers.values()))
-                    if name == ATTENTION
-                    else len(names),
-                    "example": name,
-                    "weights": sizes if len(sizes) <= 3 else [],
-                    "inputs": [[[*t.shape] for t in call.tensors] for call in calls],
-                    "names": names,
-                }
-            )
+        slowest = max(names, key=lambda name: profile.shares[name])
+        example = next(n for n in names if profile.families[n] == profile.families[slowest])
+        if (share := min(sum(profile.shares[name] for name in names), 0.999)) >= _LEAST_SHARE:
+            sizes = [] if kind in OPS else weight_sizes(plain.layers[example])
+            calls = [call for _, call in profile.typical_calls(example)]
+            attention_layers = filter(uses_interface, plain.layers.values())
+            row: ProfileRow = {
+                "replaces": kind,
+                "share": round(share, 4),
+                "most_speedup": round(1 / (1 - share), 3),
+                "layers": len([*attention_layers] if example == ATTENTION else names),
+                "example": example,
+                "weights": sizes if len(sizes) <= 3 else [],
+                "inputs": [[[*t.shape] for t in call.tensors] for call in calls],
+                "names": names,
+            }
+            rows.append(row)
     return sorted(rows, key=lambda row: -row["share"])
 
 

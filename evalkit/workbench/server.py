@@ -10,13 +10,13 @@ import os
 import signal
 import socket
 import struct
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 import filelock
@@ -27,7 +27,7 @@ from evalkit.workbench.variables import READ_AT_START, apply_changes, describe_c
 
 Message = dict[str, Any]
 # A shell changes these from one command to the next.
-_OF_THE_SHELL = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
+_SHELL_VARIABLES = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
 # How long a new server waits for its first command, and how often an idle one checks its socket.
 _FIRST_WAIT_SECONDS, _CHECK_SECONDS = 60, 1
 
@@ -35,15 +35,15 @@ _FIRST_WAIT_SECONDS, _CHECK_SECONDS = 60, 1
 def ask_server(
     setup: Message, request: Message, idle: float, say: Callable[[str], None]
 ) -> Message:
-    """`setup` holds the arguments of a Workbench. The reply is that of Responder.respond."""
+    """Return a server's `Responder.respond`. `setup` holds the arguments of a Workbench."""
     version = sys.executable, Path(__file__).stat().st_mtime_ns
-    name = f"{_hash_folder()}-{digest(setup.get('out'), version)[:12]}"
+    name = f"{_hash_cwd()}-{digest(setup.get('out'), version)[:12]}"
     asked = {"setup": setup, "request": request, "idle": idle}
     asked |= {"folder": str(Path.cwd()), "variables": _read_variables()}
     while True:
-        with filelock.FileLock(_home() / "lock"):
-            running = _connect(_home() / name)
-            link = running or _start(_home() / name)
+        with filelock.FileLock(_socket_folder() / "lock"):
+            running = _connect(_socket_folder() / name)
+            link = running or _start_server(_socket_folder() / name)
         if not running:
             say(f"The model stays loaded for {idle:g} idle s, or until `evalkit try --stop`.")
         reply: Message = {}
@@ -64,9 +64,9 @@ def ask_server(
 
 
 def stop_servers() -> int:
-    """Those of this folder. Returns how many there were."""
+    """Stop the servers of the working folder, and return how many there were."""
     count = 0
-    for path in _home().glob(f"{_hash_folder()}-*"):
+    for path in _socket_folder().glob(f"{_hash_cwd()}-*"):
         if link := _connect(path):
             with link:
                 credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -77,23 +77,23 @@ def stop_servers() -> int:
 
 
 def _read_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in _OF_THE_SHELL}
+    return {name: value for name, value in os.environ.items() if name not in _SHELL_VARIABLES}
 
 
-def _hash_folder() -> str:
+def _hash_cwd() -> str:
     return digest(str(Path.cwd()))[:8]
 
 
-def _home() -> Path:
-    """Whoever can reach a socket can run code as this user."""
-    (home := Path(tempfile.gettempdir(), f"evalkit-{os.getuid()}")).mkdir(0o700, exist_ok=True)
-    if (status := home.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:
-        raise EvalkitError(f"{home} is not private to you: remove it, or pass --keep 0")
-    return home
+def _socket_folder() -> Path:
+    """Return a private folder, as whoever can reach a socket can run code as this user."""
+    (folder := Path(tempfile.gettempdir(), f"evalkit-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+    if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:
+        raise EvalkitError(f"{folder} is not private to you: remove it, or pass --keep 0")
+    return folder
 
 
 def _address(path: Path) -> str:
-    """A socket's path may have only about 100 characters, so it is named through its folder."""
+    """Name a socket through its folder, as its path may have only about 100 characters."""
     return f"/proc/self/fd/{os.open(path.parent, os.O_PATH)}/{path.name}"
 
 
@@ -105,15 +105,11 @@ def _connect(path: Path) -> socket.socket | None:
     return None
 
 
-def _start(path: Path) -> socket.socket:
+def _start_server(path: Path) -> socket.socket:
     path.unlink(missing_ok=True)
     command = [sys.executable, "-P", "-m", __name__, str(path)]
-    pipes: Any = {
-        "stdin": subprocess.DEVNULL,
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.DEVNULL,
-    }
-    with subprocess.Popen(command, start_new_session=True, **pipes) as starter:
+    starter = Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
+    with starter:
         starter.communicate()
     if (link := _connect(path)) is None:
         raise EvalkitError("no process could be left running: pass --keep 0")
@@ -135,7 +131,7 @@ class _Server:
         self._responder = Responder()
 
     def serve(self) -> None:
-        """Go on until it has been idle too long, or a cleaner has taken its socket away."""
+        """Answer commands until it has been idle too long, or a cleaner has removed its socket."""
         last = time.monotonic()
         with contextlib.closing(self._responder), contextlib.suppress(FileNotFoundError):
             while os.path.samestat(self._socket_file, self._path.stat()):

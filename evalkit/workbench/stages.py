@@ -1,4 +1,4 @@
-"""One try, in stages that stop at the first failure. Each try has a process of its own."""
+"""Runs one try, in stages that stop at the first failure. Each try has a process of its own."""
 
 import contextlib
 import functools
@@ -55,11 +55,11 @@ _COUNTING = 3
 
 @dataclass(frozen=True)
 class _Study:
-    """What the baseline does on the practice batches. A clean process finds it, once."""
+    """Holds what the baseline does on the practice batches. A clean process finds it, once."""
 
     outcomes: dict[int, Outcome]
     calls: dict[int, list[teacher_forcing.Call]]
-    brief_calls: list[teacher_forcing.Call]
+    short_calls: list[teacher_forcing.Call]
     profile: Profile
     rows: list[ProfileRow]
     seconds: float
@@ -68,10 +68,10 @@ class _Study:
 class Stages(TrialRunner):
     def __init__(self, report: Report, scratch: Path) -> None:
         super().__init__(report, scratch)
-        self._file = scratch / "study.pt"
+        self._study_file = scratch / "study.pt"
 
     def load(self, job: Job, threads: int | None) -> None:
-        """All that needs no run of the model, on that many threads."""
+        """Do all the setup that needs no run of the model, on that many threads."""
         self._load(replace(job, threads=threads))
         self._threads, self._task = job.threads, self._source.task
         self._plain = PlainLayers(self._session.model())
@@ -79,7 +79,7 @@ class Stages(TrialRunner):
         looks = sorted(self._session.plan(), key=lambda look: -sum(len(b.samples) for b in look))
         self._batches = [batch for look in looks for batch in look]
         shortest = min(self._source.samples, key=lambda sample: sample.length)
-        self._brief = self._task.prepare([self._task.shorten(shortest)])
+        self._short_batch = self._task.prepare([self._task.shorten(shortest)])
 
     def answer(self, *, request: StageRequest) -> Any:
         """Call that method, in the working folder and the environment of whoever asks."""
@@ -88,11 +88,11 @@ class Stages(TrialRunner):
         return call_method(self, request.method, request.arguments)
 
     def study(self, *, seconds: float) -> StudyAnswer:
-        """Takes as many batches as the baseline runs in about that time, or a few times that."""
+        """Run and profile as many baseline batches as take about that time, or a few times that."""
         enough = seconds / 2 * (1 if self._task.diverge else _COUNTING)
-        with self._working(), self._tracing(self._job.has_user_code):
+        with self._holding_device(), self._tracing(self._job.has_user_code):
             self._session.build(baseline := self._baseline)
-            brief = teacher_forcing.record(baseline.runner, self._brief)
+            short_calls = teacher_forcing.record(baseline.runner, self._short_batch)
             for count, batch in enumerate(self._batches, 1):
                 if count == 1 or not self._is_free_running:
                     calls = teacher_forcing.record(baseline.runner, baseline.prepared(batch))
@@ -103,23 +103,22 @@ class Stages(TrialRunner):
                 if spent > enough and count.bit_count() == 1:
                     break
             profiled = self._batches[: min(count, _PROFILED_BATCHES)]
-            profile = profile_model(
-                self._plain, baseline.runner, [*map(baseline.prepared, profiled)]
-            )
+            inputs = [baseline.prepared(batch) for batch in profiled]
+            profile = profile_model(self._plain, baseline.runner, inputs)
             rows = summarize_profile(profile, self._plain)
-            study = _Study(self._outcomes, self._calls, brief, profile, rows, seconds)
-            torch.save(study, self._file)
+            study = _Study(self._outcomes, self._calls, short_calls, profile, rows, seconds)
+            torch.save(study, self._study_file)
             variables = [*self._trace.dependencies().variables]
             return {"rows": rows, "variables": variables, **self.survey()}
 
     def starters(self) -> list[str | None]:
-        """The text of one for each row of the profile."""
+        """Return the text of a starter file for each row of the profile."""
         study, texts = self._read_study(), list[str | None]()
         built_with = constructor_arguments(self._session.model())
         for row in study.rows:
             texts.append(None)
             with contextlib.suppress(ValueError, OSError):  # no source, or built from other layers
-                call = study.profile.typical(row["example"])[0][1]
+                call = study.profile.typical_calls(row["example"])[0][1]
                 texts[-1] = write_starter(row, call, self._plain, built_with)
         return texts
 
@@ -129,8 +128,8 @@ class Stages(TrialRunner):
         self._study, metric = self._read_study(), self._scorer.metric
         budget, sealed = parse_budget(criteria.budget, metric), self._source.withheld
         self._goal = judging.Goal(metric, budget, criteria, [sample.group for sample in sealed])
-        self._found = TryResult(unit=budget.unit)
-        with self._working(), self._trace.recording():
+        self._try_result = TryResult(unit=budget.unit)
+        with self._holding_device(), self._trace.recording():
             for lock in Path(builds).glob("*/lock"):  # left by a build that was killed
                 lock.unlink()
             self._monitor = monitor = Monitor(has_user_code=True)
@@ -143,92 +142,93 @@ class Stages(TrialRunner):
                 side.install(model)
                 monitor.check_process()
                 self._report(files=[*self._trace.dependencies().files])
-                found = self._examine(side)
+                result = self._run_stages(side)
             finally:
                 self._report(files=[*self._trace.dependencies().files])
                 monitor.check()
         refuse_edited(variant.steps)
-        return found
+        return result
 
-    def _examine(self, side: Side) -> TryResult:
+    def _run_stages(self, side: Side) -> TryResult:
         model, steps = side.runner.runtime.module, side.variant.steps
         names = self._plain.changed(model, side.coverages)
         # A built-in swap has no bugs to look for, and may change the inputs of other layers.
-        users = [own for step, own in zip(steps, side.coverages, strict=True) if step.user_code]
-        compared = [name for name in self._plain.changed(model, users) if name and name in names]
+        custom = [c for step, c in zip(steps, side.coverages, strict=True) if step.user_code]
+        compared = [name for name in self._plain.changed(model, custom) if name and name in names]
         differences = self._compare_layers(side, compared)
-        self._note(stage="layers", divergence=comparing.first_divergence(differences))
-        is_wrong = any(own.kind == "bug" for own in differences)
+        self._update_result(stage="layers", divergence=comparing.first_divergence(differences))
+        is_wrong = any(difference.kind == "bug" for difference in differences)
         # Kernels that pass work from layer to layer are wrong one by one, and right together.
         if any(map(comparing.is_suspect, differences)):
-            sums = teacher_forcing.follow(side.runner, self._brief, self._study.brief_calls)[1]
+            calls = self._study.short_calls
+            sums = teacher_forcing.follow(side.runner, self._short_batch, calls)[1]
             is_telling = sums["tokens"] >= _TELLING_TOKENS and self._is_ruined(mean_kl(sums))
             if is_telling or (is_wrong and self._is_hopeless(sums)):
-                self._note(divergence=comparing.first_divergence(differences, True))
-                return judging.as_broken(self._found)
-        self._check_leaks(side)
+                self._update_result(divergence=comparing.first_divergence(differences, True))
+                return judging.as_broken(self._try_result)
+        self._run_guards(side)
         is_whole = is_wrong or self._job.baseline.steps or any(s.traits.whole_model for s in steps)
-        speeds = self._time(side, [""] if is_whole else names)
+        speeds = self._measure_speed(side, [""] if is_whole else names)
         wanted = self._goal.criteria.min_speedup
         is_faster = not speeds or not wanted or (speeds.speedup >= wanted and speeds.low > 1)
         if speeds:
-            self._note(speedup=speeds.speedup, layers=speeds.layers[:4])
-            self._note(speedup_low=speeds.low, speedup_high=speeds.high)
+            self._update_result(speedup=speeds.speedup, layers=speeds.layers[:4])
+            self._update_result(speedup_low=speeds.low, speedup_high=speeds.high)
         is_slower = speeds and speeds.high < min(wanted, 1)
         margin = 0.0 if is_slower else self._run_task(side, is_faster)
-        if self._is_ruined(self._found.kl or 0):
-            self._note(divergence=comparing.first_divergence(differences, True))
-        errors = sorted(differences, key=lambda own: -(own.error or 0))
-        worst = [*dict.fromkeys(own.layer for own in errors)]
+        if self._is_ruined(self._try_result.kl or 0):
+            self._update_result(divergence=comparing.first_divergence(differences, True))
+        differences.sort(key=lambda difference: -(difference.error or 0))
+        worst = [*dict.fromkeys(difference.layer for difference in differences)]
         worst = worst[: min(3, len(worst) // 2)]
-        rest = self._rest(names)
-        found = judging.conclude(self._found, self._goal, margin, is_faster, worst, rest)
-        return self._probe_shapes(side, found) if found.status == "promising" else found
+        others = self._describe_unreplaced(names)
+        result = judging.conclude(self._try_result, self._goal, margin, is_faster, worst, others)
+        return self._probe_shapes(side, result) if result.status == "promising" else result
 
-    def _probe_shapes(self, side: Side, found: TryResult) -> TryResult:
+    def _probe_shapes(self, side: Side, result: TryResult) -> TryResult:
         """Find the cliff for which a submission would be rejected, if there is one."""
         self._report(stage="probing shapes")
         is_interpreted = self._monitor.interpreted and not self._monitor.simulated
         model = self._session.model
         report = probe_shapes(side, self._batches, model, is_interpreted=is_interpreted)
         if not (cliff := report.get("cliff")):
-            return found
+            return result
         how = f"it {cliff['problem']}, on {cliff['shape']}"
-        return judging.as_broken(replace(found, divergence=Divergence(cliff["layer"], "bug", how)))
+        return judging.as_broken(replace(result, divergence=Divergence(cliff["layer"], "bug", how)))
 
     def _compare_layers(self, side: Side, names: list[str]) -> list[Divergence]:
-        """On each one's first call and its second, which in decoding is of another kind."""
+        """Compare each layer on its first call and its second, which differs in decoding."""
         captured = CapturedCalls()
 
-        def see(name: str, call: Call) -> None:
+        def capture(name: str, call: Call) -> None:
             is_later = (name, False) in captured.kept
             captured.add((name, is_later), name, call)
 
         runner, model = side.runner.on_model(self._plain.copy), side.runner.runtime.module
-        with self._plain.watching(names, see):
-            (runner.warm_up if self._task.decodes else runner.call)(self._brief)
+        with self._plain.watching(names, capture):
+            (runner.warm_up if self._task.decodes else runner.call)(self._short_batch)
         side.use_imports()
-        found = []
+        differences = []
         with torch.inference_mode():
             for name, call, _ in captured.kept.values():
                 old, new = self._plain.original(name), model.get_submodule(name)
-                found.append(comparing.compare_layer(name, call, old, new))
+                differences.append(comparing.compare_layer(name, call, old, new))
                 self._report(stage="comparing layers")
         self._monitor.check_process()
-        return [*filter(None, found)]
+        return [*filter(None, differences)]
 
-    def _check_leaks(self, side: Side) -> None:
-        """This also warms the whole model up, and shows a kernel that never runs."""
+    def _run_guards(self, side: Side) -> None:
+        """Warm the whole model up, and refuse a kernel that leaks, falls back or never runs."""
         if isinstance(self._task, CausalTask):
-            side.runner.probe(functools.partial(refuse_leaks, self._task), self._brief)
+            side.runner.probe(functools.partial(refuse_leaks, self._task), self._short_batch)
         if not isinstance(self._task, CausalTask) or self._task.workload:
-            side.runner.warm_up(self._brief)
+            side.runner.warm_up(self._short_batch)
         self._monitor.refuse_fallback(side)
         for step, calls in zip(side.variant.steps, side.take_calls(), strict=True):
             if not any(calls) and not step.traits.stops_loops:
                 raise EvalkitError(f"{step.name}: the model never calls what it replaces")
 
-    def _time(self, side: Side, names: list[str]) -> timing.Speeds | None:
+    def _measure_speed(self, side: Side, names: list[str]) -> timing.Speeds | None:
         if self._monitor.interpreted:
             return None
         self._report(stage="timing")
@@ -241,7 +241,7 @@ class Stages(TrialRunner):
                 model, seconds = runner.runtime.module, seconds * _LAYER_TIME
                 return timing.time_layers(names, self._plain, model, profile, runner.clock, seconds)
         self._session.build(self._baseline)
-        self._baseline.runner.warm_up(self._brief)
+        self._baseline.runner.warm_up(self._short_batch)
         return timing.time_whole(functools.partial(self._time_side, side), seconds * _WHOLE_TIME)
 
     def _time_side(self, candidate: Side, number: int, pair: int) -> Timed:
@@ -256,19 +256,19 @@ class Stages(TrialRunner):
             return replace(side.runner.call(prepared), output=None)
 
     def _run_task(self, side: Side, is_faster: bool) -> float | None:
-        """The KL on one batch, and then the task. Returns the margin that Goal.weigh gives."""
+        """Measure the KL on one batch, then run the task. Return the margin of `Goal.weigh`."""
         sums: Counter[str] = Counter()
         entries: list[SampleEntry] = []
         first, *_ = batches = self._batches[: len(self._outcomes)]
-        self._note(stage="model")
+        self._update_result(stage="model")
         if self._is_free_running:
-            sums = teacher_forcing.follow(
-                side.runner, side.prepared(first), self._calls[first.index]
-            )[1]
+            inputs = side.prepared(first)
+            sums = teacher_forcing.follow(side.runner, inputs, self._calls[first.index])[1]
         for batch in batches:
             if sums and (not is_faster or self._is_hopeless(sums)):
                 break
-            self._note(stage="task" if sums or (is_faster and len(batches) == 1) else "model")
+            stage = "task" if sums or (is_faster and len(batches) == 1) else "model"
+            self._update_result(stage=stage)
             # One pass gives both the KL and the score, unless the model feeds on its own output.
             calls = [] if self._is_free_running else self._calls[batch.index]
             side.runner.searched_indexes()  # their passes are not among those calls
@@ -280,7 +280,7 @@ class Stages(TrialRunner):
         if not math.isfinite(kl := mean_kl(sums)):
             raise EvalkitError(NOT_FINITE)
         figures, margin = self._goal.weigh(max(kl, 0.0), entries)
-        self._note(**figures)
+        self._update_result(**figures)
         return margin
 
     def _is_hopeless(self, sums: Counter[str]) -> bool:
@@ -289,17 +289,21 @@ class Stages(TrialRunner):
     def _is_ruined(self, kl: float) -> bool:
         return kl > _RUINOUS_KL and self._goal.kl_share(kl) > 1
 
-    def _rest(self, names: list[str]) -> str:
-        """A sentence on the largest parts of the model that the candidate leaves alone."""
-        near = {*names, *(parent for name in names for parent in parents_of(name))}
+    def _describe_unreplaced(self, names: list[str]) -> str:
+        """Return a sentence on the largest parts of the model that the candidate leaves alone."""
+        if "" in names:  # the whole model
+            return ""
+        touched = {*names, *(parent for name in names for parent in parents_of(name))}
         shares, left = self._study.profile.shares, Counter[str]()
         rows = [row for row in self._study.rows if row["replaces"] not in ("Linear", "Conv1D")]
-        for row in rows if "" not in names else ():
-            own = [n for n in row["names"] if n not in near and not {*parents_of(n)} & {*names}]
+        for row in rows:
+            untouched = [name for name in row["names"] if name not in touched]
+            plain = [name for name in untouched if not {*parents_of(name)} & {*names}]
             if row["example"] == ATTENTION:  # it runs inside the attention layers
                 layers = [n for n, layer in self._plain.layers.items() if uses_interface(layer)]
-                own *= any({n, *parents_of(n)}.isdisjoint(names) for n in layers)
-            left[row["replaces"]] += sum(shares[name] for name in own)
+                if not any({n, *parents_of(n)}.isdisjoint(names) for n in layers):
+                    plain = []
+            left[row["replaces"]] += sum(shares[name] for name in plain)
         parts = [f"{kind} ({share:.0%})" for kind, share in left.most_common(3) if share >= 0.02]
         return f" Left to replace, by the plain model's time: {', '.join(parts)}." if parts else ""
 
@@ -307,18 +311,17 @@ class Stages(TrialRunner):
     def _is_free_running(self) -> bool:
         return bool(self._task.decodes or self._task.workload)
 
-    def _note(self, **figures: Any) -> None:
-        """The parent keeps what was found so far, in case the next call ends this process."""
-        self._found = replace(self._found, **figures)
-        self._report(found=asdict(self._found))
+    def _update_result(self, **figures: Any) -> None:
+        """Add figures, and send them to the parent in case the next call ends this process."""
+        self._try_result = replace(self._try_result, **figures)
+        self._report(found=asdict(self._try_result))
 
     def _read_study(self) -> _Study:
-        study = torch.load(self._file, weights_only=False, mmap=True)  # in a private folder
+        study = torch.load(self._study_file, weights_only=False, mmap=True)  # in a private folder
         self._outcomes, self._calls = study.outcomes, study.calls
         return study
 
-    def _working(self) -> contextlib.AbstractContextManager[None]:
+    def _holding_device(self) -> contextlib.AbstractContextManager[None]:
         set_threads(self._threads)
-        return hold_device(
-            self._task.setting.device, self._report, f"tries on {self._job.model.name}"
-        )
+        work = f"tries on {self._job.model.name}"
+        return hold_device(self._task.setting.device, self._report, work)

@@ -1,4 +1,4 @@
-"""KernelBench problem files for a model's own layers. Each `ModelNew` starts as the plain code."""
+"""Writes KernelBench problem files for a model's layers. `ModelNew` starts as the plain code."""
 
 import ast
 import inspect
@@ -52,7 +52,7 @@ class ModelNew(Model):
         # The real weights are in place now: pack, fuse or quantize them here, into new tensors.
 
 {forward}"""
-_PASSING_ON = """    def forward(self, *args, **kwargs):
+_DELEGATING_FORWARD = """    def forward(self, *args, **kwargs):
         return super().forward(*args, **kwargs)"""
 _FUNCTION = "class Model(nn.Module):\n{forward}\n\n\nclass ModelNew(nn.Module):\n{forward}"
 _LINEAR = '''class Model(nn.Module):
@@ -78,7 +78,7 @@ class ModelNew(Model):
 
 
 def constructor_arguments(model: Any) -> dict[str, list[Any]]:
-    """Those of each layer, seen while the model is built again without weights."""
+    """Return each layer's arguments, seen while the model is built again without weights."""
     seen: dict[int, tuple[nn.Module, list[Any]]] = {}
 
     def note(frame: FrameType, event: str, _: Any) -> None:
@@ -91,16 +91,16 @@ def constructor_arguments(model: Any) -> dict[str, list[Any]]:
     sys.setprofile(note)
     try:
         with torch.device("meta"):
-            again = type(model)(model.config)
+            twin = type(model)(model.config)
     finally:
         sys.setprofile(None)
-    return {name: seen[id(layer)][1] for name, layer in again.named_modules() if id(layer) in seen}
+    return {name: seen[id(layer)][1] for name, layer in twin.named_modules() if id(layer) in seen}
 
 
 def write_starter(
     row: ProfileRow, call: Call, plain: PlainLayers, built_with: dict[str, list[Any]]
 ) -> str:
-    """The file's text. Raises ValueError if the layer cannot be written out."""
+    """Return a starter file's text. Raise ValueError if the layer cannot be written out."""
     imports, arguments = {"import torch", "import torch.nn as nn"}, []
     layer: Any = plain.layers.get(row["example"])
     if row["replaces"] == "linear":
@@ -118,10 +118,10 @@ def write_starter(
         function, forward = layer.forward, _as_forward(kind.forward, imports, is_method=True)
         parts = textwrap.indent(f'"""{layer}"""', "    ")
         classes = _LAYER.format(kind=kind.__name__, parts=parts, forward=forward)
-        arguments = [_as_source(own, imports) for own in built_with.get(row["example"], [])]
+        arguments = [_as_source(value, imports) for value in built_with.get(row["example"], [])]
     args, kwargs = call.nested()
     (bound := inspect.signature(function).bind(*args, **kwargs)).apply_defaults()
-    inputs = [f"        {_as_source(own, imports)}," for own in bound.args]
+    inputs = [f"        {_as_source(value, imports)}," for value in bound.args]
     return _FILE.format(
         **{**row, "inputs": "\n".join(inputs)},
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
@@ -131,10 +131,12 @@ def write_starter(
 
 
 def _as_forward(function: Any, imports: set[str], is_method: bool) -> str:
-    """Its source as a method, without its docstring and annotations."""
+    """Return the function's source as a `forward` method, without docstring and annotations."""
     function = inspect.unwrap(function)
     tree: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    tree.name, tree.returns, tree.body = "forward", None, tree.body[bool(ast.get_docstring(tree)) :]
+    tree.name, tree.returns = "forward", None
+    if ast.get_docstring(tree):
+        del tree.body[0]
     if not is_method:
         tree.args.args.insert(0, ast.arg("self"))
         tree.decorator_list = []
@@ -143,10 +145,11 @@ def _as_forward(function: Any, imports: set[str], is_method: bool) -> str:
             node.annotation = None
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     if "super" in names:  # it would mean another class here
-        return _PASSING_ON
+        return _DELEGATING_FORWARD
     for name in (names & function.__globals__.keys()) - set(function.__code__.co_varnames):
         if isinstance(value := function.__globals__[name], ModuleType):
-            imports.add(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
+            alias = "" if name == value.__name__ else f" as {name}"
+            imports.add(f"import {value.__name__}{alias}")
         else:
             imports.add(f"from {function.__module__} import {name}")
     return textwrap.indent(ast.unparse(tree), "    ")
@@ -161,7 +164,7 @@ def _as_source(value: Any, imports: set[str]) -> str:
         text = textwrap.indent(pprint.pformat(fields, width=92, compact=True), " " * 8)
         return f"{type(value).__name__}(**(\n{text}\n    ))"
     if type(value) in (tuple, list):
-        items = "".join(f"{_as_source(own, imports)}, " for own in value).rstrip()
+        items = "".join(f"{_as_source(item, imports)}, " for item in value).rstrip()
         return f"({items})" if type(value) is tuple else f"[{items}]"
     if isinstance(value, bool | int | float | str | torch.dtype):
         return repr(value)
@@ -177,8 +180,6 @@ def _random_like(tensor: torch.Tensor) -> str:
     if not is_float(tensor):
         return f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape})"
     size = float(tensor.float().square().mean().sqrt())
-    return (
-        f"torch.randn({shape}) * {size:.2g}"
-        if size < 1e4
-        else f"-1e4 * (torch.rand({shape}) < 0.1)"
-    )
+    if size < 1e4:
+        return f"torch.randn({shape}) * {size:.2g}"
+    return f"-1e4 * (torch.rand({shape}) < 0.1)"

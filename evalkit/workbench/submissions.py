@@ -1,4 +1,4 @@
-"""A loop's submissions, as their result folders and records show them."""
+"""Reads a loop's submissions from their result folders and records."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ class Submission:
 
 
 def read_submissions(loop: Path) -> list[Submission]:
-    """Return them in order, with those made by the command that a promising try prints."""
+    """Return the submissions in order, with those made by the command that a try prints."""
     submissions = []
     for out, variant in _find_variants(loop, "submission-*", "*/verdict").items():
         if (path := out / RECORD).exists():

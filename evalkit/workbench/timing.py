@@ -1,4 +1,4 @@
-"""A candidate's speedup in a second or two: layer by layer, or else as a whole."""
+"""Times a candidate's speedup in a second or two: layer by layer, or else as a whole."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ _ROUND_SECONDS = 0.03
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of the whole model: from the median pair of timings, and from the two quartiles."""
+    """Holds the whole model's speedup, from the median pair of timings and the two quartiles."""
 
     low: float
     speedup: float
@@ -43,9 +43,9 @@ def time_whole(time_side: TimeSide, seconds: float) -> Speeds:
 
 
 def share_of(names: list[str], profile: Profile) -> float | None:
-    """Of the plain model's time. None if one of these layers has no call that can be made again."""
+    """Return these layers' share of the plain time, or None if one has no call to replay."""
     names = outermost(names)
-    if any(not name or (profile.shares[name] and not profile.typical(name)) for name in names):
+    if any(not n or (profile.shares[n] and not profile.typical_calls(n)) for n in names):
         return None
     return sum(profile.shares[name] for name in names)
 
@@ -58,22 +58,22 @@ def time_layers(
     clock: Clock,
     seconds: float,
 ) -> Speeds:
-    """Each family of layers is timed in turns, and counts by its share of the model's time."""
+    """Time each family of layers in turns, and weigh it by its share of the model's time."""
     families: dict[str, list[str]] = defaultdict(list)
     for name in (name for name in outermost(names) if profile.shares[name]):
         families[profile.families[name]].append(name)
-    shares = {family: sum(profile.shares[n] for n in own) for family, own in families.items()}
+    shares = {family: sum(profile.shares[n] for n in families[family]) for family in families}
     saved, layers = np.zeros(3), []
     for family, share in shares.items():
-        calls, own = profile.typical(families[family][0]), families[family]
+        calls = profile.typical_calls(families[family][0])
         each = seconds * share / sum(shares.values()) / len(calls)
-        pairs = [(plain.original(name), model.get_submodule(name)) for name in own]
+        pairs = [(plain.original(name), model.get_submodule(name)) for name in families[family]]
         old, new = np.sum([n * _time_call(pairs, call, clock, each) for n, call in calls], 0)
         saved += share * (1 - new / old)
         speedup = round(float(old[1] / new[1]), 3)
         layers.append(LayerSpeed(family.partition(" ")[0], round(share, 4), speedup))
-    low, speedup, high = (1 / max(1 - float(own), 1e-3) for own in saved)
-    return Speeds(low, speedup, high, sorted(layers, key=lambda own: -own.share))
+    low, speedup, high = (1 / max(1 - float(saving), 1e-3) for saving in saved)
+    return Speeds(low, speedup, high, sorted(layers, key=lambda layer: -layer.share))
 
 
 def _time_call(layers: list[tuple[Any, Any]], call: Call, clock: Clock, seconds: float) -> Any:

@@ -1,4 +1,4 @@
-"""Which environment variables need a new process. A try gets all the others as they are now."""
+"""Tells which environment variables need a new process. A try gets the others as they are now."""
 
 import os
 import re
@@ -33,13 +33,13 @@ def apply_changes(changes: Changes) -> None:
 
 
 def describe_changes(names: Iterable[str]) -> str:
-    """Name them without their values, which may be secret."""
+    """Name the changed variables without their values, which may be secret."""
     return f"The environment differs from the last try's in {', '.join(names)}."
 
 
 @dataclass(frozen=True)
 class StageRequest:
-    """It is a call of a method of `Stages`, with the caller's working folder and variables."""
+    """Asks for a method of `Stages`, in the caller's working folder and environment."""
 
     method: str
     arguments: dict[str, Any]

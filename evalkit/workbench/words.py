@@ -1,4 +1,4 @@
-"""A workbench's keys, and a candidate's. It imports little, so that `try` starts at once."""
+"""Converts keys to and from key=value words. It imports little, so that `try` starts at once."""
 
 import os
 from typing import Any
@@ -19,14 +19,16 @@ def as_words(keys: dict[str, Any]) -> list[str]:
 
 
 def as_keys(words: list[str]) -> dict[str, Any]:
-    for word in (word for word in words if "=" not in word):
-        raise UsageError(f"{word} is not key=value: to try several kernels, name a list of them")
+    for word in words:
+        if "=" not in word:
+            advice = "to try several kernels, name a list of them"
+            raise UsageError(f"{word} is not key=value: {advice}")
     return dict(word.lstrip("+").split("=", 1) for word in words)
 
 
 def _as_text(key: str, value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{','.join(_as_text(key, own) for own in value)}]"
+        return f"[{','.join(_as_text(key, item) for item in value)}]"
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     if not isinstance(value, str | int | float | os.PathLike):
