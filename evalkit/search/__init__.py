@@ -1,1 +1,1 @@
-"""`evalkit search` and `evalkit explain`: what to try, and what to make of the trials."""
+"""Chooses what `evalkit search` and `evalkit explain` try, and interprets the trials."""

@@ -19,7 +19,7 @@ from evalkit.worker.answers import Probe
 _LEAST_SAVING, _LEAST_BLOCK_SAVING = 0.02, 0.004
 # In allowances: what a whole stack's move may cost unsplit, and where the ladder ends.
 _CHEAP, _CEILING = 0.2, 6
-# Rungs closer than this in speed, or in harm, are one candidate.
+# Candidates closer than this in speed, or in harm, count as one.
 _LEAST_STEP, _SAME_HARM = 1.025, 1.15
 # A move is timed in turns with the mix below it, until its saving is this certain.
 _FEWEST_TURNS, _MOST_TURNS, _CERTAINTY = 3, 6, 0.975
@@ -47,7 +47,7 @@ class _Gain:
 
 
 def allowance(budget: Budget, metric: Metric) -> float:
-    """The KL divergence that may use up the budget. But for perplexity, only a rough scale."""
+    """Return the KL divergence that may use up the budget. It is rough, except for perplexity."""
     if metric.logarithmic:
         return max(math.log1p(budget.amount / 100), 1e-6)
     if metric.unit == NATS:
@@ -57,7 +57,7 @@ def allowance(budget: Budget, metric: Metric) -> float:
 
 
 def saving(before: Probe, after: Probe, sites: tuple[str, ...]) -> float:
-    """As a share of the time. The untouched rest of the same call shows the machine's drift."""
+    """Return the share of time saved. The untouched rest of the call shows the machine's drift."""
     if not all(site in before["sites"] and site in after["sites"] for site in sites):
         return 1 - after["seconds"] / before["seconds"]
     old, new = (sum(probe["sites"][site] for site in sites) for probe in (before, after))
@@ -67,7 +67,7 @@ def saving(before: Probe, after: Probe, sites: tuple[str, ...]) -> float:
 
 
 def thin(ladder: list[Candidate]) -> list[Candidate]:
-    """Of rungs with about equal harm it keeps the fastest, and of equally fast the gentlest."""
+    """Keep the fastest of about equally harmful candidates, and the gentlest of equally fast."""
     kept, anchor = ladder[:1], ladder[0].kl if ladder else 0.0
     for candidate in ladder[1:]:
         if candidate.kl <= anchor * _SAME_HARM:
@@ -84,64 +84,63 @@ class Climb:
         # Why a variant was of no use, by its label.
         self.failures: dict[str, str] = {}
         self.misfits: set[str] = set()
-        free, speedup = with_move({}, Move(LOSSLESS, (WHOLE,))), 1.0
-        self._top: Probe = self._probe(free)
-        if "error" in self._top:
-            self.failures[LOSSLESS.label], free = self._top["error"], {}
-            self._top = self._probe(free)
+        mix, speedup = with_move({}, Move(LOSSLESS, (WHOLE,))), 1.0
+        self._top_probe: Probe = self._probe(mix)
+        if "error" in self._top_probe:
+            self.failures[LOSSLESS.label], mix = self._top_probe["error"], {}
+            self._top_probe = self._probe(mix)
         else:
             plain, lossless = next(self._probe_in_turns([UNCHANGED, LOSSLESS], batches))
             speedup = plain["seconds"] / lossless["seconds"]
-        self.ladder = [Candidate(free, as_variant(free, scopes), self._top["kl"], speedup)]
+        self.ladder = [Candidate(mix, as_variant(mix, scopes), self._top_probe["kl"], speedup)]
         self.on_trial = lambda label: None
 
     def run(self, variants: list[Variant], until: float) -> list[Candidate]:
-        """The rungs above `lossless`. `until` is on the clock of the trials."""
+        """Return the candidates above `lossless`. `until` is on the clock of the trials."""
         moves = [move for variant in variants for move in first_moves(variant, self._scopes)]
         drops = [one for move in moves if move.role == "drop" for one in move.split()]
         start = self._trials.seconds
         coarse = [move for move in moves if move.role not in ("drop", "compile")]
         fine = self._take_cheap(coarse, start + 0.7 * (until - start)) + drops
         gains = []
-        for move in sorted(fine, key=self._reach, reverse=True):
+        for move in sorted(fine, key=self._share_of_time, reverse=True):
             if self._trials.seconds < start + 0.85 * (until - start):
-                gains += self._useful(move, _LEAST_BLOCK_SAVING)
-        self._take_best_first(gains, until)
+                gains.append(self._measure_gain(move, _LEAST_BLOCK_SAVING))
+        self._take_best_first([gain for gain in gains if gain], until)
         return self.ladder[1:]
 
     def helps(self, candidate: Candidate, move: Move) -> bool:
-        """Does one more move, on the whole model, make that rung clearly faster?"""
+        """Tell whether one more move, on the whole model, makes the candidate clearly faster."""
         before = self._probe(candidate.mix, turn=2)
         after = self._probe(with_move(candidate.mix, move))
         return "error" not in before | after and saving(before, after, (WHOLE,)) > 0.05
 
     def without_idle(self, mix: Mix) -> Mix:
-        """A later move can undo the gain of an earlier one, as int8 does that of bf16."""
+        """Drop the variants whose gain a later move undid, as int8 does that of bf16."""
         for variant in {v.label: v for v in mix.values() if v != LOSSLESS}.values():
-            rest = {place: own for place, own in mix.items() if own != variant}
-            sites = tuple(site for (_, site), own in mix.items() if own == variant)
-            if self._time(rest, mix, sites)[0] <= 0:
+            rest = {place: placed for place, placed in mix.items() if placed != variant}
+            sites = tuple(site for (_, site), placed in mix.items() if placed == variant)
+            if self._time_saving(rest, mix, sites)[0] <= 0:
                 mix = rest
         return mix
 
     def _take_cheap(self, moves: list[Move], until: float) -> list[Move]:
-        """Takes the nearly harmless ones whole, and returns other useful ones, block by block."""
+        """Take the nearly harmless moves whole, and return other useful ones, block by block."""
 
         def place(move: Move) -> tuple[int, str, tuple[str, ...]]:
             return _RANKS.get(move.role, 3), move.role, move.sites
 
         rest = []
         for _, rivals in itertools.groupby(sorted(moves, key=place), place):
-            gains = [
-                gain
+            measured = [
+                self._measure_gain(move, _LEAST_SAVING)
                 for move in rivals
-                if self._trials.seconds < until and self._reach(move) > _LEAST_SAVING
-                for gain in self._useful(move, _LEAST_SAVING)
+                if self._trials.seconds < until and self._share_of_time(move) > _LEAST_SAVING
             ]
+            gains = [gain for gain in measured if gain]
             cheap = [gain for gain in gains if gain.harm <= _CHEAP]
-            best, taken = max(cheap, key=lambda g: g.saving - 0.2 * g.harm, default=None), 0.0
-            if best:
-                taken = self._take_if_faster(best)
+            best = max(cheap, key=lambda gain: gain.saving - 0.2 * gain.harm, default=None)
+            taken = self._take_if_faster(best) if best else 0.0
             better = [gain.move for gain in gains if gain is not best and gain.saving > taken]
             rest += [one for move in better for one in move.split()]
         return rest
@@ -154,8 +153,7 @@ class Climb:
                 continue
             if best.height == len(self.ladder):
                 self._take_if_faster(best)
-                continue
-            for fresh in self._useful(best.move, _LEAST_BLOCK_SAVING):
+            elif fresh := self._measure_gain(best.move, _LEAST_BLOCK_SAVING):
                 # Nearly as good will do: measuring every rival again would take all the time.
                 rival = gains[-1].saving / gains[-1].harm if gains else 0
                 fits = fresh.probe["kl"] <= _CEILING * self._allowed
@@ -164,38 +162,39 @@ class Climb:
                 else:
                     gains.append(fresh)
 
-    def _useful(self, move: Move, least: float) -> list[_Gain]:
+    def _measure_gain(self, move: Move, least: float) -> _Gain | None:
+        """Probe the move on top of the ladder. Return None if it fails or saves too little."""
         top, label = self.ladder[-1], move.variant.label
         mix = with_move(top.mix, move)
         if as_variant(mix, self._scopes) == top.variant:
-            return []
+            return None
         self.on_trial(label)
-        probe = self._probe(mix, 0, 1.5 * self._top["longest"] + 0.1)
+        probe = self._probe(mix, 0, 1.5 * self._top_probe["longest"] + 0.1)
         if "error" in probe or probe["interpreted"]:
             if probe.get("is_misfit") and label not in self.failures:
                 self.misfits.add(label)
-            self.failures.setdefault(
-                label, probe.get("error", "it is interpreted: it has no speed")
-            )
-            return []
-        saved = saving(self._top, probe, move.sites)
+            reason = probe.get("error", "it is interpreted: it has no speed")
+            self.failures.setdefault(label, reason)
+            return None
+        saved = saving(self._top_probe, probe, move.sites)
         harm = max((probe["kl"] - top.kl) / self._allowed, 0.01)
-        least *= 2 if move.sites == (WHOLE,) else 1
-        return [_Gain(move, saved, harm, probe, len(self.ladder))] if saved >= least else []
+        needed = 2 * least if move.sites == (WHOLE,) else least
+        return _Gain(move, saved, harm, probe, len(self.ladder)) if saved >= needed else None
 
     def _take_if_faster(self, gain: _Gain) -> float:
-        """Returns its saving, or 0. It is timed anew: the figure that picked it is too good."""
+        """Return the saving of a move that is taken, or else 0."""
         top = self.ladder[-1]
         mix = with_move(top.mix, gain.move)
-        saved, is_certain = self._time(top.mix, mix, gain.move.sites)
+        # It is timed anew, as the figure that picked it is too good.
+        saved, is_certain = self._time_saving(top.mix, mix, gain.move.sites)
         if not is_certain:
             return 0.0
-        self._top, speedup = gain.probe, top.speedup / (1 - min(saved, 0.99))
+        self._top_probe, speedup = gain.probe, top.speedup / (1 - min(saved, 0.99))
         self.ladder.append(Candidate(mix, as_variant(mix, self._scopes), gain.probe["kl"], speedup))
         return saved
 
-    def _time(self, before: Mix, after: Mix, sites: tuple[str, ...]) -> tuple[float, bool]:
-        """The mean saving in turns, which is NaN if either fails, and whether it is certain."""
+    def _time_saving(self, before: Mix, after: Mix, sites: tuple[str, ...]) -> tuple[float, bool]:
+        """Return the mean saving in turns (NaN if either mix fails), and whether it is certain."""
         sides, savings = [as_variant(mix, self._scopes) for mix in (before, after)], list[float]()
         # Batches are sorted by length, and only the first two together are typical.
         batches = max(min(2, self._batches), self._batches // _FEWEST_TURNS)
@@ -212,10 +211,9 @@ class Climb:
                 break
         return mean, bool(is_certain)
 
-    def _reach(self, move: Move) -> float:
-        """The share of the time that its sites take now."""
-        whole = self._top["seconds"]
-        return sum(self._top["sites"].get(site, whole) for site in move.sites) / whole
+    def _share_of_time(self, move: Move) -> float:
+        whole = self._top_probe["seconds"]
+        return sum(self._top_probe["sites"].get(site, whole) for site in move.sites) / whole
 
     def _probe(self, mix: Mix, turn: int = 0, deadline: float | None = None) -> Probe:
         steps = as_variant(mix, self._scopes).steps

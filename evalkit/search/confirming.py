@@ -45,21 +45,21 @@ class Confirmation:
     def run(
         self, finalists: list[Variant], command: str, progress: Progress
     ) -> tuple[list[Row], Winner | None]:
-        """Return the rows of those that were tried. Together they are one attempt."""
-        shown, number = list[Row](), None
+        """Judge the finalists, as one attempt, until one passes. Return all rows and the winner."""
+        all_rows, number = list[Row](), None
         for place, finalist in enumerate(finalists):
             steps = [*map(self._with_calibration_in_out, finalist.steps)]
             pending = self._plan(steps, finalist.label)
             attempts = Attempts(pending.plan.jobs, self.out)
             result, rows = pending.judge(attempts, command, progress, number)
-            shown, number = shown + rows, result.record.checks[0].attempt
+            all_rows, number = all_rows + rows, result.record.checks[0].attempt
             if all(row.verdict is Verdict.APPROVED for row in rows):
-                timed = [row for row in rows if row.task != "suite"][self._tuned]
-                return shown, self._save(place, steps, result.record, timed)
-        return shown, None
+                timed = [row for row in rows if row.task != "suite"][self._tuned_index]
+                return all_rows, self._save_winner(place, steps, result.record, timed)
+        return all_rows, None
 
     @property
-    def _tuned(self) -> int:
+    def _tuned_index(self) -> int:
         return [*self.checklist.keys].index(self.checklist.tuned)
 
     def _with_calibration_in_out(self, step: Step) -> Step:
@@ -73,13 +73,13 @@ class Confirmation:
         return step.with_files(**{option: str(copy)})
 
     def _plan(self, steps: list[Step], label: str) -> PendingApproval:
-        """Draft it from a file, so that what is judged is what the winner's file will give."""
+        """Plan the approval from a file, so that it judges what the winner's file will give."""
         with tempfile.NamedTemporaryFile(dir=self.out, prefix=".finalist-", suffix=".yaml") as file:
             Path(file.name).write_text(render_variant_file(steps, self.out), encoding="utf-8")
             named: Sweeps = {"variant": [[file.name]], "out": [str(self.out)]}
             keys = {name: sweeps | named for name, sweeps in self.checklist.keys.items()}
             pending = plan_checks(replace(self.checklist, keys=keys), lambda warning: None)
-        jobs = [self._held_out(job, n == self._tuned) for n, job in enumerate(pending.plan.jobs)]
+        jobs = [self._held_out(j, n == self._tuned_index) for n, j in enumerate(pending.plan.jobs)]
         jobs = [replace(job, variant=replace(job.variant, label=label)) for job in jobs]
         return replace(pending, plan=replace(pending.plan, jobs=jobs), finalists=FINALISTS)
 
@@ -96,7 +96,7 @@ class Confirmation:
             job = replace(job, holdout=replace(job.holdout, part="confirm", search_share=share))
         return job
 
-    def _save(self, place: int, steps: list[Step], approval: Approval, row: Row) -> Winner:
+    def _save_winner(self, place: int, steps: list[Step], approval: Approval, row: Row) -> Winner:
         policy, project = approval.policy, self.checklist.project
         within = f"the checks of {policy.file!a}" if policy else self.job.criteria.budget
         comment = f"# Approved within {within}: {row.dtype} on {row.device}, "
@@ -104,16 +104,15 @@ class Confirmation:
         for number in itertools.count(1):
             ending = f"-{number}" if number > 1 else ""
             file, record = self.out / f"winner{ending}.yaml", self.out / f"approval{ending}.json"
-            text = comment + render_variant_file(
-                steps, self.out, record.name, self.survey["sample_hashes"]
-            )
-            if file.read_bytes() == text.encode() if file.exists() else not record.exists():
+            searched = self.survey["sample_hashes"]
+            text = comment + render_variant_file(steps, self.out, record.name, searched)
+            may_write = file.read_bytes() == text.encode() if file.exists() else not record.exists()
+            if may_write:
                 break
         write_text(file, text)
-        approval = replace(
-            approval, checks=[with_variant(c, file, project) for c in approval.checks]
-        )
-        for check in approval.checks:
+        checks = [with_variant(check, file, project) for check in approval.checks]
+        approval = replace(approval, checks=checks)
+        for check in checks:
             project.remember(check.key)
         write_winners_record(record, approval)
         return Winner(place, file, record, approval, row)

@@ -32,12 +32,13 @@ def explain(job: Job, tolerance: float, out: Path, command: str, progress: Progr
         progress.begin(job.variant.label, None)
         survey = trials.runner.survey()
         batches = survey["batches"] if job.data.limit else min(_BATCHES, survey["batches"])
-        places = _split(job, trials, survey["scopes"])
-        places |= {TOGETHER: list(job.variant.steps)} if len(places) > 1 else {}
+        places = _steps_by_site(job, trials, survey["scopes"])
+        if len(places) > 1:
+            places[TOGETHER] = list(job.variant.steps)
         rows: list[BlockEffect] = []
         for number, (site, steps) in enumerate(places.items()):
             progress.update(number, site, total=len(places))
-            rows.append(_examine(job, trials, survey, site, tuple(steps), batches))
+            rows.append(_measure_effect(job, trials, survey, site, tuple(steps), batches))
     for row in rows:
         if "error" not in row:
             entry = row["entry_error"]
@@ -45,7 +46,7 @@ def explain(job: Job, tolerance: float, out: Path, command: str, progress: Progr
     metric = find_metric(*survey["metric"])
     budget = parse_budget(job.criteria.budget, metric)
     blocks = [row for row in rows if row["block"] != TOGETHER]
-    found: Explanation = {
+    explanation: Explanation = {
         "variant": job.variant.label,
         "model": job.model.name,
         "metric": metric.title,
@@ -58,25 +59,27 @@ def explain(job: Job, tolerance: float, out: Path, command: str, progress: Progr
         "blocks": sorted(blocks, key=lambda row: -row.get("kl", np.inf)),
         "together": rows[-1],
     }
-    write_json(out / f"explain-{result_id(job)}.json", found, indent=1)
-    return found
+    write_json(out / f"explain-{result_id(job)}.json", explanation, indent=1)
+    return explanation
 
 
-def _split(job: Job, trials: Trials, scopes: Scopes) -> dict[str, list[Step]]:
-    """The steps cut down to each site that they touch. Blocks keep their original numbers."""
+def _steps_by_site(job: Job, trials: Trials, scopes: Scopes) -> dict[str, list[Step]]:
+    """Cut the steps down to each site that they touch. Blocks keep their original numbers."""
     sites = [site for scope in scopes.values() for site in scope]
     places: dict[str, list[Step]] = defaultdict(list)
     for step in job.variant.steps:
         matched = trials.runner.match(steps=(step,))
         if "error" in matched:
             raise EvalkitError(matched["error"])
-        own = defaultdict(list)
+        names_by_site = defaultdict(list)
         for name in matched["modules"][0]:
-            own[next((s for s in sites if f"{name}.".startswith(f"{s}.")), OUTSIDE)].append(name)
+            site = next((s for s in sites if f"{name}.".startswith(f"{s}.")), OUTSIDE)
+            names_by_site[site].append(name)
         if not can_restrict(step):
-            places[WHOLE if len(own) > 1 or OUTSIDE in own else next(iter(own))].append(step)
+            is_whole = len(names_by_site) > 1 or OUTSIDE in names_by_site
+            places[WHOLE if is_whole else next(iter(names_by_site))].append(step)
             continue
-        for site, names in own.items():
+        for site, names in names_by_site.items():
             selected = replace(step, options=step.options | {"include": names, "exclude": []})
             drops = "layers" in step.options
             places[site] += restrict_step(selected, [site], scopes) if drops else [selected]
@@ -85,7 +88,7 @@ def _split(job: Job, trials: Trials, scopes: Scopes) -> dict[str, list[Step]]:
     return dict(places)
 
 
-def _examine(
+def _measure_effect(
     job: Job, trials: Trials, survey: Survey, site: str, steps: tuple[Step, ...], batches: int
 ) -> BlockEffect:
     plain = trials.runner.probe(steps=(), batches=batches)
@@ -100,7 +103,7 @@ def _examine(
     before, after = (np.array(scored[side], dtype=float) for side in SIDES)
     excess = Excess(before, after, metric, budget.unit)
     low = excess.lower_level(job.criteria.confidence)
-    shown = low is not None and low > excess.level(budget.amount)
+    over_budget = low is not None and low > excess.level(budget.amount)
     traced = Answer() if site == TOGETHER else trials.runner.trace(steps=steps)
     return {
         "block": site,
@@ -110,5 +113,7 @@ def _examine(
         "top1": probe["top1"],
         "loss": excess.budget(excess.observed),
         "time_saved": None if probe["interpreted"] else saving(plain, probe, (site,)),
-        "harmful": bool(shown or scored["runaways"] or probe["kl"] > allowance(budget, metric)),
+        "harmful": bool(
+            over_budget or scored["runaways"] or probe["kl"] > allowance(budget, metric)
+        ),
     }

@@ -8,10 +8,8 @@ from evalkit.job import Step, Variant
 WHOLE = "the whole model"
 Scopes = dict[str, list[str]]
 
-_KERNEL_ROLES = {"gelu": "activation", "silu": "activation", "relu": "activation"} | {
-    "layernorm": "norm",
-    "rmsnorm": "norm",
-}
+_KERNEL_ROLES = dict.fromkeys(("gelu", "silu", "relu"), "activation")
+_KERNEL_ROLES |= dict.fromkeys(("layernorm", "rmsnorm"), "norm")
 
 
 @dataclass(frozen=True)
@@ -39,13 +37,13 @@ def role_of(variant: Variant) -> str:
 
 
 def can_restrict(step: Step) -> bool:
-    """Does it take globs that name blocks, and mean the same swap by them?"""
+    """Tell whether the step takes globs that name blocks, and means the same swap by them."""
     is_function = step.traits.code and not step.options["replaces"]
     return "include" in step.options and not is_function and not step.traits.whole_model
 
 
 def first_moves(variant: Variant, scopes: Scopes) -> list[Move]:
-    """One for each stack and each other layer. A variant that its author aimed stays whole."""
+    """Return a move for each stack and other layer, or a single one if `include` is set."""
     step, *more = variant.steps
     if more or not can_restrict(step) or step.options["include"]:
         return [Move(variant, (WHOLE,))]
@@ -58,9 +56,11 @@ def with_move(mix: Mix, move: Move) -> Mix:
 
 
 def as_variant(mix: Mix, scopes: Scopes) -> Variant:
-    """Blocks are dropped after the other lossy swaps, so every glob has the original numbers."""
+    """Turn a mix into steps. Blocks are dropped after other lossy swaps, so globs still fit."""
     drops = {
-        s: v.steps[0].options["part"] for (k, s), v in mix.items() if k == "drop" and s != WHOLE
+        site: variant.steps[0].options["part"]
+        for (role, site), variant in mix.items()
+        if role == "drop" and site != WHOLE
     }
     placed: dict[str, list[str]] = defaultdict(list)
     for (role, site), variant in mix.items():
@@ -69,45 +69,48 @@ def as_variant(mix: Mix, scopes: Scopes) -> Variant:
     variants = {variant.label: variant for variant in mix.values()}
     steps: list[Step] = []
     labels = []
-    for label in sorted(placed, key=lambda label: _order(variants[label], placed[label])):
+    for label in sorted(placed, key=lambda label: _step_order(variants[label], placed[label])):
         variant, sites = variants[label], placed[label]
         if sites == [WHOLE]:
             steps += variant.steps
             labels.append(label)
         else:
             steps += restrict_step(variant.steps[0], sites, scopes)
-            labels.append(f"{label}[{_describe(sites, scopes)}]")
+            labels.append(f"{label}[{_describe_sites(sites, scopes)}]")
     return Variant("+".join(labels) or "none", tuple(steps))
 
 
 def restrict_step(step: Step, sites: list[str], scopes: Scopes) -> list[Step]:
-    own = {name: [s for s in scope if s in sites] for name, scope in scopes.items()}
+    selected = {name: [s for s in scope if s in sites] for name, scope in scopes.items()}
     if "layers" in step.options:
         return [
-            replace(step, options=step.options | {"layers": _numbers(part), "include": [name]})
-            for name, part in own.items()
+            replace(step, options=step.options | {"layers": _indexes(part), "include": [name]})
+            for name, part in selected.items()
             if part
         ]
-    globs = [g for name, part in own.items() for g in ([name] if part == scopes[name] else part)]
+    globs = []
+    for name, part in selected.items():
+        globs += [name] if part == scopes[name] else part
     return [replace(step, options=step.options | {"include": globs})]
 
 
-def _order(variant: Variant, sites: list[str]) -> tuple[int, str]:
+def _step_order(variant: Variant, sites: list[str]) -> tuple[int, str]:
     role, part = role_of(variant), variant.steps[0].options.get("part")
     rank = {"lossless": 4, "compile": 5}.get(role, 3 if part == "block" else 1 if part else 2)
     return (0 if rank == 2 and sites == [WHOLE] else rank), variant.label
 
 
-def _describe(sites: list[str], scopes: Scopes) -> str:
+def _describe_sites(sites: list[str], scopes: Scopes) -> str:
     parts = []
     for name, scope in scopes.items():
-        if own := [site for site in scope if site in sites]:
+        if used := [site for site in scope if site in sites]:
             words = name.split(".")
             short = next((w for w in words if w in ("encoder", "decoder")), "blocks")
             short = words[-1] if scope == [name] else short
-            parts.append(short if own == scope else f"{short} {' '.join(map(str, _numbers(own)))}")
+            numbers = [] if used == scope else _indexes(used)
+            parts.append(" ".join([short, *map(str, numbers)]))
     return ", ".join(parts)
 
 
-def _numbers(sites: list[str]) -> list[int]:
+def _indexes(sites: list[str]) -> list[int]:
     return [int(site.rpartition(".")[2]) for site in sites]

@@ -1,4 +1,4 @@
-"""Scores rungs of the ladder on the task, and picks the two that go to the held-out data."""
+"""Scores the ladder's candidates on the task, and picks the two that go to the held-out data."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,12 +23,12 @@ _GROUP_ROOM = 1.15
 
 
 def confirmation_criteria(criteria: Criteria) -> Criteria:
-    """The lossy finalists share the error rate, so that together they keep the confidence."""
+    """Share the error rate among the lossy finalists, so that together they keep the confidence."""
     return replace(criteria, confidence=1 - (1 - criteria.confidence) / FINALISTS)
 
 
 def passing_level(excess: Excess, level: float, samples: int, criteria: Criteria) -> float:
-    """The largest observed level that would be approved, on that many samples like these."""
+    """Return the largest observed level that would be approved, on that many samples like these."""
     if criteria.rule != "confident":
         return level
     return level - _GROUP_ROOM * excess.margin(level, samples, criteria.confidence)
@@ -36,7 +36,7 @@ def passing_level(excess: Excess, level: float, samples: int, criteria: Criteria
 
 @dataclass(frozen=True)
 class Placing:
-    """Figures are levels, as in Excess."""
+    """Holds how one candidate did on the task. Its figures are levels, as in Excess."""
 
     samples: int = 0
     observed: float = math.inf
@@ -54,7 +54,7 @@ class Placing:
 
 @dataclass
 class Race:
-    """Candidates are numbered from the slowest and least harmful."""
+    """Bisects the candidates, which are numbered from the slowest and least harmful."""
 
     kls: Sequence[float]
     # (candidate, first batch, batch past the last) -> counts, runaways and seconds, or an error.
@@ -67,48 +67,49 @@ class Race:
     placings: dict[int, Placing] = field(default_factory=dict)
 
     def run(self) -> list[int]:
-        """The finalists, in the order in which to confirm them."""
+        """Return the finalists, in the order in which to confirm them."""
         for wanted in (_BOLD, _SAFE):
             low, high = 0, len(self.kls)
             while low < high and (self.has_time() or not self.placings):
-                known = [number for number in self.placings if low <= number < high]
-                middle = known[0] if known else (low + high) // 2
-                if not known:
-                    self.placings[middle] = self._stand(middle)
+                scored = [number for number in self.placings if low <= number < high]
+                middle = scored[0] if scored else (low + high) // 2
+                if not scored:
+                    self.placings[middle] = self._score_in_rounds(middle)
                 low, high = (middle + 1, high) if self.chance(middle) >= wanted else (low, middle)
         finalists: list[int] = []
-        left = [number for number, own in self.placings.items() if not own.dropped]
+        left = [number for number, placing in self.placings.items() if not placing.dropped]
         for wanted in (_BOLD, _SAFE):
             left = [n for n in left if n < min(finalists, default=len(self.kls))]
             likely = [number for number in left if self.chance(number) >= wanted]
             if left:
                 finalists.append(max(likely) if likely else max(left, key=self.chance))
-        # Out of time, the gentlest rung is a better second try than none.
+        # Out of time, the gentlest candidate is a better second finalist than none.
         untried = len(finalists) < FINALISTS and self.kls and 0 not in self.placings
-        return finalists + [0] * bool(untried)
+        return [*finalists, 0] if untried else finalists
 
     def chance(self, number: int) -> float:
-        """Of passing. Its own loss is noisy, so half the estimate comes from its KL."""
-        own = self.placings[number]
-        if own.dropped:
+        """Estimate the chance of passing, half from the KL, as the measured loss is noisy."""
+        placing = self.placings[number]
+        if placing.dropped:
             return 0.0
-        rows = [(self.kls[n], s) for n, s in self.placings.items() if math.isfinite(s.observed)]
-        weight = sum((kl / s.error) ** 2 for kl, s in rows)
-        slope = sum(kl * s.observed / s.error**2 for kl, s in rows) / weight if weight else 0.0
-        estimate = (max(own.observed, 0.0) + max(slope, 0.0) * self.kls[number]) / 2
-        inconclusive_reason = math.sqrt(own.error**2 / 2 + own.spread**2 / self.withheld)
-        return float(ndtr((own.bar - estimate) / inconclusive_reason))
+        rows = [(self.kls[n], p) for n, p in self.placings.items() if math.isfinite(p.observed)]
+        weight = sum((kl / p.error) ** 2 for kl, p in rows)
+        slope = sum(kl * p.observed / p.error**2 for kl, p in rows) / weight if weight else 0.0
+        estimate = (max(placing.observed, 0.0) + max(slope, 0.0) * self.kls[number]) / 2
+        deviation = math.sqrt(placing.error**2 / 2 + placing.spread**2 / self.withheld)
+        return float(ndtr((placing.bar - estimate) / deviation))
 
-    def _stand(self, number: int) -> Placing:
+    def _score_in_rounds(self, number: int) -> Placing:
         budget = parse_budget(self.criteria.budget, self.metric)
         criteria = confirmation_criteria(self.criteria)
         counts: dict[SideName, list[Any]] = {side: [] for side in SIDES}
-        start, seconds, own = 0, np.zeros(2), Placing(dropped="the baseline makes no errors here")
+        start, seconds = 0, np.zeros(2)
+        placing = Placing(dropped="the baseline makes no errors here")
         for stop in sorted({-(-self.batches // parts) for parts in (8, 4, 2, 1)}):
             answer, start = self.score(number, start, stop), stop
             if "error" in answer:
                 return Placing(dropped=answer["error"])
-            counts = {side: known + answer[side] for side, known in counts.items()}
+            counts = {side: earlier + answer[side] for side, earlier in counts.items()}
             seconds += answer["seconds"]
             before, after = (np.array(side, dtype=float) for side in counts.values())
             excess = Excess(before, after, self.metric, budget.unit)
@@ -117,11 +118,11 @@ class Race:
             level = excess.level(budget.amount)
             bar = passing_level(excess, level, self.withheld, criteria)
             loss, speedup = excess.budget(excess.observed), float(seconds[0] / seconds[1])
-            own = Placing(excess.count, excess.observed, excess.spread(level), bar, loss, speedup)
+            spread = excess.spread(level)
+            placing = Placing(excess.count, excess.observed, spread, bar, loss, speedup)
             if answer["runaways"]:
-                return replace(own, observed=math.inf, dropped="it runs away")
-            if own.observed - 1.5 * own.error > level and (
-                excess.count > 3 or stop == self.batches
-            ):
-                return replace(own, dropped="it is over the budget")
-        return own
+                return replace(placing, observed=math.inf, dropped="it runs away")
+            has_enough = excess.count > 3 or stop == self.batches
+            if has_enough and placing.observed - 1.5 * placing.error > level:
+                return replace(placing, dropped="it is over the budget")
+        return placing

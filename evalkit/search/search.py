@@ -1,4 +1,4 @@
-"""One search, from its trials to a confirmed winner."""
+"""Runs one search, from its trials to a confirmed winner."""
 
 import itertools
 import math
@@ -82,18 +82,18 @@ class Search:
     ) -> tuple[list[Variant], SearchSummary]:
         total = 60 * self.minutes
         metric = find_metric(*survey["metric"])
-        scopes, each = survey["scopes"], survey["batch_seconds"]
+        scopes, batch_time = survey["scopes"], survey["batch_seconds"]
         held_batches = survey["withheld"] / self.job.batch_size
-        confirming = _CONFIRMING_PASSES * each * held_batches + _CONFIRMING_SECONDS
+        confirming = _CONFIRMING_PASSES * batch_time * held_batches + _CONFIRMING_SECONDS
         if confirming > 2 * total / 3:
             self.progress.warn(
                 f"confirming alone may take {confirming / 60:.1f} minutes, so the search will pass "
                 f"search.minutes={self.minutes:g}: raise it, or lower limit"
             )
         limit = max(total - confirming, total / 3)
-        raced = max(1, min(survey["batches"], int(limit / 2 / _RACING_PASSES / each)))
-        climbing = limit - min(limit / 2, raced * each * _RACING_PASSES)
-        probed = max(1, min(survey["batches"], 16, round(climbing / _EXPECTED_PROBES / each)))
+        raced = max(1, min(survey["batches"], int(limit / 2 / _RACING_PASSES / batch_time)))
+        climbing = limit - min(limit / 2, raced * batch_time * _RACING_PASSES)
+        probed = max(1, min(survey["batches"], 16, round(climbing / _EXPECTED_PROBES / batch_time)))
 
         def show(stage: str) -> None:
             self.progress.update(round(trials.seconds), stage, total=round(limit))
@@ -122,10 +122,10 @@ class Search:
         show("timing the best mixes against lossless")
         finalists = list({(v := as_variant(mix, scopes)).label: v for mix in mixes}.values())
         finalists = [variant for variant in finalists if variant not in (LOSSLESS, UNCHANGED)]
-        pairs = max(MIN_PAIRS, min(self.job.timing.pairs, int(_TIMING_SHARE * total / each)))
+        pairs = max(MIN_PAIRS, min(self.job.timing.pairs, int(_TIMING_SHARE * total / batch_time)))
         # If it cannot run here, the ladder starts from the plain model.
-        free = [LOSSLESS] if climb.ladder[0].mix else []
-        gains = [self._over_lossless(trials, v, raced, pairs) for v in finalists] if free else []
+        lossless = [LOSSLESS] if climb.ladder[0].mix else []
+        gains = [self._over_lossless(trials, v, raced, pairs) for v in finalists if lossless]
         used = {v.label for candidate in climb.ladder for v in candidate.mix.values()}
         candidates = [climb.ladder[0], *ladder]
         summary: SearchSummary = {
@@ -139,7 +139,7 @@ class Search:
             "trials": trials.count,
             "command": self.command,
             "unconfirmed": [
-                _describe(candidates, n, race.placings.get(n - 1), scopes)
+                _frontier_point(candidates, n, race.placings.get(n - 1), scopes)
                 for n in range(len(candidates))
             ],
             "over_lossless": gains,
@@ -147,12 +147,12 @@ class Search:
             "misfits": sorted(climb.misfits),
         }
         idle = {gain["variant"] for gain in gains if not gain["pays"]}
-        return [variant for variant in finalists if variant.label not in idle] + free, summary
+        return [variant for variant in finalists if variant.label not in idle] + lossless, summary
 
     def _over_lossless(
         self, trials: Trials, variant: Variant, batches: int, pairs: int
     ) -> VariantSpeed:
-        """Measure the speed that its loss buys, with both running the task freely, in turns."""
+        """Measure the variant's speed over lossless, both running the task freely, in turns."""
 
         def score(pair: int, **asked: Any) -> Score:
             return trials.runner.score(start=pair % batches, stop=pair % batches + 1, **asked)
@@ -179,12 +179,12 @@ class Search:
         return [replace(v, steps=tuple(map(calibrated, v.steps))) for v in self.ingredients]
 
 
-def _describe(
+def _frontier_point(
     ladder: list[Candidate], number: int, placing: Placing | None, scopes: Scopes
 ) -> FrontierPoint:
     candidate, placing = ladder[number], placing or Placing()
     below = ladder[number - 1].mix if number else {}
-    added = {place: own for place, own in candidate.mix.items() if below.get(place) != own}
+    added = {place: new for place, new in candidate.mix.items() if below.get(place) != new}
     return {
         "variant": candidate.variant.label,
         "added": as_variant(added, scopes).label,

@@ -34,11 +34,11 @@ class Trials:
     ) -> None:
         self.folder, self._ask, self._clock = folder, ask, clock
         self._journal = Journal(folder / "trials.jsonl")
-        holds = functools.cache(lambda text: not Dependencies(**json.loads(text)).changed())
-        self._known = {
+        is_fresh = functools.cache(lambda text: not Dependencies(**json.loads(text)).changed())
+        self._entries = {
             entry["key"]: entry
             for entry in self._journal.entries()
-            if holds(json.dumps(entry["answer"].get("dependencies", {})))
+            if is_fresh(json.dumps(entry["answer"].get("dependencies", {})))
         }
         self._charged: set[str] = set()
         # What the answers so far took when they were first measured.
@@ -59,10 +59,10 @@ class Trials:
         )
 
     def _answer(self, question: str, arguments: Arguments) -> Any:
-        """Return the stored answer to this question, or else ask the worker and store its own."""
+        """Return the stored answer to this question, or else ask the worker and store one."""
         steps, details = arguments.get("steps", ()), json.loads(encode(arguments))
         key = digest(question, {name: v for name, v in details.items() if name != "deadline"})
-        if key not in self._known:
+        if key not in self._entries:
             refuse_edited(steps)
             start, lasting = self._clock(), True
             try:
@@ -71,29 +71,30 @@ class Trials:
                 if not steps:  # no candidate is to blame
                     raise EvalkitError(f"{error} (log: {self.folder / 'log.txt'})") from None
                 # A failure does not say what the user's code read, so it cannot be known to hold.
-                is_ours = not any(step.user_code for step in steps)
+                is_built_in = not any(step.user_code for step in steps)
                 answer = {"error": str(error), "is_misfit": error.blame is Blame.MISFIT}
-                lasting = is_ours and error.blame in (Blame.VARIANT, Blame.MISFIT)
+                lasting = is_built_in and error.blame in (Blame.VARIANT, Blame.MISFIT)
             entry = {"key": key, "question": question, "asked": details}
-            self._known[key] = entry | {"answer": answer, "seconds": self._clock() - start}
+            self._entries[key] = entry | {"answer": answer, "seconds": self._clock() - start}
             if lasting:
-                self._journal.append(self._known[key])
+                self._journal.append(self._entries[key])
         if key not in self._charged:
             self._charged.add(key)
-            self.seconds += self._known[key]["seconds"]
-        return self._known[key]["answer"]
+            self.seconds += self._entries[key]["seconds"]
+        return self._entries[key]["answer"]
 
 
 @contextlib.contextmanager
 def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
-    """Searches that differ only in their criteria share their trials."""
+    """Yield a job's trials, which are shared by searches that differ only in their criteria."""
     folder = out / f"trials-{measurement_id(job)}"
     with locked([folder], out), scratch_folder() as scratch:
         waited = 0.0
 
         def report(**event: Any) -> None:
             nonlocal waited  # for another run's device, which is not the search's time
-            waited += WAITING_SECONDS * ("waiting_for" in event)
+            if "waiting_for" in event:
+                waited += WAITING_SECONDS
             progress.update(**event)
 
         worker: Worker[TrialRunner] = Worker(_SERVICE, scratch, report, job.model.device)
