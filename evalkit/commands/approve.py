@@ -31,10 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
         result, rows = pending.run(command, progress)
     write_approval(pending.plan.out, result.record, render_summaries(result))
     progress.say("")
-    show(
-        Text("\n\n").join(
-            [render_table(rows, arguments.details), render_outcome(result, brief=True)]
-        )
-    )
+    parts = [render_table(rows, arguments.details), render_outcome(result, brief=True)]
+    show(Text("\n\n").join(parts))
     progress.say(f"To check it later: evalkit verify {shlex.quote(str(pending.plan.out / RECORD))}")
     return result.exit_code

@@ -40,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
     request = _read_request(arguments)
     checked = _examine(request, arguments.timeout, arguments.skip_far_rows)
     if checked.approximate:
-        checked = replace(checked, next_command=_run_command(arguments, request))
+        checked = replace(checked, next_command=_suggest_run_command(arguments, request))
     if arguments.format == "json":
         print(check_json(checked))
     else:
@@ -121,7 +121,7 @@ def _with_far_rows(checked: KernelCheck, examiner: "Examiner") -> KernelCheck:
 
 
 def _keep_log(log: Path, kernel: str) -> list[str]:
-    """Each kernel's latest one stays in the cache."""
+    """Copy the log to the cache, which keeps each kernel's latest, and return a line naming it."""
     kept = Path(default_cache_dir(), "logs", f"check-{digest(kernel)[:10]}.txt")
     try:
         kept.parent.mkdir(parents=True, exist_ok=True)
@@ -130,18 +130,16 @@ def _keep_log(log: Path, kernel: str) -> list[str]:
         return []
 
 
-def _run_command(arguments: argparse.Namespace, request: Request) -> str | None:
+def _suggest_run_command(arguments: argparse.Namespace, request: Request) -> str | None:
     if arguments.op == "softmax" or not (arguments.op or request.capture):  # no layer is just that
         return None
     words = ["evalkit", "run"]
     if job := request.capture:
-        words += [
-            f"task={job.task.name}",
-            f"model={arguments.model}",
-            f"data={arguments.data or DEMO}",
-        ]
+        data = arguments.data or DEMO
+        words += [f"task={job.task.name}", f"model={arguments.model}", f"data={data}"]
     elif arguments.op in ("silu", "rmsnorm"):  # the demo's Whisper has neither
         words += ["task=perplexity", "model=HuggingFaceTB/SmolLM2-135M", "data=YOUR_TEXT.txt"]
     words += ["variant=custom", f"variant.custom.kernel={arguments.kernel}"]
-    words += [f"variant.custom.replaces={arguments.op}"] * bool(arguments.op)
+    if arguments.op:
+        words.append(f"variant.custom.replaces={arguments.op}")
     return printable(shlex.join(words))

@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
     check_confidence(arguments.confidence)
     paths = Path(arguments.baseline), Path(arguments.variant)
     wanted = [_wanted_columns(arguments, side) for side in (0, 1)]
-    metric, before, after = _read(paths, wanted, arguments)
+    metric, before, after = _read_sides(paths, wanted, arguments)
     budget = parse_budget(arguments.budget or usual_budget(metric), metric)
     comparison = Comparison(
         metric, budget, arguments.confidence, arguments.rule, arguments.normalizer,
@@ -70,13 +70,13 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _with_flags(message: str) -> str:
-    """Advice names the keys of `run`, which are flags here."""
+    """Rewrite the keys of `run` in a message as the flags that they are here."""
     message = re.sub(r"columns\.(\w+)=", r"--\1-column ", message)
     return re.sub(r"(?<!\S)(groups|metric|rule|budget|encoding)=", r"--\1 ", message)
 
 
 def _wanted_columns(arguments: argparse.Namespace, side: int) -> dict[str, list[str]]:
-    """The names that `run` knows, unless a flag gives one, or one for each side."""
+    """Return each part's column names: those of `run`, unless a flag gives one or one per side."""
     tasks = [ConfigLoader().option("task", name)["columns"] for name in _TASKS]
 
     def usual(*parts: str) -> list[str]:
@@ -98,10 +98,10 @@ def _wanted_columns(arguments: argparse.Namespace, side: int) -> dict[str, list[
     return {part: list(dict.fromkeys(names)) for part, names in wanted.items()}
 
 
-def _read(
+def _read_sides(
     paths: tuple[Path, Path], wanted: list[dict[str, list[str]]], arguments: argparse.Namespace
 ) -> tuple[Metric, dict[str, Predictions], dict[str, Predictions]]:
-    """Each side's predictions by filter. A table has one, with no name."""
+    """Return the metric and each side's predictions by filter. A table has one, with no name."""
     files = []
     for side, path in enumerate(paths):
         columns = wanted[side]
@@ -117,10 +117,7 @@ def _read(
         raise UsageError("one file is a sample log, and the other a table: give two of a kind")
     if kinds == {True}:
         better = arguments.better and arguments.better == "higher"
-        logs = {
-            f"{side} {path}": own
-            for side, path, own in zip(("the baseline", "the variant"), paths, files, strict=True)
-        }
+        logs = {f"the baseline {paths[0]}": files[0], f"the variant {paths[1]}": files[1]}
         logged = harness_logs.choose_metric(logs, arguments.metric, better)
         before, after = (harness_logs.read_log(records, logged) for records in files)
         return logged.metric, before, after
@@ -154,17 +151,17 @@ def _read_file(path: Path, columns: dict[str, list[str]], encoding: str) -> list
 
 
 def _choose_filters(
-    ours: list[str], theirs: list[str], asked: str | None
+    before: list[str], after: list[str], asked: str | None
 ) -> tuple[list[str], list[str]]:
-    """Those to judge, and those that should be judged but are in one log only."""
-    shared = [name for name in ours if name in theirs]
+    """Return the filters to judge, and those that should be judged but are in one log only."""
+    shared = [name for name in before if name in after]
     if not shared:
         raise EvalkitError(
-            f"the logs have no filter in common ({', '.join(ours)} against {', '.join(theirs)}): "
+            f"the logs have no filter in common ({', '.join(before)} against {', '.join(after)}): "
             "make both with one version of the task"
         )
     if asked is None:
-        return shared, [name for name in ours + theirs if name not in shared]
+        return shared, [name for name in before + after if name not in shared]
     if asked not in shared:
         advice = suggest(asked, shared) if any(shared) else "only a sample log has filters"
         raise UsageError(f"--filter {asked} is not in both files: {advice}")

@@ -16,16 +16,15 @@ from evalkit.terminal import show
 def main(arguments: argparse.Namespace) -> int:
     sweeps, progress = parse_overrides(arguments.keys), Progress()
     refuse_keys_of_others(sweeps, "explain")
-    plan = plan_trials(
-        ConfigLoader(arguments.config_dir), sweeps, arguments.config_name, progress.warn
-    )
+    loader = ConfigLoader(arguments.config_dir)
+    plan = plan_trials(loader, sweeps, arguments.config_name, progress.warn)
     if len(plan.jobs) > 1:
         raise UsageError("explain takes one variant and no sweep, as in variant=int8")
     tolerance, command = plan.number("explain.tolerance"), plan.command("explain", arguments.words)
     with progress.resumable(command):
-        found = explain(plan.jobs[0], tolerance, plan.out, command, progress)
+        explanation = explain(plan.jobs[0], tolerance, plan.out, command, progress)
     if arguments.format == "json":
-        print(json.dumps(found, indent=1, allow_nan=False))
+        print(json.dumps(explanation, indent=1, allow_nan=False))
     else:
-        show(render_explanation(found))
-    return int(any("error" in row for row in found["blocks"]))
+        show(render_explanation(explanation))
+    return int(any("error" in row for row in explanation["blocks"]))

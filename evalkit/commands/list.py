@@ -17,28 +17,20 @@ from evalkit.terminal import show, wrap
 def main(arguments: argparse.Namespace) -> int:
     loader = ConfigLoader(arguments.config_dir)
     lines: list[Text] = []
-    for group in ("task", "variant"):
+    for group in ("task", "variant", "suite"):
         lines.append(Text(f"{group}=", "bold underline"))
         for name, file in loader.files(group).items():
-            values = loader.option(group, name)
-            lines += wrap(name + " (yours)" * loader.is_users(group, name), "  ", "bold")
+            values = {} if group == "suite" else loader.option(group, name)
+            lines += wrap(f"{name} (yours)" if loader.is_users(group, name) else name, "  ", "bold")
             lines += wrap(describe(file), "      ", "")
-            lines += wrap(
-                _task_keys(values) if group == "task" else _options(values), "      ", "dim"
-            )
+            options = _task_keys(values) if group == "task" else _variant_keys(values)
+            lines += wrap(options, "      ", "dim")
         lines.append(Text())
-    lines.append(Text("suite=", "bold underline"))
-    for name, file in loader.files("suite").items():
-        lines += wrap(name + " (yours)" * loader.is_users("suite", name), "  ", "bold")
-        lines += wrap(describe(file), "      ", "")
-    lines.append(Text())
     keys = {k: v for k, v in built_in("config").items() if k != "defaults" and "${" not in str(v)}
     flat = flatten_keys(keys, whole=lambda _, inner: not inner)
     keys = dict(sorted(flat, key=lambda entry: "." in entry[0]))  # the sections go last
-    lines += [
-        Text("other keys", "bold underline"),
-        *wrap(f"model= data= metric= budget= batch_size= {_pairs(keys)}", "  ", ""),
-    ]
+    lines.append(Text("other keys", "bold underline"))
+    lines += wrap(f"model= data= metric= budget= batch_size= {_format_keys(keys)}", "  ", "")
     show(Text("\n").join(lines))
     return 0
 
@@ -46,19 +38,19 @@ def main(arguments: argparse.Namespace) -> int:
 def _task_keys(task: dict[str, Any]) -> str:
     shown = {key: task[key] for key in ("model", "data", "budget") if task.get(key)}
     shown |= {key: value for key, value in task.items() if key not in TASK_FACTS}
-    return f"metric={'|'.join(metrics_of(task) or [str(task.get('metric'))])} {_pairs(shown)}"
+    return f"metric={'|'.join(metrics_of(task) or [str(task.get('metric'))])} {_format_keys(shown)}"
 
 
-def _options(entries: dict[str, Any]) -> str:
+def _variant_keys(entries: dict[str, Any]) -> str:
     hidden = ("swap", "declares")
     return "; ".join(
-        f"variant.{name}.*: {_pairs({k: v for k, v in entry.items() if k not in hidden})}"
+        f"variant.{name}.*: {_format_keys({k: v for k, v in entry.items() if k not in hidden})}"
         for name, entry in entries.items()
         if isinstance(entry, dict)
     )
 
 
-def _pairs(values: dict[str, Any]) -> str:
+def _format_keys(values: dict[str, Any]) -> str:
     return " ".join(
         f"{key}={value if isinstance(value, str) and value.isprintable() else json.dumps(value)}"
         for key, value in mask(values).items()

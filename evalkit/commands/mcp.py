@@ -26,7 +26,7 @@ _PROGRESS_SECONDS = 1
 
 
 class CallProgress(Progress):
-    """The state of the tool call that has the workbench."""
+    """Holds the state of the tool call that has the workbench."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def build_server(bench: Workbench, progress: CallProgress) -> Any:
-    """`progress` is the one that the workbench was given."""
+    """Return the MCP server of a workbench. `progress` is the one that the workbench was given."""
     from mcp.server import MCPServer
     from mcp.server.mcpserver import Context
     from mcp.server.mcpserver.exceptions import ToolError
@@ -84,7 +84,7 @@ def build_server(bench: Workbench, progress: CallProgress) -> Any:
         return ""
 
     async def answer(context: Context, work: Callable[[], Any]) -> str:
-        """The library cancels this when the client cancels the call, or leaves."""
+        """Run the work in a thread. The library cancels this if the client cancels, or leaves."""
         cancelled, start = threading.Event(), time.monotonic()
         task = asyncio.create_task(asyncio.to_thread(in_turn, work, cancelled))
         try:
@@ -152,9 +152,9 @@ def build_server(bench: Workbench, progress: CallProgress) -> Any:
         """
 
         def recall() -> dict[str, Any]:
-            tries = [{name: getattr(own, name) for name in _BRIEF} for own in bench.history()]
-            promising = (own for own in tries if own["status"] == "promising")
-            best = max(promising, key=lambda own: own["score"], default=None)
+            tries = [{key: getattr(result, key) for key in _BRIEF} for result in bench.history()]
+            promising = (row for row in tries if row["status"] == "promising")
+            best = max(promising, key=lambda row: row["score"], default=None)
             return {
                 "count": len(tries),
                 "best": best,

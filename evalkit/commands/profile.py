@@ -8,7 +8,8 @@ from evalkit.workbench.words import is_about_candidate
 
 
 def main(arguments: argparse.Namespace) -> int:
-    for word in filter(is_about_candidate, arguments.keys):
-        raise UsageError(f"profile times the plain model: leave out {word}")
+    for word in arguments.keys:
+        if is_about_candidate(word):
+            raise UsageError(f"profile times the plain model: leave out {word}")
     ask = importlib.import_module("evalkit.commands.try").ask  # `try` cannot follow `import`
     return int(ask(arguments, arguments.keys, starters=arguments.starters))

@@ -34,39 +34,39 @@ def _report(arguments: argparse.Namespace) -> int:
         complain(
             f"{arguments.output} gets plain text: the other formats are html, {', '.join(EXPORTS)}"
         )
-    found = gather([*map(Path, arguments.folders)], arguments.budget, kind == "html", _try_drawing)
-    for problem in found.problems:
+    stored = gather([*map(Path, arguments.folders)], arguments.budget, kind == "html", _try_drawing)
+    for problem in stored.problems:
         complain(problem)
-    rows = filter_rows(mark_frontier(found.rows), arguments.filter)
-    if found.rows and not rows:
-        complain(f"none of the {len(found.rows):,} results passes --filter")
+    rows = filter_rows(mark_frontier(stored.rows), arguments.filter)
+    if stored.rows and not rows:
+        complain(f"none of the {len(stored.rows):,} results passes --filter")
     # Programs get the stored order unless they ask for another.
     if arguments.sort or kind not in ("json", "csv"):
         rows = sort_rows(rows, arguments.sort or "speedup")
     if kind == "html":
         from evalkit.report.page import render_page
 
-        deliver(render_page(rows, found), arguments.output)
-    elif kind in EXPORTS and found.climbs and not found.rows:
-        deliver(export_tries(kind, found.climbs), arguments.output)
+        deliver(render_page(rows, stored), arguments.output)
+    elif kind in EXPORTS and stored.climbs and not stored.rows:
+        deliver(export_tries(kind, stored.climbs), arguments.output)
     elif kind in EXPORTS:
         text = EXPORTS[kind](rows, arguments.details)
-        if kind == "md" and found.climbs:  # the other formats hold rows of one shape
-            text += f"\n\n{export_tries(kind, found.climbs)}"
+        if kind == "md" and stored.climbs:  # the other formats hold rows of one shape
+            text += f"\n\n{export_tries(kind, stored.climbs)}"
         deliver(text, arguments.output)
-    elif found.climbs:
-        parts = [render_climb(*climb) for climb in found.climbs]
+    elif stored.climbs:
+        parts = [render_climb(*climb) for climb in stored.climbs]
         if rows:
             parts.append(render_table(rows, arguments.details))
         deliver(Text("\n\n").join(parts), arguments.output)
-    elif rows or not found.explanations:
+    elif rows or not stored.explanations:
         deliver(render_table(rows, arguments.details), arguments.output)
     else:
-        deliver(render_explanations(found.explanations), arguments.output)
+        deliver(render_explanations(stored.explanations), arguments.output)
     failed = sum(row.verdict is Verdict.ERROR for row in rows)
     if failed and arguments.output:
         complain(f"{arguments.output} is written, but with ERROR in {failed:,} of its rows")
-    return int(bool(found.problems or failed))
+    return int(bool(stored.problems or failed))
 
 
 def _try_drawing(stored: Any) -> None:

@@ -18,9 +18,8 @@ def main(arguments: argparse.Namespace) -> int:
     sweeps = parse_overrides(arguments.keys)
     progress = Progress()
     refuse_keys_of_others(sweeps, "run")
-    plan = plan_jobs(
-        ConfigLoader(arguments.config_dir), sweeps, arguments.config_name, progress.warn
-    )
+    loader = ConfigLoader(arguments.config_dir)
+    plan = plan_jobs(loader, sweeps, arguments.config_name, progress.warn)
     sweep = Sweep(schedule_jobs(plan.jobs, plan.out), plan.command("run", arguments.words))
     interrupted = False
     try:

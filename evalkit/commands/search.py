@@ -61,13 +61,12 @@ def main(arguments: argparse.Namespace) -> int:
     job = replace(job, variant=UNCHANGED, holdout=Holdout(search_share=share))
     groups = job.draw.effective_groups and job.draw.effective_groups * (1 - share)
     count = max(1, round(job.draw.samples * (1 - share)))
-    held = replace(job.draw, samples=count, effective_groups=groups)
-    for warning in size_warnings(
-        replace(job, draw=held, criteria=confirmation_criteria(job.criteria))
-    ):
+    draw = replace(job.draw, samples=count, effective_groups=groups)
+    held_out = replace(job, draw=draw, criteria=confirmation_criteria(job.criteria))
+    for warning in size_warnings(held_out):
         progress.warn(f"in the held-out part, {warning}")
-    ingredients = [own.variant for own in jobs if own.variant.steps]
-    ingredients = [own for own in ingredients if role_of(own) != "lossless"]  # every mix has it
+    variants = [j.variant for j in jobs if j.variant.steps]
+    ingredients = [v for v in variants if role_of(v) != "lossless"]  # every mix has it
     command, minutes = plain.command("search", arguments.words), plain.number("search.minutes")
     checks = plan_checks(checklist, progress.warn).plan.jobs if checklist.policy else [job]
     search = Search(job, ingredients, minutes, plain.out, command, progress, checklist, checks)
@@ -98,17 +97,17 @@ def _without_variants(sweeps: Sweeps) -> Sweeps:
 
 
 def _with_ingredients(sweeps: Sweeps, loader: ConfigLoader) -> Sweeps:
-    """Every variant that needs nothing more, unless `variant=` names some."""
+    """Add what to mix: every variant that needs nothing more, unless `variant=` names some."""
     given = {key.split(".")[1] for key in sweeps if "." in key}
-    needy = {
-        own.name
-        for own in built_in_variants().values()
-        if own.traits.kind != "swap"
-        or own.traits.stops_loops
-        or own.traits.simulates
-        or (own.traits.code and own.name not in given)
+    left_out = {
+        variant.name
+        for variant in built_in_variants().values()
+        if variant.traits.kind != "swap"
+        or variant.traits.stops_loops
+        or variant.traits.simulates
+        or (variant.traits.code and variant.name not in given)
     }
-    stacks = sweeps.get("variant") or [[n] for n in loader.files("variant") if n not in needy]
+    stacks = sweeps.get("variant") or [[n] for n in loader.files("variant") if n not in left_out]
     alone = {
         stack[0] for stack in stacks if len(stack) == 1 and not loader.is_users("variant", stack[0])
     }

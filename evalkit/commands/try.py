@@ -17,9 +17,8 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"Workbenches stopped in this folder: {stop_servers()}.")
         return 0
     words = arguments.keys
-    kernel = next(
-        (word for word in words if "=" not in word.partition(".py")[0].split("/")[0]), None
-    )
+    targets = (word for word in words if "=" not in word.partition(".py")[0].split("/")[0])
+    kernel = next(targets, None)
     words = [word for word in words if word is not kernel]
     keys = as_keys([word for word in words if is_about_candidate(word)])
     return ask(arguments, [w for w in words if not is_about_candidate(w)], kernel=kernel, keys=keys)

@@ -15,7 +15,9 @@ from evalkit.terminal import show
 def main(arguments: argparse.Namespace) -> int:
     path = Path(arguments.record).expanduser()
     waived = [kind for text in arguments.allow_unchecked for kind in text.split(",")]
-    for kind in set(waived) - set(WAIVABLE):
+    refused = set(waived) - set(WAIVABLE)
+    if refused:
+        kind = refused.pop()
         raise UsageError(f"--allow-unchecked {kind} is refused: only weights and data may be")
     project = Project.of(arguments.project, path, arguments.look_in)
     scope = Scope(arguments.policy, waived, arguments.strict, arguments.device)
