@@ -34,10 +34,8 @@ class Fitted:
 
     @property
     def decoding(self) -> dict[str, Any]:
-        """The settings of the first check that decodes, with room for what the others judged."""
-        judged = [
-            recipe.provenance.decoding for recipe in self.judged if recipe.provenance.decoding
-        ]
+        """Return the settings of the first check that decodes, with room for what others judged."""
+        judged = [r.provenance.decoding for r in self.judged if r.provenance.decoding]
         decoding = dict(judged[0]) if judged else {}
         if len({settings.get("language") for settings in judged}) > 1:
             decoding.pop("language", None)
@@ -47,7 +45,7 @@ class Fitted:
 
     @property
     def tested_shapes(self) -> list[Limits]:
-        """The limits that it must be held to, unless some check covers all shapes."""
+        """Return the limits that the model must be held to, unless some check covers all shapes."""
         checks = [recipe.check for recipe in self.judged if recipe.check]
         limits = [((check.evidence or {}).get("shapes") or {}).get("limits") for check in checks]
         return [] if None in limits else [*filter(None, limits)]
@@ -75,12 +73,11 @@ def fit_recipe(
     # Checks in another dtype, or on another kind of device, say nothing of this model.
     alike = [r for r in fitting if _find_mismatches(r, model) == _find_mismatches(best, model)]
     # Any CPU runs the kernels that were approved. Another kind of GPU times its own.
-    for own in (
-        own for own in reversed(fitting) if not gpu_name(model) or is_this_device(own, model)
-    ):
-        choices |= own.provenance.choices
+    for recipe in reversed(fitting):
+        if not gpu_name(model) or is_this_device(recipe, model):
+            choices |= recipe.provenance.choices
     if stop_loops is None and best.check:
-        stop_loops = any(own.check and own.check.stop_loops for own in fitting)
+        stop_loops = any(recipe.check and recipe.check.stop_loops for recipe in fitting)
     elif stop_loops is None:
         # A winner lists the guard if it had it. Such a model's usual metrics are judged under it.
         stop_loops = not best.is_judged and can_loop(model) and model.config.is_encoder_decoder
@@ -95,7 +92,7 @@ def has_weights_of(provenance: Provenance, model: Any, signature: list[str]) -> 
 
 
 def is_this_device(recipe: Recipe, model: Any) -> bool:
-    """Tell whether it was judged on this kind. CPUs that use the same instructions are one kind."""
+    """Tell whether it was judged on the model's kind of device. CPUs go by their instructions."""
     judged = recipe.provenance.machine
     if gpu := gpu_name(model):
         return judged.get("device_name") == gpu
@@ -124,30 +121,26 @@ def _refuse_other_model(recipe: Recipe, model: Any, signature: list[str]) -> Non
     ]
     provenance, folder = recipe.provenance, Path(getattr(model, "name_or_path", "")).resolve()
     if str(folder) == provenance.keys.get("model"):  # the signature sees no config, and few weights
-        changed = find_changed_files(provenance, folder, default_cache_dir())
-        changed = [
-            name for name in changed if name in provenance.files and (folder / name).exists()
-        ]
-        problems += [
-            f"before {provenance.model}/{name} changed: approve it again" for name in changed
-        ]
+        for name in find_changed_files(provenance, folder, default_cache_dir()):
+            if name in provenance.files and (folder / name).exists():
+                problems.append(f"before {provenance.model}/{name} changed: approve it again")
     if problems := problems or _find_mismatches(recipe, model):
         raise OtherModelError(f"the variant was judged {problems[0]}")
 
 
 def _find_mismatches(recipe: Recipe, model: Any) -> list[str]:
     """List how the model would compute otherwise than the one that was judged."""
-    judged, found = recipe.provenance.machine, []
+    judged, reasons = recipe.provenance.machine, []
     floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
     dtype = str(next(floats, None)).removeprefix("torch.")
     if (wanted := recipe.provenance.keys.get("dtype", dtype)) != dtype:
-        found.append(f"in {wanted}, and this model is in {dtype}: load it with dtype={wanted!r}")
+        reasons.append(f"in {wanted}, and this model is in {dtype}: load it with dtype={wanted!r}")
     if judged and not is_this_device(recipe, model):
         limits = [f"{name}={value}" for name, value in judged.get("instruction_limits", {}).items()]
         flags = [*judged.get("cpu_flags", []), *limits] if judged.get("device") == "cpu" else []
         kind = " ".join([str(judged.get("device_name")), *flags])
-        found.append(f"on {kind}, and this model is on another: use a device of that kind")
-    return found
+        reasons.append(f"on {kind}, and this model is on another: use a device of that kind")
+    return reasons
 
 
 def install(model: Any, fitted: Fitted, check_model: bool = True) -> Any:
@@ -156,8 +149,9 @@ def install(model: Any, fitted: Fitted, check_model: bool = True) -> Any:
     changed = apply_variant(model.eval(), fitted.variant, fitted.context)[0]
     set_decoding(changed, fitted.decoding)
     refuse_other_shapes(changed, fitted.tested_shapes)
-    for own in (model, changed) if fitted.variant.steps else ():
-        forbid_saving(own)
-        if check_model and fitted.recipe.provenance.machine:
-            forbid_casting(own)
+    if fitted.variant.steps:
+        for module in (model, changed):
+            forbid_saving(module)
+            if check_model and fitted.recipe.provenance.machine:
+                forbid_casting(module)
     return changed

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from evalkit.job import Step
 from evalkit.runtimes.swapping import check_options
+from evalkit.shipping.load import ExportedStep
 from evalkit.shipping.privacy import refuse_private
 from evalkit.usercode.dependencies import Dependencies, file_of, installed_package
 from evalkit.usercode.targets import load_target, split_target
@@ -23,7 +23,7 @@ _SHIPPED = ("evalkit.swaps", "evalkit_kernels")
 
 
 def copy_own_code(folder: Path) -> None:
-    """The swaps and kernels that this process has imported."""
+    """Copy the swaps and kernels that this process has imported."""
     for name, module in list(sys.modules.items()):
         if name.startswith(_SHIPPED) and (file := Path(file_of(module))).is_file():
             place = folder.joinpath(*name.split("."))
@@ -37,20 +37,20 @@ def copy_own_code(folder: Path) -> None:
 
 
 class UsersFiles:
-    """They keep their places beside each other, under `mine/`."""
+    """Holds the user's files that a variant read. They keep their layout, under `mine/`."""
 
     def __init__(self, steps: tuple[Step, ...], read: Dependencies) -> None:
         named = (file.absolute() for step in steps for file in step.files if step.user_code)
-        found = {path for path in (*map(Path, read.files), *named) if path.is_file()}
-        self.files = sorted(path for path in found if not installed_package(path))
-        self._packages = {own.name for path in found if (own := installed_package(path))}
+        paths = {path for path in (*map(Path, read.files), *named) if path.is_file()}
+        self.files = sorted(path for path in paths if not installed_package(path))
+        self._packages = {package.name for package in map(installed_package, paths) if package}
         self._root = Path(os.path.commonpath([path.parent for path in self.files] or [Path("/")]))
 
     def place(self, path: str | Path) -> str:
         return Path("mine", Path(path).absolute().relative_to(self._root)).as_posix()
 
     def copy_to(self, folder: Path, allowed: Sequence[str]) -> None:
-        """Copy them with their modes. `allowed` names those that may go along though private."""
+        """Copy the files with their modes. `allowed` names those that may go though private."""
         refuse_private(self.files, self._root, allowed)
         for path in self.files:
             _copy(path, folder / self.place(path))
@@ -59,18 +59,18 @@ class UsersFiles:
             (folder / self.place(inner)).chmod(stat.S_IMODE(inner.stat().st_mode) | stat.S_IRWXU)
 
     def import_paths(self) -> list[str]:
-        """The folders in which Python found their modules."""
+        """Return the folders in which Python found the user's modules."""
         roots = {Path(path).absolute() for path in sys.path}
         used = (root for root in roots if any(f.is_relative_to(root) for f in self.files))
         return sorted(self.place(root) for root in used if root.is_relative_to(self._root))
 
     def requirements(self, more: list[str]) -> list[str]:
         owners = metadata.packages_distributions()
-        names = [*more, *(own for name in sorted(self._packages) for own in owners.get(name, []))]
+        names = more + [owner for name in sorted(self._packages) for owner in owners.get(name, [])]
         return [f"{n}=={metadata.version(n).partition('+')[0]}" for n in dict.fromkeys(names)]
 
-    def describe(self, step: Step, folder: Path) -> dict[str, Any]:
-        """As load.py takes it. A built-in swap's own files, such as a calibration, go along."""
+    def describe(self, step: Step, folder: Path) -> ExportedStep:
+        """Describe a step for load.py, and copy a built-in swap's files, such as a calibration."""
         swap, code = load_target(step.swap), step.traits.code
         given = {name: value for name, value in step.options.items() if name != code}
         files = {}
@@ -81,17 +81,17 @@ class UsersFiles:
                 files[name] = f"{name}-{step.file_hashes[name][:8]}{path.suffix}"
                 _copy(path, folder / files[name])
         return {
-            "swap": self._target(step.swap),
+            "swap": self._exported_target(step.swap),
             "options": {k: v for k, v in check_options(swap, given).items() if k not in files},
             "files": files,
-            "code": {code: self._target(step.user_code or "")} if code else {},
+            "code": {code: self._exported_target(step.user_code or "")} if code else {},
             "takes_context": "context" in inspect.signature(swap).parameters,
         }
 
-    def _target(self, target: str) -> str:
+    def _exported_target(self, target: str) -> str:
         where, name = split_target(target)
-        is_ours = where.endswith(".py") and Path(where) in self.files
-        return f"{self.place(where) if is_ours else where}:{name}"
+        is_copied = where.endswith(".py") and Path(where) in self.files
+        return f"{self.place(where) if is_copied else where}:{name}"
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,23 +51,23 @@ runpy.run_path(os.path.join(folder, "load.py"))["load"]()
 @dataclass
 class Exported:
     variant: str
-    requirements: list[str] = field(default_factory=list)
+    requirements: list[str]
     # The user's files, by their places in the folder.
-    copied: list[str] = field(default_factory=list)
-    is_checkpoint: bool = False
-    warnings: list[str] = field(default_factory=list)
+    copied: list[str]
+    is_checkpoint: bool
+    warnings: list[str]
 
 
 def export(
     recipes: list[Recipe], job: Job, proofs: dict[str, Path], output: Path, allowed: Sequence[str]
 ) -> Exported:
-    """`job` names the model and how to load it. `proofs` are copied along, by their names."""
+    """Export the model that `job` names and loads. `proofs` are copied along, by their names."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UsageError(f"{output} is not empty: move it, or choose another --output")
     (parent := output.resolve().parent).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".export-") as scratch:
         (folder := Path(scratch, "model").absolute()).mkdir()
-        exported = _write(recipes, job, folder, allowed)
+        exported = _assemble(recipes, job, folder, allowed)
         for name, proof in proofs.items():
             shutil.copyfile(proof, folder / name)
         # safetensors writes files that a service under another user could not read.
@@ -79,71 +79,68 @@ def export(
     return exported
 
 
-def _write(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]) -> Exported:
-    recipe = _describe_model(job.model)
+def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]) -> Exported:
+    manifest = _describe_model(job.model)
     if edited := find_changed_files(recipes[0].provenance, Path(job.model.folder), job.cache_dir):
         raise EvalkitError(
             f"{job.model.name}/{edited[0]} is not as it was judged: approve it again"
         )
     with explained_loading(job, "export"):
-        recipe["model_class"], model = _load_as_judged(recipe, recipes[0], job.model)
+        manifest["model_class"], model = _load_as_judged(manifest, recipes[0], job.model)
     fitted = fit_recipe(model, recipes, job.backend)
-    if find_masks([recipe, [step.options for step in fitted.variant.steps]]):
+    if find_masks([manifest, [step.options for step in fitted.variant.steps]]):
         raise UsageError("an option is a secret, which no export may hold: read it from a variable")
-    recipe["weights_hash"], decoding = load.hash_weights(model), fitted.decoding
+    manifest["weights_hash"], decoding = load.hash_weights(model), fitted.decoding
     inputs, trace = _made_up_inputs(model), Trace()
     IMPORTS.forget()  # what a module reads as it is imported must be seen
     changed, steps = copy_sharing_weights(model), []
     for step in fitted.variant.steps:
-        steps.append(
-            _calibrated(step, changed, fitted, folder.parent) if step.calibration else step
-        )
+        ready = _calibrated(step, changed, fitted, folder.parent) if step.calibration else step
+        steps.append(ready)
         with trace.recording(), watching_paths():
-            changed = apply_variant(changed, Variant("", (steps[-1],)), fitted.context)[0]
+            changed = apply_variant(changed, Variant("", (ready,)), fitted.context)[0]
     with trace.recording(), watching_paths():
         expected = inputs | load.replay(changed, inputs)
     if expected.keys() == inputs.keys():
         raise EvalkitError("this model gives no logits, so it can have no self-test: use apply")
     save_file(expected, folder / "self_test.safetensors")
-    mine = UsersFiles(tuple(steps), read := trace.dependencies())
-    mine.copy_to(folder, allowed)
-    recipe |= {
+    user_files = UsersFiles(tuple(steps), read := trace.dependencies())
+    user_files.copy_to(folder, allowed)
+    manifest |= {
         "variant": fitted.variant.label,
-        "steps": [mine.describe(step, folder) for step in steps],
-        "paths": mine.import_paths(),
+        "steps": [user_files.describe(step, folder) for step in steps],
+        "paths": user_files.import_paths(),
         "backend": fitted.context.backend,
         "choices": fitted.context.choices,
         "decoding": decoding,
         "tested_shapes": fitted.tested_shapes,
         "exported_on": gpu_name(model) or " ".join([machine()["cpu"], *machine()["cpu_flags"]]),
     }
-    write_json(folder / "export.json", recipe, indent=1)
+    write_json(folder / "export.json", manifest, indent=1)
     shutil.copyfile(load.__file__, folder / "load.py")
     copy_own_code(folder / "code")
     with contextlib.suppress(OSError, ValueError):  # a checkpoint need not have one
         options = {"trust_remote_code": job.model.has_code}
-        _save_processor(
-            transformers.AutoProcessor.from_pretrained(job.model.folder, **options), folder
-        )
-    extras = ["pillow"] * (model.main_input_name == "pixel_values")
+        processor = transformers.AutoProcessor.from_pretrained(job.model.folder, **options)
+        _save_processor(processor, folder)
+    extras = ["pillow"] if model.main_input_name == "pixel_values" else []
     extras += ["timm"] if model.config.model_type == "timm_wrapper" else []
     extras += [package for step in steps for package in step.traits.packages]
-    extras += ["triton"] * _mentions_triton(folder, mine)
-    exported = Exported(fitted.variant.label, mine.requirements(["torch", "transformers", *extras]))
-    (folder / "requirements.txt").write_text("".join(f"{n}\n" for n in exported.requirements))
-    exported.copied = [mine.place(path) for path in mine.files]
-    exported.is_checkpoint = _save_checkpoint(model, fitted, inputs, folder)
-    if exported.is_checkpoint and fitted.variant.stops_loops:
-        exported.warnings.append(
-            "the plain checkpoint lacks stop_loops, which only load.py installs"
-        )
+    extras += ["triton"] if _mentions_triton(folder, user_files) else []
+    requirements = user_files.requirements(["torch", "transformers", *extras])
+    (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
+    copied = [user_files.place(path) for path in user_files.files]
+    is_checkpoint = _save_checkpoint(model, fitted, inputs, folder)
+    warnings = []
+    if is_checkpoint and fitted.variant.stops_loops:
+        warnings.append("the plain checkpoint lacks stop_loops, which only load.py installs")
     if read.variables:
-        exported.warnings.append(f"set as here what the kernel reads: {', '.join(read.variables)}")
-    _try_it(folder, mine)
-    return exported
+        warnings.append(f"set as here what the kernel reads: {', '.join(read.variables)}")
+    _try_it(folder, user_files)
+    return Exported(fitted.variant.label, requirements, copied, is_checkpoint, warnings)
 
 
-def _describe_model(model: Model) -> dict[str, Any]:
+def _describe_model(model: Model) -> load.Manifest:
     device, is_local = choose_device(model.device), Path(model.name).expanduser().exists()
     dtype = str(choose_dtype(model, device)).removeprefix("torch.")
     options = {"attn_implementation": model.attention, "trust_remote_code": model.has_code}
@@ -155,24 +152,22 @@ def _describe_model(model: Model) -> dict[str, Any]:
     }
 
 
-def _load_as_judged(loading: dict[str, Any], recipe: Recipe, spec: Model) -> tuple[str, Any]:
-    """Return the model and its class. Where no record names the class, the weights must tell."""
+def _load_as_judged(manifest: load.Manifest, recipe: Recipe, spec: Model) -> tuple[str, Any]:
+    """Return the model's class and the model. If no record names the class, the weights tell."""
     if recipe.check and (name := recipe.check.model_class) and hasattr(transformers, name):
-        return name, load.load_plain(loading | {"model_class": name}, spec.folder)[0]
+        return name, load.load_plain(manifest | {"model_class": name}, spec.folder)[0]
     failures = []
     for name in _guess_classes(recipe, spec):
         try:
-            model, missing = load.load_plain(loading | {"model_class": name}, spec.folder)
+            model, missing = load.load_plain(manifest | {"model_class": name}, spec.folder)
         except ValueError as error:  # as an Auto class raises for a config that it does not know
             failures.append(error)
             continue
-        is_whole = all(key.endswith(EmbeddingTask.unused_weights) for key in missing)
-        provenance = recipe.provenance
-        if (
-            has_weights_of(provenance, model, sign_weights(model))
-            if provenance.signature
-            else is_whole
-        ):
+        if recipe.provenance.signature:
+            fits = has_weights_of(recipe.provenance, model, sign_weights(model))
+        else:
+            fits = all(key.endswith(EmbeddingTask.unused_weights) for key in missing)
+        if fits:
             return name, model
         failures.append(ValueError(f"a {name} would have other weights"))
     raise failures[0]
@@ -213,7 +208,7 @@ def _calibrated(step: Step, model: Any, fitted: Fitted, scratch: Path) -> Step:
 
 
 def _made_up_inputs(model: Any) -> dict[str, torch.Tensor]:
-    """A short case and a longer one, as the two may run different kernels."""
+    """Make a short input and a longer one, as the two may run different kernels."""
     config, name, cases = model.config, model.main_input_name, {}
     generator = torch.Generator().manual_seed(0)
     shape: tuple[int, ...]
@@ -227,7 +222,7 @@ def _made_up_inputs(model: Any) -> dict[str, torch.Tensor]:
         elif name == "pixel_values":
             sizes = getattr(config, "pretrained_cfg", {}).get("input_size", [224])
             side = getattr(config, "image_size", None) or sizes[-1]
-            shape = 1 + (case == "long"), getattr(config, "num_channels", 3), side, side
+            shape = 2 if case == "long" else 1, getattr(config, "num_channels", 3), side, side
             inputs[name] = torch.randn(shape, generator=generator)
         elif config.model_type == "whisper":
             shape = 1, config.num_mel_bins, 2 * config.max_source_positions
@@ -242,28 +237,27 @@ def _made_up_inputs(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _save_processor(processor: Any, folder: Path) -> None:
-    """Part by part, which is how the pipeline looks for them."""
+    """Save the processor part by part, which is how the pipeline looks for it."""
     parts = [getattr(processor, name, None) for name in ("tokenizer", "feature_extractor")]
-    for part in [own for own in parts if own is not None] or [processor]:
+    for part in [part for part in parts if part is not None] or [processor]:
         part.save_pretrained(folder)
 
 
-def _mentions_triton(folder: Path, mine: UsersFiles) -> bool:
-    is_ours = (folder / "code" / "evalkit_kernels" / "gpu").exists()
-    return is_ours or any(
-        b"import triton" in f.read_bytes() for f in mine.files if f.suffix == ".py"
-    )
+def _mentions_triton(folder: Path, user_files: UsersFiles) -> bool:
+    if (folder / "code" / "evalkit_kernels" / "gpu").exists():
+        return True
+    return any(b"import triton" in f.read_bytes() for f in user_files.files if f.suffix == ".py")
 
 
 def _save_checkpoint(model: Any, fitted: Fitted, inputs: Any, folder: Path) -> bool:
-    """If the lossy steps leave an ordinary architecture, which loads with the same outputs."""
+    """Save a plain checkpoint if the lossy steps leave one that loads with the same outputs."""
     steps = [
         s for s in fitted.variant.steps if s.traits.role != "lossless" and not s.traits.stops_loops
     ]
     if any(step.traits.role not in ("drop", "precision") for step in steps):
         return False
     model, coverages = apply_variant(model, Variant("", tuple(steps)), fitted.context)
-    is_ordinary = not any(type(own).__module__.startswith("evalkit") for own in model.modules())
+    is_ordinary = not any(type(layer).__module__.startswith("evalkit") for layer in model.modules())
     if not is_ordinary or not any(coverage.weights for coverage in coverages):
         return False
     set_decoding(model, fitted.decoding)
@@ -274,17 +268,18 @@ def _save_checkpoint(model: Any, fitted: Fitted, inputs: Any, folder: Path) -> b
     model.save_pretrained(plain := folder.with_name("plain"))
     if settings:
         settings.to_json_file(plain / "generation_config.json")
-    again = type(model).from_pretrained(plain).to(model.device)
-    if load.find_difference(again, inputs | load.replay(model, inputs)) is not None:
+    reloaded = type(model).from_pretrained(plain).to(model.device)
+    if load.find_difference(reloaded, inputs | load.replay(model, inputs)) is not None:
         return False
     for path in plain.iterdir():
         path.replace(folder / path.name)
     return True
 
 
-def _try_it(folder: Path, mine: UsersFiles) -> None:
+def _try_it(folder: Path, user_files: UsersFiles) -> None:
+    """Load the exported folder in a new process, as a service would."""
     command = [sys.executable, "-B", "-c", _TRIAL, str(folder)]
-    originals = json.dumps([str(path) for path in mine.files])
+    originals = json.dumps([str(path) for path in user_files.files])
     done = subprocess.run(
         command, input=originals, capture_output=True, text=True, cwd=folder.parent
     )

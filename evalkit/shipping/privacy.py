@@ -31,25 +31,25 @@ _SCANNED_BYTES = 1 << 22
 def refuse_private(files: Sequence[Path], root: Path, allowed: Sequence[str]) -> None:
     """Raise for the files under `root` that look private, unless the user has allowed each."""
     named = {Path(name).expanduser().resolve() for name in allowed}
-    found = {
-        _shorten(path): reason
+    private = {
+        _relative_to_cwd(path): reason
         for path in files
         if path.resolve() not in named and (reason := _why_private(path, root))
     }
-    if found:
-        reasons = "; ".join(f"{name} {reason}" for name, reason in found.items())
+    if private:
+        reasons = "; ".join(f"{name} {reason}" for name, reason in private.items())
         raise UsageError(
             f"the export would hold files that the kernel reads and that look private ({reasons}): "
-            f"keep the kernel from reading them, or add --allow-files {shlex.join(found)}"
+            f"keep the kernel from reading them, or add --allow-files {shlex.join(private)}"
         )
 
 
 def _why_private(path: Path, root: Path) -> str | None:
-    """A link is judged by its own name and by that of its target."""
+    """Say why a file looks private. A link is judged by its own name and by its target's."""
     places = [p for name in (path, path.resolve()) for p in _unshared(name, root)]
     if any(place.name.startswith(".") for place in places):
         return "is hidden"
-    if any(not place.stat().st_mode & _for_others(place) for place in places):
+    if any(not place.stat().st_mode & _public_mode_bit(place) for place in places):
         return "is not readable by others"
     for name in (path.name.lower(), path.resolve().name.lower()):
         if _KEY_FILE.fullmatch(name) or is_secret_name(name):
@@ -65,7 +65,7 @@ def _unshared(path: Path, root: Path) -> list[Path]:
     return [place for place in (path, *path.parents) if place not in shared]
 
 
-def _for_others(path: Path) -> int:
+def _public_mode_bit(path: Path) -> int:
     return stat.S_IXOTH if path.is_dir() else stat.S_IROTH
 
 
@@ -81,5 +81,5 @@ def _holds_secret(text: str, is_code: bool) -> bool:
     )
 
 
-def _shorten(path: Path) -> str:
+def _relative_to_cwd(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

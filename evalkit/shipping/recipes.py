@@ -1,4 +1,4 @@
-"""What a record, a variant's file or its name says to put into a model."""
+"""Reads what a record, a variant's file or its name says to put into a model."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from evalkit.job import STOP_LOOPS, Job, Provenance, Variant
 
 @dataclass(frozen=True)
 class Recipe:
-    # Its origins say which weights it was judged on, and how.
+    # Its provenances say which weights it was judged on, and how.
     variant: Variant
     # The rest is known only of a record's check.
     check: Check | None = None
@@ -32,7 +32,7 @@ class Recipe:
 
     @property
     def is_judged(self) -> bool:
-        """A winner is not, once it is stacked on something or given other options."""
+        """Tell whether it was judged. A winner is not, once stacked or given other options."""
         return self.check is not None or self.provenance.content == self.variant.content
 
     def with_guard(self, wanted: bool) -> Variant:
@@ -44,7 +44,7 @@ class Recipe:
 def read_recipes(
     source: str, config_dir: str | None, policy: str | None, options: Sweeps | None = None
 ) -> list[Recipe]:
-    """Return one for each check of a record, those with `stop_loops` first, or else just one."""
+    """Return a recipe for each check of a record, those with `stop_loops` first, or else one."""
     path, stack = Path(source).expanduser(), [source]
     is_record = source.endswith(".json") or (path / RECORD).is_file()
     if not is_record:
@@ -66,7 +66,7 @@ def read_recipes(
                 f"{source} was not made under the policy {demanded.name}: "
                 f"approve variant={source} and ship that record, or give policy=none"
             )
-        provenances = tuple(filter(None, map(_complete, variant.provenances)))
+        provenances = tuple(filter(None, map(_provenance_from_record, variant.provenances)))
         recipes = [Recipe(replace(variant, provenances=provenances))]
     if recipes[0].variant.checkpoint:
         raise UsageError("a checkpoint is another model: load it with from_pretrained")
@@ -101,8 +101,8 @@ def _read_approved(path: Path, policy: str | None) -> list[Recipe]:
     return [_as_recipe(check, project) for check in checks]
 
 
-def _complete(provenance: Provenance) -> Provenance | None:
-    """A winner in a stack is not approved, but its record still says which model it is for."""
+def _provenance_from_record(provenance: Provenance) -> Provenance | None:
+    """Read from its record which model a winner is for, though in a stack it is not approved."""
     if not provenance.record:
         return provenance
     if not (path := Path(provenance.record)).is_file():
