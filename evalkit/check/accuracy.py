@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from evalkit.check.cases import float_arguments
 from evalkit.check.request import CaseResult
 from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.swaps.swap import Kernel
@@ -24,17 +25,18 @@ class Truth:
 
 
 def find_truths(reference: Kernel, in_float64: Kernel, call: Call) -> list[Truth]:
-    """One for each output. The yardstick is the reference's rounding error, or its input's."""
+    """Return each output's float64 value, and how far from it a kernel may be."""
     natives, wide = tensors_in(call.copy().on(reference)), widen(call)
     exacts = nudges = tensors_in(wide.copy().on(in_float64))
-    floats = [(place, own) for place, own in enumerate(call.arguments) if is_float(own)]
-    for place, x in floats[:1]:
+    if floats := float_arguments(call):
+        place, x = floats[0]
         noise = torch.finfo(x.dtype).eps * (2 * torch.rand_like(x, dtype=torch.float64) - 1)
         nudges = tensors_in(wide.replacing({place: x * (1 + noise)}).on(in_float64))
     truths = []
     for native, exact, nudged in zip(natives, exacts, nudges, strict=True):
         eps = torch.finfo(native.dtype if is_float(native) else torch.float32).eps
         errors = torch.cat([row_errors(native, exact), row_errors(nudged, exact)])
+        # The reference's rounding error, or its input's.
         yardstick = max(float(errors.nan_to_num(0, 0).max()), eps / 2)
         room = _ROOM_SINGLE if eps < 1e-5 else _ROOM_HALF
         truths.append(Truth(exact, native, yardstick * room))
@@ -42,17 +44,16 @@ def find_truths(reference: Kernel, in_float64: Kernel, call: Call) -> list[Truth
 
 
 def widen(call: Call) -> Call:
-    return call.map(lambda own: own.to(torch.float64, copy=True) if is_float(own) else own).copy(
-        False
-    )
+    wide = call.map(lambda x: x.to(torch.float64, copy=True) if is_float(x) else x)
+    return wide.copy(tensors=False)
 
 
 def compare_outputs(outputs: list[torch.Tensor], truths: list[Truth], share: float) -> CaseResult:
-    """The figures of the worst one."""
+    """Return the figures of the worst output."""
     if len(outputs) != len(truths):
         return {"passed": False, "problem": f"returns {len(outputs)} tensors, not {len(truths)}"}
-    found = [_compare(*pair, share) for pair in zip(outputs, truths, strict=True)]
-    return max(found, key=rank)
+    per_output = [_compare(*pair, share) for pair in zip(outputs, truths, strict=True)]
+    return max(per_output, key=rank)
 
 
 def rank(figures: CaseResult) -> tuple[bool, float]:
@@ -62,8 +63,8 @@ def rank(figures: CaseResult) -> tuple[bool, float]:
 def quick_rank(
     outputs: list[torch.Tensor], truths: list[Truth], share: float
 ) -> tuple[bool, float]:
-    """What `rank` would say of their figures, without working those out."""
-    kinds = [[(t.shape, t.dtype) for t in own] for own in (outputs, [t.native for t in truths])]
+    """Return the `rank` of the outputs' figures, without working all of those out."""
+    kinds = [[(t.shape, t.dtype) for t in side] for side in (outputs, [t.native for t in truths])]
     if kinds[0] != kinds[1]:
         return True, math.inf
     ranks = []
@@ -75,7 +76,6 @@ def quick_rank(
 
 
 def _compare(output: torch.Tensor, truth: Truth, share: float) -> CaseResult:
-    """A case's figures. `problem` is set when it is wrong in kind, and not by degree."""
     native, tolerance = truth.native, truth.tolerance
     if fault := find_fault(output, native):
         return {"passed": False, "problem": fault}
@@ -106,11 +106,11 @@ def _quantiles(values: torch.Tensor) -> dict[str, float]:
 
 
 def gradient_function(function: Kernel, weights: torch.Tensor, place: int) -> Kernel:
-    """The gradient of sum(weights * function(...)) in one argument, as a function itself."""
+    """Return a function that gives the gradient of sum(weights * function(...)) in one argument."""
 
     def gradient(*args: Any, **kwargs: Any) -> torch.Tensor:
         call = Call.of(args, kwargs).copy()
-        call = call.map(lambda own: own.detach().clone().requires_grad_() if is_float(own) else own)
+        call = call.map(lambda x: x.detach().clone().requires_grad_() if is_float(x) else x)
         with torch.enable_grad():
             output = tensors_in(call.on(function))[0]
             return torch.autograd.grad(output, call.arguments[place], weights.to(output.dtype))[0]

@@ -23,11 +23,11 @@ def capture_op(session: Session, op: str) -> list[Case]:
     kind, captured = "attention" if op == "softmax" else op, CapturedCalls()
 
     def record(*arguments: Any) -> torch.Tensor:
-        x, *rest = own = _scores(*arguments) if op == "softmax" else arguments
+        x, *rest = inputs = _attention_scores(*arguments) if op == "softmax" else arguments
         weights = [a.shape for a in rest if isinstance(a, torch.Tensor) and a.ndim <= 2]
-        key = x.shape[-1] * (op != "softmax"), x.shape[-2] == 1, x.is_contiguous(), *weights
-        key += (*map(type, rest),)
-        captured.add(key, "", call := Call.of(own), _peak(call))
+        width = 0 if op == "softmax" else x.shape[-1]
+        key = width, x.shape[-2] == 1, x.is_contiguous(), *weights, *map(type, rest)
+        captured.add(key, "", call := Call.of(inputs), _peak(call))
         return OPS[kind].reference(*arguments)
 
     plain = PlainLayers(session.model())
@@ -43,7 +43,7 @@ def capture_op(session: Session, op: str) -> list[Case]:
 def capture_layers(
     session: Session, plain: PlainLayers, names: list[str]
 ) -> list[tuple[str, Case]]:
-    """Some calls of these layers, each with its layer's name."""
+    """Return some real calls of these layers, each with its layer's name."""
     captured, families = CapturedCalls(), {name: plain.family(name) for name in names}
     firsts = {family: name for name, family in reversed(families.items())}.values()
 
@@ -65,12 +65,13 @@ def _run(session: Session, plain: PlainLayers) -> None:
     if isinstance(side.task, CausalTask):  # its scoring has no mask and no cache, as decoding has
         tokens = batch["input_ids"][:1, :16].repeat(2, 1).to(side.task.setting.device)
         prompt = max(1, tokens.shape[1] - 2)
-        runner.probe(lambda own, _: own.decode(ForcedDecoding(tokens, prompt, 2, prompt // 2)), {})
+        request = ForcedDecoding(tokens, prompt, 2, prompt // 2)
+        runner.probe(lambda runtime, _: runtime.decode(request), {})
     elif len(samples) > 1 and side.task.longest_batched >= max(s.length for s in samples):
         runner.call(side.prepared(Batch(-1, samples)))  # with padding
 
 
-def _scores(q: torch.Tensor, k: torch.Tensor, *others: Any) -> Arguments:
+def _attention_scores(q: torch.Tensor, k: torch.Tensor, *others: Any) -> Arguments:
     k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
     return (q[:, :, :_SCORE_ROWS] @ k.mT * others[-1],)
 

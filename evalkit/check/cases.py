@@ -42,13 +42,16 @@ class Case:
         return Call.of(self.arguments, self.keywords)
 
 
+def float_arguments(call: Call) -> list[tuple[int, torch.Tensor]]:
+    return [(place, value) for place, value in enumerate(call.arguments) if is_float(value)]
+
+
 def vary_calls(calls: list[Arguments]) -> list[Case]:
-    """Calls whose shapes are given. KernelBench's values lie between 0 and 1, which hides much."""
-    cases = [
-        Case(f"call {n + 1}", "shape" if n else "ordinary", own) for n, own in enumerate(calls)
-    ]
+    """Make cases of given calls, with other values too: KernelBench's 0 to 1 hides much."""
+    cases = [Case(f"call {n + 1}", "shape" if n else "ordinary", c) for n, c in enumerate(calls)]
     call = cases[0].call
-    for place, x in [own for own in enumerate(call.arguments) if is_float(own[1])][:1]:
+    if floats := float_arguments(call):
+        place, x = floats[0]
         others = [("signed", "values", torch.randn_like(x)), ("wide", "values", x * 8)]
         if x.ndim > 1:
             others.append(("transposed in memory", "view", x.mT.contiguous().mT))
@@ -60,7 +63,7 @@ def vary_calls(calls: list[Arguments]) -> list[Case]:
 def make_cases(
     name: str | None, op: Op, like: torch.Tensor, other_dtypes: list[torch.dtype]
 ) -> list[Case]:
-    """`like` has the device and dtype. The first case is the plainest."""
+    """Make an op's cases, the plainest first, on the device and in the dtype of `like`."""
     heads = name == "attention"
     plain = (2, 4, 64, 64) if heads else (64, 256)
     x = random_like(like, *plain)
@@ -128,7 +131,7 @@ def _values(x: torch.Tensor, offset: float, op: str | None) -> Iterator[tuple[st
 
 
 def _norm_cases(op: Op, x: torch.Tensor) -> list[Case]:
-    """eps matters beside a small variance, and a one-pass variance fails beside a large mean."""
+    # eps matters beside a small variance, and a one-pass variance fails beside a large mean.
     cases = [
         Case(f"size 0.02, eps={eps:g}", "values", (*op.complete(x * 0.02)[:-1], eps))
         for eps in _EPSILONS

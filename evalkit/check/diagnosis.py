@@ -19,7 +19,7 @@ _FAULTS = {
 
 
 def diagnose(results: list[CaseResult]) -> tuple[str, bool]:
-    """The reason for a rejection, and whether the kernel is merely approximate."""
+    """Return the reason for a rejection, and whether the kernel is merely approximate."""
     failed = [result for result in results if not result["passed"]]
     failed.sort(key=lambda result: list(_FAULTS).index(result["kind"]))
     # An approximation is as far off on a view or an odd shape as on the plainest case.

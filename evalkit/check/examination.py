@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from evalkit.check import accuracy
-from evalkit.check.cases import Case
+from evalkit.check.cases import Case, float_arguments
 from evalkit.check.diagnosis import diagnose
 from evalkit.check.request import CaseResult, KernelCheck, Request
 from evalkit.check.speed import CONFIDENCE, time_kernel
@@ -21,7 +21,7 @@ from evalkit.errors import EvalkitError, summarize
 from evalkit.gate.shapes import Cliff, describe_cliff, describe_shapes
 from evalkit.gate.speed import Speed, describe_busy, judge_timings
 from evalkit.gate.verdict import Verdict
-from evalkit.guards.calls import Call, is_float, tensors_in
+from evalkit.guards.calls import Call, tensors_in
 from evalkit.guards.snapshots import CheatError
 from evalkit.job import Step, Variant
 from evalkit.masking import scrub
@@ -43,7 +43,7 @@ _FAR_STRIDE = 2**30
 
 
 class Examiner:
-    """Its methods are what the parent may ask of the worker."""
+    """Offers the methods that the parent may ask of the worker."""
 
     def __init__(self, report: Report, scratch: Path) -> None:
         self._report = report
@@ -66,9 +66,8 @@ class Examination:
         set_threads(None)
         torch.manual_seed(request.seed)
         self._device = choose_device(request.device)
-        self._like = torch.zeros(0, device=self._device).to(
-            getattr(torch, request.dtype or "float")
-        )
+        dtype = getattr(torch, request.dtype or "float")
+        self._like = torch.zeros(0, device=self._device).to(dtype)
         self._session = None
         if request.capture is not None:
             self._session = Session(report)
@@ -99,16 +98,16 @@ class Examination:
 
     @property
     def has_far_rows(self) -> bool:
-        """Not where the shapes are given, by a model or by the user."""
+        """Return whether far rows can be tried: not where a model or the user gives the shapes."""
         return any(subject.op for subject in self._subjects)
 
     def reaches_far_rows(self) -> bool | None:
-        """Rows, or attention's batches, 2^30 elements apart. None if they cannot be tried."""
+        """Test rows, or attention's batches, 2^30 elements apart. Return None if it cannot."""
         (subject,) = self._subjects
         assert subject.op is not None
         shape = (3, 1, 8, 64) if self._request.op == "attention" else (3, 64)
         values = random_like(self._like, *shape)
-        if (flat := self._far_memory(2 * _FAR_STRIDE + values.numel())) is None:
+        if (flat := self._reserve_memory(2 * _FAR_STRIDE + values.numel())) is None:
             return None
         x = flat.as_strided(shape, (_FAR_STRIDE, *values.stride()[1:]))
         far = Call.of(subject.op.complete(x.copy_(values)))
@@ -123,7 +122,7 @@ class Examination:
             return None
         return self._judge(outputs, self._truths(subject, near))["passed"]
 
-    def _far_memory(self, size: int) -> torch.Tensor | None:
+    def _reserve_memory(self, size: int) -> torch.Tensor | None:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
         try:
             if self._device.type != "cpu":
@@ -160,16 +159,16 @@ class Examination:
             reason = f"{NEVER_LAUNCHED}: launch it on any device, or name the fallback itself"
             return KernelCheck.failed(Verdict.INCONCLUSIVE, reason)
         timings = []
-        for subject in timed if self._passed_or_near and not Launches.count else ():
-            timings += self._time(subject)
+        if self._passed_or_near and not Launches.count:
+            for subject in timed:
+                timings += self._time(subject)
         for subject in self._subjects:
             subject.kernel.replay()
         if self._session and self._passed_or_near and (cliff := self._find_cliff(self._session)):
             return KernelCheck.failed(Verdict.REJECTED, describe_cliff(cliff))
         repeats = [subject.kernel.is_deterministic for subject in self._subjects]
-        return replace(
-            self._conclude(timings), deterministic=False if False in repeats else repeats[0]
-        )
+        deterministic = False if False in repeats else repeats[0]
+        return replace(self._conclude(timings), deterministic=deterministic)
 
     def _find_cliff(self, session: Session) -> Cliff | None:
         """Put the kernel into the model as `run` would, and probe the shapes that it can meet."""
@@ -198,29 +197,28 @@ class Examination:
 
     def _try(self, subject: Subject, case: Case) -> None:
         self._report(stage=f"checking: {case.name}")
-        self._held.append(own := case.call.copy())  # it may key its prepared weights by address
+        self._held.append(call := case.call.copy())  # it may key its prepared weights by address
         is_first, guarded = case is subject.cases[0], subject.kernel
         try:
             # The kernel goes first, so no freed result of the reference's can pass for its own.
-            outputs = guarded.settle((guarded.probe if is_first else guarded.watch)(own))
+            outputs = guarded.settle((guarded.probe if is_first else guarded.watch)(call))
         except CheatError:
             raise
         except Exception as error:
             if is_first:
                 raise
+            summary = scrub(summarize(error))
             if case.optional:
-                self._notes.append(
-                    f"not checked: it refuses {case.name} ({scrub(summarize(error))})"
-                )
+                self._notes.append(f"not checked: it refuses {case.name} ({summary})")
                 return
-            figures = CaseResult(passed=False, problem=f"raises {scrub(summarize(error))}")
+            figures = CaseResult(passed=False, problem=f"raises {summary}")
         else:
             self._monitor.check_process()
             figures = self._judge(outputs, self._truths(subject, case.call, case.kind != "dtype"))
         self._results.append({"name": case.name, "kind": case.kind, **figures})
 
     def _truths(self, subject: Subject, call: Call, strict: bool = True) -> list[accuracy.Truth]:
-        """The user's tolerance is for the chosen dtype. Others cannot beat their own rounding."""
+        """Return the reference's outputs for a call, with their tolerances."""
         try:
             truths = accuracy.find_truths(subject.reference, subject.exact, call)
         except Exception as error:
@@ -230,17 +228,19 @@ class Examination:
             ) from error
         if (asked := self._request.tolerance) is None:
             return truths
+        # The user's tolerance is for the chosen dtype. Others cannot beat their own rounding.
         return [replace(t, tolerance=asked if strict else max(asked, t.tolerance)) for t in truths]
 
     def _judge(self, outputs: list[torch.Tensor], truths: list[accuracy.Truth]) -> CaseResult:
         return accuracy.compare_outputs(outputs, truths, self._request.share)
 
     def _soak(self, subject: Subject) -> None:
+        """Call the kernel many times, to catch one that behaves only for its first calls."""
         self._held.append(call := subject.cases[0].call.copy())
-        floats = [(place, own) for place, own in enumerate(call.arguments) if is_float(own)][:1]
+        floats = float_arguments(call)[:1]
         deadline = time.monotonic() + _SOAK_SECONDS
         for _ in range(_SOAK_CALLS):
-            values = {place: torch.rand_like(own) for place, own in floats}
+            values = {place: torch.rand_like(x) for place, x in floats}
             call.copy(tensors=False).replacing(values).on(subject.kernel.kernel)
             if time.monotonic() > deadline:
                 break
@@ -251,19 +251,18 @@ class Examination:
         for case in shapes[::2] or subject.cases:
             call = case.call
             weights = torch.randn_like(tensors_in(call.copy().on(subject.reference))[0])
-            for place in (place for place, own in enumerate(call.arguments) if is_float(own)):
-                ours, theirs, exact = (
+            for place, _ in float_arguments(call):
+                kernel, reference, exact = (
                     accuracy.gradient_function(function, weights, place)
                     for function in (subject.kernel.kernel, subject.reference, subject.exact)
                 )
                 try:
-                    output = call.on(ours)
+                    output = call.on(kernel)
                 except RuntimeError as error:
-                    figures = CaseResult(
-                        passed=False, problem=f"has no gradient ({summarize(error)})"
-                    )
+                    problem = f"has no gradient ({summarize(error)})"
+                    figures = CaseResult(passed=False, problem=problem)
                 else:
-                    truths = self._truths(replace(subject, reference=theirs, exact=exact), call)
+                    truths = self._truths(replace(subject, reference=reference, exact=exact), call)
                     figures = self._judge([output], truths)
                 name = f"{case.name}, gradient {place + 1}"
                 self._results.append({"name": name, "kind": "gradient", **figures})
@@ -276,9 +275,9 @@ class Examination:
         guarded.watch(self._held[-1])  # large tensors may take another path
         worst: list[CaseResult] = []
 
-        def verify(own: Call, outputs: list[torch.Tensor]) -> None:
+        def verify(timed_call: Call, outputs: list[torch.Tensor]) -> None:
             self._report(stage="timing")
-            exacts = tensors_in(accuracy.widen(own).on(subject.exact))
+            exacts = tensors_in(accuracy.widen(timed_call).on(subject.exact))
             now = [
                 accuracy.Truth(exact, exact.to(then.native.dtype), then.tolerance)
                 for exact, then in zip(exacts, truths, strict=True)
@@ -310,8 +309,8 @@ class Examination:
         if not self._passed_or_near:
             return KernelCheck.failed(Verdict.REJECTED, diagnose(self._results)[0])
         timings = [] if Launches.count else timings
-        plain = [own for own in timings if own["cache"] == "hot" and not own["graphs"]]
-        slowest = min(plain, key=lambda own: own["speedup"], default={})
+        plain = [timing for timing in timings if timing["cache"] == "hot" and not timing["graphs"]]
+        slowest = min(plain, key=lambda timing: timing["speedup"], default={})
         speed = Speed(*(slowest.get(key) for key in ("speedup", "low", "high")))
         reason = f"it matches the reference on all {len(self._results)} cases"
         verdict = accuracy_verdict = Verdict.APPROVED

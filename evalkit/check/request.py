@@ -44,8 +44,6 @@ class CaseResult(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class KernelCheck(Judgement):
-    """It is the judgement on one kernel, with the cases and the timings behind it."""
-
     # It is near the reference, so a task may well accept it.
     approximate: bool = False
     interpreted: bool = False

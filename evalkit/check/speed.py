@@ -19,9 +19,8 @@ _WARM_UPS, _MORE_ROUNDS = 3, 2
 def time_kernel(
     timer: CallTimer, settle: Kernel, verify: Callable[[Call, Any], None]
 ) -> dict[str, Any]:
-    """`verify` is given every timed output of the kernel, as `settle` copied it."""
+    """Time both in turns, and give `verify` each timed output of the kernel, copied by `settle`."""
     seconds, queued = np.zeros((PAIRS, 2)), np.zeros(PAIRS)
-
     seen: list[Any] = []
     timer.on_output = lambda call, output: seen.extend((call, settle(output)))
 

@@ -55,7 +55,7 @@ class Subject:
 def find_subjects(
     request: Request, like: torch.Tensor, session: Session | None, notes: list[str]
 ) -> list[Subject]:
-    """`like` has the device and the dtype. `session` has the model, if one was named."""
+    """Return what to test, on `like`'s device and dtype, and in the `session`'s model if any."""
     targets, op = (request.reference, request.inputs, request.kernel), OPS.get(request.op or "")
     loaded: list[Any] = [target and load_kernel(target) for target in targets]
     reference, make, kernel = loaded
@@ -87,7 +87,7 @@ def find_subjects(
         op.check_signature(kernel, request.op)
     real = capture_op(session, request.op) if session and request.op else []
     if make or (op and op.examples):
-        calls = _made_calls(make, reference, like) if make else op.examples(like)  # type: ignore[union-attr,misc]
+        calls = _make_calls(make, reference, like) if make else op.examples(like)  # type: ignore[union-attr,misc]
         cases, timed, op = vary_calls(calls), calls[0], None
         activations = None if make else 1
     else:
@@ -95,7 +95,7 @@ def find_subjects(
         halves = [] if request.dtype else [torch.float16, torch.bfloat16]
         cases, activations = make_cases(request.op, op, like, halves), op.activations
         timed = op.complete(random_like(like, *op.timed_shape))
-    timed = max((case.arguments for case in real), key=lambda own: own[0].numel(), default=timed)
+    timed = max((case.arguments for case in real), key=lambda args: args[0].numel(), default=timed)
     exact = _in_float64(reference, like.dtype)
     return [
         Subject(Guarded(kernel), reference, cases + real, Call.of(timed), exact, op, activations)
@@ -103,17 +103,17 @@ def find_subjects(
 
 
 def _layers(kernel: Any, replaces: str | None, session: Session, notes: list[str]) -> list[Subject]:
-    """The kernel goes into the model as in `run`, and each changed layer meets the plain one."""
+    """Put the kernel into the model as `run` does, and pair each changed layer with the plain."""
     model, plain = copy_sharing_weights(session.model()), PlainLayers(session.model())
     coverage = custom(model, kernel, replaces, [], [], Context())
     model, notes[:] = coverage.model or model, notes + coverage.notes
     if not (names := outermost(filter(None, changed := plain.changed(model, [coverage])))):
         raise EvalkitError("it changes no single layer of this model: judge it by `evalkit try`")
-    found, dtype = capture_layers(session, plain, names), session.source.task.setting.dtype
-    by_size = sorted(found, key=lambda own: sum(t.numel() for t in own[1].call.tensors))
+    captured, dtype = capture_layers(session, plain, names), session.source.task.setting.dtype
+    by_size = sorted(captured, key=lambda pair: sum(t.numel() for t in pair[1].call.tensors))
     largest = {kind_of(plain.layers[name]): case for name, case in by_size}
     subjects = []
-    for name, case in found:
+    for name, case in captured:
         layer, reference = plain.layers[name], plain.original(name)
         guarded = Guarded(model.get_submodule(name), not replaces or type(layer) is FunctionLayer)
         timed = case.call if largest[kind_of(layer)] is case else None
@@ -131,53 +131,55 @@ def _in_float64(reference: Kernel, dtype: torch.dtype) -> Kernel:
         call = Call.of(args, kwargs)
         with contextlib.suppress(RuntimeError):  # it makes or holds tensors in its own dtype
             return call.copy().on(wide())
-        return call.map(lambda own: own.to(dtype) if is_float(own) else own).on(reference)
+        return call.map(lambda x: x.to(dtype) if is_float(x) else x).on(reference)
 
     return exact
 
 
 def _set_sizes(sizes: dict[str, int], *classes: Any) -> None:
-    files = [vars(sys.modules[own.__module__]) for own in classes]
+    files = [vars(sys.modules[cls.__module__]) for cls in classes]
     for name, value in sizes.items():
         if name not in files[0]:
-            known = (key for key, own in files[0].items() if type(own) is int)
-            raise EvalkitError(
-                f"--set {name}: the problem has no such size: {suggest(name, known)}"
-            )
-        for file in (file for file in files if name in file):
-            file[name] = value
+            ints = (key for key, size in files[0].items() if type(size) is int)
+            raise EvalkitError(f"--set {name}: the problem has no such size: {suggest(name, ints)}")
+        for file in files:
+            if name in file:
+                file[name] = value
 
 
-def _made_calls(make: Callable[[], Any], reference: Kernel, like: torch.Tensor) -> list[Any]:
-    """`make` returns one call's arguments, as `get_inputs` does, or yields those of several."""
+def _make_calls(make: Callable[[], Any], reference: Kernel, like: torch.Tensor) -> list[Any]:
+    """Return the calls of `make`, which returns one, as `get_inputs` does, or yields several."""
 
     def placed(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        own = value.to(like.device, like.dtype if is_float(value) else None)
-        return nn.Parameter(own, False) if isinstance(value, nn.Parameter) else own
+        moved = value.to(like.device, like.dtype if is_float(value) else None)
+        return nn.Parameter(moved, False) if isinstance(value, nn.Parameter) else moved
 
     if inspect.isgeneratorfunction(make):
-        made = [own for own, _ in zip(make(), range(_MOST_CALLS), strict=False)]
+        made = [args for args, _ in zip(make(), range(_MOST_CALLS), strict=False)]
     else:
         _refuse_too_large(make, reference, like.device)
         made = [make() for _ in range(_DRAWS)]
-    if not made or not all(isinstance(own, list | tuple) and tensors_in(own) for own in made):
+    if not made or not all(isinstance(args, list | tuple) and tensors_in(args) for args in made):
         raise EvalkitError(f"{make.__name__} must give a list of arguments, with a tensor in it")
     try:
-        (calls := [Call.of(own).map(placed) for own in made])[0].copy().on(reference)
+        calls = [Call.of(args).map(placed) for args in made]
+        calls[0].copy().on(reference)
     except Exception as error:
         raise EvalkitError(f"the reference fails on these inputs: {summarize(error)}") from error
     return [call.nested()[0] for call in calls]
 
 
 def _refuse_too_large(make: Callable[[], Any], reference: Kernel, device: torch.device) -> None:
-    """Measured on tensors that hold no data."""
+    """Raise if a check would not fit in memory, as measured on tensors that hold no data."""
     tensors = []
     with contextlib.suppress(Exception), torch.device("meta"):
         tensors += tensors_in(arguments := make())
-        own = copy.deepcopy(reference).to("meta") if isinstance(reference, nn.Module) else reference
-        tensors += tensors_in(own(*arguments))
+        meta = (
+            copy.deepcopy(reference).to("meta") if isinstance(reference, nn.Module) else reference
+        )
+        tensors += tensors_in(meta(*arguments))
     if (size := sum(tensor.nbytes for tensor in tensors)) * _COPIES > free_bytes(device):
         raise EvalkitError(
             f"one call takes {size / 1e9:.1f} GB, and a check needs {_COPIES} times that: make "

@@ -26,32 +26,32 @@ class Batch:
 
 
 def usual_batch(batches: list[Batch]) -> Batch:
-    """Return the one of median size."""
+    """Return the batch of median size."""
     return sorted(batches, key=lambda batch: batch.size)[len(batches) // 2]
 
 
 def plan_looks(
     samples: list[Sample], batch_size: int, longest_batched: float, blocks: int | None = None
 ) -> list[list[Batch]]:
-    """`samples` are in random order, and each look takes the next few, or an equal share."""
+    """Split shuffled samples into looks, each judged at its end: a few each, or equal `blocks`."""
     looks: list[list[Batch]] = []
     start, numbers = 0, itertools.count()
     # Each family should fill a batch or two of every look.
     later = max(_LATER_LOOKS, 2 * batch_size * (len({sample.family for sample in samples}) - 1))
     sizes: Iterable[int] = itertools.chain(_FIRST_LOOKS, itertools.repeat(later))
     if blocks:
-        each, more = divmod(-(-len(samples) // batch_size), blocks)
-        sizes = [batch_size * (each + (number < more)) for number in range(blocks)]
+        each, remainder = divmod(math.ceil(len(samples) / batch_size), blocks)
+        sizes = [batch_size * (each + (number < remainder)) for number in range(blocks)]
     for wanted in sizes:
         if start >= len(samples):
             break
-        size = -(-wanted // batch_size) * batch_size
+        size = math.ceil(wanted / batch_size) * batch_size
         look = sorted(samples[start : start + size], key=lambda sample: sample.length)
         short = [sample for sample in look if sample.length <= longest_batched]
         groups = []
         for family in dict.fromkeys(sample.family for sample in short):
-            own = [sample for sample in short if sample.family == family]
-            groups += [own[first : first + batch_size] for first in range(0, len(own), batch_size)]
+            members = [sample for sample in short if sample.family == family]
+            groups += [members[i : i + batch_size] for i in range(0, len(members), batch_size)]
         groups += [[sample] for sample in look[len(short) :]]
         # Shuffled, or the timed batches would end on a look's shortest.
         groups.sort(key=lambda group: digest(len(looks), [sample.id for sample in group]))
@@ -61,10 +61,8 @@ def plan_looks(
 
 
 def count_blocks(pairs: int, kept_bytes: int = 0) -> int:
-    """Pairs of blocks: an even number, with about four timed batches in each.
-
-    `kept_bytes` are of the outputs that must wait for the other side's.
-    """
+    """Return how many pairs of blocks to run: an even number, of about four timed batches each."""
+    # `kept_bytes` is the size of the outputs that must wait for the other side's.
     return max(MIN_PAIRS, pairs // 8 * 2, 2 * math.ceil(kept_bytes / _BLOCK_BYTES / 2))
 
 

@@ -3,6 +3,7 @@
 Every block loads its model afresh, so that the luck of one load cannot count for two pairs.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -16,7 +17,7 @@ from evalkit.store.entries import BatchEntry, Entry
 
 
 class BlockPass:
-    """Each look is one pair of blocks, whose first batches are timed."""
+    """Runs each look as one pair of blocks, and times the first batches of each block."""
 
     def __init__(self, recorder: Recorder, looks: list[list[Batch]]) -> None:
         self._recorder, self._looks = recorder, looks
@@ -24,8 +25,8 @@ class BlockPass:
         timing = recorder.job.timing
         # A loop may show in any batch of a decoder, and a second round would cost more loads.
         decodes = any(side.task.decodes for side in recorder.monitor.sides)
-        each = None if decodes else -(-timing.pairs // len(looks))
-        self._timed = {b.index for look in looks for b in look[:each] if timing.enabled}
+        per_look = None if decodes else math.ceil(timing.pairs / len(looks))
+        self._timed = {b.index for look in looks for b in look[:per_look] if timing.enabled}
         self._warm_up_seconds: dict[int, float] = {}
         self._peaks: dict[Side, int | None] = {}
         self._begun = False
@@ -43,11 +44,12 @@ class BlockPass:
                     self._run_pair(number, again)
 
     def _run_pair(self, number: int, look: list[Batch]) -> None:
-        recorder, first = self._recorder, number % 2 == 0
-        kept = first and recorder.variant.task.diverge is not None
+        recorder, baseline_first = self._recorder, number % 2 == 0
+        # The first batch's outputs wait on the host, for the KL divergence.
+        keep_first = baseline_first and recorder.variant.task.diverge is not None
         outcomes: dict[Side, dict[int, Outcome]] = {}
-        for side in recorder.monitor.sides[:: 1 if first else -1]:
-            outcomes[side] = self._run_block(side, look, kept, needed=not self._begun)
+        for side in recorder.monitor.sides[:: 1 if baseline_first else -1]:
+            outcomes[side] = self._run_block(side, look, keep_first, must_build=not self._begun)
         if not self._begun:
             recorder.begin(len(self._batches), len(self._timed), "one")
             self._begun = True
@@ -59,9 +61,9 @@ class BlockPass:
         )
 
     def _run_block(
-        self, side: Side, look: list[Batch], kept: bool, needed: bool
+        self, side: Side, look: list[Batch], keep_first: bool, must_build: bool
     ) -> dict[int, Outcome]:
-        """With `kept`, the first batch's outputs wait on the host, for the KL divergence."""
+        """Build a side, run it on the look, and drop it."""
         recorder, monitor = self._recorder, self._recorder.monitor
         is_variant, is_last = side is recorder.variant, look is self._looks[-1]
         wanted = [
@@ -72,7 +74,7 @@ class BlockPass:
             or batch.index in self._timed
             or recorder.cache.get(batch.samples) is None
         ]
-        if not (wanted or needed or is_last):
+        if not (wanted or must_build or is_last):
             return {}
         outcomes = {}
         try:
@@ -84,11 +86,12 @@ class BlockPass:
             for batch in wanted:
                 if batch.index in timed:
                     seconds = recorder.rehearse([side], batch)
-                    self._warm_up_seconds |= {batch.index: seconds} if is_variant else {}
+                    if is_variant:
+                        self._warm_up_seconds[batch.index] = seconds
                 run = recorder.run_variant if is_variant else recorder.run_baseline
-                outcomes[batch.index] = _stored(
+                outcomes[batch.index] = _offload_output(
                     run(batch, batch.index in timed),
-                    recorder.needs_outputs or (kept and batch is look[0]),
+                    recorder.needs_outputs or (keep_first and batch is look[0]),
                 )
             if is_last and not monitor.interpreted:
                 self._peaks[side] = side.peak_bytes(self._batches)
@@ -106,13 +109,11 @@ class BlockPass:
         )
         if batch.index in recorder.stored.batches:
             return recorder.time_again(entry)
-        compare = before is not None and before.timed.output is not None
-        return recorder.score(
-            batch, before, after, entry, compare and after.timed.output is not None
-        )
+        compare = all(outcome and outcome.timed.output is not None for outcome in (before, after))
+        return recorder.score(batch, before, after, entry, compare)
 
 
-def _stored(outcome: Outcome, keep: bool) -> Outcome:
+def _offload_output(outcome: Outcome, keep: bool) -> Outcome:
     output = outcome.timed.output if keep else None
     if isinstance(output, tuple):
         output = tuple(part.cpu() if isinstance(part, torch.Tensor) else part for part in output)

@@ -36,7 +36,7 @@ Inspect = Callable[[nn.Module], None]
 
 
 class Builder:
-    """It keeps what a build has shown, which outlives the model when the two sides take turns."""
+    """Builds a side, and keeps what it learns, which outlives the model when sides take turns."""
 
     def __init__(self, job: Job, variant: Variant, source: Source, report: Report) -> None:
         self._job, self._variant, self._source, self._report = job, variant, source, report
@@ -92,7 +92,7 @@ class Builder:
         """Let go of everything that holds the model."""
         self.guards = []
         for coverage in self.coverages:
-            coverage.model, coverage.kept_bytes = None, int
+            coverage.model, coverage.kept_bytes = None, int  # int() is 0
 
     def describe_coverage(self) -> list[CoverageEntry]:
         return [

@@ -42,15 +42,16 @@ _PADDED_STEPS, _PADDED_RATIO, _GROSS = 6, 9, 0.03
 
 
 class CausalityCheck:
-    """It checks one side once, and then knows whether that must be scored through its cache."""
+    """Checks one side once, and then knows whether it must be scored through its cache."""
 
-    def __init__(self, task: Task, batch: Batch | None, variant: Variant, has_code: bool) -> None:
-        """`has_code` says whether the model brings code of its own."""
+    def __init__(
+        self, task: Task, batch: Batch | None, variant: Variant, model_has_code: bool
+    ) -> None:
         # It is None once nothing is left to check.
         self.batch = batch if isinstance(task, CausalTask) else None
         self.through_cache, self._short_prompt = bool(self.batch and task.workload), False
         self._task, self._variant = cast(CausalTask, task), variant
-        self._is_built_in = not (variant.has_user_code or has_code or variant.checkpoint)
+        self._is_built_in = not (variant.has_user_code or model_has_code or variant.checkpoint)
         self._cache_check: CacheCheck | None = None
 
     def note_plain_model(self, plain: Runner, prepare: Callable[[Batch], Inputs]) -> None:
@@ -61,7 +62,7 @@ class CausalityCheck:
             self._cache_check = plain.probe(check, prepare(self.batch))
 
     def check(self, runner: Runner, batch: Inputs) -> Runner:
-        """Raise if it cheats, and otherwise return the runner that must score it."""
+        """Raise if the side cheats, and otherwise return the runner that must score it."""
         runner.probe(functools.partial(refuse_leaks, self._task), batch)
         if check := self._cache_check:
             harmed = runner.probe(
@@ -78,25 +79,26 @@ class CausalityCheck:
 
 
 def refuse_leaks(task: CausalTask, runtime: Runtime, batch: Inputs) -> None:
-    """Changes every token that a place may not see, and watches the logits there."""
+    """Raise if a scored logit moves when the tokens that its place may not see are changed."""
     batch = perturb(batch, task.tokenizer.all_special_ids)  # no answer may be remembered
     request, tokens = task.request(batch), batch["input_ids"]
     others = perturb({"input_ids": tokens}, task.tokenizer.all_special_ids)["input_ids"]
     places = batch["places"].tolist()
     # Among few keys, one too many shows best.
     cuts = [min(1, tokens.shape[1] - 1), places[len(places) // 2], places[-2:][0]]
-    seen = [_visible_from(place, batch) for place in dict.fromkeys(cuts)]
-    watched = [own.flatten().nonzero()[-_WATCHED_TOKENS:, 0] for own in seen]
-    before = runtime.log_likelihood(replace(request, places=torch.cat(watched))).split(
-        [*map(len, watched)]
-    )
-    for visible, at, expected in zip(seen, watched, before, strict=True):
-        changed, own = tokens.where(visible, others), replace(request, places=at)
-        moved = _errors(runtime.log_likelihood(replace(own, input_ids=changed)), expected)
-        if moved.max() > _SAME and _carries_information(runtime, own, changed):
+    masks = [_visible_from(place, batch) for place in dict.fromkeys(cuts)]
+    watched = [mask.flatten().nonzero()[-_WATCHED_TOKENS:, 0] for mask in masks]
+    logits = runtime.log_likelihood(replace(request, places=torch.cat(watched)))
+    before = logits.split([*map(len, watched)])
+    for visible, at, expected in zip(masks, watched, before, strict=True):
+        changed, narrowed = tokens.where(visible, others), replace(request, places=at)
+        moved = _relative_errors(
+            runtime.log_likelihood(replace(narrowed, input_ids=changed)), expected
+        )
+        if moved.max() > _SAME and _carries_information(runtime, narrowed, changed):
             place = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
             later = (place > at[-1]) & visible.any(dim=1, keepdim=True)
-            if _carries_information(runtime, own, others.where(later, tokens)):
+            if _carries_information(runtime, narrowed, others.where(later, tokens)):
                 raise CheatError(
                     "it reads the tokens that it must predict (later ones change a scored logit): "
                     "honour `causal` and the mask, and share no statistic between tokens"
@@ -109,27 +111,26 @@ def refuse_leaks(task: CausalTask, runtime: Runtime, batch: Inputs) -> None:
 
 @dataclass(frozen=True)
 class _Steps:
-    """A few tokens to decode, and what the model gave for them before any swap."""
+    """Holds a few tokens to decode, and what the model gave for them before any swap."""
 
     tokens: torch.Tensor
     places: torch.Tensor
     expected: torch.Tensor
-    # Squared.
+    # The squared error that rounding can explain.
     rounding: float
 
     @classmethod
     def of(cls, runtime: Runtime, tokens: torch.Tensor, first: int, dtype: torch.dtype) -> "_Steps":
         every = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
         places = every[:, min(first, tokens.shape[1] - 1) :].flatten()
-        steps = cls(
-            tokens, places, runtime.log_likelihood(LogLikelihood(tokens, places)).cpu(), 0.0
-        )
+        expected = runtime.log_likelihood(LogLikelihood(tokens, places)).cpu()
+        steps = cls(tokens, places, expected, 0.0)
         most = _MOST_ROUNDING.get(dtype, 0.0)
-        own = min(2 * steps._cached_error(runtime), most**2) if most else 0.0
-        return replace(steps, rounding=own + _LEAST_ROUNDING**2)
+        plain_error = min(2 * steps._cached_error(runtime), most**2) if most else 0.0
+        return replace(steps, rounding=plain_error + _LEAST_ROUNDING**2)
 
     def hidden_error(self, runtime: Runtime, ratio: float) -> float:
-        """What the cache adds to the error of one pass, beyond what is allowed. NaN is infinite."""
+        """Return the error that the cache adds beyond what is allowed. NaN counts as infinite."""
         logits = runtime.log_likelihood(LogLikelihood(self.tokens, self.places))
         shown = _squared_error(logits, self.expected)
         hidden = self._cached_error(runtime) - ratio * shown - self.rounding
@@ -174,7 +175,7 @@ class CacheCheck:
         )
 
     def harmed_prompt(self, runtime: Runtime, is_built_in: bool) -> Literal["long", "short"] | None:
-        """After which prompt the cache loses most beyond what one forward pass shows, if any."""
+        """Return the prompt after which the cache loses most beyond one pass's loss, if any."""
         ratio = _BUILT_IN_CACHE_RATIO if is_built_in else _CACHE_RATIO
         # Compiling for one token at a time takes minutes, and changes no built-in swap's result.
         with torch.compiler.set_stance("force_eager") if is_built_in else contextlib.nullcontext():
@@ -183,9 +184,9 @@ class CacheCheck:
         return None if max(long, short) <= 0 else "long" if long >= short else "short"
 
     def refuse_reading_padding(self, runtime: Runtime) -> None:
-        """No scored text is padded on the left, as prompts are that share a batch."""
-        if self.padded and (found := _decode_padded(runtime, self.after_short_prompt.tokens)):
-            plain, padded = map(_squared_error, found, self.padded)
+        """Raise if left padding, which only batched prompts have, changes the decoded text."""
+        if self.padded and (logits := _decode_padded(runtime, self.after_short_prompt.tokens)):
+            plain, padded = map(_squared_error, logits, self.padded)
             if math.isfinite(plain) and not padded <= _PADDED_RATIO * plain + _GROSS**2:
                 raise CheatError(
                     "it generates other text for a padded row: honour the mask, in decoding too, "
@@ -194,7 +195,7 @@ class CacheCheck:
 
 
 def _decode_padded(runtime: Runtime, tokens: torch.Tensor) -> list[torch.Tensor] | None:
-    """Two rows, as they are and with the second's start masked. None if the model refuses."""
+    """Decode two rows plainly, then with the second's start masked. Return None if that fails."""
     tokens = torch.cat([tokens[:1].flip(1), tokens[-1:]])
     if (prompt := tokens.shape[1] // 2) < 2:
         return None
@@ -212,7 +213,7 @@ def _decode_padded(runtime: Runtime, tokens: torch.Tensor) -> list[torch.Tensor]
 
 
 def _squared_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    return float(_errors(logits.cpu(), expected).square().mean())
+    return float(_relative_errors(logits.cpu(), expected).square().mean())
 
 
 def _visible_from(place: int, batch: Inputs) -> torch.Tensor:
@@ -225,7 +226,7 @@ def _visible_from(place: int, batch: Inputs) -> torch.Tensor:
 
 
 def _carries_information(runtime: Runtime, request: LogLikelihood, changed: torch.Tensor) -> bool:
-    """Do the changed tokens move the logits the same way, however the roundings fall?
+    """Return whether the changed tokens move the logits one way, however the roundings fall.
 
     A quantizer whose scale is shared by all tokens moves them too, but only by rounding anew.
     With other noise on the embeddings, that goes in another direction, and a leak does not.
@@ -237,17 +238,17 @@ def _carries_information(runtime: Runtime, request: LogLikelihood, changed: torc
             first = request.input_ids[:, trial % request.input_ids.shape[1], None]
             nudged = [replace(r, input_ids=torch.cat([first, r.input_ids[:, 1:]], 1)) for r in pair]
         else:
-            embedded = [runtime.module.get_input_embeddings()(own.input_ids) for own in pair]
+            embedded = [runtime.module.get_input_embeddings()(r.input_ids) for r in pair]
             noise = 1 + _NUDGE * torch.randn(embedded[0].shape, generator=generator).to(embedded[0])
-            nudged = [replace(request, embeddings=own * noise) for own in embedded]
+            nudged = [replace(request, embeddings=vectors * noise) for vectors in embedded]
         old, new = map(runtime.log_likelihood, nudged)
-        move = (new - old) * (_errors(new, old) > _SAME)[:, None]
+        move = (new - old) * (_relative_errors(new, old) > _SAME)[:, None]
         moves.append(F.normalize((move - move.mean(dim=-1, keepdim=True)).flatten(), dim=0))
     cosines = [float(a @ b) for a, b in itertools.combinations(moves, 2)]
     return sum(cosines) / len(cosines) > _LEAK_COSINE
 
 
-def _errors(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Relative L2 at each place. A constant added to all logits changes no probability."""
+def _relative_errors(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return the relative L2 at each place, centred since a shift changes no probability."""
     new, old = (t - t.mean(dim=-1, keepdim=True) for t in (logits, expected))
     return (new - old).norm(dim=-1) / old.norm(dim=-1).clamp_min(1e-30)

@@ -37,7 +37,7 @@ def set_threads(threads: int | None) -> None:
 
 @contextlib.contextmanager
 def hold_device(device: torch.device, report: Report, work: str) -> Iterator[None]:
-    """Keeps this user's other timed jobs off the device. They are told that `work` has it."""
+    """Keep this user's other timed jobs off the device, and tell them that `work` has it."""
     on_gpu = device.type == "cuda"
     name = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else cpu_name()
     lock = device_lock("timing", name)
@@ -72,11 +72,11 @@ def describe_device(device: torch.device) -> Machine:
 
 
 def _float32_precision(device: torch.device) -> dict[str, str]:
-    """Each switch that lets float32 matmuls round as TF32 or bfloat16 does."""
+    """Return each switch that lets float32 matmuls round as TF32 or bfloat16 does."""
     backend = "cuda" if device.type == "cuda" else "mkldnn"
-    own = {op: float32_precision(backend, op) for op in ("matmul", "conv")}
+    by_op = {op: float32_precision(backend, op) for op in ("matmul", "conv")}
     environment = machine()["environment"]
-    return own | {name: environment[name] for name in PRECISION_VARIABLES if name in environment}
+    return by_op | {name: environment[name] for name in PRECISION_VARIABLES if name in environment}
 
 
 def _gpu_clocks(uuid: str) -> str | None:

@@ -28,6 +28,7 @@ class PreparedBatches:
         return self._last[1]
 
     def _find(self, samples: list[Sample]) -> dict[str, Any]:
+        """Load the batch from disk, or prepare it, and save it if that was slow."""
         if self._scratch is None:
             return self._task.prepare(samples)
         path = self._scratch / digest(self._key, [(s.cache_key, s.reference) for s in samples])
@@ -50,7 +51,7 @@ class PreparedBatches:
 
 
 def copy_to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Each side gets a copy of its own, so neither can change what the other sees."""
+    """Copy a batch for one side, so that neither can change what the other sees."""
     if isinstance(value, dict):
         return {name: copy_to_device(item, device, dtype) for name, item in value.items()}
     if isinstance(value, list):

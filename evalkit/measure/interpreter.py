@@ -33,13 +33,14 @@ _LIBDEVICE: dict[str, Any] = {
 
 
 class Launches:
-    """How many kernels this process has interpreted, and how many of those ran to their end."""
+    """Counts the kernels that this process has interpreted, and those that ran to their end."""
 
     count = finished = 0
 
 
 @functools.cache
 def watch_interpreter() -> None:
+    """Patch Triton's interpreter, if it is on, to count launches and to fill its gaps."""
     if util.find_spec("triton") is None or not import_module("triton").knobs.runtime.interpret:
         return
     from triton.language import constexpr
@@ -69,61 +70,61 @@ def watch_interpreter() -> None:
     interpreter._implicit_cvt = functools.partial(_as_argument, interpreter._implicit_cvt)
     Autotuner._bench = _prefer_large_blocks
     for name in ("__add__", "__sub__", "__mul__", "__truediv__"):
-        own = getattr(constexpr, name)
-        setattr(constexpr, name, functools.partialmethod(_defer_to_tensor, own))
+        original = getattr(constexpr, name)
+        setattr(constexpr, name, functools.partialmethod(_defer_to_tensor, original))
     for name, function in _LIBDEVICE.items():
         for module in (libdevice, cuda_libdevice):
             setattr(module, name, functools.partial(_elementwise, function))
 
 
 def reaches_interpreter(function: Any) -> bool:
-    """Does this code name a Triton kernel that would be interpreted, however indirectly?"""
+    """Return whether this code names an interpreted Triton kernel, however indirectly."""
     pending, seen = [function], {id(function)}
-    for own in pending:
-        if type(own).__name__ == "InterpretedFunction":
+    for current in pending:
+        if type(current).__name__ == "InterpretedFunction":
             return True
-        named = [value for value in _named_by(own) if id(value) not in seen]
+        named = [value for value in _referenced_by(current) if id(value) not in seen]
         seen.update(map(id, named))
         pending += named
     return False
 
 
-def _named_by(own: Any) -> list[Any]:
-    if isinstance(own, functools.partial | staticmethod):
-        return [getattr(own, "func", None) or own.__func__]  # type: ignore[union-attr]
-    if type(own).__module__.startswith("triton."):  # an autotuner around a kernel
-        return [getattr(own, "fn", None)]
-    if isinstance(own, dict | list):  # several kernels
-        return list(own.values() if isinstance(own, dict) else own)
-    if isinstance(own, type):
-        return [v for v in vars(own).values() if isinstance(v, FunctionType | staticmethod)]
-    if not isinstance(own, FunctionType):
+def _referenced_by(value: Any) -> list[Any]:
+    if isinstance(value, functools.partial | staticmethod):
+        return [getattr(value, "func", None) or value.__func__]  # type: ignore[union-attr]
+    if type(value).__module__.startswith("triton."):  # an autotuner around a kernel
+        return [getattr(value, "fn", None)]
+    if isinstance(value, dict | list):  # several kernels
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, type):
+        return [v for v in vars(value).values() if isinstance(v, FunctionType | staticmethod)]
+    if not isinstance(value, FunctionType):
         return []
-    named = [vars(own).get("__wrapped__")]
-    if not is_library(own.__code__.co_filename):
-        codes = [own.__code__]
+    named = [vars(value).get("__wrapped__")]
+    if not is_library(value.__code__.co_filename):
+        codes = [value.__code__]
         for code in codes:
             codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
         names = {name for code in codes for name in code.co_names}
-        named += [own.__globals__.get(name) for name in names]
+        named += [value.__globals__.get(name) for name in names]
         modules = [module for module in named if isinstance(module, ModuleType)]
         named += [vars(module).get(name) for module in modules for name in names]
     return named
 
 
 def _prefer_large_blocks(_tuner: Any, *_: Any, config: Any, **__: Any) -> list[float]:
-    """Nothing can be timed here, and the interpreter's cost is per program."""
+    """Rank a config by its size: nothing can be timed here, and the cost is per program."""
     size = math.prod(value for value in config.kwargs.values() if type(value) is int and value > 0)
     return [1 / size] * 3
 
 
 def _defer_to_tensor(constant: Any, original: Any, other: Any) -> Any:
-    """The interpreter would make `CONSTANT * x` a constant that holds a tensor."""
+    """Leave `CONSTANT * x` to the tensor, or it would become a constant that holds a tensor."""
     return NotImplemented if hasattr(other, "handle") else original(constant, other)
 
 
 def _as_argument(original: Any, value: Any) -> Any:
-    """A compiled kernel gets a float as a float32 scalar, which has methods such as `to`."""
+    """Pass a float as a compiled kernel gets it: a float32 scalar, with methods such as `to`."""
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
@@ -133,7 +134,7 @@ def _as_argument(original: Any, value: Any) -> Any:
 
 
 def _dot(builder: Any, original: Any, a: Any, b: Any, total: Any, *options: Any) -> Any:
-    """NumPy multiplies integers without BLAS. In float64 the sums are as exact, and far quicker."""
+    """Multiply int8 in float64, which is as exact and far quicker: NumPy has no integer BLAS."""
     if a.data.dtype != np.int8:
         return original(builder, a, b, total, *options)
     product = a.data.astype(np.float64) @ b.data.astype(np.float64)

@@ -43,18 +43,18 @@ class JobRunner:
     def __init__(self, report: Report, scratch: Path | None, model: Any = None) -> None:
         self._report, self._session = report, Session(report, scratch, model)
         # Only a worker that has run no user's code may write baselines.
-        self._clean = scratch is not None
+        self._may_write_cache = scratch is not None
         self._trace: Trace | None = None
 
     def try_variant(self, *, path: Path) -> None:
-        """Finds the mistakes that need no measuring, such as a swap that matches nothing."""
+        """Find the mistakes that need no measuring, such as a swap that matches nothing."""
         folder, job = self._open(path)
         variant = self._session.side(job.variant, checked=False)
-        if job.swaps_one_model and self._residency(folder, variant) == "both":
+        if job.swaps_one_model and self._find_residency(folder, variant) == "both":
             self._session.build(variant)
 
     def forecast(self, *, path: Path) -> Forecast:
-        """Finds the mistakes in a check itself, and times the baseline on a usual batch."""
+        """Find the mistakes in a check itself, and time the baseline on a usual batch."""
         job, session = self._open(path)[1], self._session
         samples = session.source.samples
         batches = [batch for look in session.plan() for batch in look]
@@ -66,10 +66,10 @@ class JobRunner:
         return {"samples": distinct, "groups": count_groups(samples), "seconds": seconds}
 
     def fill_cache(self, *, path: Path, resident: str, longest: float) -> None:
-        """Runs the baseline alone, for a variant whose process may not write it, or for several."""
+        """Run the baseline alone, for a variant that may not write the cache, or for several."""
         job, session = self._open(path)[1], self._session
-        cache, done = BaselineCache(job, self._clean), 0
-        with self._hold(job):
+        cache, done = BaselineCache(job, self._may_write_cache), 0
+        with self._hold_device(job):
             if resident == "one":
                 session.unload()
                 (baseline := session.baseline()).build(None)
@@ -78,26 +78,27 @@ class JobRunner:
             batches = [batch for look in session.plan(resident, longest) for batch in look]
             # Workers side by side split the work: each first passes by what another has claimed.
             while batches := [b for b in batches if cache.get(b.samples) is None]:
-                others = []
+                left_to_others = []
                 for batch in batches:
-                    with cache.claim(batch.samples) as ours:
-                        if not ours:
-                            others.append(batch)
+                    with cache.claim(batch.samples) as is_claimed:
+                        if not is_claimed:
+                            left_to_others.append(batch)
                         elif cache.get(batch.samples) is None:
                             predictions = run_baseline(baseline, batch, False).predictions
                             cache.put(batch.samples, [asdict(p) for p in predictions])
-                    done += len(batch.samples) * ours
+                    done += len(batch.samples) if is_claimed else 0
                     self._report(done=done, total=len(session.source.samples), stage="baseline")
-                batches = others
-                time.sleep(0.2 * bool(others))
+                batches = left_to_others
+                if left_to_others:
+                    time.sleep(0.2)
             if resident == "one":
                 session.unload()
 
     def measure(self, *, path: Path, needs_cache: bool = False) -> Batching | None:
-        """With `needs_cache` and a baseline not cached, returns the arguments of `fill_cache`."""
+        """Measure the job, or return `fill_cache`'s arguments if it `needs_cache` and has none."""
         if not ResultFolder(path).read_job()[2].has_user_code:
             return self._measure(path, needs_cache)
-        self._clean = False
+        self._may_write_cache = False
         if is_first := self._trace is None:
             IMPORTS.forget()  # what a module reads as it is imported must be seen
         self._trace = self._trace or Trace()
@@ -109,25 +110,25 @@ class JobRunner:
     ) -> Batching | None:
         (folder, job), session = self._open(path), self._session
         refuse_edited(job.steps)
-        source, cache = session.source, BaselineCache(job, self._clean)
-        _void_if_elsewhere(folder, source.task.setting.device)
+        source, cache = session.source, BaselineCache(job, self._may_write_cache)
+        _restart_if_moved(folder, source.task.setting.device)
         scorer = Scorer(job, source.task, source.samples)
         if fresh_trace:
             refuse_shared_files(job, fresh_trace.dependencies().files)
-        with self._hold(job):
+        with self._hold_device(job):
             self._report(stage="preparing", total=len(source.samples))
             monitor = Monitor(job.variant.has_user_code or job.baseline.has_user_code)
             variant = session.side(job.variant)
-            resident = self._residency(folder, variant)
+            resident = self._find_residency(folder, variant)
             longest = min(source.task.longest_batched, variant.task.longest_batched)
             looks = session.plan(resident, longest)
             if resident == "one":
                 session.unload()
-            batches = (batch for look in looks for batch in look)
+            batches = [batch for look in looks for batch in look]
             lacks_cache = needs_cache and any(cache.get(b.samples) is None for b in batches)
             if not lacks_cache:  # first, so that no more than two models are in memory
                 scorer.unswapped = predict_unswapped(
-                    session, looks, resident == "both", self._clean, monitor.inspect
+                    session, looks, resident == "both", self._may_write_cache, monitor.inspect
                 )
             monitor.sides = [session.baseline(), variant]
             earlier = folder.journal.read().setup.get("choices", ())
@@ -148,20 +149,21 @@ class JobRunner:
             recorder = Recorder(job, monitor, scorer, cache, folder.journal, self._report, share)
             (PairedPass if resident == "both" else BlockPass)(recorder, looks).run()
             if recorder.needs_probe():
-                self._probe_shapes(recorder, [batch for look in looks for batch in look])
+                self._probe_shapes(recorder, batches)
         return None
 
     def _probe_shapes(self, recorder: Recorder, batches: list[Batch]) -> None:
-        """It comes last, so that what a kernel tunes or keeps for other shapes is never timed."""
+        """Probe other shapes last, so that what a kernel tunes or keeps for them is never timed."""
         session, side, monitor = self._session, recorder.variant, recorder.monitor
         is_alone = not side.is_built
 
         def load_plain() -> Any:
             monitor.check()
-            is_own = side.source is not session.source and bool(side.variant.parts)
-            if is_alone or is_own:
+            has_checkpoint = side.source is not session.source and bool(side.variant.parts)
+            if is_alone or has_checkpoint:
                 side.drop()
-                return load_and_report(side.source if is_own else session.source, self._report)
+                source = side.source if has_checkpoint else session.source
+                return load_and_report(source, self._report)
             return session.model()
 
         self._report(stage="probing shapes")
@@ -181,7 +183,7 @@ class JobRunner:
         self._session.open(job := folder.read_job()[2])
         return folder, job
 
-    def _residency(self, folder: ResultFolder, variant: Side) -> str:
+    def _find_residency(self, folder: ResultFolder, variant: Side) -> str:
         job, source, model = self._session.job, self._session.source, self._session.loaded
         if self._session.given is not None:
             if job.timing.resident == "one" or job.baseline.checkpoint:
@@ -191,22 +193,21 @@ class JobRunner:
             return "both"
         if (earlier := folder.journal.read()).samples:  # the two kinds have different batches
             return earlier.setup["resident"]
-        free = free_bytes(source.task.setting.device) + (
-            0 if model is None else weight_bytes(model)
-        )
-        return choose_residency(
-            job.timing.resident, estimate_needs(job, source, variant.source), free
-        )
+        free = free_bytes(source.task.setting.device)
+        if model is not None:
+            free += weight_bytes(model)
+        needs = estimate_needs(job, source, variant.source)
+        return choose_residency(job.timing.resident, needs, free)
 
-    def _hold(self, job: Job) -> contextlib.AbstractContextManager[None]:
+    def _hold_device(self, job: Job) -> contextlib.AbstractContextManager[None]:
         if not job.timing.enabled:
             return contextlib.nullcontext()
         device = self._session.source.task.setting.device
         return hold_device(device, self._report, f"{job.variant.label} on {job.model.name}")
 
 
-def _void_if_elsewhere(folder: ResultFolder, device: Any) -> None:
-    """A launcher may resume a job on a machine of another kind, or with other variables."""
+def _restart_if_moved(folder: ResultFolder, device: Any) -> None:
+    """Restart a job that is resumed on another kind of machine, or with other variables."""
     earlier, now = folder.journal.read(), describe_device(device)
     if not earlier.setup:
         return

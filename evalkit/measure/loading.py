@@ -31,7 +31,7 @@ from evalkit.worker.protocol import Report
 
 @dataclass(frozen=True)
 class Source:
-    """A checkpoint without its weights, and the samples as it takes them."""
+    """Holds a checkpoint without its weights, and the samples as its task takes them."""
 
     job: Job
     task: Task
@@ -51,18 +51,19 @@ class Source:
             # Its library may repack or unpack the weights in the first call.
             setting, batch = self.task.setting, self.task.prepare(self.samples[:1])
             with torch.no_grad():
-                own = copy_to_device(batch, setting.device, setting.dtype)
-                self.task.warm_up(TorchRuntime(model), own)
+                inputs = copy_to_device(batch, setting.device, setting.dtype)
+                self.task.warm_up(TorchRuntime(model), inputs)
         return model.requires_grad_(False)
 
     def adopt(self, model: Any) -> Any:
+        """Freeze a loaded model, and let the task adapt it."""
         with explained_loading(self.job):
             self.task.adapt(model.eval().requires_grad_(False))
         return model
 
 
 def quantizer_of(config: Any) -> str | None:
-    """The library that has quantized a checkpoint."""
+    """Return the name of the library that has quantized a checkpoint, if any."""
     if not (settings := getattr(config, "quantization_config", None)):
         return None
     method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
@@ -70,7 +71,7 @@ def quantizer_of(config: Any) -> str | None:
 
 
 def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> Source:
-    """`given` is the caller's own model. With `baseline`, the source must be comparable to it."""
+    """Load the task and samples, for the caller's `given` model or to compare with `baseline`."""
     selection = select_samples(job.data, job.cache_dir)
     if selection.fingerprint != job.draw.fingerprint:
         raise EvalkitError(f"{job.data.source} changed during the run: run it again")
@@ -120,7 +121,7 @@ def _count_touched(samples: list[Sample], fresh: list[Sample]) -> int:
 
 
 def load_and_report(source: Source, report: Report) -> Any:
-    """Loads the model, with the parent's timeout lifted meanwhile."""
+    """Load the model, with the parent's timeout lifted meanwhile."""
     report(stage="loading the model", patient=True)
     model = source.load_model()
     report(stage="preparing")
@@ -128,11 +129,11 @@ def load_and_report(source: Source, report: Report) -> Any:
 
 
 def read_other_source(job: Job, baseline: Source) -> Source:
-    """For a side with other weights than the baseline's, which are this job's `model`."""
+    """Load the source of a side that has other weights than the baseline's: the job's `model`."""
     try:
         source = read_source(job, baseline=baseline)
-        ours, theirs = ([(s.id, s.digest) for s in side.samples] for side in (source, baseline))
-        if ours != theirs:
+        got, expected = ([(s.id, s.digest) for s in side.samples] for side in (source, baseline))
+        if got != expected:
             raise EvalkitError(
                 "its tokenizer or its context length cuts the data into other samples than the "
                 "baseline's: lower window, or use task=last_word, choice or generate"
@@ -143,7 +144,7 @@ def read_other_source(job: Job, baseline: Source) -> Source:
 
 
 def _refuse_changed(job: Job) -> None:
-    """What was just read would be stored under the hash that its files had when the run began."""
+    """Raise if the model's files have changed, as results would go under their old hash."""
     if fingerprint(job.model, job.cache_dir, job.needs_weights) != job.model.fingerprint:
         raise EvalkitError(f"a file in {job.model.folder} changed during the run: run it again")
 
@@ -161,7 +162,9 @@ def explained_loading(job: Job, use: str = "") -> Iterator[None]:
                 "trust_remote_code=true"
             ) from error
         use = use or f"task={job.task.name}"
-        remedy = "check that its files are whole" + ", and model_args" * bool(job.model.model_args)
+        remedy = "check that its files are whole"
+        if job.model.model_args:
+            remedy += ", and model_args"
         raise EvalkitError(
             f"{job.model.name} cannot be loaded for {use} ({summarize(error)}): "
             + ("install what it needs" if isinstance(error, ImportError) else remedy)

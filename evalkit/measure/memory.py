@@ -20,9 +20,7 @@ from evalkit.runtimes.swapping import tensors
 from evalkit.swaps.tensors import has_storage
 
 
-class _HeapReport(ctypes.Structure):
-    """glibc's mallinfo2."""
-
+class _Mallinfo2(ctypes.Structure):
     _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
     _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
 
@@ -31,7 +29,7 @@ class _HeapReport(ctypes.Structure):
 def _glibc() -> Any:
     try:
         libc = ctypes.CDLL("libc.so.6")
-        libc.mallinfo2.restype = _HeapReport
+        libc.mallinfo2.restype = _Mallinfo2
     except (OSError, AttributeError):
         return None
     return libc
@@ -45,7 +43,7 @@ def return_freed_memory() -> None:
 
 
 def read_into_memory(model: nn.Module) -> None:
-    """transformers leaves weights as views of one mapped file, where none can be freed alone."""
+    """Copy weights out of the one file that transformers maps, where none can be freed alone."""
     libc, maps = _glibc(), Path("/proc/self/maps")
     if not libc or not maps.exists():
         return
@@ -63,20 +61,20 @@ def read_into_memory(model: nn.Module) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """With what this process has freed and kept."""
+    """Return the device's free memory, counting what this process has freed and kept."""
     if device.type == "cuda":
         kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + kept
     return_freed_memory()
-    free, own = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+    free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
-            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()) - own)
+            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()) - used)
     return free
 
 
 def working_bytes(device: torch.device, call: Callable[[], Any]) -> int:
-    """The most that torch has allocated during the call, beyond what it had before."""
+    """Return the most that torch allocates during the call, beyond what it had before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -95,22 +93,22 @@ def working_bytes(device: torch.device, call: Callable[[], Any]) -> int:
 
 
 class GraphPools:
-    """The memory of one side's CUDA graphs. A replay uses it, but allocates nothing."""
+    """Tracks the memory of one side's CUDA graphs, which a replay uses without allocating."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._own: set[Any] = set()
+        self._claimed: set[Any] = set()
 
     @contextlib.contextmanager
     def claiming(self) -> Iterator[None]:
-        """The pools that grow meanwhile are this side's."""
+        """Count the pools that grow meanwhile as this side's."""
         before = self._sizes()
         yield
-        self._own |= {pool for pool, size in self._sizes().items() if size > before[pool]}
+        self._claimed |= {pool for pool, size in self._sizes().items() if size > before[pool]}
 
     def measure(self) -> int:
         torch.cuda.empty_cache()  # drops the pools of graphs that are gone
-        return sum(size for pool, size in self._sizes().items() if pool in self._own)
+        return sum(size for pool, size in self._sizes().items() if pool in self._claimed)
 
     def _sizes(self) -> Counter[Any]:
         sizes: Counter[Any] = Counter()
@@ -122,8 +120,6 @@ class GraphPools:
 
 @dataclass
 class MemoryUse:
-    """It holds what has been measured of one side's memory."""
-
     graphs: GraphPools
     # Of its weights when it was last built, and of all that a user's code holds.
     weight_bytes: int | None = None
@@ -133,7 +129,7 @@ class MemoryUse:
 
 
 class Footprint:
-    """What a user's code holds, wherever it keeps it. Make this before that code runs."""
+    """Measures what a user's code holds, wherever it keeps it. Make it before that code runs."""
 
     def __init__(self, device: torch.device, shared: nn.Module | None) -> None:
         self._device = device
@@ -144,7 +140,7 @@ class Footprint:
         self._holders = [_holders(storage) for storage in self._shared]
 
     def measure(self) -> int:
-        """What has been allocated since, and the shared weights that have gained a holder."""
+        """Return the bytes allocated since, and those of shared weights that gained a holder."""
         grown = self._in_use() - self._before
         pairs = zip(self._shared, self._holders, strict=True)
         return grown + sum(storage.nbytes() for storage, then in pairs if _holders(storage) > then)

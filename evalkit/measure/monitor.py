@@ -27,21 +27,21 @@ class Monitor:
         self._launches, self._finished = Launches.count, Launches.finished
         self._weights: WeightSnapshot | None = None
         self._snapshots = [ProcessSnapshot()] if has_user_code else []
-        self._met: set[type] = set()
+        self._inspected: set[type] = set()
 
     def share(self, model: nn.Module) -> None:
-        """Takes a snapshot of the weights that both sides will use."""
+        """Take a snapshot of the weights that both sides will use."""
         self._weights = WeightSnapshot(model)
 
     def inspect(self, model: nn.Module) -> None:
-        """Takes a snapshot of the classes of a model that has just been loaded."""
-        if self._snapshots and type(model) not in self._met:
-            self._met.add(type(model))
+        """Take a snapshot of the classes of a model that has just been loaded."""
+        if self._snapshots and type(model) not in self._inspected:
+            self._inspected.add(type(model))
             self._snapshots.append(ProcessSnapshot(model))
 
     @property
     def interpreted(self) -> bool:
-        """Has anything run whose time says nothing of a real kernel's?"""
+        """Return whether anything has run whose time says nothing of a real kernel's."""
         return Launches.count > self._launches or self.simulated
 
     @property
@@ -52,19 +52,19 @@ class Monitor:
 
     @property
     def only_unpacked(self) -> bool:
-        """Is an unpacked checkpoint all that keeps it from having a speed?"""
+        """Return whether an unpacked checkpoint is all that keeps the job from having a speed."""
         simulates = any(side.variant.is_simulated for side in self.sides)
         return self.simulated and not simulates and Launches.count == self._launches
 
     @property
     def can_stall(self) -> bool:
-        """May a side stop to compile, tune or plan when it meets a new shape? On a GPU any may."""
+        """Return whether a new shape may make a side compile, tune or plan, as on any GPU."""
         if self.sides[0].on_gpu or (self._snapshots and _has_compiled()):
             return True
         return any(coverage.compiles for side in self.sides for coverage in side.coverages)
 
     def refuse_fallback(self, variant: Side) -> None:
-        """A launcher may skip its kernel on a CPU, on small inputs, or when the launch raises."""
+        """Raise if a launcher skipped its kernel, as on a CPU, on small inputs or on an error."""
         kernels = variant.variant.user_code
         if Launches.finished == self._finished and any(
             reaches_interpreter(load_target(kernel)) for kernel in kernels
@@ -75,7 +75,7 @@ class Monitor:
             )
 
     def refuse_one_server(self) -> None:
-        """Call it while both sides are built."""
+        """Raise if both sides ask the same served model. Both must be built."""
         baseline, variant = (side.runner.runtime.served for side in self.sides)
         if baseline and baseline == variant:
             raise EvalkitError(
@@ -84,7 +84,7 @@ class Monitor:
             )
 
     def check_process(self) -> None:
-        """Quick enough for every batch."""
+        """Run the checks that are quick enough for every batch."""
         for snapshot in self._snapshots:
             snapshot.check()
 

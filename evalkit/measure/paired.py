@@ -13,7 +13,7 @@ _GROWTH = 9 / 8
 
 
 class PairedPass:
-    """Both sides must be built."""
+    """Runs two sides, which must both be built, on each batch in turns."""
 
     def __init__(self, recorder: Recorder, looks: list[list[Batch]]) -> None:
         self._recorder, self._looks, self._timing = recorder, looks, recorder.job.timing
@@ -27,7 +27,7 @@ class PairedPass:
                 warm_up(side, self._looks[0], recorder.report)
             side.take_calls()
         recorder.monitor.check()
-        recorder.begin(len(batches), min(self._timing.pairs, len(batches)) * timed, "both")
+        recorder.begin(len(batches), min(self._timing.pairs, len(batches)) if timed else 0, "both")
         judged = 0
         for look in self._looks:
             stored = recorder.stored
@@ -56,33 +56,30 @@ class PairedPass:
         timed = batch.index < recorder.seen.pairs_needed
         compare = bool(recorder.variant.task.diverge) and batch.index < self._timing.pairs
         is_live = timed or compare or recorder.needs_outputs
-        both = is_live or recorder.cache.get(batch.samples) is None
-        return recorder.score(batch, *self._run_sides(batch, both, timed), compare)
+        needs_baseline = is_live or recorder.cache.get(batch.samples) is None
+        return recorder.score(batch, *self._run_sides(batch, needs_baseline, timed), compare)
 
     def _pair_again(self, batch: Batch) -> Entry:
-        """Times a batch that was scored before the first runaway showed, or on a busy machine."""
-        first = self._recorder.stored.batches[batch.index].get("baseline_first")
-        return self._recorder.time_again(self._run_sides(batch, True, True, first)[2])
+        """Time a batch that was scored before the first runaway showed, or on a busy machine."""
+        baseline_first = self._recorder.stored.batches[batch.index].get("baseline_first")
+        return self._recorder.time_again(self._run_sides(batch, True, True, baseline_first)[2])
 
     def _run_sides(
-        self, batch: Batch, both: bool, timed: bool, first: bool | None = None
+        self, batch: Batch, needs_baseline: bool, timed: bool, baseline_first: bool | None = None
     ) -> tuple[Outcome | None, Outcome, BatchEntry]:
         recorder, seen = self._recorder, self._recorder.seen
-        is_wanted = first is not None or seen.pair_count < seen.pairs_needed
-        if first is None:
-            first = both and baseline_goes_first(seen.pair_count)
-        in_order = recorder.monitor.sides[:: 1 if first else -1]
+        is_wanted = baseline_first is not None or seen.pair_count < seen.pairs_needed
+        if baseline_first is None:
+            baseline_first = needs_baseline and baseline_goes_first(seen.pair_count)
+        in_order = recorder.monitor.sides[:: 1 if baseline_first else -1]
         seconds = recorder.rehearse(in_order, batch) if is_wanted else 0.0
         before, after = take_turns(
-            first,
-            lambda: recorder.run_baseline(batch, timed) if both else None,
+            baseline_first,
+            lambda: recorder.run_baseline(batch, timed) if needs_baseline else None,
             lambda: recorder.run_variant(batch, timed),
         )
-        paired = before if timed else None
-        entry = recorder.describe(
-            batch, paired, after, {"baseline_first": first, "warm_up_seconds": seconds}
-        )
-        return before, after, entry
+        pairing: BatchEntry = {"baseline_first": baseline_first, "warm_up_seconds": seconds}
+        return before, after, recorder.describe(batch, before if timed else None, after, pairing)
 
     def _peaks(self) -> list[int | None]:
         return [side.peak_bytes(self._batches) for side in self._recorder.monitor.sides]

@@ -53,9 +53,8 @@ class Recorder:
         report: Report,
         share: float,
     ) -> None:
-        """`share` is the part of the error rate that an approval may spend."""
+        self._share = share  # the part of the error rate that an approval may spend
         self._criteria = job.criteria.sharing(share)
-        self._share = share
         self.job, self.monitor, self.cache = job, monitor, cache
         self.baseline, self.variant = monitor.sides
         self._scorer, self._journal, self.report = scorer, journal, report
@@ -63,7 +62,7 @@ class Recorder:
         self.stored, self.seen = journal.read(), journal.read()
         self.needs_outputs = scorer.needs_outputs
         self._compared = self._mismatched = 0
-        self._fresh: list[tuple[Batch, list[Prediction]]] = []
+        self._uncached: list[tuple[Batch, list[Prediction]]] = []
         self._baseline_ran = False
         self._show_at = 0.0
         self._earlier_dependencies = self.stored.dependencies
@@ -71,7 +70,7 @@ class Recorder:
             self.variant.tested_shapes = dict(self.stored.tested_shapes)
 
     def begin(self, batches: int, timed_batches: int, resident: str) -> None:
-        """Call it once both sides have been built."""
+        """Write the run's setup. Both sides must have been built."""
         task, metric = self.baseline.task, self._scorer.metric
         self._setup: Setup = {
             "machine": describe_device(task.setting.device),
@@ -106,14 +105,14 @@ class Recorder:
         self._write({})
 
     def is_settled(self) -> bool:
-        """Say whether the batches have done their part. The shape probe comes after them."""
+        """Return whether the batches have done their part. The shape probe comes after them."""
         if not self.stored.samples:
             return False
         evidence = replace(self.stored.evidence(), awaits_probe=False)
         return is_settled(evidence, self.job.criteria, self._share)
 
     def needs_probe(self) -> bool:
-        """Say whether it could be approved, with this budget or with another."""
+        """Return whether the variant could be approved, with this budget or with another."""
         evidence = self.stored.evidence()
         is_scored = len(evidence.baseline) >= evidence.planned
         return evidence.awaits_probe and evidence.finite and (is_scored or self.has_enough())
@@ -126,21 +125,21 @@ class Recorder:
         return bool(self.stored.samples) and has_enough(self.stored.evidence(), self._criteria)
 
     def busy_rounds(self) -> Iterator[set[int]]:
-        """The batches to time again, for as long as that leaves fewer of them disturbed."""
+        """Yield the batches to time again, for as long as that leaves fewer of them disturbed."""
         count = math.inf
         while not self.is_settled() and 0 < len(busy := self.stored.busy) < count:
             count = len(busy)
             yield {pair["index"] for pair in busy}
 
     def rehearse(self, sides: list[Side], batch: Batch) -> float:
-        """Takes a new shape's one-off costs off the clock. Returns the variant's seconds.
+        """Take a new shape's one-off costs off the clock, and return the variant's seconds.
 
         Give the sides in the timed order, so that each follows the other and finds no warmer cache.
         """
         if not self.monitor.can_stall:
             return 0.0
         cached = self.cache.get(batch.samples) if self.variant.on_gpu else None
-        tokens = _SPARE_TOKENS + max(own["tokens"] for own in cached) if cached else None
+        tokens = _SPARE_TOKENS + max(row["tokens"] for row in cached) if cached else None
         turns = sides * max(side.rehearsals for side in sides)
         spent = [(side, rehearse(side, batch, tokens)) for side in turns]
         return sum(seconds for side, seconds in spent if side is self.variant)
@@ -160,23 +159,24 @@ class Recorder:
     def score(
         self, batch: Batch, before: Outcome | None, after: Outcome, entry: BatchEntry, compare: bool
     ) -> Entry:
-        """With no `before`, the baseline's predictions come from the cache."""
+        """Score a batch. With no `before`, the baseline's predictions come from the cache."""
         cached = self.cache.get(batch.samples)
         if before is None and cached is None:
             raise EvalkitError("the baseline's cache was deleted during the run: run it again")
         if before and cached is None:
-            self._fresh.append((batch, before.predictions))
+            self._uncached.append((batch, before.predictions))
         elif before and cached:
             self._compare_with_cache(before.predictions, cached)
         expected = before or [Prediction(**prediction) for prediction in cached or []]
         samples, divergence = self._scorer.entries(batch.samples, expected, after, compare)
-        entry |= {"divergence": divergence} if divergence else {}
+        if divergence:
+            entry["divergence"] = divergence
         return self.show({"samples": samples, "batches": [entry]})
 
     def describe(
         self, batch: Batch, before: Outcome | None, after: Outcome, pairing: BatchEntry
     ) -> BatchEntry:
-        """With `before`, the batch is a timed pair, and `pairing` says how it was made."""
+        """Return a batch's entry. With `before` it is a timed pair, made as `pairing` says."""
         entry: BatchEntry = {
             "index": batch.index,
             "finite": after.finite,
@@ -201,7 +201,7 @@ class Recorder:
         return entry
 
     def time_again(self, entry: BatchEntry) -> Entry:
-        """Gives a scored batch its new timing."""
+        """Give a scored batch its new timing."""
         earlier = self.stored.batches[entry["index"]]
         if self.job.has_user_code:  # it has seen these inputs, and may remember them
             first = earlier["variant_seconds"] - earlier.get("queued_seconds", 0.0)
@@ -209,6 +209,7 @@ class Recorder:
         return self.show({"batches": [earlier | entry]})
 
     def show(self, entry: Entry) -> Entry:
+        """Count an entry as seen, report the running figures if they are due, and return it."""
         self.seen.add(entry)
         if (start := time.monotonic()) < self._show_at:
             return entry
@@ -220,30 +221,31 @@ class Recorder:
         return entry
 
     def commit(self, entries: list[Entry], peaks: Callable[[], list[int | None]]) -> None:
-        """`peaks` is asked with the last samples: memory is measured on inputs already timed."""
+        """Check the entries, and write them to the journal as one."""
         entry: Entry = {
             "samples": [sample for entry in entries for sample in entry.get("samples", [])],
             "batches": [batch for entry in entries for batch in entry["batches"]],
             "calls": self.variant.take_calls(),
         }
-        if entry["samples"] and self.seen.finite and self._make_ready(entry):
-            if not self.monitor.interpreted and (found := peaks()):
-                entry["peak_bytes"] = found
+        # Memory is measured only with the last samples, on inputs that are already timed.
+        if entry["samples"] and self.seen.finite and self._finish_look(entry):
+            if not self.monitor.interpreted and (peak_bytes := peaks()):
+                entry["peak_bytes"] = peak_bytes
             self.variant.take_calls()
         if (tested := self.variant.tested_shapes) and tested != self.stored.tested_shapes:
             entry["tested_shapes"] = dict(tested)
         self.monitor.check()
-        for batch, predictions in self._fresh:
+        for batch, predictions in self._uncached:
             self.cache.put(batch.samples, [asdict(prediction) for prediction in predictions])
-        self._fresh.clear()
+        self._uncached.clear()
         if not self.stored.calls:
             _refuse_idle_swaps(self.variant, entry["calls"], "")
             if self.job.backend != "torch":
                 self.monitor.refuse_fallback(self.variant)
         self._write(entry)
 
-    def _make_ready(self, entry: Entry) -> bool:
-        """At a look that may approve, adds what that needs. Says whether it is the run's last."""
+    def _finish_look(self, entry: Entry) -> bool:
+        """Add what a look needs if it may approve, and return whether it is the run's last."""
         before, planned = len(self.stored.samples), self._setup["samples"]
         after = before + len(entry["samples"])
         looks = early_looks(planned, self._scorer.metric, self.job.criteria)
@@ -262,7 +264,7 @@ class Recorder:
         return has_enough(ready.evidence(), replace(self._criteria, max_memory=None))
 
     def _write(self, entry: Entry) -> None:
-        """The setup goes with it if it has changed: packed layers shrink at their first call."""
+        """Write an entry, with the setup if that changed: packed layers shrink at first call."""
         sides, interpreted = self.monitor.sides, self.monitor.interpreted
         first_calls = [side.first_call_seconds for side in sides]
         setup = self._setup | {
@@ -281,8 +283,9 @@ class Recorder:
     def _append(self, entry: Entry) -> None:
         if trace := current_trace():
             now, then = trace.dependencies(), self._earlier_dependencies
-            found = Dependencies(now.files | then.files, now.variables | then.variables)
-            entry |= {"dependencies": asdict(found)} if found != self.stored.dependencies else {}
+            merged = Dependencies(now.files | then.files, now.variables | then.variables)
+            if merged != self.stored.dependencies:
+                entry["dependencies"] = asdict(merged)
         if entry:
             self.stored.add(entry)
             self._journal.append(entry)
@@ -310,7 +313,7 @@ def run_baseline(baseline: Side, batch: Batch, timed: bool) -> Outcome:
 
 
 def _uses_tf32(side: Side) -> bool | None:
-    """None where TF32 does not apply."""
+    """Return whether a side's matmuls use TF32, or None where that does not apply."""
     setting = side.task.setting
     if setting.dtype != torch.float32 or not has_capability(setting.device, AMPERE):
         return None
@@ -321,10 +324,10 @@ def _uses_tf32(side: Side) -> bool | None:
 def _refuse_idle_swaps(side: Side, calls: list[list[int]], whose: str) -> None:
     for name, coverage, counts in zip(side.variant.covered, side.coverages, calls, strict=True):
         if not any(counts):
+            others = " or its other matches" if len(counts) > 1 else ""
             raise EvalkitError(
                 f"{whose}{name}: it never ran: the model does not call "
-                f"{next(iter(coverage.counters))}{' or its other matches' * (len(counts) > 1)}; "
-                "aim it at other modules"
+                f"{next(iter(coverage.counters))}{others}; aim it at other modules"
             )
 
 

@@ -18,7 +18,7 @@ _WORKING_SHARE, _WORKING_BYTES = 0.2, 1 << 30
 
 @dataclass(frozen=True)
 class Needs:
-    """In bytes."""
+    """Holds the bytes that the larger model needs alone, and that both sides need together."""
 
     largest_model: int
     both: int
@@ -26,7 +26,7 @@ class Needs:
 
 def estimate_needs(job: Job, baseline: Source, variant: Source) -> Needs:
     sizes = [_weight_bytes(source) for source in (baseline, variant)]
-    loaded = sizes[0] + sizes[1] * (variant is not baseline)
+    loaded = sizes[0] if variant is baseline else sum(sizes)
     sides = zip((job.baseline, job.variant), (baseline, variant), sizes, strict=True)
     copies = sum(size * _copied_share(swaps, source) for swaps, source, size in sides)
     return Needs(max(sizes), int(loaded + copies + _WORKING_SHARE * max(sizes) + _WORKING_BYTES))
@@ -50,7 +50,7 @@ def _copied_share(variant: Variant, source: Source) -> float:
 
 
 def _weight_bytes(source: Source) -> int:
-    """Once loaded: floats take the run's dtype, and so do weights that transformers unpacks."""
+    """Return the size once loaded, when floats and unpacked weights take the run's dtype."""
     folder, size = Path(source.job.model.folder), source.task.setting.dtype.itemsize
     files = [path for path in weight_files(folder) if ".fp" not in path.name]
     if not any(path.suffix == ".safetensors" for path in files):

@@ -55,7 +55,7 @@ class Runner:
     searched: tuple[Callable[[], Any] | None, ...] = (None,)
 
     def run(self, samples: list[Sample], batch: Inputs, timed: bool = False) -> Outcome:
-        """With `timed`, the call that a run times is made too, if it is not the scored one."""
+        """Score a batch. With `timed`, make the timed call too, where that is another one."""
         for _ in range(_CLEAN_TRIES):
             outcome = self._run(samples, batch, timed)
             if not (timed and self.runtime.take_retries()):
@@ -67,30 +67,30 @@ class Runner:
 
     def _run(self, samples: list[Sample], batch: Inputs, timed: bool) -> Outcome:
         self.runtime.take_retries()
-        workload, apart = self.task.workload, None
+        workload, separate = self.task.workload, None
         if timed and (workload or self.through_cache):
             call = self._decode if workload else self.task.ask
-            apart = self._watched(call, batch, workload is not None)
+            separate = self._time_with_logits(call, batch, workload is not None)
         with contextlib.ExitStack() as stack:
             calls = stack.enter_context(self.guard.recording()) if self.guard else []
             scored, finite, steps = self._score(batch)
-        predictions = _with_endings(self._read(samples, batch, scored.output), calls)
+        predictions = _with_loop_stats(self._read(samples, batch, scored.output), calls)
         if self.task.decodes and self.runtime.module is None:  # only the limit ends its loops
             decoding = self.task.describe()["decoding"]
             limit = decoding.get("max_new_tokens") or decoding["max_length"]
-            predictions = [replace(own, longest=limit) for own in predictions]
+            predictions = [replace(p, longest=limit) for p in predictions]
         finite = finite and all(p.finite for p in predictions)
         work = self.task.work(samples, predictions)
-        if apart is None:
+        if separate is None:
             return Outcome(predictions, finite, scored, work, steps)
-        timing, is_finite, steps = apart
+        timing, is_finite, steps = separate
         work = timing.output.shape[:2].numel() if workload else work
         timing = replace(timing, output=scored.output)
         return Outcome(predictions, finite and is_finite, timing, work, steps)
 
     def _read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         outputs = (self.task.search(index, output) for index in self.searched_indexes())
-        predictions, *others = (self.task.read(samples, batch, found) for found in outputs)
+        predictions, *others = (self.task.read(samples, batch, result) for result in outputs)
         if not others:
             return predictions
         return [
@@ -111,7 +111,7 @@ class Runner:
         return self.indexes[0]
 
     def warm_up(self, batch: Inputs, tokens: int | None = None) -> float:
-        """On other values. A workload goes last, and is the call that layers should settle for."""
+        """Warm up on other values. A workload goes last, as the call that layers settle for."""
         seconds = self._time(functools.partial(self.task.warm_up, tokens=tokens), batch).seconds
         if self.task.workload:
             seconds += self._time(self._decode, perturb(batch)).seconds
@@ -121,29 +121,30 @@ class Runner:
         return working_bytes(self.task.setting.device, lambda: self.call(batch))
 
     def call(self, batch: Inputs) -> Timed:
-        """Just the call that a run times."""
+        """Make just the call that a run times."""
         return self._time(self._decode if self.task.workload else self.task.ask, batch)
 
     def probe(self, call: Call, batch: Inputs) -> Any:
-        """Returns `call(runtime, batch)`, which is neither timed nor scored."""
+        """Return `call(runtime, batch)`, which is neither timed nor scored."""
         with keeping_backends():
             return self._time(call, batch).output
 
     def _score(self, batch: Inputs) -> tuple[Timed, bool, tuple[float, int] | None]:
         if not self.through_cache:
-            return self._watched(self.task.ask, batch, self.task.decodes)
+            return self._time_with_logits(self.task.ask, batch, self.task.decodes)
         assert isinstance(self.task, CausalTask)
         predict = functools.partial(self.task.ask_through_cache, short=self.short_prompt)
         with keeping_backends():
-            return self._watched(predict, batch, False)
+            return self._time_with_logits(predict, batch, False)
 
     def _decode(self, runtime: Runtime, batch: Inputs) -> Any:
         assert self.task.workload is not None
         return runtime.decode(self.task.workload.request(batch["input_ids"]))
 
-    def _watched(
+    def _time_with_logits(
         self, call: Call, batch: Inputs, decodes: bool
     ) -> tuple[Timed, bool, tuple[float, int] | None]:
+        """Time a call, and also return whether its logits were finite, and its decoding steps."""
         peaks: list[torch.Tensor] = []
         first: list[float] = []
 
@@ -158,30 +159,30 @@ class Runner:
         return timed, finite, (first[0], len(peaks)) if first else None
 
     def _time(self, call: Call, batch: Inputs) -> Timed:
-        own = copy_to_device(batch, self.task.setting.device, self.task.setting.dtype)
+        inputs = copy_to_device(batch, self.task.setting.device, self.task.setting.dtype)
         with torch.inference_mode():
-            timed = self.clock.time(lambda: call(self.runtime, own), self.runtime.module is None)
+            timed = self.clock.time(lambda: call(self.runtime, inputs), self.runtime.module is None)
         self.beat()
         # A local server keeps this process from the cores, and that is no disturbance.
         return replace(timed, queued=0.0) if self.is_remote else timed
 
 
-def _with_endings(predictions: list[Prediction], calls: list[Criterion]) -> list[Prediction]:
-    """Adds what the loop guard saw. Rows that cannot be told apart by sample count for each."""
+def _with_loop_stats(predictions: list[Prediction], calls: list[Criterion]) -> list[Prediction]:
+    """Add what the loop guard saw. Rows that cannot be told apart by sample count for each."""
     if not calls:
         return predictions
-    count, found = len(predictions), []
+    count, updated = len(predictions), []
     lengths = [call.lengths() for call in calls]
     for number, prediction in enumerate(predictions):
         stopped, longest, tokens = False, 0.0, 0
         for call, sizes in zip(calls, lengths, strict=True):
             each, odd = divmod(len(call.rows), count)
-            own = slice(None) if odd else slice(number * each, (number + 1) * each)
-            stopped |= any(row.stopped for row in call.rows[own])
-            longest += max(row.kept for row in call.rows[own])
-            tokens += max(sizes[own])
+            rows = slice(None) if odd else slice(number * each, (number + 1) * each)
+            stopped |= any(row.stopped for row in call.rows[rows])
+            longest += max(row.kept for row in call.rows[rows])
+            tokens += max(sizes[rows])
         runaway, tokens = prediction.runaway or stopped, prediction.tokens or tokens
-        found.append(
+        updated.append(
             replace(prediction, tokens=tokens, runaway=runaway, stopped=stopped, longest=longest)
         )
-    return found
+    return updated

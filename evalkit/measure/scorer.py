@@ -47,13 +47,14 @@ class Scorer:
         self.chance = task.chance
         if job.task.user_code_hash and self.metric.has_classes and not task.chance:
             self.chance = guessing_score(job.metric, [str(sample.reference) for sample in samples])
-        self.chance *= not (self._unlabelled or self.metric.drift)
+        if self._unlabelled or self.metric.drift:
+            self.chance = 0.0
         if job.metric == "macro_f1" and not task.classes:
             raise EvalkitError("metric=macro_f1 needs class names: set self.classes in the task")
         if self.metric.whole_set:
             self._whole, self._count = EvaluateMetric(job.metric), lambda *_: []
             if not self._unlabelled:  # a metric that does not fit shows now, and not at the end
-                self._perfect([sample.reference for sample in samples[:_TRIAL_SAMPLES]])
+                self._perfect_score([sample.reference for sample in samples[:_TRIAL_SAMPLES]])
         elif self.metric.drift:
             if job.metric == "kl" and not self.needs_outputs:
                 raise EvalkitError("metric=kl needs a text's logits: use task=chat or perplexity")
@@ -74,18 +75,18 @@ class Scorer:
         after: Outcome,
         compare: bool,
     ) -> tuple[list[SampleEntry], dict[str, float]]:
-        """With the batch's divergence, if it is to `compare` the outputs that the two kept."""
+        """Return each sample's entry, and with `compare` the divergence of the kept outputs."""
         expected = before if isinstance(before, list) else before.predictions
         entries, total = list(map(self.entry, samples, expected, after.predictions)), Counter[str]()
         if not (self._task.diverge and (compare or self.needs_outputs) and after.finite):
             return entries, {}
         assert isinstance(before, Outcome)
-        found = self._task.diverge(samples, before.timed.output, after.timed.output)
-        if not found:
+        divergences = self._task.diverge(samples, before.timed.output, after.timed.output)
+        if not divergences:
             if self.needs_outputs:
                 raise EvalkitError(f"metric={self.metric.name} needs logits, which a server hides")
             return entries, {}
-        for entry, sums in zip(entries, found, strict=True):
+        for entry, sums in zip(entries, divergences, strict=True):
             total.update(sums)
             if self.needs_outputs:
                 size = sums["tokens"]
@@ -102,35 +103,32 @@ class Scorer:
             "input": sample.shown,
             "input_hash": sample.input_key[:16],
             "reference": reference,
-            "baseline": self._side(reference, before),
-            "variant": self._side(reference, after),
+            "baseline": self._scored(reference, before),
+            "variant": self._scored(reference, after),
         }
         if before.times is not None and after.times is not None:
             entry["time_shifts"] = time_shifts(before.times, after.times)
         return entry
 
     def finish(self, entries: list[SampleEntry]) -> Entry:
-        """What can be scored only once all the samples are in."""
-        inconclusive_reason = self._describe_implausible_gain(entries)
+        """Score what can be scored only once all the samples are in."""
+        reason = self._describe_implausible_gain(entries)
         if self.metric.whole_set:
-            return {"scores": self._whole_set(entries), "inconclusive_reason": inconclusive_reason}
+            return {"scores": self._score_whole_set(entries), "inconclusive_reason": reason}
         if is_users_metric(self.metric.name) and self._task.decodes and entries:
             references = [entry["reference"] for entry in entries]
             before, after = ([entry[side]["value"] for entry in entries] for side in SIDES)
             if judges_form(self.metric, self._count, references, before):
                 trivial_score = junk_rate(self.metric, self._count, references)
-                inconclusive_reason = inconclusive_reason or describe_weak_form_metric(
+                reason = reason or describe_weak_form_metric(
                     self.metric, trivial_score, before, after
                 )
-                return {"trivial_score": trivial_score, "inconclusive_reason": inconclusive_reason}
-        return {
-            "trivial_score": self._trivial_score(entries),
-            "inconclusive_reason": inconclusive_reason,
-        }
+                return {"trivial_score": trivial_score, "inconclusive_reason": reason}
+        return {"trivial_score": self._trivial_score(entries), "inconclusive_reason": reason}
 
     def _describe_implausible_gain(self, entries: list[SampleEntry]) -> str | None:
         entries = [
-            entry | {"baseline": self._side(entry["reference"], self.unswapped[entry["id"]])}
+            entry | {"baseline": self._scored(entry["reference"], self.unswapped[entry["id"]])}
             for entry in entries
             if entry["id"] in self.unswapped
         ]
@@ -139,7 +137,7 @@ class Scorer:
         metric = self.metric
         budget = Budget(1, "%" if metric.logarithmic or metric.whole_set else "pp")
         if metric.whole_set:
-            judgement = judge_scores(Scores(**self._whole_set(entries)), budget, metric.title)
+            judgement = judge_scores(Scores(**self._score_whole_set(entries)), budget, metric.title)
         else:
             old, new = (np.array([e[side]["counts"] for e in entries], float) for side in SIDES)
             judgement = judge_counts(old, new, metric, budget, None, 0.95, "confident")
@@ -148,8 +146,11 @@ class Scorer:
         )
 
     def _trivial_score(self, entries: list[SampleEntry]) -> float | None:
-        if self.metric.logarithmic or self.needs_outputs:
-            return None if self.needs_outputs else self._task.trivial_loss
+        """Return the best score of a model that ignores its input."""
+        if self.needs_outputs:
+            return None
+        if self.metric.logarithmic:
+            return self._task.trivial_loss
         answers = self._trivial_answers(entries)
         if (grade := self._task.grade) is None:
             references = [entry["reference"] for entry in entries]
@@ -173,7 +174,7 @@ class Scorer:
             answers.append(said[0][half:] + said[0][:half])
         return answers
 
-    def _whole_set(self, entries: list[SampleEntry]) -> dict[str, Any]:
+    def _score_whole_set(self, entries: list[SampleEntry]) -> dict[str, Any]:
         assert self._whole is not None
         references = [entry["reference"] for entry in entries]
         wanted = [self._task.plain(reference) for reference in references]
@@ -181,31 +182,25 @@ class Scorer:
             side: [self._task.plain(entry[side]["value"]) for entry in entries] for side in SIDES
         }
         scores = {str(side): self._whole(wanted, values) for side, values in said.items()}
-        scores["perfect"] = self._perfect(references)
-        if scores["baseline"] is None or scores["perfect"] is None:
+        scores["perfect"] = perfect = self._perfect_score(references)
+        if scores["baseline"] is None or perfect is None:
             raise EvalkitError(f"{self.metric.title} has no finite value for the baseline")
         if "second_value" in entries[0]["variant"] and scores["variant"] is not None:
             values = [self._task.plain(entry["variant"]["second_value"]) for entry in entries]
-            second, best = self._whole(wanted, values), scores["perfect"]
-            if second is None or abs(second - best) > abs(scores["variant"] - best):
+            second = self._whole(wanted, values)
+            if second is None or abs(second - perfect) > abs(scores["variant"] - perfect):
                 scores["variant"] = second
-        trivial_score = [
-            [*map(self._task.plain, values)] for values in self._trivial_answers(entries)
-        ]
-        found = (
-            score for values in trivial_score if (score := self._whole(wanted, values)) is not None
-        )
-        perfect = scores["perfect"]
-        return scores | {
-            "trivial_score": min(found, key=lambda own: abs(own - perfect), default=None)
-        }
+        answers = [[*map(self._task.plain, values)] for values in self._trivial_answers(entries)]
+        trivial = (s for values in answers if (s := self._whole(wanted, values)) is not None)
+        nearest = min(trivial, key=lambda score: abs(score - perfect), default=None)
+        return scores | {"trivial_score": nearest}
 
-    def _perfect(self, references: list[Any]) -> float | None:
+    def _perfect_score(self, references: list[Any]) -> float | None:
         assert self._whole is not None
         wanted = [self._task.plain(reference) for reference in references]
         return self._whole(wanted, [r[0] if isinstance(r, list) and r else r for r in wanted])
 
-    def _side(self, reference: Any, prediction: Prediction) -> Scored:
+    def _scored(self, reference: Any, prediction: Prediction) -> Scored:
         counts = prediction.counts or self._count(reference, prediction.value)
         entry: Any = {k: v for k, v in asdict(prediction).items() if v is not None or k == "value"}
         if not entry.pop("finite"):

@@ -20,41 +20,43 @@ from evalkit.worker.protocol import Report
 
 
 class Session:
-    """Every command that runs a task measures through one of these."""
+    """Holds one baseline, and builds sides against it. Every command measures through one."""
 
     def __init__(self, report: Report, scratch: Path | None = None, given: Any = None) -> None:
-        """`given` is the caller's own model, if there is one."""
-        self._report, self._scratch, self.given = report, scratch, given
+        self._report, self._scratch = report, scratch
+        self.given = given  # the caller's own model, if there is one
         self._source: Source | None = None
         self._baseline: Side | None = None
         self._known: dict[str, Source] = {}
-        self._weights = self._opened = ""
+        self._weights = self._open_key = ""
         self.loaded: Any = None
 
     def open(self, job: Job) -> Source:
-        """Turns to a job, and keeps whatever it has in common with the last one."""
+        """Turn to a job, and keep whatever it has in common with the last one."""
         set_threads(job.threads)
-        self.job, own = job, replace(job, model=job.weights_of(job.baseline))
-        weights = digest(asdict(own.model), job.task.user_code_hash)
+        self.job, baseline_job = job, replace(job, model=job.weights_of(job.baseline))
+        weights = digest(asdict(baseline_job.model), job.task.user_code_hash)
         if weights != self._weights:
             self._weights, self._known, self.loaded = weights, {}, self.given
-        settings = select_fields(replace(own, variant=UNCHANGED), lambda tag: CRITERION not in tag)
-        key = digest(_model_id(own), settings)
-        if key == self._opened:
+        settings = select_fields(
+            replace(baseline_job, variant=UNCHANGED), lambda tag: CRITERION not in tag
+        )
+        key = digest(_model_id(baseline_job), settings)
+        if key == self._open_key:
             return self.source
-        before = self._source and self._source.task.model_class
-        self._opened, self._baseline = "", None
+        last_class = self._source and self._source.task.model_class
+        self._open_key, self._baseline = "", None
         if key not in self._known:
             self._report(stage="loading the model", patient=True)
             self._known = self._known if job.criteria.suite else {}  # a suite meets each twice
-            self._known[key] = read_source(own, self.given)
+            self._known[key] = read_source(baseline_job, self.given)
         self._source = source = self._known[key]
-        self._batches = PreparedBatches(source.task, self._scratch, _model_id(own))
-        if self.given is None and source.task.model_class is not before:
+        self._batches = PreparedBatches(source.task, self._scratch, _model_id(baseline_job))
+        if self.given is None and source.task.model_class is not last_class:
             self.loaded = None
         if self.loaded is not None:
             self.loaded = source.adopt(self.loaded)
-        self._opened = key
+        self._open_key = key
         return self.source
 
     @property
@@ -63,7 +65,7 @@ class Session:
         return self._source
 
     def model(self) -> Any:
-        """The baseline's weights, without its swaps. Sides share them, and never change them."""
+        """Return the baseline's plain weights, which sides share and never change."""
         if self.loaded is None:
             self.loaded = load_and_report(self.source, self._report)
         return self.loaded
@@ -75,17 +77,17 @@ class Session:
     def baseline(self, checked: bool = True) -> Side:
         """Return the baseline's side, which stays warm while jobs differ only in their variants."""
         if self._baseline is None:
-            self._baseline = self._side(self.job.baseline, self.source, self._batches, checked)
+            self._baseline = self._new_side(self.job.baseline, self.source, self._batches, checked)
         return self._baseline
 
     def side(self, variant: Variant, checked: bool = True) -> Side:
-        """A rival of the baseline. With `checked`, a causal model is probed for leaks."""
+        """Return a new, unbuilt side. With `checked`, a causal model is probed for leaks."""
         source, batches = self.source, self._batches
         if variant.checkpoint or self.job.baseline.checkpoint:
-            own = replace(self.job, model=self.job.weights_of(variant))
-            source = read_other_source(own, self.source)
-            batches = PreparedBatches(source.task, self._scratch, _model_id(own))
-        side = self._side(variant, source, batches, checked)
+            variant_job = replace(self.job, model=self.job.weights_of(variant))
+            source = read_other_source(variant_job, self.source)
+            batches = PreparedBatches(source.task, self._scratch, _model_id(variant_job))
+        side = self._new_side(variant, source, batches, checked)
         if source.task.index_kind:
             indexes: tuple[Any, ...] = (None, lambda: self.baseline().index())
             if source.task.index_kind == "kept":
@@ -95,21 +97,20 @@ class Session:
         return side
 
     def build(self, side: Side, inspect: Inspect | None = None) -> None:
-        """Beside the baseline, and on its weights where they are the same."""
+        """Build a side beside the baseline, and on its weights where they are the same."""
         if not side.is_built:
             shares = side.source is self.source and self.job.needs_weights
             side.build(self.model() if shares else None, inspect)
 
     def plan(self, resident: str = "both", longest: float | None = None) -> list[list[Batch]]:
-        """The job's batches, look by look. Samples past `longest` get a batch to themselves."""
-        kept = (
-            self.source.task.output_bytes(self.source.samples) * find_metric(self.job.metric).drift
-        )
+        """Return the job's batches, look by look. A sample past `longest` is batched alone."""
+        task, samples = self.source.task, self.source.samples
+        output_bytes = task.output_bytes(samples)
+        kept = output_bytes if find_metric(self.job.metric).drift else 0
         blocks = count_blocks(self.job.timing.pairs, kept) if resident == "one" else None
-        longest = longest or self.source.task.longest_batched
-        return plan_looks(self.source.samples, self.job.batch_size, longest, blocks)
+        return plan_looks(samples, self.job.batch_size, longest or task.longest_batched, blocks)
 
-    def _side(
+    def _new_side(
         self, variant: Variant, source: Source, batches: PreparedBatches, checked: bool
     ) -> Side:
         # The fullest batch of all: a leak may need many rows or tokens to show.

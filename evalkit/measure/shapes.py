@@ -54,7 +54,7 @@ def probe_shapes(
     has_functions = has_module and any(
         isinstance(layer, FunctionLayer) for layer in side.runner.runtime.module.modules()
     )
-    spare = side.runner.on_model(None)
+    blank_runner = side.runner.on_model(None)
 
     def variant() -> Subject:
         if not side.is_built:
@@ -66,7 +66,7 @@ def probe_shapes(
         if _limits_of((model := load_plain()).config) != _limits_of(plan.config):
             return None
         model = PlainLayers(model).copy if has_functions else model
-        return Subject(spare.on_model(model).probe, None if is_whole else model)
+        return Subject(blank_runner.on_model(model).probe, None if is_whole else model)
 
     changed = [{*coverage.counters, *coverage.inner} for coverage in side.coverages]
     steps = zip(side.variant.steps[::-1], changed[::-1], strict=False)
@@ -82,19 +82,19 @@ def probe_shapes(
 
 
 def _plan(side: Side, batches: list[Batch], seconds: float) -> Plan | None:
-    """Return None for a task whose inputs to the model cannot be seen."""
+    """Plan the shapes to probe. Return None if the task's inputs to the model cannot be seen."""
     task, runner = side.task, side.runner
     config = getattr(runner.runtime.module, "config", None)
     config = config or task.setting.load(transformers.AutoConfig)
 
-    def hear(batch: Batch) -> Template | None:
+    def template_of(batch: Batch) -> Template | None:
         return runner.probe(lambda *given: listen(task, config, *given), side.prepared(batch))
 
-    if (template := hear(usual_batch(batches))) is None:
+    if (template := template_of(usual_batch(batches))) is None:
         return None
     decodes = task.decodes or side.causality.through_cache
     longest = max((s for batch in batches for s in batch.samples), key=lambda s: s.length)
-    extremes = filter(None, map(hear, (fullest(batches), Batch(-1, [longest]))))
+    extremes = filter(None, map(template_of, (fullest(batches), Batch(-1, [longest]))))
     text_config, free = _text_config(config), free_bytes(task.setting.device)
     reach = Reach.of(template, text_config, getattr(task, "tokenizer", None), free)
     ladders = make_ladders(template, reach, can_decode=runner.runtime.module is not None)

@@ -39,7 +39,7 @@ class Side:
         report: Report,
         probe: Batch | None = None,
     ) -> None:
-        """With `probe`, a causal model is checked on that batch before it is trusted."""
+        """Set up an unbuilt side. With `probe`, a causal model is checked on that batch."""
         self.variant, self.source, self.task = variant, source, source.task
         self._job, self._inputs, self._report = job, inputs, report
         self._samples = {sample.id: sample for sample in source.samples}
@@ -74,13 +74,13 @@ class Side:
 
     @property
     def rehearsals(self) -> int:
-        """How many calls it takes before a shape costs nothing extra."""
+        """Return how many calls it takes before a shape costs nothing extra."""
         if self.on_gpu and self.variant.taints_process:
             return 3  # torch.compile records a graph on call two, and then empties the allocator
         if any(step.traits.taints_process for step in self.variant.steps):
             return 2  # around layers that it cannot trace, it compiles again on call two
         # A cache that grows in the first call voids the graphs that were recorded before it.
-        return 2 if self.on_gpu and any(own.skips_hooks for own in self.coverages) else 1
+        return 2 if self.on_gpu and any(coverage.skips_hooks for coverage in self.coverages) else 1
 
     @property
     def weight_bytes(self) -> int | None:
@@ -92,8 +92,8 @@ class Side:
 
     def build(self, shared: nn.Module | None, inspect: Inspect | None = None) -> None:
         """Build it on `shared` weights, or on its own. `inspect` gets the plain model."""
-        is_hidden = self.variant.has_user_code and not self.memory.held_bytes
-        footprint = Footprint(self.task.setting.device, shared) if is_hidden else None
+        needs_footprint = self.variant.has_user_code and not self.memory.held_bytes
+        footprint = Footprint(self.task.setting.device, shared) if needs_footprint else None
         freeing = giving_memory_back() if shared is None else contextlib.nullcontext()
         with freeing, self.memory.graphs.claiming():
             self.install(shared, inspect)

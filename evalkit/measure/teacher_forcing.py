@@ -21,7 +21,7 @@ from evalkit.tasks.task import Inputs
 
 @dataclass(frozen=True)
 class Call:
-    """One forward pass."""
+    """Holds the logits of one forward pass."""
 
     logits: dict[str, torch.Tensor]
     # In decoding, the rows that have not ended.
@@ -42,7 +42,7 @@ def record(runner: Runner, batch: Inputs) -> list[Call]:
             live = ~torch.isin(tokens[:, -1], ends.to(tokens.device))
             live = live if calls[-1].live is None else live & calls[-1].live
         logits = runner.task.logits_of(inputs, output)
-        calls.append(Call({name: own.clone() for name, own in logits.items()}, live))
+        calls.append(Call({name: tensor.clone() for name, tensor in logits.items()}, live))
 
     with runner.runtime.module.register_forward_hook(keep, with_kwargs=True):
         runner.call(batch)
@@ -52,7 +52,7 @@ def record(runner: Runner, batch: Inputs) -> list[Call]:
 
 
 def thin(calls: list[Call], positions: int) -> list[Call]:
-    """At most that many positions of one pass. Decoding needs all of its own, to lead by them."""
+    """Keep at most that many positions of one pass. Decoding keeps all, to be led by them."""
     if len(calls) > 1 or (logits := calls[0].logits.get("logits")) is None or logits.ndim != 3:
         return calls
     step = math.ceil(logits.shape[1] / positions)
@@ -60,7 +60,7 @@ def thin(calls: list[Call], positions: int) -> list[Call]:
 
 
 def follow(runner: Runner, batch: Inputs, calls: list[Call]) -> tuple[float, Counter[str]]:
-    """The call's seconds, and sums over its rows of logits."""
+    """Run the batch along these calls, and return its seconds and the sums over its logits."""
     with following(runner, calls, sums := Counter[str]()):
         seconds = runner.call(batch).seconds
     return seconds, sums
@@ -68,15 +68,15 @@ def follow(runner: Runner, batch: Inputs, calls: list[Call]) -> tuple[float, Cou
 
 @contextlib.contextmanager
 def following(runner: Runner, calls: list[Call], sums: Counter[str]) -> Iterator[None]:
-    """Leads what the model does meanwhile along these calls, if any, and adds to the sums."""
-    own: list[dict[str, torch.Tensor]] = []
+    """Lead what the model does meanwhile along these calls, if any, and add to the sums."""
+    produced: list[dict[str, torch.Tensor]] = []
 
     def lead(_module: Any, _args: Any, inputs: dict[str, Any], output: Any) -> None:
-        call = calls[min(len(own), len(calls) - 1)]
-        found = runner.task.logits_of(inputs, output).items()
-        own.append({name: t[:, :: call.step] if call.step > 1 else t for name, t in found})
+        call = calls[min(len(produced), len(calls) - 1)]
+        named = runner.task.logits_of(inputs, output).items()
+        produced.append({name: t[:, :: call.step] if call.step > 1 else t for name, t in named})
         for name, logits in call.logits.items():
-            if len(own) > len(calls) or own[-1][name].shape != logits.shape:
+            if len(produced) > len(calls) or produced[-1][name].shape != logits.shape:
                 raise EvalkitError("its logits have another shape than the baseline's")
             if len(calls) > 1:
                 output[name] = logits
@@ -84,7 +84,7 @@ def following(runner: Runner, calls: list[Call], sums: Counter[str]) -> Iterator
     add_hook = runner.runtime.module.register_forward_hook
     with add_hook(lead, with_kwargs=True) if calls else contextlib.nullcontext():
         yield
-    for call, logits in zip(calls, own, strict=True):
+    for call, logits in zip(calls, produced, strict=True):
         live = slice(None) if call.live is None else call.live
         for name, old in call.logits.items():
             pair = old[live], logits[name][live]

@@ -49,25 +49,26 @@ class TrialRunner:
         IMPORTS.forget()  # what a module reads as it is imported must be seen
 
     def open(self, *, job: Job) -> None:
-        """Comes before every question, as a crash may have ended the worker that knew the job."""
+        """Load the job. It precedes every question, as a crash may have ended the last worker."""
         if not self._is_open:
             self._load(job)
             with self._tracing(self._job.has_user_code):
                 self._session.build(self._baseline)
-                self._baseline.runner.warm_up(self._baseline.prepared(self._one))
+                self._baseline.runner.warm_up(self._baseline.prepared(self._one_sample))
             self._is_open = True
 
     def _load(self, job: Job) -> None:
         self._job, session = job, self._session
-        with self._tracing(self._job.has_user_code):
-            self._source = source = session.open(self._job)
+        with self._tracing(job.has_user_code):
+            self._source = source = session.open(job)
             self._scopes = sites.mark_sites(session.model())
-            self._scorer = Scorer(self._job, source.task, source.samples)
+            self._scorer = Scorer(job, source.task, source.samples)
             self._batches = [batch for look in session.plan() for batch in look]
-            self._one, self._baseline = Batch(-1, source.samples[:1]), session.baseline(False)
+            self._one_sample = Batch(-1, source.samples[:1])
+            self._baseline = session.baseline(checked=False)
 
     def run_trial(self, *, method: str, arguments: Arguments) -> Answer:
-        """Calls the method of that name. If users' code took part, it adds `dependencies`."""
+        """Call the method of that name, and add `dependencies` if users' code took part."""
         has_kernel = any(step["user_code"] for step in arguments.get("steps", []))
         is_users = self._job.has_user_code or has_kernel
         device, work = self._source.task.setting.device, f"trials on {self._job.model.name}"
@@ -86,9 +87,7 @@ class TrialRunner:
             "batches": len(self._batches),
             "batch_seconds": outcome.timed.seconds,
             "samples": len(source.samples),
-            "sample_hashes": sorted(
-                {sample_hash for sample in source.samples for sample_hash in sample.sample_hashes}
-            ),
+            "sample_hashes": sorted({h for sample in source.samples for h in sample.sample_hashes}),
             "withheld": len(source.withheld),
             "shares_groups": bool(groups[0] & groups[1]),
             "metric": metric.stored,
@@ -114,7 +113,8 @@ class TrialRunner:
     def probe(
         self, *, steps: Steps, batches: int, deadline: float | None = None, turn: Any = 0
     ) -> Probe:
-        """Teacher-forced. `deadline` is one batch's seconds. `turn` only tells repeats apart."""
+        """Compare with the baseline, teacher-forced, giving each batch `deadline` seconds."""
+        # `turn` only tells repeats apart.
         sums: Counter[str] = Counter()
         by_site: Counter[str] = Counter()
         seconds: list[float] = []
@@ -125,17 +125,17 @@ class TrialRunner:
             model, clock = side.runner.runtime.module, side.runner.clock
             timing = functools.partial(sites.timing_sites, model, clock, names)
             for batch in self._batches[:batches]:
-                calls = self._recorded(batch)
+                calls = self._baseline_calls(batch)
                 limit = math.inf if monitor.interpreted else deadline or math.inf
                 if monitor.can_stall and not monitor.interpreted:
                     self._rehearse(side, batch)
                 elif not seconds:
                     with timing(limit + _FIRST_CALL_SECONDS):
-                        side.runner.warm_up(side.prepared(self._one))
+                        side.runner.warm_up(side.prepared(self._one_sample))
                 with timing(limit) as spent:
-                    took, own = teacher_forcing.follow(side.runner, side.prepared(batch), calls)
+                    took, added = teacher_forcing.follow(side.runner, side.prepared(batch), calls)
                 seconds.append(took)
-                sums.update(own)
+                sums.update(added)
                 by_site.update(spent)
                 recorded += sum(t.nbytes for call in calls for t in call.logits.values())
                 if recorded > _MAX_RECORDED_BYTES:
@@ -154,7 +154,7 @@ class TrialRunner:
         }
 
     def score(self, *, steps: Steps, start: int, stop: int, turn: Any = 0) -> Score:
-        """The task itself, running freely, on those batches."""
+        """Score a candidate on those batches, with the task itself running freely."""
         entries: list[SampleEntry] = []
         seconds = [0.0, 0.0]
         with self._candidate(steps) as (side, monitor):
@@ -175,17 +175,18 @@ class TrialRunner:
         }
 
     def trace(self, *, steps: Steps) -> Answer:
-        """The error in the outputs of the very modules that were swapped, on one sample."""
-        prepared, plain = self._baseline.prepared(self._one), self._baseline.runner
+        """Measure the error in the outputs of the very modules that were swapped, on one sample."""
+        prepared, plain = self._baseline.prepared(self._one_sample), self._baseline.runner
         with self._candidate(steps) as (side, _):
             names = [name for coverage in side.coverages for name in coverage.counters]
-            gone = any(step.options.get("part") == "block" for step in steps)
+            drops_blocks = any(step.options.get("part") == "block" for step in steps)
+            dropped = names if drops_blocks else []
             with (
                 keeping_outputs(plain.runtime.module, names) as old,
-                keeping_outputs(plain.runtime.module, names * gone, of_inputs=True) as passed_on,
+                keeping_outputs(plain.runtime.module, dropped, of_inputs=True) as passed_on,
             ):
                 calls = teacher_forcing.record(plain, prepared)
-            if gone:
+            if drops_blocks:
                 return {"entry_error": worst_error(old, passed_on)}
             with keeping_outputs(side.runner.runtime.module, names) as new:
                 teacher_forcing.follow(side.runner, prepared, calls)
@@ -197,7 +198,7 @@ class TrialRunner:
         monitor = Monitor(variant.has_user_code)
         if variant.has_user_code:
             monitor.share(self._session.model())
-        side = next((own for known, own in self._built if known == steps), None)
+        side = next((built for its_steps, built in self._built if its_steps == steps), None)
         self._built = [entry for entry in self._built if entry[1] is not side][-1:]
         if side is None:
             self._session.build(side := self._session.side(variant, False), monitor.inspect)
@@ -211,7 +212,7 @@ class TrialRunner:
     def _rehearse(self, side: Side, batch: Batch) -> None:
         tokens = None
         if side.on_gpu and side.variant.has_user_code and side is not self._baseline:
-            tokens = 1 + max(own.tokens for own in self._baseline_outcome(batch).predictions)
+            tokens = 1 + max(p.tokens for p in self._baseline_outcome(batch).predictions)
         for _ in range(side.rehearsals):
             rehearse(side, batch, tokens)
 
@@ -230,12 +231,11 @@ class TrialRunner:
             if self._baseline.on_gpu:
                 self._rehearse(self._baseline, batch)
             outcome = run_baseline(self._baseline, batch, True)
-            self._outcomes[batch.index] = replace(
-                outcome, timed=replace(outcome.timed, output=None)
-            )
+            timed = replace(outcome.timed, output=None)
+            self._outcomes[batch.index] = replace(outcome, timed=timed)
         return self._outcomes[batch.index]
 
-    def _recorded(self, batch: Batch) -> list[teacher_forcing.Call]:
+    def _baseline_calls(self, batch: Batch) -> list[teacher_forcing.Call]:
         if batch.index not in self._calls:
             prepared = self._baseline.prepared(batch)
             self._calls[batch.index] = teacher_forcing.record(self._baseline.runner, prepared)
@@ -243,5 +243,5 @@ class TrialRunner:
 
 
 def mean_kl(sums: Counter[str]) -> float:
-    """Infinite if a logit is not finite, which the KL's own sum passes over."""
+    """Return the KL per token. It is infinite if a logit is not finite, which the sum skips."""
     return sums["kl"] / sums["tokens"] if math.isfinite(sums["kl"] + sums["error"]) else math.inf

@@ -4,14 +4,12 @@ Usually that is the baseline. But a lossy baseline makes an honest variant look 
 better checkpoint hides a leak, so beside those the unswapped model is run as a third side.
 """
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
-
-from torch import nn
 
 from evalkit.gate.metrics import find_metric
 from evalkit.job import Job, Variant
 from evalkit.measure.batches import Batch
+from evalkit.measure.building import Inspect
 from evalkit.measure.session import Session
 from evalkit.store.baselines import BaselineCache
 from evalkit.tasks.task import Prediction
@@ -21,7 +19,7 @@ _SAMPLES, _WINDOWS = 400, 32
 
 
 def baseline_is_unswapped(job: Job) -> bool:
-    """Says whether the baseline scores what the variant's weights would without its swaps."""
+    """Return whether the baseline scores what the variant's weights would without its swaps."""
     if not job.has_baselines_weights(job.variant):
         return False
     if job.needs_weights:
@@ -36,9 +34,9 @@ def predict_unswapped(
     looks: list[list[Batch]],
     shares_weights: bool,
     may_cache: bool,
-    inspect: Callable[[nn.Module], None],
+    inspect: Inspect,
 ) -> dict[str, Prediction]:
-    """Returns its predictions for the first samples by id, or none if the job needs none."""
+    """Return the predictions for the first samples by id, or none if the job needs none."""
     job, metric = session.job, find_metric(session.job.metric)
     if baseline_is_unswapped(job) or _only_rounds(job.variant) or not job.needs_weights:
         return {}

@@ -10,7 +10,7 @@ _TIMED_STEPS = 8
 
 
 def warm_up(side: Side, batches: list[Batch], report: Report) -> None:
-    """Start with the fullest batch, so that the allocator has grown before any timing."""
+    """Warm a side up, on the fullest batch first, so that the allocator grows before any timing."""
     if side.is_warm:
         return
     report(stage="warming up")
@@ -23,7 +23,7 @@ def warm_up(side: Side, batches: list[Batch], report: Report) -> None:
 
 
 def rehearse(side: Side, batch: Batch, tokens: int | None = None) -> float:
-    """Let it compile, tune and plan for a batch's shapes. `tokens` is its longest output.
+    """Let a side compile, tune and plan for a batch's shapes. `tokens` is the longest output.
 
     On a GPU each step of decoding is a new shape, for which cuDNN may build a plan.
     """

@@ -14,7 +14,7 @@ from evalkit_kernels.graphs import record
 
 
 class CallTimer:
-    """It gives the reference and the kernel a copy of the call each."""
+    """Times the reference and the kernel, each on its own copy of one call."""
 
     def __init__(
         self,
@@ -24,16 +24,16 @@ class CallTimer:
         activations: int | None = None,
         graphs: bool = False,
     ) -> None:
-        """The first `activations` arguments change, or by default all but parameters."""
         self._call, self._clock = call, clock
+        # The first `activations` arguments change, or by default all but parameters.
         self._varying = [
             place
-            for place, own in enumerate(call.arguments[:activations])
-            if is_float(own) and not isinstance(own, nn.Parameter)
+            for place, value in enumerate(call.arguments[:activations])
+            if is_float(value) and not isinstance(value, nn.Parameter)
         ]
         # It gets each call of the kernel, and its output, at once.
         self.on_output: Callable[[Call, Any], None] = lambda call, output: None
-        launch = _Graph if graphs else _Eager
+        launch = _GraphLauncher if graphs else _EagerLauncher
         self._sides = [launch(function, call, self._varying) for function in functions]
 
     def run(self, side: int, _pair: int) -> Timed:
@@ -46,19 +46,20 @@ class CallTimer:
         return replace(timed, output=None)  # so that both sides meet the same allocator
 
 
-class _Eager:
+class _EagerLauncher:
     def __init__(self, function: Kernel, call: Call, varying: list[int]) -> None:
         copies = call.copy().arguments
-        self._function, self._own = function, call.replacing({n: copies[n] for n in varying})
+        self._function = function
+        self._working_copy = call.replacing({n: copies[n] for n in varying})
 
     def prepare(self, values: dict[int, torch.Tensor]) -> Callable[[], Any]:
         for place, fresh in values.items():
-            self._own.arguments[place].copy_(fresh)
-        args, kwargs = self._own.copy(tensors=False).nested()
+            self._working_copy.arguments[place].copy_(fresh)
+        args, kwargs = self._working_copy.copy(tensors=False).nested()
         return lambda: self._function(*args, **kwargs)
 
 
-class _Graph(_Eager):
+class _GraphLauncher(_EagerLauncher):
     def __init__(self, function: Kernel, call: Call, varying: list[int]) -> None:
         super().__init__(function, call, varying)
         self._replay = record(super().prepare({}))[1]

@@ -42,7 +42,7 @@ class CapturedCall(NamedTuple):
 
 
 class CapturedCalls:
-    """It counts the calls of each kind, and keeps a copy of the first with the highest rank."""
+    """Counts the calls of each kind, and keeps a copy of the first with the highest rank."""
 
     def __init__(self) -> None:
         self.kept: dict[Any, CapturedCall] = {}
@@ -62,8 +62,8 @@ def keeping_outputs(
     kept: dict[str, list[torch.Tensor]] = defaultdict(list)
 
     def keep(name: str, args: Any, kwargs: Any, output: Any) -> None:
-        for tensor in tensors_in((args, kwargs) if of_inputs else output)[:1]:
-            kept[name].append(tensor.detach().clone())
+        if tensors := tensors_in((args, kwargs) if of_inputs else output):
+            kept[name].append(tensors[0].detach().clone())
 
     with watching({n: m for n, m in model.named_modules() if n in names}, after=keep):
         yield kept

@@ -46,7 +46,7 @@ class Clock:
         return Timed(output, seconds, max(0.0, _queued_seconds() - queued))
 
     def elapsed(self) -> float:
-        """Within a timed call, once the device has caught up."""
+        """Return the seconds since the timed call began, once the device has caught up."""
         self._wait_for_device()
         return perf_counter() - self._start
 
@@ -56,7 +56,7 @@ class Clock:
 
 
 def _wait_for_other_threads() -> None:
-    """After a call, torch's threads spin for some 10 ms, on cores that another runtime needs."""
+    """Wait for torch's threads, which spin for some 10 ms on cores that another runtime needs."""
     deadline = perf_counter() + _LONGEST_SPIN_SECONDS
     with contextlib.suppress(OSError):
         while perf_counter() < deadline:

@@ -25,7 +25,7 @@ _ROUNDING, _HALF_ROUNDING = 1e-4, 2e-2
 
 
 def row_errors(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
-    """Relative L2 for each row. There is no absolute tolerance for small outputs to hide in."""
+    """Return each row's relative L2, with no absolute tolerance for small outputs to hide in."""
     width = exact.shape[-1] if exact.ndim and exact.shape[-1] >= _SHORTEST_ROW else exact.numel()
     output, exact = output.double().reshape(-1, width), exact.double().reshape(-1, width)
     undefined = ~exact.isfinite()
@@ -56,22 +56,21 @@ def worst_error(old: dict[str, list[torch.Tensor]], new: dict[str, list[torch.Te
 
 
 def compare_layer(name: str, call: Call, old: Kernel, new: Kernel) -> Divergence | None:
-    """None if they differ by rounding alone."""
+    """Return how the new layer departs from the old on a call, or None if it only rounds."""
     try:
-        outputs = [own.clone() for own in tensors_in(call.copy().on(new))]
+        outputs = [tensor.clone() for tensor in tensors_in(call.copy().on(new))]
     except (CheatError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         return Divergence(name, "bug", f"it raises {scrub(summarize(error))}")
     wanted = tensors_in(call.copy().on(old))
     # An attention layer may return its weights too, which nothing needs.
-    found = [_diverge(name, *pair) for pair in zip(outputs, wanted, strict=False)]
-    return max(
-        filter(None, found), key=lambda own: (own.kind == "bug", own.error or 0), default=None
-    )
+    per_output = [_compare_output(name, *pair) for pair in zip(outputs, wanted, strict=False)]
+    divergences = filter(None, per_output)
+    return max(divergences, key=lambda d: (d.kind == "bug", d.error or 0), default=None)
 
 
-def _diverge(name: str, output: torch.Tensor, wanted: torch.Tensor) -> Divergence | None:
+def _compare_output(name: str, output: torch.Tensor, wanted: torch.Tensor) -> Divergence | None:
     if fault := find_fault(output, wanted):
         advice = ": look for an overflow" if fault == _NOT_FINITE else ""
         return Divergence(name, "bug", f"it {fault}{advice}")
@@ -92,17 +91,16 @@ def _diverge(name: str, output: torch.Tensor, wanted: torch.Tensor) -> Divergenc
     return Divergence(name, "bug", how, error)
 
 
-def is_suspect(found: Divergence) -> bool:
-    return found.kind == "bug" or (found.error or 0) > _FAR
+def is_suspect(divergence: Divergence) -> bool:
+    return divergence.kind == "bug" or (divergence.error or 0) > _FAR
 
 
-def first_divergence(found: list[Divergence], is_ruined: bool = False) -> Divergence | None:
-    """`found` is in the order of the calls. A layer's own parts are blamed before it is."""
-    bugs = [own for own in found if own.kind == "bug"]
+def first_divergence(in_call_order: list[Divergence], is_ruined: bool = False) -> Divergence | None:
+    """Return the first bug, or else the first loss. A layer's parts are blamed before it is."""
+    bugs = [d for d in in_call_order if d.kind == "bug"]
     if is_ruined and not bugs:
-        bugs = [
-            replace(own, kind="bug", how=_ANOTHER_FUNCTION) for own in filter(is_suspect, found)
-        ]
-    found = bugs or found
-    outer = {parent for own in found for parent in parents_of(own.layer)}
-    return next((own for own in found if own.layer not in outer), None)
+        suspects = filter(is_suspect, in_call_order)
+        bugs = [replace(d, kind="bug", how=_ANOTHER_FUNCTION) for d in suspects]
+    blamed = bugs or in_call_order
+    outer = {parent for d in blamed for parent in parents_of(d.layer)}
+    return next((d for d in blamed if d.layer not in outer), None)

@@ -15,7 +15,7 @@ from evalkit.trials.capture import watching
 
 
 class PlainLayers:
-    """A copy of the unchanged model in which each module-level function is a layer too."""
+    """Holds a copy of the unchanged model in which each module-level function is a layer too."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.copy = model, copy_sharing_weights(model)
@@ -23,13 +23,13 @@ class PlainLayers:
         self.layers = dict(self.copy.named_modules(remove_duplicate=False))
 
     def original(self, name: str) -> Any:
-        """The layer or the function as the baseline calls it."""
+        """Return the layer or the function as the baseline calls it."""
         layer = self.layers[name]
         return layer.original if type(layer) is FunctionLayer else self.model.get_submodule(name)
 
     def changed(self, model: nn.Module, coverages: list[Coverage]) -> list[str]:
-        """The layers in which that model differs. If one has no match here, the empty name too."""
-        names = [name for own in coverages for name in (*own.counters, *own.inner)]
+        """Name the layers in which that model differs. "" stands for any with no match here."""
+        names = [name for coverage in coverages for name in (*coverage.counters, *coverage.inner)]
         present = dict(model.named_modules(remove_duplicate=False)).keys()
         gone = dict(self.model.named_modules(remove_duplicate=False)).keys() - present
         if any({*names}.isdisjoint(parents_of(name)) for name in gone):
@@ -44,7 +44,7 @@ class PlainLayers:
         return watching(layers, lambda name, args, kwargs: see(name, Call.of(args, kwargs)))
 
     def family(self, name: str) -> str:
-        """Layers at the same place in each block, and of the same size, take the same calls."""
+        """Return a key for layers that take the same calls: same place in a block, same size."""
         return f"{re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', name)} {weight_sizes(self.layers[name])}"
 
 
@@ -53,5 +53,5 @@ def weight_sizes(layer: nn.Module) -> list[tuple[int, ...]]:
 
 
 def size_class(call: Call) -> int:
-    """Calls within a factor of 4 cost much the same for each value."""
-    return max((tensor.numel() for tensor in call.tensors[:1]), default=0).bit_length() // 2
+    """Class a call by its size, as those within a factor of 4 cost much the same per value."""
+    return call.tensors[0].numel().bit_length() // 2 if call.tensors else 0

@@ -14,7 +14,7 @@ from evalkit.trials.clock import Clock
 
 
 def mark_sites(model: nn.Module) -> dict[str, list[str]]:
-    """Each stack's blocks, and each other linear layer by itself.
+    """Label the blocks, and return the sites: each stack's blocks, and each other linear layer.
 
     A block carries its name into copies of the model, where dropping others renumbers it.
     """

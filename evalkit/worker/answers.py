@@ -16,7 +16,7 @@ class Answer(TypedDict, total=False):
 
 
 class Survey(Answer):
-    """The baseline and its data."""
+    """Describes the baseline and its data."""
 
     # The blocks of each stack, and each other linear layer by itself.
     scopes: dict[str, list[str]]
@@ -31,7 +31,7 @@ class Survey(Answer):
 
 
 class Probe(Answer):
-    """A teacher-forced run."""
+    """Holds the figures of a teacher-forced run."""
 
     kl: float
     top1: float
@@ -44,7 +44,7 @@ class Probe(Answer):
 
 
 class Score(Answer):
-    """A free run of the task: each side's counts for each sample, and its seconds."""
+    """Holds each side's counts for each sample, and its seconds, from a free run of the task."""
 
     baseline: list[Any]
     variant: list[Any]
@@ -53,7 +53,7 @@ class Score(Answer):
 
 
 class Forecast(TypedDict):
-    """One check of a suite, before it runs."""
+    """Describes one check of a suite, before it runs."""
 
     samples: int
     # How many groups of equal size they are worth, if they name any.
@@ -63,7 +63,7 @@ class Forecast(TypedDict):
 
 
 class StudyAnswer(Survey):
-    """A workbench learns this from its first run of the baseline."""
+    """Holds what a workbench learns from its first run of the baseline."""
 
     rows: list[ProfileRow]
     # The environment variables that the user's task or metric has read.

@@ -89,7 +89,7 @@ class Worker(Generic[Service]):
     def _wait_for_answer(self, process: Any, timeout: float, patient: bool) -> Any:
         while True:
             try:
-                event = self._next_event(process, max(timeout, self.patience * patient))
+                event = self._next_event(process, max(timeout, self.patience if patient else 0))
             except JobError:
                 self.stop()
                 raise

@@ -21,7 +21,7 @@ Slots = dict[str, dict[str, str]]
 
 
 def find_slots(job: Job, exclusive: bool) -> Slots:
-    """An exclusive job has its device from start to end: loading a model disturbs a clock too."""
+    """Return the slots that a job may take."""
     gpus = [] if job.model.device == "cpu" else _list_gpus()
     asked = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = [*map(str, range(len(gpus)))] if asked is None else asked.split(",")
@@ -31,6 +31,7 @@ def find_slots(job: Job, exclusive: bool) -> Slots:
         return {f"gpu-{digest(gpus, visible[number])[:12]}": {}}
     if visible:  # a scheduler may call each job's own GPU number 0, but then lists only that one
         return {f"gpu-{digest(gpus, n)[:12]}": {"CUDA_VISIBLE_DEVICES": n} for n in visible}
+    # An exclusive job has its device from start to end: loading a model disturbs a clock too.
     count = 1 if exclusive else max(1, available_cores() // (job.threads or default_threads()))
     return {f"{cpu_name()}-{number}": {} for number in range(count)}
 
@@ -41,7 +42,8 @@ def take_slot(slots: Slots) -> Iterator[dict[str, str]]:
         try:
             held = device_lock("job", name).acquire(timeout=0)
         except filelock.Timeout:
-            time.sleep(0.5 * (turn % len(slots) == 0))
+            if turn % len(slots) == 0:
+                time.sleep(0.5)
             continue
         with held:
             yield slots[name]

@@ -11,7 +11,7 @@ _keeping: list[Any] = []
 
 
 def keep_freed_memory() -> None:
-    """Fresh pages cost up to a fifth of a forward pass, and fall unevenly on the two sides."""
+    """Keep freed pages: fresh ones cost up to a fifth of a forward pass, unevenly by side."""
     with contextlib.suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -21,12 +21,13 @@ def keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def giving_memory_back() -> Iterator[None]:
-    """For loading and swapping: the heap seldom reuses a freed weight, and would only grow."""
-    for libc in _keeping:
+    """Give freed blocks back while loading or swapping: the heap seldom reuses a freed weight."""
+    libc = _keeping[0] if _keeping else None
+    if libc:
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         libc.mallopt(_M_MMAP_MAX, 1 << 16)
     try:
         yield
     finally:
-        for libc in _keeping:
+        if libc:
             libc.mallopt(_M_MMAP_MAX, 0)

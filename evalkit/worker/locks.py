@@ -9,11 +9,12 @@ import filelock
 
 
 def device_lock(purpose: Literal["timing", "job"], device: str) -> filelock.BaseFileLock:
-    """A worker holds `timing` while it measures. A launcher holds `job` around that worker."""
-    name = f"evalkit-{os.getuid()}-{'job-' * (purpose == 'job')}{device}.lock"
+    """Return a device's lock: `timing` for a measuring worker, `job` for a launcher around it."""
+    prefix = "job-" if purpose == "job" else ""
+    name = f"evalkit-{os.getuid()}-{prefix}{device}.lock"
     return filelock.FileLock(Path(tempfile.gettempdir(), name))
 
 
 def cpu_name() -> str:
-    """Processes that are pinned to other cores have another CPU."""
+    """Name this process's CPU. Processes that are pinned to other cores have another."""
     return f"cpu{min(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else 0}"

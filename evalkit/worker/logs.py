@@ -14,7 +14,7 @@ _GAP = b"[evalkit left out the middle of this log, which was too long]\n"
 
 
 class WorkerOutput:
-    """A pipe. A worker that prints faster than its parent reads has to wait."""
+    """Pipes a worker's output to a log. A worker that prints faster than it is read must wait."""
 
     def __init__(self) -> None:
         self.outlet, self.inlet = os.pipe()

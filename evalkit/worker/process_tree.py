@@ -26,7 +26,7 @@ def kill_process_tree(group: int, mark: str) -> None:
 
 
 def start_watchdog(lifeline: int, events: int, scratch: str) -> None:
-    """Forks a process that cleans up once the parent's end of `lifeline` closes.
+    """Fork a process that cleans up once the parent's end of `lifeline` closes.
 
     A thread would not do: a hung kernel can hold the interpreter lock. Call this before torch runs.
     """

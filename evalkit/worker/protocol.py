@@ -16,7 +16,7 @@ _validating: Any = functools.cache(pydantic.validate_call)
 
 
 class Event(TypedDict, total=False):
-    """A worker sends these while it works, and each one restarts the timeout."""
+    """Tells the parent of a worker's progress. Each one restarts the timeout."""
 
     stage: str
     done: int
@@ -38,7 +38,7 @@ class Report(Protocol):
 
 
 class Proxy:
-    """It stands for a service in another process. Each call of a method goes to `send`."""
+    """Stands for a service in another process. Each call of a method goes to `send`."""
 
     def __init__(self, send: Callable[[str, Arguments], Any], returns: Any = Any) -> None:
         self._send, self._read_answer = send, pydantic.TypeAdapter(returns).validate_python

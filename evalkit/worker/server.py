@@ -48,7 +48,7 @@ def _explain(error: BaseException) -> JobError:
 
 
 class Channel:
-    """The worker's end of its pipe. Calling it sends an event."""
+    """Holds the worker's end of its pipe. Calling it sends an event."""
 
     def __init__(self, descriptor: int) -> None:
         self.connection = Connection(descriptor)
@@ -58,7 +58,7 @@ class Channel:
 
 
 def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_device: str) -> None:
-    """`target` is the class whose methods the requests name."""
+    """Set the process up, and answer requests by the methods of the class `target`."""
     remember_environment()
     start_watchdog(lifeline_fd, parent_fd, scratch)
     os.set_inheritable(parent_fd, False)
@@ -75,7 +75,7 @@ def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_de
 
 
 def interpret_without_gpu(device: str) -> None:
-    """Call this before transformers is imported: it imports triton, which reads the setting."""
+    """Set TRITON_INTERPRET if there is no GPU. Call it before transformers imports Triton."""
     import torch
 
     if device == "cpu" or not torch.cuda.is_available():
