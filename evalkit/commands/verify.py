@@ -17,7 +17,7 @@ def main(arguments: argparse.Namespace) -> int:
     waived = [kind for text in arguments.allow_unchecked for kind in text.split(",")]
     refused = set(waived) - set(WAIVABLE)
     if refused:
-        kind = refused.pop()
+        kind = min(refused)
         raise UsageError(f"--allow-unchecked {kind} is refused: only weights and data may be")
     project = Project.of(arguments.project, path, arguments.look_in)
     scope = Scope(arguments.policy, waived, arguments.strict, arguments.device)

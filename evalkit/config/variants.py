@@ -43,9 +43,9 @@ def expand_variants(
             for key, value in zip(swept, values, strict=True):
                 for target in targets[key]:
                     changes.setdefault(target, {})[key.rpartition(".")[2]] = value
-            variants.append(_arrange(_build_variant(loader, parts, changes), side))
+            variants.append(_arrange(_build_variant(loader, side, parts, changes), side))
     if unreached := options.keys() - reached:
-        key = next(iter(unreached))
+        key = min(unreached)
         chosen = sorted({name for names in stacks for name in names})
         raise UsageError(
             f"{side}.{key} sets an option of no {side} in this run ({', '.join(chosen)}): "
@@ -85,14 +85,17 @@ def _entries_set_by(key: str, parts: list[tuple[str, Entries]]) -> list[tuple[st
 
 
 def _build_variant(
-    loader: ConfigLoader, parts: list[tuple[str, Entries]], changes: dict[tuple[str, str], Any]
+    loader: ConfigLoader,
+    side: str,
+    parts: list[tuple[str, Entries]],
+    changes: dict[tuple[str, str], Any],
 ) -> Variant:
     steps, labels = [], []
     for name, entries in parts:
         shown = []
         for key, entry in entries.items():
             changed = changes.get((name, key), {})
-            step = _build_step(loader, key, entry, changed)
+            step = _build_step(loader, side, key, entry, changed)
             steps.append(replace(step, options=mask(step.options)))
             prefix = f"{key}." if len(entries) > 1 else ""
             shown += [
@@ -136,14 +139,14 @@ def _arrange(variant: Variant, side: str) -> Variant:
 
 
 def _build_step(
-    loader: ConfigLoader, name: str, entry: dict[str, Any], changed: dict[str, Any]
+    loader: ConfigLoader, side: str, name: str, entry: dict[str, Any], changed: dict[str, Any]
 ) -> Step:
     options = entry | changed
     swap = str(options.pop("swap", name))
     options.pop("declares", None)
     for option, value in options.items():
         if isinstance(value, float) and not math.isfinite(value):
-            raise UsageError(f"variant.{name}.{option}={value} must be a finite number")
+            raise UsageError(f"{side}.{name}.{option}={value} must be a finite number")
     built_in = {variant.name: target for target, variant in built_in_variants().items()}
     swap = built_in.get(swap, swap)
     folders = [folder for folder in (Path.cwd(), loader.user_folder) if folder]
@@ -151,13 +154,13 @@ def _build_step(
     if swap not in built_in.values():
         if "." not in swap:
             raise UsageError(f"variant {name}: swap {swap} is unknown: {suggest(swap, built_in)}")
-        _refuse_unknown(name, changed, entry)
+        _refuse_unknown(f"{side}.{name}", changed, entry)
         swap = absolute_target(swap, folders)
         paths = {k: v for k, v in options.items() if isinstance(v, str) and os.access(v, os.R_OK)}
         files = {key: text for key, text in paths.items() if Path(text).is_file()}
         return Step(name, swap, options, swap, source_hash(swap)).with_files(**files)
     defaults = built_in_variants()[swap].defaults
-    _refuse_unknown(name, options, defaults)
+    _refuse_unknown(f"{side}.{name}", options, defaults)
     step = Step(name, swap, options := defaults | options)
     traits = step.traits
     for option in (option for option in traits.files if options[option]):
@@ -168,16 +171,16 @@ def _build_step(
     if traits.code is None:
         return step
     if not options[traits.code]:
-        raise UsageError(f"{name} needs a kernel: write variant.{name}.{traits.code}=file.py:name")
+        raise UsageError(f"{name} needs a kernel: write {side}.{name}.{traits.code}=file.py:name")
     code = absolute_target(str(options[traits.code]), folders, "ModelNew")
     options = step.options | {traits.code: code}
     return replace(step, options=options, user_code=code, user_code_hash=source_hash(code))
 
 
-def _refuse_unknown(name: str, options: dict[str, Any], allowed: dict[str, Any]) -> None:
+def _refuse_unknown(key: str, options: dict[str, Any], allowed: dict[str, Any]) -> None:
     if unknown := options.keys() - allowed.keys():
-        option = next(iter(unknown))
-        raise UsageError(f"variant.{name}.{option} is unknown: {suggest(str(option), allowed)}")
+        option = min(unknown, key=str)
+        raise UsageError(f"{key}.{option} is unknown: {suggest(str(option), allowed)}")
 
 
 def _label_option(option: str, value: Any) -> str:

@@ -244,6 +244,8 @@ def _demand_of(job: Job) -> _Demand:
     criteria = job.criteria
     budget = parse_budget(criteria.budget, find_metric(job.metric)).amount
     limits = [budget, float(criteria.rule == "exact"), -criteria.confidence, -criteria.min_speedup]
+    limits += [float(criteria.groups == "fixed"), float(job.shapes == "tested")]
+    limits.append(-1 / criteria.max_memory if criteria.max_memory else 0.0)
     return _Demand(scale=_metric_and_unit(job), limits=limits)
 
 

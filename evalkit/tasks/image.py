@@ -58,7 +58,7 @@ class Image(Classifier):
                 "reference=baseline"
             )
         if ambiguous := [label for label in set(labels) if len(aliases.get(label, ())) > 1]:
-            label = ambiguous[0]
+            label = min(ambiguous)
             raise EvalkitError(
                 f"the label {label} may be {' or '.join(map(repr, aliases[label]))}: "
                 "write one of these, or label by numbers or WordNet ids"
