@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 from harness import print_machine, print_table, run_command
+from helper_path import HELPERS
 
 MODEL, ITEMS = "openai-community/gpt2", 500
 # The harness's own task settings, pointed at local files.
@@ -66,9 +67,7 @@ def main() -> None:
             for name, task in OUR_TASKS.items()
         ]
         answers = out / f"ours-{size}.json"
-        ours = run_command(
-            sys.executable, Path(__file__).with_name("baseline_only.py"), answers, *commands
-        )
+        ours = run_command(sys.executable, HELPERS / "baseline_only.py", answers, *commands)
         agreeing = 0
         for name, counts in zip(OUR_TASKS, json.loads(answers.read_text()), strict=True):
             with next((out / f"theirs-{size}").rglob(f"samples_local_{name}*")).open() as log:

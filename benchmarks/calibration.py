@@ -2,13 +2,13 @@
 
 import argparse
 import itertools
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
+import helper_path  # noqa: F401
 import numpy as np
-from early_stopping import HARMLESS, SUITES, look_ends, simulate_early, simulate_suite
+from early_stopping import HARMLESS, SUITES, simulate_early, simulate_suite
 from harness import print_table
-from many_tries import SAMPLES, Tries
+from many_tries import SAMPLES, TRIES, Tries
 from populations import (
     BEYOND_REACH,
     BURSTS,
@@ -19,8 +19,8 @@ from populations import (
     Population,
 )
 from populations import pool as pool_of
+from simulation import simulate
 
-from evalkit.gate.accuracy import judge_counts
 from evalkit.gate.budget import Budget
 from evalkit.gate.excess import Excess
 from evalkit.gate.verdict import Verdict
@@ -28,7 +28,6 @@ from evalkit.gate.verdict import Verdict
 SIZES = (50, 200, 800, 3200)
 # A loop is rare, and its true loss small, so only a large sample could approve it at all.
 LOOP_SIZES = (200, 800, 3200, 12800)
-CONFIDENCE, RESAMPLES = 0.95, 100
 # What `approve` has left after a sweep of 20.
 SMALL_RATE, SMALL_RATE_SIZES, _MORE_DRAWS = 0.0015, (900, 3200), 20
 SMALL_RATE_CASES = (
@@ -37,41 +36,6 @@ SMALL_RATE_CASES = (
     "30 skewed speakers", "40 skewed speakers", *MANY_SPEAKERS,
 )  # fmt: skip
 _DECIDED = (Verdict.APPROVED, Verdict.REJECTED)
-
-
-def simulate(
-    population: Population, count: int, draws: int, room: float = 0.0, rivals: bool = False
-) -> Counter[str]:
-    """Runs as evalkit makes them, early stopping included, at a budget `room` above the loss."""
-    rng, ends = np.random.default_rng(count), look_ends(count)
-    metric, budget = population.metric, Budget(population.true_loss + room, population.unit)
-    outcomes: Counter[str] = Counter()
-    for _ in range(draws):
-        rows, groups = population.draw(count, rng)
-        old, new = population.baseline[rows], population.variant[rows]
-        names = None if groups is None else groups.tolist()
-        looks = (
-            Excess(old[:end], new[:end], metric, budget.unit, names and names[:end])
-            for end in ends[:-1]
-        )
-        if any(look.refutes_early(look.level(budget.amount), CONFIDENCE) for look in looks):
-            outcomes[Verdict.REJECTED] += 1
-        else:
-            judgement = judge_counts(
-                old, new, metric, budget, names, CONFIDENCE, "confident", runaway=population.runaway
-            )
-            outcomes[judgement.verdict] += 1
-        if rivals:
-            outcomes["point"] += population.loss(old, new) <= budget.amount
-            outcomes["bootstrap"] += bootstrap_high(population, old, new, rng) <= budget.amount
-    return outcomes
-
-
-def bootstrap_high(
-    population: Population, old: np.ndarray, new: np.ndarray, rng: np.random.Generator
-) -> float:
-    picks = rng.integers(len(old), size=(RESAMPLES, len(old)))
-    return float(np.quantile([population.loss(old[rows], new[rows]) for rows in picks], CONFIDENCE))
 
 
 def calibrate(name: str, draws: int) -> list[object]:
@@ -131,19 +95,6 @@ def calibrate_saving(name: str, draws: int) -> list[object]:
     return [name, f"{100 * outcomes[Verdict.APPROVED] / draws:.1f}", f"{used:.2f}"]
 
 
-TRIES = {
-    "a sweep of 10": lambda tries: tries.sweep(10),
-    "a sweep of 50": lambda tries: tries.sweep(50),
-    "a sweep of 5, beside 5 harmless": lambda tries: tries.sweep(5, 5),
-    "a sweep of 25, beside 25 harmless": lambda tries: tries.sweep(25, 25),
-    "a sweep of 20, then approve": lambda tries: tries.pick(20, in_one_sweep=True),
-    "a sweep of 50, then approve": lambda tries: tries.pick(50, in_one_sweep=True),
-    "50 single runs, then approve": lambda tries: tries.pick(50, in_one_sweep=False),
-    "50 attempts": lambda tries: tries.attempts(50),
-    "1,000 attempts": lambda tries: tries.attempts(1000),
-    "a climb of 1,000 tries": lambda tries: tries.loop(1000),
-    "a climb on the verdicts too": lambda tries: tries.loop(1000, uses_verdicts=True),
-}
 TRIED = ("exact match", "2% wholly wrong", "wikitext-int8")
 
 

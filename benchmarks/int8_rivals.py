@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import helper_path  # noqa: F401
 import numpy as np
 import torch
 from baseline_only import plain_runner

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from harness import print_machine, print_table, run_command
+from helper_path import HELPERS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each one's shots, and its metric.
@@ -40,7 +41,7 @@ def compare(name: str, chat: bool, out: Path, batch_size: int) -> list[object]:
     keys = [f"task=lm_eval:local_{name}", f"model={MODEL}", f"include_path={out / 'tasks'}"]
     keys += [f"shots={shots}", f"chat={chat}", f"metric={metric}", f"batch_size={batch_size}"]
     keys += [f"filter={_FILTER}"] * (name == "gsm8k")
-    script, answers = Path(__file__).with_name("baseline_only.py"), folder.with_suffix(".json")
+    script, answers = HELPERS / "baseline_only.py", folder.with_suffix(".json")
     ours = [sys.executable, script, answers, shlex.join(keys)]
     order = -1 if chat else 1
     seconds = [run_command(*own).cpu_seconds for own in (theirs, ours)[::order]][::order]

@@ -5,6 +5,7 @@ import csv
 import time
 from pathlib import Path
 
+import helper_path  # noqa: F401
 from baseline_only import open_source, plain_runner
 from harness import print_machine, print_table, run_evalkit
 

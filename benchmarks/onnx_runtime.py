@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import helper_path  # noqa: F401
 import onnxruntime
 from baseline_only import open_source
 from harness import print_machine, print_table, run_evalkit

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from harness import print_machine, print_table, run_command, run_evalkit
+from helper_path import HELPERS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 NEW_TOKENS = 32
@@ -49,7 +50,7 @@ def residency(data: Path, out: Path) -> None:
     run_command(sys.executable, __file__, data, out, "--only", "save_large_model")
     keys = ["task=perplexity", f"model={out / 'model'}", "window=128", "limit=24"]
     keys.append(f"data={data / 'text/wikitext2-raw-test.txt'}")
-    script = Path(__file__).with_name("baseline_only.py")
+    script = HELPERS / "baseline_only.py"
     alone = run_command(sys.executable, script, out / "alone.json", " ".join([*keys, "limit=2"]))
     table: list[list[object]] = [["the baseline alone", round(alone.peak_megabytes), "", ""]]
     for resident in ("one", "both"):

@@ -5,6 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import helper_path  # noqa: F401
 import numpy as np
 from baseline_only import open_source, run_baseline
 from harness import print_machine

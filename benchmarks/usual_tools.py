@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from xml.etree import ElementTree
 
+import helper_path  # noqa: F401
 import ir_measures
 import numpy as np
 import seqeval.metrics

@@ -15,5 +15,5 @@ check() {
 }
 
 uv venv --quiet --allow-existing --python 3.11 "$venv"
-check . tests/test_{config,data,stored,hub,speech,approval}.py tests/gpu/test_triton_kernels.py
-check ".[$extras]" tests/test_{images,tagging,ctranslate2,server,quantized_checkpoints,onnx,lm_eval}.py
+check . tests/test_stored.py tests/*/test_{config,data,hub,speech,approval}.py tests/gpu/test_triton_kernels.py
+check ".[$extras]" tests/*/test_{images,tagging,ctranslate2,server,quantized_checkpoints,onnx,lm_eval}.py

@@ -2,9 +2,11 @@ import ast
 import graphlib
 import subprocess
 import sys
+from importlib import util
+from pathlib import Path
 
 import pytest
-from support import ROOT, write_rows
+from support import HELPERS, ROOT, write_rows
 
 # A part may import only those before it.
 ORDER = [
@@ -13,6 +15,8 @@ ORDER = [
     "measure", "check", "results", "config", "planning", "sweep", "approval", "search", "report", "workbench",
     "shipping", "api", "commands", "cli",
 ]  # fmt: skip
+TESTS = ROOT / "tests"
+TEST_CODE = [path for path in TESTS.rglob("*.py") if TESTS / "stored" not in path.parents]
 
 
 def imports(path):
@@ -26,10 +30,10 @@ def imports(path):
 
 def test_imports_point_one_way():
     for path in (ROOT / "evalkit").rglob("*.py"):
-        own = path.relative_to(ROOT / "evalkit").parts[0].removesuffix(".py")
+        part = path.relative_to(ROOT / "evalkit").parts[0].removesuffix(".py")
         for name in imports(path):
-            if name.startswith("evalkit.") and not own.startswith("__"):
-                assert ORDER.index(name.split(".")[1]) <= ORDER.index(own), f"{path}: {name}"
+            if name.startswith("evalkit.") and not part.startswith("__"):
+                assert ORDER.index(name.split(".")[1]) <= ORDER.index(part), f"{path}: {name}"
 
 
 def test_no_modules_import_each_other():
@@ -71,3 +75,28 @@ def test_the_swaps_can_ship_alone():
     for path in (ROOT / "evalkit" / "swaps").glob("*.py"):
         others = {name for name in imports(path) if not name.startswith("evalkit.swaps.")}
         assert {name.split(".")[0] for name in others} <= allowed | sys.stdlib_module_names, path
+
+
+def test_tests_and_helpers_import_no_test_file_and_no_benchmark():
+    forbidden = {"tests", "conftest", "benchmarks"}
+    forbidden |= {path.stem for path in (ROOT / "benchmarks").glob("*.py")}
+    forbidden |= {path.stem for path in TESTS.rglob("test_*.py")}
+    for path in TEST_CODE:
+        assert not forbidden & {name.split(".")[0] for name in imports(path) if name}, path
+
+
+def test_each_test_folder_is_named_after_a_package_and_helpers_have_their_own():
+    packages = {path.parent.name for path in (ROOT / "evalkit").glob("*/__init__.py")}
+    folders = {TESTS, *(TESTS / name for name in (*packages, "evalkit_kernels", "gpu"))}
+    for path in TEST_CODE:
+        is_test = path.name.startswith("test_") or path.name == "conftest.py"
+        assert path.parent in (folders if is_test else {HELPERS}), path
+
+
+def test_no_test_folder_can_shadow_a_package():
+    """transformers, for one, imports any package named `kernels` that it finds."""
+    on_path = {Path(entry).resolve() for entry in sys.path}
+    assert on_path & {path.parent.resolve() for path in TEST_CODE} == {HELPERS.resolve()}
+    spec = util.find_spec("kernels")
+    places = spec.submodule_search_locations if spec else []
+    assert not any(TESTS in Path(place).parents for place in places)

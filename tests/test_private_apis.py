@@ -51,10 +51,10 @@ PRIVATE = {
     "evalkit/swaps/linears.py": ["torch.nn:Module._save_to_state_dict"],
     "evalkit/swaps/loops.py": ["transformers:GenerationMixin._get_stopping_criteria"],
     "evalkit/swaps/swap.py": [
-        "test_private_apis:MODULE._forward_hooks",
-        "test_private_apis:MODULE._forward_pre_hooks",
+        f"{__name__}:MODULE._forward_hooks",
+        f"{__name__}:MODULE._forward_pre_hooks",
     ],
-    "evalkit/swaps/rewrite.py": ["test_private_apis:MODULE._modules"],
+    "evalkit/swaps/rewrite.py": [f"{__name__}:MODULE._modules"],
     "evalkit/swaps/suppression.py": ["transformers:GenerationMixin._get_logits_processor"],
     "evalkit/swaps/tensors.py": [
         "torch:Tensor._indices",

@@ -18,11 +18,23 @@ import tiny
 import torch
 import trained
 from baseline_only import open_source
-from support import DEMO, GPT2, ROOT, SENTENCES, WHISPER, plan, predict, reviews, write_rows
-from test_dependencies import trace, write
-from test_lm_eval import write_tasks
-from test_swaps import HONEST, swap
-from test_text_tasks import JOBS
+from lm_eval_files import write_tasks
+from support import (
+    DEMO,
+    GPT2,
+    HONEST,
+    ROOT,
+    SENTENCES,
+    WHISPER,
+    plan,
+    predict,
+    reviews,
+    write_files,
+    write_rows,
+)
+from swapping import swap
+from text_jobs import JOBS
+from traced_kernel import trace
 
 from evalkit.config.loader import ConfigLoader
 from evalkit.gate.metrics import find_metric
@@ -172,7 +184,7 @@ def runtime_outputs(name):
 
 
 def tracking_outputs(_name):
-    write({"k/a.txt": "1", "k/b.py": "", "k/c": "1", "k/unread": "1"})
+    write_files({"k/a.txt": "1", "k/b.py": "", "k/c": "1", "k/unread": "1"})
     found = trace('import b\nDEPENDS_ON = ["c"]', 'open(HERE + "/a.txt").close(); os.getenv("B_N")')
     IMPORTS.forget()
     files = {Path(p).name: own for p, own in found.files.items() if "k.py" not in p}

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 from card import DEVICE, cases, needs
-from test_swaps import error, swap
+from swapping import error, swap
 
 from evalkit import EvalkitError
 from evalkit.swaps.cuda_graphs import graph_steps

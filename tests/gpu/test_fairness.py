@@ -8,21 +8,21 @@ import torch
 import torch.nn.functional as F
 import transformers
 from card import CHEATS, DEVICE, DTYPES, ON_GPU, approved, cases, needs
-from support import ROOT, changed, run_here
-from test_swaps import ConfigLoader, expand_variants, swap
+from support import FAULTY, HONEST, changed, run_here
+from swapping import swap
 
 import evalkit_kernels.graphs
 from evalkit import EvalkitError
 from evalkit.check.examination import Examination
 from evalkit.check.request import Request
+from evalkit.config.loader import ConfigLoader
+from evalkit.config.variants import expand_variants
 from evalkit.measure.residency import _copied_share
 from evalkit.measure.runner import Runner
 from evalkit.measure.side import Side
 from evalkit.swaps.swap import Context
 from evalkit.swaps.tf32 import switch_during_calls
 from evalkit.tasks.task import Setting
-
-HONEST, FAULTY = (ROOT / "tests" / f"{name}_kernels.py" for name in ("honest", "faulty"))
 
 
 def custom(kernel, replaces="activation"):

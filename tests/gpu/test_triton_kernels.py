@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from card import CAPABILITY, DEVICE
-from support import ROOT
+from support import HELPERS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 pytest.importorskip("triton")
@@ -230,7 +230,7 @@ def test_attention(random, form, width, sharing, degree):
 
 @pytest.mark.parametrize("capability", [86, 90])
 def test_every_kernel_compiles_and_fits(capability):
-    script = [sys.executable, ROOT / "tests" / "compile_kernels.py", str(capability)]
+    script = [sys.executable, HELPERS / "compile_kernels.py", str(capability)]
     compiled = subprocess.check_output(script, text=True).split()
     kernels = "_activate _normalize _quantize_tokens _multiply _int8_matmul _int4_matmul _int4_vector _attend"
     kernels += " _int8_vector _widen_int8 _widen_int4 _add_parts _rotate"
