@@ -70,12 +70,13 @@ def test_fixed_groups_are_all_that_matter(sentiment):
 
 @pytest.mark.parametrize("speakers", [5, 20])
 def test_skewed_speakers_are_rarely_approved_at_the_budget(speakers):
-    assert simulate(skewed_speakers([1.0] * speakers), 400, 100)["APPROVED"] <= 9
+    """With 20 speakers the rate is about 4%. One of 8% would pass about once in 100 seeds."""
+    assert simulate(skewed_speakers([1.0] * speakers), 800, 1000)["APPROVED"] <= 0.06 * 1000
 
 
 @pytest.mark.parametrize("case", LOOPS)
 def test_rare_loops_are_rarely_approved_at_the_budget(case):
-    assert simulate(LOOPS[case](), 200, 100)["APPROVED"] <= 9
+    assert simulate(LOOPS[case](), 200, 500)["APPROVED"] <= 0.05 * 500
 
 
 @pytest.mark.parametrize("case", ["WER, the same with 5% long recordings", "KL, 1% broken"])
