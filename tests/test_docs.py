@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import transformers
-from support import DEMO, ROOT, SENTENCES, WHISPER, reviews, write_rows
+from support import DEMO, ROOT, SENTENCES, WHISPER, reviews, value_of, write_rows
 
 import evalkit
 from evalkit.cli import main
@@ -31,8 +31,18 @@ def commands(page):
     return [words for words in lines if words[:1] in (["evalkit"], ["cp"])]
 
 
+def save_with_48_positions(whisper, folder):
+    """An export's self-test decodes that many tokens."""
+    shutil.copytree(whisper, folder)
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(whisper)
+    positions = model.get_decoder().embed_positions.weight
+    positions.data = positions.data.repeat(2, 1)[:48]
+    model.config.max_target_positions = 48
+    model.save_pretrained(folder)
+
+
 @pytest.fixture(scope="module")
-def stand_ins(small_model, tmp_path_factory):
+def stand_ins(small_model, sentiment, trained_keys, tmp_path_factory):
     folder, causal = tmp_path_factory.mktemp("models"), small_model[1].partition("=")[2]
     processor = transformers.AutoProcessor.from_pretrained(WHISPER)
     sizes = {"vocab_size": 51865, "num_mel_bins": 80, "max_source_positions": 1500}
@@ -42,17 +52,15 @@ def stand_ins(small_model, tmp_path_factory):
     )
     processor.save_pretrained(folder / "asr")
     (folder / "asr" / "generation_config.json").unlink()
-    sizes = {"dim": 16, "hidden_dim": 32, "n_layers": 4, "n_heads": 2, "vocab_size": 400}
-    config = transformers.DistilBertConfig(**sizes, id2label={0: "negative", 1: "positive"})
-    transformers.DistilBertForSequenceClassification(config).save_pretrained(folder / "classify")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(causal, pad_token="<end>")
-    tokenizer.save_pretrained(folder / "classify")
+    tones = trained_keys("whisper")
+    save_with_48_positions(value_of(tones, "model"), folder / "tones")
     return {
         "asr": folder / "asr",
-        "classify": folder / "classify",
-        "sst2": folder / "classify",
+        "classify": value_of(sentiment, "model"),
+        "sst2": value_of(sentiment, "model"),
         "perplexity": causal,
         "generate": causal,
+        "tones": [f"model={folder / 'tones'}", f"data={value_of(tones, 'data')}", "limit=8"],
     }
 
 
@@ -93,8 +101,6 @@ def lay_out_files(stand_ins):
     runpy.run_path("examples/local_suite.py")["write_suite"](Path("DATA"), Path("suite"))
     Path("q4.gguf").touch()
     Path("distilled").symlink_to(stand_ins["perplexity"])
-    Path("runs/fast").mkdir(parents=True)
-    Path("runs/fast/winner.yaml").write_text("int8: {}\n")
     policy = (ROOT / "docs" / "approvals.md").read_text().split("```yaml\n")[1].partition("```")[0]
     policy = policy.replace(WHISPER, str(stand_ins["asr"]))
     Path("policy.yaml.later").write_text(
@@ -102,11 +108,9 @@ def lay_out_files(stand_ins):
     )
 
 
-def shrink(words, stand_ins):
-    """Launchers, compiling and exporting are slow, and have tests of their own, as a GPU does."""
+def shrink(words, stand_ins, is_exported):
+    """Keys are added, and those of a cluster are left out: launchers have tests of their own."""
     keys = dict(word.split("=", 1) for word in words if "=" in word)
-    if words[0] == "export":  # no stand-in is good enough to be approved
-        return ["export", "int8", f"model={stand_ins['generate']}", *words[2:]]
     if (
         words[0] not in ("run", "search", "explain", "approve", "profile", "try")
         or "--stop" in words
@@ -115,22 +119,19 @@ def shrink(words, stand_ins):
         return words
     task = keys.get("task", "asr")
     words = [w for w in words if not w.startswith(("hydra", "device=", "cache_dir=", "out=/"))]
-    words = [w for w in words if not w.startswith("timestamps=")]
-    words = [w.replace("baseline=compile", "baseline=int8") for w in words]
-    words = [w for w in words if not w.startswith("variant.onnxruntime.")]
-    words = [w.replace(",onnxruntime", ",none") for w in words]
-    words = [w.replace("+cuda_graphs", "").replace("=cuda_graphs", "=none") for w in words]
     words += ["variant=int8", "variant.int8.smoothing=null"] * (words[0] == "search")
     words += ["window=16", "new_tokens=2"] * (task == "perplexity")
     words += ["max_new_tokens=2"] * (task == "generate")
     words += ["--keep=60"] * (words[0] in ("profile", "try"))
-    return [
-        *words,
-        f"model={stand_ins[task]}",
-        f"limit={8 if Path('mine').exists() or words[0] == 'profile' else 2}",
-        "timeout=60",
-        "timing.pairs=1",
-    ]
+    words += ["timeout=60", "timing.pairs=1"]
+    if is_exported and words[0] in ("approve", "search"):
+        # Only an approval can be exported, and that takes a model which gets its samples right.
+        words += ["rule=exact", "min_speedup=0", "budget=25pp"]
+        if "timestamps" in keys:  # only the real Whisper has learnt those
+            return [*words, "limit=1", "timing.enabled=false"]
+        return [*words, *(stand_ins["tones"] if task == "asr" else [f"model={stand_ins[task]}"])]
+    limit = 8 if Path("mine").exists() or words[0] == "profile" else 2
+    return [*words, f"model={stand_ins[task]}", f"limit={limit}"]
 
 
 @pytest.mark.parametrize(
@@ -138,9 +139,15 @@ def shrink(words, stand_ins):
 )
 def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch):
     monkeypatch.setattr("evalkit.shipping.exporting._try_it", lambda *_: None)
+    # Compiling and timing kernels against each other are slow, and have tests of their own.
+    monkeypatch.setattr("torch.compile", lambda function, **_: function)
+    monkeypatch.setattr("evalkit.swaps.choosing._timed", {})
+    monkeypatch.setattr("evalkit.swaps.choosing._fastest", lambda ways: next(iter(ways)))
     lay_out_files(stand_ins)
     request.addfinalizer(stop_servers)
-    for program, *words in commands(page):
+    # A page may show an export before the approval that it needs.
+    lines = sorted(commands(page), key=lambda line: line[1] == "export")
+    for program, *words in lines:
         if "policy=policy.yaml" in words:  # from here on, the project has one
             shutil.copy("policy.yaml.later", "policy.yaml")
         if program == "cp":
@@ -148,7 +155,7 @@ def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch)
         elif any(word.startswith(ONLY_COMPOSED) for word in words):
             assert compose_plan(ConfigLoader(), parse_overrides(words[1:])).jobs
         elif words[0] != "check":  # test_check.py runs it, in a process of its own
-            code = main(shrink(words, stand_ins))
+            code = main(shrink(words, stand_ins, is_exported=lines[-1][1] == "export"))
             assert_it_worked(words, code, capsys.readouterr())
 
 
@@ -168,6 +175,7 @@ def assert_it_worked(words, code, said):
         assert not re.search(r"^\S+ +0 ", said.out, re.MULTILINE), shown  # a row with no samples
     elif words[0] == "export":
         assert Path(words[-1], "load.py").exists(), shown
+        assert "nothing says that it is approved" not in " ".join(said.out.split()), shown
     elif "--output" in words:
         assert "INCONCLUSIVE" in Path(words[words.index("--output") + 1]).read_text("utf-8"), shown
     else:
