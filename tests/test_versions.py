@@ -4,6 +4,7 @@ stored/outputs.json holds what each version gave. A version that it lacks is add
 which fails once so that the file is committed. An entry is never rewritten.
 """
 
+import contextlib
 import json
 import shutil
 import zlib
@@ -17,8 +18,12 @@ import pytest
 import tiny
 import torch
 import trained
+import transformers
 from baseline_only import open_source
+from card import replay_graphs_by_tape
 from lm_eval_files import write_tasks
+from reciting import said
+from server_stand_in import StandIn
 from support import (
     DEMO,
     GPT2,
@@ -32,17 +37,20 @@ from support import (
     write_files,
     write_rows,
 )
-from swapping import swap
+from swapping import WIDE, prefer_our_kernels, swap
 from text_jobs import JOBS
 from traced_kernel import trace
 
-from evalkit.config.loader import ConfigLoader
 from evalkit.gate.metrics import find_metric
 from evalkit.guards.calls import tensors_in
+from evalkit.runtimes.ctranslate2 import CTranslate2
+from evalkit.runtimes.onnx import OnnxRuntime
+from evalkit.runtimes.runtime import Generation, Host, LogLikelihood, TokenScores
+from evalkit.runtimes.server import Server
 from evalkit.scoring.counters import find_counter
 from evalkit.scoring.normalizers import find_normalizer, normalize_squad
+from evalkit.swaps.swap import Context
 from evalkit.tasks.divergence import compare_logits
-from evalkit.traits import built_in_variants
 from evalkit.usercode.dependencies import ABSENT
 from evalkit.usercode.scopes import IMPORTS
 from evalkit.versions import CHANGES, USERS_CODE, built_in_parts, current_versions, describe_changes
@@ -86,16 +94,13 @@ SWAPS = {
     "custom": ("custom", "llama", {"kernel": f"{HONEST}:attention", "replaces": "attention"}),
     "quantize": ("torchao", "llama", {"config": "Int8WeightOnlyConfig"}),
     "fused_norm": ("fused_norm", "gemma2", {}),
-    "compile_stacks": ("compile", "llama", {}),
     **{name: (name, "bert", {}) for name in ("gelu_sigmoid", "gelu_tanh")},
-    **{name: (name, "whisper", {}) for name in ("merge_silence", "quick_suppress")},
+    "merge_silence": ("merge_silence", "whisper", {}),
     "shortlist": ("shortlist", "llama", {"margin": 0.5}),
     "crop_audio": ("crop_audio", "whisper", {"margin": 0.2}),
 }
 # What these lose is rounding, which differs between CPUs, so only its size is kept.
 ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
-
-
 TRAINED = {
     "Image": "image",
     "Tagging": "tagging",
@@ -116,7 +121,7 @@ def task_outputs(name):
     if name in TRAINED:  # training differs between CPUs, so only what it is asked is kept
         source = open_source(*trained.TASKS[TRAINED[name]](Path()), "limit=3")
         tensors = tensors_in(source.task.prepare(source.samples))
-        sums = [[*own.shape, round(own.double().sum().item(), 1)] for own in tensors]
+        sums = [[*tensor.shape, round(tensor.double().sum().item(), 1)] for tensor in tensors]
         return [[sample.reference for sample in source.samples], sums, source.task.describe()]
     rows, keys = TASKS[name]
     if "model=chat" in keys:
@@ -156,21 +161,130 @@ def normalizer_outputs(name):
     return [find_normalizer(name)(text) for pair in PAIRS + UNSPACED for text in pair]
 
 
-@torch.no_grad()
-def swap_outputs(name):
-    if name in ("cuda_graphs", "tf32"):  # what they change is the card's own rounding
-        return sorted(ConfigLoader().option("variant", name)[name].keys() - {"declares"})
-    if any(own.name == name and own.traits.goes_last for own in built_in_variants().values()):
-        return "rounding alone, as test_lossless.py checks"
-    variant, architecture, options = SWAPS.get(name, (name, "llama", {}))
-    model, inputs = tiny.build(architecture), tiny.inputs(architecture)
+def with_fixed_weights(model):
     for key, weight in model.named_parameters():  # whatever order transformers fills them in
         values = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(weight.shape)
         weight.copy_(torch.tensor(0.15 * values + ("norm.weight" in key.lower())))
+    return model
+
+
+def top_logits(logits):
+    """They lie far from 0, so that a CPU's rounding is a tiny share of each."""
+    return logits.amax(dim=-1).flatten().tolist()
+
+
+def left_padded_prompts(vocabulary):
+    tokens = torch.tensor(np.random.RandomState(0).randint(3, vocabulary, (3, 5)))
+    mask = torch.ones_like(tokens)
+    mask[0, :2] = 0
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
+def one_pass(name):
+    model = with_fixed_weights(tiny.build("llama", **WIDE, num_hidden_layers=1))
+    model.model.layers[0].mlp.bfloat16().float()  # such weights have a kernel of their own
+    changed, coverage = swap(model, name, Context())
+    logits = changed(tiny.inputs("llama")["input_ids"]).logits
+    return [top_logits(logits), coverage.take_calls()]
+
+
+def compiled_pass(_name):
+    """Inductor is torch's and takes a minute, so the traced graphs run as they are."""
+    graphs = []
+
+    def run_as_traced(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    try:
+        with torch.compiler.set_stance(force_backend=run_as_traced):
+            return [*one_pass("compile"), bool(graphs)]
+    finally:
+        torch.compiler.reset()
+
+
+def decoding(name):
+    """The second row ends early, some tokens are suppressed, and a cache has to grow."""
+    model = with_fixed_weights(tiny.build("llama", **WIDE, num_hidden_layers=2))
+    model.generation_config.update(suppress_tokens=[*range(20, 40)], eos_token_id=43)
+    changed, coverage = swap(model, name, Context())
+    first_row = []
+
+    def watch(_tokens, scores):
+        first_row.extend(top_logits(scores[0]))
+        return scores
+
+    tokens = changed.generate(
+        **left_padded_prompts(99), max_new_tokens=12, logits_processor=[watch]
+    )
+    return [tokens.tolist(), first_row, coverage.take_calls()]
+
+
+def looping(_name):
+    """Repetitions around the shortest that counts as a loop at the limit, and a long one."""
+    scripts = [[*range(10, 70 - repeated), *[5] * repeated] for repeated in (16, 17)]
+    scripts.append([3, 4, *[5, 6, 7] * 20])
+    at_limit = [said("llama", script, max_new_tokens=60) for script in scripts]
+    return [*at_limit, said("llama", [5, 6] * 200, max_new_tokens=400)]
+
+
+def image_pass(name):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    model = with_fixed_weights(transformers.ResNetModel(config).eval())
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.weight += 1
+            layer.running_mean -= 0.2
+            layer.running_var += 0.5
+    changed, coverage = swap(model, name)
+    pixels = torch.arange(2.0 * 3 * 32 * 32).sin().view(2, 3, 32, 32)
+    return [top_logits(changed(pixels).last_hidden_state.movedim(1, -1)), coverage.take_calls()]
+
+
+def tf32_switch(name):
+    """The rounding is the card's own. The swap decides when it is on."""
+    with mock.patch("evalkit.swaps.tf32.require_gpu"):
+        changed, _ = swap(tiny.build("llama"), name)
+    matmul, during = torch.backends.cuda.matmul, []
+    for layer in (changed.model.layers[0], changed.lm_head):
+        layer.register_forward_hook(lambda *_: during.append(matmul.allow_tf32))
+    changed(**tiny.inputs("llama"))
+    return [during, matmul.allow_tf32]
+
+
+# These leave the logits of a plain pass as they are, so each is run where it does its work.
+EXERCISES = {
+    **dict.fromkeys(["fused_projections", "packed_linears", "quick_ops"], one_pass),
+    **dict.fromkeys(["lossless", "drop_finished", "preallocated_cache"], decoding),
+    **dict.fromkeys(["quick_suppress", "cuda_graphs"], decoding),
+    "compile_stacks": compiled_pass,
+    "stop_loops": looping,
+    "folded_convolutions": image_pass,
+    "tf32": tf32_switch,
+}
+
+
+@torch.no_grad()
+def swap_outputs(name):
+    if name not in EXERCISES:
+        return moved_logits(name)
+    if EXERCISES[name] is one_pass and not shutil.which("cc"):
+        pytest.skip("no compiler")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        prefer_our_kernels(monkeypatch)
+        if name == "cuda_graphs":
+            replay_graphs_by_tape(monkeypatch)
+            monkeypatch.setattr("evalkit.swaps.cuda_graphs._GROWTH", 8)
+        return EXERCISES[name](name)
+
+
+def moved_logits(name):
+    variant, architecture, options = SWAPS.get(name, (name, "llama", {}))
+    model, inputs = with_fixed_weights(tiny.build(architecture)), tiny.inputs(architecture)
     with mock.patch("evalkit.swaps.quantized.require_gpu"):  # torch has fp8 on a CPU too
         changed, coverage = swap(model, variant, **options)
     with torch.compiler.set_stance("force_eager"):
-        before, after = (own(**inputs).logits.float() for own in (model, changed))
+        before, after = (side(**inputs).logits.float() for side in (model, changed))
     moved = (after - before) / before.square().mean().sqrt()
     if name in ROUNDING:
         moved = torch.tensor([0.1 < moved.square().mean().sqrt() / ROUNDING[name] < 10]).float()
@@ -178,16 +292,51 @@ def swap_outputs(name):
     return {"matches": len(coverage.counters), "moved": sample}
 
 
+# A thread of CTranslate2's may still hold the runtime, and aborts if it is the last to let go.
+ENGINES = []
+
+
+@torch.no_grad()
 def runtime_outputs(name):
-    """Its outputs must be torch's, which its own tests check, so only its options are kept."""
-    return sorted(ConfigLoader().option("variant", name.lower())[name.lower()])
+    sizes = trained.IDS | {"num_hidden_layers": 1}
+    model = with_fixed_weights(tiny.build("llama", **sizes))
+    for part in (model, trained.word_tokenizer()):
+        part.save_pretrained("model")
+    host = Host(
+        torch.device("cpu"),
+        1,
+        lambda: model,
+        "converted",
+        "model",
+        lambda auto: auto.from_pretrained("model"),
+    )
+    prompts = left_padded_prompts(len(trained.WORDS))
+    tokens, places = prompts["input_ids"], torch.tensor([0, 3, 6, 12])
+    generation = Generation(prompts, 1, 6, [trained.END], trained.PAD)
+    if name == "OnnxRuntime":
+        pytest.importorskip("onnxruntime")
+        return top_logits(
+            OnnxRuntime(host, None, None).log_likelihood(LogLikelihood(tokens, places))
+        )
+    if name == "CTranslate2":
+        pytest.importorskip("ctranslate2")
+        ENGINES.append(engine := CTranslate2(host, None, "default"))
+        written, limits = engine.generate(generation)
+        return [written.tolist(), limits]
+    assert name == "Server", f"give {name} a request here"
+    with StandIn("model") as stand_in, contextlib.ExitStack() as stack:
+        stack.callback(stand_in.shutdown)
+        server = Server(host, stand_in.url, None, None, 60)
+        written, limits = server.generate(generation)
+        scores = server.score_tokens(TokenScores(tokens, places, tokens.flatten()[places + 1]))
+    return [written.tolist(), limits, *(column.tolist() for column in scores)]
 
 
 def tracking_outputs(_name):
     write_files({"k/a.txt": "1", "k/b.py": "", "k/c": "1", "k/unread": "1"})
     found = trace('import b\nDEPENDS_ON = ["c"]', 'open(HERE + "/a.txt").close(); os.getenv("B_N")')
     IMPORTS.forget()
-    files = {Path(p).name: own for p, own in found.files.items() if "k.py" not in p}
+    files = {Path(p).name: digest for p, digest in found.files.items() if "k.py" not in p}
     # The other forms that `b` could take are named by the platform, so they cannot be stored.
     for name in ("__init__.py", f"b{EXTENSION_SUFFIXES[0]}", "b.so"):
         assert files.pop(name) == ABSENT

@@ -3,7 +3,7 @@ import os
 import filelock
 import pytest
 import trained
-from card import DEVICE, ON_GPU, Tape, cases
+from card import DEVICE, ON_GPU, cases, replay_graphs_by_tape
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +28,4 @@ def keys(tmp_path_factory):
 def graphs(monkeypatch):
     """Lets the swap cuda_graphs run on a CPU too."""
     if not ON_GPU:
-        monkeypatch.setattr("evalkit.swaps.cuda_graphs.is_on_gpu", lambda model: True)
-        monkeypatch.setattr("evalkit_kernels.graphs.record", Tape.record)
-        monkeypatch.setattr("evalkit_kernels.graphs.new_pool", lambda: None)
+        replay_graphs_by_tape(monkeypatch)

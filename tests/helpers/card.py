@@ -68,3 +68,9 @@ class Tape(TorchDispatchMode):
             return output
 
         return output, replay
+
+
+def replay_graphs_by_tape(monkeypatch):
+    monkeypatch.setattr("evalkit.swaps.cuda_graphs.is_on_gpu", lambda model: True)
+    monkeypatch.setattr("evalkit_kernels.graphs.record", Tape.record)
+    monkeypatch.setattr("evalkit_kernels.graphs.new_pool", lambda: None)

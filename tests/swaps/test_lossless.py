@@ -5,7 +5,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from support import HONEST, plan
-from swapping import error, swap
+from swapping import WIDE, error, prefer_our_kernels, swap
 
 import evalkit
 from evalkit.guards.snapshots import weight_checksums
@@ -16,8 +16,6 @@ from evalkit.swaps.swap import Context
 from evalkit_kernels import floats_cpu
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="no compiler")
-# Heads wide enough for our attention, on any CPU.
-WIDE = {"hidden_size": 128, "head_dim": 32}
 
 
 @pytest.fixture(autouse=True)
@@ -29,12 +27,7 @@ def no_gradients():
 
 @pytest.fixture(autouse=True)
 def prefer(monkeypatch):
-    """No test relies on a timing: the last of these names that can run is the fastest."""
-    names = ["torch", "apart", "onednn", "native", "halved", "fused", "preallocated"]
-    monkeypatch.setattr(choosing, "_timed", {})
-    monkeypatch.setattr(choosing, "_fastest", lambda ways: max(ways, key=names.index))
-    monkeypatch.setattr("evalkit.swaps.decoding._CACHE_SIZES", (1,))
-    return names
+    return prefer_our_kernels(monkeypatch)
 
 
 def lossless(model, name="lossless", choices=None):
