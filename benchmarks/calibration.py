@@ -55,7 +55,7 @@ def calibrate_early(name: str, draws: int) -> list[object]:
     population = (WITHIN_REACH | LOOPS | SPEAKERS)[name]()
     sizes = (LOOP_SIZES if name in LOOPS else SIZES)[1:]
     results = [simulate_early(population, count, draws)[0] for count in sizes]
-    rates = (" / ".join(f"{100 * r[own] / draws:.1f}" for r in results) for own in _DECIDED)
+    rates = (" / ".join(f"{100 * r[verdict] / draws:.1f}" for r in results) for verdict in _DECIDED)
     return [name, *rates]
 
 
@@ -86,7 +86,7 @@ def spend_small_rate(population: Population, count: int, draws: int) -> float:
 
 def calibrate_suite(name: str, draws: int) -> list[object]:
     outcomes = simulate_suite(name, draws)
-    return [name, *(f"{100 * outcomes[own] / draws:.1f}" for own in _DECIDED)]
+    return [name, *(f"{100 * outcomes[verdict] / draws:.1f}" for verdict in _DECIDED)]
 
 
 def calibrate_saving(name: str, draws: int) -> list[object]:
@@ -101,7 +101,7 @@ TRIED = ("exact match", "2% wholly wrong", "wikitext-int8")
 def calibrate_tries(name: str, case: str, draws: int) -> list[object]:
     tries = Tries((WITHIN_REACH | BURSTS)[case]())
     found = [TRIES[name](tries) for _ in range(draws)]
-    rates = (f"{100 * np.mean([own[key] for own in found]):.1f}" for key in ("shared", "alone"))
+    rates = (f"{100 * np.mean([draw[key] for draw in found]):.1f}" for key in ("shared", "alone"))
     return [name, case, *rates]
 
 
@@ -161,9 +161,15 @@ def print_plain(arguments: argparse.Namespace) -> None:
         for cases in (WITHIN_REACH, LOOPS, SPEAKERS, BEYOND_REACH):
             names = [name for name in cases if any(word in name for word in arguments.only)]
             print_table(header, list(pool.map(calibrate, names, itertools.repeat(draws))))
-    merged = [pool_of("whisper-merge8", "wer", grouped=own) for own in (False, True)]
+    merged = [pool_of("whisper-merge8", "wer", grouped=grouped) for grouped in (False, True)]
     power = [
-        [n, *(f"{simulate(own, n, draws, 1.0)[Verdict.APPROVED] / draws:.1%}" for own in merged)]
+        [
+            n,
+            *(
+                f"{simulate(population, n, draws, 1.0)[Verdict.APPROVED] / draws:.1%}"
+                for population in merged
+            ),
+        ]
         for n in (500, 800)
     ]
     print_table(["samples", "approved with 1 pp of room", "drawn by speaker"], power)

@@ -77,7 +77,7 @@ def race(name: str, data: Path, scale: float) -> None:
                 seconds[number] += outcome.timed.seconds
                 scored = map(scorer.entry, batch, outcome.predictions, outcome.predictions)
                 entries[number] += [entry["variant"] for entry in scored]
-        scores = [scorer.metric.score(np.array([e["counts"] for e in own])) for own in entries]
+        scores = [scorer.metric.score(np.array([e["counts"] for e in side])) for side in entries]
         cells = [name, size, len(samples), f"{scorer.metric.title} {scores[0]:.2f}"]
         for number in range(1, len(sides)):
             pairs = zip(entries[0], entries[number], strict=True)

@@ -44,15 +44,15 @@ def compare(name: str, chat: bool, out: Path, batch_size: int) -> list[object]:
     script, answers = HELPERS / "baseline_only.py", folder.with_suffix(".json")
     ours = [sys.executable, script, answers, shlex.join(keys)]
     order = -1 if chat else 1
-    seconds = [run_command(*own).cpu_seconds for own in (theirs, ours)[::order]][::order]
+    seconds = [run_command(*words).cpu_seconds for words in (theirs, ours)[::order]][::order]
     (found,), scores, outputs = json.loads(answers.read_text()), 0, 0
     for path in folder.rglob("samples_*"):
         task = path.name.removeprefix("samples_").rpartition("_")[0]
         for logged in map(json.loads, path.read_bytes().splitlines()):
             if logged["filter"] in ("none", _FILTER):
-                own = found[f"{task}/{logged['doc_id']}"]
-                scores += own["counts"][0] == logged[metric]
-                outputs += own.get("text", own["value"]) == logged["resps"][0][0]
+                entry = found[f"{task}/{logged['doc_id']}"]
+                scores += entry["counts"][0] == logged[metric]
+                outputs += entry.get("text", entry["value"]) == logged["resps"][0][0]
     texts = f", and {outputs} whole texts" * (name == "gsm8k")
     cells = f"{scores} of {len(found)}{texts}", *map(round, seconds)
     return [name, "yes" if chat else "no", *cells, f"{seconds[1] / seconds[0]:.2f}"]

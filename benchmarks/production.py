@@ -116,7 +116,7 @@ def time_plain_loop(data: Path, out: Path) -> None:
         for side, model in models.items():
             extra = seconds(model, prompt, NEW_TOKENS) - seconds(model, prompt, 1)
             steps[side].append(extra / (NEW_TOKENS - 1))
-    means = {side: sum(own[1:]) / len(own[1:]) for side, own in steps.items()}
+    means = {side: sum(times[1:]) / len(times[1:]) for side, times in steps.items()}
     (out / "plain.json").write_text(json.dumps(means))
 
 

@@ -31,8 +31,10 @@ def write_cranfield(data: Path, out: Path) -> Path:
     documents = ElementTree.fromstring(f"<all>{(source / 'cran.all.1400.xml').read_text()}</all>")
     queries = enumerate(ElementTree.parse(source / "cran.qry.xml").getroot(), 1)
     tables = {
-        "corpus": [(own.findtext("docno"), own.findtext("text")) for own in documents],
-        "queries": [(str(number), own.findtext("title")) for number, own in queries],
+        "corpus": [
+            (document.findtext("docno"), document.findtext("text")) for document in documents
+        ],
+        "queries": [(str(number), query.findtext("title")) for number, query in queries],
     }
     for name, rows in tables.items():
         lines = (json.dumps({"_id": key.strip(), "text": " ".join(t.split())}) for key, t in rows)
@@ -46,7 +48,7 @@ def show(task: str, model: str, data: Path, theirs: dict[str, float]) -> None:
     first, *others = theirs
     source = open_source(f"task={task}", f"model={model}", f"data={data}", f"metric={first}")
     for metric, found in zip(theirs, run_baseline(source, *others), strict=True):
-        ours = find_metric(metric).score(np.array([own["counts"] for own in found.values()]))
+        ours = find_metric(metric).score(np.array([entry["counts"] for entry in found.values()]))
         cells = model, data.name, metric, len(found), f"{ours:.2f}", f"{100 * theirs[metric]:.2f}"
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
@@ -59,7 +61,10 @@ def images(data: Path, out: Path) -> None:
         pipeline.model.config.id2label = {number: str(number) for number in range(1000)}
         said = pipeline([str(table.parent / row["file"]) for row in rows])
         hits = np.array(
-            [[a["label"] == row["label"] for a in own] for row, own in zip(rows, said, strict=True)]
+            [
+                [a["label"] == row["label"] for a in answers]
+                for row, answers in zip(rows, said, strict=True)
+            ]
         )
         show("image", model, table, {"accuracy": hits[:, 0].mean()})
         show("image", model, table, {"top5": hits.any(axis=1).mean()})
@@ -92,24 +97,26 @@ def retrieval(data: Path, out: Path) -> None:
             for query, hits in zip(queries, util.semantic_search(*vectors, top_k=100), strict=True)
         }
         scores = ir_measures.calc_aggregate(measures.values(), qrels, run)
-        show("retrieval", name, folder, {key: scores[own] for key, own in measures.items()})
+        show("retrieval", name, folder, {key: scores[measure] for key, measure in measures.items()})
 
 
 @torch.inference_mode()
 def tagging(data: Path, out: Path) -> None:
     """As transformers' own example scores it: by each word's first token."""
     path = data / "conll2003" / "test.txt"
-    blocks = (own for own in path.read_text().strip().split("\n\n") if "-DOCSTART-" not in own)
+    blocks = (
+        block for block in path.read_text().strip().split("\n\n") if "-DOCSTART-" not in block
+    )
     sentences = [[line.split() for line in block.splitlines()] for block in blocks]
     model = transformers.AutoModelForTokenClassification.from_pretrained(TAGGER)
     tokenizer, said = transformers.AutoTokenizer.from_pretrained(TAGGER), []
     for start in range(0, len(sentences), 8):
-        words = [[row[0] for row in own] for own in sentences[start : start + 8]]
+        words = [[row[0] for row in sentence] for sentence in sentences[start : start + 8]]
         batch = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
         for number, best in enumerate(model(**batch).logits.argmax(dim=-1).tolist()):
             firsts = map(batch.word_ids(number).index, range(len(words[number])))
             said.append([model.config.id2label[best[place]] for place in firsts])
-    wanted = [[row[-1] for row in own] for own in sentences]
+    wanted = [[row[-1] for row in sentence] for sentence in sentences]
     show("tagging", TAGGER, path, {"entity_f1": seqeval.metrics.f1_score(wanted, said)})
 
 

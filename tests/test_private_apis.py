@@ -113,6 +113,8 @@ def test_no_other_file_uses_a_private_name():
         f"{file}: {name}"
         for name in users.keys() - ours - PUBLIC
         for file in users[name]
-        if not any(name in own.replace(":", ".").split(".") for own in PRIVATE.get(str(file), []))
+        if not any(
+            name in listed.replace(":", ".").split(".") for listed in PRIVATE.get(str(file), [])
+        )
     ]
     assert unlisted == []

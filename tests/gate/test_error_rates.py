@@ -50,8 +50,8 @@ def by_speaker(speakers, harmed):
 
 def test_fewer_speakers_never_prove_more():
     found = [by_speaker(speakers, 300) for speakers in (1, 2, 3, 9, 10, 11, 14, 20, 40)]
-    assert all("groups=fixed" in own.reason for own in found[1:6])
-    assert [own.loss_high for own in found[:6]] == [None] * 6
+    assert all("groups=fixed" in judgement.reason for judgement in found[1:6])
+    assert [judgement.loss_high for judgement in found[:6]] == [None] * 6
     assert found[6].loss_high > found[7].loss_high > found[8].loss_high
     assert found[8].verdict == "APPROVED"
 
@@ -88,8 +88,8 @@ def test_sweeps_and_attempts_share_the_error_rate():
     tries = Tries(WITHIN_REACH["wikitext-int8"]())
     ways = (lambda: tries.sweep(50), lambda: tries.attempts(50), lambda: tries.loop(200))
     for found in ([way() for _ in range(20)] for way in ways):
-        assert sum(own["alone"] for own in found) >= 12
-        assert sum(own["shared"] for own in found) <= 3
+        assert sum(draw["alone"] for draw in found) >= 12
+        assert sum(draw["shared"] for draw in found) <= 3
     assert sum(tries.loop(300, uses_verdicts=True)["shared"] for _ in range(20)) <= 3
     assert sum(share_of_attempt(number, None) for number in range(1, 10**5)) < 1
 
@@ -329,7 +329,7 @@ def test_another_draw_of_the_same_file_is_another_attempt(approve, monkeypatch):
 
 def test_a_small_draw_may_grow_but_another_seed_is_another_attempt(approve):
     draws = [("limit=40", "seed=0"), ("limit=48", "seed=0"), ("limit=48", "seed=1")]
-    assert [approve("variant=gelu_tanh", *own)[0] for own in draws] == [1, 1, 2]
+    assert [approve("variant=gelu_tanh", *draw)[0] for draw in draws] == [1, 1, 2]
 
 
 def test_timing_a_borderline_kernel_afresh_is_another_attempt(approve, monkeypatch):
@@ -408,5 +408,5 @@ def test_early_approval_waits_for_all_samples_where_a_loop_is_unguarded():
 
 def test_the_shipped_budgets_can_be_proven_on_their_sets():
     checks = yaml.safe_load((BUILT_IN / "suite" / "llm.yaml").read_bytes())["checks"]
-    assert all(checks[name]["budget"] == f"{own[-1]}pp" for name, own in LLM.items())
+    assert all(checks[name]["budget"] == f"{figures[-1]}pp" for name, figures in LLM.items())
     assert simulate_suite("a harmless variant, at recovery=98%", 20)[Verdict.APPROVED] >= 17

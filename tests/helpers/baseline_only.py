@@ -45,7 +45,7 @@ def run_baseline(source: Source, *other_metrics: str) -> list[dict[str, dict[str
         for metric in (job.metric, *other_metrics)
     ]
     return [
-        {sample.id: scorer.entry(sample, own, own)["baseline"] for sample, own in answers}
+        {sample.id: scorer.entry(sample, answer, answer)["baseline"] for sample, answer in answers}
         for scorer in scorers
     ]
 

@@ -81,14 +81,16 @@ def simulate_early(
         criteria_at(population.true_loss + room, population.unit),
     )
     runs = [run_check(population, count, criteria, rng) for _ in range(draws)]
-    return Counter(own for own, _ in runs), np.mean([len(own.baseline) for _, own in runs]) / count
+    return Counter(verdict for verdict, _ in runs), np.mean(
+        [len(seen.baseline) for _, seen in runs]
+    ) / count
 
 
 def questions(score: float, flips: float, loss: float) -> Population:
     """A share of the answers `flips` between right and wrong, and the score falls by `loss`."""
     place, lost = np.arange(SIZE) / SIZE, (flips + loss) / 2
     sides = place < score, (lost <= place) & (place < score + flips - lost)
-    counts = (np.stack([own, np.ones(SIZE)], axis=1) for own in sides)
+    counts = (np.stack([right, np.ones(SIZE)], axis=1) for right in sides)
     return Population(find_metric("accuracy"), *counts)
 
 
@@ -120,7 +122,10 @@ def simulate_suite(name: str, draws: int) -> Counter[str]:
     ]
     if least == "true":
         least = 100 * np.mean(
-            [own.variant[:, 0].sum() / own.baseline[:, 0].sum() for _, own, _ in sets]
+            [
+                population.variant[:, 0].sum() / population.baseline[:, 0].sum()
+                for _, population, _ in sets
+            ]
         )
     suite, outcomes = Suite("llm", tuple(LLM), "", "", least), Counter[str]()
     for _ in range(draws):

@@ -55,8 +55,8 @@ def write_tasks(folder, wrong=()):
     files["train"] = str(write_rows(folder / "train.jsonl", rows[:8]))
     source = {"dataset_path": "json", "dataset_kwargs": {"data_files": files}}
     source |= {"test_split": "test", "fewshot_split": "train"}
-    for name, own in TASKS.items():
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name} | source | own))
-    for name, own in GROUPS.items():
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"group": name, "task": own}))
+    for name, settings in TASKS.items():
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name} | source | settings))
+    for name, members in GROUPS.items():
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"group": name, "task": members}))
     return folder

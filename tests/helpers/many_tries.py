@@ -27,8 +27,8 @@ class Tries:
         others = [self._evidence(self._rows(), harmless=True) for _ in range(harmless)]
         share = self._share(rows + others, borderline + harmless)
         return {
-            name: any(self._verdict(row, own) is Verdict.APPROVED for row in rows)
-            for name, own in (("alone", 1.0), ("shared", share))
+            name: any(self._verdict(row, allowed) is Verdict.APPROVED for row in rows)
+            for name, allowed in (("alone", 1.0), ("shared", share))
         }
 
     def pick(self, count: int, in_one_sweep: bool) -> dict[str, bool]:

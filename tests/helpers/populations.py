@@ -178,7 +178,7 @@ def drift(metric: str, spread: float, broken: float = 0.0) -> Population:
     tokens = rng.lognormal(4.5, 0.8, SIZE).astype(int) + 1
     rates = np.where(rng.random(SIZE) < broken, 1.0, 0.03 * rng.lognormal(0, spread, SIZE))
     amounts = rates * tokens if metric == "kl" else rng.binomial(tokens, rates.clip(max=1))
-    sides = (np.stack([own, tokens], axis=1).astype(float) for own in (0 * amounts, amounts))
+    sides = (np.stack([totals, tokens], axis=1).astype(float) for totals in (0 * amounts, amounts))
     return Population(known := find_metric(metric), *sides, unit=known.unit)
 
 
@@ -189,9 +189,9 @@ def rankings(metric: str, noise: float, lost: float = 0.0) -> Population:
     old = grades + rng.normal(0, 1.2, grades.shape)
     new = old + rng.normal(0, 1, old.shape) * np.where(rng.random((8000, 1)) < lost, 100, noise)
     ranked = [np.argsort(-scores)[:, :10].tolist() for scores in (old, new)]
-    wanted = [{n: grade for n, grade in enumerate(own) if grade} for own in grades.tolist()]
+    wanted = [{n: grade for n, grade in enumerate(row) if grade} for row in grades.tolist()]
     wanted = ranked[0] if metric.startswith("overlap") else wanted
-    sides = [[*map(count, wanted, own)] for own in ranked]
+    sides = [[*map(count, wanted, orders)] for orders in ranked]
     return Population(find_metric(metric), *np.array(sides, dtype=float))
 
 
@@ -201,7 +201,9 @@ def similarities(noise: float, turned: float = 0.0) -> Population:
     wanted = rng.integers(0, 26, SIZE) / 5
     old = wanted - 2.5 + rng.normal(0, 1.05, SIZE)
     new = np.where(rng.random(SIZE) < turned, -3 * old, old + rng.normal(0, noise, SIZE))
-    return Population(find_metric("spearman"), *(np.stack([wanted, own], 1) for own in (old, new)))
+    return Population(
+        find_metric("spearman"), *(np.stack([wanted, scores], 1) for scores in (old, new))
+    )
 
 
 def entities(missed: float, lost: float = 0.0, formula: str = "") -> Population:

@@ -43,32 +43,32 @@ class _Handler(BaseHTTPRequestHandler):
 
     @torch.inference_mode()
     def do_POST(self):
-        body, own = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
-        own.requests.append(body)
-        own.keys.add(key := self.headers["Authorization"])
-        fault, tokens = own.fault(len(own.requests)), torch.tensor([body["prompt"]])
+        body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
+        server.requests.append(body)
+        server.keys.add(key := self.headers["Authorization"])
+        fault, tokens = server.fault(len(server.requests)), torch.tensor([body["prompt"]])
         if isinstance(fault, int):
             return self.reply(fault, {"error": f"no, {key}"})
-        if tokens.shape[1] + body["max_tokens"] > own.context:
-            return self.reply(400, {"error": f"maximum context length is {own.context} tokens"})
-        if scripted := own.script(body):
+        if tokens.shape[1] + body["max_tokens"] > server.context:
+            return self.reply(400, {"error": f"maximum context length is {server.context} tokens"})
+        if scripted := server.script(body):
             self.reply(200)
             return self.wfile.write(scripted)
         time.sleep(2 * (fault == "slow"))
         if body.get("echo"):
-            scores = own.model(tokens).logits[0].log_softmax(-1)
+            scores = server.model(tokens).logits[0].log_softmax(-1)
             given = scores[range(tokens.shape[1] - 1), tokens[0, 1:]].tolist()
             best = [{"top": value} for value in scores.amax(-1).tolist()]
             found = {"token_logprobs": [None, *given, -1.0], "top_logprobs": [None, *best]}
             found = {"content": [{"logprob": -1.0}]} if fault == "no echo" else found
             return self.reply(200, {"choices": [{"text": "", "logprobs": found}]})
-        new = own.model.generate(tokens, max_new_tokens=body["max_tokens"])[0, tokens.shape[1] :]
+        new = server.model.generate(tokens, max_new_tokens=body["max_tokens"])[0, tokens.shape[1] :]
         texts = [
-            own.tokenizer.decode(new[:n], skip_special_tokens=True) for n in range(len(new) + 1)
+            server.tokenizer.decode(new[:n], skip_special_tokens=True) for n in range(len(new) + 1)
         ]
         events = [{"choices": [{"text": b[len(a) :]}]} for a, b in itertools.pairwise(texts)]
         is_cached = fault == "cached" and body["stream_options"]["include_usage"]
-        reason = "stop" if new[-1] == own.tokenizer.eos_token_id else "length"
+        reason = "stop" if new[-1] == server.tokenizer.eos_token_id else "length"
         events[-1]["choices"][0]["finish_reason"] = "abort" if fault == "abort" else reason
         events += [{"usage": {"prompt_tokens_details": {"cached_tokens": 3}}}] * is_cached
         self.reply(200)

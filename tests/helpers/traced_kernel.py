@@ -13,8 +13,8 @@ START = "import ctypes, glob, importlib, json, os, subprocess, sys\nfrom pathlib
 def trace(code, call=""):
     """Imports `k/k.py`, and calls its function once, as a job does."""
     write_files({"k/k.py": f"{START}{code}\ndef f():\n    {call or 'pass'}\n# {Path.cwd()}"})
-    with (own := Trace()).recording():
+    with (recorder := Trace()).recording():
         function = load_target(f"{Path('k/k.py').absolute()}:f")
         with watching_paths():
             function()
-    return own.dependencies()
+    return recorder.dependencies()

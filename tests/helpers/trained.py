@@ -111,10 +111,12 @@ def passages():
 
 def llama(folder):
     # The stories that follow fill each row, so that it can also read them all as one stream.
-    own = padded(map(ended, STORIES))
+    story_tokens = padded(map(ended, STORIES))
     tokens = padded(ended(" <end> ".join((STORIES * 2)[i : i + 3])) for i in range(SAMPLES))
-    tokens = tokens[:, : own.shape[1]]
-    answers = ((own == VOCAB["Answer:"]).cumsum(dim=1)[:, :-1] > 0) & (own[:, 1:] != IGNORED)
+    tokens = tokens[:, : story_tokens.shape[1]]
+    answers = ((story_tokens == VOCAB["Answer:"]).cumsum(dim=1)[:, :-1] > 0) & (
+        story_tokens[:, 1:] != IGNORED
+    )
     model = tiny.build("llama", **STACK)
     return train(model, {"input_ids": tokens[:, :-1]}, tokens[:, 1:], answers), word_tokenizer()
 
@@ -132,8 +134,10 @@ def classifier(folder):
     # Not tiny.save_classifier, whose heads are narrower than the 16 that Triton's dot needs.
     tokenizer = tiny._learn_tokenizer(texts := [review["text"] for review in reviews()])
     tokenizer.pad_token = "<end>"
-    own = {"vocab_size": len(tokenizer), "pad_token_id": 0}
-    config = tiny.build("bert", **STACK | own, id2label={0: "negative", 1: "positive"}).config
+    vocabulary = {"vocab_size": len(tokenizer), "pad_token_id": 0}
+    config = tiny.build(
+        "bert", **STACK | vocabulary, id2label={0: "negative", 1: "positive"}
+    ).config
     model = tf.BertForSequenceClassification(config)
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
     labels = torch.tensor([[config.id2label[1] == r["label"]] for r in reviews()]).long()
@@ -229,7 +233,7 @@ def pictures(folder):
 
 
 def tagged(folder):
-    return [{"tokens": own.split(), "tags": [*map(tag, own.split())]} for own in STORIES]
+    return [{"tokens": story.split(), "tags": [*map(tag, story.split())]} for story in STORIES]
 
 
 def pairs(folder):

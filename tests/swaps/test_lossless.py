@@ -49,8 +49,8 @@ def test_it_changes_nothing_but_rounding_and_leaves_the_baseline_alone(architect
 def test_every_kernel_of_a_llama_runs(monkeypatch):
     model, used = tiny.build("llama", **WIDE).bfloat16().float(), set()
     for name in ("attention", "rotate", "rmsnorm"):
-        own = getattr(floats_cpu, name)
-        monkeypatch.setattr(floats_cpu, name, lambda *a, f=own, **k: used.add(f) or f(*a, **k))
+        kernel = getattr(floats_cpu, name)
+        monkeypatch.setattr(floats_cpu, name, lambda *a, f=kernel, **k: used.add(f) or f(*a, **k))
     changed, inputs = lossless(model, choices=(choices := {}))[0], tiny.inputs("llama")
     assert not used and weight_bytes(changed) == weight_bytes(model)
     assert error(changed(**inputs).logits[1], model(**inputs).logits[1]) < 2e-5
@@ -74,9 +74,9 @@ def test_generate_gives_the_same_tokens_as_rows_end(architecture, options):
     changed, sizes = lossless(model)[0], set()
     changed.get_output_embeddings().register_forward_pre_hook(lambda _, x: sizes.add(len(x[0])))
 
-    def generate(own, ends):
+    def generate(side, ends):
         torch.manual_seed(1)
-        return own.generate(
+        return side.generate(
             **inputs, **options, max_new_tokens=70, eos_token_id=ends, pad_token_id=0
         )
 
@@ -91,10 +91,10 @@ def test_a_cache_that_is_handed_back_is_whole_and_can_be_cut():
     model, prompt = tiny.build("llama"), torch.randint(3, 99, (2, 5))
     options = {"max_new_tokens": 9, "return_dict_in_generate": True, "eos_token_id": 98}
     logits = []
-    for own in (model, lossless(model)[0]):
-        cache = next(v for v in own.generate(prompt, **options).values() if hasattr(v, "crop"))
+    for side in (model, lossless(model)[0]):
+        cache = next(v for v in side.generate(prompt, **options).values() if hasattr(v, "crop"))
         cache.crop(-4)
-        logits.append(own(prompt[:, :1], past_key_values=cache).logits)
+        logits.append(side(prompt[:, :1], past_key_values=cache).logits)
     assert error(*logits) < 2e-5
 
 
@@ -137,7 +137,9 @@ def test_a_piece_that_does_not_help_is_left_out(prefer):
     model = tiny.build("bert")
     changed, coverage = lossless(model)
     assert coverage.notes == ["kept: nothing, as no piece helps here"]
-    assert [type(own) for own in changed.modules()] == [type(own) for own in model.modules()]
+    assert [type(layer) for layer in changed.modules()] == [
+        type(layer) for layer in model.modules()
+    ]
 
 
 def test_choices_are_replayed_without_timing_or_refused(monkeypatch):
