@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from harness import print_machine, print_table, run_command
+from helper_path import HELPERS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each one's shots, and its metric.
@@ -40,18 +41,18 @@ def compare(name: str, chat: bool, out: Path, batch_size: int) -> list[object]:
     keys = [f"task=lm_eval:local_{name}", f"model={MODEL}", f"include_path={out / 'tasks'}"]
     keys += [f"shots={shots}", f"chat={chat}", f"metric={metric}", f"batch_size={batch_size}"]
     keys += [f"filter={_FILTER}"] * (name == "gsm8k")
-    script, answers = Path(__file__).with_name("baseline_only.py"), folder.with_suffix(".json")
+    script, answers = HELPERS / "baseline_only.py", folder.with_suffix(".json")
     ours = [sys.executable, script, answers, shlex.join(keys)]
     order = -1 if chat else 1
-    seconds = [run_command(*own).cpu_seconds for own in (theirs, ours)[::order]][::order]
+    seconds = [run_command(*words).cpu_seconds for words in (theirs, ours)[::order]][::order]
     (found,), scores, outputs = json.loads(answers.read_text()), 0, 0
     for path in folder.rglob("samples_*"):
         task = path.name.removeprefix("samples_").rpartition("_")[0]
         for logged in map(json.loads, path.read_bytes().splitlines()):
             if logged["filter"] in ("none", _FILTER):
-                own = found[f"{task}/{logged['doc_id']}"]
-                scores += own["counts"][0] == logged[metric]
-                outputs += own.get("text", own["value"]) == logged["resps"][0][0]
+                entry = found[f"{task}/{logged['doc_id']}"]
+                scores += entry["counts"][0] == logged[metric]
+                outputs += entry.get("text", entry["value"]) == logged["resps"][0][0]
     texts = f", and {outputs} whole texts" * (name == "gsm8k")
     cells = f"{scores} of {len(found)}{texts}", *map(round, seconds)
     return [name, "yes" if chat else "no", *cells, f"{seconds[1] / seconds[0]:.2f}"]
