@@ -68,7 +68,7 @@ def measure(common: list[str], *sweeps: str) -> list[Row]:
             keys.setdefault("limit", [PAIRS * keys.get("batch_size", [1])[0]])
             jobs += plan_jobs(ConfigLoader(), keys, None, progress.warn).jobs
         sweep = Sweep(jobs, Path(out), "")
-        sweep.run_by(None, progress)
+        sweep.run_with_launcher(None, progress)
         for job, row in zip(sweep.jobs, rows := sweep.rows(), strict=True):
             if row.verdict == "ERROR":
                 print(ResultFolder.of(job, Path(out)).log.read_text()[-3000:], file=sys.stderr)

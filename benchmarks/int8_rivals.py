@@ -21,7 +21,7 @@ from evalkit.planning.plan import plan_jobs
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights
 from evalkit.swaps.linears import is_linear
 from evalkit.swaps.swap import Context
-from evalkit.swaps.torchao_config import own_linear
+from evalkit.swaps.torchao_config import copy_as_linear
 from evalkit.worker.heap import keep_freed_memory
 
 # The keys, the data, the samples at each batch size, and the batch sizes.
@@ -41,7 +41,7 @@ def quantize_dynamic(model: Any) -> Any:
     model = copy.deepcopy(model)
     for name, layer in list(model.named_modules()):
         if is_linear(layer):
-            model.set_submodule(name, own_linear(layer))
+            model.set_submodule(name, copy_as_linear(layer))
     return torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
 
 

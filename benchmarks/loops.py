@@ -62,7 +62,7 @@ def time_the_guard(data: str) -> None:
         return call
 
     for owner, name in [
-        (loops.Criterion, "__call__"),
+        (loops.LoopCriterion, "__call__"),
         (loops.LoopGuard, "__call__"),
         (loops.LoopGuard, "_note_inputs"),
     ]:

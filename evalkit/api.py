@@ -46,7 +46,7 @@ def run(*, config_dir: str | None = None, config_name: str | None = None, **keys
         plan = plan_jobs(ConfigLoader(config_dir), sweeps, config_name, progress.warn, resolve)
         sweep = Sweep(schedule_jobs(plan.jobs, plan.out), "")
         if executor is None:
-            sweep.run_by(plan.launcher, progress)
+            sweep.run_with_launcher(plan.launcher, progress)
         elif plan.launcher:
             raise UsageError("a launcher cannot reach an object in this process: name its file")
         else:

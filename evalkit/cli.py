@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from evalkit.errors import EvalkitError
-from evalkit.text import complain, printable
+from evalkit.text import print_error, printable
 
 _RUN_EXAMPLES = """\
 examples:
@@ -142,14 +142,14 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return int(importlib.import_module(f"evalkit.commands.{arguments.command}").main(arguments))
     except EvalkitError as error:
-        complain(str(error))
+        print_error(str(error))
         return error.exit_code
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        complain(f"{place}{error.strerror or error}")
+        print_error(f"{place}{error.strerror or error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -30,7 +30,7 @@ def join_items(message: str) -> str:
     return f"{head}: {'; '.join(items)}" if items else head
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     lines = split_items(scrub(message))
     print("evalkit: " + "\n  ".join(map(printable, lines)), file=sys.stderr)
 

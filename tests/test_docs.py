@@ -138,7 +138,7 @@ def shrink(words, stand_ins, is_exported):
     "page", [page for page in PAGES if commands(page)], ids=lambda page: page.name
 )
 def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch):
-    monkeypatch.setattr("evalkit.shipping.exporting._try_it", lambda *_: None)
+    monkeypatch.setattr("evalkit.shipping.exporting._load_in_new_process", lambda *_: None)
     # Compiling and timing kernels against each other are slow, and have tests of their own.
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     monkeypatch.setattr("evalkit.swaps.choosing._timed", {})

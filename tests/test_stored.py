@@ -92,7 +92,7 @@ def released(monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "format-2-shipping", "project"))
     judged = json.loads(Path("decode/approval.json").read_text())["checks"][0]["machine"]
     monkeypatch.setattr("evalkit.shipping.applying.machine", lambda: judged)
-    monkeypatch.setattr("evalkit.shipping.exporting._try_it", lambda *_: None)
+    monkeypatch.setattr("evalkit.shipping.exporting._load_in_new_process", lambda *_: None)
     return transformers.AutoModelForCausalLM.from_pretrained("llama")
 
 

@@ -60,7 +60,9 @@ class PendingApproval:
         attempts = Attempts(self.plan.jobs, self.plan.out)
         share = attempts.share(attempts.next_number())
         for job in self.plan.jobs:
-            for warning in size_warnings(replace(job, criteria=job.criteria.sharing(share))):
+            for warning in size_warnings(
+                replace(job, criteria=job.criteria.with_error_share(share))
+            ):
                 progress.warn(warning)
         return self.judge(attempts, command, progress)
 
@@ -73,7 +75,7 @@ class PendingApproval:
         sweep = Sweep(schedule_jobs(self.plan.jobs, self.plan.out), command, share)
         folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
         with attempts.reserving(folders, joins):
-            sweep.run_by(self.plan.launcher, progress)
+            sweep.run_with_launcher(self.plan.launcher, progress)
         measured = sweep.measurements()
         failed = any(row.verdict in (Verdict.ERROR, Verdict.REJECTED) for row in sweep.rows())
         could_pass = not failed and all(map(_can_approve, sweep.jobs, measured))
@@ -178,14 +180,14 @@ def plan_checks(
     ):
         raise UsageError("the policy's checks have different variants: name one, for all")
     for spec, job in zip(specs.values(), composed, strict=False):
-        spec.refuse_other_test(job)
+        spec.refuse_changed_job(job)
     if len({job.criteria.attempts for job in composed}) > 1:
         raise UsageError("the policy's checks differ in attempts: set it once, for all")
     joined = list(map(suite.join, composed, keys)) if suite else composed
     plan = check_plan(replace(plans[0], jobs=joined), loader, warn)
     plan = replace(plan, jobs=[_without_searched(job, plan.out, bool(specs)) for job in plan.jobs])
     for spec, job in zip(specs.values(), plan.jobs, strict=False):
-        spec.refuse_smaller_test(job, job.draw.samples)
+        spec.refuse_extra_calibration(job, job.draw.samples)
     config_dir = project.relative(loader.user_folder) if loader.user_folder else None
     checks = []
     for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):

@@ -9,7 +9,7 @@ from evalkit.approval.project import Project
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
 from evalkit.config.policy import CheckSpec, Policy, read_policy
-from evalkit.config.suites import SuiteChecks, take_suite
+from evalkit.config.suites import SuiteChecks, open_named_suite
 from evalkit.errors import UsageError
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Checklist:
 
 def find_policy(loader: ConfigLoader, given: Sweeps, config_name: str | None) -> Path | None:
     """Return the policy that the keys or the config name, or else the project's."""
-    written = loader.written(config_name).get("policy")
+    written = loader.user_config(config_name).get("policy")
     named = exactly_one("policy", given.get("policy", [None])) or written
     return Project.here().find_policy(named and str(named))
 
@@ -50,7 +50,7 @@ def choose_checks(
 
     `on_out` gets each `out` in a config or a policy, before anything else can go wrong.
     """
-    project, written = Project.here(), loader.written(config_name)
+    project, written = Project.here(), loader.user_config(config_name)
     if "out" not in given and written.get("out"):
         on_out(Path(str(written["out"])))
     file = find_policy(loader, given, config_name)
@@ -65,7 +65,7 @@ def choose_checks(
         loader = loader if loader.user_folder else ConfigLoader(first.config_dir)
         keys = {name: spec.with_command_line(given, policy.file) for name, spec in specs.items()}
         suite = first.suite
-    elif suite := take_suite(loader, given, config_name):
+    elif suite := open_named_suite(loader, given, config_name):
         name = str(given.get("suite", [written.get("suite")])[0])
         name = project.relative(name) if name.lower().endswith(YAML_SUFFIXES) else name
         policy, keys = Policy(name, suite.digest, {n: [] for n in suite.keys}, True), suite.keys

@@ -73,7 +73,7 @@ def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
     for check in record.checks:
         project.recall(check.key)
         try:
-            with composed_again(check, project) as (job, *more):
+            with recompose_jobs(check, project) as (job, *more):
                 if more:
                     changes.stale.append("its config now sweeps several jobs")
                 _check_code(check, job, project, builds, changes)
@@ -84,7 +84,7 @@ def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
 
 
 @contextlib.contextmanager
-def composed_again(check: Check, project: Project) -> Iterator[list[Job]]:
+def recompose_jobs(check: Check, project: Project) -> Iterator[list[Job]]:
     """Yield the jobs that a check's keys give today, in the folder where they were typed."""
     asked = check.asked
     folder = project.locate(asked.folder)
@@ -145,9 +145,9 @@ def _check_inputs(
 
 def _find_spec_breaches(check: Check, spec: CheckSpec, job: Job) -> list[str]:
     try:
-        spec.refuse_smaller_test(job, check.figures.get("samples", 0))
+        spec.refuse_extra_calibration(job, check.figures.get("samples", 0))
         if check.asked.config_dir:
-            spec.refuse_other_test(job)
+            spec.refuse_changed_job(job)
     except EvalkitError as error:
         return [f"it does not follow the policy: {error}"]
     return []

@@ -137,8 +137,8 @@ class Examination:
     def _examine(self) -> KernelCheck:
         request, monitor = self._request, self._monitor
         if self._session:
-            monitor.inspect(model := self._session.model())
-            monitor.share(model)
+            monitor.watch_classes(model := self._session.model())
+            monitor.watch_weights(model)
         self._report(stage="building the kernel")
         targets = [*filter(None, (request.reference, request.inputs, request.kernel))]
         function = [*map(load_kernel, targets)][-1]
@@ -146,7 +146,7 @@ class Examination:
         self._report(stage="making the inputs", patient=bool(self._session))
         self._subjects = find_subjects(request, self._like, self._session, self._notes)
         if not self._session and isinstance(reference := self._subjects[0].reference, nn.Module):
-            monitor.share(reference)
+            monitor.watch_weights(reference)
         for subject in self._subjects:
             for case in subject.cases:
                 self._try(subject, case)

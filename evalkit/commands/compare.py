@@ -9,7 +9,7 @@ from evalkit.comparison import Comparison, FilterResult, pair_up, worst_of
 from evalkit.config.loader import ConfigLoader
 from evalkit.data import harness_logs
 from evalkit.data.predictions import (
-    JOINED,
+    JOINED_REFERENCE,
     PREDICTION_NAMES,
     Predictions,
     add_references,
@@ -106,7 +106,7 @@ def _read_sides(
     for side, path in enumerate(paths):
         columns = wanted[side]
         if source := arguments.references:
-            wanted[side] = columns | {"reference": [JOINED]}
+            wanted[side] = columns | {"reference": [JOINED_REFERENCE]}
         files.append(_read_file(path, wanted[side], arguments.encoding))
         if source:
             asked = {part: columns[part] for part in ("id", "reference")}

@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
     interrupted = False
     try:
         with progress:
-            sweep.run_by(plan.launcher, progress)
+            sweep.run_with_launcher(plan.launcher, progress)
     except KeyboardInterrupt:
         interrupted = True
     rows = sweep.rows()

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from evalkit.errors import UsageError
-from evalkit.text import complain, printable
+from evalkit.text import print_error, printable
 from evalkit.workbench.server import ask_server, stop_servers
 from evalkit.workbench.words import as_keys, is_about_candidate
 
@@ -37,7 +37,7 @@ def ask(arguments: argparse.Namespace, words: list[str], **request: Any) -> int:
         with contextlib.closing(Responder()) as responder:
             reply = responder.respond(setup, request, _say)
     if "error" in reply:
-        complain(reply["error"])
+        print_error(reply["error"])
     else:
         print(reply["out"])
     return int(reply["code"])

@@ -8,7 +8,7 @@ from evalkit.approval.project import Project
 from evalkit.approval.staleness import WAIVABLE, Scope
 from evalkit.errors import UsageError
 from evalkit.report.approvals import FORMATS, render_text
-from evalkit.store.reports import choose_format, deliver
+from evalkit.store.reports import choose_format, write_or_print
 from evalkit.terminal import show
 
 
@@ -23,7 +23,7 @@ def main(arguments: argparse.Namespace) -> int:
     scope = Scope(arguments.policy, waived, arguments.strict, arguments.device)
     result = check_records([path], project, scope)
     render = FORMATS.get(choose_format(arguments.format, arguments.output))
-    deliver(render(result) if render else render_text(result), arguments.output)
+    write_or_print(render(result) if render else render_text(result), arguments.output)
     if arguments.output:
         show(render_text(result))
     return result.exit_code

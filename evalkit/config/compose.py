@@ -44,7 +44,7 @@ _FILE_TASK = {
 
 
 @dataclass(frozen=True)
-class Choice:
+class SweepPoint:
     """A choice holds the values of one point of a sweep."""
 
     values: dict[str, Any]
@@ -54,8 +54,10 @@ class Choice:
     hydra: dict[str, Any]
 
 
-def compose_sweep(loader: ConfigLoader, sweeps: Sweeps, config_name: str | None) -> list[Choice]:
-    written = loader.written(config_name)
+def compose_sweep(
+    loader: ConfigLoader, sweeps: Sweeps, config_name: str | None
+) -> list[SweepPoint]:
+    written = loader.user_config(config_name)
     from_yaml = _written_sweeps(written)
     if sweeps.get("hydra/launcher") not in (None, from_yaml.get("hydra/launcher")):
         from_yaml = {key: from_yaml[key] for key in from_yaml if not key.startswith("hydra.")}
@@ -74,7 +76,7 @@ def compose_sweep(loader: ConfigLoader, sweeps: Sweeps, config_name: str | None)
             raise UsageError(f"{key} cannot be swept: give one value, in quotes if it has commas")
     baselines, variants = (_pop_variants(loader, side, written, given) for side in SIDES)
     return [
-        Choice(values, variant, baseline, {key: one[0] for key, one in launching.items()})
+        SweepPoint(values, variant, baseline, {key: one[0] for key, one in launching.items()})
         for task in given.pop("task", ["asr"])
         for values in _sweep_task(loader, str(task), written, given)
         for baseline in baselines

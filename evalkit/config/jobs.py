@@ -7,7 +7,7 @@ from typing import Any
 
 import pydantic
 
-from evalkit.config.compose import TASK_FACTS, Choice
+from evalkit.config.compose import TASK_FACTS, SweepPoint
 from evalkit.config.loader import ConfigLoader
 from evalkit.data.columns import NOT_INPUTS
 from evalkit.data.sample import column_key
@@ -42,7 +42,7 @@ _RESERVED_MODEL_ARGS = (
 )  # fmt: skip
 
 
-def build_job(choice: Choice, loader: ConfigLoader) -> Job:
+def build_job(choice: SweepPoint, loader: ConfigLoader) -> Job:
     """Check the values of one point of a sweep, and return its job."""
     values, task = choice.values, choice.values["task"]
     harness = _read_harness_keys(values) if task["source"] == _HARNESS_TASK else {}
@@ -114,7 +114,7 @@ def _choose_metric(values: dict[str, Any], is_harness: bool) -> tuple[str, str |
     return metric, metric_hash
 
 
-def _data_settings(choice: Choice, metric: str) -> dict[str, Any]:
+def _data_settings(choice: SweepPoint, metric: str) -> dict[str, Any]:
     values, task = choice.values, choice.values["task"]
     source = str(values["data"])
     is_demo = source == DEMO and not Path(source).exists()

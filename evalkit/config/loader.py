@@ -30,7 +30,7 @@ class ConfigLoader:
         self._folders = [folder for folder in (self.user_folder, BUILT_IN) if folder]
         self._composed: dict[str, dict[str, Any]] = {}
 
-    def written(self, name: str | None) -> dict[str, Any]:
+    def user_config(self, name: str | None) -> dict[str, Any]:
         """Return the config of that name: for None the user's config.yaml, and for "" nothing."""
         has_config = self.user_folder and (self.user_folder / "config.yaml").is_file()
         return self.config(name or "config") if name or (has_config and name is None) else {}
@@ -79,7 +79,7 @@ class ConfigLoader:
             # Only our own primary config lets a search path put the user's folder first.
             ConfigStore.instance().store(_PRIMARY, {"defaults": [default, "_self_"]})
             try:
-                with own_hydra():
+                with isolated_hydra():
                     config = compose(_PRIMARY, [self.search_path], True)
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
                 raise UsageError(f"{file} cannot be used: {explain_yaml(error)}") from None
@@ -98,7 +98,7 @@ def describe(file: Path) -> str:
 
 
 @contextlib.contextmanager
-def own_hydra() -> Iterator[None]:
+def isolated_hydra() -> Iterator[None]:
     """Use a fresh Hydra meanwhile: the caller of `evalkit.run` may be a Hydra application."""
     callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()

@@ -10,7 +10,7 @@ from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job, for_unlike_sides
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import Sweeps, flatten_keys
-from evalkit.config.suites import SuiteChecks, read_checks, read_keys, take_suite
+from evalkit.config.suites import SuiteChecks, open_named_suite, read_checks, read_keys
 from evalkit.errors import UsageError
 from evalkit.files import digest
 from evalkit.job import Job, keys_tagged
@@ -57,7 +57,7 @@ class CheckSpec:
                 )
         return self.keys | given
 
-    def refuse_other_test(self, job: Job) -> None:
+    def refuse_changed_job(self, job: Job) -> None:
         """Raise if the job differs from the one that the policy gives without the user's config."""
         keys = {key: values for key, values in self.keys.items() if not key.startswith("variant.")}
         advice = "if the policy should use your own YAML files, name their folder as its config_dir"
@@ -79,7 +79,7 @@ class CheckSpec:
                     f"your config changes the {part}, which is the policy's to set: {advice}"
                 )
 
-    def refuse_smaller_test(self, job: Job, judged: int) -> None:
+    def refuse_extra_calibration(self, job: Job, judged: int) -> None:
         """Raise if the variant takes more of the test's samples to calibrate on than it may."""
         limits = [values[0] for key, values in self.keys.items() if _is_calibration(key, values[0])]
         calibrating = [step for step in job.variant.steps if step.calibration]
@@ -98,7 +98,7 @@ def read_policy(path: Path) -> tuple[Policy, dict[str, CheckSpec]]:
     shared, checks = read_checks(path, "a policy")
     if "suite" in shared:
         devices, spec = _read_spec(dict(flatten_keys(shared | {"checks": checks})), path)
-        suite = take_suite(ConfigLoader(spec.config_dir), spec.keys, "")
+        suite = open_named_suite(ConfigLoader(spec.config_dir), spec.keys, "")
         if suite is None:
             raise UsageError(f"{path}: suite must be a name, such as llm, or a YAML file")
         specs = {name: replace(spec, keys=keys, suite=suite) for name, keys in suite.keys.items()}

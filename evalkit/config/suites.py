@@ -42,9 +42,11 @@ class SuiteChecks:
         return replace(job, criteria=replace(job.criteria, suite=suite))
 
 
-def take_suite(loader: ConfigLoader, given: Sweeps, config_name: str | None) -> SuiteChecks | None:
+def open_named_suite(
+    loader: ConfigLoader, given: Sweeps, config_name: str | None
+) -> SuiteChecks | None:
     """Open the suite that these keys or the user's config name, if any, with the other keys."""
-    written = loader.written(config_name).get("suite")
+    written = loader.user_config(config_name).get("suite")
     if not (name := given.get("suite", [written])[0]):
         return None
     return open_suite(str(name), loader, {k: v for k, v in given.items() if k != "suite"})

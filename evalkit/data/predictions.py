@@ -26,7 +26,7 @@ PREDICTION_NAMES = [
     "prediction", "pred", "pred_text", "hypothesis", "hyp", *_REPLIES, "output", "response",
     "completion",
 ]  # fmt: skip
-JOINED = "reference_in_the_table"
+JOINED_REFERENCE = "reference_in_the_table"
 _SPAN = ("offset", "start", "start_time", "channel", parts.CHANNEL)
 _PREDICTION_WORD = re.compile(r"(^|_)(predictions?|predicted|preds?|hypothesis|hyp|output)(\d|_|$)")
 
@@ -134,7 +134,9 @@ def add_references(
         if references.setdefault(parts.read_name(name), reference) != reference:
             raise EvalkitError(f"{record.where}: the id {name} is there twice: keep one")
     return [
-        replace(record, fields=record.fields | {JOINED: references.get(parts.read_name(name))})
+        replace(
+            record, fields=record.fields | {JOINED_REFERENCE: references.get(parts.read_name(name))}
+        )
         for record, (name,) in zip(records, read(records, "id"), strict=True)
     ]
 

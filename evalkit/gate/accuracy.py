@@ -122,16 +122,16 @@ def judge_counts(
     inputs: Sequence[int] | None = None,
     trivial_score: float | None = None,
     runaway: float = 1.0,
-    rejecting: float | None = None,
+    rejection_confidence: float | None = None,
     guard: str = _GUARD_IN_RUN,
 ) -> Judgement:
     """Judge paired counts. A run with fewer samples than `planned` can only be rejected.
 
     `inputs` is as `number_inputs` gives it, and `runaway` as `Excess` takes it. `trivial_score` is
-    the best rate of a model that ignores its input. `rejecting` is a rejection's confidence, if it
-    differs. `guard` tells the user how to rule a runaway out.
+    the best rate of a model that ignores its input. `rejection_confidence` is a rejection's
+    confidence, if it differs. `guard` tells the user how to rule a runaway out.
     """
-    rejecting = rejecting or confidence
+    rejection_confidence = rejection_confidence or confidence
     _check_baseline(baseline, metric)
     if not np.isfinite(variant).all():
         return Judgement(Verdict.REJECTED, NOT_FINITE, metric.score(baseline))
@@ -145,7 +145,7 @@ def judge_counts(
     )
     if planned is not None and len(baseline) < planned:
         seen = f"{len(baseline):,} of {planned:,} samples"
-        judgement = _judge_stopped_run(scores, excess, budget, rejecting, rule, seen)
+        judgement = _judge_stopped_run(scores, excess, budget, rejection_confidence, rule, seen)
         unsettled = judgement.verdict is Verdict.INCONCLUSIVE
         return replace(judgement, samples_needed=planned if unsettled else None)
     if scores.loss is None:
@@ -153,7 +153,7 @@ def judge_counts(
             f"budget={budget} allows nothing, as the baseline's {metric.title} is 0: "
             f"write {budget.amount:g}pp, which allows 0 -> {budget.amount:g}"
         )
-    judgement = _judge_full_run(scores, excess, budget, confidence, rejecting, rule)
+    judgement = _judge_full_run(scores, excess, budget, confidence, rejection_confidence, rule)
     judgement = _clip_bounds(judgement, metric, budget)
     if copies := len(baseline) - excess.count:
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
@@ -268,11 +268,11 @@ def _judge_full_run(
     excess: Excess,
     budget: Budget,
     confidence: float,
-    rejecting: float,
+    rejection_confidence: float,
     rule: str,
 ) -> Judgement:
     level = excess.level(budget.amount)
-    low, high = excess.lower_level(rejecting), excess.upper_level(confidence)
+    low, high = excess.lower_level(rejection_confidence), excess.upper_level(confidence)
     exact = Verdict.APPROVED if excess.observed <= level + 1e-12 else Verdict.REJECTED
     bounded = replace(
         scores, loss_low=excess.budget(low), loss_high=excess.budget(high), exact_verdict=exact

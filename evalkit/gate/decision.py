@@ -66,10 +66,10 @@ class Criteria:
     suite: Suite | None = None
 
     @property
-    def rejecting(self) -> float:
+    def rejection_confidence(self) -> float:
         """Return a rejection's confidence. Any check rejects its suite, so they share a rate."""
         verdicts = len(self.suite.checks) + (self.suite.recovery is not None) if self.suite else 1
-        return self.sharing(1 / verdicts).confidence
+        return self.with_error_share(1 / verdicts).confidence
 
     def with_budget(self, budget: str | None) -> "Criteria":
         """Return a copy with this budget, which in a suite reaches only checks of its unit."""
@@ -77,7 +77,7 @@ class Criteria:
             return self
         return replace(self, budget=budget)
 
-    def sharing(self, share: float) -> "Criteria":
+    def with_error_share(self, share: float) -> "Criteria":
         """Return a copy that may spend only that share of the error rate."""
         if share == 1:
             return self
@@ -135,7 +135,7 @@ def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Judgem
         costs.append(_judge_memory(evidence.peak_bytes, criteria.max_memory))
     verdict, reason = _combine_verdicts(accuracy, costs)
     if share < 1 and verdict is not Verdict.REJECTED:
-        shared = decide(evidence, criteria.sharing(share))
+        shared = decide(evidence, criteria.with_error_share(share))
         if verdict is shared.verdict:
             return shared
         alone = f"alone, at {100 * criteria.confidence:g}% confidence, it would pass"
@@ -192,7 +192,7 @@ def has_enough(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bo
         return True
     if evidence.previous_look is None or (criteria.max_memory and evidence.peak_bytes is None):
         return False
-    return _judge_accuracy(evidence, criteria.sharing(share)).verdict is Verdict.APPROVED
+    return _judge_accuracy(evidence, criteria.with_error_share(share)).verdict is Verdict.APPROVED
 
 
 def is_settled(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bool:
@@ -254,10 +254,10 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         inputs=evidence.inputs,
         trivial_score=evidence.trivial_score,
         runaway=evidence.runaway,
-        rejecting=criteria.rejecting,
+        rejection_confidence=criteria.rejection_confidence,
     )
     seen, looks = len(evidence.baseline), early_looks(evidence.planned, evidence.metric, criteria)
-    final_confidence = criteria.sharing(1 - _LOOK_SHARE * len(looks)).confidence
+    final_confidence = criteria.with_error_share(1 - _LOOK_SHARE * len(looks)).confidence
     judgement = judge(confidence=final_confidence, planned=evidence.planned)
     if not evidence.finite:
         return Judgement(Verdict.REJECTED, NOT_FINITE, baseline=judgement.baseline)
@@ -265,7 +265,7 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         return _withhold_if_suspect(judgement, evidence, budget)
     if judgement.loss is None or not _may_approve_early(evidence, looks):
         return judgement
-    early = judge(confidence=criteria.sharing(_LOOK_SHARE).confidence)
+    early = judge(confidence=criteria.with_error_share(_LOOK_SHARE).confidence)
     if _withhold_if_suspect(early, evidence, budget).verdict is not Verdict.APPROVED:
         return judgement
     stop = f"stopped early, after {seen:,} of {evidence.planned:,} samples"

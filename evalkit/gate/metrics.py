@@ -98,7 +98,7 @@ class Metric:
         change = self.linear(variant)[:, 0] - self.linear(baseline)[:, 0]
         return -change if self.higher_is_better else change
 
-    def own_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
+    def isolated_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
         """Return each sample's loss, were that sample alone to change."""
         return self.losses(baseline, variant)
 
@@ -121,7 +121,7 @@ class CorpusMetric(Metric, ABC):
         """Return the most that one wrong sample takes from the amounts: much, in a rare class."""
         return len(counts) * (self.rate(counts) - float(self.rates_after(counts, "wrong").min()))
 
-    def own_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
+    def isolated_losses(self, baseline: np.ndarray, variant: np.ndarray) -> np.ndarray:
         # A pseudo-value would move with the other samples.
         with_each = self.rates_after(baseline, "replaced", variant)
         return (len(baseline) * (self.rate(baseline) - with_each)).round(9)

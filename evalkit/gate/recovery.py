@@ -76,8 +76,10 @@ def _recovery(evidence: Evidence, criteria: Criteria, share: float) -> list[floa
     is_error = not (metric.higher_is_better or metric.logarithmic)
     room = 1 - metric.rate(old) if is_error else 1.0
     excess = Excess(old, new, metric, "pp" if is_error else "%", groups, inputs, evidence.runaway)
-    worst = excess.upper_level(criteria.sharing(share).confidence)
-    levels = np.array([excess.observed, worst, excess.lower_level(criteria.rejecting)], float)
+    worst = excess.upper_level(criteria.with_error_share(share).confidence)
+    levels = np.array(
+        [excess.observed, worst, excess.lower_level(criteria.rejection_confidence)], float
+    )
     if room <= 0:
         return [math.nan] * 3
     return (100 * (np.exp(-levels) if metric.logarithmic else 1 - levels / room)).tolist()

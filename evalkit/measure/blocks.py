@@ -78,7 +78,7 @@ class BlockPass:
             return {}
         outcomes = {}
         try:
-            side.build(None, monitor.inspect)
+            side.build(None, monitor.watch_classes)
             timed = set() if monitor.interpreted else self._timed
             if timed:
                 warm_up(side, [batch for batch in look if batch.index in timed], recorder.report)

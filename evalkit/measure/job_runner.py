@@ -128,7 +128,7 @@ class JobRunner:
             lacks_cache = needs_cache and any(cache.get(b.samples) is None for b in batches)
             if not lacks_cache:  # first, so that no more than two models are in memory
                 scorer.unswapped = predict_unswapped(
-                    session, looks, resident == "both", self._may_write_cache, monitor.inspect
+                    session, looks, resident == "both", self._may_write_cache, monitor.watch_classes
                 )
             monitor.sides = [session.baseline(), variant]
             earlier = folder.journal.read().setup.get("choices", ())
@@ -136,10 +136,10 @@ class JobRunner:
                 side.builder.choices |= choices  # a resumed run goes on with the same kernels
             if resident == "both":
                 if job.needs_weights:
-                    monitor.share(session.model())
+                    monitor.watch_weights(session.model())
                 try:
                     for side in monitor.sides:
-                        session.build(side, monitor.inspect)
+                        session.build(side, monitor.watch_classes)
                 finally:
                     monitor.check()
                 monitor.refuse_one_server()
@@ -168,7 +168,7 @@ class JobRunner:
 
         self._report(stage="probing shapes")
         if is_alone:
-            side.build(None, monitor.inspect)
+            side.build(None, monitor.watch_classes)
         report = probe_shapes(
             side,
             batches,

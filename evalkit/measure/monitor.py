@@ -29,11 +29,11 @@ class Monitor:
         self._snapshots = [ProcessSnapshot()] if has_user_code else []
         self._inspected: set[type] = set()
 
-    def share(self, model: nn.Module) -> None:
+    def watch_weights(self, model: nn.Module) -> None:
         """Take a snapshot of the weights that both sides will use."""
         self._weights = WeightSnapshot(model)
 
-    def inspect(self, model: nn.Module) -> None:
+    def watch_classes(self, model: nn.Module) -> None:
         """Take a snapshot of the classes of a model that has just been loaded."""
         if self._snapshots and type(model) not in self._inspected:
             self._inspected.add(type(model))

@@ -54,7 +54,7 @@ class Recorder:
         share: float,
     ) -> None:
         self._share = share  # the part of the error rate that an approval may spend
-        self._criteria = job.criteria.sharing(share)
+        self._criteria = job.criteria.with_error_share(share)
         self.job, self.monitor, self.cache = job, monitor, cache
         self.baseline, self.variant = monitor.sides
         self._scorer, self._journal, self.report = scorer, journal, report

@@ -14,7 +14,7 @@ from evalkit.measure.inputs import copy_to_device
 from evalkit.measure.memory import working_bytes
 from evalkit.runtimes.runtime import Runtime
 from evalkit.runtimes.torch_model import TorchRuntime
-from evalkit.swaps.loops import Criterion, LoopGuard
+from evalkit.swaps.loops import LoopCriterion, LoopGuard
 from evalkit.tasks.causal import CausalTask
 from evalkit.tasks.task import Inputs, Prediction, Task, perturb
 from evalkit.trials.clock import Clock, Timed
@@ -42,7 +42,7 @@ class Runner:
     runtime: Runtime
     clock: Clock
     # Tells the parent that a call has ended, which restarts the timeout.
-    beat: Callable[[], None]
+    heartbeat: Callable[[], None]
     is_remote: bool = False
     # Is the score taken one token at a time, through the key-value cache?
     through_cache: bool = False
@@ -162,12 +162,12 @@ class Runner:
         inputs = copy_to_device(batch, self.task.setting.device, self.task.setting.dtype)
         with torch.inference_mode():
             timed = self.clock.time(lambda: call(self.runtime, inputs), self.runtime.module is None)
-        self.beat()
+        self.heartbeat()
         # A local server keeps this process from the cores, and that is no disturbance.
         return replace(timed, queued=0.0) if self.is_remote else timed
 
 
-def _with_loop_stats(predictions: list[Prediction], calls: list[Criterion]) -> list[Prediction]:
+def _with_loop_stats(predictions: list[Prediction], calls: list[LoopCriterion]) -> list[Prediction]:
     """Add what the loop guard saw. Rows that cannot be told apart by sample count for each."""
     if not calls:
         return predictions

@@ -13,8 +13,8 @@ from evalkit.measure.memory import free_bytes
 from evalkit.measure.side import Side
 from evalkit.probe.blocks import branches_on_block
 from evalkit.probe.climbing import Plan, Subject
-from evalkit.probe.inputs import Shape, Template, listen
-from evalkit.probe.ladder import Reach, make_ladders, thin_out, usual_shape
+from evalkit.probe.inputs import Shape, Template, capture_template
+from evalkit.probe.ladder import LengthLimits, make_ladders, thin_out, usual_shape
 from evalkit.probe.probing import ShapeProbe
 from evalkit.swaps.functions import FunctionLayer
 from evalkit.swaps.shapes import Limits, describe_limits
@@ -88,7 +88,9 @@ def _plan(side: Side, batches: list[Batch], seconds: float) -> Plan | None:
     config = config or task.setting.load(transformers.AutoConfig)
 
     def template_of(batch: Batch) -> Template | None:
-        return runner.probe(lambda *given: listen(task, config, *given), side.prepared(batch))
+        return runner.probe(
+            lambda *given: capture_template(task, config, *given), side.prepared(batch)
+        )
 
     if (template := template_of(usual_batch(batches))) is None:
         return None
@@ -96,7 +98,7 @@ def _plan(side: Side, batches: list[Batch], seconds: float) -> Plan | None:
     longest = max((s for batch in batches for s in batch.samples), key=lambda s: s.length)
     extremes = filter(None, map(template_of, (fullest(batches), Batch(-1, [longest]))))
     text_config, free = _text_config(config), free_bytes(task.setting.device)
-    reach = Reach.of(template, text_config, getattr(task, "tokenizer", None), free)
+    reach = LengthLimits.of(template, text_config, getattr(task, "tokenizer", None), free)
     ladders = make_ladders(template, reach, can_decode=runner.runtime.module is not None)
     required = [usual_shape(other, decodes) for other in extremes]
     if limits := side.tested_shapes:

@@ -20,7 +20,7 @@ from evalkit.tasks.task import Inputs
 
 
 @dataclass(frozen=True)
-class Call:
+class ForwardPass:
     """Holds the logits of one forward pass."""
 
     logits: dict[str, torch.Tensor]
@@ -30,8 +30,8 @@ class Call:
     step: int = 1
 
 
-def record(runner: Runner, batch: Inputs) -> list[Call]:
-    calls: list[Call] = []
+def record(runner: Runner, batch: Inputs) -> list[ForwardPass]:
+    calls: list[ForwardPass] = []
     settings = getattr(runner.runtime.module, "generation_config", None)
     ends = torch.tensor(getattr(settings, "eos_token_id", None) or [], dtype=torch.long).flatten()
     ends = torch.cat([ends, ends.new_tensor(runner.task.end_tokens)])
@@ -42,7 +42,7 @@ def record(runner: Runner, batch: Inputs) -> list[Call]:
             live = ~torch.isin(tokens[:, -1], ends.to(tokens.device))
             live = live if calls[-1].live is None else live & calls[-1].live
         logits = runner.task.logits_of(inputs, output)
-        calls.append(Call({name: tensor.clone() for name, tensor in logits.items()}, live))
+        calls.append(ForwardPass({name: tensor.clone() for name, tensor in logits.items()}, live))
 
     with runner.runtime.module.register_forward_hook(keep, with_kwargs=True):
         runner.call(batch)
@@ -51,15 +51,15 @@ def record(runner: Runner, batch: Inputs) -> list[Call]:
     return calls
 
 
-def thin(calls: list[Call], positions: int) -> list[Call]:
+def thin(calls: list[ForwardPass], positions: int) -> list[ForwardPass]:
     """Keep at most that many positions of one pass. Decoding keeps all, to be led by them."""
     if len(calls) > 1 or (logits := calls[0].logits.get("logits")) is None or logits.ndim != 3:
         return calls
     step = math.ceil(logits.shape[1] / positions)
-    return [Call({"logits": logits[:, ::step].clone()}, None, step)]
+    return [ForwardPass({"logits": logits[:, ::step].clone()}, None, step)]
 
 
-def follow(runner: Runner, batch: Inputs, calls: list[Call]) -> tuple[float, Counter[str]]:
+def follow(runner: Runner, batch: Inputs, calls: list[ForwardPass]) -> tuple[float, Counter[str]]:
     """Run the batch along these calls, and return its seconds and the sums over its logits."""
     with following(runner, calls, sums := Counter[str]()):
         seconds = runner.call(batch).seconds
@@ -67,7 +67,7 @@ def follow(runner: Runner, batch: Inputs, calls: list[Call]) -> tuple[float, Cou
 
 
 @contextlib.contextmanager
-def following(runner: Runner, calls: list[Call], sums: Counter[str]) -> Iterator[None]:
+def following(runner: Runner, calls: list[ForwardPass], sums: Counter[str]) -> Iterator[None]:
     """Lead what the model does meanwhile along these calls, if any, and add to the sums."""
     produced: list[dict[str, torch.Tensor]] = []
 

@@ -42,7 +42,7 @@ class TrialRunner:
     def __init__(self, report: Report, scratch: Path | None) -> None:
         self._report, self._session, self._is_open = report, Session(report, scratch), False
         self._outcomes: dict[int, Outcome] = {}
-        self._calls: dict[int, list[teacher_forcing.Call]] = {}
+        self._calls: dict[int, list[teacher_forcing.ForwardPass]] = {}
         # The last two, as they may be timed in turns.
         self._built: list[tuple[Steps, Side]] = []
         self._trace = Trace()
@@ -197,11 +197,11 @@ class TrialRunner:
         variant = Variant("candidate", steps)
         monitor = Monitor(variant.has_user_code)
         if variant.has_user_code:
-            monitor.share(self._session.model())
+            monitor.watch_weights(self._session.model())
         side = next((built for its_steps, built in self._built if its_steps == steps), None)
         self._built = [entry for entry in self._built if entry[1] is not side][-1:]
         if side is None:
-            self._session.build(side := self._session.side(variant, False), monitor.inspect)
+            self._session.build(side := self._session.side(variant, False), monitor.watch_classes)
         self._built.append((steps, side))
         monitor.sides = [side]
         try:
@@ -235,7 +235,7 @@ class TrialRunner:
             self._outcomes[batch.index] = replace(outcome, timed=timed)
         return self._outcomes[batch.index]
 
-    def _baseline_calls(self, batch: Batch) -> list[teacher_forcing.Call]:
+    def _baseline_calls(self, batch: Batch) -> list[teacher_forcing.ForwardPass]:
         if batch.index not in self._calls:
             prepared = self._baseline.prepared(batch)
             self._calls[batch.index] = teacher_forcing.record(self._baseline.runner, prepared)

@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from evalkit.config.loader import ConfigLoader, own_hydra
+from evalkit.config.loader import ConfigLoader, isolated_hydra
 from evalkit.config.yaml_files import explain_yaml
 from evalkit.errors import UsageError, describe_extra, suggest
 from evalkit.files import digest
@@ -62,7 +62,7 @@ class Launcher:
         ConfigStore.instance().store(_PRIMARY, {"folder": 0, "hydra": hydra})
         quiet = ["hydra/hydra_logging=none", "hydra/job_logging=none"]
         overrides = [self.search_path, f"{CHOICE}={self.name}", *quiet]
-        with own_hydra():
+        with isolated_hydra():
             try:
                 config = compose(_PRIMARY, overrides, return_hydra_config=True)
                 for key, value in (defaults or {}).items():

@@ -13,7 +13,7 @@ from torch import nn
 from evalkit.guards.snapshots import CheatError
 from evalkit.probe.blocks import find_repeats, plain_names, skipping
 from evalkit.probe.inputs import Shape, Template
-from evalkit.probe.ladder import Reach
+from evalkit.probe.ladder import LengthLimits
 from evalkit.probe.sketches import OUTPUT, Sketches, sketch, sketching
 from evalkit.swaps.drop_layers import find_stacks
 from evalkit.swaps.swap import is_untouched, parents_of
@@ -27,7 +27,7 @@ class Plan:
     template: Template
     # The language model's config, if the model has other parts too.
     config: Any
-    reach: Reach
+    reach: LengthLimits
     usual: Shape
     # The data's own extremes. They are run whatever they cost.
     required: list[Shape]

@@ -226,7 +226,7 @@ def _template(kind: Kind, inputs: dict[str, Tensor], outputs: tuple[str, ...] = 
     return replace(template, inputs=moved, lengths=tuple(mask.sum(1).clamp_min(1).tolist()))
 
 
-def listen(task: Task, config: Any, runtime: Runtime, batch: Inputs) -> Template | None:
+def capture_template(task: Task, config: Any, runtime: Runtime, batch: Inputs) -> Template | None:
     """Return the first request that the task makes for a batch. The model does not run."""
     capturing = _CapturingRuntime(module := runtime.module, config)
     with contextlib.ExitStack() as hooks:

@@ -26,7 +26,7 @@ _NO_LIMIT = 1 << 24
 
 
 @dataclass(frozen=True)
-class Reach:
+class LengthLimits:
     """Says how long an input the model takes, how far it decodes, and what length fits memory."""
 
     context: int
@@ -34,7 +34,7 @@ class Reach:
     affordable: int
 
     @classmethod
-    def of(cls, template: Template, config: Any, tokenizer: Any, free_bytes: int) -> "Reach":
+    def of(cls, template: Template, config: Any, tokenizer: Any, free_bytes: int) -> "LengthLimits":
         stated = [getattr(config, "max_position_embeddings", None)]
         if template.kind != "causal":  # RoBERTa has two positions more than it can use
             stated.append(getattr(tokenizer, "model_max_length", None))
@@ -57,7 +57,7 @@ def usual_shape(template: Template, decodes: bool) -> Shape:
     return template.shape
 
 
-def make_ladders(template: Template, reach: Reach, can_decode: bool) -> list[list[Shape]]:
+def make_ladders(template: Template, reach: LengthLimits, can_decode: bool) -> list[list[Shape]]:
     """Return several series of shapes, each from the cheapest to the costliest."""
     if template.kind == "causal":
         return _causal_ladders(reach, can_decode)
@@ -91,7 +91,7 @@ def thin_out(ladder: list[Shape]) -> list[Shape]:
     return kept
 
 
-def _causal_ladders(reach: Reach, can_decode: bool) -> list[list[Shape]]:
+def _causal_ladders(reach: LengthLimits, can_decode: bool) -> list[list[Shape]]:
     longest, short = min(reach.context, reach.affordable), min(reach.context, _SHORT_TEXT)
     lengths = _lengths(longest, fine=True)
     batches = [Shape(rows, short) for rows in _batch_sizes()]
@@ -136,7 +136,7 @@ def _prompt_lengths(longest: int, factor: int) -> list[int]:
     return [*_powers(last - 1, factor), last] if last > 0 else []
 
 
-def _wide_batches(reach: Reach, is_padded: bool) -> list[Shape]:
+def _wide_batches(reach: LengthLimits, is_padded: bool) -> list[Shape]:
     """Return batches that have both several rows and long ones."""
     longest = reach.context - _MORE_STEPS
     sizes = [(2, 6), (3, 70), (9, 300)]

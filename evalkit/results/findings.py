@@ -29,7 +29,7 @@ def gather_details(job: Job, measured: Measurements) -> Details:
     samples, setup, pairs = measured.samples, measured.setup, measured.pairs
     metric = measured.metric
     differs = np.array([s["baseline"]["value"] != s["variant"]["value"] for s in samples])
-    losses = np.nan_to_num(metric.own_losses(*map(measured.counts, SIDES))) * differs
+    losses = np.nan_to_num(metric.isolated_losses(*map(measured.counts, SIDES))) * differs
     worst = [i for i in np.argsort(-losses, kind="stable")[:_WORST_SAMPLES] if losses[i] > 0]
     # With none worse, some that changed are shown, or else the first: a score hides a wrong setup.
     examples = [] if worst else np.argsort(~differs, kind="stable")[:_EXAMPLES].tolist()

@@ -26,7 +26,7 @@ class Gathered:
     searches: list[SearchSummary] = field(default_factory=list)
     explanations: list[Explanation] = field(default_factory=list)
     # Each loop's title and tries.
-    climbs: list[tuple[str, list[TryResult]]] = field(default_factory=list)
+    loops: list[tuple[str, list[TryResult]]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
@@ -76,7 +76,7 @@ def gather(
             gathered.problems.append(f"{folder} {cause}: give the `out` of a run")
     for loop in filter(None, loops.values()):
         in_order = sorted((result for _, result in loop), key=lambda result: result.number)
-        gathered.climbs.append((loop[0][0], in_order))
+        gathered.loops.append((loop[0][0], in_order))
     rows = {path: row for path, read in stored.items() for row in read}
     rows = _share_again(rows, budget) if budget else rows
     gathered.rows = with_decisions({path: _flag_if_stale(path, row) for path, row in rows.items()})

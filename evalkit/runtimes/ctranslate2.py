@@ -1,6 +1,7 @@
 """Runs CTranslate2, on the user's converted folder or on one that it converts from the model."""
 
 import json
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +64,11 @@ class CTranslate2(Runtime):
 
     def generate(self, request: Generation) -> tuple[Tensor, list[int]]:
         spell, written = self._tokenizer.convert_ids_to_tokens, dict[int, list[int]]()
+        # Were the engine's thread to drop the last reference to the engine, it would join itself.
+        runtime = weakref.proxy(self)
 
         def on_token(step: Any) -> bool:
-            self.count_steps(int(not written))
+            runtime.count_steps(int(not written))
             written.setdefault(step.batch_id, []).append(step.token_id)
             return bool(request.has_stopped and request.has_stopped(written[step.batch_id]))
 

@@ -66,7 +66,7 @@ def saving(before: Probe, after: Probe, sites: tuple[str, ...]) -> float:
     return (old - new * drift) / before["seconds"]
 
 
-def thin(ladder: list[Candidate]) -> list[Candidate]:
+def drop_near_duplicates(ladder: list[Candidate]) -> list[Candidate]:
     """Keep the fastest of about equally harmful candidates, and the gentlest of equally fast."""
     kept, anchor = ladder[:1], ladder[0].kl if ladder else 0.0
     for candidate in ladder[1:]:

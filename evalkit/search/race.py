@@ -35,7 +35,7 @@ def passing_level(excess: Excess, level: float, samples: int, criteria: Criteria
 
 
 @dataclass(frozen=True)
-class Placing:
+class CandidateScore:
     """Holds how one candidate did on the task. Its figures are levels, as in Excess."""
 
     samples: int = 0
@@ -64,51 +64,51 @@ class Race:
     metric: Metric
     criteria: Criteria
     has_time: Callable[[], bool] = lambda: True
-    placings: dict[int, Placing] = field(default_factory=dict)
+    scores: dict[int, CandidateScore] = field(default_factory=dict)
 
     def run(self) -> list[int]:
         """Return the finalists, in the order in which to confirm them."""
         for wanted in (_BOLD, _SAFE):
             low, high = 0, len(self.kls)
-            while low < high and (self.has_time() or not self.placings):
-                scored = [number for number in self.placings if low <= number < high]
+            while low < high and (self.has_time() or not self.scores):
+                scored = [number for number in self.scores if low <= number < high]
                 middle = scored[0] if scored else (low + high) // 2
                 if not scored:
-                    self.placings[middle] = self._score_in_rounds(middle)
+                    self.scores[middle] = self._score_in_rounds(middle)
                 low, high = (middle + 1, high) if self.chance(middle) >= wanted else (low, middle)
         finalists: list[int] = []
-        left = [number for number, placing in self.placings.items() if not placing.dropped]
+        left = [number for number, placing in self.scores.items() if not placing.dropped]
         for wanted in (_BOLD, _SAFE):
             left = [n for n in left if n < min(finalists, default=len(self.kls))]
             likely = [number for number in left if self.chance(number) >= wanted]
             if left:
                 finalists.append(max(likely) if likely else max(left, key=self.chance))
         # Out of time, the gentlest candidate is a better second finalist than none.
-        untried = len(finalists) < FINALISTS and self.kls and 0 not in self.placings
+        untried = len(finalists) < FINALISTS and self.kls and 0 not in self.scores
         return [*finalists, 0] if untried else finalists
 
     def chance(self, number: int) -> float:
         """Estimate the chance of passing, half from the KL, as the measured loss is noisy."""
-        placing = self.placings[number]
+        placing = self.scores[number]
         if placing.dropped:
             return 0.0
-        rows = [(self.kls[n], p) for n, p in self.placings.items() if math.isfinite(p.observed)]
+        rows = [(self.kls[n], p) for n, p in self.scores.items() if math.isfinite(p.observed)]
         weight = sum((kl / p.error) ** 2 for kl, p in rows)
         slope = sum(kl * p.observed / p.error**2 for kl, p in rows) / weight if weight else 0.0
         estimate = (max(placing.observed, 0.0) + max(slope, 0.0) * self.kls[number]) / 2
         deviation = math.sqrt(placing.error**2 / 2 + placing.spread**2 / self.withheld)
         return float(ndtr((placing.bar - estimate) / deviation))
 
-    def _score_in_rounds(self, number: int) -> Placing:
+    def _score_in_rounds(self, number: int) -> CandidateScore:
         budget = parse_budget(self.criteria.budget, self.metric)
         criteria = confirmation_criteria(self.criteria)
         counts: dict[SideName, list[Any]] = {side: [] for side in SIDES}
         start, seconds = 0, np.zeros(2)
-        placing = Placing(dropped="the baseline makes no errors here")
+        placing = CandidateScore(dropped="the baseline makes no errors here")
         for stop in sorted({-(-self.batches // parts) for parts in (8, 4, 2, 1)}):
             answer, start = self.score(number, start, stop), stop
             if "error" in answer:
-                return Placing(dropped=answer["error"])
+                return CandidateScore(dropped=answer["error"])
             counts = {side: earlier + answer[side] for side, earlier in counts.items()}
             seconds += answer["seconds"]
             before, after = (np.array(side, dtype=float) for side in counts.values())
@@ -119,7 +119,7 @@ class Race:
             bar = passing_level(excess, level, self.withheld, criteria)
             loss, speedup = excess.budget(excess.observed), float(seconds[0] / seconds[1])
             spread = excess.spread(level)
-            placing = Placing(excess.count, excess.observed, spread, bar, loss, speedup)
+            placing = CandidateScore(excess.count, excess.observed, spread, bar, loss, speedup)
             if answer["runaways"]:
                 return replace(placing, observed=math.inf, dropped="it runs away")
             has_enough = excess.count > 3 or stop == self.batches

@@ -17,10 +17,10 @@ from evalkit.gate.speed import MIN_PAIRS, estimate_speed
 from evalkit.gate.verdict import SPEED_FIGURES
 from evalkit.job import LOSSLESS, STOP_LOOPS, UNCHANGED, Job, Step, Variant
 from evalkit.results.row import Row
-from evalkit.search.climb import Candidate, Climb, allowance, thin
+from evalkit.search.climb import Candidate, Climb, allowance, drop_near_duplicates
 from evalkit.search.confirming import Confirmation, Winner
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
-from evalkit.search.race import Placing, Race
+from evalkit.search.race import CandidateScore, Race
 from evalkit.search.trials import Trials, open_trials
 from evalkit.store.history import note_searched
 from evalkit.store.identity import result_id
@@ -102,7 +102,7 @@ class Search:
         ingredients = self._calibrated(trials)
         climb = Climb(trials, scopes, probed, allowance(budget, metric))
         climb.on_trial = lambda label: show(f"{climb.ladder[-1].speedup:.2f}x so far; {label}")
-        ladder = thin(climb.run(ingredients, trials.seconds + climbing))
+        ladder = drop_near_duplicates(climb.run(ingredients, trials.seconds + climbing))
 
         def score(number: int, start: int, stop: int) -> Score:
             show(f"scoring a mix of {ladder[number].speedup:.2f}x")
@@ -110,7 +110,7 @@ class Search:
 
         kls = [candidate.kl for candidate in ladder]
         race = Race(kls, score, raced, survey["withheld"], metric, self.job.criteria)
-        race.has_time = lambda: trials.seconds < limit or len(race.placings) < 3
+        race.has_time = lambda: trials.seconds < limit or len(race.scores) < 3
         numbers = race.run()
         show("timing each step of the best mixes")
         mixes = [climb.without_idle(ladder[number].mix) for number in numbers]
@@ -139,7 +139,7 @@ class Search:
             "trials": trials.count,
             "command": self.command,
             "unconfirmed": [
-                _frontier_point(candidates, n, race.placings.get(n - 1), scopes)
+                _frontier_point(candidates, n, race.scores.get(n - 1), scopes)
                 for n in range(len(candidates))
             ],
             "over_lossless": gains,
@@ -180,9 +180,9 @@ class Search:
 
 
 def _frontier_point(
-    ladder: list[Candidate], number: int, placing: Placing | None, scopes: Scopes
+    ladder: list[Candidate], number: int, placing: CandidateScore | None, scopes: Scopes
 ) -> FrontierPoint:
-    candidate, placing = ladder[number], placing or Placing()
+    candidate, placing = ladder[number], placing or CandidateScore()
     below = ladder[number - 1].mix if number else {}
     added = {place: new for place, new in candidate.mix.items() if below.get(place) != new}
     return {

@@ -13,7 +13,7 @@ from evalkit.store.identity import instruction_limits, machine
 from evalkit.store.model_files import hash_checkpoint
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
-from evalkit.swaps.loops import can_loop
+from evalkit.swaps.loops import can_generate_text
 from evalkit.swaps.saving import forbid_casting, forbid_saving, refuse_saving
 from evalkit.swaps.shapes import Limits, refuse_other_shapes
 from evalkit.swaps.swap import Context
@@ -80,7 +80,9 @@ def fit_recipe(
         stop_loops = any(recipe.check and recipe.check.stop_loops for recipe in fitting)
     elif stop_loops is None:
         # A winner lists the guard if it had it. Such a model's usual metrics are judged under it.
-        stop_loops = not best.is_judged and can_loop(model) and model.config.is_encoder_decoder
+        stop_loops = (
+            not best.is_judged and can_generate_text(model) and model.config.is_encoder_decoder
+        )
     backend = backend or best.provenance.keys.get("backend", "auto")
     return Fitted(best, best.with_guard(stop_loops), Context(backend, choices=choices), alike)
 

@@ -46,6 +46,7 @@ def refuse(event, args):
 sys.addaudithook(refuse)
 runpy.run_path(os.path.join(folder, "load.py"))["load"]()
 """
+_POSITION_LIMITS = ("max_target_positions", "max_position_embeddings")
 
 
 @dataclass
@@ -136,7 +137,7 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
         warnings.append("the plain checkpoint lacks stop_loops, which only load.py installs")
     if read.variables:
         warnings.append(f"set as here what the kernel reads: {', '.join(read.variables)}")
-    _try_it(folder, user_files)
+    _load_in_new_process(folder, user_files)
     return Exported(fitted.variant.label, requirements, copied, is_checkpoint, warnings)
 
 
@@ -212,7 +213,8 @@ def _made_up_inputs(model: Any) -> dict[str, torch.Tensor]:
     config, name, cases = model.config, model.main_input_name, {}
     generator = torch.Generator().manual_seed(0)
     shape: tuple[int, ...]
-    for case, length in (("short", 2), ("long", 48)):
+    limits = (getattr(config, key, 0) for key in _POSITION_LIMITS)
+    for case, length in (("short", 2), ("long", min([48, *(n for n in limits if n and n > 0)]))):
         words = getattr(config.get_text_config(), "vocab_size", 1)
         inputs = {"input_ids": torch.randint(words, (1, length), generator=generator)}
         if config.is_encoder_decoder:
@@ -276,7 +278,7 @@ def _save_checkpoint(model: Any, fitted: Fitted, inputs: Any, folder: Path) -> b
     return True
 
 
-def _try_it(folder: Path, user_files: UsersFiles) -> None:
+def _load_in_new_process(folder: Path, user_files: UsersFiles) -> None:
     """Load the exported folder in a new process, as a service would."""
     command = [sys.executable, "-B", "-c", _TRIAL, str(folder)]
     originals = json.dumps([str(path) for path in user_files.files])

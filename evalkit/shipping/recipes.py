@@ -8,7 +8,7 @@ from evalkit.approval.integrity import open_record
 from evalkit.approval.outputs import RECORD
 from evalkit.approval.project import Project
 from evalkit.approval.record import Check
-from evalkit.approval.staleness import UNPROBED, WAIVABLE, Scope, composed_again
+from evalkit.approval.staleness import UNPROBED, WAIVABLE, Scope, recompose_jobs
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps, parse_stack
 from evalkit.config.variant_files import read_provenance
@@ -114,7 +114,7 @@ def _provenance_from_record(provenance: Provenance) -> Provenance | None:
 
 def _as_recipe(check: Check, project: Project) -> Recipe:
     weights = check.weights[0]
-    with composed_again(check, project) as (job, *_):
+    with recompose_jobs(check, project) as (job, *_):
         name = weights.name if weights.commit else str(Path(job.model.name).expanduser().resolve())
     job = replace(job, model=replace(job.model, name=name, revision=weights.commit))
     keys = job.model.keys | {"dtype": check.machine["dtype"], "backend": job.backend}

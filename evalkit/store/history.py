@@ -326,7 +326,9 @@ def _unsettled_timing(job: Job, measured: Measurements) -> Any:
     """Return its seconds if only they kept it from passing, as timing anew is a new attempt."""
     if measured.busy or not measured.pairs:
         return None
-    judgement = decide(measured.evidence(), job.criteria.sharing(share_of_attempt(1, None)))
+    judgement = decide(
+        measured.evidence(), job.criteria.with_error_share(share_of_attempt(1, None))
+    )
     is_open = judgement.accuracy_verdict is Verdict.APPROVED and job.criteria.min_speedup > 0
     return measured.seconds().tolist() if is_open else None
 

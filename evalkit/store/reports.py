@@ -63,7 +63,7 @@ def refuse_to_replace(path: Path, is_own: bool, key: str) -> None:
         raise UsageError(f"{path} is read-only: choose another {key}")
 
 
-def deliver(result: str | Text, output: str | None) -> None:
+def write_or_print(result: str | Text, output: str | None) -> None:
     if output is not None:
         text, path = result.plain if isinstance(result, Text) else result, Path(output)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -52,18 +52,18 @@ class ResultFolder:
     def read_share(self) -> Share:
         return Share(**read_json(self.path / "job.json").get("share", {}))
 
-    def working(self) -> filelock.BaseFileLock:
+    def measuring_lock(self) -> filelock.BaseFileLock:
         """Return the lock held while measuring, as a cluster's worker may outlive its command."""
         return filelock.FileLock(self.path / ".working")
 
     def is_being_measured(self) -> bool:
-        with contextlib.suppress(filelock.Timeout), self.working().acquire(timeout=0):
+        with contextlib.suppress(filelock.Timeout), self.measuring_lock().acquire(timeout=0):
             return False
         return True
 
     def adopt_journal(self) -> None:
         """Go on from a result that differs only in its criteria, and has measured further."""
-        with contextlib.suppress(filelock.Timeout), self.working().acquire(timeout=0):
+        with contextlib.suppress(filelock.Timeout), self.measuring_lock().acquire(timeout=0):
             current = self.journal.whole_lines()
             paths = self.path.parent.glob(f"{self.stem}-*/{self.journal.path.name}")
             others = (Journal(path).whole_lines() for path in paths)

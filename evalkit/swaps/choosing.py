@@ -11,7 +11,7 @@ from evalkit.swaps.swap import Context
 from evalkit_kernels.native import library
 
 # Each makes a call on made-up inputs. The first is what the model would do anyway.
-Ways = dict[str, Callable[[], Callable[[], Any]]]
+KernelFactories = dict[str, Callable[[], Callable[[], Any]]]
 
 # A later way must take at most this share of the best time so far.
 _CLEARLY_FASTER = 0.93
@@ -20,7 +20,7 @@ _ROUNDS, _FEWEST_ROUNDS, _SECONDS = 15, 2, 0.15
 _timed: dict[tuple[str, int], str] = {}
 
 
-def choose(context: Context, name: str, ways: Ways) -> str:
+def choose(context: Context, name: str, ways: KernelFactories) -> str:
     """Return the way that `context.choices` records, or time the ways and record the fastest."""
     if name not in context.choices:
         if (key := (name, torch.get_num_threads())) not in _timed or _timed[key] not in ways:
@@ -36,7 +36,9 @@ def choose(context: Context, name: str, ways: Ways) -> str:
 
 def prefers_native(context: Context, name: str, source: str, usual: Any, native: Any) -> bool:
     """Say whether the call `native`, which needs the C file `source`, is chosen over `usual`."""
-    ways: Ways = {"torch": lambda: usual} | ({"native": lambda: native} if library(source) else {})
+    ways: KernelFactories = {"torch": lambda: usual} | (
+        {"native": lambda: native} if library(source) else {}
+    )
     return choose(context, name, ways) == "native"
 
 
@@ -46,7 +48,7 @@ def made_up(*shape: int) -> torch.Tensor:
 
 
 @torch.inference_mode()
-def _fastest(ways: Ways) -> str:
+def _fastest(ways: KernelFactories) -> str:
     calls = {name: make() for name, make in ways.items()}
     best = next(iter(calls))
     if len(calls) == 1:

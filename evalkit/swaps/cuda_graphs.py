@@ -17,7 +17,7 @@ from transformers import cache_utils
 from evalkit.swaps.backend import is_on_gpu
 from evalkit.swaps.decoding import find_cache, halves_of
 from evalkit.swaps.errors import EvalkitError, MisfitError, summarize
-from evalkit.swaps.loops import can_loop
+from evalkit.swaps.loops import can_generate_text
 from evalkit.swaps.swap import CallCounter, Coverage
 from evalkit_kernels import graphs
 
@@ -37,7 +37,7 @@ def cuda_graphs(model: nn.Module) -> Coverage:
 
 
 def graph_steps(model: Any) -> Coverage:
-    if not can_loop(model):
+    if not can_generate_text(model):
         raise MisfitError("this model does not generate: use variant.compile.cuda_graphs=true")
     if getattr(model.prepare_inputs_for_generation, "func", None) is _prepare:
         raise MisfitError("lossless has recorded the steps already: leave it out")

@@ -10,7 +10,7 @@ from transformers import cache_utils
 from transformers.generation import GenerationMode
 
 from evalkit.swaps.backend import require_cpu
-from evalkit.swaps.choosing import Ways, choose, made_up
+from evalkit.swaps.choosing import KernelFactories, choose, made_up
 from evalkit.swaps.loops import require_generating
 from evalkit.swaps.swap import CallCounter, Context, Coverage
 
@@ -125,7 +125,7 @@ def _append(room: Tensor, start: int, new: Tensor) -> Tensor:
     return room.narrow(2, 0, start + count)
 
 
-def _ways_to_append(size: int) -> Ways:
+def _ways_to_append(size: int) -> KernelFactories:
     new, tokens = made_up(1, 8, 1, 64), size // 512
     old = torch.zeros(1, 8, tokens + 1, 64)
     return {

@@ -39,13 +39,13 @@ def stop_loops(model: nn.Module) -> Coverage:
     return coverage
 
 
-def can_loop(model: Any) -> bool:
+def can_generate_text(model: Any) -> bool:
     return hasattr(model, "_get_stopping_criteria") and model.can_generate()
 
 
 def find_generating(model: nn.Module) -> Any:
     """Return the model that generates, which a user's function may have wrapped, or None."""
-    return next(filter(can_loop, model.modules()), None)
+    return next(filter(can_generate_text, model.modules()), None)
 
 
 def require_generating(model: nn.Module) -> Any:
@@ -81,7 +81,7 @@ class LoopGuard:
         self.stops, self.counter = False, CallCounter()
         self._model = model
         self._inputs: tuple[torch.Tensor, torch.Tensor | None] | None = None
-        self._calls: list[Criterion] | None = None
+        self._calls: list[LoopCriterion] | None = None
         model._get_stopping_criteria = self
         if model.config.is_encoder_decoder:
             model.get_encoder().register_forward_pre_hook(self._note_inputs, with_kwargs=True)
@@ -90,13 +90,13 @@ class LoopGuard:
         self.counter.count()
         model, inputs, self._inputs = self._model, self._inputs, None
         usual = type(model)._get_stopping_criteria(model, generation_config, *args, **kwargs)
-        criterion = Criterion(generation_config, usual.max_length, inputs, self.stops)
+        criterion = LoopCriterion(generation_config, usual.max_length, inputs, self.stops)
         if self._calls is not None:
             self._calls.append(criterion)
         return type(usual)([*usual, criterion])
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[list["Criterion"]]:
+    def recording(self) -> Iterator[list["LoopCriterion"]]:
         self._calls = []
         try:
             yield self._calls
@@ -109,7 +109,7 @@ class LoopGuard:
 
 
 @dataclass
-class Row:
+class RowLimits:
     """Holds the limits of one row of one call, in generated tokens."""
 
     cap: float
@@ -119,14 +119,14 @@ class Row:
 
 
 @dataclass
-class Criterion:
+class LoopCriterion:
     """Stops a row by writing its end into the tokens that `generate` will return."""
 
     settings: Any
     max_length: float
     inputs: tuple[torch.Tensor, torch.Tensor | None] | None
     stops: bool
-    rows: list[Row] = field(default_factory=list)
+    rows: list[RowLimits] = field(default_factory=list)
 
     def __call__(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         if not self.rows:
@@ -162,11 +162,11 @@ class Criterion:
         self.stops &= bool(ends)
         limit = self.max_length - self._start - (settings.forced_eos_token_id is not None)
         self.rows = self._plan(tokens, limit) if self.stops else []
-        self.rows = self.rows or [Row(limit, limit) for _ in tokens]
+        self.rows = self.rows or [RowLimits(limit, limit) for _ in tokens]
         self._first_cap, self.inputs = min(row.cap for row in self.rows), None
         self._no_rows = tokens.new_zeros(len(tokens), dtype=torch.bool)
 
-    def _plan(self, tokens: torch.Tensor, limit: float) -> list[Row]:
+    def _plan(self, tokens: torch.Tensor, limit: float) -> list[RowLimits]:
         """Return each row's limits, or none where the input, like a prompt, implies no length."""
         if self.inputs is None or len(tokens) % len(self.inputs[0]):
             return []
@@ -176,12 +176,12 @@ class Criterion:
             if not given.is_floating_point():
                 size = given.shape[1] if mask is None else int(mask[number // beams].sum())
                 usual: float = _TEXT_ROOM * size + _SPARE_TOKENS
-                rows.append(Row(limit, usual if _TEXT_ROOM * usual <= limit else limit))
+                rows.append(RowLimits(limit, usual if _TEXT_ROOM * usual <= limit else limit))
             elif hasattr(self.settings, "no_timestamps_token_id"):  # Whisper
                 seconds = spoken_positions(given[number // beams]) / POSITIONS_PER_SECOND
                 usual = seconds * self._speech_rate(prompt)
                 rows.append(
-                    Row(min(limit, _SPEECH_ROOM * usual + _SPARE_TOKENS), min(limit, usual))
+                    RowLimits(min(limit, _SPEECH_ROOM * usual + _SPARE_TOKENS), min(limit, usual))
                 )
         return rows
 
@@ -191,7 +191,7 @@ class Criterion:
         return _ENGLISH_RATE if named is None else _TOKENS_PER_SECOND.get(named, _OTHER_RATES)
 
 
-def _tokens_to_keep(generated: list[int], row: Row) -> int:
+def _tokens_to_keep(generated: list[int], row: RowLimits) -> int:
     """Return how many of a row's tokens to keep."""
     at_cap, repeated = len(generated) >= row.cap, find_loop(generated)[1]
     if repeated >= (_LOOP_AT_CAP if at_cap else _LOOP_ANYWHERE):

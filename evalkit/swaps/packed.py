@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from evalkit.swaps.backend import require_cpu
-from evalkit.swaps.choosing import Ways, choose, made_up
+from evalkit.swaps.choosing import KernelFactories, choose, made_up
 from evalkit.swaps.linears import SwappedLinear, holds_floats, weight_of
 from evalkit.swaps.swap import Context, Coverage, is_untouched
 from evalkit_kernels.floats_cpu import HalvedLinear, NativeLinear, OneDnnLinear, TorchLinear
@@ -104,7 +104,7 @@ class _Fastest:
 
         can_halve = HalvedLinear.is_exact(self._weight)
 
-        def ways(rows: int) -> Ways:
+        def ways(rows: int) -> KernelFactories:
             names = ["torch"]
             if weight.dtype == torch.float32 and rows < _ROWS[-1] and library("floats"):
                 names += ["native", "halved"] if can_halve else ["native"]
@@ -156,7 +156,7 @@ class _Fused:
         self.waiting: tuple[Tensor | None, list[Tensor]] = None, []
         kind = f"projections {'+'.join(map(str, self._sizes))}x{whole.shape[1]}"
 
-        def ways(rows: int) -> Ways:
+        def ways(rows: int) -> KernelFactories:
             return {
                 "apart": lambda: _trial_call(lambda x: [run(x) for run in self.parts], whole, rows),
                 "fused": lambda: _trial_call(self.together, whole, rows),

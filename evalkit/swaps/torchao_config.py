@@ -33,7 +33,7 @@ def quantize(
     places = {name: layer.weight.data_ptr() for name, layer in layers.items()}
     for name in list(layers):
         layer = layers.pop(name)  # so that its weight can be freed before the next is packed
-        holder = nn.Sequential(own_linear(layer))
+        holder = nn.Sequential(copy_as_linear(layer))
         quantization.quantize_(holder, copy.deepcopy(settings))
         # torchao leaves a layer alone, and only logs it, when its shape does not suit.
         if type(holder[0]) is nn.Linear and type(holder[0].weight) is nn.Parameter:
@@ -48,7 +48,7 @@ def quantize(
     return coverage
 
 
-def own_linear(layer: Any) -> nn.Linear:
+def copy_as_linear(layer: Any) -> nn.Linear:
     """Copy a layer into an nn.Linear that torchao may change. It passes over GPT-2's Conv1D."""
     weight = weight_of(layer).clone(memory_format=torch.contiguous_format)
     linear = nn.Linear(weight.shape[1], len(weight), device="meta")

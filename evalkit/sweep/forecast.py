@@ -11,7 +11,7 @@ from evalkit.worker.answers import Forecast
 def describe_forecast(checks: list[tuple[Job, Forecast]], share: float, variants: int) -> list[str]:
     table = [["check", "samples", "budget", "can prove at best", "a pass takes"]]
     for job, forecast in checks:
-        criteria, metric = job.criteria.sharing(share), find_metric(job.metric)
+        criteria, metric = job.criteria.with_error_share(share), find_metric(job.metric)
         assert criteria.suite is not None
         best = str(least := least_budget(forecast["samples"], metric, criteria.confidence))
         if criteria.rule == "exact" or metric.logarithmic:

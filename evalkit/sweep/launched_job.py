@@ -41,7 +41,7 @@ class LaunchedJob:
         except (EvalkitError, OSError) as error:
             print(problem := f"on {socket.gethostname()}: {error}", file=sys.stderr)
             return problem
-        with self._in_sweep_environment(), folder.working(), take_slot(slots) as device:
+        with self._in_sweep_environment(), folder.measuring_lock(), take_slot(slots) as device:
             if is_finished(folder):  # by a worker that had been given up for lost
                 store_row(folder)
                 return None

@@ -49,7 +49,7 @@ def launch(
         if start and batch.keys() <= pending.keys():  # it ended no job
             break
     for path in pending:
-        with ResultFolder(path).working():  # one that is still running may yet end well
+        with ResultFolder(path).measuring_lock():  # one that is still running may yet end well
             why = f"its worker was lost or never started ({lost}): the same command resumes it"
             ended(path, None if ResultFolder(path).result.exists() else reasons.get(path, why))
 

@@ -55,7 +55,7 @@ class Sweep:
                 folder.start(job, self._command, self._shares[path])
                 self._rows[path] = store_row(folder)
 
-    def run_by(self, launcher: Launcher | None, progress: Progress) -> None:
+    def run_with_launcher(self, launcher: Launcher | None, progress: Progress) -> None:
         if launcher is None:
             with start_workers(progress) as workers:
                 return self.run(workers, progress)
@@ -171,7 +171,7 @@ class Sweep:
 
     def _run_action(self, action: Action, path: Path, progress: Progress, last: bool) -> None:
         self._announce(path, progress)
-        with (folder := ResultFolder(path)).working():
+        with (folder := ResultFolder(path)).measuring_lock():
             if row := run_action(action, self._jobs[path], folder, last):
                 self._keep_row(path, row)
                 progress.finish(row)

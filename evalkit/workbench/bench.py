@@ -111,7 +111,7 @@ class Workbench:
         try:
             steps = (variant or self._read_variant(words)).steps
             stages = self._stages(folder, "try.timeout", self._timeout, TryResult)
-            criteria = self._job.criteria.sharing(share)
+            criteria = self._job.criteria.with_error_share(share)
             result = stages.run_try(steps=steps, criteria=criteria, builds=self._builds)
         except JobError as error:
             failure = {"error": str(error), "details": error.details}

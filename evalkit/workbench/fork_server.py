@@ -21,7 +21,7 @@ from evalkit.job import Job
 from evalkit.workbench.stages import Stages
 from evalkit.workbench.variables import StageRequest
 from evalkit.worker.client import Worker
-from evalkit.worker.process_tree import MARK
+from evalkit.worker.process_tree import WORKER_ID
 from evalkit.worker.protocol import encode
 from evalkit.worker.server import Channel, answer_requests
 
@@ -100,7 +100,7 @@ class _Fork(Worker[Stages]):
             os.setpgid(pid, pid)
             return _Child(pid)
         try:
-            os.environ[MARK] = self._mark
+            os.environ[WORKER_ID] = self._worker_id
             self._connection.close()
             os.dup2(output, 1)
             os.dup2(output, 2)

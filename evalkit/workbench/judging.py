@@ -61,7 +61,7 @@ class Goal:
         return 1 - passing_level(projected, level, size, self.criteria) / level
 
 
-def conclude(
+def grade_try(
     result: TryResult,
     goal: Goal,
     margin: float | None,

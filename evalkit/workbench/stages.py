@@ -37,7 +37,7 @@ from evalkit.workbench import judging, timing
 from evalkit.workbench.profiling import ATTENTION, Profile, profile_model, summarize_profile
 from evalkit.workbench.starters import constructor_arguments, write_starter
 from evalkit.workbench.variables import StageRequest, apply_changes
-from evalkit.worker.answers import StudyAnswer
+from evalkit.worker.answers import BaselineProfile
 from evalkit.worker.protocol import Report, call_method
 
 _PROFILED_BATCHES, _COMPARED_POSITIONS = 4, 256
@@ -58,8 +58,8 @@ class _Study:
     """Holds what the baseline does on the practice batches. A clean process finds it, once."""
 
     outcomes: dict[int, Outcome]
-    calls: dict[int, list[teacher_forcing.Call]]
-    short_calls: list[teacher_forcing.Call]
+    calls: dict[int, list[teacher_forcing.ForwardPass]]
+    short_calls: list[teacher_forcing.ForwardPass]
     profile: Profile
     rows: list[ProfileRow]
     seconds: float
@@ -87,7 +87,7 @@ class Stages(TrialRunner):
         apply_changes(request.variables)
         return call_method(self, request.method, request.arguments)
 
-    def study(self, *, seconds: float) -> StudyAnswer:
+    def study(self, *, seconds: float) -> BaselineProfile:
         """Run and profile as many baseline batches as take about that time, or a few times that."""
         enough = seconds / 2 * (1 if self._task.diverge else _COUNTING)
         with self._holding_device(), self._tracing(self._job.has_user_code):
@@ -133,8 +133,8 @@ class Stages(TrialRunner):
             for lock in Path(builds).glob("*/lock"):  # left by a build that was killed
                 lock.unlink()
             self._monitor = monitor = Monitor(has_user_code=True)
-            monitor.inspect(model := self._session.model())
-            monitor.share(model)
+            monitor.watch_classes(model := self._session.model())
+            monitor.watch_weights(model)
             monitor.sides = [side := self._session.side(variant, checked=False)]
             side.tested_shapes = {} if self._job.shapes == "tested" else None
             try:
@@ -182,7 +182,7 @@ class Stages(TrialRunner):
         worst = [*dict.fromkeys(difference.layer for difference in differences)]
         worst = worst[: min(3, len(worst) // 2)]
         others = self._describe_unreplaced(names)
-        result = judging.conclude(self._try_result, self._goal, margin, is_faster, worst, others)
+        result = judging.grade_try(self._try_result, self._goal, margin, is_faster, worst, others)
         return self._probe_shapes(side, result) if result.status == "promising" else result
 
     def _probe_shapes(self, side: Side, result: TryResult) -> TryResult:

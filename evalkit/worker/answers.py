@@ -62,7 +62,7 @@ class Forecast(TypedDict):
     seconds: float
 
 
-class StudyAnswer(Survey):
+class BaselineProfile(Survey):
     """Holds what a workbench learns from its first run of the baseline."""
 
     rows: list[ProfileRow]

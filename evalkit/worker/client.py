@@ -19,7 +19,7 @@ from typing import Any, Generic, TypeVar, cast
 from evalkit.errors import Blame, JobError
 from evalkit.worker.failures import with_details
 from evalkit.worker.logs import WorkerOutput
-from evalkit.worker.process_tree import MARK, kill_process_tree
+from evalkit.worker.process_tree import WORKER_ID, kill_process_tree
 from evalkit.worker.protocol import Arguments, Proxy, Report, encode
 
 # What a scheduler, a closed terminal or a user sends.
@@ -108,7 +108,7 @@ class Worker(Generic[Service]):
 
     def stop(self) -> None:
         if self._process is not None:
-            kill_process_tree(self._process.pid, self._mark)
+            kill_process_tree(self._process.pid, self._worker_id)
             self._process.wait()
             self._process = None
             self._output.close()
@@ -120,7 +120,7 @@ class Worker(Generic[Service]):
         self._report(stage="starting")
         self._connection, other_end = Pipe()
         lifeline, self._lifeline = os.pipe()
-        self._mark = os.environ.get(MARK, "") + uuid.uuid4().hex
+        self._worker_id = os.environ.get(WORKER_ID, "") + uuid.uuid4().hex
         self._output = WorkerOutput()
         self._process = self._spawn(self._output.inlet, other_end.fileno(), lifeline)
         other_end.close()
@@ -138,7 +138,7 @@ class Worker(Generic[Service]):
             stderr=output,
             pass_fds=pipes,
             start_new_session=True,
-            env=_HEAP | os.environ | self._environment | quiet | {MARK: self._mark},
+            env=_HEAP | os.environ | self._environment | quiet | {WORKER_ID: self._worker_id},
         )
 
     def _next_event(self, process: "subprocess.Popen[bytes]", timeout: float) -> dict[str, Any]:

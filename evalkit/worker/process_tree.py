@@ -9,16 +9,18 @@ import psutil
 
 # Every descendant inherits this variable, even one that leaves the process group. A worker's
 # own workers add to its value.
-MARK = "EVALKIT_WORKER"
+WORKER_ID = "EVALKIT_WORKER"
 
 
-def kill_process_tree(group: int, mark: str) -> None:
+def kill_process_tree(group: int, worker_id: str) -> None:
     descendants = []
     with contextlib.suppress(psutil.Error):  # one may have left both the group and the mark behind
         descendants = psutil.Process(group).children(recursive=True)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            is_ours = process in descendants or process.environ().get(MARK, "").startswith(mark)
+            is_ours = process in descendants or process.environ().get(WORKER_ID, "").startswith(
+                worker_id
+            )
             if is_ours and process.pid != os.getpid():
                 process.kill()
     with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -39,6 +41,6 @@ def start_watchdog(lifeline: int, events: int, scratch: str) -> None:
         if os.getppid() == os.getpgrp():
             os.kill(os.getppid(), signal.SIGKILL)
         shutil.rmtree(scratch, ignore_errors=True)
-        kill_process_tree(os.getpgrp(), os.environ[MARK])
+        kill_process_tree(os.getpgrp(), os.environ[WORKER_ID])
     finally:
         os._exit(0)

@@ -20,6 +20,7 @@ from support import DEMO, plan, reviews, run_here, write_rows
 import evalkit
 from evalkit import Verdict
 from evalkit.gate.sharing import share_of_attempt, share_of_sweep
+from evalkit.store.history import _covers, _demand_of
 from evalkit.store.journal import Journal
 from evalkit.traits import BUILT_IN
 
@@ -188,6 +189,13 @@ def test_approve_counts_its_attempts_until_one_passes(approve):
     assert approve("variant=gelu_sigmoid", "data=renamed.jsonl", "seed=1", "limit=80")[0] == 3
     assert approve(*ONE_MISTAKE, "budget=25pp", code=0)[0] == 4
     assert approve("variant=gelu_tanh", "budget=25pp", code=0) == (1, 0.97)
+
+
+@pytest.mark.parametrize("looser", ["groups=fixed", "shapes=tested", "max_memory=null"])
+def test_an_approval_that_asks_less_in_any_way_ends_no_stricter_count(sentiment, looser):
+    strict, easy = (plan(*sentiment, "max_memory=0.5", *more)[0] for more in ([], [looser]))
+    assert _covers([_demand_of(strict)], [_demand_of(easy)])
+    assert not _covers([_demand_of(easy)], [_demand_of(strict)])
 
 
 def test_an_approval_at_a_looser_budget_leaves_the_stricter_attempts(approve):

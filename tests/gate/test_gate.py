@@ -212,7 +212,7 @@ def test_bleu_on_short_answers_approves_nothing_and_nothing_beats_a_perfect_base
     after = np.array([count(text, text if n % 3 else "no") for n, text in enumerate(answers)])
     same = judge_guarded(before, before, metric="bleu", rule="exact")
     assert same.verdict == "INCONCLUSIVE" and "metric=exact_match" in same.reason
-    losses = find_metric("bleu").own_losses(before, after)
+    losses = find_metric("bleu").isolated_losses(before, after)
     assert (losses[::3] > 0).all() and np.count_nonzero(losses) == len(losses[::3])
 
 

@@ -50,7 +50,7 @@ def run_check(
             if end == count or verdict is not Verdict.INCONCLUSIVE:
                 return verdict, evidence
         elif Excess(*seen[:2], metric, population.unit, seen[2]).refutes_early(
-            level, criteria.rejecting
+            level, criteria.rejection_confidence
         ):
             return Verdict.REJECTED, evidence
     raise AssertionError

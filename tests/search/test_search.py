@@ -24,7 +24,7 @@ from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import find_metric
 from evalkit.job import STOP_LOOPS, Provenance, Variant
 from evalkit.measure.trial_runner import TrialRunner
-from evalkit.search.climb import Candidate, thin
+from evalkit.search.climb import Candidate, drop_near_duplicates
 from evalkit.search.race import Race, confirmation_criteria
 from evalkit.shipping.applying import fit_recipe
 from evalkit.shipping.recipes import Recipe
@@ -214,7 +214,7 @@ def test_a_step_whose_gain_a_later_one_undid_is_not_in_the_winner(search, monkey
 
 
 def test_a_winner_is_exported_as_approved_until_it_is_edited(search, cli, monkeypatch, fragile):
-    monkeypatch.setattr("evalkit.shipping.exporting._try_it", lambda *_: None)
+    monkeypatch.setattr("evalkit.shipping.exporting._load_in_new_process", lambda *_: None)
     search("budget=200%", "variant.int8.smoothing=0.5")
     Path("first").mkdir()
     assert "!" not in cli("export", "out/winner.yaml", "--output=first").out
@@ -346,7 +346,7 @@ def test_fifty_candidates_just_over_the_budget_are_approved_in_at_most_5_percent
             judge(*draw(600), metric="accuracy", budget="3pp", confidence=level) for _ in finalists
         ]
         approved += any(found.verdict == "APPROVED" for found in verdicts)
-        lucky += any(placing.loss <= 3 for placing in race.placings.values())
+        lucky += any(placing.loss <= 3 for placing in race.scores.values())
     assert approved <= 0.05 * runs and lucky > 0.5 * runs
 
 
@@ -357,7 +357,7 @@ def test_a_winner_of_format_1_still_loads():
 
 def test_a_rung_that_is_barely_faster_and_far_more_harmful_does_not_hide_the_one_below():
     figures = [(0.007, 1.4), (0.0071, 1.5), (0.04, 2.0), (0.08, 2.02), (0.2, 2.4)]
-    kept = thin([Candidate({}, None, kl, speedup) for kl, speedup in figures])
+    kept = drop_near_duplicates([Candidate({}, None, kl, speedup) for kl, speedup in figures])
     assert [candidate.speedup for candidate in kept] == [1.5, 2.0, 2.4]
 
 

@@ -39,7 +39,7 @@ def folder(small_model):
 @pytest.fixture
 def no_trial(monkeypatch):
     """It starts a process, and the test loads the folder itself."""
-    monkeypatch.setattr(exporting, "_try_it", lambda *_: None)
+    monkeypatch.setattr(exporting, "_load_in_new_process", lambda *_: None)
 
 
 def loader(path="shipped"):

@@ -26,7 +26,7 @@ def write(name, text, mode=0o644):
 
 
 def test_a_private_file_ships_only_by_name_and_keeps_its_mode(cli, small_model, monkeypatch):
-    monkeypatch.setattr(exporting, "_try_it", lambda *_: None)
+    monkeypatch.setattr(exporting, "_load_in_new_process", lambda *_: None)
     write("k.py", KERNEL)
     write(".env", "BLOCK=64\nWANDB_API_KEY=made-up-0123456789\n", 0o600)
     words = ["export", "custom", small_model[1], "variant.custom.kernel=k.py:silu"]

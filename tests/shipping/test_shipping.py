@@ -23,7 +23,7 @@ SAMPLING = {"do_sample": True, "temperature": 0.3, "top_p": 0.8, "top_k": 20}
 
 @pytest.fixture(autouse=True)
 def in_process(no_workers, monkeypatch):
-    monkeypatch.setattr("evalkit.shipping.exporting._try_it", lambda *_: None)
+    monkeypatch.setattr("evalkit.shipping.exporting._load_in_new_process", lambda *_: None)
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ def test_parakeet_hears_every_chunk(parakeet, monkeypatch):
 def test_so_does_its_exported_pipeline(parakeet, monkeypatch, tmp_path):
     monkeypatch.setattr(load, "HERE", tmp_path / "parakeet")
     monkeypatch.setattr(load, "load", lambda *_: parakeet)
-    monkeypatch.setattr(load, "_read_recipe", lambda: {"decoding": {"chunk_length_s": 6}})
+    monkeypatch.setattr(load, "_read_manifest", lambda: {"decoding": {"chunk_length_s": 6}})
     pipe = load.pipeline("automatic-speech-recognition")
     counts = count_frames(pipe.tokenizer, monkeypatch)
     pipe(NOISE)

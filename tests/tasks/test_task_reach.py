@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize("task", ["image", "tagging", "similarity", 
 
 
 def test_approve_report_and_export(trained_keys, task, cli, no_workers, monkeypatch):
-    monkeypatch.setattr("evalkit.shipping.exporting._try_it", lambda *_: None)
+    monkeypatch.setattr("evalkit.shipping.exporting._load_in_new_process", lambda *_: None)
     cli(
         "approve",
         *trained_keys(task),
