@@ -75,7 +75,7 @@ def test_each_document_scores_as_in_the_harness(
         score = logged[key][metric]
         amount, size = score if isinstance(score, tuple) else (score, 1)
         wanted = [-amount if metric.endswith("perplexity") else amount, size]
-        assert own["counts"] == pytest.approx(wanted, rel=1e-4)
+        assert own["counts"] == pytest.approx(wanted, rel=1e-4, abs=1e-5)  # a logit rounds by 1e-6
         if name == "write":
             assert own["value"] == logged[key]["filtered_resps"][0]
             assert own.get("text", own["value"]) == logged[key]["resps"][0][0]

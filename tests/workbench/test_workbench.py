@@ -25,7 +25,7 @@ from evalkit.gate.metrics import METRICS
 from evalkit.store.history import find_searched
 from evalkit.store.results import ResultFolder
 from evalkit.store.tries import Divergence, LayerSpeed, TryResult
-from evalkit.workbench.judging import Goal, conclude
+from evalkit.workbench.judging import Goal, grade_try
 from evalkit.workbench.words import as_keys
 from evalkit.worker.logs import LOG_BYTES
 
@@ -246,7 +246,7 @@ def test_a_slow_try_is_told_what_is_to_blame(speedup, divergence, said):
     found = TryResult(
         speedup=0.99, layers=[LayerSpeed("norm", 0.01, speedup)], divergence=divergence
     )
-    found = conclude(found, accuracy_goal(500), 0.0, False, [], "")
+    found = grade_try(found, accuracy_goal(500), 0.0, False, [], "")
     assert (found.status, found.score) == ("too_slow", 0.99) and re.search(said, found.advice)
 
 
@@ -261,7 +261,7 @@ def test_the_score_never_rises_with_harm_and_only_too_little_data_is_blamed_on_t
             for old, new in pairs
         ]
         figures, margin = goal.weigh(0.0, entries)
-        found = conclude(TryResult(speedup=2.0, **figures), goal, margin, True, [], "")
+        found = grade_try(TryResult(speedup=2.0, **figures), goal, margin, True, [], "")
         assert ("give more data" in found.advice) == (sealed == 40)
         assert sealed == 40 or (found.status == "promising") == (found.room_left >= 0)
         scores.append(found.score)
