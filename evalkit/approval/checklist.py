@@ -9,7 +9,7 @@ from evalkit.approval.project import Project
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
 from evalkit.config.policy import CheckSpec, Policy, read_policy
-from evalkit.config.suites import SuiteChecks, open_named_suite
+from evalkit.config.suites import SuiteChecks, open_requested_suite
 from evalkit.errors import UsageError
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def choose_checks(
         loader = loader if loader.user_folder else ConfigLoader(first.config_dir)
         keys = {name: spec.with_command_line(given, policy.file) for name, spec in specs.items()}
         suite = first.suite
-    elif suite := open_named_suite(loader, given, config_name):
+    elif suite := open_requested_suite(loader, given, config_name):
         name = str(given.get("suite", [written.get("suite")])[0])
         name = project.relative(name) if name.lower().endswith(YAML_SUFFIXES) else name
         policy, keys = Policy(name, suite.digest, {n: [] for n in suite.keys}, True), suite.keys

@@ -13,6 +13,7 @@ from evalkit.terminal import show
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Check that an approval record is intact and not stale, and return its exit code."""
     path = Path(arguments.record).expanduser()
     waived = [kind for text in arguments.allow_unchecked for kind in text.split(",")]
     refused = set(waived) - set(WAIVABLE)

@@ -10,7 +10,7 @@ from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job, for_unlike_sides
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import Sweeps, flatten_keys
-from evalkit.config.suites import SuiteChecks, open_named_suite, read_checks, read_keys
+from evalkit.config.suites import SuiteChecks, open_requested_suite, read_checks, read_keys
 from evalkit.errors import UsageError
 from evalkit.files import digest
 from evalkit.job import Job, keys_tagged
@@ -98,7 +98,7 @@ def read_policy(path: Path) -> tuple[Policy, dict[str, CheckSpec]]:
     shared, checks = read_checks(path, "a policy")
     if "suite" in shared:
         devices, spec = _read_spec(dict(flatten_keys(shared | {"checks": checks})), path)
-        suite = open_named_suite(ConfigLoader(spec.config_dir), spec.keys, "")
+        suite = open_requested_suite(ConfigLoader(spec.config_dir), spec.keys, "")
         if suite is None:
             raise UsageError(f"{path}: suite must be a name, such as llm, or a YAML file")
         specs = {name: replace(spec, keys=keys, suite=suite) for name, keys in suite.keys.items()}

@@ -42,7 +42,7 @@ class SuiteChecks:
         return replace(job, criteria=replace(job.criteria, suite=suite))
 
 
-def open_named_suite(
+def open_requested_suite(
     loader: ConfigLoader, given: Sweeps, config_name: str | None
 ) -> SuiteChecks | None:
     """Open the suite that these keys or the user's config name, if any, with the other keys."""
@@ -59,13 +59,13 @@ def open_suite(name: str, loader: ConfigLoader, given: Sweeps) -> SuiteChecks:
     common = {"early_stop": ["both"]} | read_keys(shared, path)
     settings = common | given
     speed = str(settings.get("speed", [*checks])[0])
-    recovery = _read_recovery(settings.get("recovery", [None])[0])
+    recovery = _parse_recovery_percent(settings.get("recovery", [None])[0])
     if speed not in checks:
         raise UsageError(f"speed={speed} is none of the suite's checks: {suggest(speed, checks)}")
     common, given = (
         {k: keys[k] for k in keys if k not in ("speed", "recovery")} for keys in (common, given)
     )
-    _refuse_misplaced(given, [*checks])
+    _refuse_keys_that_fit_no_suite(given, [*checks])
     keys, reached = {}, set[str]()
     for check, written in checks.items():
         from_file, prefix = read_keys(written, path), f"checks.{check}."
@@ -93,7 +93,7 @@ def open_suite(name: str, loader: ConfigLoader, given: Sweeps) -> SuiteChecks:
         if not key.startswith("checks."):
             raise UsageError(f"no check of the suite takes {key}={settings[key][0]}: leave it out")
     # The distance from the baseline is the cheapest to measure, and tells most.
-    order = sorted(keys, key=lambda check: not _is_cheap(loader, keys[check]))
+    order = sorted(keys, key=lambda check: not _task_offers_kl(loader, keys[check]))
     suite = Suite(Path(name).stem, tuple(order), "", speed, recovery)
     return SuiteChecks(
         suite, {check: keys[check] for check in order}, digest("suite", shared, checks)
@@ -140,7 +140,7 @@ def _read_value(key: str, value: Any, folder: Path) -> list[Any]:
     return parse_values(key, value)
 
 
-def _refuse_misplaced(given: Sweeps, checks: list[str]) -> None:
+def _refuse_keys_that_fit_no_suite(given: Sweeps, checks: list[str]) -> None:
     for key, values in given.items():
         if key in ("task", "data", "metric"):
             raise UsageError(f"each check has its own {key}: write checks.{checks[0]}.{key}=")
@@ -150,7 +150,7 @@ def _refuse_misplaced(given: Sweeps, checks: list[str]) -> None:
             raise UsageError(f"a suite sweeps variants and models only: give {key} one value")
 
 
-def _read_recovery(value: Any) -> float | None:
+def _parse_recovery_percent(value: Any) -> float | None:
     if value is None:
         return None
     if not (match := re.fullmatch(r"([1-9]\d(\.\d+)?) ?%", str(value))):
@@ -168,6 +168,6 @@ def _unit(loader: ConfigLoader, keys: Sweeps) -> str:
     return unit_of(usual_budget(METRICS.get(metric) or find_metric(f"{HARNESS}{metric}")))
 
 
-def _is_cheap(loader: ConfigLoader, keys: Sweeps) -> bool:
+def _task_offers_kl(loader: ConfigLoader, keys: Sweeps) -> bool:
     task = str(keys["task"][0])
     return ":" not in task and "kl" in loader.option("task", task).get("metrics", [])

@@ -49,13 +49,13 @@ def find_unpacking(model: nn.Module, folder: str) -> Unpacking:
         return Unpacking(quantizer)
     linears = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
     is_plain = all(is_linear(layer) and is_untouched(layer) for layer in linears)
-    should_round = "fp8" in quantizer or _names_activations(config.quantization_config)
+    should_round = "fp8" in quantizer or _quantizes_activations(config.quantization_config)
     return Unpacking(quantizer, True, is_plain and should_round)
 
 
-def _names_activations(settings: Any) -> bool:
+def _quantizes_activations(settings: Any) -> bool:
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
     return isinstance(settings, dict) and any(
-        (value and _ACTIVATIONS.search(str(name))) or _names_activations(value)
+        (value and _ACTIVATIONS.search(str(name))) or _quantizes_activations(value)
         for name, value in settings.items()
     )

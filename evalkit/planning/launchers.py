@@ -20,7 +20,7 @@ from evalkit.errors import UsageError, describe_extra, suggest
 from evalkit.files import digest
 from evalkit.job import Job
 from evalkit.store.identity import available_cores, measurement_id
-from evalkit.worker.device_slots import find_slots
+from evalkit.worker.device_slots import list_slots
 
 CHOICE, PREFIX = "hydra/launcher", "hydra.launcher."
 _PRIMARY = "_evalkit_launch"
@@ -45,7 +45,7 @@ class Launcher:
             assert isinstance(options, dict)
             cluster = digest(self.kind, [options.get(key) for key in _PLACEMENT])[:10]
             return [replace(job, cluster=cluster) for job in jobs]
-        on_gpu = next(iter(find_slots(jobs[0], True))).startswith("gpu")
+        on_gpu = next(iter(list_slots(jobs[0], True))).startswith("gpu")
         if on_gpu or "OMP_NUM_THREADS" in os.environ or any(j.timing.enabled for j in jobs):
             return jobs
         asked = self.settings.get("n_jobs", -1)

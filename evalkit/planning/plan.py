@@ -12,7 +12,7 @@ from evalkit.config.compose import compose_sweep
 from evalkit.config.jobs import build_job
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import Sweeps
-from evalkit.config.suites import open_named_suite
+from evalkit.config.suites import open_requested_suite
 from evalkit.errors import UsageError
 from evalkit.job import Job
 from evalkit.masking import mask_word
@@ -57,7 +57,7 @@ class Plan:
 
 def compose_plan(loader: ConfigLoader, sweeps: Sweeps, config_name: str | None = None) -> Plan:
     """Compose the jobs, without looking at their data and models."""
-    if suite := open_named_suite(loader, sweeps, config_name):
+    if suite := open_requested_suite(loader, sweeps, config_name):
         plans = {name: compose_plan(loader, keys, config_name) for name, keys in suite.keys.items()}
         jobs = [suite.join(job, n, run) for n in plans for run, job in enumerate(plans[n].jobs)]
         return replace(plans[suite.suite.speed], jobs=jobs)
@@ -97,7 +97,7 @@ def plan_trials(
     warn: Callable[[str], None] = lambda warning: None,
 ) -> Plan:
     """Plan trials, which prove no budget and use no launcher. A suite's run on its timed check."""
-    if suite := open_named_suite(loader, sweeps, config_name):
+    if suite := open_requested_suite(loader, sweeps, config_name):
         sweeps = suite.keys[suite.suite.speed]
     plan = compose_plan(loader, sweeps, config_name)
     return replace(plan, jobs=check_jobs(plan.jobs, warn))

@@ -13,7 +13,7 @@ from evalkit.results.row import Row
 BASELINE = "baseline"
 
 
-class Point(TypedDict):
+class ScoreAndSpeed(TypedDict):
     model: str
     variant: str
     samples: int
@@ -28,7 +28,7 @@ class ModelComparison:
     metric: str
     unit: str
     # The fastest is first.
-    points: list[Point]
+    points: list[ScoreAndSpeed]
 
     @property
     def table(self) -> list[list[str]]:
@@ -75,8 +75,8 @@ def _compare(rows: list[Row]) -> ModelComparison:
     )
 
 
-def _point(row: Row, name: str, score: float | None, speed: float, verdict: str) -> Point:
-    return Point(
+def _point(row: Row, name: str, score: float | None, speed: float, verdict: str) -> ScoreAndSpeed:
+    return ScoreAndSpeed(
         model=row.model,
         variant=name,
         samples=row.samples,

@@ -19,7 +19,7 @@ class SwapCoverage(TypedDict):
     notes: list[str]
 
 
-class SuiteCheck(TypedDict):
+class CheckOutcome(TypedDict):
     name: str
     id: str | None
     verdict: str
@@ -66,5 +66,5 @@ class Details(TypedDict, total=False):
     # Only some rows have these: an error's reason, edited files, a suite's checks, a record's path.
     failure: str
     stale: list[str]
-    checks: list[SuiteCheck]
+    checks: list[CheckOutcome]
     record: str

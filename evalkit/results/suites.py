@@ -13,7 +13,7 @@ from evalkit.gate.metrics import RECOVERY
 from evalkit.gate.recovery import Recovery
 from evalkit.gate.suites import CheckResult, decide_suite
 from evalkit.gate.verdict import Verdict
-from evalkit.results.details import Details, SuiteCheck
+from evalkit.results.details import CheckOutcome, Details
 from evalkit.results.row import Row, SuiteRow
 from evalkit.store.results import ResultFolder
 
@@ -112,7 +112,7 @@ def _recovery_figures(recovery: Recovery | None) -> dict[str, Any]:
     return {"baseline": 100.0, "value": recovery.value} | losses
 
 
-def _summarize_check(name: str, row: Row | None) -> SuiteCheck:
+def _summarize_check(name: str, row: Row | None) -> CheckOutcome:
     if row is None:
         return {"name": name, "id": None, "verdict": ""}
     return {"name": name, "id": row.id, "verdict": row.accuracy_verdict}

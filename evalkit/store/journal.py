@@ -1,4 +1,4 @@
-"""A result's measurements, one line per look, so that a cut-off run loses only its last look."""
+"""A result's measurements, written a few batches at a time, so that a cut-off run loses little."""
 
 import json
 import os
@@ -122,11 +122,12 @@ class Measurements:
 
     @property
     def workload(self) -> str:
+        """Return what is timed, which is `decode` or `forward`."""
         return self.setup.get("workload") or ("decode" if self.setup["decodes"] else "forward")
 
     @property
     def pairs_needed(self) -> int:
-        """Return how many batches must be timed: all, once a loop shows, as it outweighs many."""
+        """Return how many batches to time: all, once any output has run to its token limit."""
         if self.setup["timed_batches"] and self.ran_away:
             return int(self.setup["batches"])
         return int(self.setup["timed_batches"])
@@ -168,18 +169,20 @@ class Measurements:
 
     def in_worse_index(self) -> "Measurements":
         """Return these measurements with the worse of the variant's two retrieval indexes first."""
-        second, metric = np.array(self._second_counts(), dtype=np.float64), self.metric
+        second, metric = np.array(self._other_index_counts(), dtype=np.float64), self.metric
         if not second.size:
             return self
         lead = metric.rate(second) - metric.rate(self.counts("variant"))
         if not (lead < 0 if metric.higher_is_better else lead > 0):
             return self
         samples = [
-            sample | {"variant": _swap_indexes(sample["variant"])} for sample in self.samples
+            sample | {"variant": _exchange_index_results(sample["variant"])}
+            for sample in self.samples
         ]
         return replace(self, samples=samples)
 
     def evidence(self) -> Evidence:
+        """Return what the gate judges. In retrieval, that is the variant's worse index."""
         return self.in_worse_index()._evidence()
 
     def _evidence(self) -> Evidence:
@@ -208,21 +211,21 @@ class Measurements:
             same_weights=self.setup.get("same_weights", False),
             inconclusive_reason=self._inconclusive_reason() if is_ready else None,
             trivial_score=self.trivial_score,
-            runaway=self._runaway(),
+            runaway=self._worst_length_ratio(),
             busy=len(self.busy),
             previous_look=self.previous_look,
             simulated=self.setup.get("simulated", False),
             only_unpacked=self.setup.get("only_unpacked", False),
-            second_index=self._second_counts() or None,
+            second_index=self._other_index_counts() or None,
             shapes=self.shapes,
             awaits_probe=self.setup.get("probes_shapes", False) and self.shapes is None,
         )
 
-    def _second_counts(self) -> list[list[float | None]]:
+    def _other_index_counts(self) -> list[list[float | None]]:
         scored = (sample["variant"] for sample in self.samples)
         return [entry["second_counts"] for entry in scored if "second_counts" in entry]
 
-    def _runaway(self) -> float:
+    def _worst_length_ratio(self) -> float:
         decoding = self.setup["task"].get("decoding", {})  # format 1 always decoded to its limit
         limit = decoding.get("max_new_tokens") or decoding.get("max_length") or 0
         longest = sum(sample["variant"].get("longest", limit) for sample in self.samples)
@@ -230,7 +233,7 @@ class Measurements:
 
     def _inconclusive_reason(self) -> str | None:
         if self.is_flaky:
-            return "it failed midway in an earlier run: mend it, or if that was chance, change out"
+            return "it failed midway in an earlier run: mend it, or if that was chance, set another out="
         if self.setup.get("stop_loops") != "named" and (count := self.newly_stopped):
             return (
                 f"it loops on {count_of(count, 'sample')} where the baseline does not: to "
@@ -257,7 +260,7 @@ class Measurements:
         return _IGNORES_INPUT if is_one_answer(after) else None
 
 
-def _swap_indexes(scored: Scored) -> Scored:
+def _exchange_index_results(scored: Scored) -> Scored:
     return scored | {
         "value": scored["second_value"],
         "counts": scored["second_counts"],

@@ -16,7 +16,7 @@ from evalkit.store.identity import code_hash
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.workers import Workers, run_action, start_workers
-from evalkit.worker.device_slots import find_slots, take_slot
+from evalkit.worker.device_slots import list_slots, take_slot
 
 # A launcher's process may serve several jobs, and they share its worker, to save the start.
 _kept = contextlib.ExitStack()
@@ -37,7 +37,7 @@ class LaunchedJob:
         """Run the job, or return why it could not begin: it may have no folder to write that in."""
         folder = ResultFolder(Path(self.folders[config.folder]))
         try:
-            slots = find_slots(job := self._read_runnable_job(folder), self.exclusive)
+            slots = list_slots(job := self._read_runnable_job(folder), self.exclusive)
         except (EvalkitError, OSError) as error:
             print(problem := f"on {socket.gethostname()}: {error}", file=sys.stderr)
             return problem

@@ -22,7 +22,7 @@ from evalkit.planning.launchers import Launcher
 from evalkit.store.identity import code_hash
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.launched_job import LaunchedJob, release_worker
-from evalkit.worker.device_slots import find_slots
+from evalkit.worker.device_slots import list_slots
 
 # Launchers set these to 1 in their workers, which would change every timing.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -98,7 +98,7 @@ def _default_settings(launcher: Launcher, jobs: list[Job], exclusive: bool) -> d
     threads = max(job.threads or 0 for job in jobs)
     gpus = int(any(job.model.device.startswith("cuda") for job in jobs))
     if launcher.kind == "joblib":
-        slots = min(len(find_slots(job, exclusive)) for job in jobs)
+        slots = min(len(list_slots(job, exclusive)) for job in jobs)
         return {"n_jobs": min(slots, len(jobs)), "batch_size": "1"}
     wanted: dict[str, dict[str, Any]] = {
         "slurm": {"cpus_per_task": threads, "gpus_per_node": gpus},

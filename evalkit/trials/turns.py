@@ -1,4 +1,4 @@
-"""The one way in which two things are timed against each other: in turns, back to back."""
+"""Times a baseline and a variant against each other: in turns, back to back."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator

@@ -68,7 +68,7 @@ def time_layers(
         calls = profile.typical_calls(families[family][0])
         each = seconds * share / sum(shares.values()) / len(calls)
         pairs = [(plain.original(name), model.get_submodule(name)) for name in families[family]]
-        old, new = np.sum([n * _time_call(pairs, call, clock, each) for n, call in calls], 0)
+        old, new = np.sum([n * _replay_quartiles(pairs, call, clock, each) for n, call in calls], 0)
         saved += share * (1 - new / old)
         speedup = round(float(old[1] / new[1]), 3)
         layers.append(LayerSpeed(family.partition(" ")[0], round(share, 4), speedup))
@@ -76,10 +76,13 @@ def time_layers(
     return Speeds(low, speedup, high, sorted(layers, key=lambda layer: -layer.share))
 
 
-def _time_call(layers: list[tuple[Any, Any]], call: Call, clock: Clock, seconds: float) -> Any:
+def _replay_quartiles(
+    layers: list[tuple[Any, Any]], call: Call, clock: Clock, seconds: float
+) -> Any:
+    """Time one call on the plain and the swapped layers, and return what `_quartiles` does."""
     plain, _ = next(time_in_turns(CallTimer(layers[0], call, clock).run, [0]))
     layers = layers[: math.ceil(_ROUND_SECONDS / plain.seconds)]
-    old, new = (_in_rotation(side) for side in zip(*layers, strict=True))
+    old, new = (_round_robin(side) for side in zip(*layers, strict=True))
     timer = CallTimer((old, new), call, clock)
     if len(layers) > 1:  # warms each of them up
         list(time_in_turns(timer.run, range(len(layers))))
@@ -87,7 +90,7 @@ def _time_call(layers: list[tuple[Any, Any]], call: Call, clock: Clock, seconds:
 
 
 def _quartiles(time_side: TimeSide, fewest: int, seconds: float) -> np.ndarray:
-    """Return the baseline's usual seconds, and the candidate's at three quartiles of the ratios."""
+    """Return 2 x 3 seconds: the baseline's median, and the candidate's slow, median and fast."""
     pairs: list[list[float]] = []
     for pair in time_in_turns(time_side, range(_MOST_PAIRS)):
         pairs.append([side.seconds for side in pair])
@@ -98,6 +101,6 @@ def _quartiles(time_side: TimeSide, fewest: int, seconds: float) -> np.ndarray:
     return np.array([[usual] * 3, usual * np.quantile(new / old, [0.75, 0.5, 0.25])])
 
 
-def _in_rotation(layers: Any) -> Kernel:
+def _round_robin(layers: Any) -> Kernel:
     cycle = itertools.cycle(layers)
     return lambda *args, **kwargs: next(cycle)(*args, **kwargs)

@@ -20,8 +20,8 @@ from evalkit.worker.locks import cpu_name, device_lock
 Slots = dict[str, dict[str, str]]
 
 
-def find_slots(job: Job, exclusive: bool) -> Slots:
-    """Return the slots that a job may take."""
+def list_slots(job: Job, exclusive: bool) -> Slots:
+    """List each GPU or share of the CPU, free or not. An `exclusive` job takes the whole CPU."""
     gpus = [] if job.model.device == "cpu" else _list_gpus()
     asked = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = [*map(str, range(len(gpus)))] if asked is None else asked.split(",")
@@ -38,6 +38,7 @@ def find_slots(job: Job, exclusive: bool) -> Slots:
 
 @contextlib.contextmanager
 def take_slot(slots: Slots) -> Iterator[dict[str, str]]:
+    """Wait for a free slot, hold it, and give the variables that send a worker there."""
     for turn, name in enumerate(itertools.cycle(slots), 1):
         try:
             held = device_lock("job", name).acquire(timeout=0)

@@ -89,8 +89,8 @@ def test_a_failed_nvidia_smi_is_not_taken_for_no_gpu(keys, monkeypatch):
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
     with pytest.raises(EvalkitError, match="nvidia-smi failed"):
-        device_slots.find_slots(plan(*keys)[0], True)
-    assert device_slots.find_slots(plan(*keys, "device=cpu")[0], True)
+        device_slots.list_slots(plan(*keys)[0], True)
+    assert device_slots.list_slots(plan(*keys, "device=cpu")[0], True)
 
 
 @pytest.mark.slow
@@ -153,10 +153,10 @@ def test_a_timed_job_has_a_device_to_itself_and_untimed_ones_share_the_cores(key
     (job,) = plan(*keys)
     monkeypatch.setattr(device_slots, "available_cores", lambda: 4)
     monkeypatch.setattr(device_slots, "_list_gpus", list)
-    assert [len(device_slots.find_slots(job, exclusive)) for exclusive in (True, False)] == [1, 4]
+    assert [len(device_slots.list_slots(job, exclusive)) for exclusive in (True, False)] == [1, 4]
     monkeypatch.setattr(device_slots, "_list_gpus", lambda: ["GPU-a", "GPU-b", "GPU-c"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
-    found = device_slots.find_slots(job, True)
+    found = device_slots.list_slots(job, True)
     with device_slots.take_slot(found) as first, device_slots.take_slot(found) as second:
         assert [first["CUDA_VISIBLE_DEVICES"], second["CUDA_VISIBLE_DEVICES"]] == ["0", "2"]
 
