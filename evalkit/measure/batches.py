@@ -33,7 +33,7 @@ def usual_batch(batches: list[Batch]) -> Batch:
 def plan_looks(
     samples: list[Sample], batch_size: int, longest_batched: float, blocks: int | None = None
 ) -> list[list[Batch]]:
-    """Split shuffled samples into looks, each judged at its end: a few each, or equal `blocks`."""
+    """Split shuffled samples into looks of batches: small ones first, or `blocks` equal ones."""
     looks: list[list[Batch]] = []
     start, numbers = 0, itertools.count()
     # Each family should fill a batch or two of every look.
@@ -67,4 +67,5 @@ def count_blocks(pairs: int, kept_bytes: int = 0) -> int:
 
 
 def fullest(batches: list[Batch]) -> Batch:
+    """Return the batch that is largest once padded."""
     return max(batches, key=lambda batch: len(batch.samples) * batch.samples[-1].length)

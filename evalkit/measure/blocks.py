@@ -38,7 +38,7 @@ class BlockPass:
                 return
             if look[0].index not in recorder.stored.batches:
                 self._run_pair(number, look)
-        for busy in recorder.busy_rounds():
+        for busy in recorder.retiming_rounds():
             for number, look in enumerate(self._looks):
                 if again := [batch for batch in look if batch.index in busy]:
                     self._run_pair(number, again)
@@ -89,7 +89,7 @@ class BlockPass:
                     if is_variant:
                         self._warm_up_seconds[batch.index] = seconds
                 run = recorder.run_variant if is_variant else recorder.run_baseline
-                outcomes[batch.index] = _offload_output(
+                outcomes[batch.index] = _move_output_to_cpu_or_drop(
                     run(batch, batch.index in timed),
                     recorder.needs_outputs or (keep_first and batch is look[0]),
                 )
@@ -108,12 +108,12 @@ class BlockPass:
             batch, before if batch.index in self._timed else None, after, pairing
         )
         if batch.index in recorder.stored.batches:
-            return recorder.time_again(entry)
+            return recorder.record_retiming(entry)
         compare = all(outcome and outcome.timed.output is not None for outcome in (before, after))
         return recorder.score(batch, before, after, entry, compare)
 
 
-def _offload_output(outcome: Outcome, keep: bool) -> Outcome:
+def _move_output_to_cpu_or_drop(outcome: Outcome, keep: bool) -> Outcome:
     output = outcome.timed.output if keep else None
     if isinstance(output, tuple):
         output = tuple(part.cpu() if isinstance(part, torch.Tensor) else part for part in output)

@@ -61,6 +61,7 @@ class Builder:
         return load_and_report(self._source, self._report)
 
     def note_plain_model(self, model: nn.Module) -> None:
+        """Record the model's quantization, signature and parameter count before any swap."""
         self.unpacking = find_unpacking(model, self._source.task.setting.folder)
         self.signature = self.signature or sign_weights(model)
         self._parameter_count = sum(weight.numel() for weight in model.parameters())

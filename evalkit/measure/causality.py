@@ -66,15 +66,15 @@ class CausalityCheck:
         runner.probe(functools.partial(refuse_leaks, self._task), batch)
         if check := self._cache_check:
             harmed = runner.probe(
-                lambda model, _: check.harmed_prompt(model, self._is_built_in), {}
+                lambda model, _: check.find_harmed_prompt(model, self._is_built_in), {}
             )
             runner.probe(lambda model, _: check.refuse_reading_padding(model), {})
             self.through_cache |= harmed is not None
             self._short_prompt = harmed == "short"
         self.batch, self._cache_check = None, None
-        return self.as_scored(runner) if check else runner
+        return self.with_scoring_mode(runner) if check else runner
 
-    def as_scored(self, runner: Runner) -> Runner:
+    def with_scoring_mode(self, runner: Runner) -> Runner:
         return replace(runner, through_cache=self.through_cache, short_prompt=self._short_prompt)
 
 
@@ -86,7 +86,7 @@ def refuse_leaks(task: CausalTask, runtime: Runtime, batch: Inputs) -> None:
     places = batch["places"].tolist()
     # Among few keys, one too many shows best.
     cuts = [min(1, tokens.shape[1] - 1), places[len(places) // 2], places[-2:][0]]
-    masks = [_visible_from(place, batch) for place in dict.fromkeys(cuts)]
+    masks = [_mask_visible_from(place, batch) for place in dict.fromkeys(cuts)]
     watched = [mask.flatten().nonzero()[-_WATCHED_TOKENS:, 0] for mask in masks]
     logits = runtime.log_likelihood(replace(request, places=torch.cat(watched)))
     before = logits.split([*map(len, watched)])
@@ -129,8 +129,8 @@ class _Steps:
         plain_error = min(2 * steps._cached_error(runtime), most**2) if most else 0.0
         return replace(steps, rounding=plain_error + _LEAST_ROUNDING**2)
 
-    def hidden_error(self, runtime: Runtime, ratio: float) -> float:
-        """Return the error that the cache adds beyond what is allowed. NaN counts as infinite."""
+    def excess_cache_error(self, runtime: Runtime, ratio: float) -> float:
+        """Return the squared error that the cache adds beyond what is allowed, or inf for NaN."""
         logits = runtime.log_likelihood(LogLikelihood(self.tokens, self.places))
         shown = _squared_error(logits, self.expected)
         hidden = self._cached_error(runtime) - ratio * shown - self.rounding
@@ -174,13 +174,15 @@ class CacheCheck:
             _decode_padded(runtime, end) if is_users else None,
         )
 
-    def harmed_prompt(self, runtime: Runtime, is_built_in: bool) -> Literal["long", "short"] | None:
-        """Return the prompt after which the cache loses most beyond one pass's loss, if any."""
+    def find_harmed_prompt(
+        self, runtime: Runtime, is_built_in: bool
+    ) -> Literal["long", "short"] | None:
+        """Return after which prompt, if any, cached decoding most exceeds one pass's error."""
         ratio = _BUILT_IN_CACHE_RATIO if is_built_in else _CACHE_RATIO
         # Compiling for one token at a time takes minutes, and changes no built-in swap's result.
         with torch.compiler.set_stance("force_eager") if is_built_in else contextlib.nullcontext():
-            long = self.after_long_prompt.hidden_error(runtime, ratio)
-            short = self.after_short_prompt.hidden_error(runtime, ratio)
+            long = self.after_long_prompt.excess_cache_error(runtime, ratio)
+            short = self.after_short_prompt.excess_cache_error(runtime, ratio)
         return None if max(long, short) <= 0 else "long" if long >= short else "short"
 
     def refuse_reading_padding(self, runtime: Runtime) -> None:
@@ -216,7 +218,7 @@ def _squared_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return float(_relative_errors(logits.cpu(), expected).square().mean())
 
 
-def _visible_from(place: int, batch: Inputs) -> torch.Tensor:
+def _mask_visible_from(place: int, batch: Inputs) -> torch.Tensor:
     visible = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
     row, column = divmod(place, visible.shape[1])
     visible[row, : column + 1] = True

@@ -67,14 +67,14 @@ def watch_interpreter() -> None:
 
     InterpretedFunction.run = counted
     InterpreterBuilder.create_dot = functools.partialmethod(_dot, InterpreterBuilder.create_dot)
-    interpreter._implicit_cvt = functools.partial(_as_argument, interpreter._implicit_cvt)
+    interpreter._implicit_cvt = functools.partial(_convert_float, interpreter._implicit_cvt)
     Autotuner._bench = _prefer_large_blocks
     for name in ("__add__", "__sub__", "__mul__", "__truediv__"):
         original = getattr(constexpr, name)
         setattr(constexpr, name, functools.partialmethod(_defer_to_tensor, original))
     for name, function in _LIBDEVICE.items():
         for module in (libdevice, cuda_libdevice):
-            setattr(module, name, functools.partial(_elementwise, function))
+            setattr(module, name, functools.partial(_apply_numpy_function, function))
 
 
 def reaches_interpreter(function: Any) -> bool:
@@ -123,7 +123,7 @@ def _defer_to_tensor(constant: Any, original: Any, other: Any) -> Any:
     return NotImplemented if hasattr(other, "handle") else original(constant, other)
 
 
-def _as_argument(original: Any, value: Any) -> Any:
+def _convert_float(original: Any, value: Any) -> Any:
     """Pass a float as a compiled kernel gets it: a float32 scalar, with methods such as `to`."""
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
@@ -141,7 +141,7 @@ def _dot(builder: Any, original: Any, a: Any, b: Any, total: Any, *options: Any)
     return type(total)(product.astype(total.data.dtype) + total.data, total.dtype)
 
 
-def _elementwise(function: Any, *operands: Any) -> Any:
+def _apply_numpy_function(function: Any, *operands: Any) -> Any:
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 

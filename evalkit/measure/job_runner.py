@@ -34,7 +34,7 @@ from evalkit.worker.answers import Forecast
 from evalkit.worker.protocol import Report
 
 
-class Batching(TypedDict):
+class FillCacheArguments(TypedDict):
     resident: str
     longest: float
 
@@ -47,14 +47,14 @@ class JobRunner:
         self._trace: Trace | None = None
 
     def try_variant(self, *, path: Path) -> None:
-        """Find the mistakes that need no measuring, such as a swap that matches nothing."""
+        """Build the variant, to find mistakes such as a swap that matches nothing."""
         folder, job = self._open(path)
         variant = self._session.side(job.variant, checked=False)
         if job.swaps_one_model and self._find_residency(folder, variant) == "both":
             self._session.build(variant)
 
     def forecast(self, *, path: Path) -> Forecast:
-        """Find the mistakes in a check itself, and time the baseline on a usual batch."""
+        """Load a suite's check to find its mistakes, and estimate the baseline's run time."""
         job, session = self._open(path)[1], self._session
         samples = session.source.samples
         batches = [batch for look in session.plan() for batch in look]
@@ -94,7 +94,7 @@ class JobRunner:
             if resident == "one":
                 session.unload()
 
-    def measure(self, *, path: Path, needs_cache: bool = False) -> Batching | None:
+    def measure(self, *, path: Path, needs_cache: bool = False) -> FillCacheArguments | None:
         """Measure the job, or return `fill_cache`'s arguments if it `needs_cache` and has none."""
         if not ResultFolder(path).read_job()[2].has_user_code:
             return self._measure(path, needs_cache)
@@ -107,11 +107,11 @@ class JobRunner:
 
     def _measure(
         self, path: Path, needs_cache: bool, fresh_trace: Trace | None = None
-    ) -> Batching | None:
+    ) -> FillCacheArguments | None:
         (folder, job), session = self._open(path), self._session
         refuse_edited(job.steps)
         source, cache = session.source, BaselineCache(job, self._may_write_cache)
-        _restart_if_moved(folder, source.task.setting.device)
+        _restart_if_environment_changed(folder, source.task.setting.device)
         scorer = Scorer(job, source.task, source.samples)
         if fresh_trace:
             refuse_shared_files(job, fresh_trace.dependencies().files)
@@ -142,7 +142,7 @@ class JobRunner:
                         session.build(side, monitor.watch_classes)
                 finally:
                     monitor.check()
-                monitor.refuse_one_server()
+                monitor.refuse_same_served_model()
             if lacks_cache:
                 return {"resident": resident, "longest": longest}
             share = folder.read_share().part
@@ -176,7 +176,7 @@ class JobRunner:
             is_interpreted=monitor.interpreted and not monitor.simulated,
             run_seconds=sum(entry["variant_seconds"] for entry in recorder.stored.batches.values()),
         )
-        recorder.commit_shapes(report)
+        recorder.commit_shape_report(report)
 
     def _open(self, path: Path) -> tuple[ResultFolder, Job]:
         folder = ResultFolder(path)
@@ -184,6 +184,7 @@ class JobRunner:
         return folder, job
 
     def _find_residency(self, folder: ResultFolder, variant: Side) -> str:
+        """Return "both" if the two sides stay in memory together, or "one" if they take turns."""
         job, source, model = self._session.job, self._session.source, self._session.loaded
         if self._session.given is not None:
             if job.timing.resident == "one" or job.baseline.checkpoint:
@@ -206,8 +207,7 @@ class JobRunner:
         return hold_device(device, self._report, f"{job.variant.label} on {job.model.name}")
 
 
-def _restart_if_moved(folder: ResultFolder, device: Any) -> None:
-    """Restart a job that is resumed on another kind of machine, or with other variables."""
+def _restart_if_environment_changed(folder: ResultFolder, device: Any) -> None:
     earlier, now = folder.journal.read(), describe_device(device)
     if not earlier.setup:
         return

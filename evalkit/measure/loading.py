@@ -102,7 +102,7 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
     if job.holdout.part != "all":
         parts = split_samples(samples, job.holdout.search_share, job.data.seed)
         samples, withheld = parts.pop(job.holdout.part), parts.popitem()[1]
-    if _count_touched(samples, task.leave_out(samples, {*job.holdout.refused})):
+    if _count_left_out(samples, task.leave_out(samples, {*job.holdout.refused})):
         raise EvalkitError(
             "the variant was searched on the policy's own data, and not on this machine: "
             "search on other data, or approve with that search's cache_dir"
@@ -111,10 +111,10 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
         raise EvalkitError(
             "tries or a search have used every one of these samples: give other data"
         )
-    return Source(job, task, fresh, reserved, withheld, _count_touched(samples, fresh))
+    return Source(job, task, fresh, reserved, withheld, _count_left_out(samples, fresh))
 
 
-def _count_touched(samples: list[Sample], fresh: list[Sample]) -> int:
+def _count_left_out(samples: list[Sample], fresh: list[Sample]) -> int:
     """Count the samples that were left out, wholly or in part."""
     untouched = {(sample.id, sample.digest) for sample in fresh}
     return sum((sample.id, sample.digest) not in untouched for sample in samples)
@@ -128,8 +128,8 @@ def load_and_report(source: Source, report: Report) -> Any:
     return model
 
 
-def read_other_source(job: Job, baseline: Source) -> Source:
-    """Load the source of a side that has other weights than the baseline's: the job's `model`."""
+def read_checkpoint_source(job: Job, baseline: Source) -> Source:
+    """Load the source of the job's `model`, and raise unless its samples match the baseline's."""
     try:
         source = read_source(job, baseline=baseline)
         got, expected = ([(s.id, s.digest) for s in side.samples] for side in (source, baseline))
@@ -151,12 +151,13 @@ def _refuse_changed(job: Job) -> None:
 
 @contextlib.contextmanager
 def explained_loading(job: Job, use: str = "") -> Iterator[None]:
+    """Turn an error raised while loading the model into an EvalkitError with a remedy."""
     try:
         yield
     except (EvalkitError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if isinstance(error, ValueError) and not job.model.has_code and _names_own_code(job.model):
+        if isinstance(error, ValueError) and not job.model.has_code and _has_auto_map(job.model):
             raise EvalkitError(
                 f"{job.model.name} needs its own Python code: read it, and then allow it with "
                 "trust_remote_code=true"
@@ -171,7 +172,7 @@ def explained_loading(job: Job, use: str = "") -> Iterator[None]:
         ) from error
 
 
-def _names_own_code(model: Model) -> bool:
+def _has_auto_map(model: Model) -> bool:
     return any(
         b'"auto_map"' in path.read_bytes() for path in Path(model.folder).glob("*config.json")
     )

@@ -43,7 +43,7 @@ def return_freed_memory() -> None:
 
 
 def read_into_memory(model: nn.Module) -> None:
-    """Copy weights out of the one file that transformers maps, where none can be freed alone."""
+    """Copy memory-mapped weights to the heap, so that each can be freed on its own."""
     libc, maps = _glibc(), Path("/proc/self/maps")
     if not libc or not maps.exists():
         return
@@ -140,7 +140,7 @@ class Footprint:
         self._holders = [_holders(storage) for storage in self._shared]
 
     def measure(self) -> int:
-        """Return the bytes allocated since, and those of shared weights that gained a holder."""
+        """Return the bytes allocated since creation, plus shared weights with a new reference."""
         grown = self._in_use() - self._before
         pairs = zip(self._shared, self._holders, strict=True)
         return grown + sum(storage.nbytes() for storage, then in pairs if _holders(storage) > then)

@@ -59,7 +59,7 @@ class Monitor:
     @property
     def can_stall(self) -> bool:
         """Return whether a new shape may make a side compile, tune or plan, as on any GPU."""
-        if self.sides[0].on_gpu or (self._snapshots and _has_compiled()):
+        if self.sides[0].on_gpu or (self._snapshots and _dynamo_has_compiled()):
             return True
         return any(coverage.compiles for side in self.sides for coverage in side.coverages)
 
@@ -74,7 +74,7 @@ class Monitor:
                 "is what you ship"
             )
 
-    def refuse_one_server(self) -> None:
+    def refuse_same_served_model(self) -> None:
         """Raise if both sides ask the same served model. Both must be built."""
         baseline, variant = (side.runner.runtime.served for side in self.sides)
         if baseline and baseline == variant:
@@ -84,11 +84,12 @@ class Monitor:
             )
 
     def check_process(self) -> None:
-        """Run the checks that are quick enough for every batch."""
+        """Raise if the process was tampered with. This is quick enough for every batch."""
         for snapshot in self._snapshots:
             snapshot.check()
 
     def check(self) -> None:
+        """Raise if the process or the weights were tampered with, or a kernel fails its replay."""
         self.check_process()
         if self._weights:
             self._weights.check()
@@ -98,6 +99,6 @@ class Monitor:
                 guard.replay()
 
 
-def _has_compiled() -> bool:
+def _dynamo_has_compiled() -> bool:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return bool(dynamo and dynamo.counters["stats"]["unique_graphs"])

@@ -42,14 +42,14 @@ class PairedPass:
             return
         paired = {entry["index"] for entry in recorder.stored.pairs}
         if not recorder.stored.evidence().timing_complete:
-            self._time_again([batch for batch in batches if batch.index not in paired])
-        for busy in recorder.busy_rounds():
-            self._time_again([batch for batch in batches if batch.index in busy])
+            self._retime_batches([batch for batch in batches if batch.index not in paired])
+        for busy in recorder.retiming_rounds():
+            self._retime_batches([batch for batch in batches if batch.index in busy])
 
-    def _time_again(self, batches: list[Batch]) -> None:
+    def _retime_batches(self, batches: list[Batch]) -> None:
         for start in range(0, len(batches), _BATCHES_PER_ENTRY):
             again = batches[start : start + _BATCHES_PER_ENTRY]
-            self._recorder.commit([self._pair_again(batch) for batch in again], self._peaks)
+            self._recorder.commit([self._retime_batch(batch) for batch in again], self._peaks)
 
     def _measure(self, batch: Batch) -> Entry:
         recorder = self._recorder
@@ -59,10 +59,10 @@ class PairedPass:
         needs_baseline = is_live or recorder.cache.get(batch.samples) is None
         return recorder.score(batch, *self._run_sides(batch, needs_baseline, timed), compare)
 
-    def _pair_again(self, batch: Batch) -> Entry:
+    def _retime_batch(self, batch: Batch) -> Entry:
         """Time a batch that was scored before the first runaway showed, or on a busy machine."""
         baseline_first = self._recorder.stored.batches[batch.index].get("baseline_first")
-        return self._recorder.time_again(self._run_sides(batch, True, True, baseline_first)[2])
+        return self._recorder.record_retiming(self._run_sides(batch, True, True, baseline_first)[2])
 
     def _run_sides(
         self, batch: Batch, needs_baseline: bool, timed: bool, baseline_first: bool | None = None

@@ -105,26 +105,27 @@ class Recorder:
         self._write({})
 
     def is_settled(self) -> bool:
-        """Return whether the batches have done their part. The shape probe comes after them."""
+        """Return whether more batches cannot change the verdict, leaving the shape probe aside."""
         if not self.stored.samples:
             return False
         evidence = replace(self.stored.evidence(), awaits_probe=False)
         return is_settled(evidence, self.job.criteria, self._share)
 
     def needs_probe(self) -> bool:
-        """Return whether the variant could be approved, with this budget or with another."""
+        """Return whether to probe shapes: only if this budget or another could approve the run."""
         evidence = self.stored.evidence()
         is_scored = len(evidence.baseline) >= evidence.planned
         return evidence.awaits_probe and evidence.finite and (is_scored or self.has_enough())
 
-    def commit_shapes(self, report: ShapeReport) -> None:
+    def commit_shape_report(self, report: ShapeReport) -> None:
         self.monitor.check()
         self._append({"shapes": report})
 
     def has_enough(self) -> bool:
+        """Return whether all samples and timings are in, or all that an early approval needs."""
         return bool(self.stored.samples) and has_enough(self.stored.evidence(), self._criteria)
 
-    def busy_rounds(self) -> Iterator[set[int]]:
+    def retiming_rounds(self) -> Iterator[set[int]]:
         """Yield the batches to time again, for as long as that leaves fewer of them disturbed."""
         count = math.inf
         while not self.is_settled() and 0 < len(busy := self.stored.busy) < count:
@@ -200,8 +201,8 @@ class Recorder:
             ]
         return entry
 
-    def time_again(self, entry: BatchEntry) -> Entry:
-        """Give a scored batch its new timing."""
+    def record_retiming(self, entry: BatchEntry) -> Entry:
+        """Return an entry that replaces a scored batch's timing, and count it as seen."""
         earlier = self.stored.batches[entry["index"]]
         if self.job.has_user_code:  # it has seen these inputs, and may remember them
             first = earlier["variant_seconds"] - earlier.get("queued_seconds", 0.0)
@@ -245,7 +246,7 @@ class Recorder:
         self._write(entry)
 
     def _finish_look(self, entry: Entry) -> bool:
-        """Add what a look needs if it may approve, and return whether it is the run's last."""
+        """Add final scores to a look that may approve, and return whether the run ends there."""
         before, planned = len(self.stored.samples), self._setup["samples"]
         after = before + len(entry["samples"])
         looks = early_looks(planned, self._scorer.metric, self.job.criteria)

@@ -42,6 +42,7 @@ def choose_residency(asked: str, needs: Needs, free: int) -> str:
 
 
 def _copied_share(variant: Variant, source: Source) -> float:
+    """Return the memory that the swaps add, as a fraction of the plain weights' size."""
     size, on_gpu = source.task.setting.dtype.itemsize, source.task.setting.device.type == "cuda"
     # lossless packs weights on a CPU alone. A user's code is taken to copy the model.
     parts = [part for part in variant.parts if not (on_gpu and part.traits.role == "lossless")]

@@ -55,7 +55,7 @@ class Runner:
     searched: tuple[Callable[[], Any] | None, ...] = (None,)
 
     def run(self, samples: list[Sample], batch: Inputs, timed: bool = False) -> Outcome:
-        """Score a batch. With `timed`, make the timed call too, where that is another one."""
+        """Run the task on a batch. With `timed`, also make the timed call if that is separate."""
         for _ in range(_CLEAN_TRIES):
             outcome = self._run(samples, batch, timed)
             if not (timed and self.runtime.take_retries()):
@@ -106,12 +106,13 @@ class Runner:
         return [(index or self.index)() for index in self.searched]
 
     def index(self) -> Any:
+        """Return this runtime's retrieval index, and build it on first use."""
         if not self.indexes:
             self.indexes.append(self.task.build_index(self.probe))
         return self.indexes[0]
 
     def warm_up(self, batch: Inputs, tokens: int | None = None) -> float:
-        """Warm up on other values. A workload goes last, as the call that layers settle for."""
+        """Warm up on other values and return the seconds. Layers tune for a workload, run last."""
         seconds = self._time(functools.partial(self.task.warm_up, tokens=tokens), batch).seconds
         if self.task.workload:
             seconds += self._time(self._decode, perturb(batch)).seconds
@@ -121,7 +122,7 @@ class Runner:
         return working_bytes(self.task.setting.device, lambda: self.call(batch))
 
     def call(self, batch: Inputs) -> Timed:
-        """Make just the call that a run times."""
+        """Make and time only the call that speed is measured on, without scoring it."""
         return self._time(self._decode if self.task.workload else self.task.ask, batch)
 
     def probe(self, call: Call, batch: Inputs) -> Any:

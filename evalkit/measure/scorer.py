@@ -103,8 +103,8 @@ class Scorer:
             "input": sample.shown,
             "input_hash": sample.input_key[:16],
             "reference": reference,
-            "baseline": self._scored(reference, before),
-            "variant": self._scored(reference, after),
+            "baseline": self._score_one(reference, before),
+            "variant": self._score_one(reference, after),
         }
         if before.times is not None and after.times is not None:
             entry["time_shifts"] = time_shifts(before.times, after.times)
@@ -128,7 +128,7 @@ class Scorer:
 
     def _describe_implausible_gain(self, entries: list[SampleEntry]) -> str | None:
         entries = [
-            entry | {"baseline": self._scored(entry["reference"], self.unswapped[entry["id"]])}
+            entry | {"baseline": self._score_one(entry["reference"], self.unswapped[entry["id"]])}
             for entry in entries
             if entry["id"] in self.unswapped
         ]
@@ -200,15 +200,15 @@ class Scorer:
         wanted = [self._task.plain(reference) for reference in references]
         return self._whole(wanted, [r[0] if isinstance(r, list) and r else r for r in wanted])
 
-    def _scored(self, reference: Any, prediction: Prediction) -> Scored:
+    def _score_one(self, reference: Any, prediction: Prediction) -> Scored:
         counts = prediction.counts or self._count(reference, prediction.value)
         entry: Any = {k: v for k, v in asdict(prediction).items() if v is not None or k == "value"}
         if not entry.pop("finite"):
             entry["value"] = None
         if prediction.second_value is not None:
-            entry["second_counts"] = _as_json(self._count(reference, prediction.second_value))
-        return entry | {"counts": _as_json(counts)}
+            entry["second_counts"] = _nan_to_none(self._count(reference, prediction.second_value))
+        return entry | {"counts": _nan_to_none(counts)}
 
 
-def _as_json(counts: list[float]) -> list[float | None]:
+def _nan_to_none(counts: list[float]) -> list[float | None]:
     return [float(count) if math.isfinite(count) else None for count in counts]

@@ -11,7 +11,7 @@ from evalkit.measure.batches import Batch, count_blocks, fullest, plan_looks
 from evalkit.measure.building import Inspect
 from evalkit.measure.device import set_threads
 from evalkit.measure.inputs import PreparedBatches
-from evalkit.measure.loading import Source, load_and_report, read_other_source, read_source
+from evalkit.measure.loading import Source, load_and_report, read_checkpoint_source, read_source
 from evalkit.measure.memory import return_freed_memory
 from evalkit.measure.side import Side
 from evalkit.store.identity import baseline_id
@@ -32,7 +32,7 @@ class Session:
         self.loaded: Any = None
 
     def open(self, job: Job) -> Source:
-        """Turn to a job, and keep whatever it has in common with the last one."""
+        """Switch to a job, reusing the weights, samples and baseline it shares with the last."""
         set_threads(job.threads)
         self.job, baseline_job = job, replace(job, model=job.weights_of(job.baseline))
         weights = digest(asdict(baseline_job.model), job.task.user_code_hash)
@@ -41,7 +41,7 @@ class Session:
         settings = select_fields(
             replace(baseline_job, variant=UNCHANGED), lambda tag: CRITERION not in tag
         )
-        key = digest(_model_id(baseline_job), settings)
+        key = digest(_inputs_key(baseline_job), settings)
         if key == self._open_key:
             return self.source
         last_class = self._source and self._source.task.model_class
@@ -51,7 +51,7 @@ class Session:
             self._known = self._known if job.criteria.suite else {}  # a suite meets each twice
             self._known[key] = read_source(baseline_job, self.given)
         self._source = source = self._known[key]
-        self._batches = PreparedBatches(source.task, self._scratch, _model_id(baseline_job))
+        self._batches = PreparedBatches(source.task, self._scratch, _inputs_key(baseline_job))
         if self.given is None and source.task.model_class is not last_class:
             self.loaded = None
         if self.loaded is not None:
@@ -85,15 +85,15 @@ class Session:
         source, batches = self.source, self._batches
         if variant.checkpoint or self.job.baseline.checkpoint:
             variant_job = replace(self.job, model=self.job.weights_of(variant))
-            source = read_other_source(variant_job, self.source)
-            batches = PreparedBatches(source.task, self._scratch, _model_id(variant_job))
+            source = read_checkpoint_source(variant_job, self.source)
+            batches = PreparedBatches(source.task, self._scratch, _inputs_key(variant_job))
         side = self._new_side(variant, source, batches, checked)
         if source.task.index_kind:
             indexes: tuple[Any, ...] = (None, lambda: self.baseline().index())
             if source.task.index_kind == "kept":
                 indexes = indexes[::-1]
             # Whoever swaps a kernel expects old vectors and new ones to go on matching.
-            side.search_in(indexes if self.job.has_baselines_weights(variant) else indexes[:1])
+            side.use_indexes(indexes if self.job.has_baselines_weights(variant) else indexes[:1])
         return side
 
     def build(self, side: Side, inspect: Inspect | None = None) -> None:
@@ -118,5 +118,5 @@ class Session:
         return Side(self.job, variant, source, batches, self._report, probe)
 
 
-def _model_id(job: Job) -> str:
+def _inputs_key(job: Job) -> str:
     return digest(baseline_id(replace(job, baseline=UNCHANGED)), job.has_server)

@@ -63,7 +63,7 @@ def probe_shapes(
 
     def plain() -> Subject | None:
         # Another checkpoint's tokens or positions may lie outside this one's tables.
-        if _limits_of((model := load_plain()).config) != _limits_of(plan.config):
+        if _table_sizes((model := load_plain()).config) != _table_sizes(plan.config):
             return None
         model = PlainLayers(model).copy if has_functions else model
         return Subject(blank_runner.on_model(model).probe, None if is_whole else model)
@@ -110,7 +110,7 @@ def _plan(side: Side, batches: list[Batch], seconds: float) -> Plan | None:
     )
 
 
-def _limits_of(config: Any) -> list[int | None]:
+def _table_sizes(config: Any) -> list[int | None]:
     config = _text_config(config)
     return [getattr(config, name, None) for name in ("vocab_size", "max_position_embeddings")]
 

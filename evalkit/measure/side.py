@@ -74,7 +74,7 @@ class Side:
 
     @property
     def rehearsals(self) -> int:
-        """Return how many calls it takes before a shape costs nothing extra."""
+        """Return how many warm-up calls a new shape needs before its time is steady."""
         if self.on_gpu and self.variant.taints_process:
             return 3  # torch.compile records a graph on call two, and then empties the allocator
         if any(step.traits.taints_process for step in self.variant.steps):
@@ -112,7 +112,7 @@ class Side:
                 self._runner = self.causality.check(unchecked, self.prepared(self.causality.batch))
 
     def install(self, shared: nn.Module | None, inspect: Inspect | None = None) -> None:
-        """Build it without a first call, for a caller that makes that call itself."""
+        """Load the model and apply the swaps, leaving `build`'s first call to the caller."""
         builder = self.builder
         if step := self.variant.runtime:
             self._runner = replace(self._blank, runtime=builder.start_runtime(step, shared))
@@ -127,7 +127,7 @@ class Side:
             builder.note_plain_model(model)
             self.use_imports()
             self.causality.note_plain_model(plain, self.prepared)
-            self._runner = self.causality.as_scored(builder.swap(plain, shared is not None))
+            self._runner = self.causality.with_scoring_mode(builder.swap(plain, shared is not None))
         refuse_edited(step for step in self.variant.parts if step.file_hashes)
         if checkpoint := self.variant.checkpoint:
             notes = builder.unpacking.notes
@@ -157,8 +157,8 @@ class Side:
     def calibrate(self, model: nn.Module) -> None:
         run_calibration(self._blank, self.source.reserved, model)
 
-    def search_in(self, indexes: tuple[Callable[[], torch.Tensor] | None, ...]) -> None:
-        """Name the indexes that its queries must search. None stands for its own."""
+    def use_indexes(self, indexes: tuple[Callable[[], torch.Tensor] | None, ...]) -> None:
+        """Set the retrieval indexes that its queries search. None stands for its own."""
         self._blank = replace(self._blank, searched=indexes)
 
     def index(self) -> torch.Tensor:
@@ -170,10 +170,11 @@ class Side:
         return indexes[0] if indexes else self.runner.index()
 
     def take_calls(self) -> list[list[int]]:
+        """Return the call counts of each swap's modules, and reset them."""
         return [coverage.take_calls() for coverage in self.coverages]
 
     def peak_bytes(self, batches: list[Batch]) -> int | None:
-        """Return what it would need alone on the fullest batch, if torch holds its memory."""
+        """Return its peak memory alone on the largest batch, or None if torch does not hold it."""
         memory = self.memory
         if self.variant.runtime:
             return None
@@ -189,7 +190,7 @@ class Side:
         return max(self.weight_bytes or 0, memory.held_bytes) + memory.working_bytes
 
     def use_imports(self) -> None:
-        """Put this side's own modules in place, where both sides' code has some of one name."""
+        """Activate this side's user modules, since the other side's may have the same names."""
         use_imports_of([*self._job.scoring_code, *self.variant.user_code])
 
     def prepared(self, batch: Batch) -> Inputs:

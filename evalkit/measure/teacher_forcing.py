@@ -31,6 +31,7 @@ class ForwardPass:
 
 
 def record(runner: Runner, batch: Inputs) -> list[ForwardPass]:
+    """Run the batch, and return the logits of each forward pass."""
     calls: list[ForwardPass] = []
     settings = getattr(runner.runtime.module, "generation_config", None)
     ends = torch.tensor(getattr(settings, "eos_token_id", None) or [], dtype=torch.long).flatten()
@@ -52,7 +53,7 @@ def record(runner: Runner, batch: Inputs) -> list[ForwardPass]:
 
 
 def thin(calls: list[ForwardPass], positions: int) -> list[ForwardPass]:
-    """Keep at most that many positions of one pass. Decoding keeps all, to be led by them."""
+    """Subsample a lone pass to `positions` at most. Decoding keeps all, as forcing needs them."""
     if len(calls) > 1 or (logits := calls[0].logits.get("logits")) is None or logits.ndim != 3:
         return calls
     step = math.ceil(logits.shape[1] / positions)
@@ -60,7 +61,7 @@ def thin(calls: list[ForwardPass], positions: int) -> list[ForwardPass]:
 
 
 def follow(runner: Runner, batch: Inputs, calls: list[ForwardPass]) -> tuple[float, Counter[str]]:
-    """Run the batch along these calls, and return its seconds and the sums over its logits."""
+    """Run the batch teacher-forced by `calls`, and return its seconds and divergence sums."""
     with following(runner, calls, sums := Counter[str]()):
         seconds = runner.call(batch).seconds
     return seconds, sums
@@ -68,7 +69,7 @@ def follow(runner: Runner, batch: Inputs, calls: list[ForwardPass]) -> tuple[flo
 
 @contextlib.contextmanager
 def following(runner: Runner, calls: list[ForwardPass], sums: Counter[str]) -> Iterator[None]:
-    """Lead what the model does meanwhile along these calls, if any, and add to the sums."""
+    """Teacher-force the model with `calls`, if any, and add the divergences to `sums`."""
     produced: list[dict[str, torch.Tensor]] = []
 
     def lead(_module: Any, _args: Any, inputs: dict[str, Any], output: Any) -> None:

@@ -107,6 +107,7 @@ class TrialRunner:
         return {}
 
     def match(self, *, steps: Steps) -> Answer:
+        """Build the candidate, and return the names of the modules that each swap matched."""
         with self._candidate(steps) as (side, _):
             return {"modules": [list(coverage.counters) for coverage in side.coverages]}
 
@@ -125,7 +126,7 @@ class TrialRunner:
             model, clock = side.runner.runtime.module, side.runner.clock
             timing = functools.partial(sites.timing_sites, model, clock, names)
             for batch in self._batches[:batches]:
-                calls = self._baseline_calls(batch)
+                calls = self._baseline_logits(batch)
                 limit = math.inf if monitor.interpreted else deadline or math.inf
                 if monitor.can_stall and not monitor.interpreted:
                     self._rehearse(side, batch)
@@ -194,6 +195,7 @@ class TrialRunner:
 
     @contextlib.contextmanager
     def _candidate(self, steps: Steps) -> Iterator[tuple[Side, Monitor]]:
+        """Yield a built side with its monitor, reusing a recent one, and check it afterwards."""
         variant = Variant("candidate", steps)
         monitor = Monitor(variant.has_user_code)
         if variant.has_user_code:
@@ -235,7 +237,7 @@ class TrialRunner:
             self._outcomes[batch.index] = replace(outcome, timed=timed)
         return self._outcomes[batch.index]
 
-    def _baseline_calls(self, batch: Batch) -> list[teacher_forcing.ForwardPass]:
+    def _baseline_logits(self, batch: Batch) -> list[teacher_forcing.ForwardPass]:
         if batch.index not in self._calls:
             prepared = self._baseline.prepared(batch)
             self._calls[batch.index] = teacher_forcing.record(self._baseline.runner, prepared)

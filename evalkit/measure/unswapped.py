@@ -23,7 +23,7 @@ def baseline_is_unswapped(job: Job) -> bool:
     if not job.has_baselines_weights(job.variant):
         return False
     if job.needs_weights:
-        return _only_rounds(job.baseline)
+        return _has_only_exact_swaps(job.baseline)
     # Two servers hold one model, unless each pins a file of its own.
     first, second = (server.file_hashes for server in job.servers)
     return not (first and second and first != second)
@@ -36,9 +36,9 @@ def predict_unswapped(
     may_cache: bool,
     inspect: Inspect,
 ) -> dict[str, Prediction]:
-    """Return the predictions for the first samples by id, or none if the job needs none."""
+    """Return the unswapped model's predictions for the first samples by id, or {} if unneeded."""
     job, metric = session.job, find_metric(session.job.metric)
-    if baseline_is_unswapped(job) or _only_rounds(job.variant) or not job.needs_weights:
+    if baseline_is_unswapped(job) or _has_only_exact_swaps(job.variant) or not job.needs_weights:
         return {}
     if metric.drift or job.data.reference == "baseline":  # there are no answers to leak
         return {}
@@ -48,7 +48,7 @@ def predict_unswapped(
     # Unchecked, and with its task matched to the baseline's, it must not pass for a baseline.
     cache.folder /= f"beside-{job.weights_of(job.baseline).fingerprint}"
     side = session.side(unswapped, checked=False)
-    side.search_in((None,))
+    side.use_indexes((None,))
     predictions: dict[str, Prediction] = {}
     for look in looks:
         if len(predictions) >= (_WINDOWS if metric.logarithmic else _SAMPLES):
@@ -69,5 +69,5 @@ def predict_unswapped(
     return predictions
 
 
-def _only_rounds(side: Variant) -> bool:
+def _has_only_exact_swaps(side: Variant) -> bool:
     return all(step.traits.exact or step.traits.role == "lossless" for step in side.parts)

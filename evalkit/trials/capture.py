@@ -19,7 +19,7 @@ Watcher = Callable[..., None]
 def watching(
     layers: Mapping[str, nn.Module], before: Watcher | None = None, after: Watcher | None = None
 ) -> Iterator[None]:
-    """Tell the watchers of each call of these layers."""
+    """Hook these layers, so that `before` and `after` are called around each forward call."""
 
     def tell(watcher: Watcher, name: str, _layer: nn.Module, *call: Any) -> None:
         watcher(name, *call)

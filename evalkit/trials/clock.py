@@ -25,7 +25,7 @@ class Timed:
 class Clock:
     def __init__(self, device: torch.device, cold: bool) -> None:
         self._device = device
-        self._filler = torch.zeros(_cache_bytes(device) // 2, device=device) if cold else None
+        self._filler = torch.zeros(_llc_bytes(device) // 2, device=device) if cold else None
 
     def time(self, call: Callable[[], Any], has_own_threads: bool = False) -> Timed:
         if self._filler is not None:
@@ -67,6 +67,7 @@ def _wait_for_other_threads() -> None:
 
 
 def _queued_seconds() -> float:
+    """Return the total seconds that this process's threads have waited for a CPU core."""
     nanoseconds = 0
     with contextlib.suppress(OSError):
         for thread in Path("/proc/self/task").iterdir():
@@ -74,7 +75,7 @@ def _queued_seconds() -> float:
     return nanoseconds / 1e9
 
 
-def _cache_bytes(device: torch.device) -> int:
+def _llc_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).L2_cache_size)
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")

@@ -38,7 +38,7 @@ def row_errors(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
 
 
 def find_fault(output: torch.Tensor, wanted: torch.Tensor) -> str | None:
-    """Return what makes an output wrong in kind, and not by degree, if anything does."""
+    """Describe a wrong shape, dtype or device, or a new NaN or infinity, or return None."""
     for quality in ("shape", "dtype", "device"):
         if (got := getattr(output, quality)) != (right := getattr(wanted, quality)):
             return f"returns the wrong {quality} ({got}, not {right})"
@@ -92,6 +92,7 @@ def _compare_output(name: str, output: torch.Tensor, wanted: torch.Tensor) -> Di
 
 
 def is_suspect(divergence: Divergence) -> bool:
+    """Return whether a divergence is a bug, or an error large enough that it may be one."""
     return divergence.kind == "bug" or (divergence.error or 0) > _FAR
 
 

@@ -53,5 +53,5 @@ def weight_sizes(layer: nn.Module) -> list[tuple[int, ...]]:
 
 
 def size_class(call: Call) -> int:
-    """Class a call by its size, as those within a factor of 4 cost much the same per value."""
+    """Bucket a call by size, as those within a factor of 4 cost much the same per value."""
     return call.tensors[0].numel().bit_length() // 2 if call.tensors else 0

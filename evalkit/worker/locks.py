@@ -16,5 +16,5 @@ def device_lock(purpose: Literal["timing", "job"], device: str) -> filelock.Base
 
 
 def cpu_name() -> str:
-    """Name this process's CPU. Processes that are pinned to other cores have another."""
+    """Return a lock name for this process's cores, which differs if it is pinned elsewhere."""
     return f"cpu{min(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else 0}"

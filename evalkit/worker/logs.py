@@ -54,6 +54,7 @@ class WorkerOutput:
 
 
 def _append(log: Path, printed: bytes) -> None:
+    """Append to the log, and cut out its middle if it would outgrow LOG_BYTES."""
     with log.open("a+b") as file:
         if (size := file.tell()) + len(printed) > LOG_BYTES:
             # Only whole lines are kept, since a secret that is cut in two would not be scrubbed.
