@@ -68,11 +68,12 @@ class Step:
         return (self.options.get("calibration") or 0) if is_on else 0
 
     def files_of(self, option: str) -> list[Path]:
+        """Return the files at the path that an option names, and their companion files."""
         path = Path(self.options[option])
         return [*files_in(path), *self.traits.companions_of(path)]
 
     def changed_files(self) -> list[str]:
-        """Return the declared files that are here and have changed. Users' swaps are traced."""
+        """Return the declared files that exist and have changed. A user's swap is traced."""
         files = {name: self.options[name] for name in self.traits.files if name in self.file_hashes}
         here = {name: path for name, path in files.items() if Path(path).exists()}
         now = self.with_files(**here).file_hashes
@@ -157,6 +158,7 @@ class Variant:
 
     @property
     def parts(self) -> tuple[Step, ...]:
+        """Return its runtime alone if it has one, or else its swaps."""
         return (self.runtime,) if self.runtime else self.steps
 
     @property
@@ -211,8 +213,6 @@ LOSSLESS = Variant("lossless", (Step("lossless", "evalkit.swaps.lossless:lossles
 
 @dataclass(frozen=True)
 class Data:
-    """These settings say where the samples are, how to read them and which of them to draw."""
-
     source: Annotated[str, LOCAL]
     # For each part of a sample, the column names to look for.
     columns: Annotated[dict[str, list[str]], LOCAL]
@@ -244,6 +244,7 @@ class Data:
 
     @property
     def file_parts(self) -> list[str]:
+        """Return the parts of a sample that name a file, such as `audio`."""
         audio = ["audio"] if "audio" in self.columns else []
         return [*dict.fromkeys(audio + self.file_columns)]
 
@@ -257,12 +258,13 @@ class Data:
 
     @property
     def is_stream(self) -> bool:
+        """Tell whether the rows are one running text, which the task cuts into windows."""
         return self.answer == "stream"
 
 
 @dataclass(frozen=True)
 class Draw:
-    """Planning finds these facts when it reads the samples."""
+    """Describe the samples that planning drew from the data for a job."""
 
     fingerprint: Annotated[str, MEASUREMENT | FOUND | RUN] = ""
     calibration_fingerprint: Annotated[str, MEASUREMENT | FOUND | RUN] = ""
@@ -348,6 +350,7 @@ class Job:
 
     @property
     def needs_weights(self) -> bool:
+        """Tell whether any side runs locally, and not behind a server."""
         return len(self.servers) < len(SIDES)
 
     def weights_of(self, side: Variant) -> Model:
@@ -384,7 +387,7 @@ class Job:
 
     @property
     def scoring_code(self) -> list[str]:
-        """Return the targets of the user's own task and metric."""
+        """Return the user's own task and metric, each as `file.py:name` or a dotted path."""
         targets = [self.task.source] if self.task.user_code_hash else []
         if self.metric_hash and not self.metric.startswith(EVALUATE):
             targets.append(self.metric)

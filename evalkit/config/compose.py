@@ -45,7 +45,7 @@ _FILE_TASK = {
 
 @dataclass(frozen=True)
 class SweepPoint:
-    """A choice holds the values of one point of a sweep."""
+    """Hold the config values from which one job of a sweep is built."""
 
     values: dict[str, Any]
     variant: Variant
@@ -58,7 +58,7 @@ def compose_sweep(
     loader: ConfigLoader, sweeps: Sweeps, config_name: str | None
 ) -> list[SweepPoint]:
     written = loader.user_config(config_name)
-    from_yaml = _written_sweeps(written)
+    from_yaml = _sweeps_from_config(written)
     if sweeps.get("hydra/launcher") not in (None, from_yaml.get("hydra/launcher")):
         from_yaml = {key: from_yaml[key] for key in from_yaml if not key.startswith("hydra.")}
     given = from_yaml | sweeps
@@ -66,7 +66,7 @@ def compose_sweep(
     is_asr = given.get("task", ["asr"]) == ["asr"]
     if names_no_data and is_asr and not loader.option("task", "asr").get("data"):
         demo = built_in("demo")
-        given = _written_sweeps(demo) | given
+        given = _sweeps_from_config(demo) | given
         written = demo | {k: v for k, v in written.items() if not str(v).startswith("${task.")}
     if given.get("data", [written.get("data")]) == [DEMO]:
         written = {"groups": "fixed"} | written  # its three voices stand for no others
@@ -78,7 +78,7 @@ def compose_sweep(
     return [
         SweepPoint(values, variant, baseline, {key: one[0] for key, one in launching.items()})
         for task in given.pop("task", ["asr"])
-        for values in _sweep_task(loader, str(task), written, given)
+        for values in _expand_task_sweep(loader, str(task), written, given)
         for baseline in baselines
         for variant in variants
     ]
@@ -94,7 +94,7 @@ def _pop_variants(
     return expand_variants(loader, given.pop(side, [["none"]]), options, entries, side)
 
 
-def _written_sweeps(written: dict[str, Any]) -> Sweeps:
+def _sweeps_from_config(written: dict[str, Any]) -> Sweeps:
     """Return what a config chooses by its defaults list, plain keys and `hydra.sweeper.params`."""
     hydra = written.pop("hydra", {})
     choices = hydra.get("runtime", {}).get("choices", {})
@@ -116,7 +116,7 @@ def _written_sweeps(written: dict[str, Any]) -> Sweeps:
     return sweeps
 
 
-def _sweep_task(
+def _expand_task_sweep(
     loader: ConfigLoader, name: str, written: dict[str, Any], sweeps: Sweeps
 ) -> Iterator[dict[str, Any]]:
     task = TASK_FACTS | _task_values(loader, name)
@@ -132,8 +132,8 @@ def _sweep_task(
     for key, value in flatten_keys(
         settings, whole=lambda key, inner: key in key_paths or not inner
     ):
-        OmegaConf.update(base, _path_of(key, key_paths), value, merge=False)
-    paths = [_path_of(key, key_paths) for key in sweeps]
+        OmegaConf.update(base, _resolve_key(key, key_paths), value, merge=False)
+    paths = [_resolve_key(key, key_paths) for key in sweeps]
     for values in itertools.product(*sweeps.values()):
         config = base.copy()
         try:
@@ -151,7 +151,7 @@ def takes_key(loader: ConfigLoader, task: str, key: str) -> bool:
         return True
     key_paths = _key_paths(_defaults(), TASK_FACTS | _task_values(loader, task))
     try:
-        return bool(_path_of(key, key_paths))
+        return bool(_resolve_key(key, key_paths))
     except UsageError:
         return False
 
@@ -181,7 +181,7 @@ def _key_paths(defaults: dict[str, Any], task: dict[str, Any]) -> dict[str, str]
     return {path.removeprefix("task."): path for path in paths} | paths
 
 
-def _path_of(key: str, key_paths: dict[str, str]) -> str:
+def _resolve_key(key: str, key_paths: dict[str, str]) -> str:
     if key.startswith("model_args."):
         return key
     option = key.removeprefix("task.")

@@ -42,10 +42,9 @@ _RESERVED_MODEL_ARGS = (
 )  # fmt: skip
 
 
-def build_job(choice: SweepPoint, loader: ConfigLoader) -> Job:
-    """Check the values of one point of a sweep, and return its job."""
-    values, task = choice.values, choice.values["task"]
-    harness = _read_harness_keys(values) if task["source"] == _HARNESS_TASK else {}
+def build_job(point: SweepPoint, loader: ConfigLoader) -> Job:
+    values, task = point.values, point.values["task"]
+    harness = _harness_data_settings(values) if task["source"] == _HARNESS_TASK else {}
     for key, example in (("model", "a Hub id or a folder"), ("data", "a file or a folder")):
         if values[key] is None:
             raise UsageError(f"task={task['name']} needs {key}=, {example}")
@@ -56,37 +55,36 @@ def build_job(choice: SweepPoint, loader: ConfigLoader) -> Job:
     if str(values["data"]).startswith(HARNESS) and not harness:
         raise UsageError(f"data={values['data']} is a task: write task={values['data']}")
     model = {"name": str(values["model"]), "model_args": mask(values["model_args"] or {})}
-    parts = _keys_for(Job, values) | {
+    parts = _pick_field_values(Job, values) | {
         "task": _task_spec(task, loader),
         "metric": metric,
         "metric_hash": metric_hash,
-        "model": _keys_for(Model, values) | model,
-        "data": _data_settings(choice, metric) | harness,
-        "variant": choice.variant,
-        "baseline": choice.baseline,
-        "criteria": _keys_for(Criteria, values) | {"budget": budget, "suite": None},
+        "model": _pick_field_values(Model, values) | model,
+        "data": _data_settings(point, metric) | harness,
+        "variant": point.variant,
+        "baseline": point.baseline,
+        "criteria": _pick_field_values(Criteria, values) | {"budget": budget, "suite": None},
         "cache_dir": _absolute(values["cache_dir"] or default_cache_dir()),
     }
     try:
         job = _JOB.validate_python(parts)
     except pydantic.ValidationError as error:
-        raise UsageError(_explain_invalid(error.errors()[0])) from None
+        raise UsageError(_explain_validation_error(error.errors()[0])) from None
     _refuse_conflicts(job)
     if job.swaps_one_model:
         return job
-    baseline, variant = (_loaded_as_the_model(side, job) for side in (job.baseline, job.variant))
-    return replace(job, task=for_unlike_sides(job.task), baseline=baseline, variant=variant)
+    baseline, variant = (_inherit_load_settings(side, job) for side in (job.baseline, job.variant))
+    return replace(job, task=without_prefix_sharing(job.task), baseline=baseline, variant=variant)
 
 
 def metrics_of(task: dict[str, Any]) -> list[str]:
-    """Return the built-in metrics that a task takes. One error rate stands for all of them."""
+    """Return a task's built-in metrics, with every error rate if it lists any one of them."""
     listed = task.get("metrics") or []
     error_rates = [name for name, metric in METRICS.items() if metric.counts_errors]
     return [*dict.fromkeys([*listed, *error_rates])] if {*listed} & {*error_rates} else listed
 
 
-def _keys_for(cls: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Return the values of the keys that are named like a field of that dataclass."""
+def _pick_field_values(cls: type, values: dict[str, Any]) -> dict[str, Any]:
     return {field.name: values[field.name] for field in fields(cls) if field.name in values}
 
 
@@ -100,7 +98,7 @@ def _choose_metric(values: dict[str, Any], is_harness: bool) -> tuple[str, str |
         is_built_in_metric = metric in ("auto", "flips", "bleu", "chrf")
         metric = metric if is_built_in_metric else HARNESS + metric.removeprefix(HARNESS)
     elif is_users_metric(metric):
-        metric, metric_hash = _users_metric(metric, values["rule"])
+        metric, metric_hash = _resolve_user_metric(metric, values["rule"])
     elif task["metrics"] and listed_name(metric) not in (*metrics_of(task), task["metric"]):
         raise UsageError(
             f"metric={metric} does not fit task={task['name']}: "
@@ -114,19 +112,19 @@ def _choose_metric(values: dict[str, Any], is_harness: bool) -> tuple[str, str |
     return metric, metric_hash
 
 
-def _data_settings(choice: SweepPoint, metric: str) -> dict[str, Any]:
-    values, task = choice.values, choice.values["task"]
+def _data_settings(point: SweepPoint, metric: str) -> dict[str, Any]:
+    values, task = point.values, point.values["task"]
     source = str(values["data"])
     is_demo = source == DEMO and not Path(source).exists()
-    return _keys_for(Data, values) | {
+    return _pick_field_values(Data, values) | {
         "source": source if is_demo or source.startswith(("hf:", HARNESS)) else _absolute(source),
         "synthetic": is_demo,
         "revision": values["data_revision"],
         "answer": task["answer"],
         "reference": "baseline" if metric.startswith("overlap@") else values["reference"],
-        "file_columns": [_part_of(name, task) for name in _as_names(task["file_columns"])],
+        "file_columns": [_input_fed_by(name, task) for name in _as_names(task["file_columns"])],
         "ignore_columns": _as_names(values["ignore_columns"]),
-        "calibration": max(choice.variant.calibration, choice.baseline.calibration),
+        "calibration": max(point.variant.calibration, point.baseline.calibration),
         "columns": {
             part: names if isinstance(names, list) else [str(names)]
             for part, names in task["columns"].items()
@@ -151,7 +149,7 @@ def _refuse_conflicts(job: Job) -> None:
         raise UsageError(f"stop_loops=true cannot reach {names[0]}'s decoding: leave it out")
 
 
-def _read_harness_keys(values: dict[str, Any]) -> dict[str, Any]:
+def _harness_data_settings(values: dict[str, Any]) -> dict[str, Any]:
     if not str(values["data"]).startswith(HARNESS):
         raise UsageError(
             f"write task={HARNESS}NAME. The harness finds its data and takes no data=, so for "
@@ -170,21 +168,20 @@ def _read_harness_keys(values: dict[str, Any]) -> dict[str, Any]:
     return {"include_path": folder, "allow_code": allow_code, "sized_by": sized_by}
 
 
-def _loaded_as_the_model(side: Variant, job: Job) -> Variant:
-    """Return the side with its checkpoint, if any, set to load as the job's model does."""
+def _inherit_load_settings(side: Variant, job: Job) -> Variant:
     if side.checkpoint is None:
         return side
     model = replace(job.model, name=side.checkpoint.name, revision=side.checkpoint.revision)
     return replace(side, checkpoint=model)
 
 
-def for_unlike_sides(task: TaskSpec) -> TaskSpec:
-    """Turn prefix sharing off: only one of two different models might do it, and so work less."""
+def without_prefix_sharing(task: TaskSpec) -> TaskSpec:
+    """Turn it off for two different models, as only one might share, and so work less."""
     unshared = {"share_prefix": False} if "share_prefix" in task.options else {}
     return replace(task, options=task.options | unshared)
 
 
-def _users_metric(metric: str, rule: str) -> tuple[str, str]:
+def _resolve_user_metric(metric: str, rule: str) -> tuple[str, str]:
     """Return a user's metric with its path made absolute, and the hash of its source."""
     if not metric.startswith(EVALUATE):
         target = absolute_target(metric, [Path.cwd()])
@@ -209,7 +206,7 @@ def _task_spec(task: dict[str, Any], loader: ConfigLoader) -> dict[str, Any]:
     return spec
 
 
-def _part_of(column: str, task: dict[str, Any]) -> str:
+def _input_fed_by(column: str, task: dict[str, Any]) -> str:
     """Return the input that a column feeds, or the column itself if the task names no inputs."""
     inputs = {p: names for p, names in task["columns"].items() if names and p not in NOT_INPUTS}
     if column in inputs or not inputs:
@@ -228,7 +225,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 (links keep their names)
 
 
-def _explain_invalid(problem: Any) -> str:
+def _explain_validation_error(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"] if part not in _SECTIONS)
     if key == "device":
         return f"device={problem['input']} is unknown: choose auto, cpu, cuda or cuda:N"

@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from evalkit.config.yaml_files import explain_yaml, keep_text
+from evalkit.config.yaml_files import explain_yaml, restore_text_values
 from evalkit.errors import UsageError, suggest
 from evalkit.traits import BUILT_IN
 
@@ -37,7 +37,6 @@ class ConfigLoader:
 
     @property
     def search_path(self) -> str:
-        """Return the override that makes Hydra search the config folders."""
         folders = json.dumps([f"file://{f}" for f in self._folders], ensure_ascii=False)
         return f"hydra.searchpath={folders}"
 
@@ -59,10 +58,10 @@ class ConfigLoader:
             if "defaults" not in values:
                 return values  # there is nothing to compose, and Hydra takes a tenth of a second
         values = self._compose({group: name}, files[name]).get(group) or {}
-        return keep_text(values, files[name], group)
+        return restore_text_values(values, files[name], group)
 
     def architectures(self) -> dict[str, list[str]]:
-        """Return the model classes that each plain task takes, the most telling task first."""
+        """Return each basic task's model classes, in the order in which to guess a model's task."""
         plain = ("asr", "classify", "qa", "image", "tagging", "perplexity", "generate")
         return {name: self.option("task", name)["architectures"] for name in plain}
 
@@ -72,7 +71,7 @@ class ConfigLoader:
         name = name.removesuffix(".yaml")
         if name not in files:
             raise UsageError(f"--config-name {name} was not found: {suggest(name, files)}")
-        return keep_text(self._compose(name, files[name]), files[name])
+        return restore_text_values(self._compose(name, files[name]), files[name])
 
     def _compose(self, default: str | dict[str, str], file: Path) -> dict[str, Any]:
         if (key := str(default)) not in self._composed:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.config.compose import compose_sweep
-from evalkit.config.jobs import build_job, for_unlike_sides
+from evalkit.config.jobs import build_job, without_prefix_sharing
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import Sweeps, flatten_keys
 from evalkit.config.suites import SuiteChecks, open_requested_suite, read_checks, read_keys
@@ -34,8 +34,6 @@ class Policy:
 
 @dataclass(frozen=True)
 class CheckSpec:
-    """A spec holds what a policy asks in one check."""
-
     keys: Sweeps
     # The only folder from which its task or its baseline may come.
     config_dir: str | None
@@ -68,7 +66,7 @@ class CheckSpec:
             )
         except UsageError as error:
             raise UsageError(f"in the policy, {error}; {advice}") from None
-        task = policy_job.task if job.swaps_one_model else for_unlike_sides(policy_job.task)
+        task = policy_job.task if job.swaps_one_model else without_prefix_sharing(policy_job.task)
         demanded, actual = (
             select_fields(each, lambda tag: not tag & (FOUND | MACHINE))
             for each in (replace(policy_job, task=task, variant=job.variant), job)
@@ -81,7 +79,9 @@ class CheckSpec:
 
     def refuse_extra_calibration(self, job: Job, judged: int) -> None:
         """Raise if the variant takes more of the test's samples to calibrate on than it may."""
-        limits = [values[0] for key, values in self.keys.items() if _is_calibration(key, values[0])]
+        limits = [
+            values[0] for key, values in self.keys.items() if _sets_calibration_size(key, values[0])
+        ]
         calibrating = [step for step in job.variant.steps if step.calibration]
         defaults = (built_in_variants()[step.swap].defaults["calibration"] for step in calibrating)
         limits += defaults if self.calibration is None else [self.calibration]
@@ -127,7 +127,7 @@ def _read_spec(values: dict[str, Any], path: Path) -> tuple[list[str], CheckSpec
     return devices, CheckSpec(read_keys(values, path), folder, calibration)
 
 
-def _is_calibration(key: str, value: Any) -> bool:
+def _sets_calibration_size(key: str, value: Any) -> bool:
     return key.startswith("variant.") and key.endswith(".calibration") and type(value) is int
 
 
@@ -142,4 +142,5 @@ def is_of_kind(machine: dict[str, Any], kind: str) -> bool:
 
 
 def _words(text: str) -> str:
+    """Return the text in lower case, with single spaces in place of its punctuation."""
     return " ".join(re.findall(r"[a-z0-9]+", text.lower()))

@@ -45,7 +45,7 @@ class SuiteChecks:
 def open_requested_suite(
     loader: ConfigLoader, given: Sweeps, config_name: str | None
 ) -> SuiteChecks | None:
-    """Open the suite that these keys or the user's config name, if any, with the other keys."""
+    """Open the suite named by `suite=` or by the user's config, or return None if none is."""
     written = loader.user_config(config_name).get("suite")
     if not (name := given.get("suite", [written])[0]):
         return None
@@ -76,7 +76,9 @@ def open_suite(name: str, loader: ConfigLoader, given: Sweeps) -> SuiteChecks:
         taken = [key for key in common | given if takes_key(loader, str(task[0]), key)]
         keys[check] = {key: common[key] for key in common if key in taken} | from_file
         keys[check] |= {key: given[key] for key in given if key in taken} | selected
-        if "budget" in given and unit_of(given["budget"][0]) != _unit(loader, common | specific):
+        if "budget" in given and unit_of(given["budget"][0]) != _budget_unit(
+            loader, common | specific
+        ):
             keys[check]["budget"] = (common | specific).get("budget", ["auto"])
             taken.remove("budget")
         if any(len(values) > 1 or key.startswith("variant") for key, values in specific.items()):
@@ -158,8 +160,7 @@ def _parse_recovery_percent(value: Any) -> float | None:
     return float(match[1])
 
 
-def _unit(loader: ConfigLoader, keys: Sweeps) -> str:
-    """Return the unit of a check's budget."""
+def _budget_unit(loader: ConfigLoader, keys: Sweeps) -> str:
     if (budget := keys.get("budget", ["auto"])[0]) != "auto":
         return unit_of(budget)
     task, metric = str(keys["task"][0]), keys.get("metric", [None])[0]

@@ -39,7 +39,7 @@ def read_variant_file(path: Path) -> dict[str, Any]:
 
 
 def read_provenance(path: Path) -> Provenance | None:
-    """Return what a winner says of its search, or None for any other variant."""
+    """Return how a search found the variant in this file, or None if no search wrote it."""
     path = path.expanduser()
     entries = read_yaml(path, "a variant")
     if found_on := entries.pop(_FOUND_ON, None):
@@ -56,7 +56,7 @@ def read_provenance(path: Path) -> Provenance | None:
 def render_variant_file(
     steps: Sequence[Step], folder: Path, record: str = "", searched: Sequence[str] = ()
 ) -> str:
-    """Return the text of a file in that folder. A winner names its record and what was searched."""
+    """Return YAML to save in `folder`, with a search winner's record and searched samples."""
     entries: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for step in steps:
         built_in = built_in_variants().get(step.swap)

@@ -35,7 +35,7 @@ def expand_variants(
     reached: set[str] = set()
     for names in stacks:
         parts = [(name, _load_entries(loader, name, written)) for name in names]
-        targets = {key: _entries_set_by(key, parts) for key in options}
+        targets = {key: _entries_targeted_by(key, parts) for key in options}
         swept = {key: options[key] for key in options if targets[key]}
         reached |= swept.keys()
         for values in itertools.product(*swept.values()):
@@ -74,7 +74,7 @@ def _load_entries(loader: ConfigLoader, name: str, written: Entries) -> Entries:
     return {key: (entry or {}) | (written.get(key) or {}) for key, entry in entries.items()}
 
 
-def _entries_set_by(key: str, parts: list[tuple[str, Entries]]) -> list[tuple[str, str]]:
+def _entries_targeted_by(key: str, parts: list[tuple[str, Entries]]) -> list[tuple[str, str]]:
     owner = key.rpartition(".")[0]
     return [
         (name, entry)

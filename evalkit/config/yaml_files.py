@@ -24,7 +24,7 @@ def read_yaml(path: Path, kind: str, blanks: bool = True) -> dict[str, Any]:
     text = read_text(path)
     try:
         _check_tree(yaml.compose(text, yaml.SafeLoader), blanks)
-        return keep_text(yaml.safe_load(text), path, kind.split()[-1])
+        return restore_text_values(yaml.safe_load(text), path, kind.split()[-1])
     except UsageError:
         raise
     except (yaml.YAMLError, RecursionError, ValueError) as error:
@@ -39,7 +39,7 @@ def explain_yaml(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def keep_text(values: Any, file: Path, group: str = "") -> dict[str, Any]:
+def restore_text_values(values: Any, file: Path, group: str = "") -> dict[str, Any]:
     """Undo YAML's reading of `language: no` as false, and of `1234e56` as a number."""
 
     def restore(parsed: Any, written: Any, path: str) -> None:

@@ -14,6 +14,7 @@ from evalkit.store.model_files import fingerprint, weight_files
 
 
 def resolve_model(job: Job, with_weights: bool = True) -> Model:
+    """Find or download the job's model, check it, and fill in its folder and fingerprint."""
     model, with_weights = job.model, with_weights and job.needs_weights
     folder = Path(model.name).expanduser()
     hub = None if folder.exists() else HubModel(model.name, model.revision)
@@ -59,7 +60,7 @@ def guess_task(name: str, architectures: dict[str, list[str]]) -> str:
         folder = HubModel(name, None).folder
     kinds = _read_architectures(name, folder)
     for task, wanted in architectures.items():
-        if _fits(kinds, wanted):
+        if _matches_any_glob(kinds, wanted):
             return task
     raise EvalkitError(f"no built-in task is known to fit {name}: name one with --task")
 
@@ -67,7 +68,7 @@ def guess_task(name: str, architectures: dict[str, list[str]]) -> str:
 def _check_architecture(job: Job, folder: Path) -> None:
     name, wanted = job.model.name, job.task.architectures
     kinds = _read_architectures(name, folder)
-    if kinds and not _fits(kinds, wanted):
+    if kinds and not _matches_any_glob(kinds, wanted):
         raise EvalkitError(
             f"the model {name} is a {kinds[0]}, and task={job.task.name} takes "
             f"{' or '.join(wanted)}: choose another model or task (see `evalkit list`)"
@@ -89,5 +90,5 @@ def _read_architectures(name: str, folder: Path) -> list[str]:
     return kinds
 
 
-def _fits(kinds: list[str], wanted: list[str]) -> bool:
+def _matches_any_glob(kinds: list[str], wanted: list[str]) -> bool:
     return any(fnmatchcase(kind, glob) for kind in kinds for glob in wanted)

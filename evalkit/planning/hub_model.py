@@ -65,7 +65,7 @@ class HubModel:
             if self._fetch([name]):
                 return
             if self._fetch([index := f"{name}.index.json"]):
-                return self._require(read_shard_names(self.folder / index))
+                return self._fetch_required(read_shard_names(self.folder / index))
         if self._unreachable:
             raise self._failure("its weights", self._unreachable)
 
@@ -77,7 +77,7 @@ class HubModel:
                 imports = _RELATIVE_IMPORT.findall((self.folder / file).read_text("utf-8"))
                 pending += {source or name for source, name in imports} - set(pending)
 
-    def _require(self, names: list[str]) -> None:
+    def _fetch_required(self, names: list[str]) -> None:
         if absent := set(names) - set(self._fetch(names)):
             cause = self._unreachable or FileNotFoundError("it is not there")
             raise self._failure(min(absent), cause)

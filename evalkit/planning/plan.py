@@ -47,6 +47,7 @@ class Plan:
         return shlex.join(["evalkit", name, *map(mask_word, words), *out])
 
     def number(self, key: str, below: float = float("inf")) -> float:
+        """Return the value of a `section.name` key, or raise unless 0 < value < `below`."""
         section, name = key.split(".")
         value = self.values[section][name]
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < below:
@@ -72,6 +73,7 @@ def compose_plan(loader: ConfigLoader, sweeps: Sweeps, config_name: str | None =
 def check_plan(
     plan: Plan, loader: ConfigLoader, warn: Callable[[str], None], resolve: Any = resolve_model
 ) -> Plan:
+    """Return the plan with its data and models found and hashed, and its launcher chosen."""
     launcher = choose_launcher(plan.hydra, loader)
     jobs = check_jobs(plan.jobs, warn, resolve)
     return replace(plan, jobs=launcher.fit(jobs) if launcher else jobs, launcher=launcher)
@@ -96,7 +98,7 @@ def plan_trials(
     config_name: str | None,
     warn: Callable[[str], None] = lambda warning: None,
 ) -> Plan:
-    """Plan trials, which prove no budget and use no launcher. A suite's run on its timed check."""
+    """Plan jobs that give no verdict and use no launcher, for a suite only its timed check."""
     if suite := open_requested_suite(loader, sweeps, config_name):
         sweeps = suite.keys[suite.suite.speed]
     plan = compose_plan(loader, sweeps, config_name)
@@ -104,6 +106,7 @@ def plan_trials(
 
 
 def refuse_keys_of_others(sweeps: Sweeps, command: str) -> None:
+    """Raise if a key belongs only to other commands."""
     for key in sweeps:
         owners = _OWNERS.get(key) or _OWNERS.get(re.split(r"[./]", key)[0], [command])
         if command not in owners:

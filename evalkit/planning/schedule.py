@@ -35,7 +35,7 @@ def _with_suite_run(job: Job, run: str) -> Job:
 
 
 def _choose_dependency_revision(job: Job, out: Path) -> Job:
-    """Take the first revision whose stored results read what users' code would read now."""
+    """Raise the job's revision past all stored results whose code's dependencies have changed."""
     while job.has_user_code:
         journals = out.glob(f"{ResultFolder.of(job, out).stem}-*/journal.jsonl")
         if not any(Journal(path).read().dependencies.changed() for path in journals):

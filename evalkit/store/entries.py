@@ -98,8 +98,6 @@ class Setup(TypedDict, total=False):
 
 
 class Entry(TypedDict, total=False):
-    """An entry is one line of a journal."""
-
     setup: Setup
     samples: list[SampleEntry]
     batches: list[BatchEntry]

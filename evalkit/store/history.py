@@ -38,7 +38,7 @@ _ROUNDING = 1e-4
 
 
 class _Demand(TypedDict):
-    """It holds what one job asks of a variant."""
+    """Hold one job's pass criteria: its metric and unit, and its limits."""
 
     scale: list[str]
     # A lower one is harder to meet.
@@ -64,8 +64,6 @@ class _Attempt(TypedDict):
 
 @dataclass(frozen=True)
 class _ShownRun:
-    """It describes a variant whose score `run` has shown."""
-
     variant: str
     # A hash of what else decides its outputs, such as its helper files and the batch size.
     setting: str
@@ -81,7 +79,7 @@ class _ShownRun:
         """Return whether its rejection holds for this job too, which may ask for less."""
         if self.failed is None:
             return False
-        if self.failed == _hash_demands(job):
+        if self.failed == _hash_criteria(job):
             return True
         if self.least_loss is None or self.scale != _metric_and_unit(job):
             return False
@@ -89,7 +87,7 @@ class _ShownRun:
 
 
 class Runs:
-    """It notes the variants that `run` shows, among which a user may pick the luckiest."""
+    """Record the variants that `run` shows, among which a user may pick the luckiest."""
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
         self._out = out
@@ -98,7 +96,7 @@ class Runs:
         self._sketches = {name: _hash_samples(job)[:_SKETCH] for name, job in draws.items()}
 
     def note(self, job: Job, measured: Measurements, verdict: Verdict, least: float | None) -> None:
-        """Note one row. `least` is the lower bound of its loss."""
+        """Record one row in the history. `least` is the lower bound of its loss."""
         if not measured.samples or not measured.evidence().finite:
             return
         without_variant = replace(job, variant=UNCHANGED)
@@ -114,15 +112,15 @@ class Runs:
             setting=setting,
             sketch=self._sketches[_draw_key(job)],
             seed=job.data.seed if job.data.limit else None,
-            failed=_hash_demands(job) if verdict is Verdict.REJECTED else None,
+            failed=_hash_criteria(job) if verdict is Verdict.REJECTED else None,
             scale=_metric_and_unit(job),
             least_loss=least if verdict is Verdict.REJECTED else None,
         )
-        _ledger_of_runs(job, self._out).add_anywhere(asdict(shown))
+        _ledger_of_runs(job, self._out).add_with_fallback(asdict(shown))
 
 
 class Attempts:
-    """It numbers one variant's attempt at these jobs, among those since the last approval."""
+    """Number one variant's attempt at these jobs, among those since the last approval."""
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
         self._jobs, self._ledger = jobs, Ledger("attempts", _Attempt, jobs[0].cache_dir, out)
@@ -144,7 +142,7 @@ class Attempts:
 
     def next_number(self) -> int:
         with self._ledger.locked():
-            return _next_number(self._read_earlier())
+            return _next_number(self._standing_attempts())
 
     @contextlib.contextmanager
     def reserving(self, folders: Sequence[ResultFolder], joins: int | None) -> Iterator[None]:
@@ -156,7 +154,7 @@ class Attempts:
         samples_before, added = _count_samples(folders), list[_Attempt]()
         try:
             with self._ledger.locked():
-                earlier = self._read_earlier()
+                earlier = self._standing_attempts()
                 resumed = [a for a in earlier if a["outcome"] == place and samples_before]
                 if not resumed:
                     added.append(self._new_attempt(joins or _next_number(earlier), place))
@@ -181,10 +179,10 @@ class Attempts:
             [run.dependencies.files for run in measured],
             [job.draw.fingerprint for job in self._jobs],
         )
-        seconds = [*map(_unsettled_timing, self._jobs, measured)] if could_pass else []
+        seconds = [*map(_deciding_timings, self._jobs, measured)] if could_pass else []
         timing = digest(seconds) if any(seconds) else None
         with self._ledger.locked():
-            entries = self._read_earlier()
+            entries = self._standing_attempts()
             earlier = [a for a in entries if a not in self._reserved]
             reserved = [a["number"] for a in entries if a not in earlier]
             next_free = min([_next_number(earlier), *reserved])
@@ -195,13 +193,15 @@ class Attempts:
             same = [a for a in same if a["timing"] in (timing, None) or timing is None]
             number = max(a["number"] for a in same) if same else joins or next_free
             if could_pass:
-                final_outcome = outcome if all(map(_can_prove, self._jobs, measured)) else None
+                final_outcome = (
+                    outcome if all(map(_has_enough_samples, self._jobs, measured)) else None
+                )
                 kept = timing or next((a["timing"] for a in same), None)
                 asked = [demand for a in same for demand in a.get("demands", [])]
                 asked += [demand for demand in self._demands if demand not in asked]
                 attempt = self._new_attempt(number, final_outcome)
                 self._counted = [attempt | {"timing": kept, "demands": asked}]
-                self._is_harmless |= all(map(_changes_nothing, measured))
+                self._is_harmless |= all(map(_has_baseline_counts, measured))
                 self._ledger.change(add=self._counted, strike=same)
             self._ledger.change(strike=self._reserved)
         return number
@@ -213,7 +213,7 @@ class Attempts:
         approval leaves their attempts standing, and uses none up.
         """
         with self._ledger.locked():
-            ended = self._counted if self._is_harmless else self._read_earlier()
+            ended = self._counted if self._is_harmless else self._standing_attempts()
             kept = [
                 attempt | {"ended_for": [*attempt.get("ended_for", []), self._demands]}
                 for attempt in ended
@@ -227,7 +227,7 @@ class Attempts:
             timing=None, seeds=self._seeds, serial=uuid.uuid4().hex, demands=self._demands,
         )  # fmt: skip
 
-    def _read_earlier(self) -> list[_Attempt]:
+    def _standing_attempts(self) -> list[_Attempt]:
         return [
             attempt
             for attempt in self._ledger.read()
@@ -250,7 +250,7 @@ def _demand_of(job: Job) -> _Demand:
 
 
 def _covers(met: list[_Demand], asked: list[_Demand]) -> bool:
-    """Tell whether to meet the first demands is to meet all the others."""
+    """Tell whether each demand in `asked` follows from one at least as strict in `met`."""
 
     def implies(one: _Demand, other: _Demand) -> bool:
         is_as_hard = all(map(operator.le, one["limits"], other["limits"]))
@@ -280,20 +280,20 @@ def _count_rivals(jobs: Sequence[Job], sample_hashes: Sequence[list[str]], out: 
     return max(*counts, len(variants - {variant}))
 
 
-def _checkpoint_of(job: Job) -> str:
+def _checkpoint_fingerprint(job: Job) -> str:
     """Return the checkpoint's fingerprint, which ends that of a model object loaded from it."""
     return job.model.fingerprint.rpartition("+")[2]
 
 
 def _draw_key(job: Job) -> str:
-    return digest(_checkpoint_of(job), job.data.source, job.draw.fingerprint)
+    return digest(_checkpoint_fingerprint(job), job.data.source, job.draw.fingerprint)
 
 
 def _metric_and_unit(job: Job) -> list[str]:
     return [job.metric, unit_of(job.criteria.budget)]
 
 
-def _hash_demands(job: Job) -> str:
+def _hash_criteria(job: Job) -> str:
     criteria = job.criteria
     return digest(
         job.metric, criteria.budget, criteria.rule, criteria.min_speedup, criteria.max_memory
@@ -308,7 +308,7 @@ def _is_lossless(variant: Variant) -> bool:
     )
 
 
-def _changes_nothing(measured: Measurements) -> bool:
+def _has_baseline_counts(measured: Measurements) -> bool:
     if not measured.samples or measured.metric.whole_set:  # no counts can tell
         return False
     before, after = map(measured.counts, SIDES)
@@ -319,11 +319,11 @@ def _hash_samples(job: Job) -> list[str]:
     """Return the hashes of the source, which all draws share, and then of this draw's samples."""
     source = hash_listing(job.data) or job.data.source
     drawn = sorted(sample.digest for sample in select_samples(job.data, job.cache_dir).samples)
-    return [digest(_checkpoint_of(job), part)[:16] for part in (source, *drawn)]
+    return [digest(_checkpoint_fingerprint(job), part)[:16] for part in (source, *drawn)]
 
 
-def _unsettled_timing(job: Job, measured: Measurements) -> Any:
-    """Return its seconds if only they kept it from passing, as timing anew is a new attempt."""
+def _deciding_timings(job: Job, measured: Measurements) -> Any:
+    """Return its seconds if accuracy passed and speed counts, as timing anew is a new attempt."""
     if measured.busy or not measured.pairs:
         return None
     judgement = decide(
@@ -337,7 +337,7 @@ def _next_number(earlier: list[_Attempt]) -> int:
     return 1 + max((attempt["number"] for attempt in earlier), default=0)
 
 
-def _can_prove(job: Job, measured: Measurements) -> bool:
+def _has_enough_samples(job: Job, measured: Measurements) -> bool:
     if not measured.samples or job.criteria.rule == "exact" or measured.metric.logarithmic:
         return True
     budget = parse_budget(job.criteria.budget, measured.metric)
@@ -356,8 +356,8 @@ def note_searched(job: Job, out: Path, sample_hashes: Iterable[str]) -> None:
 
 
 def _ledger_of_searched(job: Job, out: Path) -> Ledger:
-    return Ledger(f"searched-{_checkpoint_of(job)}", str, job.cache_dir, out)
+    return Ledger(f"searched-{_checkpoint_fingerprint(job)}", str, job.cache_dir, out)
 
 
 def _ledger_of_runs(job: Job, out: Path) -> Ledger:
-    return Ledger(f"runs-{_checkpoint_of(job)}", _ShownRun, job.cache_dir, out)
+    return Ledger(f"runs-{_checkpoint_fingerprint(job)}", _ShownRun, job.cache_dir, out)

@@ -136,13 +136,14 @@ def _kind_of_device(job: Job) -> list[Any]:
 
 
 def variant_content(variant: Variant) -> list[Any]:
+    """Return what identifies a variant under any label: its swaps, options and file hashes."""
     steps = [(s.swap, s.options, s.user_code_hash, s.file_hashes) for s in variant.parts]
     return [steps, variant.checkpoint and variant.checkpoint.fingerprint]
 
 
 @functools.cache
 def machine() -> Machine:
-    cpu = _read_fields(Path("/proc/cpuinfo"))
+    cpu = _read_proc_fields(Path("/proc/cpuinfo"))
     flags = (cpu.get("flags") or cpu.get("Features", "")).split()
     versions = {"python": platform.python_version()}
     runtimes = (name for entry in built_in_variants().values() for name in entry.traits.packages)
@@ -153,14 +154,14 @@ def machine() -> Machine:
     return {
         "cpu": cpu.get("model name") or platform.processor() or platform.machine(),
         "cpu_flags": [flag for flag in _CPU_FLAGS if flag in flags],
-        "gpus": [_read_fields(path).get("Model") for path in gpus],
+        "gpus": [_read_proc_fields(path).get("Model") for path in gpus],
         "environment": {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ},
         "versions": versions,
     }
 
 
 def instruction_limits(facts: Machine) -> dict[str, str]:
-    """Return the variables that limit the CPU, of a machine as `machine` describes it."""
+    """Return the machine's environment variables that cap the CPU's instruction set."""
     variables = facts.get("environment", {})
     return {name: variables[name].upper() for name in _INSTRUCTION_LIMITS if name in variables}
 
@@ -183,7 +184,7 @@ def available_cores() -> int:
     return cores or 1
 
 
-def _read_fields(path: Path) -> dict[str, str]:
+def _read_proc_fields(path: Path) -> dict[str, str]:
     try:
         lines = [line.partition(":") for line in path.read_text().splitlines()]
     except OSError:

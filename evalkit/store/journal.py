@@ -38,7 +38,7 @@ _IGNORES_INPUT = (
 
 @dataclass
 class Measurements:
-    """It adds up a journal's entries, which docs/formats.md describes."""
+    """Accumulate a journal's entries, which docs/formats.md describes."""
 
     setup: Setup = field(default_factory=lambda: Setup())
     samples: list[SampleEntry] = field(default_factory=list)
@@ -152,6 +152,7 @@ class Measurements:
         return sum(after > before for before, after in stops)
 
     def counts(self, side: SideName) -> np.ndarray:
+        """Return one side's metric counts, such as errors and words, with a row per sample."""
         return np.array([sample[side]["counts"] for sample in self.samples], dtype=np.float64)
 
     def seconds(self) -> np.ndarray:
@@ -226,6 +227,7 @@ class Measurements:
         return [entry["second_counts"] for entry in scored if "second_counts" in entry]
 
     def _worst_length_ratio(self) -> float:
+        """Return the variant's longest possible outputs as a multiple of the baseline's tokens."""
         decoding = self.setup["task"].get("decoding", {})  # format 1 always decoded to its limit
         limit = decoding.get("max_new_tokens") or decoding.get("max_length") or 0
         longest = sum(sample["variant"].get("longest", limit) for sample in self.samples)
@@ -233,7 +235,10 @@ class Measurements:
 
     def _inconclusive_reason(self) -> str | None:
         if self.is_flaky:
-            return "it failed midway in an earlier run: mend it, or if that was chance, set another out="
+            return (
+                "it failed midway in an earlier run: mend it, or if that was chance, "
+                "set another out="
+            )
         if self.setup.get("stop_loops") != "named" and (count := self.newly_stopped):
             return (
                 f"it loops on {count_of(count, 'sample')} where the baseline does not: to "

@@ -21,7 +21,7 @@ _REMEDY = (
 
 
 class Ledger:
-    """Its entries are those of all its copies, less those that any copy has struck out."""
+    """Keep a list in several files, and read it as their union less any struck-out entry."""
 
     def __init__(self, name: str, entry_type: type, cache_dir: str, out: Path) -> None:
         self._schema = pydantic.TypeAdapter(tuple[list[entry_type], list[str]])  # type: ignore[valid-type]
@@ -31,7 +31,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other commands out. The ledger is read and changed under it."""
+        """Hold the file lock under which the ledger is read and changed."""
         with _explaining_os_errors(self._cached.parent, "set cache_dir"):
             self._cached.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self._cached.with_suffix(".lock")):
@@ -47,7 +47,7 @@ class Ledger:
         return [entry for key, entry in entries.items() if key not in struck]
 
     def read_cache(self) -> list[Any]:
-        """Return the entries of the one copy that no checkout can bring along."""
+        """Return the entries of the cache's copy alone, which no git checkout can bring along."""
         return [*self._read_copy(self._cached)[0].values()]
 
     def change(self, add: Iterable[Any] = (), strike: Iterable[Any] = ()) -> None:
@@ -55,7 +55,7 @@ class Ledger:
         self._change_copy(self._cached, added, struck)
         self._change_beside_results(added, struck)
 
-    def add_anywhere(self, entry: Any) -> None:
+    def add_with_fallback(self, entry: Any) -> None:
         """Add one entry, for a command that needs no cache: the copy under `out` will do."""
         try:
             with self.locked():
@@ -70,7 +70,7 @@ class Ledger:
                 self._beside_results.with_name(".gitignore").write_text("*\n")
 
     def _find_other_copies(self) -> set[Path]:
-        """Look beside this `out` and in the usual ones, as each command has one of its own."""
+        """Find the copies in nearby and usual `out` folders, as each command has its own `out`."""
         folders = {*self._out.parents}
         for parent in {self._out.parent, Path.cwd(), Path.cwd() / "runs"}:
             with contextlib.suppress(OSError):

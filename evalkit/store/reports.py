@@ -34,6 +34,7 @@ def is_own_report(path: Path) -> bool:
 
 
 def is_unchanged_report(path: Path) -> bool:
+    """Tell whether `write_report` has noted the hash of this very content."""
     return _receipt_path(path).exists()
 
 
@@ -46,7 +47,7 @@ def write_report(path: Path, text: str, like: Path | None = None) -> None:
         receipt.touch()
 
 
-def _loses_nothing(path: Path, content: bytes) -> bool:
+def _is_safe_to_overwrite(path: Path, content: bytes) -> bool:
     if path.stat().st_size <= len(content) and path.read_bytes() in (b"", content):
         return True
     return is_unchanged_report(path)
@@ -57,6 +58,7 @@ def _receipt_path(report: Path) -> Path:
 
 
 def refuse_to_replace(path: Path, is_own: bool, key: str) -> None:
+    """Raise if the file is not evalkit's own, or is read-only."""
     if not is_own:
         raise UsageError(f"{path} is not evalkit's to replace: move it, or choose another {key}")
     if not path.stat().st_mode & 0o222:
@@ -72,7 +74,7 @@ def write_or_print(result: str | Text, output: str | None) -> None:
                 stream.write(text + "\n")
             return
         if path.exists():
-            if not _loses_nothing(path, (text + "\n").encode()):
+            if not _is_safe_to_overwrite(path, (text + "\n").encode()):
                 raise UsageError(
                     f"{path} is not a report just as evalkit wrote it here, and may hold your "
                     "edits: move or delete it, or choose another --output"

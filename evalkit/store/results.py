@@ -45,6 +45,7 @@ class ResultFolder:
         return cls(out / f"{name}-{result_id(job)}")
 
     def start(self, job: Job, command: str, share: Share) -> None:
+        """Make the folder and write its job.json, leaving any journal as it is."""
         self.path.mkdir(parents=True, exist_ok=True)
         content = {"id": result_id(job), "command": command, "share": asdict(share)}
         write_json(self.path / "job.json", content | {"job": asdict(job)}, 1)
@@ -62,7 +63,7 @@ class ResultFolder:
         return True
 
     def adopt_journal(self) -> None:
-        """Go on from a result that differs only in its criteria, and has measured further."""
+        """Copy the longest journal that extends this one, from a result with other criteria."""
         with contextlib.suppress(filelock.Timeout), self.measuring_lock().acquire(timeout=0):
             current = self.journal.whole_lines()
             paths = self.path.parent.glob(f"{self.stem}-*/{self.journal.path.name}")

@@ -78,7 +78,7 @@ class TryResult:
 
 
 class ProfileRow(TypedDict):
-    """It describes one thing that `replaces` can name. docs/loop.md explains the keys."""
+    """Profile one op or layer type that a kernel can replace. docs/loop.md explains the keys."""
 
     replaces: str
     share: float

@@ -61,6 +61,7 @@ class InProcess:
 
 
 def checkpoint_of(model: Any) -> str:
+    """Return the Hub id or folder from which a model object was loaded."""
     name = getattr(model, "name_or_path", "")
     if not name:
         raise UsageError(

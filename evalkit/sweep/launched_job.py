@@ -46,7 +46,7 @@ class LaunchedJob:
                 store_row(folder)
                 return None
             try:
-                run_action(_workers_on(device).measure, job, folder, last=True)
+                run_action(_get_or_start_workers(device).measure, job, folder, last=True)
             finally:
                 if device or not self.keeps_worker:  # the next job may need that GPU's memory
                     release_worker()
@@ -83,7 +83,7 @@ def release_worker() -> None:
     _kept.close()
 
 
-def _workers_on(device: dict[str, str]) -> Workers:
+def _get_or_start_workers(device: dict[str, str]) -> Workers:
     if not _workers:
         starting = start_workers(Progress(quiet=True), device, shares_baseline=True)
         _workers["kept"] = _kept.enter_context(starting)

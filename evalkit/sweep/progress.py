@@ -18,7 +18,7 @@ _PLAIN_LINE_SECONDS = 30
 
 
 class Cancelled(KeyboardInterrupt):
-    """Whoever asked for the work has gone. The work ends as it does on Ctrl-C."""
+    """End the work as Ctrl-C does, because the client that asked for it has gone."""
 
 
 class Progress:

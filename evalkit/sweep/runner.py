@@ -67,7 +67,7 @@ class Sweep:
             progress.finish(self._rows[path])
 
         with self._started(progress):
-            while pending := self._pending():
+            while pending := self._settle_and_list_pending():
                 # Jobs that differ only in their criteria wait for the first one's measurements.
                 firsts = {ResultFolder(path).stem: path for path in reversed(pending)}.values()
                 jobs = {path: self._jobs[path] for path in pending if path in firsts}
@@ -76,7 +76,7 @@ class Sweep:
 
     def run(self, executor: Executor, progress: Progress) -> None:
         with self._started(progress):
-            pending = self._pending()
+            pending = self._settle_and_list_pending()
             self._forecast([p for p in pending if self._jobs[p].suite_run], executor, progress)
             for _, group in itertools.groupby(pending, lambda path: baseline_id(self._jobs[path])):
                 paths = list(group)
@@ -84,7 +84,7 @@ class Sweep:
                     for path in paths[1:]:  # the first is about to be tried anyway
                         self._run_action(executor.try_variant, path, progress, last=False)
                 for path in paths:
-                    if path not in self._rows and not self._suite_failed(path):
+                    if path not in self._rows and not self._suite_stopped_early(path):
                         ResultFolder(path).adopt_journal()  # of a budget earlier in this sweep
                         self._run_action(executor.measure, path, progress, last=True)
 
@@ -129,7 +129,7 @@ class Sweep:
             measured = ResultFolder(path).journal.read()
             self._history.note(self._jobs[path], measured, row.verdict, row.loss_low)
 
-    def _pending(self) -> list[Path]:
+    def _settle_and_list_pending(self) -> list[Path]:
         """Give a row to each job that stored measurements settle, and return the other jobs."""
         for folder in (ResultFolder(path) for path in self._jobs if path not in self._rows):
             if not is_finished(folder):
@@ -138,7 +138,7 @@ class Sweep:
                 self._keep_row(folder.path, store_row(folder))
         return [path for path in self._jobs if path not in self._rows]
 
-    def _suite_failed(self, path: Path) -> bool:
+    def _suite_stopped_early(self, path: Path) -> bool:
         job, failures = self._jobs[path], (Verdict.REJECTED, Verdict.ERROR)
         failed = (
             self._jobs[p].suite_run for p, row in self._rows.items() if row.verdict in failures
@@ -147,7 +147,7 @@ class Sweep:
 
     def _forecast(self, paths: list[Path], executor: Executor, progress: Progress) -> None:
         """Say what each suite check can prove, so that a mistake in any shows before one runs."""
-        paths, forecasts = [path for path in paths if not self._suite_failed(path)], {}
+        paths, forecasts = [path for path in paths if not self._suite_stopped_early(path)], {}
         for path in paths:
             job = self._jobs[path]
             assert job.criteria.suite is not None

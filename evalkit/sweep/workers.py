@@ -45,6 +45,7 @@ class Workers:
             return runner.forecast(path=folder.path.absolute())
 
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
+        """Catch a variant's setup errors without measuring, unless it needs a fresh process."""
         if not job.needs_fresh_process:
             self._shared.remote(folder.log, job.timeout).try_variant(path=folder.path.absolute())
 
