@@ -56,7 +56,7 @@ class PendingApproval:
     finalists: int = 0
 
     def run(self, command: str, progress: Progress) -> tuple[VerifyResult, list[Row]]:
-        """Measure the jobs, and judge them as one attempt."""
+        """Warn if the data are too few, then measure the jobs and judge them as one attempt."""
         attempts = Attempts(self.plan.jobs, self.plan.out)
         share = attempts.share(attempts.next_number())
         for job in self.plan.jobs:
@@ -185,7 +185,7 @@ def plan_checks(
         raise UsageError("the policy's checks differ in attempts: set it once, for all")
     joined = list(map(suite.join, composed, keys)) if suite else composed
     plan = check_plan(replace(plans[0], jobs=joined), loader, warn)
-    plan = replace(plan, jobs=[_without_searched(job, plan.out, bool(specs)) for job in plan.jobs])
+    plan = replace(plan, jobs=[_hold_out_searched(job, plan.out, bool(specs)) for job in plan.jobs])
     for spec, job in zip(specs.values(), plan.jobs, strict=False):
         spec.refuse_extra_calibration(job, job.draw.samples)
     config_dir = project.relative(loader.user_folder) if loader.user_folder else None
@@ -209,7 +209,7 @@ def _can_approve(job: Job, measured: Measurements) -> bool:
     return exact is not Verdict.INCONCLUSIVE or measured.newly_stopped > 0
 
 
-def _without_searched(job: Job, out: Path, has_policy: bool) -> Job:
+def _hold_out_searched(job: Job, out: Path, has_policy: bool) -> Job:
     """Hold out the samples that a search used, as they would flatter what it found."""
     cached, claimed = find_searched(job, out, only_cached=True), find_searched(job, out)
     for provenance in job.variant.provenances:

@@ -96,7 +96,7 @@ def merge(records: list[Approval]) -> Approval:
                     f"the records differ in {names[0]}: approve one commit on every machine"
                 )
         for other in checks:  # another device may take another path, and read other files
-            read, read_by_other = _read_by_code(check), _read_by_code(other)
+            read, read_by_other = _portable_dependencies(check), _portable_dependencies(other)
             for name in differing_names(read, read_by_other):
                 if name in read and name in read_by_other:
                     raise EvalkitError(f"the records differ in {name}: give every machine the same")
@@ -110,7 +110,7 @@ def _variant_identity(check: Check) -> dict[str, Any]:
     return comparable_settings({"variant": parts}) | check.kernel
 
 
-def _read_by_code(check: Check) -> dict[str, str]:
+def _portable_dependencies(check: Check) -> dict[str, str]:
     """Return the variables and files that users' code read, except machine-specific files."""
     variables = {f"${name}": value for name, value in check.dependencies.variables.items()}
     files = check.dependencies.files.items()
@@ -118,6 +118,7 @@ def _read_by_code(check: Check) -> dict[str, str]:
 
 
 def _test_identity(check: Check) -> dict[str, Any]:
+    """Return the settings, code, weights and data that a check must share across machines."""
     settings = comparable_settings(check.config | asdict(check.criteria)).items()
     return {key: value for key, value in settings if not key.startswith(_PER_MACHINE)} | {
         **check.other_code,

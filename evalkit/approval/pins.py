@@ -170,7 +170,7 @@ def sha256_data(data: Data, cache_dir: str) -> Iterator[str]:
     """Yield a hash of the tables, then of the drawn files, which only a local table can name."""
     if not (source := Path(data.source)).exists():
         return
-    tables = listing_files(data) or sorted(filter(_is_text, source.rglob("*")))
+    tables = listing_files(data) or sorted(filter(_is_text_file, source.rglob("*")))
     kaldi = [t.with_name(name) for t in tables if t.name == "wav.scp" for name in KALDI_FILES]
     yield digest(_sha256([*tables, *filter(Path.is_file, kaldi)], cache_dir))
     is_embedded = tables and all(table.suffix in ARROW_SUFFIXES for table in tables)
@@ -178,7 +178,7 @@ def sha256_data(data: Data, cache_dir: str) -> Iterator[str]:
         yield digest(_sha256(list_files(data, cache_dir), cache_dir))
 
 
-def _is_text(path: Path) -> bool:
+def _is_text_file(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in (".txt", ".md", ".lab")
 
 

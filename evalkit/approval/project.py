@@ -86,7 +86,7 @@ class Project:
         return next(filter(Path.exists, [self.locate(name), *elsewhere]), self.locate(name))
 
     def pack(self, value: Any, key: str = "", typed: bool = False) -> Any:
-        """Return settings without absolute paths. `typed` ones can be unpacked again."""
+        """Replace absolute paths in settings by portable names. `unpack` undoes it if `typed`."""
         if isinstance(value, dict):
             return {name: self.pack(v, f"{key}.{name}", typed) for name, v in value.items()}
         if isinstance(value, list | tuple):
@@ -121,6 +121,7 @@ class Project:
                 write_json(_places_file(key), {"places": self.places})
 
     def recall(self, key: str) -> None:
+        """Load the `places` that `remember` cached under this key, if there are any."""
         with contextlib.suppress(OSError, EvalkitError, KeyError):
             self.places = read_json(_places_file(key))["places"]
 

@@ -72,6 +72,7 @@ class Check:
 
     @property
     def key(self) -> str:
+        """Return the hash under which this machine caches where the check's outside files are."""
         data, weights = asdict(self.data), [*map(asdict, self.weights)]
         for pinned in (data, *weights):  # format 1 has none of these, and its key must stay
             pinned.pop("sha256")
@@ -125,7 +126,7 @@ def read_record(path: Path) -> tuple[Approval, bool]:
 
 
 def _normalize(value: Any) -> Any:
-    """Turn whole floats into integers, which are shorter, and what other JSON tools write."""
+    """Turn whole floats into integers, which are shorter, as other JSON tools do too."""
     if isinstance(value, dict):
         return {str(key): _normalize(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -42,6 +42,7 @@ class VerifyResult:
 
     @property
     def absent(self) -> list[tuple[str, str]]:
+        """List each required check and kind of device that has no result."""
         return find_missing(self.record.checks, self.record.policy, self.devices)
 
     def notes(self, brief: bool = False) -> list[str]:

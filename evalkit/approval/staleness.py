@@ -36,7 +36,7 @@ _USERS_SETTINGS = re.compile(r"\b(options\.|model_args\.|checkpoint\.name$|runti
 
 @dataclass(frozen=True)
 class Scope:
-    """Says what is asked of a record."""
+    """Holds what a verification demands of a record, and what it may skip or download."""
 
     # The file of the policy that it must follow, or "none". By default, the project's.
     policy: str | None = None
@@ -76,8 +76,8 @@ def find_changes(record: Approval, project: Project, scope: Scope) -> Changes:
             with recompose_jobs(check, project) as (job, *more):
                 if more:
                     changes.stale.append("its config now sweeps several jobs")
-                _check_code(check, job, project, builds, changes)
-                _check_inputs(check, job, specs.get(check.name), project, scope, changes)
+                _diff_code(check, job, project, builds, changes)
+                _diff_inputs(check, job, specs.get(check.name), project, scope, changes)
         except (EvalkitError, OSError) as error:
             changes.stale.append(f"its config no longer works: {project.scrub(str(error))}")
     return replace(changes, stale=list(dict.fromkeys(changes.stale)))
@@ -122,12 +122,12 @@ def _check_policy(
     return {}, [f"it was not made under the policy {file.name}, but {followed.file}"]
 
 
-def _check_inputs(
+def _diff_inputs(
     check: Check, job: Job, spec: CheckSpec | None, project: Project, scope: Scope, changes: Changes
 ) -> None:
     """Add to `changes` what differs in the check's settings, weights and data."""
     if spec and check.method_version < 3:  # those methods did not enforce all its terms
-        changes.stale += _find_spec_breaches(check, spec, job)
+        changes.stale += _find_policy_breaches(check, spec, job)
     settings = _changed_settings(check, job, project)
     changes.stale += settings.values()
     if job.variant.user_code and check.method_version < _FIRST_METHOD_WITH_PROBE:
@@ -136,14 +136,14 @@ def _check_inputs(
         changes.unchecked[f"no path pins what {server.options['url']} served"] = "weights"
     if not scope.ships:
         for weights, model in zip(check.weights, job.models, strict=False):
-            _check_weights(weights, model, project, changes)
+            _diff_weights(weights, model, project, changes)
     elif job.data.is_harness or job.data.source.startswith(PREFIX):
         return
     if not any(key.startswith("data.") for key in settings):
-        _check_data(check, job.data, project, scope.fetch, changes)
+        _diff_data(check, job.data, project, scope.fetch, changes)
 
 
-def _find_spec_breaches(check: Check, spec: CheckSpec, job: Job) -> list[str]:
+def _find_policy_breaches(check: Check, spec: CheckSpec, job: Job) -> list[str]:
     try:
         spec.refuse_extra_calibration(job, check.figures.get("samples", 0))
         if check.asked.config_dir:
@@ -153,9 +153,10 @@ def _find_spec_breaches(check: Check, spec: CheckSpec, job: Job) -> list[str]:
     return []
 
 
-def _check_code(
+def _diff_code(
     check: Check, job: Job, project: Project, builds: set[tuple[str, str]], changes: Changes
 ) -> None:
+    """Add edited code and variables to `changes`. Any binary in `builds` counts as unchanged."""
     then = check.kernel | check.other_code
     now = pins.pin_kernel(job.variant, project) | pins.pin_other_code(job, project)
     if check.versions.get(USERS_CODE) == 1:  # it lists guessed files, and is stale as it is
@@ -199,11 +200,11 @@ def _changed_settings(check: Check, job: Job, project: Project) -> dict[str, str
 
 
 def _has_more_aliases(key: str, then: Any, now: Any) -> bool:
-    """Tell whether a column only has more names. If one picks another, the data's hash says so."""
+    """Tell whether a column only gained aliases. If one picks another column, the hash differs."""
     return ".columns." in key and bool(then and now) and set(then) <= set(now)
 
 
-def _check_weights(weights: pins.Weights, model: Model, project: Project, changes: Changes) -> None:
+def _diff_weights(weights: pins.Weights, model: Model, project: Project, changes: Changes) -> None:
     folder: Path | None = project.search(weights.name)
     commit = None
     if (named := Path(model.name).expanduser()).exists():
@@ -250,7 +251,7 @@ def _resolve_revision(model: Model) -> tuple[str | None, Path | None]:
     return commit or (folder.name if folder else None), folder
 
 
-def _check_data(check: Check, data: Data, project: Project, fetch: bool, changes: Changes) -> None:
+def _diff_data(check: Check, data: Data, project: Project, fetch: bool, changes: Changes) -> None:
     pinned, cache_dir = check.data, default_cache_dir()
     changed, absent = f"the data {pinned.source} changed", f"the data {pinned.source} is not here"
     if (is_hub := data.source.startswith(PREFIX)) and not fetch:
@@ -265,7 +266,7 @@ def _check_data(check: Check, data: Data, project: Project, fetch: bool, changes
     try:
         now = select_samples(data, cache_dir)
     except EvalkitError as error:
-        has_pointers, listing = _has_pointers(data), hash_listing(data)
+        has_pointers, listing = _has_lfs_pointers(data), hash_listing(data)
         if has_pointers and (same := _match_pointers(pinned, data)) is not None:
             changes.stale += [] if same else [changed]
             return
@@ -294,7 +295,7 @@ def _match_pointers(pinned: pins.Dataset, data: Data) -> bool | None:
         return None
 
 
-def _has_pointers(data: Data) -> bool:
+def _has_lfs_pointers(data: Data) -> bool:
     tables = listing_files(data)
     files = tables or [*Path(data.source).rglob("*")]
     if tables and data.file_parts and not any(map(lfs_hash, tables)):

@@ -18,6 +18,8 @@ _ROOM_SINGLE, _ROOM_HALF = 32, 8
 
 @dataclass(frozen=True)
 class Truth:
+    """Holds one output's float64 value, and the relative error that a kernel's rows may have."""
+
     exact: torch.Tensor
     # What the reference gives in the inputs' own dtype.
     native: torch.Tensor
@@ -44,12 +46,13 @@ def find_truths(reference: Kernel, in_float64: Kernel, call: Call) -> list[Truth
 
 
 def widen(call: Call) -> Call:
+    """Return a copy of the call with its floating-point tensors in float64."""
     wide = call.map(lambda x: x.to(torch.float64, copy=True) if is_float(x) else x)
     return wide.copy(tensors=False)
 
 
 def compare_outputs(outputs: list[torch.Tensor], truths: list[Truth], share: float) -> CaseResult:
-    """Return the figures of the worst output."""
+    """Return the worst output's figures. To pass, `share` of its rows must be within tolerance."""
     if len(outputs) != len(truths):
         return {"passed": False, "problem": f"returns {len(outputs)} tensors, not {len(truths)}"}
     per_output = [_compare(*pair, share) for pair in zip(outputs, truths, strict=True)]
@@ -57,6 +60,7 @@ def compare_outputs(outputs: list[torch.Tensor], truths: list[Truth], share: flo
 
 
 def rank(figures: CaseResult) -> tuple[bool, float]:
+    """Return a sort key that is larger for a worse result: failure first, then largest error."""
     return not figures["passed"], math.inf if figures["problem"] else figures["relative_l2"]["max"]
 
 
@@ -89,11 +93,11 @@ def _compare(output: torch.Tensor, truth: Truth, share: float) -> CaseResult:
         "within": within,
         "bitwise": float((output == native).double().mean()),
         "relative_l2": _quantiles(errors),
-        "ulps": _quantiles(_ulps(output, truth.exact)),
+        "ulps": _quantiles(_errors_in_ulps(output, truth.exact)),
     }
 
 
-def _ulps(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+def _errors_in_ulps(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     kind = torch.finfo(output.dtype if is_float(output) else torch.float32)
     spacing = exact.double().abs().clamp_min(kind.tiny).log2().floor().exp2() * kind.eps
     return ((output.double() - exact).abs() / spacing).nan_to_num(0).flatten()

@@ -20,6 +20,7 @@ _SCORE_ROWS = 256
 
 
 def capture_op(session: Session, op: str) -> list[Case]:
+    """Run the model on a few samples, and return its real calls of this op as cases."""
     kind, captured = "attention" if op == "softmax" else op, CapturedCalls()
 
     def record(*arguments: Any) -> torch.Tensor:
@@ -58,6 +59,7 @@ def capture_layers(
 
 
 def _run(session: Session, plain: PlainLayers) -> None:
+    """Run a few samples through the model, singly and then decoding or as a padded batch."""
     session.build(side := session.baseline(checked=False))
     runner, samples = side.runner.on_model(plain.copy), session.source.samples[:_SAMPLES]
     for sample in samples:

@@ -47,7 +47,7 @@ def float_arguments(call: Call) -> list[tuple[int, torch.Tensor]]:
 
 
 def vary_calls(calls: list[Arguments]) -> list[Case]:
-    """Make cases of given calls, with other values too: KernelBench's 0 to 1 hides much."""
+    """Make cases of the calls, and vary the first: KernelBench's inputs in [0, 1) hide faults."""
     cases = [Case(f"call {n + 1}", "shape" if n else "ordinary", c) for n, c in enumerate(calls)]
     call = cases[0].call
     if floats := float_arguments(call):
@@ -72,17 +72,17 @@ def make_cases(
         ("x".join(map(str, shape)), "shape", random_like(like, *shape))
         for shape in (_HEAD_SHAPES if heads else _SHAPES)
     ]
-    inputs += [(label, "view", view) for label, view in _views(like, plain, heads)]
+    inputs += [(label, "view", view) for label, view in _strided_views(like, plain, heads)]
     inputs += [(label, "values", values) for label, values in _values(x, op.offset, name)]
     cases = [Case(label, kind, op.complete(tensor)) for label, kind, tensor in inputs]
     for position in range(1, op.activations):
-        for label, view in _views(like, plain, heads):
+        for label, view in _strided_views(like, plain, heads):
             arguments = list(op.complete(random_like(like, *view.shape)))
             arguments[position] = view
             cases.append(Case(f"{label}, argument {position + 1}", "view", tuple(arguments)))
     if heads:  # long enough to span several of a kernel's blocks
         cases += _attention_forms(op.complete(random_like(like, 2, 4, 300, 64)))
-        cases += [_attention_layout(like, *layout) for layout in _ATTENTION_LAYOUTS]
+        cases += [_attention_shape_case(like, *layout) for layout in _ATTENTION_LAYOUTS]
     if name in ("linear", "layernorm"):
         first, weight, _, *rest = op.complete(x.clone())
         cases.append(Case("no bias", "form", (first, weight, None, *rest), optional=True))
@@ -101,7 +101,7 @@ def make_cases(
     return cases
 
 
-def _views(
+def _strided_views(
     like: torch.Tensor, shape: tuple[int, ...], heads: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
     *outer, rows, width = shape
@@ -114,6 +114,7 @@ def _views(
 
 
 def _values(x: torch.Tensor, offset: float, op: str | None) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield labelled versions of `x` with extreme values, such as tiny, huge or masked ones."""
     is_half = x.dtype == torch.float16
     yield "small", x * (1e-2 if is_half else 1e-5)
     yield "wide", x * 8
@@ -142,7 +143,7 @@ def _norm_cases(op: Op, x: torch.Tensor) -> list[Case]:
     return cases
 
 
-def _attention_layout(
+def _attention_shape_case(
     like: torch.Tensor, heads: int, kv_heads: int, width: int, queries: int, keys: int, causal: bool
 ) -> Case:
     q = random_like(like, 1, heads, queries, width)
@@ -152,6 +153,7 @@ def _attention_layout(
 
 
 def _attention_forms(arguments: Arguments) -> list[Case]:
+    """Return attention cases with masks, a bias, a single query or grouped heads."""
     q, k, v, _, _, scale = arguments
     padding = q.new_zeros(len(q), 1, 1, k.shape[2])
     padding[0, ..., -150:] = torch.finfo(q.dtype).min

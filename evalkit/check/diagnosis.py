@@ -24,7 +24,7 @@ def diagnose(results: list[CaseResult]) -> tuple[str, bool]:
     failed.sort(key=lambda result: list(_FAULTS).index(result["kind"]))
     # An approximation is as far off on a view or an odd shape as on the plainest case.
     plain_passes = results[0]["passed"]
-    gross = [r for r in failed if _is_gross(r) or (plain_passes and r["kind"] in _LAYOUTS)]
+    gross = [r for r in failed if _is_far_off(r) or (plain_passes and r["kind"] in _LAYOUTS)]
     first = (gross or failed)[0]
     where = f"on the case '{first['name']}'"
     if first["problem"]:
@@ -41,5 +41,5 @@ def diagnose(results: list[CaseResult]) -> tuple[str, bool]:
     return f"{fault} ({evidence}){colon}{remedy}", False
 
 
-def _is_gross(result: CaseResult) -> bool:
+def _is_far_off(result: CaseResult) -> bool:
     return bool(result["problem"]) or result["relative_l2"]["max"] > _APPROXIMATE

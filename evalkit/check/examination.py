@@ -57,10 +57,13 @@ class Examiner:
         return self._examination.has_far_rows
 
     def try_far_rows(self) -> bool | None:
-        return self._examination.reaches_far_rows()
+        """Tell whether the kernel is right at offsets that overflow int32, or None if untested."""
+        return self._examination.passes_far_rows()
 
 
 class Examination:
+    """Tests one kernel against its reference for accuracy, cheating and speed."""
+
     def __init__(self, request: Request, report: Report) -> None:
         self._request, self._report = request, report
         set_threads(None)
@@ -98,10 +101,10 @@ class Examination:
 
     @property
     def has_far_rows(self) -> bool:
-        """Return whether far rows can be tried: not where a model or the user gives the shapes."""
+        """Tell whether huge strides can be tried: not if a model or the user gives the shapes."""
         return any(subject.op for subject in self._subjects)
 
-    def reaches_far_rows(self) -> bool | None:
+    def passes_far_rows(self) -> bool | None:
         """Test rows, or attention's batches, 2^30 elements apart. Return None if it cannot."""
         (subject,) = self._subjects
         assert subject.op is not None
@@ -149,7 +152,7 @@ class Examination:
             monitor.watch_weights(reference)
         for subject in self._subjects:
             for case in subject.cases:
-                self._try(subject, case)
+                self._try_case(subject, case)
         timed = [subject for subject in self._subjects if subject.timed]
         for subject in timed:
             self._soak(subject)
@@ -171,7 +174,7 @@ class Examination:
         return replace(self._conclude(timings), deterministic=deterministic)
 
     def _find_cliff(self, session: Session) -> Cliff | None:
-        """Put the kernel into the model as `run` would, and probe the shapes that it can meet."""
+        """Put the kernel into the model as `run` would, and return a shape that it fails on."""
         kernel, replaces = self._request.kernel, self._request.op
         if replaces in OPS and not OPS[replaces].install:  # no layer is just this op
             return None
@@ -195,7 +198,7 @@ class Examination:
     def _passed_or_near(self) -> bool:
         return self._passed or diagnose(self._results)[1]
 
-    def _try(self, subject: Subject, case: Case) -> None:
+    def _try_case(self, subject: Subject, case: Case) -> None:
         self._report(stage=f"checking: {case.name}")
         self._held.append(call := case.call.copy())  # it may key its prepared weights by address
         is_first, guarded = case is subject.cases[0], subject.kernel

@@ -37,6 +37,8 @@ _DRAWS, _MOST_CALLS = 2, 64
 
 @dataclass(frozen=True)
 class Subject:
+    """Holds a kernel or swapped layer under test, with its reference and its test cases."""
+
     kernel: Guarded
     reference: Kernel
     cases: list[Case]
@@ -72,7 +74,7 @@ def find_subjects(
     if not (reference := reference or (op.reference if op else file_member(kernel, "Model"))):
         raise EvalkitError("its file has no Model: name the problem's file by --reference")
     if is_module_class(reference):
-        _set_sizes(request.sizes, reference, kernel)
+        _override_problem_sizes(request.sizes, reference, kernel)
         make = make or file_member(reference, "get_inputs")
         problem = Problem(reference if is_function else kernel, like, reference)
         problem.vary_constants()
@@ -103,7 +105,7 @@ def find_subjects(
 
 
 def _layers(kernel: Any, replaces: str | None, session: Session, notes: list[str]) -> list[Subject]:
-    """Put the kernel into the model as `run` does, and pair each changed layer with the plain."""
+    """Swap the kernel in as `run` does, and pair each changed layer with its original."""
     model, plain = copy_sharing_weights(session.model()), PlainLayers(session.model())
     coverage = custom(model, kernel, replaces, [], [], Context())
     model, notes[:] = coverage.model or model, notes + coverage.notes
@@ -123,6 +125,7 @@ def _layers(kernel: Any, replaces: str | None, session: Session, notes: list[str
 
 
 def _in_float64(reference: Kernel, dtype: torch.dtype) -> Kernel:
+    """Return the reference in float64, falling back to `dtype` for a module that fails in it."""
     if not isinstance(reference, nn.Module):
         return reference
     wide = functools.cache(lambda: copy.deepcopy(reference).double())
@@ -136,7 +139,7 @@ def _in_float64(reference: Kernel, dtype: torch.dtype) -> Kernel:
     return exact
 
 
-def _set_sizes(sizes: dict[str, int], *classes: Any) -> None:
+def _override_problem_sizes(sizes: dict[str, int], *classes: Any) -> None:
     files = [vars(sys.modules[cls.__module__]) for cls in classes]
     for name, value in sizes.items():
         if name not in files[0]:

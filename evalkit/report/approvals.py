@@ -22,7 +22,7 @@ def render_text(result: VerifyResult) -> Text:
     lines = wrap(_title(result), "", "bold")
     for check in result.record.checks:
         lines += wrap(f"{check.name}, on {check.device}: {check.verdict}", "  ", "")
-        lines += wrap(_figures(check), "    ", "dim")
+        lines += wrap(_format_figures(check), "    ", "dim")
     lines += [
         line for recovery in _describe_recoveries(result) for line in wrap(recovery, "  ", "")
     ]
@@ -50,7 +50,7 @@ def render_junit(result: VerifyResult) -> str:
     cases = []
     for check in result.record.checks:
         name, cause = f"{check.name} on {check.device}", result.causes.get(check.name, check.reason)
-        cases.append(Case(suite, name, check.verdict, cause, _figures(check)))
+        cases.append(Case(suite, name, check.verdict, cause, _format_figures(check)))
     cases.append(Case(suite, "approval", status, reason, "\n".join(result.notes())))
     return render_cases(cases)
 
@@ -92,7 +92,7 @@ def _legend(result: VerifyResult) -> str:
     return wording.LEGEND.format(wording.percent(min(levels)))
 
 
-def _figures(check: Check) -> str:
+def _format_figures(check: Check) -> str:
     samples, score, loss, budget, speedup = _cells(check)[2:-1]
     loss = loss if check.config["data"]["reference"] == "baseline" else f"loss {loss}"
     figures = f"{samples} samples, {score}, {loss} of {budget}, speedup {speedup}"

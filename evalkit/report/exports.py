@@ -47,7 +47,7 @@ def render_markdown(rows: list[Row], details: bool = False) -> str:
         lines += [f"### {markdown(title)}", "", markdown(settings), ""]
         table = []
         for label, row in labelled:
-            table.append([markdown(label), *wording.cells(row), markdown(_reasons(row))])
+            table.append([markdown(label), *wording.cells(row), markdown(_reason_and_notes(row))])
             if unit:
                 rates = map(wording.rate, (row.baseline_throughput, row.throughput))
                 table[-1].append(" -> ".join(rates))
@@ -75,7 +75,7 @@ def render_junit(rows: list[Row], details: bool = False) -> str:
         suite = heading.replace("\n", "; ")
         for label, row in labelled:
             name = label.removesuffix(" *")
-            cases.append(Case(suite, name, row.verdict, row.reason, _figures(row)))
+            cases.append(Case(suite, name, row.verdict, row.reason, _format_figures(row)))
     return render_cases(cases)
 
 
@@ -89,11 +89,11 @@ def escaped_table(table: list[list[str]]) -> list[str]:
     return [*_markdown_table(header, rows), ""]
 
 
-def _reasons(row: Row) -> str:
+def _reason_and_notes(row: Row) -> str:
     return " ".join(map(sentence, [row.reason, *wording.confidence_line(row), *row.notes]))
 
 
-def _figures(row: Row) -> str:
+def _format_figures(row: Row) -> str:
     pairs = zip(wording.header(row)[1:-1], wording.cells(row), strict=False)
     return "; ".join(f"{name} {cell}" for name, cell in pairs)
 

@@ -11,7 +11,7 @@ from evalkit.gate.metrics import find_metric
 from evalkit.gate.verdict import Verdict
 from evalkit.report import searches, suites, wording
 from evalkit.report.across import compare_models
-from evalkit.report.tries import records_table
+from evalkit.report.tries import best_so_far_table
 from evalkit.results.gathering import Gathered
 from evalkit.results.ranking import group_rivals
 from evalkit.results.row import Row
@@ -38,7 +38,7 @@ def render_page(rows: list[Row], gathered: Gathered) -> str:
             for s in gathered.searches
         ],
         explanations=[_explanation_context(e) for e in gathered.explanations],
-        loops=[_climb_context(title, tries) for title, tries in gathered.loops],
+        loops=[_loop_context(title, tries) for title, tries in gathered.loops],
         problems=gathered.problems,
     )
     # Plotly's Python package takes long to import, and only its JavaScript is used.
@@ -137,10 +137,10 @@ def _explanation_context(explanation: Explanation) -> dict[str, Any]:
     }
 
 
-def _climb_context(title: str, tries: list[TryResult]) -> dict[str, Any]:
+def _loop_context(title: str, tries: list[TryResult]) -> dict[str, Any]:
     names = ("number", "variant", "status", "score", "speedup", "budget_used")
     points = [{name: getattr(result, name) for name in names} for result in tries]
-    return {"title": title, "points": points, "table": records_table(tries)}
+    return {"title": title, "points": points, "table": best_so_far_table(tries)}
 
 
 def _printable(value: Any) -> Any:

@@ -75,7 +75,7 @@ def render_frontier(summary: SearchSummary) -> Text:
         lines.append(Text("No lossy variant saved time at a harm anywhere near the budget."))
     for gain in summary.get("over_lossless", []):
         if not gain["pays"]:
-            why = f"at {_speed(gain)} over lossless, it is not shown to be worth any loss"
+            why = f"at {_format_speed(gain)} over lossless, it is not shown to be worth any loss"
             lines += wrap(f"! {gain['variant']}: {why}", "", "yellow")
     for label, why in summary["unusable"].items():
         if label not in summary["misfits"]:
@@ -87,15 +87,15 @@ def render_frontier(summary: SearchSummary) -> Text:
 
 
 def describe_winner(summary: SearchSummary) -> str:
-    """Say how fast the winner is, or nothing for format 1, which did not time `lossless`."""
+    """Say how fast the winner is, or nothing for a summary in format 1, which lacks the timings."""
     if not summary["winner"] or not (won := summary.get("winning")):
         return ""
-    text = f"It is {_speed(won)} as fast as the baseline"
+    text = f"It is {_format_speed(won)} as fast as the baseline"
     if won["variant"] == "lossless":
         return f"{text}, and it is lossless: no loss was shown to be worth paying."
     for gain in summary["over_lossless"]:
         if gain["variant"] == won["variant"]:
-            text += f", and {_speed(gain)} as fast as lossless on the search's own samples"
+            text += f", and {_format_speed(gain)} as fast as lossless on the search's own samples"
     return f"{text}."
 
 
@@ -118,5 +118,5 @@ def _format_loss(loss: float | None, unit: str) -> str:
     return "-" if loss is None else f"{loss:+z.2f}{unit}" if loss < 1e3 else f"{loss:+.0e}{unit}"
 
 
-def _speed(speed: VariantSpeed) -> str:
+def _format_speed(speed: VariantSpeed) -> str:
     return format_speedup(speed["speedup"], speed["speedup_low"], speed["speedup_high"])

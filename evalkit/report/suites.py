@@ -11,7 +11,7 @@ _WIDEST_TITLE = 12
 
 
 def without_checks(rows: list[Row]) -> list[Row]:
-    """Return the rows without those that a suite's row stands for."""
+    """Drop the rows of a suite's checks wherever the suite's summary row is present."""
     shown = {check["id"] for row in rows for check in row.details.get("checks", [])}
     return [row for row in rows if row.id not in shown]
 

@@ -64,7 +64,7 @@ def render_try(result: TryResult) -> Text:
     return Text("\n").join(lines)
 
 
-def records_table(tries: list[TryResult]) -> list[list[str]]:
+def best_so_far_table(tries: list[TryResult]) -> list[list[str]]:
     """Return a table of the promising tries that beat every earlier one."""
     table, best = [_HEADER], 0.0
     for result in tries:
@@ -75,7 +75,7 @@ def records_table(tries: list[TryResult]) -> list[list[str]]:
 
 
 def render_loop(title: str, tries: list[TryResult]) -> Text:
-    table = records_table(tries)
+    table = best_so_far_table(tries)
     lines = [*wrap(f"{len(tries):,} tries on {title}", "", "bold"), Text()]
     lines += columns(table) if len(table) > 1 else [Text("None is promising yet.")]
     return Text("\n").join([*lines, Text(), Text(_NO_VERDICT, "dim")])

@@ -78,12 +78,13 @@ def score_cells(judged: Judgement, unit: str) -> tuple[str, str]:
 
 
 def rate(value: float | None) -> str:
+    """Format a throughput, without its unit."""
     return "-" if value is None else f"{value:,.1f}" if value >= 10 else f"{value:.3g}"
 
 
 def facts(row: Row, details: bool) -> list[str]:
     """Return the lines that stand under a row in a table."""
-    more = run_lines(row) + _worst_lines(row) if details else worst_subject_line(row)
+    more = run_lines(row) + _worst_case_lines(row) if details else _harness_group_line(row)
     return confidence_line(row) + summary_line(row) + coverage_lines(row) + more
 
 
@@ -98,6 +99,7 @@ def coverage_lines(row: Row) -> list[str]:
 
 
 def summary_line(row: Row) -> list[str]:
+    """Return lines on changed outputs, throughput, latency and memory, if they were measured."""
     details = row.details
     if isinstance(row, SuiteRow):
         return [*_suite_lines(row)]
@@ -113,21 +115,21 @@ def summary_line(row: Row) -> list[str]:
         line = f"scored through the cache; {line}"
     if rate := details["throughput"]:
         line += f"; {_format_change(rate, ',.1f')} {rate['unit']}"
-    memory = f"weights {_megabytes(details['weight_bytes'])}"
+    memory = f"weights {_format_megabytes(details['weight_bytes'])}"
     if peaks := details.get("peak_bytes"):
         ratio = f" ({row.memory:.2f})" if row.memory else ""
-        memory += f"; peak memory {_megabytes(peaks)}{ratio}"
-    return [line, *_shift_line(details.get("time_shift")), *_latency_line(row), memory]
+        memory += f"; peak memory {_format_megabytes(peaks)}{ratio}"
+    return [line, *_timestamp_shift_line(details.get("time_shift")), *_latency_line(row), memory]
 
 
 def _suite_lines(suite: SuiteRow) -> Iterator[str]:
     for name, row in suite.checks.items():
         if row is not None:
             timed = summary_line(row)[1:] if name == suite.timed_check else []
-            yield from (f"{name}: {line}" for line in timed + worst_subject_line(row))
+            yield from (f"{name}: {line}" for line in timed + _harness_group_line(row))
 
 
-def _shift_line(shift: dict[str, Any] | None) -> list[str]:
+def _timestamp_shift_line(shift: dict[str, Any] | None) -> list[str]:
     if not shift:
         return []
     line = "{matched:,} of the baseline's {times:,} timestamps have a counterpart"
@@ -141,7 +143,7 @@ def _latency_line(row: Row) -> list[str]:
         return []
     titles = {"p50": "p50", "p95": "p95", "first_token": "first token", "per_token": "per token"}
     figures = [
-        f"{title} {' -> '.join(_milliseconds(side[key]) for side in latency.values())}"
+        f"{title} {' -> '.join(_format_milliseconds(side[key]) for side in latency.values())}"
         for key, title in titles.items()
         if all(side[key] is not None for side in latency.values())
     ]
@@ -149,11 +151,11 @@ def _latency_line(row: Row) -> list[str]:
     return [f"{what}, batch of {row.batch_size}, in ms: {', '.join(figures)}"]
 
 
-def _milliseconds(seconds: float) -> str:
+def _format_milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
 
 
-def _megabytes(sides: dict[str, int | None]) -> str:
+def _format_megabytes(sides: dict[str, int | None]) -> str:
     sizes = ["unknown" if size is None else f"{size / 1e6:,.0f} MB" for size in sides.values()]
     return " -> ".join(sizes if "unknown" in sizes else [sizes[0].removesuffix(" MB"), sizes[1]])
 
@@ -188,6 +190,7 @@ def shown_samples(row: Row) -> list[dict[str, Any]]:
 
 
 def worse_by(row: Row, sample: dict[str, Any]) -> str:
+    """Say how much worse the variant did on one sample, or else whether its output changed."""
     if (loss := sample.get("loss")) is None:
         return "unchanged" if sample["baseline"] == sample["variant"] else "changed"
     if (metric := find_metric(row.metric)).counts_errors:
@@ -200,7 +203,7 @@ def worse_by(row: Row, sample: dict[str, Any]) -> str:
     return f"worse by {loss:.3g}{share}"
 
 
-def worst_subject_line(row: Row) -> list[str]:
+def _harness_group_line(row: Row) -> list[str]:
     return _worst_group_line(row) if row.task.startswith(HARNESS) else []
 
 
@@ -214,7 +217,7 @@ def _worst_group_line(row: Row) -> list[str]:
     return [f"worst group: {group['group']} ({size}), {scores}"]
 
 
-def _worst_lines(row: Row) -> list[str]:
+def _worst_case_lines(row: Row) -> list[str]:
     lines = _worst_group_line(row)
     for sample in shown_samples(row):
         lines.append(f"{worse_by(row, sample)}: {sample['id']}")
@@ -228,6 +231,7 @@ def _shows_frontier(rows: list[Row]) -> bool:
 
 
 def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
+    """Return a heading of the shared settings, and each row labelled with those that differ."""
     settings = [_settings(row) for row in rows]
     values: dict[str, set[str]] = defaultdict(set)
     for key, value in (pair for row_settings in settings for pair in row_settings.items()):
@@ -299,6 +303,7 @@ def _format_number(value: float | None, places: int = 2) -> str:
 
 
 def bounds(low: float | None, high: float | None, places: int = 2) -> str:
+    """Format a confidence interval as ` [low, high]`, or as nothing if it has neither bound."""
     shown = f" [{_format_number(low, places)}, {_format_number(high, places)}]"
     return "" if low is None and high is None else shown
 

@@ -28,6 +28,7 @@ _ROW = pydantic.TypeAdapter(Row)
 
 
 def is_finished(folder: ResultFolder) -> bool:
+    """Tell whether more measuring is needless, as the verdict is settled or cannot be given."""
     job, measured = folder.read_job()[2], folder.journal.read()
     share = folder.read_share().part
     try:

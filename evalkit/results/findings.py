@@ -39,19 +39,19 @@ def gather_details(job: Job, measured: Measurements) -> Details:
         "better": None if metric.whole_set else int((losses < 0).sum()),
         "worse": None if metric.whole_set else int((losses > 0).sum()),
         "divergence": _divergence(measured),
-        "time_shift": _time_shift(measured),
+        "time_shift": _timestamp_shift(measured),
         "worst_samples": [_excerpt(samples[i]) | {"loss": losses[i].item()} for i in worst],
         "examples": [_excerpt(samples[i]) for i in examples],
         "worst_group": next(({"group": g["name"]} | g for g in breakdown["groups"]), None),
         "tokens": _sum_by_side(measured, "tokens") if setup["decodes"] else None,
         "runaways": _sum_by_side(measured, "runaway") if setup["decodes"] else None,
         "weight_bytes": dict(zip(SIDES, setup["weight_bytes"], strict=True)),
-        "peak_bytes": _by_side(measured.peak_bytes),
+        "peak_bytes": _name_sides(measured.peak_bytes),
         "resident": setup.get("resident", "both"),
         "latency": {side: _latency(pairs, side) for side in SIDES} if pairs else None,
         "timed_batches": len(pairs),
         "throughput": _throughput(measured) if pairs else None,
-        "first_call_seconds": _by_side(setup["first_call_seconds"]),
+        "first_call_seconds": _name_sides(setup["first_call_seconds"]),
         "warm_up_seconds": sum(pair.get("warm_up_seconds", 0.0) for pair in pairs),
         "coverage": _coverage(job, measured),
         "through_cache": dict(zip(SIDES, setup.get("through_cache", ()), strict=False)),
@@ -70,7 +70,7 @@ def gather_notes(
 ) -> list[str]:
     """List what a reader of the verdict must not miss. `public` notes quote no data or errors."""
     setup = measured.setup
-    notes = [*judgement.notes, *_describe_scoring(measured)]
+    notes = [*judgement.notes, *_scoring_notes(measured)]
     if measured.shapes:
         notes += describe_shapes(measured.shapes)
         if "cliff" in measured.shapes and job.shapes == "all":
@@ -104,7 +104,7 @@ def gather_notes(
     return notes + _advice_if_slow(job, measured, judgement)
 
 
-def _describe_scoring(measured: Measurements) -> list[str]:
+def _scoring_notes(measured: Measurements) -> list[str]:
     notes, setup = [], measured.setup
     if searched := setup.get("searched"):
         notes.append(f"{searched:,} samples are left out, as tries or a search have used them")
@@ -113,7 +113,7 @@ def _describe_scoring(measured: Measurements) -> list[str]:
     if setup["task"].get("asks_sampling"):
         notes.append("the task asks for sampling, but both sides decoded greedily, once")
     if index := setup["task"].get("index"):
-        notes.append(_describe_indexes(measured, index))
+        notes.append(_describe_search_index(measured, index))
     if cut := setup.get("cut"):
         where = f"to {limit}" if (limit := setup["task"].get("cut_at")) else "to fit the model"
         notes.append(f"{cut:,} of {setup['samples']:,} texts were cut {where}")
@@ -132,7 +132,7 @@ def _describe_scoring(measured: Measurements) -> list[str]:
     return notes
 
 
-def _describe_indexes(measured: Measurements, timed: str) -> str:
+def _describe_search_index(measured: Measurements, timed: str) -> str:
     if not any("second_counts" in sample["variant"] for sample in measured.samples):
         return _INDEXES[timed]
     is_kept = (timed == "kept") == (measured.in_worse_index() is measured)
@@ -159,7 +159,7 @@ def _advice_if_slow(job: Job, measured: Measurements, judgement: Judgement) -> l
     return advice
 
 
-def _by_side(values: list[Any] | None) -> BySide | None:
+def _name_sides(values: list[Any] | None) -> BySide | None:
     return dict(zip(SIDES, values, strict=True)) if values else None
 
 
@@ -181,6 +181,7 @@ def _sum_by_side(measured: Measurements, field: Literal["tokens", "runaway"]) ->
 
 
 def _divergence(measured: Measurements) -> dict[str, float] | None:
+    """Return the KL divergence per token, and the top-1 agreement in percent."""
     sums = [batch["divergence"] for batch in measured.batches.values() if "divergence" in batch]
     if not sums:
         return None
@@ -188,7 +189,7 @@ def _divergence(measured: Measurements) -> dict[str, float] | None:
     return {"kl": max(0.0, kl / tokens), "top1": 100 * agreeing / tokens, "tokens": tokens}
 
 
-def _time_shift(measured: Measurements) -> dict[str, Any] | None:
+def _timestamp_shift(measured: Measurements) -> dict[str, Any] | None:
     shifts = [shift for sample in measured.samples for shift in sample.get("time_shifts", [])]
     matched = [shift for shift in shifts if shift is not None]
     counts = {"times": len(shifts), "matched": len(matched)}

@@ -36,7 +36,7 @@ def gather(
     with_breakdown: bool,
     try_drawing: Callable[[Any], object],
 ) -> Gathered:
-    """Read what the folders hold. What `try_drawing` raises for counts as damaged."""
+    """Read what the folders hold. An item on which `try_drawing` raises counts as damaged."""
     gathered, seen = Gathered(), set()
 
     def add(path: Path, target: list[Any], read: Callable[[Path], Any]) -> None:

@@ -19,7 +19,7 @@ from evalkit.store.results import ResultFolder
 
 
 def with_decisions(rows: dict[Path, Row]) -> list[Row]:
-    """Return the rows, with each suite's own before its checks'. Drop checks that never ran."""
+    """Return the rows with a summary row before each suite's checks, less checks that never ran."""
     runs: dict[Any, dict[Path, Row]] = defaultdict(dict)
     for path, row in rows.items():
         suite = row.details["criteria"].get("suite")
@@ -57,7 +57,7 @@ def _suite_row(rows: dict[Path, Row]) -> Row:
         details["coverage"] = any_run.details["coverage"]
     return replace(
         SuiteRow(**vars(timed), checks=checks, timed_check=str(timed.check)),
-        **_recovery_figures(decision.recovery),
+        **_recovery_as_loss(decision.recovery),
         **{key: getattr(any_run, key) for key in ("device", "dtype", "threads", "confidence")},
         exact_verdict=None,
         id=suite.run,
@@ -104,7 +104,7 @@ def _read_results(rows: dict[Path, Row], suite: Suite) -> tuple[dict[str, CheckR
     return results, share
 
 
-def _recovery_figures(recovery: Recovery | None) -> dict[str, Any]:
+def _recovery_as_loss(recovery: Recovery | None) -> dict[str, Any]:
     if recovery is None:
         return dict.fromkeys(("baseline", "value", "loss", "loss_low", "loss_high"))
     shares = {"loss": recovery.value, "loss_low": recovery.high, "loss_high": recovery.low}
