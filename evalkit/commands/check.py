@@ -73,10 +73,11 @@ def _read_request(arguments: argparse.Namespace) -> Request:
     same = ("op", "device", "dtype", "tolerance", "share", "backward", "min_speedup", "seed")
     options: dict[str, Any] = {name: getattr(arguments, name) for name in same}
     options["sizes"] = {size[1]: int(size[2]) for size in sizes if size}
-    return Request(**targets, **options, capture=_capture_job(arguments))
+    return Request(**targets, **options, capture=_plan_capture_job(arguments))
 
 
-def _capture_job(arguments: argparse.Namespace) -> Job | None:
+def _plan_capture_job(arguments: argparse.Namespace) -> Job | None:
+    """Plan a small job on `--model`, from which the kernel's real inputs are captured."""
     if not arguments.model:
         return None
     loader = ConfigLoader()

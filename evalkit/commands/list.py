@@ -23,7 +23,7 @@ def main(arguments: argparse.Namespace) -> int:
             values = {} if group == "suite" else loader.option(group, name)
             lines += wrap(f"{name} (yours)" if loader.is_users(group, name) else name, "  ", "bold")
             lines += wrap(describe(file), "      ", "")
-            options = _task_keys(values) if group == "task" else _variant_keys(values)
+            options = _format_task_keys(values) if group == "task" else _format_variant_keys(values)
             lines += wrap(options, "      ", "dim")
         lines.append(Text())
     keys = {k: v for k, v in built_in("config").items() if k != "defaults" and "${" not in str(v)}
@@ -35,13 +35,13 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _task_keys(task: dict[str, Any]) -> str:
+def _format_task_keys(task: dict[str, Any]) -> str:
     shown = {key: task[key] for key in ("model", "data", "budget") if task.get(key)}
     shown |= {key: value for key, value in task.items() if key not in TASK_FACTS}
     return f"metric={'|'.join(metrics_of(task) or [str(task.get('metric'))])} {_format_keys(shown)}"
 
 
-def _variant_keys(entries: dict[str, Any]) -> str:
+def _format_variant_keys(entries: dict[str, Any]) -> str:
     hidden = ("swap", "declares")
     return "; ".join(
         f"variant.{name}.*: {_format_keys({k: v for k, v in entry.items() if k not in hidden})}"

@@ -25,6 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def ask(arguments: argparse.Namespace, words: list[str], **request: Any) -> int:
+    """Send the request to a workbench, print its reply, and return the exit code."""
     if not 0 <= arguments.keep < math.inf:
         raise UsageError("--keep must be a number of seconds, such as 600")
     setup = as_keys(words) | {key: getattr(arguments, key) for key in ("config_dir", "config_name")}

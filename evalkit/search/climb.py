@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 from evalkit.gate.budget import Budget
 from evalkit.gate.metrics import NATS, Metric
 from evalkit.job import LOSSLESS, UNCHANGED, Variant
-from evalkit.search.moves import WHOLE, Mix, Move, Scopes, as_variant, first_moves, with_move
+from evalkit.search.moves import WHOLE, Mix, Move, Scopes, as_variant, initial_moves, with_move
 from evalkit.search.trials import Trials
 from evalkit.worker.answers import Probe
 
@@ -37,6 +37,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class _Gain:
+    """Holds the share of time that a move saved, and the KL that it added."""
+
     move: Move
     saving: float
     # In allowances.
@@ -57,7 +59,7 @@ def allowance(budget: Budget, metric: Metric) -> float:
 
 
 def saving(before: Probe, after: Probe, sites: tuple[str, ...]) -> float:
-    """Return the share of time saved. The untouched rest of the call shows the machine's drift."""
+    """Return the share of time saved at `sites`, corrected for drift by the rest of the call."""
     if not all(site in before["sites"] and site in after["sites"] for site in sites):
         return 1 - after["seconds"] / before["seconds"]
     old, new = (sum(probe["sites"][site] for site in sites) for probe in (before, after))
@@ -79,6 +81,8 @@ def drop_near_duplicates(ladder: list[Candidate]) -> list[Candidate]:
 
 
 class Climb:
+    """Builds the ladder greedily: each rung is the mix below it with one more move."""
+
     def __init__(self, trials: Trials, scopes: Scopes, batches: int, allowed: float) -> None:
         self._trials, self._scopes, self._batches, self._allowed = trials, scopes, batches, allowed
         # Why a variant was of no use, by its label.
@@ -96,12 +100,12 @@ class Climb:
         self.on_trial = lambda label: None
 
     def run(self, variants: list[Variant], until: float) -> list[Candidate]:
-        """Return the candidates above `lossless`. `until` is on the clock of the trials."""
-        moves = [move for variant in variants for move in first_moves(variant, self._scopes)]
+        """Climb until `trials.seconds` reaches `until`, and return the rungs above the first."""
+        moves = [move for variant in variants for move in initial_moves(variant, self._scopes)]
         drops = [one for move in moves if move.role == "drop" for one in move.split()]
         start = self._trials.seconds
         coarse = [move for move in moves if move.role not in ("drop", "compile")]
-        fine = self._take_cheap(coarse, start + 0.7 * (until - start)) + drops
+        fine = self._take_harmless(coarse, start + 0.7 * (until - start)) + drops
         gains = []
         for move in sorted(fine, key=self._share_of_time, reverse=True):
             if self._trials.seconds < start + 0.85 * (until - start):
@@ -115,7 +119,7 @@ class Climb:
         after = self._probe(with_move(candidate.mix, move))
         return "error" not in before | after and saving(before, after, (WHOLE,)) > 0.05
 
-    def without_idle(self, mix: Mix) -> Mix:
+    def without_useless_variants(self, mix: Mix) -> Mix:
         """Drop the variants whose gain a later move undid, as int8 does that of bf16."""
         for variant in {v.label: v for v in mix.values() if v != LOSSLESS}.values():
             rest = {place: placed for place, placed in mix.items() if placed != variant}
@@ -124,7 +128,7 @@ class Climb:
                 mix = rest
         return mix
 
-    def _take_cheap(self, moves: list[Move], until: float) -> list[Move]:
+    def _take_harmless(self, moves: list[Move], until: float) -> list[Move]:
         """Take the nearly harmless moves whole, and return other useful ones, block by block."""
 
         def place(move: Move) -> tuple[int, str, tuple[str, ...]]:
@@ -146,6 +150,7 @@ class Climb:
         return rest
 
     def _take_best_first(self, gains: list[_Gain], until: float) -> None:
+        """Take moves in order of saving per harm, measuring again those that are out of date."""
         while gains and self._trials.seconds < until:
             gains.sort(key=lambda gain: gain.saving / gain.harm)
             best = gains.pop()
@@ -182,7 +187,7 @@ class Climb:
         return _Gain(move, saved, harm, probe, len(self.ladder)) if saved >= needed else None
 
     def _take_if_faster(self, gain: _Gain) -> float:
-        """Return the saving of a move that is taken, or else 0."""
+        """Add the move to the ladder if it is surely faster, and return its saving, or 0."""
         top = self.ladder[-1]
         mix = with_move(top.mix, gain.move)
         # It is timed anew, as the figure that picked it is too good.

@@ -48,7 +48,7 @@ class Confirmation:
         """Judge the finalists, as one attempt, until one passes. Return all rows and the winner."""
         all_rows, number = list[Row](), None
         for place, finalist in enumerate(finalists):
-            steps = [*map(self._with_calibration_in_out, finalist.steps)]
+            steps = [*map(self._with_copied_calibration, finalist.steps)]
             pending = self._plan(steps, finalist.label)
             attempts = Attempts(pending.plan.jobs, self.out)
             result, rows = pending.judge(attempts, command, progress, number)
@@ -62,7 +62,7 @@ class Confirmation:
     def _tuned_index(self) -> int:
         return [*self.checklist.keys].index(self.checklist.tuned)
 
-    def _with_calibration_in_out(self, step: Step) -> Step:
+    def _with_copied_calibration(self, step: Step) -> Step:
         """Return the step with a copy of its saved calibration, beside the winner's file."""
         declared = step.traits.calibration
         if not declared or (option := declared.file) not in step.file_hashes:
@@ -97,6 +97,7 @@ class Confirmation:
         return job
 
     def _save_winner(self, place: int, steps: list[Step], approval: Approval, row: Row) -> Winner:
+        """Write the winner's file and record, numbered so as to replace no other winner's."""
         policy, project = approval.policy, self.checklist.project
         within = f"the checks of {policy.file!a}" if policy else self.job.criteria.budget
         comment = f"# Approved within {within}: {row.dtype} on {row.device}, "

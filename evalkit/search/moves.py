@@ -30,6 +30,7 @@ Mix = dict[tuple[str, str], Variant]
 
 
 def role_of(variant: Variant) -> str:
+    """Return what the variant changes, such as `linear`. A site takes one variant per role."""
     step, *more = variant.steps
     if not more and (kind := step.options.get("replaces")):
         return _KERNEL_ROLES.get(kind, kind)
@@ -42,8 +43,8 @@ def can_restrict(step: Step) -> bool:
     return "include" in step.options and not is_function and not step.traits.whole_model
 
 
-def first_moves(variant: Variant, scopes: Scopes) -> list[Move]:
-    """Return a move for each stack and other layer, or a single one if `include` is set."""
+def initial_moves(variant: Variant, scopes: Scopes) -> list[Move]:
+    """Return a move per stack of blocks or lone layer, or one for all if it cannot be split."""
     step, *more = variant.steps
     if more or not can_restrict(step) or step.options["include"]:
         return [Move(variant, (WHOLE,))]
@@ -81,6 +82,7 @@ def as_variant(mix: Mix, scopes: Scopes) -> Variant:
 
 
 def restrict_step(step: Step, sites: list[str], scopes: Scopes) -> list[Step]:
+    """Return steps that apply this step's swap only at `sites`."""
     selected = {name: [s for s in scope if s in sites] for name, scope in scopes.items()}
     if "layers" in step.options:
         return [

@@ -49,6 +49,7 @@ class CandidateScore:
 
     @property
     def error(self) -> float:
+        """Return the standard error of `observed`."""
         return max(self.spread / math.sqrt(max(self.samples, 1)), 1e-6)
 
 
@@ -100,6 +101,7 @@ class Race:
         return float(ndtr((placing.bar - estimate) / deviation))
 
     def _score_in_rounds(self, number: int) -> CandidateScore:
+        """Score a candidate on twice the batches each round, and stop once it clearly fails."""
         budget = parse_budget(self.criteria.budget, self.metric)
         criteria = confirmation_criteria(self.criteria)
         counts: dict[SideName, list[Any]] = {side: [] for side in SIDES}

@@ -113,7 +113,7 @@ class Search:
         race.has_time = lambda: trials.seconds < limit or len(race.scores) < 3
         numbers = race.run()
         show("timing each step of the best mixes")
-        mixes = [climb.without_idle(ladder[number].mix) for number in numbers]
+        mixes = [climb.without_useless_variants(ladder[number].mix) for number in numbers]
         for move in (Move(v, (WHOLE,)) for v in ingredients if role_of(v) == "compile"):
             if numbers and limit - trials.seconds > _COMPILING_SECONDS:
                 show("compiling the best mix")
@@ -125,7 +125,7 @@ class Search:
         pairs = max(MIN_PAIRS, min(self.job.timing.pairs, int(_TIMING_SHARE * total / batch_time)))
         # If it cannot run here, the ladder starts from the plain model.
         lossless = [LOSSLESS] if climb.ladder[0].mix else []
-        gains = [self._over_lossless(trials, v, raced, pairs) for v in finalists if lossless]
+        gains = [self._speed_over_lossless(trials, v, raced, pairs) for v in finalists if lossless]
         used = {v.label for candidate in climb.ladder for v in candidate.mix.values()}
         candidates = [climb.ladder[0], *ladder]
         summary: SearchSummary = {
@@ -149,7 +149,7 @@ class Search:
         idle = {gain["variant"] for gain in gains if not gain["pays"]}
         return [variant for variant in finalists if variant.label not in idle] + lossless, summary
 
-    def _over_lossless(
+    def _speed_over_lossless(
         self, trials: Trials, variant: Variant, batches: int, pairs: int
     ) -> VariantSpeed:
         """Measure the variant's speed over lossless, both running the task freely, in turns."""

@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 
 class Trials:
+    """Caches a worker's answers in a journal. Call the worker through `runner`."""
+
     def __init__(
         self, folder: Path, ask: Callable[[str, Any], Any], clock: Callable[[], float]
     ) -> None:

@@ -25,6 +25,8 @@ class OtherModelError(EvalkitError, ValueError):
 
 @dataclass(frozen=True)
 class Fitted:
+    """Holds the recipe chosen for a model, and all that is needed to install it."""
+
     recipe: Recipe
     # With `stop_loops`, if it ships with it.
     variant: Variant
@@ -34,7 +36,7 @@ class Fitted:
 
     @property
     def decoding(self) -> dict[str, Any]:
-        """Return the settings of the first check that decodes, with room for what others judged."""
+        """Return the first decoding settings judged, widened to cover the other checks."""
         judged = [r.provenance.decoding for r in self.judged if r.provenance.decoding]
         decoding = dict(judged[0]) if judged else {}
         if len({settings.get("language") for settings in judged}) > 1:
@@ -58,6 +60,7 @@ def fit_recipe(
     stop_loops: bool | None = None,
     check_model: bool = True,
 ) -> Fitted:
+    """Choose the recipe that best matches the model's weights, dtype and device."""
     if backend not in (None, "auto", "torch", "triton"):
         raise UsageError(f"backend={backend} is unknown: choose auto, torch or triton")
     if check_model and vars(model).get("save_pretrained") is refuse_saving:
@@ -74,7 +77,7 @@ def fit_recipe(
     alike = [r for r in fitting if _find_mismatches(r, model) == _find_mismatches(best, model)]
     # Any CPU runs the kernels that were approved. Another kind of GPU times its own.
     for recipe in reversed(fitting):
-        if not gpu_name(model) or is_this_device(recipe, model):
+        if not gpu_name(model) or was_judged_on_device(recipe, model):
             choices |= recipe.provenance.choices
     if stop_loops is None and best.check:
         stop_loops = any(recipe.check and recipe.check.stop_loops for recipe in fitting)
@@ -84,7 +87,7 @@ def fit_recipe(
             not best.is_judged and can_generate_text(model) and model.config.is_encoder_decoder
         )
     backend = backend or best.provenance.keys.get("backend", "auto")
-    return Fitted(best, best.with_guard(stop_loops), Context(backend, choices=choices), alike)
+    return Fitted(best, best.with_loop_guard(stop_loops), Context(backend, choices=choices), alike)
 
 
 def has_weights_of(provenance: Provenance, model: Any, signature: list[str]) -> bool:
@@ -93,8 +96,8 @@ def has_weights_of(provenance: Provenance, model: Any, signature: list[str]) -> 
     return provenance.model == Path(getattr(model, "name_or_path", "")).name
 
 
-def is_this_device(recipe: Recipe, model: Any) -> bool:
-    """Tell whether it was judged on the model's kind of device. CPUs go by their instructions."""
+def was_judged_on_device(recipe: Recipe, model: Any) -> bool:
+    """Tell whether it was judged on the model's kind of GPU, or its CPU's instruction set."""
     judged = recipe.provenance.machine
     if gpu := gpu_name(model):
         return judged.get("device_name") == gpu
@@ -137,7 +140,7 @@ def _find_mismatches(recipe: Recipe, model: Any) -> list[str]:
     dtype = str(next(floats, None)).removeprefix("torch.")
     if (wanted := recipe.provenance.keys.get("dtype", dtype)) != dtype:
         reasons.append(f"in {wanted}, and this model is in {dtype}: load it with dtype={wanted!r}")
-    if judged and not is_this_device(recipe, model):
+    if judged and not was_judged_on_device(recipe, model):
         limits = [f"{name}={value}" for name, value in judged.get("instruction_limits", {}).items()]
         flags = [*judged.get("cpu_flags", []), *limits] if judged.get("device") == "cpu" else []
         kind = " ".join([str(judged.get("device_name")), *flags])
@@ -146,6 +149,7 @@ def _find_mismatches(recipe: Recipe, model: Any) -> list[str]:
 
 
 def install(model: Any, fitted: Fitted, check_model: bool = True) -> Any:
+    """Apply the variant in place, with its decoding settings and its guards against misuse."""
     # First on a copy, so that a variant which does not fit leaves the model as it was.
     apply_variant(copy_sharing_weights(model), fitted.variant, fitted.context)
     changed = apply_variant(model.eval(), fitted.variant, fitted.context)[0]

@@ -22,7 +22,7 @@ from evalkit_kernels import native
 _SHIPPED = ("evalkit.swaps", "evalkit_kernels")
 
 
-def copy_own_code(folder: Path) -> None:
+def copy_evalkit_code(folder: Path) -> None:
     """Copy the swaps and kernels that this process has imported."""
     for name, module in list(sys.modules.items()):
         if name.startswith(_SHIPPED) and (file := Path(file_of(module))).is_file():
@@ -36,7 +36,7 @@ def copy_own_code(folder: Path) -> None:
             native.build(name, sources)
 
 
-class UsersFiles:
+class UserFiles:
     """Holds the user's files that a variant read. They keep their layout, under `mine/`."""
 
     def __init__(self, steps: tuple[Step, ...], read: Dependencies) -> None:
@@ -47,6 +47,7 @@ class UsersFiles:
         self._root = Path(os.path.commonpath([path.parent for path in self.files] or [Path("/")]))
 
     def place(self, path: str | Path) -> str:
+        """Return the file's path within the export."""
         return Path("mine", Path(path).absolute().relative_to(self._root)).as_posix()
 
     def copy_to(self, folder: Path, allowed: Sequence[str]) -> None:
@@ -65,6 +66,7 @@ class UsersFiles:
         return sorted(self.place(root) for root in used if root.is_relative_to(self._root))
 
     def requirements(self, more: list[str]) -> list[str]:
+        """Return pinned requirements for `more` and the packages that the variant read."""
         owners = metadata.packages_distributions()
         names = more + [owner for name in sorted(self._packages) for owner in owners.get(name, [])]
         return [f"{n}=={metadata.version(n).partition('+')[0]}" for n in dict.fromkeys(names)]

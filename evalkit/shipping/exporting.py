@@ -26,7 +26,7 @@ from evalkit.planning.preflight import check_jobs
 from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, sign_weights
 from evalkit.shipping import load
 from evalkit.shipping.applying import Fitted, find_changed_files, fit_recipe, has_weights_of
-from evalkit.shipping.bundling import UsersFiles, copy_own_code
+from evalkit.shipping.bundling import UserFiles, copy_evalkit_code
 from evalkit.shipping.recipes import Recipe
 from evalkit.store.identity import machine
 from evalkit.swaps.backend import gpu_name
@@ -81,7 +81,8 @@ def export(
 
 
 def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]) -> Exported:
-    manifest = _describe_model(job.model)
+    """Write the export's files into `folder`, and check that it loads by itself."""
+    manifest = _initial_manifest(job.model)
     if edited := find_changed_files(recipes[0].provenance, Path(job.model.folder), job.cache_dir):
         raise EvalkitError(
             f"{job.model.name}/{edited[0]} is not as it was judged: approve it again"
@@ -92,7 +93,7 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
     if find_masks([manifest, [step.options for step in fitted.variant.steps]]):
         raise UsageError("an option is a secret, which no export may hold: read it from a variable")
     manifest["weights_hash"], decoding = load.hash_weights(model), fitted.decoding
-    inputs, trace = _made_up_inputs(model), Trace()
+    inputs, trace = _self_test_inputs(model), Trace()
     IMPORTS.forget()  # what a module reads as it is imported must be seen
     changed, steps = copy_sharing_weights(model), []
     for step in fitted.variant.steps:
@@ -105,7 +106,7 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
     if expected.keys() == inputs.keys():
         raise EvalkitError("this model gives no logits, so it can have no self-test: use apply")
     save_file(expected, folder / "self_test.safetensors")
-    user_files = UsersFiles(tuple(steps), read := trace.dependencies())
+    user_files = UserFiles(tuple(steps), read := trace.dependencies())
     user_files.copy_to(folder, allowed)
     manifest |= {
         "variant": fitted.variant.label,
@@ -119,7 +120,7 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
     }
     write_json(folder / "export.json", manifest, indent=1)
     shutil.copyfile(load.__file__, folder / "load.py")
-    copy_own_code(folder / "code")
+    copy_evalkit_code(folder / "code")
     with contextlib.suppress(OSError, ValueError):  # a checkpoint need not have one
         options = {"trust_remote_code": job.model.has_code}
         processor = transformers.AutoProcessor.from_pretrained(job.model.folder, **options)
@@ -141,7 +142,7 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
     return Exported(fitted.variant.label, requirements, copied, is_checkpoint, warnings)
 
 
-def _describe_model(model: Model) -> load.Manifest:
+def _initial_manifest(model: Model) -> load.Manifest:
     device, is_local = choose_device(model.device), Path(model.name).expanduser().exists()
     dtype = str(choose_dtype(model, device)).removeprefix("torch.")
     options = {"attn_implementation": model.attention, "trust_remote_code": model.has_code}
@@ -208,7 +209,7 @@ def _calibrated(step: Step, model: Any, fitted: Fitted, scratch: Path) -> Step:
     return step.with_files(**{declared.file: path})
 
 
-def _made_up_inputs(model: Any) -> dict[str, torch.Tensor]:
+def _self_test_inputs(model: Any) -> dict[str, torch.Tensor]:
     """Make a short input and a longer one, as the two may run different kernels."""
     config, name, cases = model.config, model.main_input_name, {}
     generator = torch.Generator().manual_seed(0)
@@ -245,7 +246,7 @@ def _save_processor(processor: Any, folder: Path) -> None:
         part.save_pretrained(folder)
 
 
-def _mentions_triton(folder: Path, user_files: UsersFiles) -> bool:
+def _mentions_triton(folder: Path, user_files: UserFiles) -> bool:
     if (folder / "code" / "evalkit_kernels" / "gpu").exists():
         return True
     return any(b"import triton" in f.read_bytes() for f in user_files.files if f.suffix == ".py")
@@ -278,8 +279,7 @@ def _save_checkpoint(model: Any, fitted: Fitted, inputs: Any, folder: Path) -> b
     return True
 
 
-def _load_in_new_process(folder: Path, user_files: UsersFiles) -> None:
-    """Load the exported folder in a new process, as a service would."""
+def _load_in_new_process(folder: Path, user_files: UserFiles) -> None:
     command = [sys.executable, "-B", "-c", _TRIAL, str(folder)]
     originals = json.dumps([str(path) for path in user_files.files])
     done = subprocess.run(

@@ -46,7 +46,7 @@ def refuse_private(files: Sequence[Path], root: Path, allowed: Sequence[str]) ->
 
 def _why_private(path: Path, root: Path) -> str | None:
     """Say why a file looks private. A link is judged by its own name and by its target's."""
-    places = [p for name in (path, path.resolve()) for p in _unshared(name, root)]
+    places = [p for name in (path, path.resolve()) for p in _unshared_paths(name, root)]
     if any(place.name.startswith(".") for place in places):
         return "is hidden"
     if any(not place.stat().st_mode & _public_mode_bit(place) for place in places):
@@ -59,7 +59,7 @@ def _why_private(path: Path, root: Path) -> str | None:
     return "seems to hold a secret" if _holds_secret(text, path.suffix in _CODE) else None
 
 
-def _unshared(path: Path, root: Path) -> list[Path]:
+def _unshared_paths(path: Path, root: Path) -> list[Path]:
     """Return the file and its folders, less those that all the copied files lie in."""
     shared = {root, *root.parents, root.resolve(), *root.resolve().parents}
     return [place for place in (path, *path.parents) if place not in shared]

@@ -20,6 +20,8 @@ from evalkit.job import STOP_LOOPS, Job, Provenance, Variant
 
 @dataclass(frozen=True)
 class Recipe:
+    """Holds a variant to ship, and what is known of how it was judged."""
+
     # Its provenances say which weights it was judged on, and how.
     variant: Variant
     # The rest is known only of a record's check.
@@ -35,7 +37,7 @@ class Recipe:
         """Tell whether it was judged. A winner is not, once stacked or given other options."""
         return self.check is not None or self.provenance.content == self.variant.content
 
-    def with_guard(self, wanted: bool) -> Variant:
+    def with_loop_guard(self, wanted: bool) -> Variant:
         if not wanted or self.variant.stops_loops:
             return self.variant
         return replace(self.variant, steps=(*self.variant.steps, STOP_LOOPS))
@@ -44,7 +46,7 @@ class Recipe:
 def read_recipes(
     source: str, config_dir: str | None, policy: str | None, options: Sweeps | None = None
 ) -> list[Recipe]:
-    """Return a recipe for each check of a record, those with `stop_loops` first, or else one."""
+    """Return a recipe per check of a record (`stop_loops` first), or one for a bare variant."""
     path, stack = Path(source).expanduser(), [source]
     is_record = source.endswith(".json") or (path / RECORD).is_file()
     if not is_record:
@@ -102,7 +104,7 @@ def _read_approved(path: Path, policy: str | None) -> list[Recipe]:
 
 
 def _provenance_from_record(provenance: Provenance) -> Provenance | None:
-    """Read from its record which model a winner is for, though in a stack it is not approved."""
+    """Complete a winner's provenance from its record, or return None if that is gone."""
     if not provenance.record:
         return provenance
     if not (path := Path(provenance.record)).is_file():

@@ -92,12 +92,12 @@ class Workbench:
             with self._baseline_stages() as stages:
                 texts = stages.starters()
             for row, name, text in zip(rows, _starter_names(rows), texts, strict=True):
-                row["starter"] = text and _write_starter(Path(starters, name), text)
+                row["starter"] = text and _write_unless_present(Path(starters, name), text)
         return rows
 
     def attempt(self, kernel: Kernel = None, **keys: Any) -> TryResult:
         """Try a kernel on the practice share. It takes replaces, include, exclude and variant."""
-        words, variant = self._words_naming(kernel, keys), None
+        words, variant = self._variant_words(kernel, keys), None
         with contextlib.suppress(_UnreadableError):  # a mistaken key is refused before any wait
             variant = self._read_variant(words)
         self._load_if_needed()
@@ -110,7 +110,7 @@ class Workbench:
         sources = read_sources(files)
         try:
             steps = (variant or self._read_variant(words)).steps
-            stages = self._stages(folder, "try.timeout", self._timeout, TryResult)
+            stages = self._stage_proxy(folder, "try.timeout", self._timeout, TryResult)
             criteria = self._job.criteria.with_error_share(share)
             result = stages.run_try(steps=steps, criteria=criteria, builds=self._builds)
         except JobError as error:
@@ -136,7 +136,7 @@ class Workbench:
 
     def submit(self, kernel: Kernel = None, **keys: Any) -> Row:
         """Run `approve` on samples that no try has seen. `row.details["record"]` is its file."""
-        variant = self._read_variant(words := self._words_naming(kernel, keys))
+        variant = self._read_variant(words := self._variant_words(kernel, keys))
         out = find_unfinished(self._tries.path, variant) or self._tries.claim("submission-")[1]
         if self._worker and self._worker.is_running:
             with self._fork_server() as server:
@@ -161,6 +161,7 @@ class Workbench:
         return read_submissions(self._tries.path)
 
     def _plan(self) -> None:
+        """Plan the baseline's job on the practice share, from the current keys."""
         sweeps, loader = parse_overrides(self._words), ConfigLoader(self._config_dir)
         refuse_keys_of_others(sweeps, "try")
         sweeps.pop("policy", None)  # it bears on a submission alone
@@ -175,9 +176,9 @@ class Workbench:
         self._out = plan.out if plan.values["out"] else Path(_OUT)
         self._tries = Tries(self._job, self._out)
         self._builds = str(Path(job.cache_dir, "tries", job.model.fingerprint, "torch_extensions"))
-        self._attempts, self._stamps = Attempts([job], self._out), self._stamp_files()
+        self._attempts, self._stamps = Attempts([job], self._out), self._stat_inputs()
 
-    def _stamp_files(self) -> list[Any]:
+    def _stat_inputs(self) -> list[Any]:
         job, data = self._job, Path(self._job.data.source)
         files = [data, *data.rglob("*"), *Path(job.model.folder).glob("*")]
         files += [file for target in job.scoring_code for file in target_files(target)]
@@ -189,7 +190,7 @@ class Workbench:
         return sorted((path, s.st_mtime_ns, s.st_size, s.st_ino) for path, s in stats.items())
 
     def _load_if_needed(self) -> None:
-        if self._stamp_files() != self._stamps:  # the data, the weights or a config has changed
+        if self._stat_inputs() != self._stamps:  # the data, the weights or a config has changed
             self._plan()
         self._tries.path.mkdir(parents=True, exist_ok=True)
         wanted = asdict(self._job) | {"criteria": None, "files": self._stamps}
@@ -238,12 +239,12 @@ class Workbench:
     def _baseline_stages(self) -> Iterator["Stages"]:
         """Yield the stages for work without a candidate, whose failure is the command's own."""
         try:
-            yield self._stages(self._tries.path, "timeout", self._job.timeout)
+            yield self._stage_proxy(self._tries.path, "timeout", self._job.timeout)
         except JobError as error:
             raise EvalkitError(f"{error} (log: {self._tries.path / 'log.txt'})") from None
 
-    def _stages(self, folder: Path, key: str, seconds: float, returns: Any = Any) -> "Stages":
-        """Return the stages, whose every call gets a new process, and logs to that folder."""
+    def _stage_proxy(self, folder: Path, key: str, seconds: float, returns: Any = Any) -> "Stages":
+        """Return a proxy of `Stages` that runs each call in a new process, logging to `folder`."""
 
         def forward(method: str, arguments: Arguments) -> Any:
             variables = find_changes(self._environment, os.environ)
@@ -281,8 +282,8 @@ class Workbench:
         elif "waiting_for" in event:
             self._progress.update(**event)
 
-    def _words_naming(self, kernel: Kernel, keys: dict[str, Any]) -> list[str]:
-        """Return the keys of `run` that name this candidate."""
+    def _variant_words(self, kernel: Kernel, keys: dict[str, Any]) -> list[str]:
+        """Return the key=value words of `run` that name this candidate."""
         given = self._candidate_words + as_words(dict(flatten_keys(keys)))
         for word in given:
             if not is_about_candidate(word):
@@ -315,6 +316,7 @@ class Workbench:
         return variants[0]
 
     def _approve_words(self, words: list[str]) -> list[str]:
+        """Put before `words` the workbench's own keys that `approve` and the policy accept."""
         kept = [word for word in self._words if not word.startswith(("out=", "try.", "search."))]
         if policy := self._find_policy():
             specs = read_policy(policy)[1].values()
@@ -337,7 +339,7 @@ class _UnreadableError(EvalkitError):
     """A kernel's file is missing, or is not Python. That is a broken try, and ends no loop."""
 
 
-def _write_starter(path: Path, text: str) -> str:
+def _write_unless_present(path: Path, text: str) -> str:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not (path.exists() and path.stat().st_size):  # it may hold the user's work by now

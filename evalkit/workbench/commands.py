@@ -31,6 +31,7 @@ class Responder(Progress):
         return self.has_left()
 
     def respond(self, setup: Any, request: Any, say: Callable[[str], None]) -> dict[str, Any]:
+        """Run a `try` or `profile` request, and return its output and exit code."""
         self._say = say
         # A key or a config may quote a variable.
         if self._bench and self._planned_with != (setup, dict(os.environ)):

@@ -53,7 +53,7 @@ class ForkServer:
         self._child = _Fork(stages, self._channel, self._relay_event)
 
     def forward(self, *, request: StageRequest, log: Path, seconds: float, key: str) -> Any:
-        """Have a new process answer the request. `key` is the one that sets `seconds`."""
+        """Have a new process answer the request. `key` names the setting behind the timeout."""
         os.chdir(request.folder)  # no process can start in a folder that is gone
         self._child.timeout_key, self._is_cancelled = key, False
         try:
@@ -80,6 +80,8 @@ class ForkServer:
 
 
 class StandbyWorker(Stages):
+    """Loads the model ahead of the next try, where forking is not possible."""
+
     def __init__(self, channel: Channel, scratch: Path) -> None:
         super().__init__(channel, scratch)
         job = pydantic.TypeAdapter(Job).validate_json((scratch / _JOB_FILE).read_bytes())

@@ -28,7 +28,7 @@ class Goal:
     # The group of each sealed sample.
     sealed: list[str | None]
 
-    def kl_share(self, kl: float) -> float:
+    def kl_budget_share(self, kl: float) -> float:
         return kl / allowance(self.budget, self.metric)
 
     def weigh(
@@ -39,7 +39,7 @@ class Goal:
         As in a search, half the estimate comes from the KL, since a few samples are noisy.
         The margin is None if not even an exact kernel could be approved.
         """
-        used, margin, least, loss = self.kl_share(kl), 0.0, 0.0, None
+        used, margin, least, loss = self.kl_budget_share(kl), 0.0, 0.0, None
         if entries:
             counts = np.array([[e[side]["counts"] for e in entries] for side in SIDES], dtype=float)
             excess = Excess(counts[0], counts[1], self.metric, self.budget.unit)
@@ -54,7 +54,7 @@ class Goal:
         return figures | {"room_left": room}, margin if least < 1 else None
 
     def _margin(self, old: np.ndarray, new: np.ndarray, level: float) -> float:
-        """Estimate the margin as if the sealed samples were like these, in their own groups."""
+        """Estimate the confidence margin, in budgets, if the sealed samples were like these."""
         rows = np.arange(size := len(self.sealed)) % len(old)
         groups = self.sealed if any(self.sealed) and self.criteria.groups == "sampled" else None
         projected = Excess(old[rows], new[rows], self.metric, self.budget.unit, groups)
@@ -87,7 +87,7 @@ def grade_try(
             advice += f", or leave out its worst layers by exclude=[{','.join(worst)}]"
         advice += "."
     elif not is_faster:
-        status, advice = "too_slow", _why_slow(result, goal.criteria.min_speedup) + others
+        status, advice = "too_slow", _speed_advice(result, goal.criteria.min_speedup) + others
     elif result.speedup is None:
         advice = "It was interpreted or simulated, so it has no speed: time a real kernel on a GPU."
     elif used < 1 - needed:
@@ -108,7 +108,7 @@ def as_broken(result: TryResult) -> TryResult:
     return replace(result, status="broken", score=0.0, advice=advice)
 
 
-def _why_slow(result: TryResult, wanted: float) -> str:
+def _speed_advice(result: TryResult, wanted: float) -> str:
     if not result.layers:
         return f"The model is not shown to be {wanted:g}x as fast."
     slowest = min(result.layers, key=lambda layer: layer.share * (1 - 1 / layer.speedup))

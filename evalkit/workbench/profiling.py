@@ -40,6 +40,7 @@ class Profile:
     def measure(
         self, plain: PlainLayers, names: list[str], runner: Runner, batches: list[Inputs]
     ) -> None:
+        """Time the named layers on the batches, and capture their calls for replay."""
         self.families |= {name: plain.family(name) for name in names}
 
         def capture(name: str, call: Call) -> None:
@@ -56,7 +57,7 @@ class Profile:
         self.shares.update({name: taken / total for name, taken in spent.items()})
 
     def typical_calls(self, name: str) -> list[tuple[int, Call]]:
-        """Return its family's call with most values in all and its commonest, each with a count."""
+        """Return its family's heaviest and commonest calls, with how many each stands for."""
         captured = self.calls[self.families[name]]
         if not (counts := captured.counts):
             return []

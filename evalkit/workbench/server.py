@@ -35,11 +35,11 @@ _FIRST_WAIT_SECONDS, _CHECK_SECONDS = 60, 1
 def ask_server(
     setup: Message, request: Message, idle: float, say: Callable[[str], None]
 ) -> Message:
-    """Return a server's `Responder.respond`. `setup` holds the arguments of a Workbench."""
+    """Send a request to the server, started if need be. `setup` holds Workbench's arguments."""
     version = sys.executable, Path(__file__).stat().st_mtime_ns
     name = f"{_hash_cwd()}-{digest(setup.get('out'), version)[:12]}"
     asked = {"setup": setup, "request": request, "idle": idle}
-    asked |= {"folder": str(Path.cwd()), "variables": _read_variables()}
+    asked |= {"folder": str(Path.cwd()), "variables": _read_environment()}
     while True:
         with filelock.FileLock(_socket_folder() / "lock"):
             running = _connect(_socket_folder() / name)
@@ -76,7 +76,7 @@ def stop_servers() -> int:
     return count
 
 
-def _read_variables() -> dict[str, str]:
+def _read_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _SHELL_VARIABLES}
 
 

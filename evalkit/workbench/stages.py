@@ -35,7 +35,7 @@ from evalkit.trials.clock import Timed
 from evalkit.trials.layers import PlainLayers
 from evalkit.workbench import judging, timing
 from evalkit.workbench.profiling import ATTENTION, Profile, profile_model, summarize_profile
-from evalkit.workbench.starters import constructor_arguments, write_starter
+from evalkit.workbench.starters import constructor_arguments, render_starter
 from evalkit.workbench.variables import StageRequest, apply_changes
 from evalkit.worker.answers import BaselineProfile
 from evalkit.worker.protocol import Report, call_method
@@ -82,7 +82,7 @@ class Stages(TrialRunner):
         self._short_batch = self._task.prepare([self._task.shorten(shortest)])
 
     def answer(self, *, request: StageRequest) -> Any:
-        """Call that method, in the working folder and the environment of whoever asks."""
+        """Call the requested method, in the caller's working folder and environment."""
         os.chdir(request.folder)
         apply_changes(request.variables)
         return call_method(self, request.method, request.arguments)
@@ -119,7 +119,7 @@ class Stages(TrialRunner):
             texts.append(None)
             with contextlib.suppress(ValueError, OSError):  # no source, or built from other layers
                 call = study.profile.typical_calls(row["example"])[0][1]
-                texts[-1] = write_starter(row, call, self._plain, built_with)
+                texts[-1] = render_starter(row, call, self._plain, built_with)
         return texts
 
     def run_try(self, *, steps: Steps, criteria: Criteria, builds: str) -> TryResult:
@@ -162,8 +162,8 @@ class Stages(TrialRunner):
         if any(map(comparing.is_suspect, differences)):
             calls = self._study.short_calls
             sums = teacher_forcing.follow(side.runner, self._short_batch, calls)[1]
-            is_telling = sums["tokens"] >= _TELLING_TOKENS and self._is_ruined(mean_kl(sums))
-            if is_telling or (is_wrong and self._is_hopeless(sums)):
+            is_telling = sums["tokens"] >= _TELLING_TOKENS and self._is_garbage(mean_kl(sums))
+            if is_telling or (is_wrong and self._is_far_over_budget(sums)):
                 self._update_result(divergence=comparing.first_divergence(differences, True))
                 return judging.as_broken(self._try_result)
         self._run_guards(side)
@@ -176,7 +176,7 @@ class Stages(TrialRunner):
             self._update_result(speedup_low=speeds.low, speedup_high=speeds.high)
         is_slower = speeds and speeds.high < min(wanted, 1)
         margin = 0.0 if is_slower else self._run_task(side, is_faster)
-        if self._is_ruined(self._try_result.kl or 0):
+        if self._is_garbage(self._try_result.kl or 0):
             self._update_result(divergence=comparing.first_divergence(differences, True))
         differences.sort(key=lambda difference: -(difference.error or 0))
         worst = [*dict.fromkeys(difference.layer for difference in differences)]
@@ -186,7 +186,7 @@ class Stages(TrialRunner):
         return self._probe_shapes(side, result) if result.status == "promising" else result
 
     def _probe_shapes(self, side: Side, result: TryResult) -> TryResult:
-        """Find the cliff for which a submission would be rejected, if there is one."""
+        """Try other input shapes, and mark the try as broken if the kernel fails on one."""
         self._report(stage="probing shapes")
         is_interpreted = self._monitor.interpreted and not self._monitor.simulated
         model = self._session.model
@@ -233,7 +233,7 @@ class Stages(TrialRunner):
             return None
         self._report(stage="timing")
         profile, seconds, runner = self._study.profile, self._study.seconds, side.runner
-        share = timing.share_of(names, profile)
+        share = timing.replayable_time_share(names, profile)
         is_quick = self._outcomes[self._batches[0].index].timed.seconds < seconds / 4
         is_hooked = not any(coverage.skips_hooks for coverage in side.coverages)
         if is_hooked and share is not None and not (share > _NEARLY_ALL and is_quick):
@@ -245,7 +245,7 @@ class Stages(TrialRunner):
         return timing.time_whole(functools.partial(self._time_side, side), seconds * _WHOLE_TIME)
 
     def _time_side(self, candidate: Side, number: int, pair: int) -> Timed:
-        """Time one batch. Where they decode, both sides are led along the baseline's tokens."""
+        """Time a batch on side `number` (0 is the baseline), teacher-forced if it decodes."""
         side = (self._baseline, candidate)[number]
         batch = self._batches[0 if self._is_free_running else pair % len(self._batches)]
         if self._monitor.can_stall:
@@ -265,7 +265,7 @@ class Stages(TrialRunner):
             inputs = side.prepared(first)
             sums = teacher_forcing.follow(side.runner, inputs, self._calls[first.index])[1]
         for batch in batches:
-            if sums and (not is_faster or self._is_hopeless(sums)):
+            if sums and (not is_faster or self._is_far_over_budget(sums)):
                 break
             stage = "task" if sums or (is_faster and len(batches) == 1) else "model"
             self._update_result(stage=stage)
@@ -283,11 +283,11 @@ class Stages(TrialRunner):
         self._update_result(**figures)
         return margin
 
-    def _is_hopeless(self, sums: Counter[str]) -> bool:
-        return self._goal.kl_share(mean_kl(sums)) > _HOPELESS
+    def _is_far_over_budget(self, sums: Counter[str]) -> bool:
+        return self._goal.kl_budget_share(mean_kl(sums)) > _HOPELESS
 
-    def _is_ruined(self, kl: float) -> bool:
-        return kl > _RUINOUS_KL and self._goal.kl_share(kl) > 1
+    def _is_garbage(self, kl: float) -> bool:
+        return kl > _RUINOUS_KL and self._goal.kl_budget_share(kl) > 1
 
     def _describe_unreplaced(self, names: list[str]) -> str:
         """Return a sentence on the largest parts of the model that the candidate leaves alone."""
@@ -309,6 +309,7 @@ class Stages(TrialRunner):
 
     @property
     def _is_free_running(self) -> bool:
+        """Tell whether the model generates, and so feeds on its own output."""
         return bool(self._task.decodes or self._task.workload)
 
     def _update_result(self, **figures: Any) -> None:

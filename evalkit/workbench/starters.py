@@ -97,7 +97,7 @@ def constructor_arguments(model: Any) -> dict[str, list[Any]]:
     return {name: seen[id(layer)][1] for name, layer in twin.named_modules() if id(layer) in seen}
 
 
-def write_starter(
+def render_starter(
     row: ProfileRow, call: Call, plain: PlainLayers, built_with: dict[str, list[Any]]
 ) -> str:
     """Return a starter file's text. Raise ValueError if the layer cannot be written out."""

@@ -25,7 +25,7 @@ class Submission:
 def read_submissions(loop: Path) -> list[Submission]:
     """Return the submissions in order, with those made by the command that a try prints."""
     submissions = []
-    for out, variant in _find_variants(loop, "submission-*", "*/verdict").items():
+    for out, variant in _variants_by_out(loop, "submission-*", "*/verdict").items():
         if (path := out / RECORD).exists():
             record = read_record(path)[0]
             submissions.append(Submission(variant.label, record.verdict, record.reason, str(path)))
@@ -36,13 +36,13 @@ def read_submissions(loop: Path) -> list[Submission]:
 
 def find_unfinished(loop: Path, variant: Variant) -> Path | None:
     """Return the `out` of a stopped submission of this variant, which can be resumed there."""
-    for out, submitted in _find_variants(loop, "submission-*").items():
+    for out, submitted in _variants_by_out(loop, "submission-*").items():
         if variant_content(submitted) == variant_content(variant) and not (out / RECORD).exists():
             return out
     return None
 
 
-def _find_variants(loop: Path, *patterns: str) -> dict[Path, Variant]:
+def _variants_by_out(loop: Path, *patterns: str) -> dict[Path, Variant]:
     jobs = [path for pattern in patterns for path in loop.glob(f"{pattern}/*/job.json")]
     jobs.sort(key=lambda path: path.stat().st_mtime_ns)
     return {path.parents[1]: ResultFolder(path.parent).read_job()[2].variant for path in jobs}

@@ -42,7 +42,7 @@ def time_whole(time_side: TimeSide, seconds: float) -> Speeds:
     return Speeds(low, speedup, high, [])
 
 
-def share_of(names: list[str], profile: Profile) -> float | None:
+def replayable_time_share(names: list[str], profile: Profile) -> float | None:
     """Return these layers' share of the plain time, or None if one has no call to replay."""
     names = outermost(names)
     if any(not n or (profile.shares[n] and not profile.typical_calls(n)) for n in names):
