@@ -21,6 +21,7 @@ from harness import print_table
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.planning.plan import plan_jobs
+from evalkit.planning.schedule import schedule_jobs
 from evalkit.results.row import Row
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
@@ -67,7 +68,7 @@ def measure(common: list[str], *sweeps: str) -> list[Row]:
             keys = parse_overrides([*common, *sweep.split()])
             keys.setdefault("limit", [PAIRS * keys.get("batch_size", [1])[0]])
             jobs += plan_jobs(ConfigLoader(), keys, None, progress.warn).jobs
-        sweep = Sweep(jobs, Path(out), "")
+        sweep = Sweep(schedule_jobs(jobs, Path(out)), "")
         sweep.run_with_launcher(None, progress)
         for job, row in zip(sweep.jobs, rows := sweep.rows(), strict=True):
             if row.verdict == "ERROR":

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evalkit.gate.verdict import LOSS_FIGURES, SPEED_FIGURES, Judgement
+from evalkit.report.wording import score_cells, speed_cell
 from evalkit.store.identity import available_cores, machine
 
 
@@ -52,3 +54,10 @@ def print_table(header: list[str], rows: list[list[object]]) -> None:
 
 def print_machine() -> None:
     print(f"{machine()['cpu']}, {available_cores()} cores, {machine()['versions']}\n", flush=True)
+
+
+def result_cells(row: dict[str, Any]) -> list[str]:
+    """Return the score, the loss and the speedup of a row that was read from JSON."""
+    figures = {name: row[name] for name in (*LOSS_FIGURES, *SPEED_FIGURES)}
+    judgement = Judgement(row["verdict"], row["reason"], **figures)
+    return [*score_cells(judgement, row["loss_unit"]), speed_cell(judgement)]

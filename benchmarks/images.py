@@ -6,9 +6,7 @@ python benchmarks/images.py DATA/imagenet/labels.csv OUT
 import sys
 from pathlib import Path
 
-from harness import print_machine, print_table, run_evalkit
-
-from evalkit.report.wording import score_cells, speed_cell
+from harness import print_machine, print_table, result_cells, run_evalkit
 
 
 def main(data: str, out: str) -> None:
@@ -20,7 +18,7 @@ def main(data: str, out: str) -> None:
     for limit in (100, 1000):
         rows, run = run_evalkit(Path(out, str(limit)), *keys, f"limit={limit}")
         print(f"{limit} images: the peak memory is {run.peak_megabytes:.0f} MB\n")
-        table = [[r["variant"], *score_cells(r), speed_cell(r), r["verdict"]] for r in rows]
+        table = [[r["variant"], *result_cells(r), r["verdict"]] for r in rows]
         print_table(["variant", "top-1", "loss", "speedup", "verdict"], table)
 
 

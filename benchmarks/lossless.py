@@ -9,9 +9,8 @@ import time
 from pathlib import Path
 
 import torch
-from harness import print_machine, print_table, run_evalkit
+from harness import print_machine, print_table, result_cells, run_evalkit
 
-from evalkit.report.wording import speed_cell
 from evalkit.worker.heap import keep_freed_memory
 from evalkit_kernels.native import SOURCES
 
@@ -87,7 +86,7 @@ def main(data: str, out: Path, names: list[str]) -> None:
         changed = f"{round(details['changed'] * row['samples'])} of {row['samples']}"
         if apart := details["divergence"]:
             changed = f"{round((100 - apart['top1']) / 100 * apart['tokens'])} of {apart['tokens']}"
-        table.append([name, speed_cell(row), changed, *details["coverage"][0]["notes"][:1]])
+        table.append([name, result_cells(row)[2], changed, *details["coverage"][0]["notes"][:1]])
     print_table(["case", "speedup", "outputs changed", "pieces"], table)
 
 

@@ -9,9 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import print_machine, print_table, run_evalkit
-
-from evalkit.report.wording import score_cells, speed_cell
+from harness import print_machine, print_table, result_cells, run_evalkit
 
 WINNER = Path(__file__).with_name("whisper_winner.yaml")
 
@@ -21,7 +19,7 @@ def show(out: Path, *keys: str) -> None:
     for row in run_evalkit(out, *keys)[0]:
         own = row["details"]["latency"]["variant"]
         times = (f"{1e3 * own[name]:.1f}" for name in ("first_token", "per_token"))
-        cells = *score_cells(row), speed_cell(row), *times, row["verdict"]
+        cells = *result_cells(row), *times, row["verdict"]
         table.append([row["variant"], row["samples"], *cells])
     header = ["variant", "samples", "score", "loss", "speedup", "first token, ms", "each"]
     print_table([*header, "verdict"], table)

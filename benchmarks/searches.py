@@ -5,9 +5,10 @@ import json
 import sys
 from pathlib import Path
 
-from harness import print_machine, print_table, run_command, write_pairs
+from harness import print_machine, print_table, result_cells, run_command, write_pairs
 
-from evalkit.report.wording import score_cells, speed_cell
+from evalkit.gate.verdict import SPEED_FIGURES
+from evalkit.report.wording import format_speedup
 
 CASES = {
     "distilbert": [
@@ -48,12 +49,10 @@ def main() -> None:
         print(f"{name}: {done.seconds / 60:.1f} minutes\n")
         print_table(
             ["mix", "held out", "score", "loss", "speedup", "verdict"],
-            [
-                [r["variant"], r["samples"], *score_cells(r), speed_cell(r), r["verdict"]]
-                for r in rows
-            ],
+            [[r["variant"], r["samples"], *result_cells(r), r["verdict"]] for r in rows],
         )
-        print_table(["mix", "over lossless"], [[own["variant"], speed_cell(own)] for own in gains])
+        speeds = [[g["variant"], format_speedup(*map(g.get, SPEED_FIGURES))] for g in gains]
+        print_table(["mix", "over lossless"], speeds)
 
 
 if __name__ == "__main__":
