@@ -64,9 +64,9 @@ class PendingApproval:
                 replace(job, criteria=job.criteria.with_error_share(share))
             ):
                 progress.warn(warning)
-        return self.judge(attempts, command, progress)
+        return self.measure_and_judge(attempts, command, progress)
 
-    def judge(
+    def measure_and_judge(
         self, attempts: Attempts, command: str, progress: Progress, joins: int | None = None
     ) -> tuple[VerifyResult, list[Row]]:
         """Run the jobs and build their record, as a further part of attempt `joins` if given."""
@@ -118,6 +118,7 @@ class PendingApproval:
         return (1 / (1 + attempts.rivals) if is_first else attempts.share(number)) / self.finalists
 
     def _with_result(self, check: Check, job: Job, folder: ResultFolder, row: Row) -> Check:
+        """Return the check with its run's setup and evidence, and the verdict that they give."""
         measured = folder.journal.read()
         machine = measured.setup.get("machine", {})
         facts = {key: value for key, value in machine.items() if key in _MACHINE_FACTS}
@@ -175,7 +176,7 @@ def plan_checks(
     composed = [exactly_one("variant and one value for each key", plan.jobs) for plan in plans]
     if any(
         job.variant.parts != composed[0].variant.parts
-        or _variant_checkpoint(job) != _variant_checkpoint(composed[0])
+        or _checkpoint_name_and_revision(job) != _checkpoint_name_and_revision(composed[0])
         for job in composed
     ):
         raise UsageError("the policy's checks have different variants: name one, for all")
@@ -190,16 +191,16 @@ def plan_checks(
         spec.refuse_extra_calibration(job, job.draw.samples)
     config_dir = project.relative(loader.user_folder) if loader.user_folder else None
     checks = []
-    for (name, sweeps), plain, job in zip(keys.items(), composed, plan.jobs, strict=True):
+    for (name, sweeps), as_typed, job in zip(keys.items(), composed, plan.jobs, strict=True):
         recorded = [key for key in sweeps if re.split(r"[./]", key)[0] not in _NOT_RECORDED]
-        typed = {key: _mask_as_in_job(key, sweeps[key][0], plain) for key in recorded}
+        typed = {key: _mask_as_in_job(key, sweeps[key][0], as_typed) for key in recorded}
         where = project.relative(Path.cwd())
         asked = Asked(where, config_dir, config_name, project.pack(typed, typed=True))
-        checks.append(_pin_check(name, asked, plain, job, project))
+        checks.append(_pin_check(name, asked, as_typed, job, project))
     return PendingApproval(plan, project, checklist.policy, checks)
 
 
-def _variant_checkpoint(job: Job) -> Any:
+def _checkpoint_name_and_revision(job: Job) -> Any:
     return (other := job.variant.checkpoint) and (other.name, other.revision)
 
 
@@ -226,7 +227,7 @@ def _mask_as_in_job(key: str, value: Any, job: Job) -> Any:
     return next((form for form in forms if all(m in job_text for m in find_masks(form))), value)
 
 
-def _pin_check(name: str, asked: Asked, plain: Job, job: Job, project: Project) -> Check:
+def _pin_check(name: str, asked: Asked, as_typed: Job, job: Job, project: Project) -> Check:
     """Return a check with no result yet, which holds the hashes of all that the job rests on."""
     weights = [pins.pin_weights(model, job.cache_dir, project) for model in job.models]
     check = Check(
@@ -234,7 +235,7 @@ def _pin_check(name: str, asked: Asked, plain: Job, job: Job, project: Project) 
         verdict=Verdict.ERROR,
         reason="",
         figures={},
-        criteria=plain.criteria,
+        criteria=as_typed.criteria,
         method_version=METHOD_VERSION,
         machine={},
         kernel=pins.pin_kernel(job.variant, project),
@@ -242,7 +243,7 @@ def _pin_check(name: str, asked: Asked, plain: Job, job: Job, project: Project) 
         weights=weights,
         data=pins.pin_data(job, project),
         asked=asked,
-        config=(config := pins.pin_config(plain, project)),
+        config=(config := pins.pin_config(as_typed, project)),
         evidence=None,
         versions=current_versions(parts_used(config, job.metric)),
     )

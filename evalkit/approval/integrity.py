@@ -30,7 +30,7 @@ def open_record(path: Path) -> Approval:
         raise EvalkitError(f"{path} is damaged: restore it, or approve again") from None
     # Under an older method, a fault is no edit: the record is stale.
     faults = [fault for method, fault in all_faults if method == METHOD_VERSION]
-    if combined is not record.verdict and not _older_checks(record):
+    if combined is not record.verdict and not _checks_of_older_methods(record):
         faults.append(f"it says {record.verdict}, and its checks give {combined}")
     if faults or not checksum_holds:
         why = faults[0] if faults else "its checksum does not fit"
@@ -39,11 +39,13 @@ def open_record(path: Path) -> Approval:
 
 
 def find_evalkit_changes(record: Approval) -> list[str]:
-    """List what has changed in evalkit.
+    """List the changes in evalkit's method or versions that make the record stale.
 
     An older method's record holds if today's gives the same verdict, with bounds that are no wider.
     """
-    faults = [fault for check in _older_checks(record) for fault in _find_faults(check)[:1]]
+    faults = [
+        fault for check in _checks_of_older_methods(record) for fault in _find_faults(check)[:1]
+    ]
     if (combined := combine(record.checks, record.policy)[0]) is not record.verdict:
         faults.append(f"it says {record.verdict}, and its checks give {combined}")
     reasons = [f"the gate's method has changed: {fault}" for fault in faults]
@@ -55,7 +57,7 @@ def find_evalkit_changes(record: Approval) -> list[str]:
     return reasons
 
 
-def _older_checks(record: Approval) -> list[Check]:
+def _checks_of_older_methods(record: Approval) -> list[Check]:
     return [check for check in record.checks if check.method_version < METHOD_VERSION]
 
 

@@ -29,6 +29,8 @@ _ATTENTION_LAYOUTS = [
 
 @dataclass(frozen=True)
 class Case:
+    """A case is one named set of arguments to try a kernel on."""
+
     name: str
     # ordinary, shape, view, values, form, dtype or model: what a failure here points to.
     kind: str

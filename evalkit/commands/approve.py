@@ -18,6 +18,7 @@ from evalkit.terminal import show
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Withdraw any approval in `out`, and then measure, judge and write the new record."""
     # First of all, as any other key may be a mistake.
     named = [word for word in arguments.keys if word.lstrip("+").startswith("out=")]
     for given in filter(None, parse_overrides(named).get("out", [])):

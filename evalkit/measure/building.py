@@ -106,6 +106,7 @@ class Builder:
         ]
 
     def _guard_kernel(self, kernel: Kernel, in_place: bool = False) -> Kernel:
+        """Wrap the kernel in the probes that catch cheats, and keep the wrapper in `guards`."""
         self.guards.append(Guarded(kernel, in_place))
         return self.guards[-1]
 

@@ -52,14 +52,14 @@ class TrialRunner:
         """Load the job. It precedes every question, as a crash may have ended the last worker."""
         if not self._is_open:
             self._load(job)
-            with self._tracing(self._job.has_user_code):
+            with self._recording_dependencies(self._job.has_user_code):
                 self._session.build(self._baseline)
                 self._baseline.runner.warm_up(self._baseline.prepared(self._one_sample))
             self._is_open = True
 
     def _load(self, job: Job) -> None:
         self._job, session = job, self._session
-        with self._tracing(job.has_user_code):
+        with self._recording_dependencies(job.has_user_code):
             self._source = source = session.open(job)
             self._scopes = sites.mark_sites(session.model())
             self._scorer = Scorer(job, source.task, source.samples)
@@ -70,13 +70,16 @@ class TrialRunner:
     def run_trial(self, *, method: str, arguments: Arguments) -> Answer:
         """Call the method of that name, and add `dependencies` if users' code took part."""
         has_kernel = any(step["user_code"] for step in arguments.get("steps", []))
-        is_users = self._job.has_user_code or has_kernel
+        has_user_code = self._job.has_user_code or has_kernel
         device, work = self._source.task.setting.device, f"trials on {self._job.model.name}"
-        with hold_device(device, self._report, work), self._tracing(is_users):
+        with hold_device(device, self._report, work), self._recording_dependencies(has_user_code):
             answer = call_method(self, method, arguments)
-        return answer | ({"dependencies": asdict(self._trace.dependencies())} if is_users else {})
+        return answer | (
+            {"dependencies": asdict(self._trace.dependencies())} if has_user_code else {}
+        )
 
     def survey(self) -> Survey:
+        """Describe the model's blocks, the data and the metric, and time one baseline batch."""
         source, metric = self._source, self._scorer.metric
         if metric.whole_set:
             raise EvalkitError(f"metric={metric.name} has no per-sample counts: use another here")
@@ -166,7 +169,7 @@ class TrialRunner:
                 after = side.run(batch, True)
                 if not after.finite:
                     raise EvalkitError(NOT_FINITE)
-                entries += self._entries(batch, after)
+                entries += self._score_samples(batch, after)
                 seconds = [seconds[0] + before.timed.seconds, seconds[1] + after.timed.seconds]
         return {
             "baseline": [entry["baseline"]["counts"] for entry in entries],
@@ -212,16 +215,19 @@ class TrialRunner:
             monitor.check()
 
     def _rehearse(self, side: Side, batch: Batch) -> None:
+        """Run the batch off the clock, until its shapes cost this side nothing extra."""
         tokens = None
         if side.on_gpu and side.variant.has_user_code and side is not self._baseline:
             tokens = 1 + max(p.tokens for p in self._baseline_outcome(batch).predictions)
         for _ in range(side.rehearsals):
             rehearse(side, batch, tokens)
 
-    def _tracing(self, is_users: bool) -> contextlib.AbstractContextManager[None]:
-        return self._trace.recording() if is_users else contextlib.nullcontext()
+    def _recording_dependencies(
+        self, has_user_code: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._trace.recording() if has_user_code else contextlib.nullcontext()
 
-    def _entries(self, batch: Batch, after: Outcome) -> list[SampleEntry]:
+    def _score_samples(self, batch: Batch, after: Outcome) -> list[SampleEntry]:
         before = self._baseline_outcome(batch)
         if self._scorer.needs_outputs:  # its logits are too large to keep
             self._session.build(self._baseline)

@@ -30,6 +30,7 @@ class HubModel:
     """Holds one commit of a repository in the Hub's cache. Offline, what is cached must do."""
 
     def __init__(self, name: str, revision: str | None) -> None:
+        """Resolve the revision, and download the config and tokenizer files but no weights."""
         import huggingface_hub as hub
         from huggingface_hub.errors import HFValidationError
         from huggingface_hub.utils import disable_progress_bars, logging

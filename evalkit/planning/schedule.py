@@ -19,17 +19,18 @@ class Schedule:
 
 
 def schedule_jobs(jobs: list[Job], out: Path) -> Schedule:
+    """Set each job's dependency revision and suite run id, which fix its result folder."""
     jobs = [_choose_dependency_revision(job, out) for job in jobs]
     # A suite's run is named by all that its checks measure and ask, so a report can find them.
     contents = defaultdict(list)
     for job in jobs:
-        contents[job.suite_run].append(ResultFolder.of(_with_suite_run(job, ""), out).path.name)
+        contents[job.suite_run].append(ResultFolder.of(_with_suite_run_id(job, ""), out).path.name)
     return Schedule(
-        [_with_suite_run(job, digest(contents[job.suite_run])[:10]) for job in jobs], out
+        [_with_suite_run_id(job, digest(contents[job.suite_run])[:10]) for job in jobs], out
     )
 
 
-def _with_suite_run(job: Job, run: str) -> Job:
+def _with_suite_run_id(job: Job, run: str) -> Job:
     suite = job.criteria.suite and replace(job.criteria.suite, run=run)
     return replace(job, criteria=replace(job.criteria, suite=suite))
 

@@ -41,7 +41,7 @@ def render_markdown(rows: list[Row], details: bool = False) -> str:
     rows = rows if details else suites.without_checks(rows)
     for heading, labelled in wording.sections(rows):
         title, settings = heading.rsplit("\n", 1)
-        header = [*map(markdown, wording.header(labelled[0][1])), "reason"]
+        header = [*map(markdown, wording.column_titles(labelled[0][1])), "reason"]
         unit = next((row.throughput_unit for _, row in labelled if row.throughput_unit), None)
         header += [markdown(unit)] if unit else []
         lines += [f"### {markdown(title)}", "", markdown(settings), ""]
@@ -94,7 +94,7 @@ def _reason_and_notes(row: Row) -> str:
 
 
 def _format_figures(row: Row) -> str:
-    pairs = zip(wording.header(row)[1:-1], wording.cells(row), strict=False)
+    pairs = zip(wording.column_titles(row)[1:-1], wording.cells(row), strict=False)
     return "; ".join(f"{name} {cell}" for name, cell in pairs)
 
 

@@ -87,7 +87,7 @@ def _section_context(rows: list[Row], number: int) -> dict[str, Any]:
         "anchor": f"s{number}",
         "title": title,
         "settings": settings,
-        "header": wording.header(first),
+        "header": wording.column_titles(first),
         "variants": variants,
         "best": max(approved, key=lambda v: v["row"].speedup or 0, default=None),
         "is_check": first.check is not None,
@@ -108,7 +108,7 @@ def _variant_context(label: str, row: Row, anchor: str) -> dict[str, Any]:
     details, metric = row.details, find_metric(row.metric)
     has_words = not (metric.logarithmic or details.get("divergence"))
     samples = []
-    for sample in wording.shown_samples(row):
+    for sample in wording.worst_and_example_samples(row):
         diff = word_diff(sample["baseline"], sample["variant"]) if has_words else []
         samples.append(sample | {"worse_by": wording.worse_by(row, sample), "diff": diff})
     return {
@@ -118,7 +118,7 @@ def _variant_context(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "cells": wording.cells(row),
         "keys": [row.samples, row.value, row.loss, row.speedup, str(row.verdict)],
         "reason": sentence(row.reason),
-        "facts": wording.confidence_line(row) + wording.summary_line(row) + wording.run_lines(row),
+        "facts": wording.confidence_line(row) + wording.summary_lines(row) + wording.run_lines(row),
         "checks": suites.checks_table(row),
         "coverage": wording.coverage_lines(row),
         "samples": samples,

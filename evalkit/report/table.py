@@ -18,7 +18,7 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
         lines += [*wrap(title, "", "bold"), *wrap(settings, "", "dim"), Text()]
         if len(labelled) > 1 and (grid := suites.grid(labelled)):
             lines += [*columns([[text for text, _ in cells] for cells in grid]), Text()]
-        table = [wording.header(labelled[0][1])]
+        table = [wording.column_titles(labelled[0][1])]
         table += [[printable(label), *wording.cells(row)] for label, row in labelled]
         widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
         widths[0] = max(0, min(widths[0], WIDTH - sum(width + 2 for width in widths[1:])))

@@ -27,6 +27,7 @@ def legend(rows: list[Row]) -> str:
 
 
 def confidence_line(row: Row) -> list[str]:
+    """Return a line only if the row was judged at another confidence than was asked."""
     if row.confidence in (None, row.details["criteria"]["confidence"]):
         return []
     return [f"judged at {percent(row.confidence)} confidence, as verdicts share the error rate"]
@@ -47,7 +48,7 @@ def sections(rows: list[Row]) -> list[tuple[str, list[tuple[str, Row]]]]:
     return [_section(group) for group in groups.values()]
 
 
-def header(row: Row) -> list[str]:
+def column_titles(row: Row) -> list[str]:
     loss = "disagreement" if row.reference == "baseline" else "loss"
     return ["variant", "samples", find_metric(row.metric).title, loss, "speedup", "verdict"]
 
@@ -84,8 +85,8 @@ def rate(value: float | None) -> str:
 
 def facts(row: Row, details: bool) -> list[str]:
     """Return the lines that stand under a row in a table."""
-    more = run_lines(row) + _worst_case_lines(row) if details else _harness_group_line(row)
-    return confidence_line(row) + summary_line(row) + coverage_lines(row) + more
+    more = run_lines(row) + _worst_case_lines(row) if details else _worst_group_line_if_harness(row)
+    return confidence_line(row) + summary_lines(row) + coverage_lines(row) + more
 
 
 def coverage_lines(row: Row) -> list[str]:
@@ -98,7 +99,7 @@ def coverage_lines(row: Row) -> list[str]:
     return lines
 
 
-def summary_line(row: Row) -> list[str]:
+def summary_lines(row: Row) -> list[str]:
     """Return lines on changed outputs, throughput, latency and memory, if they were measured."""
     details = row.details
     if isinstance(row, SuiteRow):
@@ -115,18 +116,19 @@ def summary_line(row: Row) -> list[str]:
         line = f"scored through the cache; {line}"
     if rate := details["throughput"]:
         line += f"; {_format_change(rate, ',.1f')} {rate['unit']}"
-    memory = f"weights {_format_megabytes(details['weight_bytes'])}"
+    memory = f"weights {_format_size_change(details['weight_bytes'])}"
     if peaks := details.get("peak_bytes"):
         ratio = f" ({row.memory:.2f})" if row.memory else ""
-        memory += f"; peak memory {_format_megabytes(peaks)}{ratio}"
+        memory += f"; peak memory {_format_size_change(peaks)}{ratio}"
     return [line, *_timestamp_shift_line(details.get("time_shift")), *_latency_line(row), memory]
 
 
 def _suite_lines(suite: SuiteRow) -> Iterator[str]:
+    """Yield the timed check's latency and memory, and each harness check's worst group."""
     for name, row in suite.checks.items():
         if row is not None:
-            timed = summary_line(row)[1:] if name == suite.timed_check else []
-            yield from (f"{name}: {line}" for line in timed + _harness_group_line(row))
+            timed = summary_lines(row)[1:] if name == suite.timed_check else []
+            yield from (f"{name}: {line}" for line in timed + _worst_group_line_if_harness(row))
 
 
 def _timestamp_shift_line(shift: dict[str, Any] | None) -> list[str]:
@@ -155,12 +157,13 @@ def _format_milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
 
 
-def _format_megabytes(sides: dict[str, int | None]) -> str:
+def _format_size_change(sides: dict[str, int | None]) -> str:
     sizes = ["unknown" if size is None else f"{size / 1e6:,.0f} MB" for size in sides.values()]
     return " -> ".join(sizes if "unknown" in sizes else [sizes[0].removesuffix(" MB"), sizes[1]])
 
 
 def run_lines(row: Row) -> list[str]:
+    """Return lines on its tokens, warm-up times, data columns and machine."""
     details, lines = row.details, []
     if "changed" not in details:
         return []
@@ -185,7 +188,7 @@ def run_lines(row: Row) -> list[str]:
     return [*lines, f"{machine['device_name']} ({state}); {versions}"]
 
 
-def shown_samples(row: Row) -> list[dict[str, Any]]:
+def worst_and_example_samples(row: Row) -> list[dict[str, Any]]:
     return [*row.details.get("worst_samples", []), *row.details.get("examples", [])]
 
 
@@ -203,7 +206,7 @@ def worse_by(row: Row, sample: dict[str, Any]) -> str:
     return f"worse by {loss:.3g}{share}"
 
 
-def _harness_group_line(row: Row) -> list[str]:
+def _worst_group_line_if_harness(row: Row) -> list[str]:
     return _worst_group_line(row) if row.task.startswith(HARNESS) else []
 
 
@@ -219,7 +222,7 @@ def _worst_group_line(row: Row) -> list[str]:
 
 def _worst_case_lines(row: Row) -> list[str]:
     lines = _worst_group_line(row)
-    for sample in shown_samples(row):
+    for sample in worst_and_example_samples(row):
         lines.append(f"{worse_by(row, sample)}: {sample['id']}")
         parts = [part for part in ("input", "reference", "baseline", "variant") if part in sample]
         lines += [f"  {f'{part}:':<10} {sample[part]}" for part in parts]

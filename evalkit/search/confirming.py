@@ -51,7 +51,7 @@ class Confirmation:
             steps = [*map(self._with_copied_calibration, finalist.steps)]
             pending = self._plan(steps, finalist.label)
             attempts = Attempts(pending.plan.jobs, self.out)
-            result, rows = pending.judge(attempts, command, progress, number)
+            result, rows = pending.measure_and_judge(attempts, command, progress, number)
             all_rows, number = all_rows + rows, result.record.checks[0].attempt
             if all(row.verdict is Verdict.APPROVED for row in rows):
                 timed = [row for row in rows if row.task != "suite"][self._tuned_index]

@@ -28,7 +28,7 @@ class PlainLayers:
         return layer.original if type(layer) is FunctionLayer else self.model.get_submodule(name)
 
     def changed(self, model: nn.Module, coverages: list[Coverage]) -> list[str]:
-        """Name the layers in which that model differs. "" stands for any with no match here."""
+        """Name the layers that the swaps changed. An empty name means one has no plain twin."""
         names = [name for coverage in coverages for name in (*coverage.counters, *coverage.inner)]
         present = dict(model.named_modules(remove_duplicate=False)).keys()
         gone = dict(self.model.named_modules(remove_duplicate=False)).keys() - present

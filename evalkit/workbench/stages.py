@@ -90,7 +90,7 @@ class Stages(TrialRunner):
     def study(self, *, seconds: float) -> BaselineProfile:
         """Run and profile as many baseline batches as take about that time, or a few times that."""
         enough = seconds / 2 * (1 if self._task.diverge else _COUNTING)
-        with self._holding_device(), self._tracing(self._job.has_user_code):
+        with self._holding_device(), self._recording_dependencies(self._job.has_user_code):
             self._session.build(baseline := self._baseline)
             short_calls = teacher_forcing.record(baseline.runner, self._short_batch)
             for count, batch in enumerate(self._batches, 1):
@@ -276,7 +276,7 @@ class Stages(TrialRunner):
                 after = side.run(batch, False)
             if not after.finite:
                 raise EvalkitError(NOT_FINITE)
-            entries += self._entries(batch, after)
+            entries += self._score_samples(batch, after)
         if not math.isfinite(kl := mean_kl(sums)):
             raise EvalkitError(NOT_FINITE)
         figures, margin = self._goal.weigh(max(kl, 0.0), entries)
