@@ -29,8 +29,8 @@ def by_sympy(text):
     parse_expr(text)
 
 def without_code(text):
-    import helper
-    collections.namedtuple("Pair", "a b")(ast.literal_eval(repr(text)), helper.ONE)
+    import grader_helper
+    collections.namedtuple("Pair", "a b")(ast.literal_eval(repr(text)), grader_helper.ONE)
     open("ran", "w").close()
 
 evaluates, parses, threads, reads = map(scored, [eval, by_sympy, in_thread, without_code])
@@ -70,7 +70,7 @@ def test_a_grader_that_runs_code_is_stopped_until_it_is_allowed(trained_keys, gr
 
 
 def test_a_grader_may_import_and_read_literals(trained_keys, monkeypatch):
-    Path("helper.py").write_text("ONE = eval('1')\n")
+    Path("grader_helper.py").write_text("ONE = eval('1')\n")
     monkeypatch.syspath_prepend(".")
     (row,) = run_here(*keys_of("reads", trained_keys))
     assert row.value == 100 and Path("ran").exists(), row.reason
