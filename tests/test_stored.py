@@ -107,6 +107,16 @@ def test_results_a_search_and_tries_of_format_2_are_reported_whole(released, cli
     assert "The winner is saved as winner.yaml" in Path("report.html").read_text("utf-8")
 
 
+def test_a_loop_of_format_2_goes_on_in_its_folder(released):
+    keys = {"task": "perplexity", "model": "llama", "data": "text.txt", "window": 24, "limit": 24}
+    with evalkit.Workbench(**keys, budget="50%", out="tries") as bench:
+        assert [(found.number, found.score) for found in bench.history()] == [
+            (1, pytest.approx(0.989, abs=1e-3))
+        ]
+    with evalkit.Workbench(**keys, budget="40%", out="tries") as bench:
+        assert bench.history() == []
+
+
 def test_a_winner_of_format_2_is_applied_exported_and_approved(released, cli, report, no_workers):
     winner = Path("search/winner.yaml")
     with pytest.raises(evalkit.EvalkitError, match="judged in float32"):

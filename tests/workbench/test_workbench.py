@@ -411,7 +411,7 @@ def test_a_compilers_error_is_shown(bench, verbose):
 def test_a_fresh_worker_serves_where_a_fork_cannot(keys, monkeypatch):
     """As on a GPU."""
     Path("spare.py").write_text(
-        "from evalkit.workbench import keeper\nclass ForkServer(keeper.ForkServer):\n"
+        "from evalkit.workbench import fork_server\nclass ForkServer(fork_server.ForkServer):\n"
         "    def _can_fork(self, device): return False\n"
     )
     monkeypatch.setattr(
