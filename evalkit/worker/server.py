@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 
 from evalkit.errors import Blame, EvalkitError, JobError, MisfitError, MissingDataError, summarize
 from evalkit.masking import scrub
-from evalkit.store.identity import machine
 from evalkit.usercode.environment import remember_environment
 from evalkit.usercode.targets import load_target
 from evalkit.worker.heap import keep_freed_memory
@@ -69,14 +68,17 @@ def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_de
     faulthandler.register(signal.SIGALRM, chain=True)  # it ends, so that the stack is printed last
     if triton_device:
         interpret_without_gpu(triton_device)
-    keep_freed_memory()
+    service = load_target(target)
+    keep_freed_memory()  # after the imports, whose freed memory no model would reuse
     send = Channel(parent_fd)
-    answer_requests(load_target(target)(send, Path(scratch)), send)
+    answer_requests(service(send, Path(scratch)), send)
 
 
 def interpret_without_gpu(device: str) -> None:
     """Set TRITON_INTERPRET if there is no GPU. Call it before transformers imports Triton."""
     import torch
+
+    from evalkit.store.identity import machine  # not before the watchdog's fork: it loads NumPy
 
     if device == "cpu" or not torch.cuda.is_available():
         machine()  # remembered as the parent saw it
