@@ -21,7 +21,7 @@ from evalkit.search.moves import role_of
 from evalkit.search.race import confirmation_criteria
 from evalkit.search.search import Search
 from evalkit.sweep.progress import Progress
-from evalkit.terminal import show, wrap
+from evalkit.terminal import note_lines, show, wrap
 from evalkit.text import printable
 from evalkit.traits import built_in_variants
 
@@ -83,7 +83,7 @@ def main(arguments: argparse.Namespace) -> int:
         if winner.approval.verdict is Verdict.APPROVED:
             lines += wrap("Use it as variant=FILE, by evalkit.apply, or by evalkit export.", "", "")
         else:  # the policy asks for other devices too
-            lines += wrap(f"! Before it ships: {winner.approval.reason}.", "", "yellow")
+            lines += note_lines([f"Before it ships: {winner.approval.reason}."])
     else:
         advice = "Try a looser budget, more data, or more search.minutes."
         lines += wrap(f"Nothing passed, so there is no winner. {advice}", "", "bold yellow")

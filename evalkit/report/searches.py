@@ -4,7 +4,7 @@ from rich.text import Text
 
 from evalkit.report.wording import format_speedup
 from evalkit.store.searches import BlockEffect, Explanation, SearchSummary, VariantSpeed
-from evalkit.terminal import columns, wrap
+from evalkit.terminal import columns, note_lines, wrap
 
 
 def render_explanations(explanations: list[Explanation]) -> Text:
@@ -76,13 +76,13 @@ def render_frontier(summary: SearchSummary) -> Text:
     for gain in summary.get("over_lossless", []):
         if not gain["pays"]:
             why = f"at {_format_speed(gain)} over lossless, it is not shown to be worth any loss"
-            lines += wrap(f"! {gain['variant']}: {why}", "", "yellow")
+            lines += note_lines([f"{gain['variant']}: {why}"])
     for label, why in summary["unusable"].items():
         if label not in summary["misfits"]:
-            lines += wrap(f"! {label}: {why}", "", "yellow")
+            lines += note_lines([f"{label}: {why}"])
     if summary["shares_groups"]:
-        note = "! too few speakers or documents to keep them apart: both parts share some"
-        lines += wrap(note, "", "yellow")
+        note = "too few speakers or documents to keep them apart: both parts share some"
+        lines += note_lines([note])
     return Text("\n").join([*lines, Text()])
 
 

@@ -54,6 +54,7 @@ def _row_lines(cells: list[str], widths: list[int], style: str) -> list[Text]:
         above, cells = wrap(cells[0], "", "bold"), ["", *cells[1:]]
     line = Text(style=style)
     for index, (cell, width) in enumerate(zip(cells[:-1], widths, strict=False)):
-        line.append(cell + " " * (width + 2 - cell_len(cell)), "" if index else "bold")
+        padding, is_label = " " * (width + 2 - cell_len(cell)), index == 0
+        line.append(cell + padding, "bold" if is_label else "")
     line.append(cells[-1], f"bold {COLOURS.get(cells[-1], '')}")
     return [*above, line]
