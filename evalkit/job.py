@@ -221,7 +221,8 @@ class Data:
     skip_bad_rows: Annotated[bool, LOCAL]
     revision: Annotated[str | None, LOCAL] = None
     answer: Annotated[AnswerKind, LOCAL] = "text"
-    reference: Annotated[Literal["labels", "baseline"], MEASUREMENT | RUN] = "labels"
+    # `labels`, `baseline`, or a model that transcribes the recordings which lack a transcript.
+    reference: Annotated[str, MEASUREMENT | RUN] = "labels"
     synthetic: Annotated[bool, LOCAL] = False
     # How many samples are kept apart for the sides to calibrate on.
     calibration: Annotated[int, Field(ge=0), MEASUREMENT | FOUND | RUN] = 0
@@ -249,6 +250,10 @@ class Data:
         return [*dict.fromkeys(audio + self.file_columns)]
 
     @property
+    def has_reference_model(self) -> bool:
+        return self.reference not in ("labels", "baseline")
+
+    @property
     def has_conversations(self) -> bool:
         return {"input", "tools"} <= self.columns.keys()
 
@@ -270,6 +275,7 @@ class Draw:
     calibration_fingerprint: Annotated[str, MEASUREMENT | FOUND | RUN] = ""
     samples: Annotated[int, LOCAL | FOUND] = 0
     skipped: Annotated[int, LOCAL | FOUND] = 0
+    untranscribed: Annotated[int, LOCAL | FOUND] = 0
     # How many samples repeat another's input, or have a blank reference.
     uninformative: Annotated[int, LOCAL | FOUND] = 0
     # How many groups of equal size it is worth, if it names any.
@@ -338,6 +344,8 @@ class Job:
     run_id: Annotated[str, MEASUREMENT | FOUND | RUN] = ""
     # Whether an approval is for every shape that the model can meet, or only for the data's.
     shapes: Annotated[Literal["all", "tested"], MEASUREMENT | RUN] = "all"
+    # The model that `reference` names, if any recording lacks a transcript.
+    reference_model: Annotated[Model | None, MEASUREMENT | FOUND | RUN] = None
 
     @property
     def servers(self) -> list[Step]:

@@ -32,7 +32,8 @@ from evalkit.usercode.targets import absolute_target, source_hash, target_files
 _JOB = pydantic.TypeAdapter(Job)
 _SECTIONS = {"criteria", "model", "data"}
 _HARNESS_TASK = "evalkit.tasks.harness:harness_task"
-# Options of that task which say where its data comes from.
+_SPEECH_TASK = "evalkit.tasks.asr:transcribe"
+# Options of the harness's task which say where its data comes from.
 _HARNESS_DATA = ("include_path", "allow_code")
 # These have keys of their own, or would load other files than those that were hashed.
 _RESERVED_MODEL_ARGS = (
@@ -121,7 +122,7 @@ def _data_settings(point: SweepPoint, metric: str) -> dict[str, Any]:
         "synthetic": is_demo,
         "revision": values["data_revision"],
         "answer": task["answer"],
-        "reference": "baseline" if metric.startswith("overlap@") else values["reference"],
+        "reference": "baseline" if metric.startswith("overlap@") else _read_reference(values),
         "file_columns": [_input_fed_by(name, task) for name in _as_names(task["file_columns"])],
         "ignore_columns": _as_names(values["ignore_columns"]),
         "calibration": max(point.variant.calibration, point.baseline.calibration),
@@ -133,8 +134,32 @@ def _data_settings(point: SweepPoint, metric: str) -> dict[str, Any]:
     }
 
 
+def _read_reference(values: dict[str, Any]) -> str:
+    reference = str(values["reference"])
+    if reference in ("labels", "baseline"):
+        return reference
+    if values["task"]["source"] != _SPEECH_TASK:
+        raise UsageError(
+            f"reference={reference} does not fit task={values['task']['name']}: choose labels or "
+            "baseline, as only for speech can a model stand in for the labels"
+        )
+    if Path(reference).expanduser().exists():
+        return _absolute(reference)
+    if "/" not in reference:
+        raise UsageError(
+            f"reference={reference} is unknown: choose labels, baseline, or a stronger model's "
+            "folder or Hub id, such as openai/whisper-small"
+        )
+    return reference
+
+
 def _refuse_conflicts(job: Job) -> None:
     """Raise for keys that are each valid, and cannot go together."""
+    if job.data.has_reference_model and is_users_metric(job.metric):
+        raise UsageError(
+            "how much of a loss a model's transcripts hide is known only for WER and CER: "
+            "set metric=wer, or leave out reference="
+        )
     scoring_files = {str(file) for target in job.scoring_code for file in target_files(target)}
     refuse_shared_files(job, scoring_files)
     if names := sorted(job.model.model_args.keys() & set(_RESERVED_MODEL_ARGS)):

@@ -15,6 +15,7 @@ from evalkit.scoring.normalizers import is_unspaced
 
 Cells = dict[str, Any]
 OPTIONAL = {"id", "group", "pair", "target", "language", "tools", "system"}
+BY_MODEL = "let a stronger model transcribe them, as in reference=openai/whisper-small"
 NOT_INPUTS = {"id", "group", "reference"}
 # Columns whose names begin so are no input. The second kind may be, where the answer is a label.
 _ANSWERS = ("reference", "label", "rationale", "explanation", "rejected")
@@ -64,7 +65,7 @@ def required_parts(data: Data) -> list[str]:
     optional = {"group", "input"} if "prediction" in data.columns else OPTIONAL
     if data.answer == "documents":
         optional = {"title"}
-    if data.reference == "baseline":
+    if data.reference != "labels":
         optional = optional | {"reference"}
     return [part for part in data.columns if part not in optional]
 
@@ -164,5 +165,6 @@ def _remedy(part: str, is_speech: bool) -> str:
         return f"{remedy}; if it is not speech, set task= (the default is asr)"
     if part != "reference":
         return remedy
-    beside = ", put a .txt, .srt or .vtt beside each loose clip" if is_speech else ""
-    return f"{remedy}{beside}, or do without labels by reference=baseline"
+    if is_speech:
+        return f"{remedy}, put a .txt, .srt or .vtt beside each recording, or {BY_MODEL}"
+    return f"{remedy}, or do without labels by reference=baseline"

@@ -9,7 +9,14 @@ from evalkit.data.audio import count_channels, probe_audio
 from evalkit.data.columns import Cells, read_cell
 from evalkit.data.conversations import read_chat_cells, read_turns
 from evalkit.data.images import probe_image
-from evalkit.data.sample import BadRowError, FileFacts, Record, Sample, column_key
+from evalkit.data.sample import (
+    BadRowError,
+    FileFacts,
+    NoTranscriptError,
+    Record,
+    Sample,
+    column_key,
+)
 from evalkit.data.transcripts import drop_times
 from evalkit.files import FileMemo, digest, digest_file
 from evalkit.job import Data
@@ -38,6 +45,11 @@ def read_row(
         cells = read_chat_cells(fields, columns, data)
     else:
         cells = {p: read_cell(fields, column, p == "choices") for p, column in columns.items()}
+    # A blank may be silence, but as a placeholder it would reward a variant that says nothing.
+    if data.has_reference_model and not str(cells.get("reference") or "").strip():
+        cells.pop("reference", None)
+    if "audio" in cells and cells.get("reference", "") is None:
+        raise NoTranscriptError("no transcript")
     for part, value in cells.items():
         if value is None and part not in ("id", "group", "language"):
             raise BadRowError(f"no {columns[part]}")

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
+# A decoder fails one window at a time, so a recording is evidence in pieces of Whisper's window.
+PIECE_SECONDS = 30
+
 
 @dataclass(frozen=True)
 class Record:
@@ -35,8 +38,21 @@ class Sample:
     family: str | None = None
     # The hash of the row that it was made from, before a task rewrote that.
     row_hash: str = ""
-    # For a window, the hashes of the stretches of text that it scores.
+    # For a window or a long recording, the hashes of the stretches of text or sound that it scores.
     spans: tuple[str, ...] = ()
+    # The recording that it was cut from.
+    whole: "Sample | None" = None
+
+    @property
+    def pieces(self) -> int:
+        """Return how many pieces a recording may be split into. Any other sample is one piece."""
+        return max(1, round(self.length / PIECE_SECONDS)) if "audio" in self.input else 1
+
+    @property
+    def group_or_recording(self) -> str | None:
+        """Return the group that it shares its luck with. A long recording is one by itself."""
+        recording = self.whole or self
+        return self.group or (recording.id if recording.pieces > 1 else None)
 
     @property
     def input_key(self) -> str:
@@ -66,6 +82,10 @@ class FileFacts(TypedDict):
 
 class BadRowError(Exception):
     """A row cannot be used. The message is the cause, without the place."""
+
+
+class NoTranscriptError(BadRowError):
+    """A recording lacks the transcript that other recordings have."""
 
 
 class MissingFileError(BadRowError):

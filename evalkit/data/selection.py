@@ -12,11 +12,18 @@ import numpy as np
 
 from evalkit.data import parts
 from evalkit.data.column_names import deep_paths
-from evalkit.data.columns import Cells, find_columns, find_unused, refuse_misnumbered
+from evalkit.data.columns import (
+    BY_MODEL,
+    OPTIONAL,
+    Cells,
+    find_columns,
+    find_unused,
+    refuse_misnumbered,
+)
 from evalkit.data.conversations import find_chat_columns
 from evalkit.data.harness_tasks import read_documents
 from evalkit.data.rows import files_of, measure_sample, read_row
-from evalkit.data.sample import BadRowError, MissingFileError, Record, Sample
+from evalkit.data.sample import BadRowError, MissingFileError, NoTranscriptError, Record, Sample
 from evalkit.data.sources import read_records
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import FileMemo, digest
@@ -97,13 +104,23 @@ class _Scan:
                 f"the labels in {self._data.source} seem to count from 1: say so with first_label=1"
             )
 
+    def refuse_untranscribed(self) -> None:
+        """Raise if the only problem is that some recordings have no transcript."""
+        places, errors = zip(*self.problems.values(), strict=True)
+        if all(isinstance(error, NoTranscriptError) for error in errors):
+            raise EvalkitError(
+                f"there is no transcript for {count_of(len(places), 'recording')}, such as "
+                f"{places[0]}: {BY_MODEL}, or leave them out with skip_bad_rows=true"
+            )
+
     def has_problem(self, kind: type[BadRowError]) -> bool:
         return any(isinstance(error, kind) for _, error in self.problems.values())
 
     def _find_columns(self, rows: list[Cells]) -> dict[str, str]:
         if self._data.has_conversations:
             return find_chat_columns([*self.examples, *rows], self._wanted, self._data)
-        return find_columns(rows, self._wanted, self._data.source)
+        optional = OPTIONAL | {"reference"} if self._data.has_reference_model else OPTIONAL
+        return find_columns(rows, self._wanted, self._data.source, optional=optional)
 
     def _spread(self, record: Record) -> Cells:
         return parts.spread_fields(record.fields, "choices" in self._data.columns, self._paths)
@@ -157,6 +174,7 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
         samples = _measure_rows(scan, wanted, data, cache_dir)
     listed = ["{}: {}".format(*scan.problems[number]) for number in sorted(scan.problems)]
     if listed and not (data.skip_bad_rows and samples):
+        scan.refuse_untranscribed()
         kind = MissingDataError if scan.has_problem(MissingFileError) else EvalkitError
         raise kind(describe_problems(listed, "or leave them out with skip_bad_rows=true"))
     used, reserved = (samples, []) if data.is_stream else reserve(samples, data.calibration)

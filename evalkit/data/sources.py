@@ -1,6 +1,7 @@
 """Picks the reader for a `data` value."""
 
 import itertools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -164,17 +165,20 @@ def _read_loose_files(folder: Path, data: Data) -> Iterator[Record]:
 def _read_clips(clips: list[Path], files: list[Path], folder: Path, data: Data) -> Iterator[Record]:
     """Give each clip the transcript among `files` that has its name, as talk.en.srt has."""
     exact, longer = defaultdict(list), defaultdict(list)
-    if data.reference == "labels":
+    if data.reference != "baseline":
         for suffix in TRANSCRIPT_SUFFIXES:
             for path in (path for path in files if path.suffix.lower() == suffix):
                 exact[path.with_suffix("")].append(path)
                 longer[path.with_suffix("").with_suffix("")].append(path)
     stems = {clip.with_suffix("") for clip in files if clip.suffix.lower() in AUDIO_SUFFIXES}
+    speakers = _name_speakers(clips)
     for clip in clips:
         name, stem = clip.relative_to(folder).as_posix(), clip.with_suffix("")
         matches = exact[stem] or exact[clip]
         matches = matches or [path for path in longer[stem] if path.with_suffix("") not in stems]
         fields, problem = {"id": name, "audio": name}, None
+        if clip in speakers:
+            fields["speaker"] = speakers[clip]
         try:
             if len({path.stem for path in matches}) > 1:
                 names = " and ".join(path.name for path in matches)
@@ -183,3 +187,9 @@ def _read_clips(clips: list[Path], files: list[Path], folder: Path, data: Data) 
         except BadRowError as error:
             fields, problem = fields | {"text": ""}, error
         yield Record(str(clip), fields, folder, problem)
+
+
+def _name_speakers(clips: list[Path]) -> dict[Path, str]:
+    """Take each clip's speaker from the topmost subfolders in which the clips lie apart."""
+    top = os.path.commonpath([clip.parent for clip in clips])
+    return {clip: below[0] for clip in clips if (below := clip.parent.relative_to(top).parts)}

@@ -17,6 +17,7 @@ from evalkit.measure.memory import free_bytes
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.paired import PairedPass
 from evalkit.measure.recorder import Recorder, run_baseline
+from evalkit.measure.references import find_references
 from evalkit.measure.residency import choose_residency, estimate_needs
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.session import Session
@@ -117,6 +118,7 @@ class JobRunner:
             refuse_shared_files(job, fresh_trace.dependencies().files)
         with self._hold_device(job):
             self._report(stage="preparing", total=len(source.samples))
+            scorer.references = find_references(job, source, self._report)
             monitor = Monitor(job.variant.has_user_code or job.baseline.has_user_code)
             variant = session.side(job.variant)
             resident = self._find_residency(folder, variant)

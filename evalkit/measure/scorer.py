@@ -15,8 +15,9 @@ from evalkit.gate.gains import describe_implausible_gain
 from evalkit.gate.metrics import HARNESS, find_metric, is_users_metric
 from evalkit.gate.whole_set import Scores, judge_scores
 from evalkit.job import SIDES, Job
+from evalkit.measure.references import References
 from evalkit.measure.runner import Outcome
-from evalkit.scoring.counters import find_counter, guessing_score
+from evalkit.scoring.counters import count_pieces, find_counter, guessing_score
 from evalkit.scoring.fitness import (
     best_trivial_score,
     describe_weak_form_metric,
@@ -42,6 +43,7 @@ class Scorer:
         self._samples = {sample.id: sample for sample in samples}
         # By id, what the variant's weights say without its swaps, if the baseline does not show it.
         self.unswapped: dict[str, Prediction] = {}
+        self.references = References()
         self._whole: EvaluateMetric | None = None
         self._count: Any = task.score
         self.chance = task.chance
@@ -51,10 +53,11 @@ class Scorer:
             self.chance = 0.0
         if job.metric == "macro_f1" and not task.classes:
             raise EvalkitError("metric=macro_f1 needs class names: set self.classes in the task")
+        trial_references = [(s.whole or s).reference for s in samples[:_TRIAL_SAMPLES]]
         if self.metric.whole_set:
             self._whole, self._count = EvaluateMetric(job.metric), lambda *_: []
             if not self._unlabelled:  # a metric that does not fit shows now, and not at the end
-                self._perfect_score([sample.reference for sample in samples[:_TRIAL_SAMPLES]])
+                self._perfect_score(trial_references)
         elif self.metric.drift:
             if job.metric == "kl" and not self.needs_outputs:
                 raise EvalkitError("metric=kl needs a text's logits: use task=chat or perplexity")
@@ -63,7 +66,7 @@ class Scorer:
             self._count = FunctionMetric(job.metric)
             self.metric = find_metric(job.metric, self._count.higher_is_better, self._count.formula)
             if job.data.answer == "texts" and not self._unlabelled:
-                self._count.fit([sample.reference for sample in samples[:_TRIAL_SAMPLES]])
+                self._count.fit(trial_references)
         elif self._count is None and not job.metric.startswith(HARNESS):
             references = [sample.reference for sample in samples]
             self._count = find_counter(self.metric, references, task.normalize, task.classes)
@@ -95,17 +98,27 @@ class Scorer:
         return entries, dict(total)
 
     def entry(self, sample: Sample, before: Prediction, after: Prediction) -> SampleEntry:
-        reference = before.value if self._unlabelled else sample.reference
+        transcript = self.references.transcript_of(sample)
+        heard = self.references.heard.get(sample.id)
+        reference = heard if transcript is None else transcript
+        if self._unlabelled:
+            reference = before.value
         entry: SampleEntry = {
             "id": sample.id,
-            "group": sample.group,
+            "group": sample.group_or_recording,
             "length": sample.length,
             "input": sample.shown,
             "input_hash": sample.input_key[:16],
             "reference": reference,
-            "baseline": self._score_one(reference, before),
-            "variant": self._score_one(reference, after),
+            "baseline": self._score_one(reference, before, sample.pieces),
+            "variant": self._score_one(reference, after, sample.pieces),
         }
+        if "audio" in sample.input:
+            entry["audio"] = sample.input["audio"], sample.input.get("start", 0)
+        if heard is not None and transcript is None:
+            entry["model_labelled"] = True
+        elif heard is not None:
+            entry["reference_model_errors"] = self._count(transcript, heard)[0]
         if before.times is not None and after.times is not None:
             entry["time_shifts"] = time_shifts(before.times, after.times)
         return entry
@@ -200,13 +213,17 @@ class Scorer:
         wanted = [self._task.plain(reference) for reference in references]
         return self._whole(wanted, [r[0] if isinstance(r, list) and r else r for r in wanted])
 
-    def _score_one(self, reference: Any, prediction: Prediction) -> Scored:
+    def _score_one(self, reference: Any, prediction: Prediction, most_pieces: int = 1) -> Scored:
         counts = prediction.counts or self._count(reference, prediction.value)
         entry: Any = {k: v for k, v in asdict(prediction).items() if v is not None or k == "value"}
         if not entry.pop("finite"):
             entry["value"] = None
         if prediction.second_value is not None:
             entry["second_counts"] = _nan_to_none(self._count(reference, prediction.second_value))
+        if not (prediction.counts or self._task.score):
+            texts = reference, prediction.value
+            if pieces := count_pieces(self.metric, self._task.normalize, *texts, most_pieces):
+                entry["pieces"] = pieces
         return entry | {"counts": _nan_to_none(counts)}
 
 

@@ -65,11 +65,22 @@ def check_jobs(
         checkpoint = once((other, job.task), resolve_model, replace(job, model=other))
         return replace(side, checkpoint=checkpoint)
 
+    def with_reference_model(job: Job) -> Job:
+        if not job.draw.untranscribed:
+            return job
+        named = Model(job.data.reference, None, "auto", job.model.device, None)
+        try:
+            found = once((named, job.task), resolve_model, replace(job, model=named))
+        except EvalkitError as error:
+            raise EvalkitError(f"reference: {error}") from None
+        return replace(job, reference_model=found)
+
     if any(job.servers for job in jobs):
         assign_keys(jobs)
     run_id = uuid.uuid4().hex
     jobs = [replace(job, run_id=run_id) if job.servers else job for job in jobs]
     jobs = [replace(j, model=once((j.model, j.task, j.needs_weights), resolve, j)) for j in jobs]
+    jobs = [*map(with_reference_model, jobs)]
     return [
         replace(j, baseline=with_checkpoint(j.baseline, j), variant=with_checkpoint(j.variant, j))
         for j in jobs
@@ -102,10 +113,12 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
     if job.data.reference == "baseline" and counts_errors and "%" in job.criteria.budget:
         raise UsageError("the baseline never disagrees with itself, so give the budget in pp")
     informative = {sample.digest for sample in samples if str(sample.reference).strip()}
+    untranscribed = sum(sample.reference is None for sample in samples)
     draw = Draw(
         fingerprint=selection.fingerprint,
         samples=len(samples),
         skipped=len(selection.skipped),
+        untranscribed=untranscribed if job.data.has_reference_model else 0,
         calibration_fingerprint=selection.reserved_fingerprint,
         columns_found=selection.columns,
         columns_unused=selection.unused_columns,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from evalkit.gate.metrics import Metric, depth_of
-from evalkit.scoring.edits import count_character_errors, count_word_errors
+from evalkit.scoring.edits import ALIGNERS, count_errors, split_errors
 from evalkit.scoring.normalizers import (
     is_unspaced,
     match_turkish_case,
@@ -37,15 +37,30 @@ def find_counter(
         count = functools.partial(_count_squad_f1, split=str.split)
 
     def count_best(reference: Any, prediction: Any) -> list[float]:
-        texts = [str(prediction), *_alternatives(reference)]
-        if normalize in (normalize_general, normalize_answer):
-            texts = match_turkish_case(*texts)
-        said, *wanted = map(normalize, texts)
+        said, *wanted = _normalize_all(normalize, prediction, reference)
         counts = [count(text, said) for text in wanted]
         # Over the first reference's length, so that two sides' counts can be compared.
         return [min(counts)[0], counts[0][1]] if metric.counts_errors else max(counts)
 
     return count_best
+
+
+def count_pieces(
+    metric: Metric, normalize: Callable[[str], str], reference: Any, prediction: Any, most: int
+) -> list[list[float]] | None:
+    """Return the counts of a long recording in at most so many pieces, or None if it has one."""
+    if most < 2 or metric.name not in ALIGNERS or len(_alternatives(reference)) > 1:
+        return None
+    said, wanted = _normalize_all(normalize, prediction, reference)
+    pieces = split_errors(ALIGNERS[metric.name](wanted, said), most)
+    return pieces if len(pieces) > 1 else None
+
+
+def _normalize_all(normalize: Callable[[str], str], prediction: Any, reference: Any) -> list[str]:
+    texts = [str(prediction), *_alternatives(reference)]
+    if normalize in (normalize_general, normalize_answer):
+        texts = match_turkish_case(*texts)
+    return [*map(normalize, texts)]
 
 
 def reads_texts(metric: str) -> bool:
@@ -140,8 +155,7 @@ _BY_VALUE: dict[str, Callable[[int, Any, Any], list[float]]] = {
     "entity_f1": lambda _, wanted, given: [len({*wanted} & {*given}), len(given), len(wanted)],
 }
 _BY_TEXT: dict[str, Count] = {
-    "wer": count_word_errors,
-    "cer": count_character_errors,
+    **{name: functools.partial(count_errors, align) for name, align in ALIGNERS.items()},
     "accuracy": _count_match,
     "exact_match": _count_match,
     "f1": _count_squad_f1,

@@ -1,4 +1,4 @@
-"""Caches baseline predictions by content, in one file per batch so that runs can share them."""
+"""Caches predictions by content, in one file per batch so that runs can share them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,10 +14,9 @@ from evalkit.job import Job
 from evalkit.store.identity import baseline_id
 
 
-class BaselineCache:
-    def __init__(self, job: Job, writable: bool) -> None:
-        self.folder = Path(job.cache_dir, "baselines", baseline_id(job))
-        self._writable = writable
+class PredictionCache:
+    def __init__(self, folder: Path, writable: bool) -> None:
+        self.folder, self._writable = folder, writable
 
     def get(self, batch: list[Sample]) -> list[dict[str, Any]] | None:
         try:
@@ -49,3 +48,8 @@ class BaselineCache:
     def _path(self, batch: list[Sample]) -> Path:
         # Keyed by the whole batch, as its neighbours can change a sample's rounding.
         return self.folder / f"{digest([sample.cache_key for sample in batch])}.json"
+
+
+class BaselineCache(PredictionCache):
+    def __init__(self, job: Job, writable: bool) -> None:
+        super().__init__(Path(job.cache_dir, "baselines", baseline_id(job)), writable)

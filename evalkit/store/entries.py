@@ -11,6 +11,8 @@ class Scored(TypedDict):
 
     value: Any
     counts: list[float | None]
+    # For a long recording: the counts of its pieces, which sum to `counts`.
+    pieces: NotRequired[list[list[float]]]
     tokens: int
     runaway: bool
     stopped: NotRequired[bool]
@@ -31,6 +33,11 @@ class SampleEntry(TypedDict):
     baseline: Scored
     variant: Scored
     time_shifts: NotRequired[list[float | None]]
+    # A recording's file, and the second at which the sample starts in it.
+    audio: NotRequired[tuple[str, float]]
+    model_labelled: NotRequired[bool]
+    # The reference model's errors, on a sample that has a transcript.
+    reference_model_errors: NotRequired[float]
 
 
 class BatchEntry(TypedDict, total=False):

@@ -9,9 +9,12 @@ import numpy as np
 import torch
 import transformers
 
-from evalkit.data.audio import read_audio
-from evalkit.data.sample import Sample
+from evalkit.data.recordings import ENOUGH_PARTS, cut_recordings, excerpt, listen
+from evalkit.data.sample import PIECE_SECONDS, Sample
+from evalkit.data.selection import shuffled
 from evalkit.errors import EvalkitError
+from evalkit.gate.speed import MIN_PAIRS
+from evalkit.job import Holdout
 from evalkit.runtimes.runtime import Forward, Runtime, Transcription
 from evalkit.scoring.normalizers import find_normalizer
 from evalkit.swaps.swap import Range
@@ -75,10 +78,26 @@ class SpeechTask(Task):
         self._normalizer = name
         self.normalize = find_normalizer(name, Path(self.setting.folder))
 
+    def arrange(self, samples: list[Sample]) -> list[Sample]:
+        job, least_batches = self.setting.job, 0
+        if job.holdout != Holdout():
+            least_batches = ENOUGH_PARTS
+        elif job.timing.enabled:
+            least_batches = MIN_PAIRS
+        parts = cut_recordings(samples, job.batch_size, least_batches)
+        # In their order in time, and with those that a holdout will take away.
+        self.arranged = {sample.id: sample for sample in parts}
+        return shuffled(parts, job.data.seed) if len(parts) > len(samples) else parts
+
+    def leave_out(self, samples: list[Sample], sample_hashes: set[str]) -> list[Sample]:
+        fresh = super().leave_out(samples, sample_hashes)
+        return [s for s in fresh if not (s.whole and s.whole.sample_hash in sample_hashes)]
+
+    def shorten(self, sample: Sample) -> Sample:
+        return excerpt(sample, 0, PIECE_SECONDS) if sample.pieces > 1 else sample
+
     def listen(self, sample: Sample) -> np.ndarray:
-        clip = sample.input
-        span = {key: clip[key] for key in ("start", "end", "channel") if key in clip}
-        return read_audio(clip["audio"], self.rate, **span)
+        return listen(sample, self.rate)
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
         return sum(sample.length for sample in samples)
@@ -122,7 +141,7 @@ class Whisper(SpeechTask):
         self._language_codes = sorted({sample.input["language"] for sample in samples})
         if self._chooses_normalizer:
             self._use_normalizer("whisper_english" if self._language_codes == ["en"] else "general")
-        return samples
+        return super().arrange(samples)
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         options = self._languages.options([sample.input["language"] for sample in samples])
@@ -137,7 +156,7 @@ class Whisper(SpeechTask):
 
     @torch.inference_mode()
     def _first_logits(self, model: Any, sample: Sample) -> torch.Tensor:
-        features = self._features([self.listen(sample)])["input_features"]
+        features = self._features([self.listen(self.shorten(sample))])["input_features"]
         features = features[..., : self.extractor.nb_max_frames]
         start = torch.tensor([[model.config.decoder_start_token_id]], device=model.device)
         output = model(features.to(model.device, model.dtype), decoder_input_ids=start)

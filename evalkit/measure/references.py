@@ -1,0 +1,141 @@
+"""Gives a reference to each recording that lacks one: from a model, or from a longer transcript."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from evalkit.data.recordings import cut_into_windows
+from evalkit.data.sample import PIECE_SECONDS, Sample
+from evalkit.errors import EvalkitError
+from evalkit.files import digest
+from evalkit.job import LOSSLESS, UNCHANGED, Job, Model
+from evalkit.measure.inputs import PreparedBatches
+from evalkit.measure.loading import Source, read_source
+from evalkit.measure.side import Side
+from evalkit.scoring.edits import divide_transcript
+from evalkit.store.baselines import PredictionCache
+from evalkit.store.model_files import weight_files
+from evalkit.versions import current_versions
+from evalkit.worker.protocol import Report
+
+# The reference model also hears this many pieces that have a transcript, to show how good it is.
+_CHECKED_PIECES = 40
+_WINDOWS_PER_BATCH = 8
+_PLAIN_DECODING = {"beams": 1, "timestamps": False, "chunk_seconds": None}
+
+
+@dataclass(frozen=True)
+class References:
+    """Holds transcripts by their samples' ids."""
+
+    # The shares of a cut recording's transcript.
+    divided: dict[str, str] = field(default_factory=dict)
+    # What the reference model heard: in all samples that lack a transcript, and in some others.
+    heard: dict[str, str] = field(default_factory=dict)
+
+    def transcript_of(self, sample: Sample) -> Any:
+        """Return the reference that the data gives a sample, or None."""
+        return self.divided[sample.id] if _awaits_division(sample) else sample.reference
+
+
+def find_references(job: Job, source: Source, report: Report) -> References:
+    """Transcribe what is not cached yet. Call it before any user's kernel has been loaded."""
+    aligning, labelling = _list_work(job, source)
+    heard = _transcribe(job, job.model, source, aligning, report)
+    divided: dict[str, str] = {}
+    for whole, siblings in itertools.groupby(aligning, lambda sample: sample.whole):
+        assert whole is not None
+        names = [sample.id for sample in siblings]
+        shares = divide_transcript(whole.reference, [heard[name] for name in names])
+        divided |= dict(zip(names, shares, strict=True))
+    if not job.reference_model:
+        return References(divided)
+    return References(divided, _transcribe(job, job.reference_model, source, labelling, report))
+
+
+def seconds_to_transcribe(job: Job, source: Source) -> list[float]:
+    """Return the seconds of audio left for the job's own model, and for the reference model."""
+    work = zip((job.model, job.reference_model), _list_work(job, source), strict=True)
+    return [
+        sum(s.length for s in _uncached(job, model, todo)) if model else 0 for model, todo in work
+    ]
+
+
+def size_ratio(job: Job) -> float:
+    """Return how many times the baseline's size the reference model's weights are on disk."""
+    assert job.reference_model is not None
+    models = job.reference_model, job.weights_of(job.baseline)
+    sizes = [sum(file.stat().st_size for file in weight_files(Path(m.folder))) for m in models]
+    return sizes[0] / max(sizes[1], 1)
+
+
+def _list_work(job: Job, source: Source) -> tuple[list[Sample], list[Sample]]:
+    """Return the parts by which to divide transcripts, and the samples for the reference model."""
+    cut = {sample.whole.id for sample in source.samples if sample.whole}
+    arranged = getattr(source.task, "arranged", {}).values()
+    aligning = [s for s in arranged if s.whole and s.whole.id in cut and _awaits_division(s)]
+    labelling, checked_pieces = [], 0.0
+    for sample in source.samples if job.reference_model else []:
+        if (sample.whole or sample).reference is None:
+            labelling.append(sample)
+        elif checked_pieces < _CHECKED_PIECES:
+            labelling.append(sample)
+            checked_pieces += sample.length / PIECE_SECONDS
+    return aligning, labelling
+
+
+def _awaits_division(sample: Sample) -> bool:
+    return sample.whole is not None and sample.whole.reference is not None
+
+
+def _open_cache(job: Job, model: Model) -> PredictionCache:
+    """Open a cache that outlives an upgrade or a move to another machine, as it took hours."""
+    language = job.task.options.get("language")
+    name = digest(model.fingerprint, language, current_versions(["task transcribe"]))
+    return PredictionCache(Path(job.cache_dir, "transcripts", name), writable=True)
+
+
+def _uncached(job: Job, model: Model, samples: list[Sample]) -> list[Sample]:
+    cache = _open_cache(job, model)
+    return [sample for sample in samples if cache.get([sample]) is None]
+
+
+def _transcribe(
+    job: Job, model: Model, baseline: Source, samples: list[Sample], report: Report
+) -> dict[str, str]:
+    """Return each sample's text. It is heard in windows between pauses, which batch well."""
+    cache = _open_cache(job, model)
+    texts = {s.id: stored[0]["value"] for s in samples if (stored := cache.get([s]))}
+    if not (left := [sample for sample in samples if sample.id not in texts]):
+        return texts
+    side = _build_transcriber(job, model, baseline, report)
+    task: Any = side.task
+    windows = [(s, window) for s in left for window in cut_into_windows(task.arranged[s.id])]
+    lasts = {sample.id: window for sample, window in windows}
+    heard = defaultdict(list)
+    for start in range(0, len(windows), _WINDOWS_PER_BATCH):
+        report(stage=f"transcribing, {start / len(windows):.0%} done")
+        owners, batch = zip(*windows[start : start + _WINDOWS_PER_BATCH], strict=True)
+        outcome = side.runner.run([*batch], task.prepare([*batch]))
+        if not outcome.finite:
+            raise EvalkitError(f"the outputs of {model.name} are not finite: choose another model")
+        for sample, window, prediction in zip(owners, batch, outcome.predictions, strict=True):
+            heard[sample.id].append(prediction.value)
+            if window is lasts[sample.id]:
+                texts[sample.id] = " ".join(filter(None, heard[sample.id]))
+                cache.put([sample], [{"value": texts[sample.id]}])
+    side.drop()
+    return texts
+
+
+def _build_transcriber(job: Job, model: Model, baseline: Source, report: Report) -> Side:
+    task = replace(job.task, options=job.task.options | _PLAIN_DECODING)
+    job = replace(job, model=model, task=task, baseline=UNCHANGED, variant=LOSSLESS)
+    job = replace(job, stop_loops=True, backend="auto")
+    report(stage="loading the model", patient=True)
+    source = read_source(job, baseline=baseline)
+    side = Side(job, LOSSLESS, source, PreparedBatches(source.task, None, ""), report)
+    side.build(None)
+    return side
