@@ -15,6 +15,8 @@ examples:
   evalkit run                                       the demo, on built-in synthetic speech
   evalkit run task=asr model=openai/whisper-tiny data=LibriSpeech/test-clean \\
       variant=int8,merge_silence+int8 budget=1pp limit=400 out=runs/first
+  evalkit run model=openai/whisper-tiny data=calls/ reference=openai/whisper-small \\
+      variant=int8+lossless budget=1pp --plan
   evalkit run task=lm_eval:gsm8k model=M shots=5 chat=true variant=int8
   evalkit run suite=llm-quick model=M variant=int8_weights,int4,kv_cache
   evalkit run variant=drop_layers 'variant.drop_layers.layers=[1],[2]'
@@ -203,6 +205,8 @@ def _add_measuring(commands: Any) -> None:
     summary = "gate one variant, and write a record to commit"
     for command in (run, search, _keyed(commands, "approve", summary, _APPROVE_EXAMPLES)):
         _add_details(command)
+        plan = "say what the data can prove and how long it takes, and stop"
+        command.add_argument("--plan", action="store_true", help=plan)
 
 
 def _add_kernel_loop(commands: Any) -> None:

@@ -20,23 +20,30 @@ from evalkit.gate.accuracy import (
     withhold,
 )
 from evalkit.gate.budget import Budget
+from evalkit.gate.excess import Pieces, join_sides
 from evalkit.gate.metrics import Metric
+from evalkit.gate.reasons import join_reasons, obstacle
+from evalkit.gate.undecided import Wording
+from evalkit.gate.units import Units
 from evalkit.gate.verdict import WORST_FIRST, Judgement, Verdict
-from evalkit.scoring.counters import find_counter, guessing_score
+from evalkit.scoring.counters import count_pieces, find_counter, guessing_score
+from evalkit.scoring.edits import most_pieces
 from evalkit.scoring.fitness import best_trivial_score, commonest_answers, describe_misfit
 from evalkit.scoring.mixed_labels import describe_mixed_labels
 from evalkit.scoring.normalizers import find_normalizer
 
 Pair = tuple[Predicted, Predicted]
 
-_F1_IS_FOR_TEXT = "f1 is the overlap of words: for classes, use --metric macro_f1 or accuracy"
-_COPIES_REFERENCES = (
-    "the variant's predictions are the references themselves: check which column was read"
+_F1_IS_FOR_TEXT = obstacle(
+    "f1 is the overlap of words", "for classes, use --metric macro_f1 or accuracy"
+)
+_COPIES_REFERENCES = obstacle(
+    "the variant's predictions are the references themselves", "check which column was read"
 )
 _GUARD = "give a lower --max-new-tokens, or --stop-loops if the runtime has a guard or cannot loop"
-_ONLY_LOOPS = (
-    "only a repetition loop that these samples may have missed keeps it from passing: "
-    "add --stop-loops if the variant's runtime has a guard against loops, or cannot loop"
+_ONLY_LOOPS = obstacle(
+    "only a repetition loop that these samples may have missed keeps it from passing",
+    "add --stop-loops if the variant's runtime has a guard against loops, or cannot loop",
 )
 _MOST_CLASSES, _SAMPLES_PER_CLASS = 20, 3
 
@@ -102,17 +109,29 @@ class Comparison:
         if self.metric.has_classes and not is_logged:
             chance = guessing_score(name, [label_key(a.reference[0]) for a, _ in pairs])
         old, new, trivial_score = self._count(pairs)
-        groups = [a.group or b.group for a, b in pairs] if self.groups == "sampled" else []
+        groups, pieces = [a.group or b.group for a, b in pairs], self._count_pieces(pairs, old, new)
+        wording, sizes = Wording(loop_guard=_GUARD), old
+        if pieces:  # a long row is a recording, whose pieces share their luck
+            if not any(groups):
+                wording = replace(wording, units=Units(group="recording"))
+            groups = [
+                g or (f"row {n}" if len(pieces[n]) > 1 else None) for n, g in enumerate(groups)
+            ]
+            sizes = np.concatenate(pieces)[:, 1:]
+        groups = groups if self.groups == "sampled" else []
         limit, text = self.token_limit, "".join(str(r) for a, _ in pairs for r in a.reference)
-        runaway = 1.0 if limit is None else estimate_runaway(old, self.metric, limit, text)
+        runaway = 1.0 if limit is None else estimate_runaway(sizes, self.metric, limit, text)
         judge = functools.partial(
             judge_counts, old, new, self.metric, self.budget, groups if any(groups) else None,
-            self.confidence, self.rule, chance=chance, trivial_score=trivial_score, guard=_GUARD,
-            inputs=number_inputs([a.question for a, _ in pairs]),
+            self.confidence, self.rule, chance=chance, trivial_score=trivial_score, wording=wording,
+            inputs=number_inputs([a.question for a, _ in pairs]), pieces=pieces,
         )  # fmt: skip
         judgement = judge(runaway=runaway)
         if judgement.samples_needed and judge(runaway=1.0).verdict is Verdict.APPROVED:
-            judgement = replace(judgement, reason=f"{_ONLY_LOOPS}. Otherwise {judgement.reason}")
+            judgement = replace(
+                judgement,
+                reason=join_reasons(_ONLY_LOOPS, judgement.reason, by=": ", then="; or else "),
+            )
         if is_logged:
             return judgement
         if name == "f1" and _has_classes(pairs):
@@ -130,6 +149,22 @@ class Comparison:
             answers = [label_key(a.prediction) for a, _ in pairs]
             misfit = describe_mixed_labels(labels, answers, None)
         return withhold(judgement, misfit) if misfit else judgement
+
+    def _count_pieces(self, pairs: list[Pair], old: np.ndarray, new: np.ndarray) -> Pieces | None:
+        """Return the counts piece by piece, if any row is as long as a recording."""
+        if not self.metric.counts_errors or pairs[0][0].counts is not None:
+            return None
+        normalize = find_normalizer(self.normalizer or self.metric.normalizer)
+
+        def split(predicted: Predicted, counts: np.ndarray) -> list[list[float]]:
+            texts, most = (predicted.reference, predicted.prediction), most_pieces(counts[1])
+            return count_pieces(self.metric, normalize, *texts, most) or [counts.tolist()]
+
+        pieces = [
+            join_sides(split(a, before), split(replace(b, reference=a.reference), after))
+            for (a, b), before, after in zip(pairs, old, new, strict=True)
+        ]
+        return pieces if sum(map(len, pieces)) > len(pairs) else None
 
     def _count(self, pairs: list[Pair]) -> tuple[np.ndarray, np.ndarray, float | None]:
         """Return each side's counts, and the best rate of a model that ignores its input."""

@@ -190,6 +190,11 @@ class Variant:
         return any(step.traits.stops_loops for step in self.steps)
 
     @property
+    def is_exact(self) -> bool:
+        """Tell whether its swaps change nothing but rounding."""
+        return all(step.traits.exact or step.traits.role == "lossless" for step in self.parts)
+
+    @property
     def is_remote(self) -> bool:
         return any(step.traits.remote for step in self.parts)
 
@@ -276,10 +281,6 @@ class Draw:
     samples: Annotated[int, LOCAL | FOUND] = 0
     skipped: Annotated[int, LOCAL | FOUND] = 0
     untranscribed: Annotated[int, LOCAL | FOUND] = 0
-    # How many samples repeat another's input, or have a blank reference.
-    uninformative: Annotated[int, LOCAL | FOUND] = 0
-    # How many groups of equal size it is worth, if it names any.
-    effective_groups: Annotated[float | None, LOCAL | FOUND] = None
     # The column that each part of a sample came from, and others that may be input too.
     columns_found: Annotated[dict[str, str], LOCAL | FOUND] = field(default_factory=dict)
     columns_unused: Annotated[list[str], LOCAL | FOUND] = field(default_factory=list)

@@ -53,3 +53,11 @@ def sentence(text: str) -> str:
 def count_of(number: int, noun: str) -> str:
     """Return the number with its noun, as in "1 sample" or "2,400 samples"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return count_of(max(1, round(seconds)), "second")
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{seconds / 3600:.1f} hours" if seconds < 20 * 3600 else f"{seconds / 3600:,.0f} hours"

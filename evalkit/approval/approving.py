@@ -24,7 +24,6 @@ from evalkit.gate.verdict import Verdict
 from evalkit.job import Holdout, Job, keys_tagged, refuse_edited
 from evalkit.masking import find_masks, mask
 from evalkit.planning.plan import Plan, check_plan, compose_plan
-from evalkit.planning.preflight import size_warnings
 from evalkit.planning.schedule import schedule_jobs
 from evalkit.results.conclusion import read_row
 from evalkit.results.findings import gather_notes
@@ -56,15 +55,13 @@ class PendingApproval:
     finalists: int = 0
 
     def run(self, command: str, progress: Progress) -> tuple[VerifyResult, list[Row]]:
-        """Warn if the data are too few, then measure the jobs and judge them as one attempt."""
+        """Measure the jobs, and judge them as one attempt."""
+        return self.measure_and_judge(Attempts(self.plan.jobs, self.plan.out), command, progress)
+
+    def next_share(self) -> float:
+        """Return the share of the error rate that it will have as the next attempt."""
         attempts = Attempts(self.plan.jobs, self.plan.out)
-        share = attempts.share(attempts.next_number())
-        for job in self.plan.jobs:
-            for warning in size_warnings(
-                replace(job, criteria=job.criteria.with_error_share(share))
-            ):
-                progress.warn(warning)
-        return self.measure_and_judge(attempts, command, progress)
+        return self._share(attempts, attempts.next_number())
 
     def measure_and_judge(
         self, attempts: Attempts, command: str, progress: Progress, joins: int | None = None
@@ -72,7 +69,8 @@ class PendingApproval:
         """Run the jobs and build their record, as a further part of attempt `joins` if given."""
         declared = self.plan.jobs[0].criteria.attempts
         share = self._share(attempts, joins or attempts.next_number())
-        sweep = Sweep(schedule_jobs(self.plan.jobs, self.plan.out), command, share)
+        schedule = schedule_jobs(self.plan.jobs, self.plan.out)
+        sweep = Sweep(schedule, command, share, has_briefing=not self.finalists)
         folders = [ResultFolder.of(job, self.plan.out) for job in sweep.jobs]
         with attempts.reserving(folders, joins):
             sweep.run_with_launcher(self.plan.launcher, progress)
@@ -147,20 +145,28 @@ class PendingApproval:
             "runaways": row.details["runaways"],
             "failed_attempts": len(measured.failures),
             "skipped_rows": job.draw.skipped,
+            "model_labelled": row.model_labelled,
+            "reference_model": self.project.scrub(job.data.reference)
+            if row.model_labelled
+            else None,
             "warnings": [*map(self.project.scrub, notes)],
         }
         return replace(check, verdict=verdict, reason=reason, figures=figures, evidence=evidence)
 
 
 def plan_approval(
-    loader: ConfigLoader, given: Sweeps, config_name: str | None, warn: Callable[[str], None]
+    loader: ConfigLoader,
+    given: Sweeps,
+    config_name: str | None,
+    warn: Callable[[str], None],
+    on_out: Callable[[Path], None] = withdraw_approval,
 ) -> PendingApproval:
     """Plan what the keys of `approve` ask for, and set aside any earlier approval in its `out`."""
-    checklist = choose_checks(loader, given, config_name, withdraw_approval)
+    checklist = choose_checks(loader, given, config_name, on_out)
     demanded, followed = checklist.project.find_policy(), checklist.policy
     if demanded and (not followed or checklist.project.relative(demanded) != followed.file):
         warn(f"this is not the project's {demanded.name}, which verify, export and apply demand")
-    return plan_checks(checklist, warn, withdraw_approval)
+    return plan_checks(checklist, warn, on_out)
 
 
 def plan_checks(

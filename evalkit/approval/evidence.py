@@ -9,10 +9,13 @@ from evalkit.approval.record import RECORDED_FIGURES
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria, Evidence, decide
 from evalkit.gate.metrics import find_metric
+from evalkit.gate.stand_ins import StandIn
+from evalkit.gate.units import Units
 from evalkit.gate.verdict import Verdict
 from evalkit.gate.whole_set import Scores
 
 _TABLES = ("baseline", "variant", "pairs")
+_RECORDS = {"scores": Scores, "stand_in": StandIn, "units": Units}
 
 
 def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
@@ -22,7 +25,8 @@ def pack_evidence(evidence: Evidence, metric_name: str) -> dict[str, Any]:
     if evidence.groups is not None:  # a speaker's name may be private
         numbers = {name: number for number, name in enumerate(dict.fromkeys(evidence.groups))}
         packed["groups"] = [None if name is None else numbers[name] for name in evidence.groups]
-    packed["scores"] = evidence.scores and asdict(evidence.scores)
+    for name in _RECORDS:
+        packed[name] = packed[name] and asdict(packed[name])
     return packed | {"metric": [metric_name, *evidence.metric.stored[1:]]}
 
 
@@ -31,8 +35,8 @@ def unpack_evidence(packed: dict[str, Any]) -> Evidence:
     values |= {
         "metric": find_metric(*packed["metric"]),
         "pairs": values["pairs"].reshape(-1, 2),
-        "scores": packed["scores"] and Scores(**packed["scores"]),
     }
+    values |= {name: kind(**packed[name]) for name, kind in _RECORDS.items() if packed.get(name)}
     stored = {field.name: packed[field.name] for field in fields(Evidence) if field.name in packed}
     return Evidence(**stored | values)
 

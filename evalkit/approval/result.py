@@ -68,7 +68,7 @@ def _describe_sharing(check: Check) -> list[str]:
         notes.append(f"this was attempt {check.attempt} {since}")
     if check.rivals and check.evidence:
         shown = count_of(check.rivals, "other variant")
-        notes.append(f"it shares its error rate with {shown} that `run` showed on its data")
+        notes.append(f"its test was stricter, as `run` has shown {shown} on its data")
     return notes
 
 

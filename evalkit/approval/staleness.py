@@ -277,6 +277,9 @@ def _diff_data(check: Check, data: Data, project: Project, fetch: bool, changes:
             changes.stale.append(f"{changed}, and cannot be read")
         return
     if (now.fingerprint, now.reserved_fingerprint) != (pinned.fingerprint, pinned.calibration):
+        ungrouped = replace(now, samples=[replace(sample, group=None) for sample in now.samples])
+        if ungrouped.fingerprint == pinned.fingerprint:
+            changed = f"{pinned.source} names its speakers or groups, which it did not allow for"
         changes.stale.append(changed)
     elif check.method_version < 3 and len({s.digest for s in now.samples}) < len(now.samples):
         changes.stale.append(f"it counted the repeated rows of {pinned.source} as independent")

@@ -22,14 +22,17 @@ from evalkit.files import default_cache_dir
 from evalkit.gate.accuracy import check_confidence, withhold
 from evalkit.gate.budget import parse_budget, usual_budget
 from evalkit.gate.metrics import Metric, find_metric, is_users_metric
-from evalkit.gate.verdict import EXIT_CODES, Verdict
+from evalkit.gate.reasons import obstacle
+from evalkit.gate.verdict import EXIT_CODES
 from evalkit.job import Data
 from evalkit.report.comparisons import comparison_json, render_comparison
 from evalkit.scoring.counters import reads_texts
 from evalkit.terminal import show
 
 _TASKS = ("asr", "classify", "generate", "qa", "choice")
-_SAME_FILE = "the baseline and the variant are the same file: give each side's own predictions"
+_SAME_FILE = obstacle(
+    "the baseline and the variant are the same file", "give each side's own predictions"
+)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -47,8 +50,8 @@ def main(arguments: argparse.Namespace) -> int:
     if paths[0].samefile(paths[1]) and wanted[0] == wanted[1]:
         caveat = _SAME_FILE
     elif unmatched:
-        caveat = (
-            f"only one log has the filter {unmatched[0]}: log it on both sides, or set --filter"
+        caveat = obstacle(
+            f"only one log has the filter {unmatched[0]}", "log it on both sides, or set --filter"
         )
     results = []
     for name in names:
@@ -56,9 +59,7 @@ def main(arguments: argparse.Namespace) -> int:
         judgement = comparison.judge(pairs)
         if skipped:
             judgement = judgement.with_note(f"{skipped:,} bad rows are left out")
-        if caveat and judgement.exact_verdict is Verdict.INCONCLUSIVE:  # it has another fault too
-            judgement = judgement.with_note(caveat)
-        elif caveat:
+        if caveat:
             judgement = withhold(judgement, caveat)
         judgement = replace(judgement, reason=_with_flags(judgement.reason))
         results.append(FilterResult(name or None, len(pairs), judgement))

@@ -9,8 +9,9 @@ from evalkit.gate.verdict import Verdict
 from evalkit.planning.plan import plan_jobs, refuse_keys_of_others
 from evalkit.planning.schedule import schedule_jobs
 from evalkit.report.table import render_table
+from evalkit.sweep.forecast import print_briefing
 from evalkit.sweep.progress import Progress
-from evalkit.sweep.runner import Sweep
+from evalkit.sweep.runner import Sweep, first_share
 from evalkit.terminal import show
 
 
@@ -20,6 +21,8 @@ def main(arguments: argparse.Namespace) -> int:
     refuse_keys_of_others(sweeps, "run")
     loader = ConfigLoader(arguments.config_dir)
     plan = plan_jobs(loader, sweeps, arguments.config_name, progress.warn)
+    if arguments.plan:
+        return print_briefing(plan, first_share(plan.jobs), progress)
     sweep = Sweep(schedule_jobs(plan.jobs, plan.out), plan.command("run", arguments.words))
     interrupted = False
     try:

@@ -12,17 +12,18 @@ from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import Sweeps, parse_overrides
 from evalkit.errors import UsageError
 from evalkit.gate.verdict import Verdict
-from evalkit.job import UNCHANGED, Holdout
+from evalkit.job import UNCHANGED, Holdout, Variant
 from evalkit.planning.plan import plan_trials, refuse_keys_of_others
-from evalkit.planning.preflight import size_warnings
 from evalkit.report.searches import describe_winner, render_frontier
 from evalkit.report.table import render_table
 from evalkit.search.moves import role_of
-from evalkit.search.race import confirmation_criteria
+from evalkit.search.race import FINALISTS
 from evalkit.search.search import Search
+from evalkit.sweep.forecast import brief, print_briefing
 from evalkit.sweep.progress import Progress
+from evalkit.sweep.workers import start_workers
 from evalkit.terminal import note_lines, show, wrap
-from evalkit.text import printable
+from evalkit.text import format_duration, printable
 from evalkit.traits import built_in_variants
 
 # A search runs in this process, even if a config names a launcher.
@@ -59,18 +60,22 @@ def main(arguments: argparse.Namespace) -> int:
         )
     share = plain.number("search.share", below=1)
     job = replace(job, variant=UNCHANGED, holdout=Holdout(search_share=share))
-    groups = job.draw.effective_groups and job.draw.effective_groups * (1 - share)
-    count = max(1, round(job.draw.samples * (1 - share)))
-    draw = replace(job.draw, samples=count, effective_groups=groups)
-    held_out = replace(job, draw=draw, criteria=confirmation_criteria(job.criteria))
-    for warning in size_warnings(held_out):
-        progress.warn(f"in the held-out part, {warning}")
     variants = [j.variant for j in jobs if j.variant.steps]
     ingredients = [v for v in variants if role_of(v) != "lossless"]  # every mix has it
     command, minutes = plain.command("search", arguments.words), plain.number("search.minutes")
+    held_out = replace(job, variant=Variant("mix", ingredients[0].steps if ingredients else ()))
+    held_out = replace(held_out, holdout=replace(job.holdout, part="confirm"))
+    duration = (
+        f"That is the part for confirming: the search keeps {share:.0%} apart to tune on, and "
+        f"takes about {format_duration(60 * minutes)} (search.minutes)."
+    )
+    if arguments.plan:
+        return print_briefing(replace(plain, jobs=[held_out]), 1 / FINALISTS, progress, duration)
     checks = plan_checks(checklist, progress.warn).plan.jobs if checklist.policy else [job]
     search = Search(job, ingredients, minutes, plain.out, command, progress, checklist, checks)
     with progress.resumable(command):
+        with start_workers(progress) as workers:
+            brief([held_out], 1 / FINALISTS, workers, progress, duration=duration).say(progress)
         summary, rows, winner = search.run()
     lines = [render_frontier(summary)]
     if rows:

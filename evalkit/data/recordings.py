@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from evalkit.data.audio import read_audio
-from evalkit.data.sample import PIECE_SECONDS, Sample
+from evalkit.data.sample import WINDOW_SECONDS, Sample
 from evalkit.files import digest
 
 # A longer recording is always cut, as a run could neither be timed nor resumed within it.
@@ -41,9 +41,9 @@ def cut_recordings(rows: list[Sample], batch_size: int, least_batches: int) -> l
 
 def cut_into_windows(sample: Sample) -> list[Sample]:
     """Return the sample in windows that Whisper hears at once, and which can share a batch."""
-    if sample.length <= PIECE_SECONDS:
+    if sample.length <= WINDOW_SECONDS:
         return [sample]
-    return _cut(sample, PIECE_SECONDS, _WINDOW_SLACK_SECONDS)
+    return _cut(sample, WINDOW_SECONDS, _WINDOW_SLACK_SECONDS)
 
 
 def excerpt(row: Sample, start: float, end: float) -> Sample:
@@ -88,5 +88,5 @@ def listen(sample: Sample, rate: int) -> np.ndarray:
 
 def _hash_stretches(row: Sample, start: float, end: float) -> tuple[str, ...]:
     """Mark a span by the moments of a fixed grid, so that it is known under any other cuts."""
-    moments = range(math.ceil(start / PIECE_SECONDS), math.ceil(end / PIECE_SECONDS))
+    moments = range(math.ceil(start / WINDOW_SECONDS), math.ceil(end / WINDOW_SECONDS))
     return tuple(digest(row.digest, moment)[:10] for moment in moments)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-# A decoder fails one window at a time, so a recording is evidence in pieces of Whisper's window.
-PIECE_SECONDS = 30
+# A decoder fails one window at a time. With the gate's margin, a piece stands for such a failure.
+WINDOW_SECONDS, PIECE_SECONDS = 30, 25
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ class Sample:
     def pieces(self) -> int:
         """Return how many pieces a recording may be split into. Any other sample is one piece."""
         return max(1, round(self.length / PIECE_SECONDS)) if "audio" in self.input else 1
+
+    @property
+    def lacks_reference(self) -> bool:
+        return (self.whole or self).reference is None
 
     @property
     def group_or_recording(self) -> str | None:

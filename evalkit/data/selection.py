@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from evalkit.data import parts
 from evalkit.data.column_names import deep_paths
 from evalkit.data.columns import (
@@ -27,7 +25,6 @@ from evalkit.data.sample import BadRowError, MissingFileError, NoTranscriptError
 from evalkit.data.sources import read_records
 from evalkit.errors import EvalkitError, MissingDataError
 from evalkit.files import FileMemo, digest
-from evalkit.gate.excess import count_effective
 from evalkit.job import Data
 from evalkit.text import count_of
 
@@ -212,12 +209,6 @@ def reserve(samples: list[Sample], count: int) -> tuple[list[Sample], list[Sampl
             f"give more data, or change calibration={count}"
         )
     return used, reserved
-
-
-def count_groups(samples: list[Sample]) -> float | None:
-    """Return how many groups of equal size the samples are worth, if they name any."""
-    sizes = Counter(sample.group or object() for sample in samples)
-    return count_effective(np.array([*sizes.values()])) if any(s.group for s in samples) else None
 
 
 def shuffled(samples: list[Sample], seed: int) -> list[Sample]:

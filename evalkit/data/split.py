@@ -10,7 +10,10 @@ from evalkit.files import digest
 def split_samples(samples: list[Sample], share: float, seed: int) -> dict[str, list[Sample]]:
     """Split into search and confirm, by whole groups unless too few come near the share."""
     wanted, keys = share * len(samples), [*map(_row_key, samples)]
-    for names in ([s.group or key for s, key in zip(samples, keys, strict=True)], keys):
+    for names in (
+        [s.group_or_recording or key for s, key in zip(samples, keys, strict=True)],
+        keys,
+    ):
         sizes, chosen, count = Counter(names), set(), 0
         for name in sorted(sizes, key=lambda name: digest("split", seed, name)):
             if count < wanted and count + sizes[name] <= min(1.5 * wanted + 1, len(samples) - 1):

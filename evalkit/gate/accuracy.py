@@ -10,28 +10,30 @@ from numpy.typing import ArrayLike
 
 from evalkit.errors import UsageError
 from evalkit.gate.budget import Budget, parse_budget
-from evalkit.gate.excess import Excess, groups_to_prove
-from evalkit.gate.metrics import NATS, CorpusMetric, Metric, find_metric
+from evalkit.gate.excess import Excess, Pieces
+from evalkit.gate.metrics import CorpusMetric, Metric, find_metric
+from evalkit.gate.reasons import join_reasons, obstacle
+from evalkit.gate.undecided import Wording, explain_undecided
 from evalkit.gate.verdict import Judgement, Verdict
 
 NOT_FINITE = "the variant gave an output that is not finite"
-TOO_WIDE = (
-    "budget={} would also pass a model that ignores its input ({}): tighten budget, "
-    "or use data and a metric on which such a model does worse"
+TOO_WIDE = obstacle(
+    "budget={} would also pass a model that ignores its input ({})",
+    "tighten budget, or use data and a metric on which such a model does worse",
 )
-BASELINE_FAILS = (
-    "the baseline itself fails this task ({}), so no loss can show; "
-    "check the model, the metric, and the data's columns and labels"
+BASELINE_FAILS = obstacle(
+    "the baseline itself fails this task ({}), so no loss can show",
+    "check the model, the metric, and the data's columns and labels",
 )
-ONE_ANSWER = (
-    "the baseline gives every sample the same answer, so no loss can show; "
-    "check the model, and what it is given"
+ONE_ANSWER = obstacle(
+    "the baseline gives every sample the same answer, so no loss can show",
+    "check the model, and what it is given",
 )
 # A share of the way from guessing to perfect. A baseline shown to fall short of it is at chance.
 _CLEAR_LEAD = 0.15
-_TOO_SHORT_FOR_BLEU = (
-    "BLEU counts runs of four words, and {:.0%} of the references are shorter: "
-    "set metric=exact_match, or f1"
+_TOO_SHORT_FOR_BLEU = obstacle(
+    "BLEU counts runs of four words, and {:.0%} of the references are shorter",
+    "set metric=exact_match, or f1",
 )
 # BLEU hardly sees what happens to short answers, so no more of the samples may be such.
 _MAX_SHORT_SHARE = 0.2
@@ -41,7 +43,11 @@ USUAL_TOKEN_LIMIT = 448
 # A token holds fewer of the wide characters of Chinese, Japanese and Korean.
 _LETTERS_PER_TOKEN, _WIDE_PER_TOKEN = 4.5, 1.5
 _WORDS_PER_TOKEN = 1 / 1.2
-_GUARD_IN_RUN = "lower max_new_tokens if the task has it, or in torch set stop_loops=true"
+_IN_RUN = Wording()
+_IN_PYTHON = Wording(
+    loop_guard="give a lower max_new_tokens, or stop_loops=True if the runtime cannot loop so far",
+    fixed_groups="leave out groups",
+)
 
 
 def judge(
@@ -79,7 +85,7 @@ def judge(
     return judge_counts(
         before, after, definition, parse_budget(budget, definition), groups, confidence, rule,
         runaway=1.0 if stop_loops else estimate_runaway(before, definition, max_new_tokens),
-        guard="give a lower max_new_tokens, or stop_loops=True if the runtime cannot loop so far",
+        wording=_IN_PYTHON,
     )  # fmt: skip
 
 
@@ -123,13 +129,15 @@ def judge_counts(
     trivial_score: float | None = None,
     runaway: float = 1.0,
     rejection_confidence: float | None = None,
-    guard: str = _GUARD_IN_RUN,
+    pieces: Pieces | None = None,
+    visible: np.ndarray | None = None,
+    wording: Wording = _IN_RUN,
 ) -> Judgement:
     """Judge paired counts. A run with fewer samples than `planned` can only be rejected.
 
-    `inputs` is as `number_inputs` gives it, and `runaway` as `Excess` takes it. `trivial_score` is
-    the best rate of a model that ignores its input. `rejection_confidence` is a rejection's
-    confidence, if it differs. `guard` tells the user how to rule a runaway out.
+    `inputs` is as `number_inputs` gives it, and `runaway`, `pieces` and `visible` as `Excess` takes
+    them. `trivial_score` is the best rate of a model that ignores its input. `rejection_confidence`
+    is a rejection's confidence, if it differs.
     """
     rejection_confidence = rejection_confidence or confidence
     _check_baseline(baseline, metric)
@@ -138,12 +146,21 @@ def judge_counts(
     is_ratio = not isinstance(metric, CorpusMetric)
     if is_ratio and not np.array_equal(baseline[:, 1], variant[:, 1]):
         raise UsageError("the two sides differ in sample sizes: score both on the same references")
-    excess = Excess(baseline, variant, metric, budget.unit, groups, inputs, runaway)
+    is_stopped = planned is not None and len(baseline) < planned
+    # The test that stops a run needs random order, which the pieces of one recording lack.
+    pieces = None if is_stopped else pieces
+
+    def excess_among(groups: Sequence[Hashable] | None) -> Excess:
+        return Excess(
+            baseline, variant, metric, budget.unit, groups, inputs, runaway, pieces, visible
+        )
+
+    excess = excess_among(groups)
     loss = excess.budget(excess.observed)
     scores = Judgement(
         Verdict.INCONCLUSIVE, "", metric.score(baseline), metric.score(variant), loss
     )
-    if planned is not None and len(baseline) < planned:
+    if is_stopped:
         seen = f"{len(baseline):,} of {planned:,} samples"
         judgement = _judge_stopped_run(scores, excess, budget, rejection_confidence, rule, seen)
         unsettled = judgement.verdict is Verdict.INCONCLUSIVE
@@ -153,15 +170,22 @@ def judge_counts(
             f"budget={budget} allows nothing, as the baseline's {metric.title} is 0: "
             f"write {budget.amount:g}pp, which allows 0 -> {budget.amount:g}"
         )
-    judgement = _judge_full_run(scores, excess, budget, confidence, rejection_confidence, rule)
-    judgement = _clip_bounds(judgement, metric, budget)
-    if copies := len(baseline) - excess.count:
+
+    def judge_bounds(excess: Excess) -> Judgement:
+        bounded = _judge_full_run(scores, excess, budget, confidence, rejection_confidence, rule)
+        return _clip_bounds(bounded, metric, budget)
+
+    judgement = judge_bounds(excess)
+    if judgement.verdict is Verdict.INCONCLUSIVE:
+        fixed = None if groups is None else judge_bounds(excess_among(None))
+        judgement = explain_undecided(judgement, fixed, excess, budget, confidence, wording)
+    if copies := inputs and len(inputs) - len({*inputs}):
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
         judgement = judgement.with_note(note)
     if judgement.samples_needed and runaway > MUCH_LONGER and excess.fears_runaways:
         note = (
-            f"the bound allows for one output of {runaway:.0f} times the usual length: for a "
-            f"tighter one, {guard}"
+            f"the bound allows for one output that repeats itself to {runaway:.0f} times the usual "
+            f"length: for a tighter one, {wording.loop_guard}"
         )
         judgement = judgement.with_note(note)
     judgement = _withhold_if_trivial(judgement, baseline, metric, budget, chance, trivial_score)
@@ -170,14 +194,6 @@ def judge_counts(
     if short_share > _MAX_SHORT_SHARE:
         return withhold(judgement, _TOO_SHORT_FOR_BLEU.format(short_share))
     return judgement
-
-
-def describe_few_groups(count: float, confidence: float) -> str:
-    return (
-        f"the data's speakers or documents count as {count:.3g} of equal size, and it takes "
-        f"{math.ceil(groups_to_prove(confidence))} to speak for others: add more, or set "
-        "groups=fixed if these are all that matter"
-    )
 
 
 def number_inputs(inputs: Sequence[Hashable | None]) -> list[int] | None:
@@ -190,9 +206,11 @@ def number_inputs(inputs: Sequence[Hashable | None]) -> list[int] | None:
 
 
 def withhold(judgement: Judgement, reason: str) -> Judgement:
-    """Make the judgement INCONCLUSIVE for this reason, unless it is a rejection."""
+    """Make the judgement INCONCLUSIVE for this reason too, unless it is a rejection."""
     if judgement.verdict is Verdict.REJECTED:
         return judgement
+    if judgement.verdict is Verdict.INCONCLUSIVE:
+        reason = join_reasons(reason, judgement.reason)
     unsettled = Verdict.INCONCLUSIVE
     return replace(
         judgement, verdict=unsettled, exact_verdict=unsettled, samples_needed=None, reason=reason
@@ -229,8 +247,11 @@ def _withhold_if_lucky(
         return withhold(judgement, BASELINE_FAILS.format(shown))
     return withhold(
         judgement,
-        f"{samples:,} samples are too few to show that the baseline ({shown}) beats guessing "
-        f"({100 * chance:.1f}): give more",
+        obstacle(
+            f"{samples:,} samples are too few to show that the baseline ({shown}) beats guessing "
+            f"({100 * chance:.1f})",
+            "give more",
+        ),
     )
 
 
@@ -273,36 +294,31 @@ def _judge_full_run(
 ) -> Judgement:
     level = excess.level(budget.amount)
     low, high = excess.lower_level(rejection_confidence), excess.upper_level(confidence)
-    exact = Verdict.APPROVED if excess.observed <= level + 1e-12 else Verdict.REJECTED
+    exact = Verdict.APPROVED if excess.is_within(level) else Verdict.REJECTED
     bounded = replace(
         scores, loss_low=excess.budget(low), loss_high=excess.budget(high), exact_verdict=exact
     )
     if rule == "exact":
         side = "within" if exact is Verdict.APPROVED else "over"
-        reason = (
-            f"the loss on this test set is {_format_loss(scores.loss, budget)}, {side} {budget}"
-        )
+        reason = f"the loss on this test set is {budget.format_loss(scores.loss)}, {side} {budget}"
+        if exact is Verdict.APPROVED and (high is None or high > level):
+            reach = (
+                "is unknown" if high is None else f"may be {budget.format_loss(bounded.loss_high)}"
+            )
+            bounded = bounded.with_note(
+                f"rule=exact speaks for no other data, where the loss {reach}"
+            )
         return replace(bounded, verdict=exact, reason=reason)
     if high is not None and high <= level:
-        reason = f"the loss is at most {_format_loss(bounded.loss_high, budget)}, within {budget}"
+        reason = f"the loss is at most {budget.format_loss(bounded.loss_high)}, within {budget}"
         return replace(bounded, verdict=Verdict.APPROVED, reason=reason)
     if low is not None and low > level:
-        reason = f"the loss is at least {_format_loss(bounded.loss_low, budget)}, over {budget}"
+        reason = f"the loss is at least {budget.format_loss(bounded.loss_low)}, over {budget}"
         return replace(bounded, verdict=Verdict.REJECTED, reason=reason)
-    if excess.lacks_groups(confidence):
-        return replace(bounded, reason=describe_few_groups(excess.effective_groups, confidence))
-    needed = excess.samples_to_settle(level, confidence)
-    proven = "no budget"
-    if bounded.loss_high is not None:
-        steps = 10 ** decimals(budget.unit)
-        proven = f"{math.ceil(bounded.loss_high * steps) / steps:g}{budget.unit} but not {budget}"
-    settle = "more would not settle a loss right at the budget"
-    if needed:
-        more_groups = " from more groups" if math.isfinite(excess.effective_groups) else ""
-        settle = f"about {needed:,}{more_groups} would give even odds of settling it"
-    count = f"{excess.observations:,} samples"
-    reason = f"{count} prove {proven}; {settle}, and rule=exact would say {exact}"
-    return replace(bounded, reason=reason, samples_needed=needed)
+    needed = (
+        None if excess.lacks_groups(confidence) else excess.samples_to_settle(level, confidence)
+    )
+    return replace(bounded, samples_needed=needed and max(needed, excess.samples + 1))
 
 
 def _judge_stopped_run(
@@ -311,7 +327,7 @@ def _judge_stopped_run(
     # The stop depended on the data, so only the betting test's bound still holds.
     low = excess.budget(excess.early_lower_level(confidence))
     if rule == "confident" and excess.refutes_early(excess.level(budget.amount), confidence):
-        loss = f"at least {_format_loss(low, budget)}, over" if low is not None else "over"
+        loss = f"at least {budget.format_loss(low)}, over" if low is not None else "over"
         reason = f"the loss is {loss} {budget} (stopped early, after {seen})"
         return replace(scores, verdict=Verdict.REJECTED, reason=reason, loss_low=low)
     reason = f"the run stopped after {seen}, before it could approve"
@@ -340,11 +356,3 @@ def _as_counts(counts: ArrayLike, side: str, metric: Metric) -> np.ndarray:
     if not metric.signed and (array[np.isfinite(array)] < 0).any():
         raise UsageError(f"{side} has a negative count")
     return array
-
-
-def _format_loss(loss: float | None, budget: Budget) -> str:
-    return f"{loss:z.{decimals(budget.unit)}f}{budget.unit}"
-
-
-def decimals(unit: str) -> int:
-    return 4 if unit == NATS else 2

@@ -1,12 +1,10 @@
 """The allowed loss, with its scale."""
 
-import itertools
 import math
 import re
 from dataclasses import dataclass
 
 from evalkit.errors import UsageError
-from evalkit.gate.excess import samples_to_prove
 from evalkit.gate.metrics import NATS, Metric, scale_of
 
 _BUDGET = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(pp|%|nats)?\s*", re.IGNORECASE)
@@ -23,6 +21,9 @@ class Budget:
     @property
     def rate(self) -> float:
         return self.amount / scale_of(self.unit)
+
+    def format_loss(self, loss: float | None) -> str:
+        return f"{loss:z.{decimals(self.unit)}f}{self.unit}"
 
     def worst_rate(self, baseline: float, metric: Metric) -> float:
         """Return the rate at which the budget is just used up."""
@@ -67,8 +68,5 @@ def parse_budget(text: object, metric: Metric) -> Budget:
     return Budget(amount, unit)
 
 
-def least_budget(samples: int, metric: Metric, confidence: float) -> Budget:
-    """Return the least budget that so many samples can prove of a variant that changes nothing."""
-    rates = (thousandths / 1000 for thousandths in itertools.count(1))
-    least = next(rate for rate in rates if samples_to_prove(rate, confidence) <= max(samples, 2))
-    return Budget(round(least * metric.leverage * scale_of(metric.unit), 3), metric.unit)
+def decimals(unit: str) -> int:
+    return 4 if unit == NATS else 2

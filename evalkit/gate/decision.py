@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -11,11 +11,15 @@ from pydantic import Field
 
 from evalkit.gate.accuracy import MUCH_LONGER, NOT_FINITE, judge_counts, withhold
 from evalkit.gate.budget import Budget, parse_budget, unit_of
-from evalkit.gate.excess import Excess, samples_to_prove
+from evalkit.gate.excess import Excess, Pieces, samples_to_prove
 from evalkit.gate.gains import describe_implausible_gain
 from evalkit.gate.metrics import Metric
+from evalkit.gate.reasons import join_reasons, obstacle
 from evalkit.gate.shapes import ShapeReport, describe_cliff
 from evalkit.gate.speed import estimate_speed, judge_timings
+from evalkit.gate.stand_ins import StandIn
+from evalkit.gate.undecided import Wording
+from evalkit.gate.units import Units
 from evalkit.gate.verdict import Judgement, Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
 
@@ -26,6 +30,7 @@ _EARLY_LOOKS, _LOOK_SHARE = (1 / 16, 1 / 8, 1 / 4, 1 / 2), 0.075
 _FEWEST_WINDOWS = 32
 # A suite's mean takes this many times the samples that could prove its budget of an exact variant.
 _MEAN_ROOM = 10
+_PASSES_ALONE = "alone it would pass: each variant that is tried makes the test stricter for all"
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,16 @@ class Evidence:
     # What the shape probe found, and whether it has yet to run. Format 2 has neither.
     shapes: ShapeReport | None = None
     awaits_probe: bool = False
+    # The counts piece by piece, if any sample is a long recording.
+    pieces: Pieces | None = None
+    # It is set if a model wrote any of the references.
+    stand_in: StandIn | None = None
+    units: Units = field(default_factory=Units)
+
+    @property
+    def visible(self) -> np.ndarray | None:
+        """Return the share of each sample's loss that its counts show, if not all of it."""
+        return self.stand_in.visible_shares(len(self.baseline)) if self.stand_in else None
 
 
 def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Judgement:
@@ -138,8 +153,7 @@ def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Judgem
         shared = decide(evidence, criteria.with_error_share(share))
         if verdict is shared.verdict:
             return shared
-        alone = f"alone, at {100 * criteria.confidence:g}% confidence, it would pass"
-        return replace(shared, reason=f"{shared.reason} ({alone})")
+        return replace(shared, notes=[_PASSES_ALONE, *shared.notes])
     peaks = evidence.peak_bytes
     memory = peaks[1] / peaks[0] if peaks and peaks[0] and peaks[1] else None
     judgement = replace(accuracy, **speed.figures(), memory=memory, confidence=criteria.confidence)
@@ -164,11 +178,11 @@ def _combine_verdicts(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> 
         if verdict is Verdict.REJECTED:
             is_accurate = accuracy.verdict is Verdict.APPROVED
             return verdict, f"accurate enough, but {reason}" if is_accurate else reason
+    undecided = join_reasons(*(why for verdict, why in costs if verdict is Verdict.INCONCLUSIVE))
     if accuracy.verdict is Verdict.INCONCLUSIVE:
-        return Verdict.INCONCLUSIVE, accuracy.reason
-    for verdict, reason in costs:
-        if verdict is Verdict.INCONCLUSIVE:
-            return verdict, f"{accuracy.reason}, but {reason}"
+        return Verdict.INCONCLUSIVE, join_reasons(accuracy.reason, undecided)
+    if undecided:
+        return Verdict.INCONCLUSIVE, join_reasons(accuracy.reason, undecided, by=", but ")
     *others, last = accuracy.reason, *(reason for _, reason in costs)
     return Verdict.APPROVED, f"{', '.join(others)}, and {last}"
 
@@ -255,6 +269,9 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         trivial_score=evidence.trivial_score,
         runaway=evidence.runaway,
         rejection_confidence=criteria.rejection_confidence,
+        pieces=evidence.pieces,
+        visible=evidence.visible,
+        wording=Wording(evidence.units),
     )
     seen, looks = len(evidence.baseline), early_looks(evidence.planned, evidence.metric, criteria)
     final_confidence = criteria.with_error_share(1 - _LOOK_SHARE * len(looks)).confidence
@@ -283,9 +300,12 @@ def _may_approve_early(evidence: Evidence, looks: list[int]) -> bool:
 
 
 def _withhold_if_suspect(judgement: Judgement, evidence: Evidence, budget: Budget) -> Judgement:
-    reason = evidence.inconclusive_reason
-    if evidence.same_weights and not reason:
-        reason = describe_implausible_gain(judgement, evidence.metric, budget.unit, "the baseline")
+    gain = describe_implausible_gain(judgement, evidence.metric, budget.unit, "the baseline")
+    reason = join_reasons(
+        evidence.inconclusive_reason,
+        gain if evidence.same_weights else None,
+        evidence.stand_in.describe_distrust(evidence.baseline) if evidence.stand_in else None,
+    )
     return withhold(judgement, reason) if reason else judgement
 
 
@@ -293,17 +313,21 @@ def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
     if evidence.only_unpacked:
         reason = "the checkpoint was unpacked to floats, so it has no speed"
         if criteria.min_speedup > 0:
-            return Verdict.INCONCLUSIVE, f"{reason}: set min_speedup=0, or use variant=server"
+            return Verdict.INCONCLUSIVE, obstacle(
+                reason, "set min_speedup=0, or use variant=server"
+            )
         return Verdict.APPROVED, reason
     if evidence.simulated:
         return Verdict.INCONCLUSIVE, "the format was simulated in floats, so it has no speed"
     if evidence.interpreted:
-        return Verdict.INCONCLUSIVE, "the kernel was interpreted, so it has no speed; use a GPU"
+        return Verdict.INCONCLUSIVE, obstacle(
+            "the kernel was interpreted, so it has no speed", "use a GPU"
+        )
     if criteria.min_speedup > 0:
         if evidence.untimed_because:
             return Verdict.INCONCLUSIVE, evidence.untimed_because
         if not evidence.timing_complete:
-            return Verdict.INCONCLUSIVE, "the run stopped before its timed batches"
+            return Verdict.INCONCLUSIVE, "not all of its batches have been timed"
     return judge_timings(evidence.pairs, evidence.busy, criteria.min_speedup, criteria.confidence)
 
 
@@ -311,7 +335,7 @@ def _judge_memory(peaks: Sequence[int | None] | None, limit: float) -> tuple[Ver
     if peaks is None:
         return Verdict.INCONCLUSIVE, "its memory has not been measured yet"
     if peaks[0] is None or peaks[1] is None:
-        reason = "evalkit cannot see that runtime's memory: leave out max_memory"
+        reason = obstacle("evalkit cannot see that runtime's memory", "leave out max_memory")
         return Verdict.INCONCLUSIVE, reason
     share = peaks[1] / peaks[0]
     verdict, side = (Verdict.APPROVED, "within") if share <= limit else (Verdict.REJECTED, "over")

@@ -24,6 +24,9 @@ EARLY_SHARE = 0.2
 _STAKE = 0.9
 # Up to this confidence, t squared is at most 4% over the exact bound on misses, and is used as is.
 _USUAL_CONFIDENCE = 0.975
+_MOST_SAMPLES = 1e12
+# For each sample, its pieces: the baseline's errors, the variant's, and the reference's length.
+Pieces = Sequence[Sequence[Sequence[float]]]
 
 
 class Excess:
@@ -38,19 +41,26 @@ class Excess:
         groups: Sequence[Hashable] | None = None,
         inputs: Sequence[int] | None = None,
         runaway: float = 1.0,
+        pieces: Pieces | None = None,
+        visible: np.ndarray | None = None,
     ) -> None:
-        """Pair the counts, taking the copies of one input as a single observation.
+        """Pair the counts. An observation is a sample, or a piece of one, with all its copies.
 
         `inputs` numbers the distinct inputs from 0. `runaway` is how many times the usual length a
-        decoder's output could reach.
+        decoder's output could reach. `visible` is the share of each sample's loss that shows.
         """
+        owners = np.arange(len(baseline))
+        if pieces is not None:
+            baseline, variant, owners, inputs = _split_into_pieces(pieces, inputs)
         base, size = metric.linear(baseline).T
         losses, unseen = metric.losses(baseline, variant), _unseen_failure_size(size, metric)
         if inputs is not None:
             base, size, losses = (np.bincount(inputs, weights=x) for x in (base, size, losses))
-            firsts = np.unique(inputs, return_index=True)[1]
-            groups = None if groups is None else [groups[first] for first in firsts]
+            owners = owners[np.unique(inputs, return_index=True)[1]]
+        groups = None if groups is None else [groups[owner] for owner in owners.tolist()]
         self.count = len(base)
+        # How many different samples the observations come from, blank ones aside.
+        self.samples = len(np.unique(owners[size > 0]))
         # A blank reference can show an insertion, but not that the variant still gets words right.
         self.observations = int((size > 0).sum())
         self._logarithmic, self._losses = metric.logarithmic, losses
@@ -68,11 +78,21 @@ class Excess:
         cost = UNSEEN_FAILURE * self._mean_sample * _runaway_cost(runaway, metric, baseline)
         self._worst_failure = max(self._failure, cost)
         self._groups, self._shares = _index_groups(groups, size)
+        recordings = None if pieces is None else owners.tolist()
+        self._recordings, self._recording_shares = _index_groups(recordings, size)
+        # A loss is weighed against only as much of the budget as would show. A failure that was
+        # never met has not been shrunk, so it shrinks with the budget.
+        self._visible = np.ones(self.count) if visible is None else visible[owners]
+        self._mean_visible = float(self._visible @ size / size.sum()) if size.any() else 1.0
 
     @property
     def effective_groups(self) -> float:
         """Return how many groups of equal size the data is worth, or infinity if it has none."""
-        return math.inf if self._groups is None else count_effective(self._shares)
+        return math.inf if self._groups is None else _count_effective(self._shares)
+
+    @property
+    def group_count(self) -> int:
+        return len(self._shares)
 
     @property
     def fears_runaways(self) -> bool:
@@ -86,6 +106,10 @@ class Excess:
         """Return the level of the loss that was seen, or NaN for a share of nothing."""
         weight = self._weights.sum()
         return float(self._losses.sum() / weight) if weight > 0 else math.nan
+
+    def is_within(self, level: float) -> bool:
+        """Tell whether the loss on these very samples is within the level."""
+        return bool(self._visible_excess_at(level).sum() <= 1e-12 * self._weights.sum())
 
     def level(self, budget: float) -> float:
         return math.log1p(budget / 100) if self._logarithmic else budget / self._scale
@@ -102,7 +126,7 @@ class Excess:
         t = self._quantile(confidence)
 
         def bound(level: float) -> float:
-            excess = self._excess_at(level)
+            excess = self._visible_excess_at(level)
             unseen = self._unseen_loss(excess, level, self._independent, confidence)
             return self._bound(excess, t, unseen)
 
@@ -139,21 +163,30 @@ class Excess:
         return _bisect(lambda level: self.refutes_early(level, confidence), 0.0, self.observed)
 
     def samples_to_settle(self, level: float, confidence: float) -> int | None:
-        """Return the sample size at which a bound would just reach the level, all else equal."""
-        excess = self._excess_at(level)
-        over = excess.mean() > 0
-        room = abs(float(excess.mean()))
-        if room <= 1e-12 * self._mean_sample:
-            return None
-        toward = -excess if over else excess
-        early_share = EARLY_SHARE if over else 0.0
-        t = self._quantile(1 - (1 - confidence) * (1 - early_share))
-        if over:
+        """Return how many such samples would make a bound just reach the level, if any would.
+
+        The groups are taken to grow in number with the samples.
+        """
+        is_over = self._excess_at(level).mean() > 0
+        toward = -self._excess_at(level) if is_over else self._visible_excess_at(level)
+        if is_over:
+            confidence = 1 - (1 - confidence) * (1 - EARLY_SHARE)
+        room, variance = -float(toward.mean()), self._variance(toward)
+
+        def is_enough(log_growth: float) -> bool:
+            growth = math.exp(log_growth)
+            t = _t_quantile(independent := growth * self._independent, confidence)
             unseen = t**2 * self._unseen_gain(toward)
-        else:
-            unseen = self._unseen_loss(toward, level, self._independent, confidence)
-        needed = (t**2 * self._variance(toward) + room * unseen) / room**2
-        return max(math.ceil(needed * self.observations / self.count), self.observations + 1)
+            if not is_over:
+                unseen = self._unseen_loss(toward, level, independent, confidence)
+            return growth * self.count * room**2 >= t**2 * variance + room * unseen
+
+        most = math.log(_MOST_SAMPLES / self.count)
+        if room <= 0 or not is_enough(most):
+            return None
+        return math.ceil(
+            self.samples * math.exp(_bisect(is_enough, most, math.log(2 / self.count)))
+        )
 
     def spread(self, level: float) -> float:
         """Return one sample's standard deviation, as a level."""
@@ -168,6 +201,9 @@ class Excess:
 
     def _excess_at(self, level: float) -> np.ndarray:
         return self._losses - level * self._weights
+
+    def _visible_excess_at(self, level: float) -> np.ndarray:
+        return self._losses - level * self._weights * (self._visible if level > 0 else 1)
 
     def _luck_of_groups(self, excess: np.ndarray, confidence: float) -> float:
         """Return how far these groups' mean may lie above others'. Betting cannot see that."""
@@ -194,10 +230,12 @@ class Excess:
             return 0.0
         residuals = excess - excess.mean()
         plain = float(residuals @ residuals) / (self.count - 1)
-        if self._groups is None or not self._has_several_groups:
-            return plain
-        sums = np.bincount(self._groups, weights=residuals)
-        return max(plain, float((sums**2 / (1 - self._shares)).sum()) / self.count)
+        clustered = [
+            _sum_cluster_squares(residuals, self._groups, self._shares),
+            # A burst of errors spans several pieces, whichever groups matter.
+            _sum_cluster_squares(residuals, self._recordings, self._recording_shares),
+        ]
+        return max(plain, max(clustered) / self.count)
 
     def _unseen_gain(self, gains: np.ndarray) -> float:
         return max(self._failure, float(gains.max()))
@@ -209,11 +247,12 @@ class Excess:
 
         Each is a failed sample, a change as large as one that was seen, or a harmed group.
         """
-        group = UNSEEN_GROUP * level * float(self._weights.sum()) / self.effective_groups
+        allowed = level * float(self._weights @ self._visible)
+        group = UNSEEN_GROUP * allowed / self.effective_groups
         change = max(float(np.abs(excess).max()), group)
         # A failed sample's size holds the margin already.
         return max(
-            _count_missed(observations, confidence) * self._worst_failure,
+            _count_missed(observations, confidence) * self._worst_failure * self._mean_visible,
             _count_missed(observations, confidence, margin=UNSEEN_FAILURE) * change,
         )
 
@@ -254,7 +293,14 @@ def groups_to_prove(confidence: float) -> float:
     return _bisect(are_enough, 1e4, 1)
 
 
-def count_effective(sizes: np.ndarray) -> float:
+def join_sides(
+    baseline: Sequence[Sequence[float]], variant: Sequence[Sequence[float]]
+) -> list[list[float]]:
+    """Return one sample's entry in `Pieces`, from each side's errors and length for each piece."""
+    return [[old[0], *new] for old, new in zip(baseline, variant, strict=True)]
+
+
+def _count_effective(sizes: np.ndarray) -> float:
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
@@ -313,3 +359,25 @@ def _index_groups(
         [numbers.setdefault(object() if group is None else group, len(numbers)) for group in groups]
     )
     return index, np.bincount(index, weights=size) / size.sum()
+
+
+def _split_into_pieces(
+    pieces: Pieces, inputs: Sequence[int] | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[int] | None]:
+    """Return both sides' counts by piece, with each piece's sample and its number as an input."""
+    table = np.concatenate(pieces, dtype=np.float64)
+    owners = np.repeat(np.arange(len(pieces)), [*map(len, pieces)])
+    numbers = None
+    if inputs is not None:
+        places = np.arange(len(owners)) - np.searchsorted(owners, owners)
+        keys = np.array(inputs)[owners] * len(owners) + places
+        numbers = np.unique(keys, return_inverse=True)[1].tolist()
+    return table[:, [0, 2]], table[:, [1, 2]], owners, numbers
+
+
+def _sum_cluster_squares(
+    residuals: np.ndarray, clusters: np.ndarray | None, shares: np.ndarray
+) -> float:
+    if clusters is None or shares.max() > 1 - 1e-9:
+        return 0.0
+    return float((np.bincount(clusters, weights=residuals) ** 2 / (1 - shares)).sum())

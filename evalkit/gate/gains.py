@@ -1,6 +1,7 @@
 """The limit on gains: a kernel that makes a model much better probably reads the answers."""
 
 from evalkit.gate.metrics import Metric
+from evalkit.gate.reasons import obstacle
 from evalkit.gate.verdict import Judgement
 
 # Rounding does not improve a model by more: in percent of a perplexity, and in points of a rate.
@@ -24,7 +25,7 @@ def describe_implausible_gain(
         is_too_good = -(judgement.loss_high or 0) * points > _BELIEVABLE_POINTS
     if not is_too_good:
         return None
-    return (
-        f"it beats {rival} by {-judgement.loss:.3g}{unit}, too much to believe of a kernel: "
-        "look for a leak of the answers, or judge a better model as variant=checkpoint"
+    return obstacle(
+        f"it beats {rival} by {-judgement.loss:.3g}{unit}, too much to believe of a kernel",
+        "look for a leak of the answers, or judge a better model as variant=checkpoint",
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from evalkit.gate.decision import Criteria, Evidence
 from evalkit.gate.excess import Excess
+from evalkit.gate.reasons import obstacle
 from evalkit.gate.verdict import Verdict
 
 MEAN = "the mean"
@@ -59,8 +60,9 @@ def judge_recovery(recovery: Recovery | None, criteria: Criteria) -> tuple[Verdi
         return Verdict.APPROVED, f"the mean recovery is at least {low:.2f}%, over {least:g}%"
     if high is not None and high < least:
         return Verdict.REJECTED, f"the recovery is at most {high:.2f}%, under {least:g}%"
-    proven = "no recovery" if low is None else f"a recovery of {low:.2f}% but not {least:g}%"
-    return Verdict.INCONCLUSIVE, f"its samples prove {proven}"
+    reach = "of any size" if low is None else f"as low as {low:.2f}%, under {least:g}%"
+    problem = f"too little data to decide: the recovery may be {reach}"
+    return Verdict.INCONCLUSIVE, obstacle(problem, "give the checks more samples")
 
 
 def _recovery(evidence: Evidence, criteria: Criteria, share: float) -> list[float]:
@@ -75,7 +77,10 @@ def _recovery(evidence: Evidence, criteria: Criteria, share: float) -> list[floa
     # An error rate's score is what it gets right.
     is_error = not (metric.higher_is_better or metric.logarithmic)
     room = 1 - metric.rate(old) if is_error else 1.0
-    excess = Excess(old, new, metric, "pp" if is_error else "%", groups, inputs, evidence.runaway)
+    unit, pieces = "pp" if is_error else "%", evidence.pieces and evidence.pieces[:count]
+    excess = Excess(
+        old, new, metric, unit, groups, inputs, evidence.runaway, pieces, evidence.visible
+    )
     worst = excess.upper_level(criteria.with_error_share(share).confidence)
     levels = np.array(
         [excess.observed, worst, excess.lower_level(criteria.rejection_confidence)], float

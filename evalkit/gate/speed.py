@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from evalkit.gate.reasons import obstacle
 from evalkit.gate.verdict import SPEED_FIGURES, Verdict
 
 MIN_PAIRS = 6
 # Above this share of time spent waiting for a core, other work was in the way.
 BUSY_SHARE = 0.05
 DRIFT = 0.05
-_MORE_PAIRS = (
-    "; more timing.pairs would narrow it, or a smaller batch_size if all batches were timed"
-)
+_MORE_PAIRS = "raise timing.pairs, or lower batch_size if all batches were timed"
 
 
 @dataclass(frozen=True)
@@ -49,16 +48,16 @@ def _judge_bounds(speed: Speed, min_speedup: float, advice: str) -> tuple[Verdic
     if min_speedup == 0:
         return Verdict.APPROVED, "no speedup was asked for"
     if speed.low is None or speed.high is None:
-        return Verdict.INCONCLUSIVE, (
-            f"a speed verdict needs {MIN_PAIRS} timed batches; "
-            "raise limit or timing.pairs, lower batch_size, or waive it with min_speedup=0"
+        return Verdict.INCONCLUSIVE, obstacle(
+            f"a speed verdict needs {MIN_PAIRS} timed batches",
+            "raise limit or timing.pairs, lower batch_size, or waive it with min_speedup=0",
         )
     if speed.low >= min_speedup:
         return Verdict.APPROVED, f"the speedup is at least {speed.low:.2f}x"
     if speed.high < min_speedup:
         return Verdict.REJECTED, f"the speedup is at most {speed.high:.3f}x, under {min_speedup:g}x"
     reason = f"the speedup ({speed.low:.2f} to {speed.high:.2f}x) may be under {min_speedup:g}x"
-    return Verdict.INCONCLUSIVE, reason + advice
+    return Verdict.INCONCLUSIVE, obstacle(reason, advice) if advice else reason
 
 
 def find_busy(pairs: np.ndarray, queued: np.ndarray) -> np.ndarray:
@@ -98,11 +97,11 @@ def judge_timings(
     """Judge the speedup. A busy machine decides nothing, and after drift both halves must pass."""
     if busy and min_speedup > 0:
         remedy = "stop other work or lower threads, and the same command times them again"
-        return Verdict.INCONCLUSIVE, f"{describe_busy(busy)}: {remedy}"
+        return Verdict.INCONCLUSIVE, obstacle(describe_busy(busy), remedy)
     verdict, reason = _judge_bounds(estimate_speed(pairs, confidence), min_speedup, advice)
     if verdict is Verdict.APPROVED and (halves := find_drift(pairs)) and min(halves) < min_speedup:
         remedy = "fix the clocks or let the machine cool, and time again with another out"
-        return Verdict.INCONCLUSIVE, f"{describe_drift(halves)}: {remedy}"
+        return Verdict.INCONCLUSIVE, obstacle(describe_drift(halves), remedy)
     return verdict, reason
 
 

@@ -46,6 +46,9 @@ def plan_looks(
         if start >= len(samples):
             break
         size = math.ceil(wanted / batch_size) * batch_size
+        if not blocks:  # a long recording fills a look sooner, so that an interruption loses little
+            filled = itertools.accumulate(s.pieces for s in samples[start : start + size])
+            size = min(size, 1 + sum(pieces < size for pieces in filled))
         look = sorted(samples[start : start + size], key=lambda sample: sample.length)
         short = [sample for sample in look if sample.length <= longest_batched]
         groups = []

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypedDict
 
-from evalkit.data.selection import count_groups
 from evalkit.errors import EvalkitError
 from evalkit.job import Job, refuse_edited, refuse_shared_files
-from evalkit.measure.batches import Batch, usual_batch
+from evalkit.measure.batches import Batch
 from evalkit.measure.blocks import BlockPass
 from evalkit.measure.device import describe_device, hold_device
+from evalkit.measure.forecasting import forecast_run
 from evalkit.measure.loading import load_and_report
 from evalkit.measure.memory import free_bytes
 from evalkit.measure.monitor import Monitor
@@ -24,14 +24,13 @@ from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
 from evalkit.measure.side import Side
 from evalkit.measure.unswapped import predict_unswapped
-from evalkit.measure.warming import estimate_seconds
 from evalkit.runtimes.swapping import weight_bytes
 from evalkit.store.baselines import BaselineCache
 from evalkit.store.results import ResultFolder
 from evalkit.usercode.environment import given_environment
 from evalkit.usercode.scopes import IMPORTS
 from evalkit.usercode.tracing import Trace
-from evalkit.worker.answers import Forecast
+from evalkit.worker.forecast import Forecast
 from evalkit.worker.protocol import Report
 
 
@@ -54,17 +53,11 @@ class JobRunner:
         if job.swaps_one_model and self._find_residency(folder, variant) == "both":
             self._session.build(variant)
 
-    def forecast(self, *, path: Path) -> Forecast:
-        """Load a suite's check to find its mistakes, and estimate the baseline's run time."""
-        job, session = self._open(path)[1], self._session
-        samples = session.source.samples
-        batches = [batch for look in session.plan() for batch in look]
-        usual = usual_batch(batches)
-        with hold_device(session.source.task.setting.device, self._report, job.model.name):
-            session.build(baseline := session.side(job.baseline, checked=False))
-            seconds = estimate_seconds(baseline, usual) * sum(b.size for b in batches) / usual.size
-        distinct = len({sample.input_key for sample in samples})
-        return {"samples": distinct, "groups": count_groups(samples), "seconds": seconds}
+    def forecast(self, *, job: Job, is_thorough: bool) -> Forecast:
+        """Load a job's baseline, which finds many mistakes, and try it briefly."""
+        device = self._session.open(job).task.setting.device
+        with hold_device(device, self._report, job.model.name):
+            return forecast_run(self._session, is_thorough)
 
     def fill_cache(self, *, path: Path, resident: str, longest: float) -> None:
         """Run the baseline alone, for a variant that may not write the cache, or for several."""

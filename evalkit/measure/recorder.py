@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from evalkit.data.size import name_units
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.decision import early_looks, has_enough, is_settled, running_figures
@@ -17,6 +18,7 @@ from evalkit.job import Job
 from evalkit.measure.batches import Batch
 from evalkit.measure.device import describe_device
 from evalkit.measure.monitor import Monitor
+from evalkit.measure.references import size_ratio
 from evalkit.measure.runner import Outcome
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Side
@@ -79,6 +81,8 @@ class Recorder:
             "task": task.describe(),
             "classes": task.classes,
             "unit": task.unit,
+            "units": asdict(name_units(self.job, self.baseline.source.samples)),
+            "reference_size": size_ratio(self.job) if self.job.reference_model else None,
             "decodes": task.decodes or self.variant.task.decodes,
             "workload": "decode" if task.decodes or task.workload else "forward",
             "causal": isinstance(task, CausalTask),

@@ -1,13 +1,14 @@
 """Gives a reference to each recording that lacks one: from a model, or from a longer transcript."""
 
 import itertools
+import json
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from evalkit.data.recordings import cut_into_windows
-from evalkit.data.sample import PIECE_SECONDS, Sample
+from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.job import LOSSLESS, UNCHANGED, Job, Model
@@ -20,8 +21,8 @@ from evalkit.store.model_files import weight_files
 from evalkit.versions import current_versions
 from evalkit.worker.protocol import Report
 
-# The reference model also hears this many pieces that have a transcript, to show how good it is.
-_CHECKED_PIECES = 40
+# The reference model also hears this much audio that has a transcript, to show how good it is.
+_CHECKED_SECONDS = 20 * 60
 _WINDOWS_PER_BATCH = 8
 _PLAIN_DECODING = {"beams": 1, "timestamps": False, "chunk_seconds": None}
 
@@ -63,12 +64,21 @@ def seconds_to_transcribe(job: Job, source: Source) -> list[float]:
     ]
 
 
-def size_ratio(job: Job) -> float:
-    """Return how many times the baseline's size the reference model's weights are on disk."""
-    assert job.reference_model is not None
+def weight_ratio(job: Job) -> float:
+    """Return the reference model's size on disk over the baseline's, or 0 if there is none."""
+    if not job.reference_model:
+        return 0.0
     models = job.reference_model, job.weights_of(job.baseline)
     sizes = [sum(file.stat().st_size for file in weight_files(Path(m.folder))) for m in models]
-    return sizes[0] / max(sizes[1], 1)
+    return sizes[0] / sizes[1]
+
+
+def size_ratio(job: Job) -> float | None:
+    """Return `weight_ratio`, if the reference model is of the baseline's kind."""
+    models = filter(None, [job.reference_model, job.weights_of(job.baseline)])
+    configs = [json.loads(Path(model.folder, "config.json").read_bytes()) for model in models]
+    is_alike = len({config.get("model_type") for config in configs}) == 1
+    return weight_ratio(job) if is_alike else None
 
 
 def _list_work(job: Job, source: Source) -> tuple[list[Sample], list[Sample]]:
@@ -76,18 +86,18 @@ def _list_work(job: Job, source: Source) -> tuple[list[Sample], list[Sample]]:
     cut = {sample.whole.id for sample in source.samples if sample.whole}
     arranged = getattr(source.task, "arranged", {}).values()
     aligning = [s for s in arranged if s.whole and s.whole.id in cut and _awaits_division(s)]
-    labelling, checked_pieces = [], 0.0
+    labelling, checked_seconds = [], 0.0
     for sample in source.samples if job.reference_model else []:
-        if (sample.whole or sample).reference is None:
+        if sample.lacks_reference:
             labelling.append(sample)
-        elif checked_pieces < _CHECKED_PIECES:
+        elif checked_seconds < _CHECKED_SECONDS:
             labelling.append(sample)
-            checked_pieces += sample.length / PIECE_SECONDS
+            checked_seconds += sample.length
     return aligning, labelling
 
 
 def _awaits_division(sample: Sample) -> bool:
-    return sample.whole is not None and sample.whole.reference is not None
+    return sample.whole is not None and not sample.lacks_reference
 
 
 def _open_cache(job: Job, model: Model) -> PredictionCache:

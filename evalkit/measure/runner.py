@@ -78,7 +78,10 @@ class Runner:
         if self.task.decodes and self.runtime.module is None:  # only the limit ends its loops
             decoding = self.task.describe()["decoding"]
             limit = decoding.get("max_new_tokens") or decoding["max_length"]
-            predictions = [replace(p, longest=limit) for p in predictions]
+            predictions = [
+                replace(prediction, longest=limit * sample.pieces)
+                for sample, prediction in zip(samples, predictions, strict=True)
+            ]
         finite = finite and all(p.finite for p in predictions)
         work = self.task.work(samples, predictions)
         if separate is None:

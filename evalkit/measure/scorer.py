@@ -26,7 +26,7 @@ from evalkit.scoring.fitness import (
 )
 from evalkit.scoring.times import time_shifts
 from evalkit.scoring.users import EvaluateMetric, FunctionMetric
-from evalkit.store.entries import Entry, SampleEntry, Scored
+from evalkit.store.entries import Entry, SampleEntry, Scored, pair_pieces, pieces_of
 from evalkit.tasks.task import Prediction, Task
 
 _TRIAL_SAMPLES = 8
@@ -141,9 +141,14 @@ class Scorer:
 
     def _describe_implausible_gain(self, entries: list[SampleEntry]) -> str | None:
         entries = [
-            entry | {"baseline": self._score_one(entry["reference"], self.unswapped[entry["id"]])}
+            entry
+            | {
+                "baseline": self._score_one(
+                    entry["reference"], plain, len(pieces_of(entry["variant"]))
+                )
+            }
             for entry in entries
-            if entry["id"] in self.unswapped
+            if (plain := self.unswapped.get(entry["id"]))
         ]
         if not entries:
             return None
@@ -153,7 +158,10 @@ class Scorer:
             judgement = judge_scores(Scores(**self._score_whole_set(entries)), budget, metric.title)
         else:
             old, new = (np.array([e[side]["counts"] for e in entries], float) for side in SIDES)
-            judgement = judge_counts(old, new, metric, budget, None, 0.95, "confident")
+            pieces = pair_pieces(entries)
+            judgement = judge_counts(
+                old, new, metric, budget, None, 0.95, "confident", pieces=pieces
+            )
         return describe_implausible_gain(
             judgement, metric, budget.unit, "its own weights without the swaps"
         )

@@ -16,12 +16,13 @@ from evalkit.measure.batches import Batch
 from evalkit.measure.device import hold_device
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.recorder import run_baseline
+from evalkit.measure.references import find_references
 from evalkit.measure.runner import Outcome
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.session import Session
 from evalkit.measure.side import Side
 from evalkit.measure.warming import rehearse
-from evalkit.store.entries import SampleEntry
+from evalkit.store.entries import SampleEntry, pieces_of
 from evalkit.swaps.swap import Context
 from evalkit.trials import sites
 from evalkit.trials.capture import keeping_outputs
@@ -52,6 +53,7 @@ class TrialRunner:
         """Load the job. It precedes every question, as a crash may have ended the last worker."""
         if not self._is_open:
             self._load(job)
+            self._find_references()
             with self._recording_dependencies(self._job.has_user_code):
                 self._session.build(self._baseline)
                 self._baseline.runner.warm_up(self._baseline.prepared(self._one_sample))
@@ -66,6 +68,9 @@ class TrialRunner:
             self._batches = [batch for look in session.plan() for batch in look]
             self._one_sample = Batch(-1, source.samples[:1])
             self._baseline = session.baseline(checked=False)
+
+    def _find_references(self) -> None:
+        self._scorer.references = find_references(self._job, self._source, self._report)
 
     def run_trial(self, *, method: str, arguments: Arguments) -> Answer:
         """Call the method of that name, and add `dependencies` if users' code took part."""
@@ -84,7 +89,10 @@ class TrialRunner:
         if metric.whole_set:
             raise EvalkitError(f"metric={metric.name} has no per-sample counts: use another here")
         outcome = self._baseline_outcome(self._batches[0])
-        groups = [{s.group for s in part if s.group} for part in (source.samples, source.withheld)]
+        groups = [
+            {s.group_or_recording for s in part} - {None}
+            for part in (source.samples, source.withheld)
+        ]
         return {
             "scopes": self._scopes,
             "batches": len(self._batches),
@@ -92,6 +100,8 @@ class TrialRunner:
             "samples": len(source.samples),
             "sample_hashes": sorted({h for sample in source.samples for h in sample.sample_hashes}),
             "withheld": len(source.withheld),
+            "withheld_pieces": sum(sample.pieces for sample in source.withheld),
+            "withheld_batches": len(source.withheld) * len(self._batches) / len(source.samples),
             "shares_groups": bool(groups[0] & groups[1]),
             "metric": metric.stored,
             "stops_loops": self._job.guards_loops and bool(outcome.predictions[0].longest),
@@ -172,8 +182,8 @@ class TrialRunner:
                 entries += self._score_samples(batch, after)
                 seconds = [seconds[0] + before.timed.seconds, seconds[1] + after.timed.seconds]
         return {
-            "baseline": [entry["baseline"]["counts"] for entry in entries],
-            "variant": [entry["variant"]["counts"] for entry in entries],
+            "baseline": [piece for entry in entries for piece in pieces_of(entry["baseline"])],
+            "variant": [piece for entry in entries for piece in pieces_of(entry["variant"])],
             "runaways": sum(e["variant"]["runaway"] > e["baseline"]["runaway"] for e in entries),
             "seconds": seconds,
         }

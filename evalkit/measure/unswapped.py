@@ -23,7 +23,7 @@ def baseline_is_unswapped(job: Job) -> bool:
     if not job.has_baselines_weights(job.variant):
         return False
     if job.needs_weights:
-        return _has_only_exact_swaps(job.baseline)
+        return job.baseline.is_exact
     # Two servers hold one model, unless each pins a file of its own.
     first, second = (server.file_hashes for server in job.servers)
     return not (first and second and first != second)
@@ -38,7 +38,7 @@ def predict_unswapped(
 ) -> dict[str, Prediction]:
     """Return the unswapped model's predictions for the first samples by id, or {} if unneeded."""
     job, metric = session.job, find_metric(session.job.metric)
-    if baseline_is_unswapped(job) or _has_only_exact_swaps(job.variant) or not job.needs_weights:
+    if baseline_is_unswapped(job) or job.variant.is_exact or not job.needs_weights:
         return {}
     if metric.drift or job.data.reference == "baseline":  # there are no answers to leak
         return {}
@@ -50,8 +50,9 @@ def predict_unswapped(
     side = session.side(unswapped, checked=False)
     side.use_indexes((None,))
     predictions: dict[str, Prediction] = {}
+    pieces = 0
     for look in looks:
-        if len(predictions) >= (_WINDOWS if metric.logarithmic else _SAMPLES):
+        if pieces >= (_WINDOWS if metric.logarithmic else _SAMPLES):
             break
         for batch in look:
             if (cached := cache.get(batch.samples)) is None:
@@ -65,9 +66,6 @@ def predict_unswapped(
                 cache.put(batch.samples, cached)
             for sample, prediction in zip(batch.samples, cached, strict=True):
                 predictions[sample.id] = Prediction(**prediction)
+                pieces += sample.pieces
     side.drop()
     return predictions
-
-
-def _has_only_exact_swaps(side: Variant) -> bool:
-    return all(step.traits.exact or step.traits.role == "lossless" for step in side.parts)

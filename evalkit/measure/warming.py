@@ -38,7 +38,7 @@ def rehearse(side: Side, batch: Batch, tokens: int | None = None) -> float:
 
 def estimate_seconds(side: Side, batch: Batch) -> float:
     """Estimate how long scoring the batch takes. Decoding is worked out from a few steps."""
-    task, runner, prepared = side.task, side.runner, side.prepared(batch)
+    task, runner, prepared = side.task, side.runner, side.task.prepare(batch.samples)
     if side.on_gpu:  # its first call is mostly set-up
         runner.warm_up(prepared)
     if isinstance(task, Generate):

@@ -18,7 +18,7 @@ from evalkit.job import Job
 from evalkit.masking import mask_word
 from evalkit.planning.checkpoints import resolve_model
 from evalkit.planning.launchers import Launcher, choose_launcher
-from evalkit.planning.preflight import check_jobs, size_warnings
+from evalkit.planning.preflight import check_jobs
 
 # Keys that only some commands read.
 _OWNERS = {
@@ -86,10 +86,7 @@ def plan_jobs(
     warn: Callable[[str], None] = lambda warning: None,
     resolve: Any = resolve_model,
 ) -> Plan:
-    plan = check_plan(compose_plan(loader, sweeps, config_name), loader, warn, resolve)
-    for warning in dict.fromkeys(warning for job in plan.jobs for warning in size_warnings(job)):
-        warn(warning)
-    return plan
+    return check_plan(compose_plan(loader, sweeps, config_name), loader, warn, resolve)
 
 
 def plan_trials(

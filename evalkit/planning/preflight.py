@@ -1,7 +1,6 @@
 """Checks everything that can be checked before a model loads."""
 
 import functools
-import math
 import re
 import uuid
 from collections.abc import Callable
@@ -11,21 +10,17 @@ from typing import Any
 from evalkit.data.columns import describe_unused
 from evalkit.data.harness_scores import choose_scoring
 from evalkit.data.harness_tasks import subtasks_of
-from evalkit.data.selection import Selection, count_groups, select_samples
+from evalkit.data.selection import Selection, select_samples
 from evalkit.data.sources import fetch_data
 from evalkit.errors import EvalkitError, UsageError
-from evalkit.gate.accuracy import describe_few_groups
-from evalkit.gate.budget import least_budget, parse_budget, usual_budget
-from evalkit.gate.excess import groups_to_prove, samples_to_prove
+from evalkit.gate.budget import parse_budget, usual_budget
 from evalkit.gate.metrics import find_metric
-from evalkit.gate.speed import MIN_PAIRS
 from evalkit.job import Draw, Job, Model, Variant
 from evalkit.planning.checkpoints import resolve_model
 from evalkit.runtimes.server_keys import assign_keys
 from evalkit.scoring.fitness import describe_misfit, lacks_spaces
 
 _UNSPACED_LANGUAGE = re.compile(r"(zh|yue|ja|th|lo|km|my|bo|chinese|japanese|thai)([-_].*)?", re.I)
-_WIDEST_ADVICE = 0.5
 
 
 def check_jobs(
@@ -112,7 +107,6 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
             warn(misfit)
     if job.data.reference == "baseline" and counts_errors and "%" in job.criteria.budget:
         raise UsageError("the baseline never disagrees with itself, so give the budget in pp")
-    informative = {sample.digest for sample in samples if str(sample.reference).strip()}
     untranscribed = sum(sample.reference is None for sample in samples)
     draw = Draw(
         fingerprint=selection.fingerprint,
@@ -122,44 +116,9 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
         calibration_fingerprint=selection.reserved_fingerprint,
         columns_found=selection.columns,
         columns_unused=selection.unused_columns,
-        effective_groups=count_groups(samples),
-        uninformative=len(samples) - len(informative),
     )
     if draw.columns_unused:
         raise UsageError(describe_unused(job.data, draw))
     asked, chosen = job.criteria.budget, find_metric(metric)
     budget = str(parse_budget(usual_budget(chosen) if asked == "auto" else asked, chosen))
     return replace(job, draw=draw, metric=metric, criteria=replace(job.criteria, budget=budget))
-
-
-def size_warnings(job: Job) -> list[str]:
-    """List the ways in which the job has too little data to reach a verdict."""
-    if job.data.is_stream:  # its windows are known only once it is tokenized
-        return []
-    warnings = []
-    count, criteria = job.draw.samples, job.criteria
-    metric = find_metric(job.metric)
-    budget = parse_budget(criteria.budget, metric)
-    # A share of a score that is at most 100 is never more than as many points.
-    needed = samples_to_prove(budget.rate / metric.leverage, criteria.confidence)
-    distinct = max(1, count - job.draw.uninformative)
-    if criteria.rule == "confident" and not metric.logarithmic and distinct < needed:
-        looser = least_budget(distinct, metric, criteria.confidence)
-        repeats = count - distinct
-        others = f" (and {repeats:,} that repeat one, or are blank)" if repeats > 0 else ""
-        more = "" if math.isinf(needed) else f"{needed:,.0f} samples or more, "
-        wider = f"a budget of {looser} or more, " if looser.rate <= _WIDEST_ADVICE else ""
-        warnings.append(
-            f"{distinct:,} samples{others} cannot prove budget={budget}, even for a variant that "
-            f"changes nothing: use {more}{wider}{'or ' if more or wider else ''}rule=exact"
-        )
-    groups = job.draw.effective_groups if criteria.groups == "sampled" else None
-    if criteria.rule == "confident" and groups and groups < groups_to_prove(criteria.confidence):
-        warnings.append(describe_few_groups(groups, criteria.confidence))
-    pairs = min(job.timing.pairs, math.ceil(count / job.batch_size))
-    if job.timing.enabled and criteria.min_speedup > 0 and pairs < MIN_PAIRS:
-        warnings.append(
-            f"a speed verdict needs {MIN_PAIRS} timed batches, and this run has {pairs}: "
-            "use more samples or timing.pairs, or a smaller batch_size"
-        )
-    return [f"{criteria.suite.check}: {text}" for text in warnings] if criteria.suite else warnings

@@ -59,7 +59,7 @@ def render_markdown(rows: list[Row], details: bool = False) -> str:
         if details:
             for label, row in labelled:
                 lines += [f"#### {markdown(label)}", ""]
-                for fact in wording.facts(row, details):
+                for fact in wording.facts(row):
                     indent = "  " if fact.startswith(" ") else ""
                     lines.append(f"{indent}- {markdown(fact.strip())}")
                 lines.append("")

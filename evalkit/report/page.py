@@ -2,13 +2,15 @@
 
 import difflib
 import json
+import os
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from evalkit.gate.metrics import find_metric
-from evalkit.gate.verdict import Verdict
+from evalkit.gate.verdict import WORST_FIRST, Verdict
 from evalkit.report import searches, suites, wording
 from evalkit.report.across import compare_models
 from evalkit.report.tries import best_so_far_table
@@ -90,6 +92,7 @@ def _section_context(rows: list[Row], number: int) -> dict[str, Any]:
         "header": wording.column_titles(first),
         "variants": variants,
         "best": max(approved, key=lambda v: v["row"].speedup or 0, default=None),
+        "nearest": min(variants, key=lambda v: _distance_from_approval(v["row"])),
         "is_check": first.check is not None,
         "grid": suites.grid(labelled),
         "plot": points
@@ -110,7 +113,8 @@ def _variant_context(label: str, row: Row, anchor: str) -> dict[str, Any]:
     samples = []
     for sample in wording.worst_and_example_samples(row):
         diff = word_diff(sample["baseline"], sample["variant"]) if has_words else []
-        samples.append(sample | {"worse_by": wording.worse_by(row, sample), "diff": diff})
+        shown = {"worse_by": wording.worse_by(row, sample), "diff": diff}
+        samples.append(sample | shown | {"audio": _link_clip(sample)})
     return {
         "label": label,
         "anchor": anchor,
@@ -126,6 +130,17 @@ def _variant_context(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "unit": "%" if metric.logarithmic else metric.unit,
         "command": details.get("command"),
     }
+
+
+def _distance_from_approval(row: Row) -> tuple[int, float]:
+    return -WORST_FIRST.index(row.verdict), row.loss or 0
+
+
+def _link_clip(sample: dict[str, Any]) -> str | None:
+    """Return the address of a sample's audio, if its file is here. The page holds none of it."""
+    file, start, end = sample.get("clip", ("", 0, 0))
+    is_here = Path(file).is_absolute() and os.path.isfile(file)
+    return f"{Path(file).as_uri()}#t={start},{end}" if is_here else None
 
 
 def _explanation_context(explanation: Explanation) -> dict[str, Any]:

@@ -26,11 +26,13 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
         lines.append(Text("-" * min(WIDTH, sum(widths) + 2 * len(widths) - 2), "dim"))
         for cells, (_, row) in zip(table[1:], labelled, strict=True):
             lines += _row_lines(cells, widths, "")
-            lines += _wrap_reason(row.reason)
+            answer, notes, steps = wording.answer_lines(row, details)
+            lines += _wrap_reason(answer)
             if checks := suites.checks_table(row):
                 lines += [Text("  ") + line for line in columns(checks)]
-            lines += note_lines(row.notes, "  ")
-            for fact in wording.facts(row, details):
+            lines += note_lines(notes, "  ")
+            lines += [line for step in steps for line in wrap(step, "  ", "")]
+            for fact in wording.facts(row) if details else []:
                 lines += wrap(fact, "  ", "dim")
             lines.append(Text())
     for comparison in compare_models(rows):

@@ -4,14 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from evalkit.gate.accuracy import decimals
+from evalkit.gate.budget import decimals
 from evalkit.gate.metrics import HARNESS, METRICS, NATS, find_metric
+from evalkit.gate.reasons import NEXT
 from evalkit.gate.verdict import Judgement
 from evalkit.results.ranking import section_key
 from evalkit.results.row import Row, SuiteRow
 from evalkit.text import count_of
 
 LEGEND = "In brackets: one-sided {} bounds. A positive loss is worse."
+_LUCK = "so that no variant passes by the luck of many tries"
+_MOST_LINES = 3
 _HEADING_KEYS = (
     "budget", "min_speedup", "max_memory", "rule", "groups", "device", "dtype", "threads",
     "batch_size", "language", "stop_loops", "beams", "timestamps", "chunk_seconds",
@@ -22,15 +25,17 @@ _HEADING_KEYS = (
 def legend(rows: list[Row]) -> str:
     level = min(row.details["criteria"]["confidence"] for row in rows)
     frontier = " *: on the frontier of speed and loss." if _shows_frontier(rows) else ""
-    shared = " A row may state a higher confidence." if any(map(confidence_line, rows)) else ""
-    return LEGEND.format(percent(level)) + shared + frontier
+    strictest = max(row.confidence or level for row in rows)
+    if not any(map(confidence_line, rows)):
+        return LEGEND.format(percent(level)) + frontier
+    return f"{LEGEND.format(percent(level))} They are raised, up to {percent(strictest)}, {_LUCK}.{frontier}"
 
 
 def confidence_line(row: Row) -> list[str]:
     """Return a line only if the row was judged at another confidence than was asked."""
     if row.confidence in (None, row.details["criteria"]["confidence"]):
         return []
-    return [f"judged at {percent(row.confidence)} confidence, as verdicts share the error rate"]
+    return [f"judged at {percent(row.confidence)} confidence, {_LUCK}"]
 
 
 def percent(confidence: Any) -> str:
@@ -83,10 +88,21 @@ def rate(value: float | None) -> str:
     return "-" if value is None else f"{value:,.1f}" if value >= 10 else f"{value:.3g}"
 
 
-def facts(row: Row, details: bool) -> list[str]:
-    """Return the lines that stand under a row in a table."""
-    more = run_lines(row) + _worst_case_lines(row) if details else _worst_group_line_if_harness(row)
-    return confidence_line(row) + summary_lines(row) + coverage_lines(row) + more
+def answer_lines(row: Row, details: bool) -> tuple[str, list[str], list[str]]:
+    """Return the answer, the notes and the next step. Without `details`, they are three at most."""
+    answer, _, step = row.reason.partition(NEXT)
+    steps, notes = [f"Next: {step}."] if step else [], row.notes
+    room = _MOST_LINES - 1 - len(steps)
+    if len(notes) > room and not details:
+        more = f"{notes[room - 1]} (and {len(notes) - room} more, in --details)"
+        notes = [*notes[: room - 1], more]
+    return answer, notes, steps
+
+
+def facts(row: Row) -> list[str]:
+    """Return the lines that `--details` adds under a row."""
+    lines = confidence_line(row) + summary_lines(row) + coverage_lines(row)
+    return lines + run_lines(row) + _worst_case_lines(row)
 
 
 def coverage_lines(row: Row) -> list[str]:
@@ -283,8 +299,8 @@ def _settings(row: Row) -> dict[str, str]:
         settings["language"] = language
     if harness := details.get("task", {}).get("harness"):
         settings |= {"shots": harness["shots"], "filter": harness["filter"]}
-    if details.get("stop_loops"):
-        settings["stop_loops"] = "true"
+    if details.get("stop_loops"):  # the default, unless it was asked for
+        settings["stop_loops"] = "true" if settings.get("stop_loops") is True else "auto"
     elif details.get("tokens") and find_metric(row.metric).length:
         settings["stop_loops"] = "false"
     else:  # the key had no effect

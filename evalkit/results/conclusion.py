@@ -88,8 +88,9 @@ def conclude(
         return replace(row, reason=str(problem))
     notes, details = gather_notes(job, measured, judgement), gather_details(job, measured)
     if not is_settled(evidence, criteria, share):
-        notes += resume
+        notes = resume + notes
     row = replace(replace(row, **vars(judgement)), notes=notes, details=row.details | details)
+    row = replace(row, model_labelled=measured.model_labelled)
     if row.speedup is None or not (rates := details["throughput"]):
         return row
     row = replace(row, throughput=rates["variant"], baseline_throughput=rates["baseline"])

@@ -11,11 +11,13 @@ from evalkit.gate.verdict import Judgement, Verdict
 from evalkit.job import SIDES, Job
 from evalkit.results.breakdown import break_down
 from evalkit.results.details import BySide, Details, SwapCoverage
+from evalkit.scoring.edits import divide_transcript
+from evalkit.scoring.normalizers import split_words
 from evalkit.store.entries import SampleEntry
 from evalkit.store.journal import Measurements
 
 _WORST_SAMPLES, _EXAMPLES = 5, 3
-_SHOWN_CHARACTERS, _CONTEXT_CHARACTERS = 400, 100
+_SHOWN_CHARACTERS, _CONTEXT_CHARACTERS = 500, 100
 _NOTABLY_SHORTER = 0.98
 _SMALLER = 0.8
 _INDEXES = {
@@ -68,13 +70,11 @@ def gather_details(job: Job, measured: Measurements) -> Details:
 def gather_notes(
     job: Job, measured: Measurements, judgement: Judgement, public: bool = False
 ) -> list[str]:
-    """List what a reader of the verdict must not miss. `public` notes quote no data or errors."""
+    """List what a reader must not miss, the gravest first. `public` notes quote no data."""
     setup = measured.setup
-    notes = [*judgement.notes, *_scoring_notes(measured)]
-    if measured.shapes:
-        notes += describe_shapes(measured.shapes)
-        if "cliff" in measured.shapes and job.shapes == "all":
-            notes.append("if it will never meet that shape, shapes=tested claims only the data's")
+    notes = [*_describe_labels(job, measured), *judgement.notes, *_scoring_notes(measured)]
+    if measured.shapes and "cliff" in measured.shapes and job.shapes == "all":
+        notes.insert(0, "if it will never meet that shape, shapes=tested claims only the data's")
     if not public:
         notes += [f"an earlier run failed: {why}" for why in dict.fromkeys(measured.failures)]
     new = [s["id"] for s in measured.samples if s["variant"]["runaway"] > s["baseline"]["runaway"]]
@@ -101,7 +101,17 @@ def gather_notes(
             "the baseline's float32 matmuls do not use TF32, which flatters any variant: "
             "unless that is what you ship, set baseline=tf32 or dtype=float16"
         )
-    return notes + _advice_if_slow(job, measured, judgement)
+    notes += _advice_if_slow(job, measured, judgement)
+    return notes + (describe_shapes(measured.shapes) if measured.shapes else [])
+
+
+def _describe_labels(job: Job, measured: Measurements) -> list[str]:
+    if not (stand_in := measured.evidence().stand_in):
+        return []
+    note = f"{measured.model_labelled:.0%} of the audio is model-labelled, by {job.data.reference}"
+    if stand_in.is_checked:
+        return [f"{note}; the bound allows for that"]
+    return [f"{note}, with too few transcripts to check it on"]
 
 
 def _scoring_notes(measured: Measurements) -> list[str]:
@@ -225,14 +235,37 @@ def _excerpt(sample: SampleEntry) -> dict[str, Any]:
     """Return a sample's texts, with long ones cut to where the two sides first differ."""
     values = {"reference": sample["reference"]} | {side: sample[side]["value"] for side in SIDES}
     texts = {name: _as_text(value) for name, value in values.items()}
+    number, count = _find_worst_piece(sample)
+    if count > 1:
+        pieces = [
+            " ".join(words) for words in np.array_split(split_words(texts["reference"]), count)
+        ]
+        texts = {name: divide_transcript(text, pieces)[number] for name, text in texts.items()}
     letters = itertools.zip_longest(texts["baseline"], texts["variant"])
     place = next((at for at, (old, new) in enumerate(letters) if old != new), 0)
-    shown = {"id": sample["id"]} | ({"input": sample["input"]} if sample.get("input") else {})
+    shown: dict[str, Any] = {"id": sample["id"]}
+    if sample.get("input"):
+        shown["input"] = sample["input"]
+    if "audio" in sample:
+        # No times are known within a recording, so a piece gets a piece's room on each side.
+        (file, start), step = sample["audio"], sample["length"] / count
+        ends = (start + step * place for place in (max(number - 1, 0), min(number + 2, count)))
+        shown["clip"] = [file, *(round(end, 2) for end in ends)]
+        if count > 1:
+            shown["input"] = f"{file}, worst near {start + step * (number + 0.5):.0f} s"
     for name, text in texts.items():
         # The reference has other spellings, so the same share of it is the best guess.
         at = place * len(text) // max(1, len(texts["baseline"])) if name == "reference" else place
         shown[name] = _clip(text, max(0, at - _CONTEXT_CHARACTERS))
     return shown
+
+
+def _find_worst_piece(sample: SampleEntry) -> tuple[int, int]:
+    """Return the number of the piece that got worse by most, and how many pieces there are."""
+    if "pieces" not in sample["baseline"]:
+        return 0, 1
+    before, after = (np.array(sample[side]["pieces"])[:, 0] for side in SIDES)
+    return int(np.argmax(after - before)), len(before)
 
 
 def _as_text(value: Any) -> str:

@@ -49,6 +49,8 @@ class Row(Judgement):
     throughput_unit: str | None = None
     # Its name in a suite.
     check: str | None = None
+    # The share of the audio whose references the model in `reference` wrote.
+    model_labelled: float = 0.0
     # Set by a report, which sees its rivals.
     frontier: bool | None = None
     details: Annotated[Details, _UNCHECKED] = field(default_factory=lambda: Details())

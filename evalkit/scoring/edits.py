@@ -11,8 +11,8 @@ from evalkit.scoring.normalizers import is_unspaced, normalize_general, split_wo
 
 Alignment = jiwer.WordOutput | jiwer.CharacterOutput
 Align = Callable[[str, str], Alignment]
-# What is said in 30 s. A wide character, as of Chinese, takes as long as about three letters.
-_PIECE_WORDS, _PIECE_LETTERS, _LETTERS_PER_WIDE = 75, 400, 3
+# What is said in 25 s. A wide character, as of Chinese, takes as long as about three letters.
+_PIECE_WORDS, _PIECE_LETTERS, _LETTERS_PER_WIDE = 70, 375, 3
 
 
 def align_characters(reference: str, prediction: str) -> Alignment:
@@ -32,7 +32,7 @@ def count_errors(align: Align, reference: str, prediction: str) -> list[float]:
     return [missed + edits.insertions, missed + edits.hits]
 
 
-def split_errors(edits: Alignment, most_pieces: int) -> list[list[float]]:
+def split_errors(edits: Alignment, most: int) -> list[list[float]]:
     """Return the edits and the length of each piece of the reference. They sum to the whole."""
     units = edits.references[0]
     errors = np.zeros(max(len(units), 1))
@@ -46,8 +46,13 @@ def split_errors(edits: Alignment, most_pieces: int) -> list[list[float]]:
     if isinstance(edits, jiwer.CharacterOutput):
         wide = sum(unicodedata.east_asian_width(letter) == "W" for letter in units)
         worth = (len(units) + (_LETTERS_PER_WIDE - 1) * wide) / _PIECE_LETTERS
-    ends = np.linspace(0, len(units), max(1, min(most_pieces, round(worth))) + 1).astype(int)
+    ends = np.linspace(0, len(units), max(1, min(most, round(worth))) + 1).astype(int)
     return np.stack([np.add.reduceat(errors, ends[:-1]), np.diff(ends)], axis=1).tolist()
+
+
+def most_pieces(length: float) -> int:
+    """Return the most pieces that a reference of so many words or letters can have."""
+    return round(length / _PIECE_WORDS)
 
 
 def divide_transcript(transcript: str, heard: list[str]) -> list[str]:

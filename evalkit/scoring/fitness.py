@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from evalkit.gate.metrics import Metric
+from evalkit.gate.reasons import obstacle
 from evalkit.scoring.normalizers import is_unspaced
 
 _EXAMINED_TEXTS, _UNSPACED_SHARE = 300, 0.1
@@ -18,13 +19,14 @@ _LONGEST_WORD = 6
 _COMMONEST = 2
 # A metric of form must fail one of these, or nothing shows that it can fail at all.
 _JUNK = ("", "]} and and " * 500)
-_CANNOT_FAIL = (
-    "the metric ignores the reference, and passes even a blank or a looping text, so no loss can "
-    "show: make it fail those"
+_CANNOT_FAIL = obstacle(
+    "the metric ignores the reference, and passes even a blank or a looping text",
+    "make it fail those, or no loss can show",
 )
-_FEW_ANSWERS = (
+_FEW_ANSWERS = obstacle(
     "the metric ignores the reference, and the variant gives only {:,} different answers where "
-    "the baseline gives {:,}: read them with --details, and judge their content too"
+    "the baseline gives {:,}",
+    "read them with --details, and judge their content too",
 )
 
 
@@ -33,7 +35,7 @@ def describe_misfit(metric: Metric, references: Sequence[Any]) -> str | None:
     counts_words = metric.counts_errors and metric.length and metric.length.unit == "word"
     if counts_words and lacks_spaces(references):
         problem = f"the references have no spaces between words, so {metric.title} says little"
-        return f"{problem}: set metric=cer"
+        return obstacle(problem, "set metric=cer")
     return None
 
 

@@ -83,8 +83,9 @@ class Search:
         total = 60 * self.minutes
         metric = find_metric(*survey["metric"])
         scopes, batch_time = survey["scopes"], survey["batch_seconds"]
-        held_batches = survey["withheld"] / self.job.batch_size
-        confirming = _CONFIRMING_PASSES * batch_time * held_batches + _CONFIRMING_SECONDS
+        confirming = (
+            _CONFIRMING_PASSES * batch_time * survey["withheld_batches"] + _CONFIRMING_SECONDS
+        )
         if confirming > 2 * total / 3:
             self.progress.warn(
                 f"confirming alone may take {confirming / 60:.1f} minutes, so the search will pass "
@@ -109,7 +110,7 @@ class Search:
             return trials.runner.score(steps=ladder[number].variant.steps, start=start, stop=stop)
 
         kls = [candidate.kl for candidate in ladder]
-        race = Race(kls, score, raced, survey["withheld"], metric, self.job.criteria)
+        race = Race(kls, score, raced, survey["withheld_pieces"], metric, self.job.criteria)
         race.has_time = lambda: trials.seconds < limit or len(race.scores) < 3
         numbers = race.run()
         show("timing each step of the best mixes")

@@ -1,7 +1,9 @@
 """The records in a journal. docs/formats.md describes them. Format 1 lacks some of the keys."""
 
+from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict
 
+from evalkit.gate.excess import Pieces, join_sides
 from evalkit.gate.shapes import ShapeReport
 from evalkit.store.identity import Machine
 
@@ -76,6 +78,10 @@ class Setup(TypedDict, total=False):
     task: dict[str, Any]
     classes: list[str]
     unit: str
+    # The fields of `Units`, in which messages count the data.
+    units: dict[str, Any]
+    # The reference model's size over the baseline's, if the two are of one kind.
+    reference_size: float | None
     decodes: bool
     workload: str
     causal: bool
@@ -120,3 +126,14 @@ class Entry(TypedDict, total=False):
     failure: str
     blame: str
     restart: bool
+
+
+def pieces_of(scored: Scored) -> Sequence[Sequence[Any]]:
+    return scored.get("pieces") or [scored["counts"]]
+
+
+def pair_pieces(samples: Sequence[SampleEntry]) -> Pieces | None:
+    """Return both sides' counts piece by piece, or None if no sample is in several pieces."""
+    if not any("pieces" in sample["baseline"] for sample in samples):
+        return None
+    return [join_sides(pieces_of(s["baseline"]), pieces_of(s["variant"])) for s in samples]

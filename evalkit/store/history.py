@@ -25,6 +25,7 @@ from evalkit.gate.metrics import find_metric
 from evalkit.gate.sharing import share_of_attempt
 from evalkit.gate.verdict import Verdict
 from evalkit.job import LOSSLESS, SIDES, UNCHANGED, Job, Variant
+from evalkit.store.entries import pieces_of
 from evalkit.store.identity import measured_fields, variant_content
 from evalkit.store.journal import Measurements
 from evalkit.store.ledger import Ledger
@@ -341,7 +342,8 @@ def _has_enough_samples(job: Job, measured: Measurements) -> bool:
     if not measured.samples or job.criteria.rule == "exact" or measured.metric.logarithmic:
         return True
     budget = parse_budget(job.criteria.budget, measured.metric)
-    return len(measured.samples) >= samples_to_prove(budget.rate, job.criteria.confidence)
+    pieces = sum(len(pieces_of(sample["baseline"])) for sample in measured.samples)
+    return pieces >= samples_to_prove(budget.rate, job.criteria.confidence)
 
 
 def find_searched(job: Job, out: Path, only_cached: bool = False) -> set[str]:

@@ -15,24 +15,34 @@ from evalkit.files import FORMAT_VERSION, parse_json
 from evalkit.gate.accuracy import ONE_ANSWER, number_inputs
 from evalkit.gate.decision import Evidence
 from evalkit.gate.metrics import Metric, find_metric
+from evalkit.gate.reasons import join_reasons, obstacle
 from evalkit.gate.shapes import ShapeReport
 from evalkit.gate.speed import at_equal_lengths, find_busy
+from evalkit.gate.stand_ins import StandIn
+from evalkit.gate.units import Units
 from evalkit.gate.whole_set import Scores
 from evalkit.job import SIDES, SideName
 from evalkit.migrations import describe_unscored_decoding, upgrade_measurements
 from evalkit.scoring.fitness import describe_misfit, is_one_answer
 from evalkit.scoring.mixed_labels import describe_mixed_labels
-from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Scored, Setup
+from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Scored, Setup, pair_pieces
 from evalkit.text import count_of
 from evalkit.usercode.dependencies import Dependencies
 
-_UNROUNDED = (
-    "transformers unpacked the checkpoint to floats here, and never rounded its activations: "
-    "judge it on a device that runs its format, or behind variant=server"
+_UNROUNDED = obstacle(
+    "transformers unpacked the checkpoint to floats here, and never rounded its activations",
+    "judge it on a device that runs its format, or behind variant=server",
 )
-_IGNORES_INPUT = (
-    "the variant gives every sample the same answer, as a model that ignores its input would: "
-    "mend it, or use data on which that costs more"
+_IGNORES_INPUT = obstacle(
+    "the variant gives every sample the same answer, as a model that ignores its input would",
+    "mend it, or use data on which that costs more",
+)
+_FLAKY = obstacle(
+    "it failed midway in an earlier run", "mend it, or if that was chance, set another out="
+)
+_LOOPS = obstacle(
+    "it repeats itself on {} where the baseline does not, until evalkit's guard cuts it off",
+    "if you will ship that guard with it, say so by adding +stop_loops to the variant",
 )
 
 
@@ -151,6 +161,12 @@ class Measurements:
         stops = ([s[side].get("stopped", False) for side in SIDES] for s in self.samples)
         return sum(after > before for before, after in stops)
 
+    @property
+    def model_labelled(self) -> float:
+        """Return the share of the audio whose references a model wrote."""
+        labelled = sum(sample["length"] for sample in self.samples if "model_labelled" in sample)
+        return labelled and labelled / sum(sample["length"] for sample in self.samples)
+
     def counts(self, side: SideName) -> np.ndarray:
         """Return one side's metric counts, such as errors and words, with a row per sample."""
         return np.array([sample[side]["counts"] for sample in self.samples], dtype=np.float64)
@@ -192,7 +208,7 @@ class Measurements:
         pairs: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
         for batch, seconds in zip(self.pairs, self.fair_seconds(), strict=True):
             pairs[batch.get("block", batch["index"])] += seconds
-        untimed = "timing.enabled=false left it untimed; time it, or set min_speedup=0"
+        untimed = obstacle("timing.enabled=false left it untimed", "time it, or set min_speedup=0")
         is_ready = len(self.samples) >= self.setup["samples"] or self.previous_look is not None
         return Evidence(
             metric=self.metric,
@@ -220,6 +236,21 @@ class Measurements:
             second_index=self._other_index_counts() or None,
             shapes=self.shapes,
             awaits_probe=self.setup.get("probes_shapes", False) and self.shapes is None,
+            pieces=pair_pieces(self.samples),
+            stand_in=self._stand_in(),
+            units=Units(**self.setup.get("units", {})),
+        )
+
+    def _stand_in(self) -> StandIn | None:
+        labelled = [n for n, sample in enumerate(self.samples) if "model_labelled" in sample]
+        if not labelled:
+            return None
+        checked = [sample for sample in self.samples if "reference_model_errors" in sample]
+        return StandIn(
+            labelled,
+            errors=sum(sample["reference_model_errors"] for sample in checked),
+            baseline_errors=sum(sample["baseline"]["counts"][0] or 0 for sample in checked),
+            size_ratio=self.setup["reference_size"],
         )
 
     def _other_index_counts(self) -> list[list[float | None]]:
@@ -234,23 +265,16 @@ class Measurements:
         return max(1.0, longest / max(1, sum(s["baseline"]["tokens"] for s in self.samples)))
 
     def _inconclusive_reason(self) -> str | None:
-        if self.is_flaky:
-            return (
-                "it failed midway in an earlier run: mend it, or if that was chance, "
-                "set another out="
-            )
-        if self.setup.get("stop_loops") != "named" and (count := self.newly_stopped):
-            return (
-                f"it loops on {count_of(count, 'sample')} where the baseline does not: to "
-                "judge it with the guard that stopped it, add +stop_loops to variant"
-            )
-        if self.setup.get("unrounded"):
-            return _UNROUNDED
-        return (
-            self.inconclusive_reason
-            or self._describe_uninformative_answers()
-            or describe_unscored_decoding(self.pairs)
+        loops = 0 if self.setup.get("stop_loops") == "named" else self.newly_stopped
+        reason = join_reasons(
+            _FLAKY if self.is_flaky else None,
+            _LOOPS.format(count_of(loops, "sample")) if loops else None,
+            _UNROUNDED if self.setup.get("unrounded") else None,
+            self.inconclusive_reason,
+            self._describe_uninformative_answers(),
+            describe_unscored_decoding(self.pairs),
         )
+        return reason or None
 
     def _describe_uninformative_answers(self) -> str | None:
         references = [sample["reference"] for sample in self.samples]

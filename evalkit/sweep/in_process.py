@@ -5,6 +5,7 @@ import traceback
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from evalkit.planning.checkpoints import resolve_model
 from evalkit.store.model_files import fingerprint
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
-from evalkit.worker.answers import Forecast
+from evalkit.worker.forecast import Forecast
 from evalkit.worker.server import as_job_error
 
 
@@ -39,21 +40,21 @@ class InProcess:
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
         """Do nothing, as trying it first would call the caller's function twice."""
 
-    def forecast(self, job: Job, folder: ResultFolder) -> Forecast:
-        return self._call_runner(self._runner.forecast, folder)
+    def forecast(self, job: Job, log: Path, is_thorough: bool) -> Forecast:
+        return self._call_runner(self._runner.forecast, log, job=job, is_thorough=is_thorough)
 
     def measure(self, job: Job, folder: ResultFolder) -> None:
-        self._call_runner(self._runner.measure, folder)
+        self._call_runner(self._runner.measure, folder.log, path=folder.path)
 
-    def _call_runner(self, action: Callable[..., Any], folder: ResultFolder) -> Any:
+    def _call_runner(self, action: Callable[..., Any], log: Path, **arguments: Any) -> Any:
         if self._spoiled:
             raise JobError(f"an earlier variant spoiled this process: {self._spoiled}")
         threads = torch.get_num_threads()
         try:
-            return action(path=folder.path)
+            return action(**arguments)
         except Exception as error:
-            with folder.log.open("a") as log:
-                log.write(scrub(traceback.format_exc()))
+            with log.open("a") as file:
+                file.write(scrub(traceback.format_exc()))
             self._spoiled = str(error) if isinstance(error, CheatError) else ""
             raise as_job_error(error) from error
         finally:

@@ -9,7 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Column
 
-from evalkit.gate.accuracy import decimals
+from evalkit.gate.budget import decimals
 from evalkit.gate.verdict import Verdict
 from evalkit.results.row import Row
 from evalkit.text import join_items, printable

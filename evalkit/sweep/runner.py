@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from evalkit.errors import EvalkitError, JobError
 from evalkit.files import digest
 from evalkit.gate.verdict import Verdict
+from evalkit.job import Job
 from evalkit.planning.launchers import Launcher
 from evalkit.planning.schedule import Schedule
 from evalkit.results.conclusion import conclude, is_finished, read_row, share_among, store_row
 from evalkit.results.row import Row
 from evalkit.results.suites import with_decisions
 from evalkit.store.history import Runs
-from evalkit.store.identity import baseline_id
+from evalkit.store.identity import baseline_id, result_id
 from evalkit.store.journal import Measurements
 from evalkit.store.results import ResultFolder, Share, locked
-from evalkit.sweep.forecast import describe_forecast
+from evalkit.sweep.forecast import ForecastError, brief
 from evalkit.sweep.launching import launch
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.workers import Action, Executor, run_action, start_workers
@@ -31,11 +31,18 @@ class Sweep:
     a `run`, whose rows are noted for a later approval to allow for.
     """
 
-    def __init__(self, schedule: Schedule, command: str, share: float | None = None) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        command: str,
+        share: float | None = None,
+        has_briefing: bool = True,
+    ) -> None:
+        self._has_briefing = has_briefing
         self.jobs, self.out, self._command = schedule.jobs, schedule.out, command
         self._history = Runs(self.jobs, self.out) if share is None else None
-        if runs := {job.suite_run for job in self.jobs if job.suite_run}:
-            share = share or 1 / len(runs)
+        if any(job.suite_run for job in self.jobs):
+            share = share or first_share(self.jobs)
         self._jobs = {ResultFolder.of(job, self.out).path: job for job in self.jobs}
         self._rows: dict[Path, Row] = {}
         self._is_shared = share is None and len(self._jobs) > 1
@@ -67,6 +74,7 @@ class Sweep:
             progress.finish(self._rows[path])
 
         with self._started(progress):
+            self._brief(self._settle_and_list_pending(), None, progress)
             while pending := self._settle_and_list_pending():
                 # Jobs that differ only in their criteria wait for the first one's measurements.
                 firsts = {ResultFolder(path).stem: path for path in reversed(pending)}.values()
@@ -77,7 +85,7 @@ class Sweep:
     def run(self, executor: Executor, progress: Progress) -> None:
         with self._started(progress):
             pending = self._settle_and_list_pending()
-            self._forecast([p for p in pending if self._jobs[p].suite_run], executor, progress)
+            self._brief(pending, executor, progress)
             for _, group in itertools.groupby(pending, lambda path: baseline_id(self._jobs[path])):
                 paths = list(group)
                 if not self._jobs[paths[0]].suite_run:
@@ -145,24 +153,17 @@ class Sweep:
         )
         return job.criteria.early_stop == "both" and job.suite_run in set(failed) - {None}
 
-    def _forecast(self, paths: list[Path], executor: Executor, progress: Progress) -> None:
-        """Say what each suite check can prove, so that a mistake in any shows before one runs."""
-        paths, forecasts = [path for path in paths if not self._suite_stopped_early(path)], {}
-        for path in paths:
-            job = self._jobs[path]
-            assert job.criteria.suite is not None
-            if (key := (job.criteria.suite.check, baseline_id(job))) not in forecasts:
-                progress.begin(f"preparing {key[0]}", None)
-                try:
-                    forecasts[key] = job, executor.forecast(job, ResultFolder(path))
-                except JobError as error:
-                    raise EvalkitError(f"check {key[0]}: {error}") from None
-        if forecasts:
-            variants = len({self._jobs[path].variant.label for path in paths})
-            for line in describe_forecast(
-                [*forecasts.values()], self._shares[paths[0]].part, variants
-            ):
-                progress.say(line)
+    def _brief(self, paths: list[Path], executor: Executor | None, progress: Progress) -> None:
+        """Say what is to come. A mistake in any check of a suite shows now, before one runs."""
+        paths = [path for path in paths if not self._suite_stopped_early(path)]
+        if not (paths and self._has_briefing):
+            return
+        jobs = [self._jobs[path] for path in paths]
+        try:
+            brief(jobs, self._shares[paths[0]].part, executor, progress).say(progress)
+        except ForecastError:
+            if jobs[0].suite_run:  # any other job is about to fail too, and to leave its row
+                raise
 
     def _announce(self, path: Path, progress: Progress) -> None:
         job, place = self._jobs[path], f"[{list(self._jobs).index(path) + 1}/{len(self._jobs)}]"
@@ -175,3 +176,8 @@ class Sweep:
             if row := run_action(action, self._jobs[path], folder, last):
                 self._keep_row(path, row)
                 progress.finish(row)
+
+
+def first_share(jobs: list[Job]) -> float:
+    """Return the share of the error rate that each row or suite of a `run` has to begin with."""
+    return 1 / len({job.suite_run or result_id(job) for job in jobs})

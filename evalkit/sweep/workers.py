@@ -12,8 +12,8 @@ from evalkit.results.conclusion import store_row
 from evalkit.results.row import Row
 from evalkit.store.results import ResultFolder
 from evalkit.sweep.progress import Progress
-from evalkit.worker.answers import Forecast
 from evalkit.worker.client import Worker, scratch_folder
+from evalkit.worker.forecast import Forecast
 
 if TYPE_CHECKING:
     from evalkit.measure.job_runner import JobRunner
@@ -23,7 +23,7 @@ Action = Callable[[Job, ResultFolder], None]
 
 
 class Executor(Protocol):
-    def forecast(self, job: Job, folder: ResultFolder) -> Forecast: ...
+    def forecast(self, job: Job, log: Path, is_thorough: bool) -> Forecast: ...
     def try_variant(self, job: Job, folder: ResultFolder) -> None: ...
     def measure(self, job: Job, folder: ResultFolder) -> None: ...
 
@@ -39,15 +39,26 @@ class Workers:
         )
         self._shares_baseline = shares_baseline
         self._shared: Worker[JobRunner] = self._start()
+        # A fresh worker that has made a forecast, and run nothing else, by its device.
+        self._standby: dict[str, Worker[JobRunner]] = {}
 
-    def forecast(self, job: Job, folder: ResultFolder) -> Forecast:
-        with self._runner(job, folder, is_fresh=not job.baseline_runs_clean) as runner:
-            return runner.forecast(path=folder.path.absolute())
+    def forecast(self, job: Job, log: Path, is_thorough: bool) -> Forecast:
+        worker = self._take_fresh(job) if job.needs_fresh_process else self._take_shared()
+        try:
+            runner = worker.remote(log, job.timeout, Forecast)
+            return runner.forecast(job=job, is_thorough=is_thorough)
+        finally:
+            if not job.baseline_runs_clean:
+                worker.stop()
+            elif job.needs_fresh_process:  # the job itself may take it, and save a start
+                self._standby[job.model.device] = worker
 
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
         """Catch a variant's setup errors without measuring, unless it needs a fresh process."""
         if not job.needs_fresh_process:
-            self._shared.remote(folder.log, job.timeout).try_variant(path=folder.path.absolute())
+            self._take_shared().remote(folder.log, job.timeout).try_variant(
+                path=folder.path.absolute()
+            )
 
     def measure(self, job: Job, folder: ResultFolder) -> None:
         path, needs_cache = folder.path.absolute(), self._shares_baseline
@@ -56,20 +67,29 @@ class Workers:
         with self._runner(job, folder, job.needs_fresh_process) as runner:
             batching = runner.measure(path=path, needs_cache=needs_cache)
         if batching:
-            self._shared.remote(folder.log, job.timeout).fill_cache(path=path, **batching)
+            self._take_shared().remote(folder.log, job.timeout).fill_cache(path=path, **batching)
             with self._runner(job, folder, job.needs_fresh_process) as runner:
                 runner.measure(path=path)
 
     def stop(self) -> None:
-        self._shared.stop()
+        self._take_shared().stop()
+
+    def _take_shared(self) -> "Worker[JobRunner]":
+        while self._standby:  # each worker holds a copy of the model
+            self._standby.popitem()[1].stop()
+        return self._shared
+
+    def _take_fresh(self, job: Job) -> "Worker[JobRunner]":
+        standby = self._standby.pop(job.model.device, None) if job.baseline_runs_clean else None
+        self.stop()
+        return standby or self._start(triton_device=job.model.device)
 
     @contextlib.contextmanager
     def _runner(self, job: Job, folder: ResultFolder, is_fresh: bool) -> Iterator["JobRunner"]:
         if not is_fresh:
-            yield self._shared.remote(folder.log, job.timeout)
+            yield self._take_shared().remote(folder.log, job.timeout)
             return
-        self._shared.stop()  # it holds a copy of the model
-        fresh = self._start(triton_device=job.model.device)
+        fresh = self._take_fresh(job)
         try:
             yield fresh.remote(folder.log, job.timeout)
         finally:

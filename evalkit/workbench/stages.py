@@ -91,6 +91,7 @@ class Stages(TrialRunner):
         """Run and profile as many baseline batches as take about that time, or a few times that."""
         enough = seconds / 2 * (1 if self._task.diverge else _COUNTING)
         with self._holding_device(), self._recording_dependencies(self._job.has_user_code):
+            self._find_references()
             self._session.build(baseline := self._baseline)
             short_calls = teacher_forcing.record(baseline.runner, self._short_batch)
             for count, batch in enumerate(self._batches, 1):
@@ -129,6 +130,7 @@ class Stages(TrialRunner):
         budget, sealed = parse_budget(criteria.budget, metric), self._source.withheld
         self._goal = judging.Goal(metric, budget, criteria, [sample.group for sample in sealed])
         self._try_result = TryResult(unit=budget.unit)
+        self._find_references()
         with self._holding_device(), self._trace.recording():
             for lock in Path(builds).glob("*/lock"):  # left by a build that was killed
                 lock.unlink()

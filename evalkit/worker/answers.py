@@ -25,6 +25,9 @@ class Survey(Answer):
     samples: int
     sample_hashes: list[str]
     withheld: int
+    # Those in pieces, of which a long recording has many, and in batches.
+    withheld_pieces: int
+    withheld_batches: float
     shares_groups: bool
     metric: tuple[Any, ...]
     stops_loops: bool
@@ -44,22 +47,12 @@ class Probe(Answer):
 
 
 class Score(Answer):
-    """Holds each side's counts for each sample, and its seconds, from a free run of the task."""
+    """Holds each side's counts for each piece of a sample, and its seconds, from a free run of the task."""
 
     baseline: list[Any]
     variant: list[Any]
     runaways: int
     seconds: list[float]
-
-
-class Forecast(TypedDict):
-    """Describes one check of a suite, before it runs."""
-
-    samples: int
-    # How many groups of equal size they are worth, if they name any.
-    groups: float | None
-    # For the baseline to run them all.
-    seconds: float
 
 
 class BaselineProfile(Survey):

@@ -30,15 +30,44 @@ function upright(x, text) {
   return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line, label };
 }
 
-function tradeoff({ points, budgets, unit, metric }, width) {
+// Returns a range with some room around the values.
+function span(values) {
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const room = 0.12 * (high - low || Math.abs(high) || 1);
+  return [low - room, high + room];
+}
+
+// Gives each label a corner of its point where it covers no other. One that finds none is left out.
+function placeLabels(labels, xRange, yRange, width, height) {
+  const [wide, tall, letter, line, gap] = [width - 80, height - 85, 7, 16, 5];
+  const spots = labels.map(({ x, y }) => [wide * (x - xRange[0]) / (xRange[1] - xRange[0]), tall * (y - yRange[0]) / (yRange[1] - yRange[0])]);
+  const taken = spots.map(([x, y]) => [x - gap, x + gap, y - gap, y + gap]);
+  const isFree = (box) => box[0] >= 0 && box[1] <= wide && taken.every((t) => box[1] <= t[0] || box[0] >= t[1] || box[3] <= t[2] || box[2] >= t[3]);
+  return labels.length > LABELLED_POINTS ? [] : labels.flatMap((label, number) => {
+    const [x, y] = spots[number], length = letter * label.text.length;
+    for (const rise of [gap, -gap - line, gap + line, -gap - 2 * line, gap + 2 * line, -gap - 3 * line]) {
+      for (const shift of [gap, -gap - length]) {
+        const box = [x + shift, x + shift + length, y + rise, y + rise + line];
+        if (!label.text || !isFree(box) || box[2] < 0 || box[3] > tall) continue;
+        taken.push(box);
+        const pointer = { showarrow: true, arrowhead: 0, arrowwidth: 0.7, arrowcolor: colour("dim"), standoff: gap };
+        return [{ ...label, ...pointer, ax: Math.sign(shift) * gap, ay: -rise, borderpad: 0, xanchor: shift > 0 ? "left" : "right", yanchor: "bottom" }];
+      }
+    }
+    return [];
+  });
+}
+
+function tradeoff({ points, budgets, unit, metric }, width, height) {
   // One ruinous variant must not squeeze the others into a corner: it waits at the edge.
   const edge = 4 * Math.max(...budgets, unit === "nats" ? 0.001 : 0.25);
   const place = (p) => Math.min(p.loss, edge);
-  const bars = (group, name, shown) => ({
-    symmetric: false, thickness: 1.2, width: 3,
-    array: group.map((p) => (shown(p) ? Math.min((p[`${name}_high`] ?? p[name]) - p[name], name === "loss" ? edge - p.loss : Infinity) : 0)),
-    arrayminus: group.map((p) => (shown(p) ? p[name] - (p[`${name}_low`] ?? p[name]) : 0)),
-  });
+  const far = (p) => p.loss > edge;
+  // A bound that is missing, or out of sight, runs to the edge and ends in an arrow.
+  const leftEdge = Math.min(-edge, ...points.map((p) => 1.2 * p.loss));
+  const right = (p) => (far(p) ? edge : Math.min(p.loss_high ?? Infinity, edge));
+  const left = (p) => (far(p) ? edge : Math.max(p.loss_low ?? -Infinity, leftEdge));
+  const bars = (above, below) => ({ symmetric: false, thickness: 1.2, width: 3, array: above, arrayminus: below });
   const frontier = points.filter((p) => p.frontier).sort((a, b) => a.loss - b.loss);
   const traces = frontier.length < 2 ? [] : [{
     name: "frontier", x: frontier.map(place), y: frontier.map((p) => p.speedup), mode: "lines",
@@ -47,28 +76,34 @@ function tradeoff({ points, budgets, unit, metric }, width) {
   const symbols = { APPROVED: "circle", INCONCLUSIVE: "diamond", REJECTED: "x" };
   for (const [verdict, symbol] of Object.entries(symbols)) {
     const group = points.filter((p) => p.verdict === verdict);
-    const far = (p) => p.loss > edge;
-    const name = (p) => plain(p.label, width < 500 ? 16 : 40) + (far(p) ? ` (+${p.loss.toPrecision(3)})` : "");
+    const color = colour(verdict);
     if (group.length) traces.push({
-      name: verdict, x: group.map(place), y: group.map((p) => p.speedup), cliponaxis: false,
-      mode: points.length > LABELLED_POINTS ? "markers" : "markers+text",
-      text: group.map(name), textposition: group.map((p) => (place(p) > edge / 2 ? "top left" : "top right")),
-      marker: { color: colour(verdict), size: 10, symbol: group.map((p) => (far(p) ? "triangle-right" : symbol)) },
-      error_x: { ...bars(group, "loss", (p) => !far(p)), color: colour(verdict) },
-      error_y: { ...bars(group, "speedup", () => true), color: colour(verdict) },
+      name: verdict, x: group.map(place), y: group.map((p) => p.speedup), cliponaxis: false, mode: "markers",
+      marker: { color, size: 10, symbol: group.map((p) => (far(p) ? "triangle-right" : symbol)) },
+      error_x: { ...bars(group.map((p) => right(p) - place(p)), group.map((p) => place(p) - left(p))), color },
+      error_y: { ...bars(group.map((p) => (p.speedup_high ?? p.speedup) - p.speedup), group.map((p) => p.speedup - (p.speedup_low ?? p.speedup))), color },
       hoverinfo: "text",
       hovertext: group.map((p) => `${plain(p.label)}<br>${p.speedup.toFixed(2)}x, loss ${p.loss.toFixed(unit === "nats" ? 4 : 2)}${unit}`),
     });
   }
+  const open = points.filter((p) => !far(p)).flatMap((p) => [[p, right(p), edge, "right"], [p, left(p), leftEdge, "left"]]).filter(([, end, limit]) => end === limit);
+  if (open.length) traces.push({
+    name: "unbounded, or off the scale", x: open.map(([, end]) => end), y: open.map(([p]) => p.speedup), mode: "markers", hoverinfo: "skip",
+    marker: { color: open.map(([p]) => colour(p.verdict)), size: 11, symbol: open.map(([, , , way]) => `triangle-${way}-open`) },
+  });
+  const xRange = span([0, ...budgets, ...points.flatMap((p) => [left(p), right(p)])]);
+  const yRange = span([1, ...points.flatMap((p) => [p.speedup_low ?? p.speedup, p.speedup_high ?? p.speedup])]);
+  const name = (p) => plain(p.label, width < 500 ? 16 : 40) + (far(p) ? ` (+${p.loss.toPrecision(3)})` : "");
   const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("dim"), width: 1 } };
   return [traces, {
-    xaxis: axis(`loss in ${plain(metric)}, ${unit}`), yaxis: axis("speedup", { ticksuffix: "x" }),
-    shapes: [level, ...budgets.slice(0, 6).map((budget) => upright(budget, `budget ${budget}${unit} `))],
+    xaxis: axis(`loss in ${plain(metric)}, ${unit}`, { range: xRange }), yaxis: axis("speedup", { ticksuffix: "x", range: yRange }),
+    annotations: placeLabels(points.map((p) => ({ x: place(p), y: p.speedup, text: name(p) })), xRange, yRange, width, height),
+    shapes: [level, ...budgets.slice(0, 6).map((budget, number) => upright(budget, `${number ? "" : "budget "}${budget}${unit} `))],
     showlegend: true,
   }];
 }
 
-function models({ points, metric, unit }, width) {
+function models({ points, metric, unit }, width, height) {
   const symbols = { baseline: "star", APPROVED: "circle", INCONCLUSIVE: "diamond-open", REJECTED: "x" };
   // One ruinous variant must not squeeze the others together: it waits at the edge.
   const kept = points.filter((p) => p.verdict !== "REJECTED").map((p) => p.score);
@@ -76,16 +111,18 @@ function models({ points, metric, unit }, width) {
   const place = (p) => Math.min(Math.max(p.score, Math.min(...kept) - room), Math.max(...kept) + room);
   const traces = [...new Set(points.map((p) => p.model))].map((model) => {
     const ofModel = points.filter((p) => p.model === model);
-    const name = (p) => (p.variant === "none" ? "" : plain(p.variant, width < 500 ? 16 : 40)) + (place(p) === p.score ? "" : ` (${p.score.toPrecision(3)})`);
     return {
-      name: plain(model), x: ofModel.map((p) => p.speed), y: ofModel.map(place), cliponaxis: false,
-      mode: points.length > LABELLED_POINTS ? "markers" : "markers+text", text: ofModel.map(name),
-      textposition: ofModel.map((p) => (p.speed > points[0].speed / 2 ? "top left" : "top right")),
+      name: plain(model), x: ofModel.map((p) => p.speed), y: ofModel.map(place), cliponaxis: false, mode: "markers",
       marker: { size: 12, symbol: ofModel.map((p) => symbols[p.verdict]) }, hoverinfo: "text",
       hovertext: ofModel.map((p) => `${plain(p.variant)}: ${p.verdict}<br>${p.score.toFixed(2)} at ${p.speed.toPrecision(3)}`),
     };
   });
-  return [traces, { xaxis: axis(plain(unit), { rangemode: "tozero" }), yaxis: axis(plain(metric)), showlegend: true }];
+  const [xRange, yRange] = [[0, span(points.map((p) => p.speed))[1]], span(points.map(place))];
+  const name = (p) => (p.variant === "none" ? "" : plain(p.variant, width < 500 ? 16 : 40)) + (place(p) === p.score ? "" : ` (${p.score.toPrecision(3)})`);
+  return [traces, {
+    xaxis: axis(plain(unit), { range: xRange }), yaxis: axis(plain(metric), { range: yRange }), showlegend: true,
+    annotations: placeLabels(points.map((p) => ({ x: p.speed, y: place(p), text: name(p) })), xRange, yRange, width, height),
+  }];
 }
 
 function groups({ parts, unit }) {
@@ -155,7 +192,7 @@ const drawn = new Set();
 
 function draw(element) {
   const make = { tradeoff, models, groups, pairs, ladder, blocks, climb }[element.dataset.kind];
-  const [traces, layout] = make(JSON.parse(element.dataset.plot), element.clientWidth);
+  const [traces, layout] = make(JSON.parse(element.dataset.plot), element.clientWidth, element.clientHeight);
   const clear = "rgba(0,0,0,0)";
   Plotly.react(element, traces, {
     paper_bgcolor: clear, plot_bgcolor: clear, showlegend: false, dragmode: false,

@@ -1,0 +1,75 @@
+"""Says why the data leaves a loss undecided, and how much more it would take."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from evalkit.gate.budget import Budget
+from evalkit.gate.excess import Excess, groups_to_prove
+from evalkit.gate.reasons import obstacle
+from evalkit.gate.units import Units
+from evalkit.gate.verdict import Judgement, Verdict
+from evalkit.text import count_of
+
+
+@dataclass(frozen=True)
+class Wording:
+    """Holds the words for the user's data, and for the remedies that the command has."""
+
+    units: Units = field(default_factory=Units)
+    loop_guard: str = "lower max_new_tokens if the task has it, or in torch set stop_loops=true"
+    fixed_groups: str = "set groups=fixed"
+
+
+def explain_undecided(
+    judgement: Judgement,
+    fixed: Judgement | None,
+    excess: Excess,
+    budget: Budget,
+    confidence: float,
+    wording: Wording,
+) -> Judgement:
+    """Give the judgement its reason. `fixed` is the one for the data's own groups, if any."""
+    units, is_few = wording.units, excess.lacks_groups(confidence)
+    if fixed is None or (fixed.verdict is Verdict.INCONCLUSIVE and not is_few):
+        step = _ask_for_more(judgement, excess, units)
+        if fixed and judgement.samples_needed:
+            step += f", from more {units.group}s"
+        problem = f"too little data to decide: {_describe_reach(judgement, budget)}"
+        return replace(judgement, reason=obstacle(problem, step))
+    these = f"for {name_groups(excess.group_count, units)}"
+    if is_few or not judgement.samples_needed:
+        others = f"for others, {ask_for_groups(excess.group_count, confidence, units)}"
+    else:
+        others = f"for others, give {units.roughly(judgement.samples_needed)}, from more of them"
+    if fixed.verdict is not Verdict.INCONCLUSIVE:
+        problem = f"{these} {fixed.reason} ({fixed.verdict}), but it is not shown for others"
+        step = f"{wording.fixed_groups} if no others matter; {others}"
+    else:
+        reach = _describe_reach(fixed, budget)
+        problem = f"too little data: {these} {reach}, and for others it is unknown"
+        step = f"{_ask_for_more(fixed, excess, units)} and {wording.fixed_groups}; {others}"
+    return replace(judgement, reason=obstacle(problem, step))
+
+
+def name_groups(count: int, units: Units) -> str:
+    return f"this {units.group}" if count == 1 else f"these {count:,} {units.group}s"
+
+
+def ask_for_groups(count: int, confidence: float, units: Units) -> str:
+    least = math.ceil(groups_to_prove(confidence))
+    if count < least:
+        return f"give {count_of(least, units.group)} or more"
+    return f"give more {units.group}s, so that no few hold most of the data"
+
+
+def _describe_reach(judgement: Judgement, budget: Budget) -> str:
+    if judgement.loss_high is None:
+        return "the loss may be of any size"
+    return f"the loss may be up to {budget.format_loss(judgement.loss_high)}, over {budget}"
+
+
+def _ask_for_more(judgement: Judgement, excess: Excess, units: Units) -> str:
+    if not judgement.samples_needed:
+        return "change the variant or the budget, as no more data can settle a loss so near it"
+    have = units.exactly(excess.samples).removesuffix(" of audio")
+    return f"give {units.roughly(judgement.samples_needed)} (you have {have})"
