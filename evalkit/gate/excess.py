@@ -188,6 +188,12 @@ class Excess:
             self.samples * math.exp(_bisect(is_enough, most, math.log(2 / self.count)))
         )
 
+    @property
+    def standard_error(self) -> float:
+        """Return that of the observed level. It is never less than one error makes."""
+        spread = math.sqrt(self._variance(self._excess_at(self.observed)) * self.count)
+        return max(spread, 1.0) / float(self._weights.sum())
+
     def spread(self, level: float) -> float:
         """Return one sample's standard deviation, as a level."""
         return math.sqrt(self._variance(self._excess_at(level))) / float(self._weights.mean())

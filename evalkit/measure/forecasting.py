@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from evalkit.data.sample import Sample
 from evalkit.data.size import measure_size
 from evalkit.gate.metrics import find_metric
 from evalkit.measure.batches import Batch, usual_batch
@@ -50,10 +51,17 @@ def forecast_run(session: Session, is_thorough: bool) -> Forecast:
         unheard_seconds=labelling,
         transcribing_seconds=transcribing,
     )
-    if not entries:
+    return with_baseline_scores(forecast, entries, source.samples)
+
+
+def with_baseline_scores(
+    forecast: Forecast, entries: list[SampleEntry], samples: list[Sample]
+) -> Forecast:
+    """Add what the baseline scored on some of these samples."""
+    if not (entries := [entry for entry in entries if None not in entry["baseline"]["counts"]]):
         return forecast
     scored = [entry["baseline"] for entry in entries]
-    pieces = {sample.id: sample.pieces for sample in source.samples}
+    pieces = {sample.id: sample.pieces for sample in samples}
     longest, tokens = (sum(side[key] for side in scored) for key in ("longest", "tokens"))
     return replace(
         forecast,
@@ -91,7 +99,7 @@ class _Trial:
                     zip(batch.samples, predictions, strict=True), has_reference
                 )
                 entries += [scorer.entry(sample, said, said) for sample, said in pairs]
-        return [entry for entry in entries if None not in entry["baseline"]["counts"]]
+        return entries
 
     def _predict(self, batch: Batch) -> list[Prediction]:
         if cached := self._cache.get(batch.samples):

@@ -15,7 +15,7 @@ import torch
 
 from evalkit.errors import EvalkitError
 from evalkit.measure.runner import Runner
-from evalkit.tasks.divergence import compare_logits, squared_errors
+from evalkit.tasks.divergence import bounded_divergence, compare_logits, squared_errors
 from evalkit.tasks.task import Inputs
 
 
@@ -91,3 +91,4 @@ def following(runner: Runner, calls: list[ForwardPass], sums: Counter[str]) -> I
             pair = old[live], logits[name][live]
             sums.update(compare_logits(*pair))
             sums.update(squared_errors(*pair))
+            sums.update(bounded_divergence(*pair))

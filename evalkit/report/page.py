@@ -139,7 +139,7 @@ def _distance_from_approval(row: Row) -> tuple[int, float]:
 def _link_clip(sample: dict[str, Any]) -> str | None:
     """Return the address of a sample's audio, if its file is here. The page holds none of it."""
     file, start, end = sample.get("clip", ("", 0, 0))
-    is_here = Path(file).is_absolute() and os.path.isfile(file)
+    is_here = Path(file).is_absolute() and os.access(file, os.R_OK)
     return f"{Path(file).as_uri()}#t={start},{end}" if is_here else None
 
 

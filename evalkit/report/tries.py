@@ -14,20 +14,20 @@ from evalkit.text import count_of, markdown, printable, sentence
 
 _PROFILE_LEGEND = (
     "time: the share of the model's time, with the layers inside it. at most: the whole model's "
-    "speedup if it took no time. Give a name of the first column as replaces=."
+    "speedup if it took no time. Give a name of the first column as replaces=, and for only the "
+    "layers of one row, a name of the second as include=."
 )
 _NO_VERDICT = "None of this is a verdict."
 _HEADER = ["try", "status", "score", "speedup", "budget used", "variant and source"]
 
 
 def render_profile(rows: list[ProfileRow]) -> Text:
-    table = [["replaces", "layers", "time", "at most", "weights", "inputs of a call"]]
+    table = [["replaces", "where", "layers", "time", "at most", "weights", "inputs of a call"]]
     for row in rows:
         figures = str(row["layers"]), f"{row['share']:.1%}", f"{row['most_speedup']:.2f}x"
         weights = _format_shapes(row["weights"][:1]) + (", ..." if len(row["weights"]) > 1 else "")
-        table.append(
-            [row["replaces"], *figures, weights, " or ".join(map(_format_shapes, row["inputs"]))]
-        )
+        inputs = " or ".join(map(_format_shapes, row["inputs"]))
+        table.append([row["replaces"], row["where"], *figures, weights, inputs])
     lines = [*columns(table), Text(), *wrap(_PROFILE_LEGEND, "", "dim")]
     if starters := [*filter(None, (row.get("starter") for row in rows))]:
         lines += [Text(), *wrap(f"Starters: {' '.join(starters)}", "", "bold")]
@@ -49,17 +49,14 @@ def render_try(result: TryResult) -> Text:
         loss = "" if result.loss is None else f", loss {result.loss:+z.2f}{result.unit}"
         samples = f" on {count_of(result.samples, 'practice sample')}" if result.samples else ""
         facts.append(f"harm: KL {result.kl:.2g}{loss}{samples}")
-        room = f"{result.room_left:z.2f}{result.unit}"
-        facts.append(
-            f"budget: about {result.budget_used:.0%} used; after a verdict's margin, {room} is left"
-        )
+        facts.append(f"budget: about {result.budget_used:.0%} used")
     title = f"try {result.number}, {result.variant}: {result.status}, score {result.score:.3f}"
     lines = wrap(title, "", "bold")
     lines += [line for fact in facts for line in wrap(fact, "  ", "dim")]
     lines += [Text(f"    {printable(line)}") for line in result.details]
     lines += wrap(result.advice, "  ", "")
-    last = f"log: {result.folder}/log.txt" if result.error else result.submit
-    if last:
+    submit = None if result.room_left is None else result.submit
+    if last := f"log: {result.folder}/log.txt" if result.error else submit:
         lines.append(Text(f"  {printable(last)}"))
     return Text("\n").join(lines)
 

@@ -28,7 +28,8 @@ def legend(rows: list[Row]) -> str:
     strictest = max(row.confidence or level for row in rows)
     if not any(map(confidence_line, rows)):
         return LEGEND.format(percent(level)) + frontier
-    return f"{LEGEND.format(percent(level))} They are raised, up to {percent(strictest)}, {_LUCK}.{frontier}"
+    raised = f"They are raised, up to {percent(strictest)}, {_LUCK}."
+    return f"{LEGEND.format(percent(level))} {raised}{frontier}"
 
 
 def confidence_line(row: Row) -> list[str]:

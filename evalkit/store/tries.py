@@ -20,6 +20,8 @@ from evalkit.usercode.dependencies import installed_package
 TRY_FILE = "try.json"
 Status = Literal["promising", "too_slow", "too_lossy", "broken"]
 Stage = Literal["build", "layers", "model", "task"]
+# How a layer differs, where the difference has no pattern.
+DISTANCES = "it is near the plain layer", "it is far from the plain layer"
 # Any other file that a kernel reads may be large, or hold a secret.
 _SOURCES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"}
 
@@ -63,7 +65,7 @@ class TryResult:
     divergence: Divergence | None = None
     kl: float | None = None
     samples: int = 0
-    # These two are in `unit`, as the budget is.
+    # These two are in `unit`, as the budget is. Data that can approve nothing leaves no room.
     loss: float | None = None
     room_left: float | None = None
     unit: str = ""
@@ -81,6 +83,7 @@ class ProfileRow(TypedDict):
     """Profile one op or layer type that a kernel can replace. docs/loop.md explains the keys."""
 
     replaces: str
+    where: str
     share: float
     most_speedup: float
     layers: int

@@ -69,26 +69,33 @@ class Prospect:
 
     def warnings(self) -> list[str]:
         """List all that will keep a harmless variant from a verdict."""
-        warnings, job, size = [], self.job, self.forecast.size
+        warnings, job = self.data_warnings(), self.job
+        batches = self.forecast.batches or math.ceil(
+            sum(self.forecast.size.pieces) / job.batch_size
+        )
+        pairs = min(job.timing.pairs, batches)
+        if job.timing.enabled and self.criteria.min_speedup > 0 and pairs < MIN_PAIRS:
+            warnings.append(
+                f"a speed verdict needs {MIN_PAIRS} timed batches, and this run has {pairs}: "
+                "use more samples or timing.pairs, or a smaller batch_size"
+            )
+        return warnings
+
+    def data_warnings(self) -> list[str]:
+        """List why the data cannot prove the budget."""
+        warnings, size = [], self.forecast.size
         if self.is_short:
             idle = size.samples - len(size.lengths)
             aside = f" ({count_of(idle, 'sample')} that are copies or blank aside)" if idle else ""
             warnings.append(
-                f"too little data: for a harmless variant, budget={self._budget} takes "
-                f"{self._needed}. You have {self._have}{aside}, which can prove {self._provable}"
+                f"there is too little data: budget={self._budget} takes {self._needed}, even of a "
+                f"harmless variant, and {self._have}{aside} can prove {self._provable}"
             )
         if self.outlook and self.outlook.lacks_groups:
             more = ask_for_groups(self._groups, self.criteria.confidence, size.units)
             warnings.append(
                 f"a verdict for {name_groups(self._groups, size.units)} takes groups=fixed; "
                 f"to speak for others, {more}"
-            )
-        batches = self.forecast.batches or math.ceil(sum(size.pieces) / job.batch_size)
-        pairs = min(job.timing.pairs, batches)
-        if job.timing.enabled and self.criteria.min_speedup > 0 and pairs < MIN_PAIRS:
-            warnings.append(
-                f"a speed verdict needs {MIN_PAIRS} timed batches, and this run has {pairs}: "
-                "use more samples or timing.pairs, or a smaller batch_size"
             )
         return warnings
 

@@ -20,6 +20,19 @@ def compare_logits(baseline: Tensor, variant: Tensor) -> Counter[str]:
     return sums
 
 
+def bounded_divergence(baseline: Tensor, variant: Tensor) -> Counter[str]:
+    """Sum over rows a `bounded` divergence, which is four times the squared Hellinger distance.
+
+    For small changes it equals the KL. But a token that is ruled out adds at most 4, as it costs a
+    task one error however low its logit is.
+    """
+    sums: Counter[str] = Counter()
+    for chunks in _chunks(baseline, variant):
+        old, new = (logits.softmax(dim=-1).sqrt_() for logits in chunks)
+        sums.update({"bounded": 2 * old.sub_(new).square_().sum().item()})
+    return sums
+
+
 def squared_errors(baseline: Tensor, variant: Tensor) -> Counter[str]:
     """Sum over rows the squared `error`, and the squared `size` of the baseline's logits."""
     sums: Counter[str] = Counter()

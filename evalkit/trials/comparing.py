@@ -1,7 +1,6 @@
 """Compares a kernel's or a layer's outputs with the plain ones: whether they differ, and how."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ from evalkit.guards.calls import Call, is_float, tensors_in
 from evalkit.guards.probes import distance
 from evalkit.guards.snapshots import CheatError
 from evalkit.masking import scrub
-from evalkit.store.tries import Divergence
+from evalkit.store.tries import DISTANCES, Divergence
 from evalkit.swaps.swap import Kernel, parents_of
 
 # A relative error that may be a wrong formula, or heavy pruning. The model's output tells which.
 _FAR = 0.25
 _NOT_FINITE = "gives NaN or infinity"
-_ANOTHER_FUNCTION = "it computes something else: check the formula, and which weight is which"
+_ROW_ADVICE = "look at masks, strides and the last block"
 # A row is judged against its own size, unless it is this much smaller than the others.
 _ROW_FLOOR = 1e-2
 _SHORTEST_ROW = 8
@@ -79,29 +78,27 @@ def _compare_output(name: str, output: torch.Tensor, wanted: torch.Tensor) -> Di
         return None
     rows = row_errors(output, wanted)
     factor = float((output.double() * wanted).sum() / wanted.double().square().sum())
+    # A kernel may skip a layer or some rows on purpose, but none is off by a factor on purpose.
     if not output.any():
         how = "it returns zeros"
     elif abs(factor - 1) > 0.1 and distance(output / factor, wanted) < 0.02:
         how = f"its output is {factor:.3g} times the right one: look for a missing scale"
+        return Divergence(name, "bug", how, error)
     elif rows.min() <= rounding and (wrong := int((rows > 2 * _FAR).sum())):
-        how = f"{wrong} of {len(rows)} rows are wrong: look at masks, strides and the last block"
+        how = f"{wrong} of {len(rows)} rows are wrong: unless that is meant, {_ROW_ADVICE}"
     else:
-        how = "it is far from the plain layer" if error > _FAR else "it is near the plain layer"
-        return Divergence(name, "loss", how, error)
-    return Divergence(name, "bug", how, error)
+        how = DISTANCES[error > _FAR]
+    return Divergence(name, "loss", how, error)
 
 
 def is_suspect(divergence: Divergence) -> bool:
     """Return whether a divergence is a bug, or an error large enough that it may be one."""
-    return divergence.kind == "bug" or (divergence.error or 0) > _FAR
+    return divergence.how != DISTANCES[0]
 
 
-def first_divergence(in_call_order: list[Divergence], is_ruined: bool = False) -> Divergence | None:
-    """Return the first bug, or else the first loss. A layer's parts are blamed before it is."""
+def first_divergence(in_call_order: list[Divergence]) -> Divergence | None:
+    """Return the first bug, or else suspect, or else loss. A layer's parts are blamed before it."""
     bugs = [d for d in in_call_order if d.kind == "bug"]
-    if is_ruined and not bugs:
-        suspects = filter(is_suspect, in_call_order)
-        bugs = [replace(d, kind="bug", how=_ANOTHER_FUNCTION) for d in suspects]
-    blamed = bugs or in_call_order
+    blamed = bugs or [*filter(is_suspect, in_call_order)] or in_call_order
     outer = {parent for d in blamed for parent in parents_of(d.layer)}
     return next((d for d in blamed if d.layer not in outer), None)

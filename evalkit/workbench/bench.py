@@ -12,6 +12,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import pydantic
+
 from evalkit.approval.approving import plan_approval
 from evalkit.approval.checklist import find_policy
 from evalkit.approval.outputs import RECORD, write_approval
@@ -21,6 +23,7 @@ from evalkit.config.policy import read_policy
 from evalkit.config.variants import expand_variants
 from evalkit.errors import EvalkitError, JobError, UsageError
 from evalkit.files import write_text
+from evalkit.gate.decision import Criteria
 from evalkit.job import UNCHANGED, Holdout, Variant
 from evalkit.masking import mask_word
 from evalkit.planning.plan import plan_trials, refuse_keys_of_others
@@ -29,12 +32,14 @@ from evalkit.results.row import Row
 from evalkit.store.history import Attempts, note_searched
 from evalkit.store.tries import ProfileRow, Tries, TryResult, read_sources, read_try_result
 from evalkit.sweep.progress import Cancelled, Progress
+from evalkit.sweep.prospects import Prospect
 from evalkit.usercode.targets import target_files
 from evalkit.workbench.judging import as_broken
 from evalkit.workbench.submissions import Submission, find_unfinished, read_submissions
 from evalkit.workbench.variables import READ_AT_START, StageRequest, describe_changes, find_changes
 from evalkit.workbench.words import SELECTORS, as_words, is_about_candidate
 from evalkit.worker.client import Worker, scratch_folder
+from evalkit.worker.forecast import Forecast
 from evalkit.worker.protocol import Arguments, Proxy
 
 if TYPE_CHECKING:
@@ -43,6 +48,8 @@ if TYPE_CHECKING:
 
 _SERVICE = "evalkit.workbench.fork_server:ForkServer"
 _OUT = "runs/tries"
+_SHORTAGE = "no kernel can be approved yet: apart from the samples that tries practise on"
+_FORECAST = pydantic.TypeAdapter(Forecast)
 Kernel = str | os.PathLike[str] | None
 
 
@@ -85,6 +92,8 @@ class Workbench:
     def profile(self, starters: Kernel = None) -> list[ProfileRow]:
         """List what `replaces` can name, by its share of time. `starters` is a folder to fill."""
         self._load_if_needed()
+        if shortage := self._describe_shortage():
+            self._progress.warn(shortage)
         rows = [row.copy() for row in self._study["rows"]]
         for row in rows:
             del row["names"]
@@ -101,7 +110,6 @@ class Workbench:
         with contextlib.suppress(_UnreadableError):  # a mistaken key is refused before any wait
             variant = self._read_variant(words)
         self._load_if_needed()
-        share = self._attempts.share(self._attempts.next_number())
         start, (number, folder) = time.monotonic(), self._tries.claim()
         self._reported: dict[str, Any] = {"found": {}, "files": []}
         files = [Path(re.sub(r":\w+$", "", os.fspath(kernel))).resolve()] if kernel else []
@@ -111,8 +119,12 @@ class Workbench:
         try:
             steps = (variant or self._read_variant(words)).steps
             stages = self._stage_proxy(folder, "try.timeout", self._timeout, TryResult)
-            criteria = self._job.criteria.with_error_share(share)
-            result = stages.run_try(steps=steps, criteria=criteria, builds=self._builds)
+            result = stages.run_try(
+                steps=steps,
+                criteria=self._criteria(),
+                shortage=self._describe_shortage(),
+                builds=self._builds,
+            )
         except JobError as error:
             failure = {"error": str(error), "details": error.details}
             result = as_broken(read_try_result(self._reported["found"] | failure))
@@ -159,6 +171,17 @@ class Workbench:
     def submissions(self) -> list[Submission]:
         """Return every submission so far with these keys and this `out`, with its verdict."""
         return read_submissions(self._tries.path)
+
+    def _criteria(self) -> Criteria:
+        """Return what the next submission would have to meet."""
+        share = self._attempts.share(self._attempts.next_number())
+        return self._job.criteria.with_error_share(share)
+
+    def _describe_shortage(self) -> str:
+        """Say why not even an exact kernel could be approved, or nothing if it could."""
+        forecast = _FORECAST.validate_python(self._study["forecast"])
+        warnings = Prospect(self._job, self._criteria(), forecast, is_exact=True).data_warnings()
+        return f"{_SHORTAGE}, {'; and '.join(warnings)}" if warnings else ""
 
     def _plan(self) -> None:
         """Plan the baseline's job on the practice share, from the current keys."""

@@ -7,15 +7,39 @@ from typing import Any
 
 import numpy as np
 
+from evalkit.data.size import DataSize
 from evalkit.gate.budget import Budget
 from evalkit.gate.decision import Criteria
 from evalkit.gate.excess import Excess
-from evalkit.gate.metrics import Metric
+from evalkit.gate.metrics import NATS, Metric
+from evalkit.gate.stand_ins import VISIBLE_SHARE
 from evalkit.job import SIDES
 from evalkit.search.climb import allowance
 from evalkit.search.race import passing_level
-from evalkit.store.entries import SampleEntry
-from evalkit.store.tries import Status, TryResult
+from evalkit.store.entries import SampleEntry, pieces_of
+from evalkit.store.tries import DISTANCES, Status, TryResult
+from evalkit.text import sentence
+
+# About what a model gets that has lost its input, even with two classes.
+RUINOUS_KL = 0.65
+# A ruined model has lost this share of the baseline's lead over one that ignores its input.
+_RUINOUS_SHARE = 0.8
+# In budgets: a loss past which more samples are not worth running.
+_HOPELESS = 3
+# The harm that the logits suggest is off by about this share of itself.
+_DOUBT = 0.7
+_USELESS_LOG_LOSS, _USELESS_KL = 7.0, 3.0
+
+
+@dataclass(frozen=True)
+class Harm:
+    # The fields of a try's answer.
+    figures: dict[str, Any]
+    # The share of the budget that a verdict's margin would take.
+    margin: float = 0.0
+    is_hopeless: bool = False
+    # It says how the score fell, if the model no longer does its task.
+    ruin: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,46 +49,78 @@ class Goal:
     metric: Metric
     budget: Budget
     criteria: Criteria
-    # The group of each sealed sample.
-    sealed: list[str | None]
+    sealed: DataSize
+    # The rate of a model that ignores its input.
+    trivial_rate: float
+    # Why those samples cannot prove the budget even of an exact kernel, if that is so.
+    shortage: str = ""
 
-    def kl_budget_share(self, kl: float) -> float:
-        return kl / allowance(self.budget, self.metric)
-
-    def weigh(
-        self, kl: float, entries: Sequence[SampleEntry]
-    ) -> tuple[dict[str, Any], float | None]:
-        """Return a try's figures, and the share of the budget that a verdict's margin would take.
-
-        As in a search, half the estimate comes from the KL, since a few samples are noisy.
-        The margin is None if not even an exact kernel could be approved.
-        """
-        used, margin, least, loss = self.kl_budget_share(kl), 0.0, 0.0, None
+    def weigh(self, kl: float, bounded_kl: float, entries: Sequence[SampleEntry]) -> Harm:
+        """Estimate the harm from the task's loss and, as few samples are noisy, from the logits."""
+        metric = self.metric
+        is_in_nats = metric.logarithmic or metric.unit == NATS
+        hint = (kl if is_in_nats else bounded_kl) / allowance(self.budget, metric)
+        harm = Harm({"kl": kl, "samples": len(entries), "budget_used": hint})
         if entries:
-            counts = np.array([[e[side]["counts"] for e in entries] for side in SIDES], dtype=float)
-            excess = Excess(counts[0], counts[1], self.metric, self.budget.unit)
-            level = excess.level(self.budget.amount)
-            if math.isfinite(excess.observed):
-                loss = excess.budget(excess.observed)
-                used = (used + max(excess.observed, 0.0) / max(level, 1e-6)) / 2
-            if loss is not None and level:
-                least, margin = (self._margin(counts[0], new, level) for new in counts)
-        figures = {"kl": kl, "samples": len(entries), "loss": loss, "budget_used": used}
-        room = (1 - used - margin) * self.budget.amount
-        return figures | {"room_left": room}, margin if least < 1 else None
+            harm = self._with_task_loss(harm, entries)
+        if is_in_nats and entries and hint > 2 * _HOPELESS:
+            harm = replace(harm, is_hopeless=True)
+        room = (1 - harm.figures["budget_used"] - harm.margin) * self.budget.amount
+        return replace(harm, figures=harm.figures | {"room_left": None if self.shortage else room})
+
+    def _with_task_loss(self, harm: Harm, entries: Sequence[SampleEntry]) -> Harm:
+        old, new = (
+            np.concatenate([pieces_of(e[side]) for e in entries], dtype=float) for side in SIDES
+        )
+        excess = Excess(old, new, self.metric, self.budget.unit)
+        if not math.isfinite(excess.observed):
+            return harm
+        level, hint = max(excess.level(self.budget.amount), 1e-6), harm.figures["budget_used"]
+        seen, error = excess.observed / level, excess.standard_error / level
+        # Each counts by its precision. The logits never overrule a loss that is plain to see.
+        doubt = (_DOUBT * max(hint, seen)) ** 2
+        trust = doubt / (doubt + error**2) if error else 1.0
+        used = trust * max(seen, 0.0) + (1 - trust) * hint
+        used = min(used, max(seen, 0.0) + 2 * error)
+        return Harm(
+            harm.figures | {"loss": excess.budget(excess.observed), "budget_used": used},
+            margin=0.0 if self.shortage else self._margin(old, new, level),
+            is_hopeless=len(old) > 1 and seen - 2 * error > _HOPELESS,
+            ruin=self._describe_ruin(old, new) if harm.figures["kl"] > RUINOUS_KL else None,
+        )
+
+    def _describe_ruin(self, old: np.ndarray, new: np.ndarray) -> str | None:
+        metric = self.metric
+        lead = self.trivial_rate - metric.rate(old)
+        if not lead or (metric.rate(new) - metric.rate(old)) / lead < _RUINOUS_SHARE:
+            return None
+        return f"{metric.title} {metric.score(old):.3g} -> {metric.score(new):.3g}"
 
     def _margin(self, old: np.ndarray, new: np.ndarray, level: float) -> float:
         """Estimate the confidence margin, in budgets, if the sealed samples were like these."""
-        rows = np.arange(size := len(self.sealed)) % len(old)
-        groups = self.sealed if any(self.sealed) and self.criteria.groups == "sampled" else None
+        sealed = self.sealed
+        owners = np.repeat(np.arange(len(sealed.pieces)), sealed.pieces)
+        rows, groups = np.arange(len(owners)) % len(old), None
+        if any(sealed.groups) and self.criteria.groups == "sampled":
+            groups = [sealed.groups[owner] for owner in owners.tolist()]
         projected = Excess(old[rows], new[rows], self.metric, self.budget.unit, groups)
-        return 1 - passing_level(projected, level, size, self.criteria) / level
+        visible = float(np.where(sealed.labelled, VISIBLE_SHARE, 1.0)[owners].mean())
+        return 1 - visible * passing_level(projected, level, len(rows), self.criteria) / level
+
+
+def trivial_rate(metric: Metric, chance: float, log_loss: float | None) -> float:
+    """Return about what a model scores that ignores its input."""
+    if metric.logarithmic:
+        return log_loss or _USELESS_LOG_LOSS
+    if metric.unit == NATS:
+        return _USELESS_KL
+    return max(chance, metric.floor) if metric.higher_is_better else 1.0
 
 
 def grade_try(
     result: TryResult,
     goal: Goal,
-    margin: float | None,
+    margin: float,
     is_faster: bool,
     worst: list[str],
     others: str,
@@ -74,10 +130,9 @@ def grade_try(
     `worst` are the layers with most error, and `others` says what else could be replaced.
     """
     used = result.budget_used or 0
-    # Where nothing could be approved, the budget itself is what to climb within.
-    needed = used + (margin or 0)
+    needed = used + margin
     score = (result.speedup or 1.0) / max(needed, 1.0) ** 2
-    if needed > 1 and result.divergence and result.divergence.kind == "bug":
+    if used > 1 and result.divergence and result.divergence.kind == "bug":
         return as_broken(result)
     status: Status = "promising"
     if needed > 1:
@@ -86,17 +141,33 @@ def grade_try(
         if worst:
             advice += f", or leave out its worst layers by exclude=[{','.join(worst)}]"
         advice += "."
+        if (first := result.divergence) and first.how not in DISTANCES:
+            advice += f" In {first.layer}, {first.how}."
     elif not is_faster:
         status, advice = "too_slow", _speed_advice(result, goal.criteria.min_speedup) + others
     elif result.speedup is None:
         advice = "It was interpreted or simulated, so it has no speed: time a real kernel on a GPU."
-    elif used < 1 - needed:
-        advice = f"Submit it, or go on: there is room to approximate more.{others}"
+    elif result.room_left is None:
+        advice = f"It seems to be within the budget.{others}"
     else:
-        advice = f"Submit it, or go on with little more loss.{others}"
-    if margin is None:
-        advice += f" {len(goal.sealed):,} sealed samples cannot prove this budget: give more data."
+        room = goal.budget.format_loss(result.room_left)
+        advice = f"Submit it, or go on: it may lose {room} more, and still be approved.{others}"
+    if goal.shortage:
+        advice += f" {sentence(goal.shortage)}"
     return replace(result, status=status, score=score, advice=advice)
+
+
+def as_ruined(result: TryResult, ruin: str) -> TryResult:
+    """Mark a try whose model no longer does its task, as a bug or a heavy loss may both cause."""
+    if (first := result.divergence) and first.kind == "bug":
+        return as_broken(result)
+    advice = f"The model no longer does its task ({ruin})."
+    if first:
+        advice += f" It starts in {first.layer}, where {first.how}."
+    advice += " If it should be near exact, check the formula, and which weight is which."
+    return replace(
+        result, status="broken", score=0.0, advice=f"{advice} If not, approximate far less."
+    )
 
 
 def as_broken(result: TryResult) -> TryResult:

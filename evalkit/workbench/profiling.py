@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -108,6 +109,7 @@ def summarize_profile(profile: Profile, plain: PlainLayers) -> list[ProfileRow]:
             attention_layers = filter(uses_interface, plain.layers.values())
             row: ProfileRow = {
                 "replaces": kind,
+                "where": "all" if kind in OPS else _name_places(names, plain),
                 "share": round(share, 4),
                 "most_speedup": round(1 / (1 - share), 3),
                 "layers": len([*attention_layers] if example == ATTENTION else names),
@@ -118,6 +120,17 @@ def summarize_profile(profile: Profile, plain: PlainLayers) -> list[ProfileRow]:
             }
             rows.append(row)
     return sorted(rows, key=lambda row: -row["share"])
+
+
+def _name_places(names: list[str], plain: PlainLayers) -> str:
+    """Name these layers by the shortest ends of their paths that no other layer has."""
+    others, ends = [f".{name}" for name in plain.layers.keys() - {*names}], []
+    for parts in (name.split(".") for name in names):
+        suffixes = (".".join(parts[-count:]) for count in range(1, len(parts) + 1))
+        free = (end for end in suffixes if not any(other.endswith(f".{end}") for other in others))
+        ends.append(re.sub(r"\b\d+\b", "*", next(free, ".".join(parts))))
+    first, *more = dict.fromkeys(ends)
+    return f"{first} +{len(more)}" if more else first
 
 
 def _is_replaceable(name: str, plain: PlainLayers) -> bool:

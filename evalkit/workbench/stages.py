@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from evalkit.data.size import measure_size
 from evalkit.errors import EvalkitError
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria
@@ -19,6 +20,7 @@ from evalkit.job import Job, Variant, refuse_edited
 from evalkit.measure import teacher_forcing
 from evalkit.measure.causality import refuse_leaks
 from evalkit.measure.device import hold_device, set_threads
+from evalkit.measure.forecasting import with_baseline_scores
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.runner import Outcome
 from evalkit.measure.shapes import probe_shapes
@@ -38,13 +40,10 @@ from evalkit.workbench.profiling import ATTENTION, Profile, profile_model, summa
 from evalkit.workbench.starters import constructor_arguments, render_starter
 from evalkit.workbench.variables import StageRequest, apply_changes
 from evalkit.worker.answers import BaselineProfile
+from evalkit.worker.forecast import Forecast
 from evalkit.worker.protocol import Report, call_method
 
 _PROFILED_BATCHES, _COMPARED_POSITIONS = 4, 256
-# In budgets: a KL past which the task is not worth running.
-_HOPELESS = 6
-# About what a model gets that has lost its input, even with two classes.
-_RUINOUS_KL, _TELLING_TOKENS = 0.65, 8
 # As shares of try.seconds: how long layers are timed, and how long a whole model is.
 _LAYER_TIME, _WHOLE_TIME = 0.25, 1.0
 # Past this share, what is left of the time is too small to be worked out from the layers'.
@@ -110,7 +109,16 @@ class Stages(TrialRunner):
             study = _Study(self._outcomes, self._calls, short_calls, profile, rows, seconds)
             torch.save(study, self._study_file)
             variables = [*self._trace.dependencies().variables]
-            return {"rows": rows, "variables": variables, **self.survey()}
+            forecast = asdict(self._forecast_submission())
+            return {"rows": rows, "variables": variables, "forecast": forecast, **self.survey()}
+
+    def _forecast_submission(self) -> Forecast:
+        source, scorer, entries = self._source, self._scorer, list[SampleEntry]()
+        for batch in [] if scorer.needs_outputs else self._batches[: len(self._outcomes)]:
+            said = self._outcomes[batch.index].predictions
+            entries += map(scorer.entry, batch.samples, said, said)
+        forecast = Forecast(measure_size(self._job, source.withheld), scorer.metric.stored)
+        return with_baseline_scores(forecast, entries, source.samples)
 
     def starters(self) -> list[str | None]:
         """Return the text of a starter file for each row of the profile."""
@@ -123,12 +131,16 @@ class Stages(TrialRunner):
                 texts[-1] = render_starter(row, call, self._plain, built_with)
         return texts
 
-    def run_try(self, *, steps: Steps, criteria: Criteria, builds: str) -> TryResult:
-        """Try these swaps. `criteria` are those that a submission would have to meet."""
+    def run_try(self, *, steps: Steps, criteria: Criteria, shortage: str, builds: str) -> TryResult:
+        """Try these swaps. `criteria` are a submission's, and `shortage` is as in `Goal`."""
         variant = Variant("candidate", steps)
         self._study, metric = self._read_study(), self._scorer.metric
-        budget, sealed = parse_budget(criteria.budget, metric), self._source.withheld
-        self._goal = judging.Goal(metric, budget, criteria, [sample.group for sample in sealed])
+        budget, sealed = (
+            parse_budget(criteria.budget, metric),
+            measure_size(self._job, self._source.withheld),
+        )
+        trivial = judging.trivial_rate(metric, self._scorer.chance, self._task.trivial_loss)
+        self._goal = judging.Goal(metric, budget, criteria, sealed, trivial, shortage)
         self._try_result = TryResult(unit=budget.unit)
         self._find_references()
         with self._holding_device(), self._trace.recording():
@@ -159,15 +171,18 @@ class Stages(TrialRunner):
         compared = [name for name in self._plain.changed(model, custom) if name and name in names]
         differences = self._compare_layers(side, compared)
         self._update_result(stage="layers", divergence=comparing.first_divergence(differences))
-        is_wrong = any(difference.kind == "bug" for difference in differences)
+        is_suspect, harm = any(map(comparing.is_suspect, differences)), None
         # Kernels that pass work from layer to layer are wrong one by one, and right together.
-        if any(map(comparing.is_suspect, differences)):
-            calls = self._study.short_calls
-            sums = teacher_forcing.follow(side.runner, self._short_batch, calls)[1]
-            is_telling = sums["tokens"] >= _TELLING_TOKENS and self._is_garbage(mean_kl(sums))
-            if is_telling or (is_wrong and self._is_far_over_budget(sums)):
-                self._update_result(divergence=comparing.first_divergence(differences, True))
-                return judging.as_broken(self._try_result)
+        is_wrong = any(difference.kind == "bug" for difference in differences)
+        if is_suspect:
+            sums = teacher_forcing.follow(side.runner, self._short_batch, self._study.short_calls)[
+                1
+            ]
+            if mean_kl(sums) > judging.RUINOUS_KL:
+                if any(difference.error is None for difference in differences):
+                    return judging.as_broken(self._try_result)
+                if (harm := self._run_task(side, True)).ruin:
+                    return judging.as_ruined(self._try_result, harm.ruin)
         self._run_guards(side)
         is_whole = is_wrong or self._job.baseline.steps or any(s.traits.whole_model for s in steps)
         speeds = self._measure_speed(side, [""] if is_whole else names)
@@ -177,9 +192,11 @@ class Stages(TrialRunner):
             self._update_result(speedup=speeds.speedup, layers=speeds.layers[:4])
             self._update_result(speedup_low=speeds.low, speedup_high=speeds.high)
         is_slower = speeds and speeds.high < min(wanted, 1)
-        margin = 0.0 if is_slower else self._run_task(side, is_faster)
-        if self._is_garbage(self._try_result.kl or 0):
-            self._update_result(divergence=comparing.first_divergence(differences, True))
+        if harm is None and (is_suspect or not is_slower):
+            harm = self._run_task(side, is_faster or is_suspect)
+        if harm and harm.ruin and custom:
+            return judging.as_ruined(self._try_result, harm.ruin)
+        margin = harm.margin if harm else 0.0
         differences.sort(key=lambda difference: -(difference.error or 0))
         worst = [*dict.fromkeys(difference.layer for difference in differences)]
         worst = worst[: min(3, len(worst) // 2)]
@@ -257,8 +274,8 @@ class Stages(TrialRunner):
         with teacher_forcing.following(side.runner, calls, Counter()):
             return replace(side.runner.call(prepared), output=None)
 
-    def _run_task(self, side: Side, is_faster: bool) -> float | None:
-        """Measure the KL on one batch, then run the task. Return the margin of `Goal.weigh`."""
+    def _run_task(self, side: Side, is_faster: bool) -> judging.Harm:
+        """Measure the KL on one batch, and then run the task, unless the kernel is too slow."""
         sums: Counter[str] = Counter()
         entries: list[SampleEntry] = []
         first, *_ = batches = self._batches[: len(self._outcomes)]
@@ -267,7 +284,7 @@ class Stages(TrialRunner):
             inputs = side.prepared(first)
             sums = teacher_forcing.follow(side.runner, inputs, self._calls[first.index])[1]
         for batch in batches:
-            if sums and (not is_faster or self._is_far_over_budget(sums)):
+            if sums and (not is_faster or self._weigh(sums, entries).is_hopeless):
                 break
             stage = "task" if sums or (is_faster and len(batches) == 1) else "model"
             self._update_result(stage=stage)
@@ -279,17 +296,13 @@ class Stages(TrialRunner):
             if not after.finite:
                 raise EvalkitError(NOT_FINITE)
             entries += self._score_samples(batch, after)
+        self._update_result(**(harm := self._weigh(sums, entries)).figures)
+        return harm
+
+    def _weigh(self, sums: Counter[str], entries: list[SampleEntry]) -> judging.Harm:
         if not math.isfinite(kl := mean_kl(sums)):
             raise EvalkitError(NOT_FINITE)
-        figures, margin = self._goal.weigh(max(kl, 0.0), entries)
-        self._update_result(**figures)
-        return margin
-
-    def _is_far_over_budget(self, sums: Counter[str]) -> bool:
-        return self._goal.kl_budget_share(mean_kl(sums)) > _HOPELESS
-
-    def _is_garbage(self, kl: float) -> bool:
-        return kl > _RUINOUS_KL and self._goal.kl_budget_share(kl) > 1
+        return self._goal.weigh(max(kl, 0.0), sums["bounded"] / sums["tokens"], entries)
 
     def _describe_unreplaced(self, names: list[str]) -> str:
         """Return a sentence on the largest parts of the model that the candidate leaves alone."""

@@ -47,7 +47,7 @@ class Probe(Answer):
 
 
 class Score(Answer):
-    """Holds each side's counts for each piece of a sample, and its seconds, from a free run of the task."""
+    """Holds each side's counts for each piece, and its seconds, from a free run of the task."""
 
     baseline: list[Any]
     variant: list[Any]
@@ -59,5 +59,7 @@ class BaselineProfile(Survey):
     """Holds what a workbench learns from its first run of the baseline."""
 
     rows: list[ProfileRow]
+    # The fields of a `Forecast`, for the samples that a submission is judged on.
+    forecast: dict[str, Any]
     # The environment variables that the user's task or metric has read.
     variables: list[str]

@@ -18,7 +18,7 @@ _USUAL_ERRORS, _USUAL_LOG_LOSS, _WORDS_PER_SECOND = 0.08, 3.0, 2.7
 # So many errors are added to a trial's, with the usual rate, as a short one may meet none.
 _PRIOR_ERRORS = 2
 # A score is shown once it rests on this many errors, or this many samples.
-_TELLING_ERRORS, _TELLING_SAMPLES = 30, 64
+_TELLING_ERRORS, _TELLING_SAMPLES = 15, 64
 
 
 @dataclass(frozen=True)
