@@ -178,11 +178,12 @@ def _combine_verdicts(accuracy: Judgement, costs: list[tuple[Verdict, str]]) -> 
         if verdict is Verdict.REJECTED:
             is_accurate = accuracy.verdict is Verdict.APPROVED
             return verdict, f"accurate enough, but {reason}" if is_accurate else reason
-    undecided = join_reasons(*(why for verdict, why in costs if verdict is Verdict.INCONCLUSIVE))
+    undecided = [reason for verdict, reason in costs if verdict is Verdict.INCONCLUSIVE]
     if accuracy.verdict is Verdict.INCONCLUSIVE:
-        return Verdict.INCONCLUSIVE, join_reasons(accuracy.reason, undecided)
+        return Verdict.INCONCLUSIVE, join_reasons(accuracy.reason, *undecided)
     if undecided:
-        return Verdict.INCONCLUSIVE, join_reasons(accuracy.reason, undecided, by=", but ")
+        reason = join_reasons(accuracy.reason, join_reasons(*undecided), by=", but ")
+        return Verdict.INCONCLUSIVE, reason
     *others, last = accuracy.reason, *(reason for _, reason in costs)
     return Verdict.APPROVED, f"{', '.join(others)}, and {last}"
 

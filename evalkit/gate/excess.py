@@ -95,6 +95,10 @@ class Excess:
         return len(self._shares)
 
     @property
+    def hides_losses(self) -> bool:
+        return bool((self._visible < 1).any())
+
+    @property
     def fears_runaways(self) -> bool:
         return self._worst_failure > self._failure
 

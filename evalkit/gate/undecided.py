@@ -70,6 +70,8 @@ def _describe_reach(judgement: Judgement, budget: Budget) -> str:
 
 def _ask_for_more(judgement: Judgement, excess: Excess, units: Units) -> str:
     if not judgement.samples_needed:
-        return "change the variant or the budget, as no more data can settle a loss so near it"
+        if excess.hides_losses:
+            return "transcribe more of the audio, as a model's transcripts cannot settle it"
+        return "change the variant or the budget: no data can settle a loss right at the budget"
     have = units.exactly(excess.samples).removesuffix(" of audio")
     return f"give {units.roughly(judgement.samples_needed)} (you have {have})"

@@ -50,7 +50,7 @@ def plan_looks(
             filled = itertools.accumulate(s.pieces for s in samples[start : start + size])
             size = min(size, 1 + sum(pieces < size for pieces in filled))
         look = sorted(samples[start : start + size], key=lambda sample: sample.length)
-        short = [sample for sample in look if sample.length <= longest_batched]
+        short = [s for s in look if s.length <= longest_batched and s.pieces == 1]
         groups = []
         for family in dict.fromkeys(sample.family for sample in short):
             members = [sample for sample in short if sample.family == family]

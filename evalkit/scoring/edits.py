@@ -57,7 +57,8 @@ def most_pieces(length: float) -> int:
 
 def divide_transcript(transcript: str, heard: list[str]) -> list[str]:
     """Divide a recording's transcript among its parts, given what a model heard in each."""
-    words, heard_words = split_words(transcript), [*map(split_words, heard)]
+    words = split_words(transcript)
+    heard_words = [split_words(normalize_general(text)) for text in heard]
     edits = jiwer.process_words(_spell(words), _spell([*itertools.chain(*heard_words)]))
     # For each word that was heard, how many of the transcript's have been passed before it.
     passed = np.full(sum(map(len, heard_words)) + 1, len(words))

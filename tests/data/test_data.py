@@ -249,7 +249,7 @@ def test_stereo_at_any_rate_becomes_mono_at_the_models():
 
 def test_unlabelled_folders_need_reference_baseline():
     write({"c/x.opus": CLIP})
-    with pytest.raises(EvalkitError, match="reference=baseline"):
+    with pytest.raises(EvalkitError, match="reference=openai/whisper-small"):
         select("c", "asr")
     assert read("c", "asr", "reference=baseline")[0].reference is None
 

@@ -157,7 +157,7 @@ def test_each_row_of_a_sweep_states_its_confidence_here_and_in_reports(sentiment
     shared, ruined = run_here(*keys, "variant=int8,drop_layers")
     assert (alone.verdict, alone.confidence, ruined.verdict) == ("APPROVED", 0.95, "REJECTED")
     assert (shared.verdict, shared.confidence) == ("INCONCLUSIVE", 0.975)
-    assert "judged at 97.5% confidence" in cli("report", "out").out
+    assert "raised, up to 97.5%" in cli("report", "out").out
     for flags in ([], ["--budget=4.1pp"]):
         (row,) = report("out", "--filter=variant=int8", *flags)
         assert (row["verdict"], row["confidence"]) == ("INCONCLUSIVE", 0.975)

@@ -28,7 +28,7 @@ def test_a_lossless_variant_needs_about_340_samples_to_prove_one_point():
     short = judge_guarded(same[:300], same[:300])
     assert short.verdict == "INCONCLUSIVE"
     assert short.samples_needed == pytest.approx(needed, abs=3)
-    assert "rule=exact would say APPROVED" in short.reason
+    assert short.reason.endswith("Next: give about 350 samples (you have 300 samples)")
 
 
 def test_a_loss_right_at_the_budget_cannot_be_settled():

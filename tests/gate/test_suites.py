@@ -52,14 +52,14 @@ def test_a_fault_in_the_data_names_its_check(suite, cli):
 
 def test_the_forecast_promises_nothing_from_a_few_samples(suite, cli, no_workers):
     said = cli("run", *suite, "variant=none", "checks.answers.limit=3", "out=out").err
-    assert re.search("answers +3 +25pp +nothing: too few samples", said)
+    assert re.search("answers +3 samples +25pp +about \\d+ samples +no useful budget", said)
 
 
 def test_one_command_judges_variants_on_every_check(suite, cli, report, no_workers):
     with mock.patch.object(loading, "_read_weights", wraps=loading._read_weights) as load:
         done = cli("run", *suite, "variant=int8_weights,drop_layers", *RUIN, "out=out")
     assert load.call_count == 1
-    assert done.err.index("can prove at best") < done.err.index("kl, int8_weights")
+    assert done.err.index("can prove") < done.err.index("kl, int8_weights")
     good, bad = sorted(
         (row for row in report("out") if row["task"] == "suite"), key=lambda row: row["verdict"]
     )

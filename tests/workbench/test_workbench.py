@@ -19,9 +19,11 @@ from support import EVALKIT, FAULTY, HELPERS, is_gone, wait_for
 
 import evalkit
 from evalkit.commands.mcp import CallProgress, build_server
+from evalkit.data.size import DataSize
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import METRICS
+from evalkit.gate.units import Units
 from evalkit.store.history import find_searched
 from evalkit.store.results import ResultFolder
 from evalkit.store.tries import Divergence, LayerSpeed, TryResult
@@ -121,7 +123,7 @@ def test_loss_uses_up_the_budget_and_then_lowers_the_score(bench, mlp):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("mixed_up", "computes something else"),
+        ("mixed_up", "no longer does its task"),
         ("doubled", "20 times the right one"),
         ("transposed", "returns the wrong shape"),
         ("raises", "raises RuntimeError"),
@@ -229,9 +231,10 @@ def test_built_in_variants_stack_and_are_timed_whole_where_no_layer_matches(benc
 
 def accuracy_goal(sealed):
     criteria = Criteria("3pp", 1.02, "confident", 0.97, True)
-    return Goal(
-        METRICS["accuracy"], parse_budget("3pp", METRICS["accuracy"]), criteria, [None] * sealed
-    )
+    size = DataSize(sealed, [1] * sealed, [1] * sealed, [None] * sealed, [False] * sealed, Units())
+    shortage = "there is too little data" if sealed < 150 else ""
+    metric = METRICS["accuracy"]
+    return Goal(metric, parse_budget("3pp", metric), criteria, size, 0.5, shortage)
 
 
 @pytest.mark.parametrize(
@@ -260,12 +263,32 @@ def test_the_score_never_rises_with_harm_and_only_too_little_data_is_blamed_on_t
             {"baseline": {"counts": [old, 1]}, "variant": {"counts": [new, 1]}}
             for old, new in pairs
         ]
-        figures, margin = goal.weigh(0.0, entries)
-        found = grade_try(TryResult(speedup=2.0, **figures), goal, margin, True, [], "")
-        assert ("give more data" in found.advice) == (sealed == 40)
-        assert sealed == 40 or (found.status == "promising") == (found.room_left >= 0)
+        harm = goal.weigh(0.0, 0.0, entries)
+        found = grade_try(TryResult(speedup=2.0, **harm.figures), goal, harm.margin, True, [], "")
+        assert ("too little data" in found.advice) == (found.room_left is None) == (sealed == 40)
+        is_submitted = found.advice.startswith("Submit it")
+        assert is_submitted == (sealed == 650 and found.room_left >= 0)
+        assert not is_submitted or f"may lose {found.room_left:.2f}pp more" in found.advice
         scores.append(found.score)
     assert scores == sorted(scores, reverse=True) and scores[0] == 2 and 0 < scores[-1] < 0.5
+
+
+@pytest.mark.parametrize(("wrong", "is_ruined"), [(10, False), (50, True)])
+def test_the_tasks_loss_and_not_a_huge_kl_decides_how_bad_a_kernel_is(wrong, is_ruined):
+    entries = [
+        {"baseline": {"counts": [1, 1]}, "variant": {"counts": [int(number >= wrong), 1]}}
+        for number in range(100)
+    ]
+    harm = accuracy_goal(650).weigh(9.0, 0.4, entries)
+    assert bool(harm.ruin) == is_ruined
+    assert 1 / 1.5 < harm.figures["budget_used"] / (wrong / 3) < 1.5
+
+
+def test_profile_tells_its_rows_apart_and_warns_of_too_little_data(sentiment, cli):
+    done = cli("profile", *sentiment, "budget=1pp", "--keep=0", "--format=json", "try.seconds=0.02")
+    names = [(row["replaces"], row["where"]) for row in json.loads(done.out)]
+    assert len({*names}) == len(names) and ("Linear", "lin1") in names
+    assert "no kernel can be approved yet" in done.err and "takes about 450 samples" in done.err
 
 
 def over_mcp(bench, talk):
