@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import helper_path  # noqa: F401
 import numpy as np
+import recorded
 from early_stopping import HARMLESS, SUITES, simulate_early, simulate_suite
 from harness import print_table
 from many_tries import SAMPLES, TRIES, Tries
@@ -28,6 +29,7 @@ from evalkit.gate.verdict import Verdict
 SIZES = (50, 200, 800, 3200)
 # A loop is rare, and its true loss small, so only a large sample could approve it at all.
 LOOP_SIZES = (200, 800, 3200, 12800)
+HOURS = (1.5, 3, 6, 24)
 # What `approve` has left after a sweep of 20.
 SMALL_RATE, SMALL_RATE_SIZES, _MORE_DRAWS = 0.0015, (900, 3200), 20
 SMALL_RATE_CASES = (
@@ -175,11 +177,45 @@ def print_plain(arguments: argparse.Namespace) -> None:
     print_table(["samples", "approved with 1 pp of room", "drawn by speaker"], power)
 
 
+def calibrate_bursts(name: str, groups: str, draws: int) -> list[object]:
+    population = (recorded.BURSTS | recorded.BEYOND_REACH)[name]()
+    results = [recorded.simulate_hours(population, hours, draws, groups) for hours in HOURS]
+    rates = (" / ".join(f"{100 * r[verdict] / draws:.1f}" for r in results) for verdict in _DECIDED)
+    return [name, groups, *rates]
+
+
+def calibrate_reference(audio: str, reference: str, unit: str, draws: int) -> list[object]:
+    """Return the false approvals of the worst variant, with the margin and without it."""
+    populations = [recorded.real(audio, name, reference, unit) for name in recorded.VARIANTS]
+
+    def worst(hours: float, has_margin: bool) -> str:
+        results = (
+            recorded.simulate_hours(p, hours, draws, "fixed", has_margin) for p in populations
+        )
+        return f"{100 * max(result[Verdict.APPROVED] for result in results) / draws:.1f}"
+
+    approved = " / ".join(worst(hours, True) for hours in HOURS[1:])
+    return [audio, reference, unit, approved, worst(HOURS[-1], False)]
+
+
+def print_recordings(arguments: argparse.Namespace) -> None:
+    cases = itertools.product(recorded.BURSTS | recorded.BEYOND_REACH, ("fixed", "sampled"))
+    references = itertools.product(recorded.AUDIO, ("truth", *recorded.REFERENCES), ("pp", "%"))
+    draws = itertools.repeat(arguments.draws)
+    with ProcessPoolExecutor(arguments.workers) as pool:
+        rows = list(pool.map(calibrate_bursts, *zip(*cases, strict=True), draws))
+        print_table([f"at {HOURS} hours", "groups", "approved", "rejected"], rows)
+        rows = list(pool.map(calibrate_reference, *zip(*references, strict=True), draws))
+    header = ["audio", "reference", "unit", f"approved, at {HOURS[1:]} hours", "with no margin"]
+    print_table(header, rows)
+
+
 PARTS = {
     "plain": print_plain,
     "tries": print_tries,
     "small": print_small_rate,
     "early": print_early,
+    "recordings": print_recordings,
 }
 
 if __name__ == "__main__":

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from evalkit.data.sample import Sample
+from evalkit.gate.stand_ins import VISIBLE_SHARE
 from evalkit.gate.units import SECOND, Units
 from evalkit.job import Job
 
@@ -18,6 +21,15 @@ class DataSize:
     # Whether a model writes its reference.
     labelled: list[bool]
     units: Units
+
+    @property
+    def visible(self) -> np.ndarray:
+        """Return the share of each sample's loss that will show."""
+        return np.where(self.labelled, VISIBLE_SHARE, 1.0)
+
+    @property
+    def mean_visible(self) -> float:
+        return float(np.average(self.visible, weights=self.pieces))
 
 
 def measure_size(job: Job, samples: list[Sample]) -> DataSize:

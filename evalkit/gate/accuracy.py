@@ -46,7 +46,7 @@ _WORDS_PER_TOKEN = 1 / 1.2
 _IN_RUN = Wording()
 _IN_PYTHON = Wording(
     loop_guard="give a lower max_new_tokens, or stop_loops=True if the runtime cannot loop so far",
-    fixed_groups="leave out groups",
+    fixed_groups="groups=None",
 )
 
 

@@ -17,7 +17,7 @@ class Wording:
 
     units: Units = field(default_factory=Units)
     loop_guard: str = "lower max_new_tokens if the task has it, or in torch set stop_loops=true"
-    fixed_groups: str = "set groups=fixed"
+    fixed_groups: str = "groups=fixed"
 
 
 def explain_undecided(
@@ -34,20 +34,21 @@ def explain_undecided(
         step = _ask_for_more(judgement, excess, units)
         if fixed and judgement.samples_needed:
             step += f", from more {units.group}s"
-        problem = f"too little data to decide: {_describe_reach(judgement, budget)}"
+        problem = f"too little data to decide: {_describe_reach(judgement, budget)}, over {budget}"
         return replace(judgement, reason=obstacle(problem, step))
-    these = f"for {name_groups(excess.group_count, units)}"
+    these = name_groups(excess.group_count, units)
     if is_few or not judgement.samples_needed:
-        others = f"for others, {ask_for_groups(excess.group_count, confidence, units)}"
+        more_groups = groups_wanted(excess.group_count, confidence, units)
     else:
-        others = f"for others, give {units.roughly(judgement.samples_needed)}, from more of them"
-    if fixed.verdict is not Verdict.INCONCLUSIVE:
-        problem = f"{these} {fixed.reason} ({fixed.verdict}), but it is not shown for others"
-        step = f"{wording.fixed_groups} if no others matter; {others}"
-    else:
+        more_groups = f"{units.roughly(judgement.samples_needed)} from more {units.group}s"
+    if fixed.verdict is Verdict.INCONCLUSIVE:
         reach = _describe_reach(fixed, budget)
-        problem = f"too little data: {these} {reach}, and for others it is unknown"
-        step = f"{_ask_for_more(fixed, excess, units)} and {wording.fixed_groups}; {others}"
+        problem = f"too little data: {reach} for {these}, and is unknown for others"
+        step = f"{_ask_for_more(fixed, excess, units)}, and {more_groups} or {wording.fixed_groups}"
+    else:
+        problem = f"for {these} {fixed.reason}, but that is not shown for others"
+        verb = "approve" if fixed.verdict is Verdict.APPROVED else "reject"
+        step = f"use {wording.fixed_groups} to {verb} it for {these} alone, or give {more_groups}"
     return replace(judgement, reason=obstacle(problem, step))
 
 
@@ -55,17 +56,18 @@ def name_groups(count: int, units: Units) -> str:
     return f"this {units.group}" if count == 1 else f"these {count:,} {units.group}s"
 
 
-def ask_for_groups(count: int, confidence: float, units: Units) -> str:
+def groups_wanted(count: int, confidence: float, units: Units) -> str:
+    """Name the groups that it takes to speak for others, to someone who has `count` of them."""
     least = math.ceil(groups_to_prove(confidence))
     if count < least:
-        return f"give {count_of(least, units.group)} or more"
-    return f"give more {units.group}s, so that no few hold most of the data"
+        return count_of(least, units.group)
+    return f"more {units.group}s of equal shares"
 
 
 def _describe_reach(judgement: Judgement, budget: Budget) -> str:
     if judgement.loss_high is None:
         return "the loss may be of any size"
-    return f"the loss may be up to {budget.format_loss(judgement.loss_high)}, over {budget}"
+    return f"the loss may be up to {budget.format_loss(judgement.loss_high)}"
 
 
 def _ask_for_more(judgement: Judgement, excess: Excess, units: Units) -> str:

@@ -196,4 +196,6 @@ class Side:
     def prepared(self, batch: Batch) -> Inputs:
         """Return the batch's inputs. Every call of the model starts here."""
         self.use_imports()
+        if batch.samples[-1].pieces > self._job.batch_size:  # more than `timeout` is meant for
+            self._report(patient=True)
         return self._inputs.get([self._samples[sample.id] for sample in batch.samples])

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from evalkit.data.size import measure_size
 from evalkit.errors import EvalkitError
 from evalkit.job import UNCHANGED, Job, Step, Variant
 from evalkit.measure import teacher_forcing
@@ -102,6 +103,7 @@ class TrialRunner:
             "withheld": len(source.withheld),
             "withheld_pieces": sum(sample.pieces for sample in source.withheld),
             "withheld_batches": len(source.withheld) * len(self._batches) / len(source.samples),
+            "visible": measure_size(self._job, source.samples).mean_visible,
             "shares_groups": bool(groups[0] & groups[1]),
             "metric": metric.stored,
             "stops_loops": self._job.guards_loops and bool(outcome.predictions[0].longest),

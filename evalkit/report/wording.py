@@ -95,7 +95,7 @@ def answer_lines(row: Row, details: bool) -> tuple[str, list[str], list[str]]:
     steps, notes = [f"Next: {step}."] if step else [], row.notes
     room = _MOST_LINES - 1 - len(steps)
     if len(notes) > room and not details:
-        more = f"{notes[room - 1]} (and {len(notes) - room} more, in --details)"
+        more = f"{notes[room - 1]} (+{len(notes) - room} in --details)"
         notes = [*notes[: room - 1], more]
     return answer, notes, steps
 

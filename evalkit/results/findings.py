@@ -109,9 +109,7 @@ def _describe_labels(job: Job, measured: Measurements) -> list[str]:
     if not (stand_in := measured.evidence().stand_in):
         return []
     note = f"{measured.model_labelled:.0%} of the audio is model-labelled, by {job.data.reference}"
-    if stand_in.is_checked:
-        return [f"{note}; the bound allows for that"]
-    return [f"{note}, with too few transcripts to check it on"]
+    return [note if stand_in.is_checked else f"{note}, unchecked against transcripts"]
 
 
 def _scoring_notes(measured: Measurements) -> list[str]:

@@ -64,6 +64,8 @@ class Race:
     withheld: int
     metric: Metric
     criteria: Criteria
+    # The share of a loss that shows.
+    visible: float = 1.0
     has_time: Callable[[], bool] = lambda: True
     scores: dict[int, CandidateScore] = field(default_factory=dict)
 
@@ -118,7 +120,7 @@ class Race:
             if math.isnan(excess.observed):
                 continue
             level = excess.level(budget.amount)
-            bar = passing_level(excess, level, self.withheld, criteria)
+            bar = self.visible * passing_level(excess, level, self.withheld, criteria)
             loss, speedup = excess.budget(excess.observed), float(seconds[0] / seconds[1])
             spread = excess.spread(level)
             placing = CandidateScore(excess.count, excess.observed, spread, bar, loss, speedup)

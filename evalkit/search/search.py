@@ -110,7 +110,15 @@ class Search:
             return trials.runner.score(steps=ladder[number].variant.steps, start=start, stop=stop)
 
         kls = [candidate.kl for candidate in ladder]
-        race = Race(kls, score, raced, survey["withheld_pieces"], metric, self.job.criteria)
+        race = Race(
+            kls,
+            score,
+            raced,
+            survey["withheld_pieces"],
+            metric,
+            self.job.criteria,
+            survey["visible"],
+        )
         race.has_time = lambda: trials.seconds < limit or len(race.scores) < 3
         numbers = race.run()
         show("timing each step of the best mixes")

@@ -82,7 +82,7 @@ def brief(
             prospects.append(
                 Prospect(job, job.criteria.with_error_share(share), forecast, is_exact)
             )
-        seconds += _estimate_seconds(group, forecast)
+        seconds += estimate_seconds(group, forecast)
     lines = [line for prospect in prospects for line in prospect.describe_transcribing()][:1]
     if seconds:
         lines.append(duration or f"The run takes about {format_duration(seconds)}.")
@@ -127,7 +127,7 @@ class ForecastError(EvalkitError):
         super().__init__(f"check {_check_of(job)}: {cause}" if _check_of(job) else str(cause))
 
 
-def _estimate_seconds(jobs: list[Job], forecast: Forecast) -> float:
+def estimate_seconds(jobs: list[Job], forecast: Forecast) -> float:
     """Estimate the time of jobs that share a baseline, if none of them stops early."""
     if forecast.seconds is None:
         return 0.0

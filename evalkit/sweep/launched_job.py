@@ -93,6 +93,6 @@ def _get_or_start_workers(device: dict[str, str]) -> Workers:
 def _needed_files(job: Job) -> list[str]:
     targets = [job.task.source, job.metric, *(step.user_code or "" for step in job.steps)]
     paths = [target.rpartition(":")[0] for target in targets] + [job.data.source]
-    paths += [model.folder for model in job.models]
+    paths += [model.folder for model in (*job.models, job.reference_model) if model]
     paths += [str(file) for step in job.steps for file in step.files]
     return [path for path in paths if path.startswith("/")]

@@ -9,7 +9,7 @@ from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import NATS
 from evalkit.gate.outlook import Outlook
 from evalkit.gate.speed import MIN_PAIRS
-from evalkit.gate.undecided import ask_for_groups, name_groups
+from evalkit.gate.undecided import groups_wanted, name_groups
 from evalkit.job import Job
 from evalkit.text import count_of, format_duration
 from evalkit.worker.forecast import Forecast
@@ -92,10 +92,10 @@ class Prospect:
                 f"harmless variant, and {self._have}{aside} can prove {self._provable}"
             )
         if self.outlook and self.outlook.lacks_groups:
-            more = ask_for_groups(self._groups, self.criteria.confidence, size.units)
+            more = groups_wanted(self._groups, self.criteria.confidence, size.units)
             warnings.append(
                 f"a verdict for {name_groups(self._groups, size.units)} takes groups=fixed; "
-                f"to speak for others, {more}"
+                f"to speak for others takes {more}"
             )
         return warnings
 
@@ -104,19 +104,15 @@ class Prospect:
         if metric.drift:
             return f"budget={budget} is the most {metric.title} from the baseline that is allowed."
         way = "fall" if metric.higher_is_better else "rise"
+        start = f"{way} from about"
         if rate is None:
-            size = f"{budget} of its value" if budget.unit == "%" else f"{budget.amount:g} points"
-            meaning = f"budget={budget} lets the {metric.title} {way} by {size}"
-            meaning = meaning.replace(" 1 points", " 1 point")
-        else:
-            ends = (metric.score_of(end) for end in (rate, budget.worst_rate(rate, metric)))
-            meaning = "budget={} lets the {} {} from about {:.2f} to {:.2f}"
-            meaning = meaning.format(budget, metric.title, way, *ends)
+            rate = round(self.forecast.likely_rate, 2)
+            start = f"{way}, for example from"
+        before, after = (metric.score_of(end) for end in (rate, budget.worst_rate(rate, metric)))
+        meaning = f"budget={budget} lets the {metric.title} {start} {before:.2f} to {after:.2f}."
         if budget.unit == "%" and metric.counts_errors:
-            return (
-                f"{meaning}. Did you mean {budget.amount:g}pp, which is {budget.amount:g} in 100?"
-            )
-        return f"{meaning}."
+            meaning += f" Did you mean {budget.amount:g}pp, to {before + budget.amount:.2f}?"
+        return meaning
 
     @property
     def _groups(self) -> int:

@@ -22,6 +22,7 @@ from evalkit.sweep.forecast import ForecastError, brief
 from evalkit.sweep.launching import launch
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.workers import Action, Executor, run_action, start_workers
+from evalkit.text import count_of
 
 
 class Sweep:
@@ -159,8 +160,11 @@ class Sweep:
         if not (paths and self._has_briefing):
             return
         jobs = [self._jobs[path] for path in paths]
+        stored = sum(len(ResultFolder(path).journal.read().samples) for path in paths)
+        duration = f"It goes on after {count_of(stored, 'stored sample')}." if stored else ""
         try:
-            brief(jobs, self._shares[paths[0]].part, executor, progress).say(progress)
+            share = self._shares[paths[0]].part
+            brief(jobs, share, executor, progress, duration=duration).say(progress)
         except ForecastError:
             if jobs[0].suite_run:  # any other job is about to fail too, and to leave its row
                 raise

@@ -12,7 +12,6 @@ from evalkit.gate.budget import Budget
 from evalkit.gate.decision import Criteria
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import NATS, Metric
-from evalkit.gate.stand_ins import VISIBLE_SHARE
 from evalkit.job import SIDES
 from evalkit.search.climb import allowance
 from evalkit.search.race import passing_level
@@ -104,8 +103,8 @@ class Goal:
         if any(sealed.groups) and self.criteria.groups == "sampled":
             groups = [sealed.groups[owner] for owner in owners.tolist()]
         projected = Excess(old[rows], new[rows], self.metric, self.budget.unit, groups)
-        visible = float(np.where(sealed.labelled, VISIBLE_SHARE, 1.0)[owners].mean())
-        return 1 - visible * passing_level(projected, level, len(rows), self.criteria) / level
+        passing = passing_level(projected, level, len(rows), self.criteria)
+        return 1 - sealed.mean_visible * passing / level
 
 
 def trivial_rate(metric: Metric, chance: float, log_loss: float | None) -> float:

@@ -28,6 +28,8 @@ class Survey(Answer):
     # Those in pieces, of which a long recording has many, and in batches.
     withheld_pieces: int
     withheld_batches: float
+    # The share of a loss that shows, which is less where a model wrote the references.
+    visible: float
     shares_groups: bool
     metric: tuple[Any, ...]
     stops_loops: bool

@@ -10,7 +10,6 @@ from evalkit.gate.budget import parse_budget
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import NATS, Metric, find_metric
 from evalkit.gate.outlook import Expected, Outlook, look_ahead
-from evalkit.gate.stand_ins import VISIBLE_SHARE
 from evalkit.gate.units import SECOND
 
 # These stand in where the baseline has not run: its errors, a log loss, and the pace of speech.
@@ -66,17 +65,18 @@ class Forecast:
         has_groups = criteria.groups == "sampled" and any(size.groups)
         expected = Expected(
             metric,
-            self._likely_rate(),
+            self.likely_rate,
             is_counted=all(row[0] == round(row[0]) and len(row) == 2 for row in self.counts),
             sizes=sizes,
             groups=[size.groups[owner] for owner in owners] if has_groups else None,
-            visible=np.where(size.labelled, VISIBLE_SHARE, 1.0)[owners],
+            visible=size.visible[owners],
             runaway=self.runaway,
         )
         budget = parse_budget(criteria.budget, metric)
         return look_ahead(expected, budget, criteria.confidence, is_exact)
 
-    def _likely_rate(self) -> float:
+    @property
+    def likely_rate(self) -> float:
         if self.metric.drift:
             return 0.0
         if self.metric.logarithmic:

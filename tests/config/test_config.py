@@ -1,8 +1,9 @@
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from support import DEMO, GPT2, WHISPER, plan
+from support import DEMO, GPT2, WHISPER, plan, warnings_of
 
 from evalkit import EvalkitError
 from evalkit.config.variant_files import read_variant_file, render_variant_file
@@ -94,9 +95,8 @@ def test_a_users_whole_config_sets_keys_and_sweeps():
 
 
 def test_too_little_data_is_a_warning_before_the_work():
-    warnings = []
-    plan("limit=100", "budget=1pp", warn=warnings.append)
-    assert len(warnings) == 1 and "100 samples cannot prove budget=1pp" in warnings[0]
+    (warning,) = warnings_of("limit=100", "budget=1pp", "variant=none")
+    assert re.search(r"budget=1pp takes about \d\d minutes of audio", warning)
 
 
 def test_an_edit_to_a_kernel_is_another_result():

@@ -75,10 +75,8 @@ def test_three_hours_of_five_speakers_get_both_answers():
     evidence = recordings(5, 86)
     sampled, fixed = (decide(evidence, replace(CRITERIA, groups=g)) for g in ("sampled", "fixed"))
     assert (sampled.verdict, fixed.verdict) == ("INCONCLUSIVE", "APPROVED")
-    assert (
-        "for these 5 speakers the loss is at most 0.79pp, within 1pp (APPROVED)" in sampled.reason
-    )
-    assert "set groups=fixed" in sampled.reason and "give 12 speakers" in sampled.reason
+    assert "for these 5 speakers the loss is at most 0.79pp, within 1pp, but" in sampled.reason
+    assert "groups=fixed to approve it" in sampled.reason and "give 12 speakers" in sampled.reason
     unsplit = replace(evidence, pieces=None)
     assert decide(unsplit, replace(CRITERIA, groups="fixed")).verdict == "INCONCLUSIVE"
 

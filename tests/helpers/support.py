@@ -15,6 +15,8 @@ from evalkit.data.selection import select_samples
 from evalkit.planning.plan import plan_jobs
 from evalkit.planning.schedule import schedule_jobs
 from evalkit.store.results import ResultFolder
+from evalkit.sweep.forecast import brief
+from evalkit.sweep.progress import Progress
 from evalkit.usercode.targets import load_target
 from evalkit.worker.client import Worker
 from evalkit.worker.protocol import call_method, encode
@@ -62,8 +64,13 @@ def changed(keys, *more):
     return [*{key.partition("=")[0]: key for key in (*keys, *more)}.values()]
 
 
-def plan(*keys, config_dir=None, config_name=None, warn=lambda warning: None):
-    return plan_jobs(ConfigLoader(config_dir), parse_overrides(list(keys)), config_name, warn).jobs
+def plan(*keys, config_dir=None, config_name=None):
+    return plan_jobs(ConfigLoader(config_dir), parse_overrides(list(keys)), config_name).jobs
+
+
+def warnings_of(*keys):
+    """What the plan warns of, from the data alone."""
+    return brief(plan(*keys), 1.0, None, Progress(quiet=True)).warnings
 
 
 def read_samples(task, data, *keys):
@@ -92,7 +99,6 @@ def predict(*keys):
 def run_here(*keys):
     """A whole sweep in this process, which saves a worker's start."""
     from evalkit.sweep.in_process import InProcess
-    from evalkit.sweep.progress import Progress
     from evalkit.sweep.runner import Sweep
 
     sweep, progress = Sweep(schedule_jobs(plan(*keys), Path("out")), ""), Progress(quiet=True)

@@ -112,7 +112,7 @@ def test_one_at_a_time_gives_the_same_scores_and_never_holds_two_models(
     monkeypatch.setattr(linears.SwappedLinear, "__init__", swap_frugally)
     (one,) = run_here(*text, "variant=int8", "timing.resident=one")
     assert (one.value, one.baseline) == pytest.approx((both.value, both.baseline)), one.reason
-    assert len(loaded) == 14  # six pairs of blocks, and the shape probe's pair
+    assert len(loaded) == 15  # the plan's, six pairs of blocks, and the shape probe's pair
     assert "one model at a time" in " ".join(one.notes)
     assert one.details["peak_bytes"] == pytest.approx(both.details["peak_bytes"], rel=0.02)
     (folder,) = [f for f in results("out") if f.read_job()[0] == one.id]
@@ -177,7 +177,7 @@ def test_a_decoding_workload_is_timed_by_token_and_changes_no_score(text, cli):
     forward, decode = (row.details["latency"]["variant"] for row in rows[:2])
     assert forward["per_token"] is None and forward["p50"] <= forward["p95"]
     assert 0 < decode["first_token"] < decode["p50"] and 0 < decode["per_token"] < decode["p95"] / 3
-    assert "decoding, batch of 2" in cli("report", "out").out
+    assert "decoding, batch of 2" in cli("report", "out", "--details").out
 
 
 def test_a_slow_weight_only_variant_is_pointed_to_decoding(text, report):

@@ -79,7 +79,7 @@ def test_it_has_no_drift_on_chats(chat_model):
 
 def test_its_int8_as_the_baseline_of_ours_and_its_memory_is_unknown(keys, cli, no_workers, report):
     own = "baseline=onnxruntime", "baseline.onnxruntime.quantize=int8", "variant=int8"
-    said = cli("run", *keys("perplexity"), *own, "max_memory=2", "out=out").out
+    said = cli("run", *keys("perplexity"), *own, "max_memory=2", "out=out", "--details").out
     (row,) = report("out")
     assert "peak memory unknown ->" in " ".join(said.split())
     assert (row["accuracy_verdict"], row["verdict"]) == ("APPROVED", "INCONCLUSIVE")

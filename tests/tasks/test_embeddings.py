@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 import scipy.stats
 import transformers
-from support import changed, plan, predict, read_samples, run_here, value_of, write_rows
+from support import (
+    changed,
+    plan,
+    predict,
+    read_samples,
+    run_here,
+    value_of,
+    warnings_of,
+    write_rows,
+)
 
 from evalkit import EvalkitError
 from evalkit.gate.metrics import find_metric
@@ -200,6 +209,5 @@ def test_judgements_are_any_table_or_trecs_lines(name, text):
 
 
 def test_the_advice_on_size_knows_that_spearman_needs_more(trained_keys):
-    said = []
-    plan(*changed(trained_keys("similarity"), "budget=2pp", "limit=32"), warn=said.append)
-    assert "use 848 samples or more" in said[0]
+    said = warnings_of(*changed(trained_keys("similarity"), "budget=2pp", "limit=32"))
+    assert "takes about 850 samples" in said[0]

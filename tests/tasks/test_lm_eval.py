@@ -96,7 +96,7 @@ def test_the_examples_of_a_subject_are_computed_once_for_a_batch(keys):
 
 def test_subjects_are_fixed_groups_and_the_worst_is_shown(keys, cli, no_workers):
     words = ["task=lm_eval:subjects", *keys, "shots=2", "variant=int4", "metric=flips"]
-    shown = cli("run", *words, "budget=30pp", "timing.enabled=false", "out=out").out
+    shown = cli("run", *words, "budget=30pp", "timing.enabled=false", "out=out", "--details").out
     assert "groups=fixed" in shown and "shots=2" in shown and "worst group: " in shown
     for name in ("report.md", "report.md", "report.txt", "report.txt"):  # it knows its own
         cli("report", "out", "--output", name)

@@ -116,7 +116,9 @@ def test_a_reference_that_is_no_better_carries_no_approval(calls, weak):
 
 def test_one_long_file_is_timed_in_parts_that_add_up_to_it(weak, cli):
     transcript = record("one/talk.wav", 400)
-    (row,) = run_here(f"model={weak}", "data=one", "variant=none", "threads=1", "budget=40pp")
+    (row,) = run_here(
+        f"model={weak}", "data=one", "variant=none", "threads=1", "budget=30pp", "min_speedup=0"
+    )
     samples = sorted(results("out")[0].journal.read().samples, key=lambda s: s["audio"][1])
     assert len(samples) >= 6 and row.speedup_low is not None
     assert " ".join(sample["reference"] for sample in samples) == transcript
