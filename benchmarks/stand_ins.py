@@ -26,6 +26,7 @@ from evalkit.scoring.normalizers import find_normalizer
 from evalkit.store.journal import Journal
 
 MODEL, SNR = "model=openai/whisper-tiny", 10
+MODELS = ("openai/whisper-small", "openai/whisper-base", "facebook/wav2vec2-base-960h")
 KERNELS = Path(__file__).resolve().with_name("twelve_kernels.py")
 VARIANTS = {
     "int8": "int8+lossless",
@@ -103,7 +104,7 @@ def main(source: str, out: str) -> None:
         if not (data := Path(out, audio)).exists():
             write_chapters(Path(source), data, every=4, snr=SNR if audio == "noisy" else None)
         texts, seconds = decode(data, Path(out, f"{audio}-runs"))
-        texts |= {name: label(data, f"openai/whisper-{name}") for name in REFERENCES}
+        texts |= {name: label(data, model) for name, model in zip(REFERENCES, MODELS, strict=True)}
         write_pool(POOLS / f"whisper-long-{audio}.csv", texts, seconds)
         print_shares(audio)
 

@@ -64,8 +64,7 @@ def _describe_sharing(check: Check) -> list[str]:
     """Say with which other attempts and variants the check shared its error rate."""
     notes = []
     if (check.attempt or 1) > 1 and check.evidence:
-        since = "since the last approval on its data that asked as much"
-        notes.append(f"this was attempt {check.attempt} {since}")
+        notes.append(f"this was attempt {check.attempt} on its data, so its test was stricter")
     if check.rivals and check.evidence:
         shown = count_of(check.rivals, "other variant")
         notes.append(f"its test was stricter, as `run` has shown {shown} on its data")

@@ -30,7 +30,7 @@ _EARLY_LOOKS, _LOOK_SHARE = (1 / 16, 1 / 8, 1 / 4, 1 / 2), 0.075
 _FEWEST_WINDOWS = 32
 # A suite's mean takes this many times the samples that could prove its budget of an exact variant.
 _MEAN_ROOM = 10
-_PASSES_ALONE = "alone it would pass: each variant that is tried makes the test stricter for all"
+_PASSES_ALONE = "alone it would pass, but each variant tried makes the test stricter"
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,9 @@ class Evidence:
     stand_in: StandIn | None = None
     units: Units = field(default_factory=Units)
 
-    @property
-    def visible(self) -> np.ndarray | None:
+    def visible_shares(self, unit: str) -> np.ndarray | None:
         """Return the share of each sample's loss that its counts show, if not all of it."""
-        return self.stand_in.visible_shares(len(self.baseline)) if self.stand_in else None
+        return self.stand_in.visible_shares(len(self.baseline), unit) if self.stand_in else None
 
 
 def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Judgement:
@@ -271,7 +270,7 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         runaway=evidence.runaway,
         rejection_confidence=criteria.rejection_confidence,
         pieces=evidence.pieces,
-        visible=evidence.visible,
+        visible=evidence.visible_shares(budget.unit),
         wording=Wording(evidence.units),
     )
     seen, looks = len(evidence.baseline), early_looks(evidence.planned, evidence.metric, criteria)

@@ -79,7 +79,15 @@ def _recovery(evidence: Evidence, criteria: Criteria, share: float) -> list[floa
     room = 1 - metric.rate(old) if is_error else 1.0
     unit, pieces = "pp" if is_error else "%", evidence.pieces and evidence.pieces[:count]
     excess = Excess(
-        old, new, metric, unit, groups, inputs, evidence.runaway, pieces, evidence.visible
+        old,
+        new,
+        metric,
+        unit,
+        groups,
+        inputs,
+        evidence.runaway,
+        pieces,
+        evidence.visible_shares(unit),
     )
     worst = excess.upper_level(criteria.with_error_share(share).confidence)
     levels = np.array(

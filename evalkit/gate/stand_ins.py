@@ -6,7 +6,7 @@ import numpy as np
 
 from evalkit.gate.reasons import obstacle
 
-# The least share of a loss that shows against a reference model which is trusted.
+# Less of a loss than this has never shown against a reference model that is trusted.
 VISIBLE_SHARE = 0.6
 # It is trusted if it makes at most this share of the baseline's errors on the transcribed samples,
 # once the baseline has made enough errors on them to tell.
@@ -21,9 +21,10 @@ class StandIn:
 
     # The numbers of those samples.
     labelled: list[int]
-    # Its errors and the baseline's, on samples that have a transcript.
+    # On samples that have a transcript: its errors, the baseline's, and the edits between the two.
     errors: float
     baseline_errors: float
+    disagreements: float
     # Its size over the baseline's, or None if the two are different kinds of model.
     size_ratio: float | None
 
@@ -31,10 +32,13 @@ class StandIn:
     def is_checked(self) -> bool:
         return max(self.errors, self.baseline_errors) >= _TELLING_ERRORS
 
-    def visible_shares(self, samples: int) -> np.ndarray:
+    def visible_shares(self, samples: int, unit: str) -> np.ndarray:
         """Return, for each sample, the share of a true loss that its counts are sure to show."""
         shares = np.ones(samples)
         shares[self.labelled] = VISIBLE_SHARE
+        if unit == "%" and self.is_checked and self.disagreements > self.baseline_errors:
+            # Its own errors swell the baseline's, of which the budget is a share.
+            shares[self.labelled] *= max(self.baseline_errors, 1) / self.disagreements
         return shares
 
     def describe_distrust(self, baseline: np.ndarray) -> str | None:

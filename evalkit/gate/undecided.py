@@ -37,9 +37,10 @@ def explain_undecided(
         problem = f"too little data to decide: {_describe_reach(judgement, budget)}, over {budget}"
         return replace(judgement, reason=obstacle(problem, step))
     these = name_groups(excess.group_count, units)
-    if is_few or not judgement.samples_needed:
+    more_groups = f"more {units.group}s"
+    if is_few:
         more_groups = groups_wanted(excess.group_count, confidence, units)
-    else:
+    elif judgement.samples_needed:
         more_groups = f"{units.roughly(judgement.samples_needed)} from more {units.group}s"
     if fixed.verdict is Verdict.INCONCLUSIVE:
         reach = _describe_reach(fixed, budget)
@@ -48,7 +49,7 @@ def explain_undecided(
     else:
         problem = f"for {these} {fixed.reason}, but that is not shown for others"
         verb = "approve" if fixed.verdict is Verdict.APPROVED else "reject"
-        step = f"use {wording.fixed_groups} to {verb} it for {these} alone, or give {more_groups}"
+        step = f"use {wording.fixed_groups} to {verb} it for {these}, or give {more_groups}"
     return replace(judgement, reason=obstacle(problem, step))
 
 
@@ -59,9 +60,7 @@ def name_groups(count: int, units: Units) -> str:
 def groups_wanted(count: int, confidence: float, units: Units) -> str:
     """Name the groups that it takes to speak for others, to someone who has `count` of them."""
     least = math.ceil(groups_to_prove(confidence))
-    if count < least:
-        return count_of(least, units.group)
-    return f"more {units.group}s of equal shares"
+    return count_of(least, units.group) + (" with equal shares" if count >= least else "")
 
 
 def _describe_reach(judgement: Judgement, budget: Budget) -> str:

@@ -118,7 +118,8 @@ class Scorer:
         if heard is not None and transcript is None:
             entry["model_labelled"] = True
         elif heard is not None:
-            entry["reference_model_errors"] = self._count(transcript, heard)[0]
+            errors, disagreements = self._count(transcript, heard), self._count(heard, before.value)
+            entry["reference_check"] = errors[0], disagreements[0]
         if before.times is not None and after.times is not None:
             entry["time_shifts"] = time_shifts(before.times, after.times)
         return entry

@@ -39,10 +39,9 @@ def rehearse(side: Side, batch: Batch, tokens: int | None = None) -> float:
 def estimate_seconds(side: Side, batch: Batch) -> float:
     """Estimate how long scoring the batch takes. Decoding is worked out from a few steps."""
     task, runner, prepared = side.task, side.runner, side.task.prepare(batch.samples)
-    if side.on_gpu:  # its first call is mostly set-up
-        runner.warm_up(prepared)
+    one = task.prepare(batch.samples[:1])
+    runner.warm_up(prepared if side.on_gpu else one)  # a first call is mostly set-up
     if isinstance(task, Generate):
-        one = side.prepared(Batch(-1, batch.samples[:1]))
         first, more = (runner.warm_up(one, tokens) for tokens in (1, 1 + _TIMED_STEPS))
         steps = task.describe()["decoding"]["max_new_tokens"]
         return first * len(batch.samples) + max(0.0, more - first) * steps / _TIMED_STEPS

@@ -30,7 +30,11 @@ def render_text(result: VerifyResult) -> Text:
 
 
 def render_outcome(result: VerifyResult, brief: bool = False) -> Text:
-    return Text("\n").join([*note_lines(result.notes(brief)), *verdict_lines(*result.outcome)])
+    """Draw the notes and the verdict. `brief` leaves out what a table's rows have said."""
+    verdict, *reason = verdict_lines(*result.outcome)
+    if brief and [check.reason for check in result.record.checks] == [result.outcome[1]]:
+        reason = []
+    return Text("\n").join([*note_lines(result.notes(brief)), verdict, *reason])
 
 
 def render_markdown(result: VerifyResult) -> str:

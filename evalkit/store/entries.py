@@ -38,8 +38,8 @@ class SampleEntry(TypedDict):
     # A recording's file, and the second at which the sample starts in it.
     audio: NotRequired[tuple[str, float]]
     model_labelled: NotRequired[bool]
-    # The reference model's errors, on a sample that has a transcript.
-    reference_model_errors: NotRequired[float]
+    # On a sample with a transcript: the reference model's errors, and the baseline's against it.
+    reference_check: NotRequired[tuple[float, float]]
 
 
 class BatchEntry(TypedDict, total=False):

@@ -245,11 +245,12 @@ class Measurements:
         labelled = [n for n, sample in enumerate(self.samples) if "model_labelled" in sample]
         if not labelled:
             return None
-        checked = [sample for sample in self.samples if "reference_model_errors" in sample]
+        checked = [sample for sample in self.samples if "reference_check" in sample]
         return StandIn(
             labelled,
-            errors=sum(sample["reference_model_errors"] for sample in checked),
+            errors=sum(sample["reference_check"][0] for sample in checked),
             baseline_errors=sum(sample["baseline"]["counts"][0] or 0 for sample in checked),
+            disagreements=sum(sample["reference_check"][1] for sample in checked),
             size_ratio=self.setup["reference_size"],
         )
 

@@ -49,8 +49,8 @@ class Prospect:
         lines = [f"Plan: {self._have}{groups}.", self._describe_budget()]
         if self.outlook and not self.is_short:
             lines.append(
-                f"For a harmless variant that takes {self._needed}, so the data is enough: "
-                f"it can prove {self._provable}."
+                f"The data can prove {self._provable} of a harmless variant. "
+                f"{self._budget} takes {self._needed}."
             )
         return lines
 

@@ -51,7 +51,7 @@ def by_speaker(speakers, harmed):
 
 def test_fewer_speakers_never_prove_more():
     found = [by_speaker(speakers, 300) for speakers in (1, 2, 3, 9, 10, 11, 14, 20, 40)]
-    assert all("groups=fixed" in judgement.reason for judgement in found[1:6])
+    assert all("groups=None" in judgement.reason for judgement in found[1:6])
     assert [judgement.loss_high for judgement in found[:6]] == [None] * 6
     assert found[6].loss_high > found[7].loss_high > found[8].loss_high
     assert found[8].verdict == "APPROVED"

@@ -31,8 +31,8 @@ def recordings(count, pieces, extra_errors=0.0, groups=None, **more):
     )  # fmt: skip
 
 
-def stand_in(count, errors=40, baseline_errors=100, size_ratio=None):
-    return StandIn([*range(count)], errors, baseline_errors, size_ratio)
+def stand_in(count, errors=40, baseline_errors=100, disagreements=100, size_ratio=None):
+    return StandIn([*range(count)], errors, baseline_errors, disagreements, size_ratio)
 
 
 @given(WORDS, WORDS, st.integers(1, 9))
@@ -116,6 +116,19 @@ def test_a_loss_counts_for_more_against_a_models_transcripts(rule):
     true, labelled = (decide(e, replace(CRITERIA, rule=rule)) for e in (true, labelled))
     assert true.verdict == "APPROVED" != labelled.verdict
     assert labelled.loss == true.loss and labelled.loss_high > true.loss / VISIBLE_SHARE
+
+
+def test_a_reference_models_own_errors_do_not_widen_a_budget_in_percent():
+    highs = {
+        (budget, edits): decide(
+            recordings(200, 100, extra_errors=0.2, stand_in=stand_in(200, disagreements=edits)),
+            replace(CRITERIA, budget=budget),
+        ).loss_high
+        for budget in ("1pp", "10%")
+        for edits in (100, 140)
+    }
+    assert highs["1pp", 140] == highs["1pp", 100]
+    assert highs["10%", 140] == pytest.approx(1.4 * highs["10%", 100], rel=0.05)
 
 
 @pytest.mark.parametrize(

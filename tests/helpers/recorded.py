@@ -13,7 +13,7 @@ from evalkit.gate.metrics import METRICS
 from evalkit.gate.stand_ins import StandIn
 
 POOLS = Path(__file__).with_name("pools")
-AUDIO, REFERENCES = ("clean", "noisy"), ("small", "base")
+AUDIO, REFERENCES = ("clean", "noisy"), ("small", "base", "wav2vec2")
 VARIANTS = ("int8", "int4", "gelu_sigmoid", "kv_cache", "short_head")
 # As in LibriSpeech. A made-up recording has ten windows of 30 s.
 WINDOW_WORDS, WINDOWS, WORDS_PER_HOUR = 81, 10, 9720
@@ -26,7 +26,7 @@ class Recordings:
     draw: Callable[[np.random.Generator], np.ndarray]
     # The true loss.
     budget: str
-    # If a model wrote the references: for each recording, its true errors and the baseline's.
+    # If a model wrote the references: for each recording, the three counts of a `StandIn`.
     checks: np.ndarray | None = None
 
 
@@ -63,8 +63,8 @@ def real(audio: str, variant: str, reference: str = "truth", unit: str = "pp") -
     old, new, words = (pool[f"truth:{name}"].sum() for name in ("baseline", variant, "words"))
     loss, checks = 100 * (new - old) / (words if unit == "pp" else old), None
     if reference != "truth":
-        errors = np.stack([pool[f"truth:{name}"] for name in (reference, "baseline")], 1)
-        checks = np.add.reduceat(errors, starts)
+        columns = f"truth:{reference}", "truth:baseline", f"{reference}:baseline"
+        checks = np.add.reduceat(np.stack([pool[name] for name in columns], 1), starts)
     return Recordings(
         lambda rng: recordings[rng.integers(len(recordings))], f"{max(loss, 0):.4f}{unit}", checks
     )
