@@ -30,7 +30,7 @@ CHANGES: dict[str, list[str]] = {
     "task transcribe": [
         f"{_LENGTH}, and a NeMo clip ends at its duration",
         f"{_LOOPS}, and Whisper is no longer told that every clip is English",
-        "with chunk_seconds, CTC models such as Parakeet hear every chunk",
+        "with chunk_seconds, CTC models hear every chunk, and very long recordings are cut",
     ],
     "task Generate": [
         f"{_LENGTH}, forced ends count as runaways, and chats have a fixed date",

@@ -118,6 +118,8 @@ def shrink(words, stand_ins, is_exported):
     ):
         return words
     task = keys.get("task", "asr")
+    if "/" in keys.get("reference", ""):
+        words = [*words, f"reference={stand_ins['asr']}"]
     words = [w for w in words if not w.startswith(("hydra", "device=", "cache_dir=", "out=/"))]
     words += ["variant=int8", "variant.int8.smoothing=null"] * (words[0] == "search")
     words += ["window=16", "new_tokens=2"] * (task == "perplexity")
@@ -163,9 +165,12 @@ def assert_it_worked(words, code, said):
     """Two samples of a random model settle little, but each command must do all that it says."""
     keys, shown = dict(w.split("=", 1) for w in words if "=" in w), f"{words}\n{said.out}{said.err}"
     verdicts = re.findall(
-        r"(?<!say )\b(APPROVED|REJECTED|INCONCLUSIVE|ERROR|STALE)\b", " ".join(said.out.split())
+        r"\b(APPROVED|REJECTED|INCONCLUSIVE|ERROR|STALE)\b", " ".join(said.out.split())
     )
     assert not {"ERROR", "STALE"} & {*verdicts}, shown
+    if "--plan" in words:
+        assert code == 0 and said.out.startswith("Plan: "), shown
+        return
     if words[0] in ("approve", "verify", "merge", "compare"):
         assert code == EXIT_CODES[verdicts[-1]], shown
         return

@@ -176,7 +176,9 @@ def select_samples(data: Data, cache_dir: str) -> Selection:
         raise kind(describe_problems(listed, "or leave them out with skip_bad_rows=true"))
     used, reserved = (samples, []) if data.is_stream else reserve(samples, data.calibration)
     unused = find_unused(scan.examples, columns, data)
-    return Selection(used, listed, reserved, columns, unused)
+    return Selection(
+        used if data.is_stream else used[: data.limit], listed, reserved, columns, unused
+    )
 
 
 def list_files(data: Data, cache_dir: str) -> list[Path]:
@@ -199,14 +201,18 @@ def _measure_rows(scan: _Scan, wanted: int | None, data: Data, cache_dir: str) -
 
 
 def reserve(samples: list[Sample], count: int) -> tuple[list[Sample], list[Sample]]:
-    """Split into the verdict's samples and the last `count`, less any that repeat the former."""
-    used = samples[: max(0, len(samples) - count)]
+    """Split into the verdict's samples and the last `count`, less any that repeat the former.
+
+    A long recording counts as its pieces.
+    """
+    taken = itertools.accumulate((sample.pieces for sample in samples[::-1]), initial=0)
+    used = samples[: max(0, len(samples) - sum(pieces < count for pieces in taken))]
     used_digests = {sample.digest for sample in used}
     reserved = [sample for sample in samples[len(used) :] if sample.digest not in used_digests]
     if count and not (used and reserved):
         raise EvalkitError(
-            f"{len(samples):,} samples leave none to judge on, or no others to calibrate on: "
-            f"give more data, or change calibration={count}"
+            f"of {count_of(len(samples), 'sample')}, none is left to judge on or to calibrate on: "
+            f"give more, or change calibration={count}"
         )
     return used, reserved
 

@@ -179,6 +179,10 @@ def judge_counts(
     if judgement.verdict is Verdict.INCONCLUSIVE:
         fixed = None if groups is None else judge_bounds(excess_among(None))
         judgement = explain_undecided(judgement, fixed, excess, budget, confidence, wording)
+    if pieces is not None and judgement.verdict is Verdict.APPROVED:
+        unseen = 1 - (1 - confidence) ** (1 / excess.samples)
+        note = f"the data cannot rule out that {unseen:.1%} of such recordings fail as a whole"
+        judgement = judgement.with_note(note)
     if copies := inputs and len(inputs) - len({*inputs}):
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
         judgement = judgement.with_note(note)
@@ -271,6 +275,8 @@ def _withhold_if_trivial(
 
     if metric.is_floor(rate, chance) or trivial_reaches(rate):
         shown = f"{metric.title} {judgement.baseline:.1f}"
+        if judgement.verdict is Verdict.INCONCLUSIVE:  # more data would not help
+            judgement = replace(judgement, reason="")
         return withhold(judgement, BASELINE_FAILS.format(shown))
     worst = budget.worst_rate(rate, metric)
     if judgement.exact_verdict is not Verdict.APPROVED:

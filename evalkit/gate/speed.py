@@ -50,7 +50,7 @@ def _judge_bounds(speed: Speed, min_speedup: float, advice: str) -> tuple[Verdic
     if speed.low is None or speed.high is None:
         return Verdict.INCONCLUSIVE, obstacle(
             f"a speed verdict needs {MIN_PAIRS} timed batches",
-            "raise limit or timing.pairs, lower batch_size, or waive it with min_speedup=0",
+            "give more data or timing.pairs, lower batch_size, or waive it with min_speedup=0",
         )
     if speed.low >= min_speedup:
         return Verdict.APPROVED, f"the speedup is at least {speed.low:.2f}x"

@@ -30,7 +30,8 @@ class StandIn:
 
     @property
     def is_checked(self) -> bool:
-        return max(self.errors, self.baseline_errors) >= _TELLING_ERRORS
+        is_plainly_worse = self.errors > 2 * self.baseline_errors + 2
+        return is_plainly_worse or max(self.errors, self.baseline_errors) >= _TELLING_ERRORS
 
     def visible_shares(self, samples: int, unit: str) -> np.ndarray:
         """Return, for each sample, the share of a true loss that its counts are sure to show."""

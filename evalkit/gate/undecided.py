@@ -31,7 +31,7 @@ def explain_undecided(
     """Give the judgement its reason. `fixed` is the one for the data's own groups, if any."""
     units, is_few = wording.units, excess.lacks_groups(confidence)
     if fixed is None or (fixed.verdict is Verdict.INCONCLUSIVE and not is_few):
-        step = _ask_for_more(judgement, excess, units)
+        step = _ask_for_more(judgement, excess, budget, units)
         if fixed and judgement.samples_needed:
             step += f", from more {units.group}s"
         problem = f"too little data to decide: {_describe_reach(judgement, budget)}, over {budget}"
@@ -45,7 +45,8 @@ def explain_undecided(
     if fixed.verdict is Verdict.INCONCLUSIVE:
         reach = _describe_reach(fixed, budget)
         problem = f"too little data: {reach} for {these}, and is unknown for others"
-        step = f"{_ask_for_more(fixed, excess, units)}, and {more_groups} or {wording.fixed_groups}"
+        more_data = _ask_for_more(fixed, excess, budget, units)
+        step = f"{more_data}, and {more_groups} or {wording.fixed_groups}"
     else:
         problem = f"for {these} {fixed.reason}, but that is not shown for others"
         verb = "approve" if fixed.verdict is Verdict.APPROVED else "reject"
@@ -69,9 +70,9 @@ def _describe_reach(judgement: Judgement, budget: Budget) -> str:
     return f"the loss may be up to {budget.format_loss(judgement.loss_high)}"
 
 
-def _ask_for_more(judgement: Judgement, excess: Excess, units: Units) -> str:
+def _ask_for_more(judgement: Judgement, excess: Excess, budget: Budget, units: Units) -> str:
     if not judgement.samples_needed:
-        if excess.hides_losses:
+        if excess.hides_losses and (judgement.loss or 0) < budget.amount:
             return "transcribe more of the audio, as a model's transcripts cannot settle it"
         return "change the variant or the budget: no data can settle a loss right at the budget"
     have = units.exactly(excess.samples).removesuffix(" of audio")

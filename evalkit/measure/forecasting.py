@@ -10,7 +10,7 @@ from evalkit.data.sample import Sample
 from evalkit.data.size import measure_size
 from evalkit.gate.metrics import find_metric
 from evalkit.measure.batches import Batch, usual_batch
-from evalkit.measure.references import seconds_to_transcribe, weight_ratio
+from evalkit.measure.references import compare_sizes, seconds_to_transcribe
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.session import Session
 from evalkit.measure.side import Side
@@ -24,7 +24,7 @@ from evalkit.worker.forecast import Forecast
 _TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.03, 15
 _TRIAL_SAMPLES = 256
 # Transcribing in batches takes this share of the time that a baseline of the same size would.
-_TRANSCRIBING_SHARE = 0.5
+_TRANSCRIBING_SHARE = 0.35
 
 
 def forecast_run(session: Session, is_thorough: bool) -> Forecast:
@@ -40,7 +40,7 @@ def forecast_run(session: Session, is_thorough: bool) -> Forecast:
     trial = _Trial(session, baseline, pace, min(allowed, _LONGEST_TRIAL_SECONDS))
     entries = trial.score(batches)
     aligning, labelling = seconds_to_transcribe(job, source)
-    transcribing = _TRANSCRIBING_SHARE * trial.pace * (aligning + labelling * weight_ratio(job))
+    transcribing = _TRANSCRIBING_SHARE * trial.pace * (aligning + labelling * compare_sizes(job)[0])
     cache = BaselineCache(job, writable=False)
     forecast = Forecast(
         measure_size(job, source.samples),

@@ -178,7 +178,7 @@ def _has_auto_map(model: Model) -> bool:
     )
 
 
-def _read_config(model: Model) -> Any:
+def read_config(model: Model) -> Any:
     return transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=model.has_code)
 
 
@@ -190,7 +190,7 @@ def choose_dtype(model: Model, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         # Half precision is slow on most CPUs, and any variant would seem fast beside it.
         return torch.float32
-    dtype = _read_config(model).dtype or torch.float32
+    dtype = read_config(model).dtype or torch.float32
     # An older card only emulates bfloat16, which would flatter any variant in the same way.
     return dtype if dtype != torch.bfloat16 or has_capability(device, AMPERE) else torch.float16
 
@@ -198,7 +198,7 @@ def choose_dtype(model: Model, device: torch.device) -> torch.dtype:
 def _read_weights(job: Job, task: Task) -> Any:
     spec, device = job.model, task.setting.device
     # Quantized weights often cannot be moved once they are loaded.
-    placed = quantizer_of(_read_config(spec)) and util.find_spec("accelerate")
+    placed = quantizer_of(read_config(spec)) and util.find_spec("accelerate")
     model, report = task.model_class.from_pretrained(
         spec.folder,
         dtype=task.setting.dtype,

@@ -18,7 +18,7 @@ from evalkit.job import Job
 from evalkit.measure.batches import Batch
 from evalkit.measure.device import describe_device
 from evalkit.measure.monitor import Monitor
-from evalkit.measure.references import size_ratio
+from evalkit.measure.references import compare_sizes
 from evalkit.measure.runner import Outcome
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.side import Side
@@ -74,6 +74,7 @@ class Recorder:
     def begin(self, batches: int, timed_batches: int, resident: str) -> None:
         """Write the run's setup. Both sides must have been built."""
         task, metric = self.baseline.task, self._scorer.metric
+        reference_size, is_same_kind = compare_sizes(self.job)
         self._setup: Setup = {
             "machine": describe_device(task.setting.device),
             "dtype": _name(task.setting.dtype),
@@ -82,7 +83,7 @@ class Recorder:
             "classes": task.classes,
             "unit": task.unit,
             "units": asdict(name_units(self.job, self.baseline.source.samples)),
-            "reference_size": size_ratio(self.job) if self.job.reference_model else None,
+            "reference_size": reference_size if is_same_kind else None,
             "decodes": task.decodes or self.variant.task.decodes,
             "workload": "decode" if task.decodes or task.workload else "forward",
             "causal": isinstance(task, CausalTask),

@@ -1,7 +1,6 @@
 """Gives a reference to each recording that lacks one: from a model, or from a longer transcript."""
 
 import itertools
-import json
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,11 +12,10 @@ from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.job import LOSSLESS, UNCHANGED, Job, Model
 from evalkit.measure.inputs import PreparedBatches
-from evalkit.measure.loading import Source, read_source
+from evalkit.measure.loading import Source, read_config, read_source
 from evalkit.measure.side import Side
 from evalkit.scoring.edits import divide_transcript
 from evalkit.store.baselines import PredictionCache
-from evalkit.store.model_files import weight_files
 from evalkit.versions import current_versions
 from evalkit.worker.protocol import Report
 
@@ -44,7 +42,7 @@ class References:
 def find_references(job: Job, source: Source, report: Report) -> References:
     """Transcribe what is not cached yet. Call it before any user's kernel has been loaded."""
     aligning, labelling = _list_work(job, source)
-    heard = _transcribe(job, job.model, source, aligning, report)
+    heard = _transcribe(job, _as_on_disk(job.model), source, aligning, report)
     divided: dict[str, str] = {}
     for whole, siblings in itertools.groupby(aligning, lambda sample: sample.whole):
         assert whole is not None
@@ -58,27 +56,24 @@ def find_references(job: Job, source: Source, report: Report) -> References:
 
 def seconds_to_transcribe(job: Job, source: Source) -> list[float]:
     """Return the seconds of audio left for the job's own model, and for the reference model."""
-    work = zip((job.model, job.reference_model), _list_work(job, source), strict=True)
+    work = zip((_as_on_disk(job.model), job.reference_model), _list_work(job, source), strict=True)
     return [
         sum(s.length for s in _uncached(job, model, todo)) if model else 0 for model, todo in work
     ]
 
 
-def weight_ratio(job: Job) -> float:
-    """Return the reference model's size on disk over the baseline's, or 0 if there is none."""
+def compare_sizes(job: Job) -> tuple[float, bool]:
+    """Return the reference model's size over the baseline's, and whether they are of one kind."""
     if not job.reference_model:
-        return 0.0
-    models = job.reference_model, job.weights_of(job.baseline)
-    sizes = [sum(file.stat().st_size for file in weight_files(Path(m.folder))) for m in models]
-    return sizes[0] / sizes[1]
+        return 0.0, False
+    reference, baseline = map(read_config, (job.reference_model, job.weights_of(job.baseline)))
+    return _size(reference) / _size(baseline), reference.model_type == baseline.model_type
 
 
-def size_ratio(job: Job) -> float | None:
-    """Return `weight_ratio`, if the reference model is of the baseline's kind."""
-    models = filter(None, [job.reference_model, job.weights_of(job.baseline)])
-    configs = [json.loads(Path(model.folder, "config.json").read_bytes()) for model in models]
-    is_alike = len({config.get("model_type") for config in configs}) == 1
-    return weight_ratio(job) if is_alike else None
+def _size(config: Any) -> int:
+    """Go by a model's width and depth, since its bytes depend on how it was saved."""
+    layers = getattr(config, "num_hidden_layers", 1) + getattr(config, "decoder_layers", 0)
+    return int(getattr(config, "hidden_size", 1) ** 2 * layers)
 
 
 def _list_work(job: Job, source: Source) -> tuple[list[Sample], list[Sample]]:
@@ -94,6 +89,11 @@ def _list_work(job: Job, source: Source) -> tuple[list[Sample], list[Sample]]:
             labelling.append(sample)
             checked_seconds += sample.length
     return aligning, labelling
+
+
+def _as_on_disk(model: Model) -> Model:
+    """Return the checkpoint that a caller's model object was loaded from, or else the model."""
+    return replace(model, fingerprint=model.fingerprint.rpartition("+")[2])
 
 
 def _awaits_division(sample: Sample) -> bool:

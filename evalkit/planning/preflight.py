@@ -68,6 +68,11 @@ def check_jobs(
             found = once((named, job.task), resolve_model, replace(job, model=named))
         except EvalkitError as error:
             raise EvalkitError(f"reference: {error}") from None
+        if any(model.fingerprint.endswith(found.fingerprint) for model in job.models):
+            raise UsageError(
+                f"reference={named.name} is one of the models that it would judge: give a "
+                "stronger one, or count mere disagreement by reference=baseline"
+            )
         return replace(job, reference_model=found)
 
     if any(job.servers for job in jobs):
@@ -75,11 +80,11 @@ def check_jobs(
     run_id = uuid.uuid4().hex
     jobs = [replace(job, run_id=run_id) if job.servers else job for job in jobs]
     jobs = [replace(j, model=once((j.model, j.task, j.needs_weights), resolve, j)) for j in jobs]
-    jobs = [*map(with_reference_model, jobs)]
-    return [
+    jobs = [
         replace(j, baseline=with_checkpoint(j.baseline, j), variant=with_checkpoint(j.variant, j))
         for j in jobs
     ]
+    return [*map(with_reference_model, jobs)]
 
 
 def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> Job:
@@ -108,6 +113,8 @@ def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> J
     if job.data.reference == "baseline" and counts_errors and "%" in job.criteria.budget:
         raise UsageError("the baseline never disagrees with itself, so give the budget in pp")
     untranscribed = sum(sample.reference is None for sample in samples)
+    if job.data.has_reference_model and untranscribed == len(samples):
+        warn("no transcript was found to check the reference model on: add 10 minutes of them")
     draw = Draw(
         fingerprint=selection.fingerprint,
         samples=len(samples),

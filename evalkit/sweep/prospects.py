@@ -116,7 +116,8 @@ class Prospect:
 
     @property
     def _groups(self) -> int:
-        return len({*self.forecast.size.groups} - {None})
+        groups = self.forecast.size.groups
+        return len({group or object() for group in groups}) if any(groups) else 0
 
     @property
     def _have(self) -> str:

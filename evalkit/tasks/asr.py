@@ -11,8 +11,8 @@ import transformers
 
 from evalkit.data.recordings import ENOUGH_PARTS, cut_recordings, excerpt, listen
 from evalkit.data.sample import PIECE_SECONDS, Sample
-from evalkit.data.selection import shuffled
 from evalkit.errors import EvalkitError
+from evalkit.files import digest
 from evalkit.gate.speed import MIN_PAIRS
 from evalkit.job import Holdout
 from evalkit.runtimes.runtime import Forward, Runtime, Transcription
@@ -87,7 +87,10 @@ class SpeechTask(Task):
         parts = cut_recordings(samples, job.batch_size, least_batches)
         # In their order in time, and with those that a holdout will take away.
         self.arranged = {sample.id: sample for sample in parts}
-        return shuffled(parts, job.data.seed) if len(parts) > len(samples) else parts
+        if len(parts) == len(samples):
+            return parts
+        # By content, so that of two copies of a recording the same one comes first in each part.
+        return sorted(parts, key=lambda part: digest(job.data.seed, part.digest))
 
     def leave_out(self, samples: list[Sample], sample_hashes: set[str]) -> list[Sample]:
         fresh = super().leave_out(samples, sample_hashes)

@@ -140,7 +140,7 @@ def grade_try(
         if worst:
             advice += f", or leave out its worst layers by exclude=[{','.join(worst)}]"
         advice += "."
-        if (first := result.divergence) and first.how not in DISTANCES:
+        if (first := result.divergence) and first.how != DISTANCES[0]:
             advice += f" In {first.layer}, {first.how}."
     elif not is_faster:
         status, advice = "too_slow", _speed_advice(result, goal.criteria.min_speedup) + others

@@ -77,6 +77,7 @@ def test_three_hours_of_five_speakers_get_both_answers():
     assert (sampled.verdict, fixed.verdict) == ("INCONCLUSIVE", "APPROVED")
     assert "for these 5 speakers the loss is at most 0.79pp, within 1pp, but" in sampled.reason
     assert "groups=fixed to approve it" in sampled.reason and "give 12 speakers" in sampled.reason
+    assert "45.1% of such recordings fail as a whole" in fixed.notes[0]
     unsplit = replace(evidence, pieces=None)
     assert decide(unsplit, replace(CRITERIA, groups="fixed")).verdict == "INCONCLUSIVE"
 
@@ -137,6 +138,7 @@ def test_a_reference_models_own_errors_do_not_widen_a_budget_in_percent():
         (stand_in(90), "APPROVED"),
         (stand_in(90, errors=100, size_ratio=9), "INCONCLUSIVE"),
         (stand_in(90, 0, 0, size_ratio=2), "APPROVED"),
+        (stand_in(90, 19, 2, size_ratio=2), "INCONCLUSIVE"),
         (stand_in(90, 0, 0, size_ratio=1), "INCONCLUSIVE"),
         (stand_in(90, 0, 5, size_ratio=None), "INCONCLUSIVE"),
     ],

@@ -100,5 +100,6 @@ BURSTS = {
 }
 BEYOND_REACH = {
     "three windows in a row": lambda: bursts(3),
+    "a whole recording": lambda: bursts(WINDOWS),
     "a skipped window, were pieces 10 s long": lambda: bursts(pieces=30),
 }

@@ -44,7 +44,7 @@ def test_smoothing_calibrates_on_samples_that_the_verdict_never_uses(sentiment):
     selection = select_samples(job.data, job.cache_dir)
     assert job.draw.fingerprint == plain.draw.fingerprint and len(selection.reserved) == 16
     assert not {s.id for s in selection.reserved} & {s.id for s in selection.samples}
-    with pytest.raises(EvalkitError, match="leave none to judge on"):
+    with pytest.raises(EvalkitError, match="none is left to judge on"):
         plan(*sentiment, *smoothed, "variant.int8.calibration=96")
 
 

@@ -15,6 +15,7 @@ import transformers
 from baseline_only import open_source
 from support import plan, read_samples, results, run_here, value_of, write_rows
 
+import evalkit
 from evalkit import EvalkitError
 from evalkit.data import recordings
 from evalkit.measure import references
@@ -108,10 +109,36 @@ def test_a_model_labels_what_lacks_a_transcript_once_and_the_record_says_so(
     assert run_here(*keys, "variant=none", "seed=0")[0].verdict == "APPROVED"
 
 
-def test_a_reference_that_is_no_better_carries_no_approval(calls, weak):
-    keys = [f"model={weak}", calls, f"reference={weak}", *QUICK, "groups=fixed", "budget=55pp"]
-    (row,) = run_here(*keys, "variant=none")
+def test_a_reference_that_is_no_better_carries_no_approval(calls, weak, strong):
+    keys = [calls, f"reference={weak}", *QUICK, "groups=fixed", "budget=55pp"]
+    (row,) = run_here(f"model={strong}", *keys, "variant=none")
     assert row.verdict == "INCONCLUSIVE" and "not clearly better than the baseline" in row.reason
+    as_variant = [f"model={strong}", "variant=checkpoint", f"variant.checkpoint.path={weak}"]
+    for judged in ([f"model={weak}"], as_variant):
+        with pytest.raises(EvalkitError, match="is one of the models that it would judge"):
+            plan(*keys, *judged)
+
+
+def test_a_model_is_no_larger_for_being_saved_in_more_bits(calls, weak, strong):
+    shutil.copytree(strong, "half")
+    transformers.AutoModelForCTC.from_pretrained(strong).half().save_pretrained("half")
+    (job,) = plan("model=half", calls, f"reference={weak}")
+    assert references.compare_sizes(job) == (1, True)
+
+
+def test_a_copy_of_a_cut_recording_is_no_second_recording_and_a_model_object_can_cut_it(strong):
+    record("one/a.wav", 200)
+    for suffix in (".wav", ".txt"):
+        shutil.copy(f"one/a{suffix}", f"one/b{suffix}")
+    model = transformers.AutoModelForCTC.from_pretrained(strong)
+    (row,) = evalkit.run(model=model, data="one", variant="none", min_speedup=0, threads=1)
+    assert "for this recording" in row.reason
+
+
+def test_calibration_takes_minutes_of_audio_and_not_sixteen_recordings():
+    for number in range(5):
+        record(f"long/{number}.wav", 250)
+    assert len(read_samples("asr", "long", "variant=int8", "variant.int8.smoothing=0.5")) == 3
 
 
 def test_one_long_file_is_timed_in_parts_that_add_up_to_it(weak, cli):

@@ -64,7 +64,7 @@ function tradeoff({ points, budgets, unit, metric }, width, height) {
   const place = (p) => Math.min(p.loss, edge);
   const far = (p) => p.loss > edge;
   // A bound that is missing, or out of sight, runs to the edge and ends in an arrow.
-  const leftEdge = Math.min(-edge, ...points.map((p) => 1.2 * p.loss));
+  const leftEdge = Math.min(-edge / 2, ...points.map((p) => 1.2 * p.loss));
   const right = (p) => (far(p) ? edge : Math.min(p.loss_high ?? Infinity, edge));
   const left = (p) => (far(p) ? edge : Math.max(p.loss_low ?? -Infinity, leftEdge));
   const bars = (above, below) => ({ symmetric: false, thickness: 1.2, width: 3, array: above, arrayminus: below });
