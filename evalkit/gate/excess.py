@@ -166,13 +166,18 @@ class Excess:
             return None
         return _bisect(lambda level: self.refutes_early(level, confidence), 0.0, self.observed)
 
-    def samples_to_settle(self, level: float, confidence: float) -> int | None:
+    def samples_to_settle(
+        self, level: float, confidence: float, is_harmless: bool = False
+    ) -> int | None:
         """Return how many such samples would make a bound just reach the level, if any would.
 
-        The groups are taken to grow in number with the samples.
+        The groups are taken to grow in number with the samples. With `is_harmless`, the loss that
+        was seen is taken to be chance.
         """
-        is_over = self._excess_at(level).mean() > 0
+        is_over = self._excess_at(level).mean() > 0 and not is_harmless
         toward = -self._excess_at(level) if is_over else self._visible_excess_at(level)
+        if is_harmless:
+            toward = toward - self._losses.mean()
         if is_over:
             confidence = 1 - (1 - confidence) * (1 - EARLY_SHARE)
         room, variance = -float(toward.mean()), self._variance(toward)
@@ -256,10 +261,13 @@ class Excess:
         """Return the summed loss of the failures that the test set may have missed.
 
         Each is a failed sample, a change as large as one that was seen, or a harmed group.
+        All that one recording lost may be one burst, so it counts as one change.
         """
         allowed = level * float(self._weights @ self._visible)
         group = UNSEEN_GROUP * allowed / self.effective_groups
         change = max(float(np.abs(excess).max()), group)
+        if self._recordings is not None:
+            change = max(change, float(np.bincount(self._recordings, weights=excess).max()))
         # A failed sample's size holds the margin already.
         return max(
             _count_missed(observations, confidence) * self._worst_failure * self._mean_visible,

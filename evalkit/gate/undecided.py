@@ -31,9 +31,8 @@ def explain_undecided(
     """Give the judgement its reason. `fixed` is the one for the data's own groups, if any."""
     units, is_few = wording.units, excess.lacks_groups(confidence)
     if fixed is None or (fixed.verdict is Verdict.INCONCLUSIVE and not is_few):
-        step = _ask_for_more(judgement, excess, budget, units)
-        if fixed and judgement.samples_needed:
-            step += f", from more {units.group}s"
+        source = f", from more {units.group}s" if fixed else ""
+        step = _ask_for_more(judgement, excess, budget, confidence, units, source)
         problem = f"too little data to decide: {_describe_reach(judgement, budget)}, over {budget}"
         return replace(judgement, reason=obstacle(problem, step))
     these = name_groups(excess.group_count, units)
@@ -45,7 +44,7 @@ def explain_undecided(
     if fixed.verdict is Verdict.INCONCLUSIVE:
         reach = _describe_reach(fixed, budget)
         problem = f"too little data: {reach} for {these}, and is unknown for others"
-        more_data = _ask_for_more(fixed, excess, budget, units)
+        more_data = _ask_for_more(fixed, excess, budget, confidence, units)
         step = f"{more_data}, and {more_groups} or {wording.fixed_groups}"
     else:
         problem = f"for {these} {fixed.reason}, but that is not shown for others"
@@ -70,10 +69,25 @@ def _describe_reach(judgement: Judgement, budget: Budget) -> str:
     return f"the loss may be up to {budget.format_loss(judgement.loss_high)}"
 
 
-def _ask_for_more(judgement: Judgement, excess: Excess, budget: Budget, units: Units) -> str:
+def _ask_for_more(
+    judgement: Judgement,
+    excess: Excess,
+    budget: Budget,
+    confidence: float,
+    units: Units,
+    source: str = "",
+) -> str:
     if not judgement.samples_needed:
         if excess.hides_losses and (judgement.loss or 0) < budget.amount:
             return "transcribe more of the audio, as a model's transcripts cannot settle it"
         return "change the variant or the budget: no data can settle a loss right at the budget"
     have = units.exactly(excess.samples).removesuffix(" of audio")
-    return f"give {units.roughly(judgement.samples_needed)} (you have {have})"
+    step = f"give {units.roughly(judgement.samples_needed)} (you have {have}){source}"
+    if (judgement.loss or 0) <= budget.amount:
+        return step
+    # That much data settles only a loss that stays as large as it seems.
+    step += ", to reject it"
+    to_approve = excess.samples_to_settle(excess.level(budget.amount), confidence, is_harmless=True)
+    if to_approve and to_approve > judgement.samples_needed and (judgement.loss_low or 0) <= 0:
+        step += f"; if it is harmless, approval takes {units.roughly(to_approve)}"
+    return step

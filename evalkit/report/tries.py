@@ -15,19 +15,19 @@ from evalkit.text import count_of, markdown, printable, sentence
 _PROFILE_LEGEND = (
     "time: the share of the model's time, with the layers inside it. at most: the whole model's "
     "speedup if it took no time. Give a name of the first column as replaces=, and for only the "
-    "layers of one row, a name of the second as include=."
+    "layers of one row, those of the last as include=[...]."
 )
 _NO_VERDICT = "None of this is a verdict."
 _HEADER = ["try", "status", "score", "speedup", "budget used", "variant and source"]
 
 
 def render_profile(rows: list[ProfileRow]) -> Text:
-    table = [["replaces", "where", "layers", "time", "at most", "weights", "inputs of a call"]]
+    table = [["replaces", "layers", "time", "at most", "weight", "first input", "where"]]
     for row in rows:
         figures = str(row["layers"]), f"{row['share']:.1%}", f"{row['most_speedup']:.2f}x"
-        weights = _format_shapes(row["weights"][:1]) + (", ..." if len(row["weights"]) > 1 else "")
-        inputs = " or ".join(map(_format_shapes, row["inputs"]))
-        table.append([row["replaces"], row["where"], *figures, weights, inputs])
+        inputs = " or ".join(dict.fromkeys(_format_shapes(call[:1]) for call in row["inputs"]))
+        where = ", ".join(row["where"]) or "everywhere"
+        table.append([row["replaces"], *figures, _format_shapes(row["weights"][:1]), inputs, where])
     lines = [*columns(table), Text(), *wrap(_PROFILE_LEGEND, "", "dim")]
     if starters := [*filter(None, (row.get("starter") for row in rows))]:
         lines += [Text(), *wrap(f"Starters: {' '.join(starters)}", "", "bold")]

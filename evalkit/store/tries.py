@@ -83,7 +83,7 @@ class ProfileRow(TypedDict):
     """Profile one op or layer type that a kernel can replace. docs/loop.md explains the keys."""
 
     replaces: str
-    where: str
+    where: list[str]
     share: float
     most_speedup: float
     layers: int

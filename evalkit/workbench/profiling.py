@@ -109,7 +109,7 @@ def summarize_profile(profile: Profile, plain: PlainLayers) -> list[ProfileRow]:
             attention_layers = filter(uses_interface, plain.layers.values())
             row: ProfileRow = {
                 "replaces": kind,
-                "where": "all" if kind in OPS else _name_places(names, plain),
+                "where": [] if kind in OPS else _name_places(names, plain),
                 "share": round(share, 4),
                 "most_speedup": round(1 / (1 - share), 3),
                 "layers": len([*attention_layers] if example == ATTENTION else names),
@@ -122,15 +122,15 @@ def summarize_profile(profile: Profile, plain: PlainLayers) -> list[ProfileRow]:
     return sorted(rows, key=lambda row: -row["share"])
 
 
-def _name_places(names: list[str], plain: PlainLayers) -> str:
+def _name_places(names: list[str], plain: PlainLayers) -> list[str]:
     """Name these layers by the shortest ends of their paths that no other layer has."""
     others, ends = [f".{name}" for name in plain.layers.keys() - {*names}], []
     for parts in (name.split(".") for name in names):
         suffixes = (".".join(parts[-count:]) for count in range(1, len(parts) + 1))
-        free = (end for end in suffixes if not any(other.endswith(f".{end}") for other in others))
+        named = (end for end in suffixes if not end.isdigit())
+        free = (end for end in named if not any(other.endswith(f".{end}") for other in others))
         ends.append(re.sub(r"\b\d+\b", "*", next(free, ".".join(parts))))
-    first, *more = dict.fromkeys(ends)
-    return f"{first} +{len(more)}" if more else first
+    return [*dict.fromkeys(ends)]
 
 
 def _is_replaceable(name: str, plain: PlainLayers) -> bool:

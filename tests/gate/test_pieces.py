@@ -6,6 +6,7 @@ from dataclasses import replace
 import jiwer
 import numpy as np
 import pytest
+import recorded
 from hypothesis import given
 from hypothesis import strategies as st
 from support import write_rows
@@ -89,6 +90,31 @@ def test_every_obstacle_is_named_in_the_users_unit_and_none_is_answered_by_rule_
         assert obstacle in reason
     assert "about 2.4 hours of audio (you have 6 minutes)" in reason
     assert "rule=exact" not in reason and reason.count("Next:") == 1
+
+
+def test_advice_that_would_reject_also_says_what_an_approval_takes():
+    reason = decide(recordings(20, 2, extra_errors=2), replace(CRITERIA, groups="fixed")).reason
+    assert "(you have 17 minutes), to reject it; if it is harmless, approval takes" in reason
+    assert reason.endswith("about 2.4 hours of audio")
+
+
+def test_a_burst_over_several_pieces_counts_as_one_failure_that_may_recur():
+    def bound(places):
+        evidence = recordings(60, 12)
+        table = np.array(evidence.pieces)
+        table[*places, 1] = 70
+        sums = table.sum(axis=1)[:, [1, 2]]
+        return decide(replace(evidence, variant=sums, pieces=table.tolist()), CRITERIA).loss_high
+
+    assert bound(([0, 0, 0], [0, 1, 2])) > 1.4 * bound(([0, 1, 2], [0, 0, 0]))
+
+
+@pytest.mark.parametrize(
+    "population",
+    [*recorded.BURSTS.values(), lambda: recorded.real("noisy", "int4", "base")],
+)
+def test_bursts_and_model_labels_are_seldom_approved_at_their_true_loss(population):
+    assert recorded.simulate_hours(population(), 6, 100)["APPROVED"] <= 9
 
 
 def test_an_exact_approval_says_how_far_the_loss_may_be_elsewhere():

@@ -286,8 +286,9 @@ def test_the_tasks_loss_and_not_a_huge_kl_decides_how_bad_a_kernel_is(wrong, is_
 
 def test_profile_tells_its_rows_apart_and_warns_of_too_little_data(sentiment, cli):
     done = cli("profile", *sentiment, "budget=1pp", "--keep=0", "--format=json", "try.seconds=0.02")
-    names = [(row["replaces"], row["where"]) for row in json.loads(done.out)]
+    names = [(row["replaces"], *row["where"]) for row in json.loads(done.out)]
     assert len({*names}) == len(names) and ("Linear", "lin1") in names
+    assert ("TransformerBlock", "layer.*") in names
     assert "no kernel can be approved yet" in done.err and "takes about 450 samples" in done.err
 
 
