@@ -24,7 +24,7 @@ from evalkit.worker.forecast import Forecast
 _TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.03, 15
 _TRIAL_SAMPLES = 256
 # Transcribing in batches takes this share of the time that a baseline of the same size would.
-_TRANSCRIBING_SHARE = 0.35
+_TRANSCRIBING_SHARE = 0.2
 
 
 def forecast_run(session: Session, is_thorough: bool) -> Forecast:
