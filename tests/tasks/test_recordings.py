@@ -157,6 +157,17 @@ def test_one_long_file_is_timed_in_parts_that_add_up_to_it(weak, cli):
         assert not audio[cut - 800 : cut + 800].any()
 
 
+def test_a_search_tunes_on_some_parts_of_one_file_and_confirms_on_the_others(
+    strong, cli, no_workers
+):
+    record("one/talk.wav", 480)
+    keys = [f"model={strong}", "data=one", "variant=int8_weights", "budget=50pp", "groups=fixed"]
+    done = cli("search", *keys, *QUICK[1:], "search.minutes=0.1", "out=found")
+    assert "the search's own 3 samples" in done.out
+    held_out = results("found")[0].journal.read().samples
+    assert len(held_out) == 5 and 280 < sum(sample["length"] for sample in held_out) < 320
+
+
 def test_recordings_are_decoded_whole_if_they_are_enough_to_time(calls, strong):
     source = open_source(f"model={strong}", calls, "reference=baseline")
     assert [sample.whole for sample in source.samples] == [None] * 6
