@@ -187,6 +187,8 @@ def calibrate_bursts(name: str, groups: str, draws: int) -> list[object]:
 def calibrate_reference(audio: str, reference: str, unit: str, draws: int) -> list[object]:
     """Return the false approvals of the worst variant, with the margin and without it."""
     populations = [recorded.real(audio, name, reference, unit) for name in recorded.VARIANTS]
+    # A variant that truly gains is within every budget, so no approval of it is false.
+    populations = [p for p in populations if not p.budget.startswith("-")]
 
     def worst(hours: float, has_margin: bool) -> str:
         results = (

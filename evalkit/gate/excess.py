@@ -4,6 +4,7 @@ A sample's excess is its loss less its share of the budget, so the budget holds 
 mean excess is at most zero. docs/method.md gives the reasoning and the measured error rates.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -134,7 +135,14 @@ class Excess:
             unseen = self._unseen_loss(excess, level, self._independent, confidence)
             return self._bound(excess, t, unseen)
 
-        return self._find_crossing(bound, +1)
+        high = self._find_crossing(bound, +1)
+        if high is None or not self.hides_losses:
+            return high
+        # The margin magnifies what was seen, which must not make a gain look larger.
+        as_seen = copy.copy(self)
+        as_seen._visible, as_seen._mean_visible = np.ones(self.count), 1.0
+        plain = as_seen.upper_level(confidence)
+        return None if plain is None else max(high, plain)
 
     def lower_level(self, confidence: float) -> float | None:
         """Return the largest level that the data refutes."""

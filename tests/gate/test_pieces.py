@@ -117,6 +117,12 @@ def test_bursts_and_model_labels_are_seldom_approved_at_their_true_loss(populati
     assert recorded.simulate_hours(population(), 6, 100)["APPROVED"] <= 9
 
 
+def test_model_labels_never_make_a_gain_count_for_more():
+    evidence = recordings(60, 12, extra_errors=-0.1)
+    labelled = replace(evidence, stand_in=stand_in(60))
+    assert decide(labelled, CRITERIA).loss_high == decide(evidence, CRITERIA).loss_high
+
+
 def test_an_exact_approval_says_how_far_the_loss_may_be_elsewhere():
     found = decide(recordings(2, 4), replace(CRITERIA, rule="exact", groups="fixed"))
     assert found.verdict == "APPROVED" and f"may be {found.loss_high:.2f}pp" in found.notes[0]

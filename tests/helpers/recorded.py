@@ -66,7 +66,7 @@ def real(audio: str, variant: str, reference: str = "truth", unit: str = "pp") -
         columns = f"truth:{reference}", "truth:baseline", f"{reference}:baseline"
         checks = np.add.reduceat(np.stack([pool[name] for name in columns], 1), starts)
     return Recordings(
-        lambda rng: recordings[rng.integers(len(recordings))], f"{max(loss, 0):.4f}{unit}", checks
+        lambda rng: recordings[rng.integers(len(recordings))], f"{loss:.4f}{unit}", checks
     )
 
 

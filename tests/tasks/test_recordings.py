@@ -165,7 +165,7 @@ def test_a_search_tunes_on_some_parts_of_one_file_and_confirms_on_the_others(
     done = cli("search", *keys, *QUICK[1:], "search.minutes=0.1", "out=found")
     assert "the search's own 3 samples" in done.out
     held_out = results("found")[0].journal.read().samples
-    assert len(held_out) == 5 and 280 < sum(sample["length"] for sample in held_out) < 320
+    assert len(held_out) == 7 and 310 < sum(sample["length"] for sample in held_out) < 360
 
 
 def test_recordings_are_decoded_whole_if_they_are_enough_to_time(calls, strong):
