@@ -59,7 +59,7 @@ def really_needed(evidence: Evidence, budget: str) -> int | None:
 def measure(keys: list[str], budgets: list[str], out: Path) -> list[list[object]]:
     keys = [*keys, f"cache_dir={out / 'cache'}", "early_stop=false", f"budget={budgets[0]}"]
     (job,) = plan_jobs(ConfigLoader(), parse_overrides(keys)).jobs
-    out.mkdir(parents=True)
+    out.mkdir(parents=True, exist_ok=True)
     with start_workers(Progress(quiet=True)) as workers:
         forecast = workers.forecast(job, out / "log.txt", True)
     (row,), finished = run_evalkit(out / "run", *keys)
