@@ -31,23 +31,29 @@ CASES = {
 VARIANTS = {
     "speech": ("lossless", "int8+lossless"),
     "classification": ("lossless", "int8"),
-    "perplexity": ("lossless", "int8_weights"),
+    "perplexity": ("lossless", "int8_weights variant.int8_weights.exclude=lm_head"),
 }
 _DRAWS = 41
 
 
-def really_needed(evidence: Evidence, budget: str) -> int | None:
+def really_needed(evidence: Evidence, budget: str, has_groups: bool) -> int | None:
     """Return the fewest samples, drawn from the run's own, of which half of the draws pass."""
     rng, limit = np.random.default_rng(0), parse_budget(budget, evidence.metric)
 
     def passes(count: int) -> bool:
-        rows = rng.integers(len(evidence.baseline), size=count)
+        have = len(evidence.baseline)
+        rows = rng.choice(have, size=count, replace=count > have)
         counts = evidence.baseline[rows], evidence.variant[rows]
-        excess = Excess(*counts, evidence.metric, limit.unit, runaway=evidence.runaway)
+        groups = evidence.groups and has_groups and [evidence.groups[row] for row in rows]
+        excess = Excess(
+            *counts, evidence.metric, limit.unit, groups or None, runaway=evidence.runaway
+        )
         high = excess.upper_level(0.95)
         return high is not None and high <= excess.level(limit.amount)
 
     sizes = np.unique(np.geomspace(2, 20_000, 120).astype(int)).tolist()
+    if has_groups and evidence.groups:  # drawing past the data would bring no new groups
+        sizes = [size for size in sizes if size <= len(evidence.baseline)]
     low, high = 0, len(sizes)
     while low < high:
         middle = (low + high) // 2
@@ -70,9 +76,8 @@ def measure(keys: list[str], budgets: list[str], out: Path) -> list[list[object]
         planned = round((outlook.growth or 0) * len(forecast.size.lengths))
         seconds = f"{estimate_seconds([job], forecast):.0f}", f"{finished.seconds:.0f}"
         loss = f"{row['loss']:+.2f}{row['loss_unit']}"
-        rows.append(
-            [row["variant"], loss, budget, planned, really_needed(evidence, budget), *seconds]
-        )
+        needed = really_needed(evidence, budget, job.criteria.groups == "sampled")
+        rows.append([row["variant"], loss, budget, planned, needed, *seconds])
     return rows
 
 
@@ -81,8 +86,8 @@ def main(data: str, out: str) -> None:
     rows = []
     for name, (keys, budgets) in CASES.items():
         for variant in VARIANTS[name]:
-            words = [*keys.format(Path(data).resolve()).split(), f"variant={variant}"]
-            measured = measure(words, budgets.split(), Path(out, f"{name}-{variant}").resolve())
+            words = f"{keys.format(Path(data).resolve())} variant={variant}".split()
+            measured = measure(words, budgets.split(), Path(out, str(len(rows))).resolve())
             rows += [[name, *cells] for cells in measured]
     header = ["task", "variant", "loss", "budget", "samples planned", "needed", "seconds planned"]
     print_table([*header, "taken"], rows)

@@ -37,7 +37,7 @@ def forecast_run(session: Session, is_thorough: bool) -> Forecast:
         usual = Batch(-1, [source.task.shorten(usual.samples[0])])
     pace = estimate_seconds(baseline, usual) / usual.size
     allowed = _LONGEST_TRIAL_SECONDS if is_thorough else _TRIAL_SHARE * pace * total
-    trial = _Trial(session, baseline, pace, min(allowed, _LONGEST_TRIAL_SECONDS))
+    trial = _Trial(session, baseline, pace, usual.size, min(allowed, _LONGEST_TRIAL_SECONDS))
     entries = trial.score(batches)
     aligning, labelling = seconds_to_transcribe(job, source)
     transcribing = _TRANSCRIBING_SHARE * trial.pace * (aligning + labelling * compare_sizes(job)[0])
@@ -76,12 +76,14 @@ def with_baseline_scores(
 class _Trial:
     """Scores the baseline on the batches that are cached, and on others until its time is up."""
 
-    def __init__(self, session: Session, baseline: Side, pace: float, seconds: float) -> None:
+    def __init__(
+        self, session: Session, baseline: Side, pace: float, size: float, seconds: float
+    ) -> None:
         self._job, self._baseline, self._seconds = session.job, baseline, seconds
         self._cache = BaselineCache(session.job, writable=False)
-        # The seconds for each unit of a sample's length.
-        self.pace = pace
-        self._spent = self._size = 0.0
+        # The seconds for each unit of a sample's length, and how many units that is the mean of.
+        self.pace, self._size = pace, size
+        self._spent = 0.0
 
     def score(self, batches: list[Batch]) -> list[SampleEntry]:
         job, source = self._job, self._baseline.source
@@ -108,6 +110,7 @@ class _Trial:
             return []
         start = time.monotonic()
         predictions = self._baseline.run(batch, False).predictions
-        self._spent, self._size = self._spent + time.monotonic() - start, self._size + batch.size
-        self.pace = self._spent / self._size
+        seconds = time.monotonic() - start
+        self.pace = (self.pace * self._size + seconds) / (self._size + batch.size)
+        self._spent, self._size = self._spent + seconds, self._size + batch.size
         return predictions

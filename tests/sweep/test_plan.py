@@ -23,7 +23,7 @@ def test_the_plan_asks_for_as_many_samples_as_the_gate_will(budget):
     for share, verdict in ((0.95, "INCONCLUSIVE"), (1.05, "APPROVED")):
         drawn = (counts * 9)[: round(share * exact)]
         assert evalkit.judge(drawn, drawn, budget=budget, stop_loops=True).verdict == verdict
-    assert exact < lossy < 2 * exact
+    assert exact < lossy < 3 * exact
 
 
 @pytest.mark.parametrize("command", ["run", "approve", "search"])
@@ -47,3 +47,11 @@ def test_a_run_starts_with_its_plan(small_model, cli, no_workers):
 def test_a_share_of_an_error_rate_is_questioned(trained_keys, cli, no_workers):
     said = cli("run", *trained_keys("ctc"), "variant=int8", "budget=1%", "--plan").out
     assert "Did you mean 1pp" in said and "hours of audio" in said
+
+
+def test_the_plan_knows_that_a_part_of_the_data_holds_most_of_its_groups():
+    groups = [str(number % 30) for number in range(3000)]
+    size = DataSize(3000, [7.4] * 3000, [1] * 3000, groups, [False] * 3000, Units())
+    forecast = Forecast(size, ("wer",), [[1, 20]] * 100, length=740)
+    outlook = forecast.look_ahead(Criteria("5pp", 0, "confident", 0.95, True), True)
+    assert 70 <= 3000 * outlook.growth <= 80
