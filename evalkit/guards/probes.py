@@ -5,7 +5,7 @@ import copy
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -102,22 +102,17 @@ class Guarded:
         def afresh(values: torch.Tensor) -> torch.Tensor:
             return _flat_copy(given(values.clone()).on(self.kernel))
 
-        def watch_again() -> None:
-            # On a busy machine a late write can slip past one watch, and pass for another fault.
-            for _ in range(_REPEAT_TRIALS):
-                self.watch(given(x.clone()))
-
         first = _flat_copy(self.watch(given(copy_argument(call.arguments[place]))))
         self.is_deterministic = same_bits(first, second := afresh(x))
         if not self.is_deterministic:
-            watch_again()
+            self._watch_again(lambda: given(x.clone()))
         try:
             with _uncompiled():
                 noise = min(distance(first, second), _probe_empty_memory(afresh, x))
                 _probe_repeats(afresh, x)
             _probe_refill(lambda values: given(values).on(self.kernel), x)
         except CheatError:
-            watch_again()
+            self._watch_again(lambda: given(x.clone()))
             raise
         rounding = min(16 * torch.finfo(x.dtype).eps, 0.02)
         self._witness = kept.replacing({place: x}), place, first, max(10 * noise, rounding)
@@ -128,12 +123,21 @@ class Guarded:
         if self._witness is not None:
             call, place, first, tolerance = self._witness
             with torch.inference_mode(first.is_inference()), torch.no_grad():
-                call = self._copy(call).replacing({place: call.arguments[place].clone()})
-                if distance(_flat_copy(call.on(self.kernel)), first) > tolerance:
+
+                def again() -> Call:
+                    return self._copy(call).replacing({place: call.arguments[place].clone()})
+
+                if distance(_flat_copy(again().on(self.kernel)), first) > tolerance:
+                    self._watch_again(again)
                     raise CheatError(
                         "it is right only in its first calls: the same input later gives another "
                         "output; make every call compute the same thing"
                     )
+
+    def _watch_again(self, make_call: Callable[[], Call]) -> None:
+        # On a busy machine a late write can slip past one watch, and pass for another fault.
+        for _ in range(_REPEAT_TRIALS):
+            self.watch(make_call())
 
     def _copy(self, call: Call) -> Call:
         return call.copy(tensors=self._in_place)

@@ -91,7 +91,7 @@ def test_the_guard_does_not_hide_a_variant_that_loops(no_profile):
     )
     keys = [*LOOPING, "variant.custom.kernel=k.py:never_ends"]
     unnamed, named = run_here(*keys, "variant=custom,custom+stop_loops")
-    assert unnamed.verdict == "INCONCLUSIVE" and "add +stop_loops" in unnamed.reason
+    assert unnamed.verdict == "INCONCLUSIVE" and "adding +stop_loops" in unnamed.reason
     assert (named.verdict, named.loss) == ("APPROVED", unnamed.loss)
     assert named.details["stop_loops"] and named.details["runaways"]["variant"] == 2
 
@@ -105,7 +105,7 @@ def test_without_the_guard_the_bound_allows_for_a_run_to_the_limit(cli, no_worke
         and "set stop_loops=true" in plain.notes[0]
     )
     said = cli("approve", *LOOPING, "variant=quick_suppress", "out=gate").out
-    assert "stop_loops=true" in said
+    assert "stop_loops" not in said  # it is the default, and no part of the variant
     assert "quick_suppress, with stop_loops" in cli("verify", "gate").out
 
 
