@@ -181,7 +181,7 @@ def judge_counts(
         judgement = explain_undecided(judgement, fixed, excess, budget, confidence, wording)
     if pieces is not None and judgement.verdict is Verdict.APPROVED:
         unseen = 1 - (1 - confidence) ** (1 / excess.samples)
-        note = f"the data cannot rule out that {unseen:.1%} of such recordings fail as a whole"
+        note = f"a fault that ruins under {unseen:.1%} of recordings may be missing from your data"
         judgement = judgement.with_note(note)
     if copies := inputs and len(inputs) - len({*inputs}):
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"

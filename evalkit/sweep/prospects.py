@@ -49,7 +49,7 @@ class Prospect:
         lines = [f"Plan: {self._have}{groups}.", self._describe_budget()]
         if self.outlook and not self.is_short:
             lines.append(
-                f"The data can prove {self._provable} of a harmless variant. "
+                f"The data is enough: it can prove {self._provable} of a harmless variant. "
                 f"{self._budget} takes {self._needed}."
             )
         return lines

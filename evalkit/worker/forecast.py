@@ -18,6 +18,8 @@ _USUAL_ERRORS, _USUAL_LOG_LOSS, _WORDS_PER_SECOND = 0.08, 3.0, 2.7
 _PRIOR_ERRORS = 2
 # A score is shown once it rests on this many errors, or this many samples.
 _TELLING_ERRORS, _TELLING_SAMPLES = 15, 64
+# However many errors they hold, fewer long recordings than this say little of the others.
+_TELLING_RECORDINGS = 5
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Forecast:
     def rate(self) -> float | None:
         """Return the baseline's rate, if the trial was long enough to tell."""
         if not self.counts or self.metric.drift:
+            return None
+        is_long = max(self.size.pieces) > 1 and self.length > 60 * len(self.counts)
+        if is_long and len(self.counts) < min(_TELLING_RECORDINGS, self.size.samples):
             return None
         is_telling = len(self.counts) >= min(_TELLING_SAMPLES, self.size.samples)
         errors = self._errors_and_size()[0]

@@ -78,7 +78,7 @@ def test_three_hours_of_five_speakers_get_both_answers():
     assert (sampled.verdict, fixed.verdict) == ("INCONCLUSIVE", "APPROVED")
     assert "for these 5 speakers the loss is at most 0.79pp, within 1pp, but" in sampled.reason
     assert "groups=fixed to approve it" in sampled.reason and "give 12 speakers" in sampled.reason
-    assert "45.1% of such recordings fail as a whole" in fixed.notes[0]
+    assert "ruins under 45.1% of recordings" in fixed.notes[0]
     unsplit = replace(evidence, pieces=None)
     assert decide(unsplit, replace(CRITERIA, groups="fixed")).verdict == "INCONCLUSIVE"
 

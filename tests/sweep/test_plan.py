@@ -55,3 +55,9 @@ def test_the_plan_knows_that_a_part_of_the_data_holds_most_of_its_groups():
     forecast = Forecast(size, ("wer",), [[1, 20]] * 100, length=740)
     outlook = forecast.look_ahead(Criteria("5pp", 0, "confident", 0.95, True), True)
     assert 70 <= 3000 * outlook.growth <= 80
+
+
+@pytest.mark.parametrize(("tried", "rate"), [(2, None), (5, 0.1)])
+def test_a_few_long_recordings_give_no_score_for_all(tried, rate):
+    size = DataSize(40, [300] * 40, [12] * 40, [None] * 40, [False] * 40, Units())
+    assert Forecast(size, ("wer",), [[80, 800]] * tried, length=300 * tried).rate == rate
