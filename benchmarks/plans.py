@@ -1,5 +1,6 @@
 """The plan's samples and time, beside what a harmless variant really needed and took."""
 
+import bisect
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -39,27 +40,24 @@ _DRAWS = 41
 def really_needed(evidence: Evidence, budget: str, has_groups: bool) -> int | None:
     """Return the fewest samples, drawn from the run's own, of which half of the draws pass."""
     rng, limit = np.random.default_rng(0), parse_budget(budget, evidence.metric)
+    have, groups = len(evidence.baseline), evidence.groups if has_groups else None
 
     def passes(count: int) -> bool:
-        have = len(evidence.baseline)
         rows = rng.choice(have, size=count, replace=count > have)
         counts = evidence.baseline[rows], evidence.variant[rows]
-        groups = evidence.groups and has_groups and [evidence.groups[row] for row in rows]
-        excess = Excess(
-            *counts, evidence.metric, limit.unit, groups or None, runaway=evidence.runaway
-        )
+        drawn = groups and [groups[row] for row in rows]
+        excess = Excess(*counts, evidence.metric, limit.unit, drawn, runaway=evidence.runaway)
         high = excess.upper_level(0.95)
         return high is not None and high <= excess.level(limit.amount)
 
+    def is_enough(count: int) -> bool:
+        return 2 * sum(passes(count) for _ in range(_DRAWS)) > _DRAWS
+
     sizes = np.unique(np.geomspace(2, 20_000, 120).astype(int)).tolist()
-    if has_groups and evidence.groups:  # drawing past the data would bring no new groups
-        sizes = [size for size in sizes if size <= len(evidence.baseline)]
-    low, high = 0, len(sizes)
-    while low < high:
-        middle = (low + high) // 2
-        is_enough = 2 * sum(passes(sizes[middle]) for _ in range(_DRAWS)) > _DRAWS
-        low, high = (low, middle) if is_enough else (middle + 1, high)
-    return sizes[low] if low < len(sizes) else None
+    if groups:  # drawing past the data would bring no new groups
+        sizes = [size for size in sizes if size <= have]
+    first = bisect.bisect_left(sizes, True, key=is_enough)
+    return sizes[first] if first < len(sizes) else None
 
 
 def measure(keys: list[str], budgets: list[str], out: Path) -> list[list[object]]:

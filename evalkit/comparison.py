@@ -20,8 +20,8 @@ from evalkit.gate.accuracy import (
     withhold,
 )
 from evalkit.gate.budget import Budget
-from evalkit.gate.excess import Pieces, join_sides
 from evalkit.gate.metrics import Metric
+from evalkit.gate.pieces import Pieces, join_sides
 from evalkit.gate.reasons import join_reasons, obstacle
 from evalkit.gate.undecided import Wording
 from evalkit.gate.units import Units

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from evalkit.errors import UsageError
 from evalkit.gate.budget import Budget, parse_budget
-from evalkit.gate.excess import Excess, Pieces
+from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import CorpusMetric, Metric, find_metric
+from evalkit.gate.pieces import Pieces
 from evalkit.gate.reasons import join_reasons, obstacle
 from evalkit.gate.undecided import Wording, explain_undecided
 from evalkit.gate.verdict import Judgement, Verdict

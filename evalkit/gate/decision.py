@@ -11,9 +11,10 @@ from pydantic import Field
 
 from evalkit.gate.accuracy import MUCH_LONGER, NOT_FINITE, judge_counts, withhold
 from evalkit.gate.budget import Budget, parse_budget, unit_of
-from evalkit.gate.excess import Excess, Pieces, samples_to_prove
+from evalkit.gate.excess import Excess, samples_to_prove
 from evalkit.gate.gains import describe_implausible_gain
 from evalkit.gate.metrics import Metric
+from evalkit.gate.pieces import Pieces
 from evalkit.gate.reasons import join_reasons, obstacle
 from evalkit.gate.shapes import ShapeReport, describe_cliff
 from evalkit.gate.speed import estimate_speed, judge_timings

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from evalkit.gate.metrics import CorpusMetric, Metric, SummedMetric, is_users_metric, scale_of
+from evalkit.gate.pieces import Pieces, split_into_pieces
 
 # The failure that the sample may not have met yet, in mean-sized samples wholly wrong.
 UNSEEN_FAILURE = 1.25
@@ -26,8 +27,6 @@ _STAKE = 0.9
 # Up to this confidence, t squared is at most 4% over the exact bound on misses, and is used as is.
 _USUAL_CONFIDENCE = 0.975
 _MOST_SAMPLES = 1e12
-# For each sample, its pieces: the baseline's errors, the variant's, and the reference's length.
-Pieces = Sequence[Sequence[Sequence[float]]]
 
 
 class Excess:
@@ -52,7 +51,7 @@ class Excess:
         """
         owners = np.arange(len(baseline))
         if pieces is not None:
-            baseline, variant, owners, inputs = _split_into_pieces(pieces, inputs)
+            baseline, variant, owners, inputs = split_into_pieces(pieces, inputs)
         base, size = metric.linear(baseline).T
         losses, unseen = metric.losses(baseline, variant), _unseen_failure_size(size, metric)
         if inputs is not None:
@@ -319,13 +318,6 @@ def groups_to_prove(confidence: float) -> float:
     return _bisect(are_enough, 1e4, 1)
 
 
-def join_sides(
-    baseline: Sequence[Sequence[float]], variant: Sequence[Sequence[float]]
-) -> list[list[float]]:
-    """Return one sample's entry in `Pieces`, from each side's errors and length for each piece."""
-    return [[old[0], *new] for old, new in zip(baseline, variant, strict=True)]
-
-
 def _count_effective(sizes: np.ndarray) -> float:
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
@@ -385,20 +377,6 @@ def _index_groups(
         [numbers.setdefault(object() if group is None else group, len(numbers)) for group in groups]
     )
     return index, np.bincount(index, weights=size) / size.sum()
-
-
-def _split_into_pieces(
-    pieces: Pieces, inputs: Sequence[int] | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[int] | None]:
-    """Return both sides' counts by piece, with each piece's sample and its number as an input."""
-    table = np.concatenate(pieces, dtype=np.float64)
-    owners = np.repeat(np.arange(len(pieces)), [*map(len, pieces)])
-    numbers = None
-    if inputs is not None:
-        places = np.arange(len(owners)) - np.searchsorted(owners, owners)
-        keys = np.array(inputs)[owners] * len(owners) + places
-        numbers = np.unique(keys, return_inverse=True)[1].tolist()
-    return table[:, [0, 2]], table[:, [1, 2]], owners, numbers
 
 
 def _sum_cluster_squares(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict
 
-from evalkit.gate.excess import Pieces, join_sides
+from evalkit.gate.pieces import Pieces, join_sides
 from evalkit.gate.shapes import ShapeReport
 from evalkit.store.identity import Machine
 
