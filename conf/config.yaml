@@ -29,8 +29,10 @@ stop_loops: auto
 batch_size: ${task.batch_size}
 
 budget: ${task.budget}
-min_speedup: 1.02
+min_speedup: auto
 max_memory: null
+max_size: null
+max_length_change: 10%
 rule: confident
 confidence: 0.95
 early_stop: true

@@ -281,7 +281,8 @@ def _add_report(commands: Any) -> None:
     report.add_argument("folders", nargs="+", metavar="DIR", help="the out of a run, or of many")
     report.add_argument("--format", choices=["table", "md", "csv", "json", "html", "junit"])
     report.add_argument("--output", metavar="FILE", help="write here; its suffix sets the format")
-    report.add_argument("--sort", choices=["speedup", "loss", "memory", "variant", "verdict"])
+    orders = ["speedup", "loss", "size", "memory", "variant", "verdict"]
+    report.add_argument("--sort", choices=orders)
     report.add_argument(
         "--filter", action="append", default=[], metavar="KEY=GLOB", help="keep only such rows"
     )

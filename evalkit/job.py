@@ -30,6 +30,7 @@ Count = Annotated[int, Field(gt=0)]
 AnswerKind = Literal["text", "texts", "label", "choice", "number", "tags", "documents", "stream"]
 SideName = Literal["baseline", "variant"]
 SIDES: tuple[SideName, SideName] = ("baseline", "variant")
+GGUF = "evalkit.runtimes.gguf:Gguf"
 
 
 def is_built_in(target: str) -> bool:
@@ -199,6 +200,10 @@ class Variant:
         return any(step.traits.remote for step in self.parts)
 
     @property
+    def is_gguf(self) -> bool:
+        return self.runtime is not None and self.runtime.swap == GGUF
+
+    @property
     def is_simulated(self) -> bool:
         return any(step.traits.simulates for step in self.steps)
 
@@ -226,7 +231,8 @@ class Data:
     skip_bad_rows: Annotated[bool, LOCAL]
     revision: Annotated[str | None, LOCAL] = None
     answer: Annotated[AnswerKind, LOCAL] = "text"
-    # `labels`, `baseline`, or a model that transcribes the recordings which lack a transcript.
+    # `labels`, `baseline`, `none` for a metric that reads none, or a model that transcribes the
+    # recordings which lack a transcript.
     reference: Annotated[str, MEASUREMENT | RUN] = "labels"
     synthetic: Annotated[bool, LOCAL] = False
     # How many samples are kept apart for the sides to calibrate on.
@@ -256,7 +262,7 @@ class Data:
 
     @property
     def has_reference_model(self) -> bool:
-        return self.reference not in ("labels", "baseline")
+        return self.reference not in ("labels", "baseline", "none")
 
     @property
     def has_conversations(self) -> bool:
@@ -359,8 +365,8 @@ class Job:
 
     @property
     def needs_weights(self) -> bool:
-        """Tell whether any side runs locally, and not behind a server."""
-        return len(self.servers) < len(SIDES)
+        """Tell whether any side runs the model's weights, and not a server's or a GGUF file's."""
+        return sum(step.traits.brings_weights for step in self.steps) < len(SIDES)
 
     def weights_of(self, side: Variant) -> Model:
         return side.checkpoint or self.model

@@ -1,7 +1,10 @@
 """Escapes users' text for a terminal, Markdown or a spreadsheet, and words messages."""
 
+import itertools
 import re
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 from evalkit.masking import scrub
 
@@ -61,3 +64,15 @@ def format_duration(seconds: float) -> str:
     if seconds < 90 * 60:
         return f"{seconds / 60:.0f} minutes"
     return f"{seconds / 3600:.1f} hours" if seconds < 20 * 3600 else f"{seconds / 3600:,.0f} hours"
+
+
+def format_size(size: int) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:,.2f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.2g} MB"
+
+
+def count_common(*sequences: Sequence[Any]) -> int:
+    """Return the length of the common prefix of some texts, or of their tokens."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

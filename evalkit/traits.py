@@ -41,6 +41,10 @@ class Traits:
     stops_loops: bool = False
     # A runtime that decodes by itself, where the loop guard cannot reach.
     decodes: bool = False
+    # A runtime that samples by noise of its own, which the other side cannot share.
+    draws_noise: bool = False
+    # A runtime that has no use for the model's weights.
+    brings_weights: bool = False
     # A runtime in another process, which evalkit neither loads nor sees into.
     remote: bool = False
     # It rounds as a format would, and computes in floats, so it has no speed.

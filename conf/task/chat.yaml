@@ -4,7 +4,7 @@ source: evalkit.tasks.chat:Chat
 architectures: ["*ForCausalLM", "*LMHeadModel"]
 metrics: [kl, flips, perplexity]
 metric: kl
-batch_size: 2
+batch_size: 1
 columns:
   input: [messages, conversations, conversation, chat, instruction+input, input, prompt,
     question, instruction, chosen, body.messages]
@@ -18,3 +18,6 @@ columns:
 max_length: null
 system: null
 chat_options: {}
+workload: auto
+prompt_tokens: 64
+new_tokens: 32

@@ -2,7 +2,7 @@
 name: generate
 source: evalkit.tasks.generate:Generate
 architectures: ["*ForCausalLM", "*LMHeadModel", "*ForConditionalGeneration", "*MTModel"]
-metrics: [bleu, chrf, exact_match, f1]
+metrics: [bleu, chrf, exact_match, f1, valid_json, tool_calls]
 metric: bleu
 answer: texts
 columns:
@@ -23,4 +23,10 @@ stop: auto
 think_end_token: auto
 max_new_tokens: 256
 beams: 1
+temperature: null
+top_p: null
+top_k: null
+min_p: null
+repeats: null
+schema: null
 normalizer: none

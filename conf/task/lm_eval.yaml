@@ -14,4 +14,9 @@ think_end_token: auto
 filter: null
 max_length: null
 max_new_tokens: null
+temperature: null
+top_p: null
+top_k: null
+min_p: null
+repeats: null
 share_prefix: true

@@ -13,6 +13,6 @@ columns:
 window: 1024
 stride: null
 separator: "\n\n"
-workload: forward
+workload: auto
 prompt_tokens: 64
 new_tokens: 32

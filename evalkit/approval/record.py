@@ -12,11 +12,14 @@ from evalkit.config.policy import Policy
 from evalkit.errors import EvalkitError
 from evalkit.files import FORMAT_VERSION, check_version, digest, write_text
 from evalkit.gate.decision import Criteria
-from evalkit.gate.verdict import LOSS_FIGURES, SPEED_FIGURES, Judgement, Verdict
+from evalkit.gate.verdict import LENGTH_FIGURES, LOSS_FIGURES, SPEED_FIGURES, Judgement, Verdict
 from evalkit.migrations import upgrade_check
 from evalkit.usercode.dependencies import Dependencies
 
-RECORDED_FIGURES = (*LOSS_FIGURES, *SPEED_FIGURES, "memory", "accuracy_verdict", "confidence")
+RECORDED_FIGURES = (
+    *LOSS_FIGURES, *SPEED_FIGURES, *LENGTH_FIGURES,
+    "memory", "size", "accuracy_verdict", "confidence",
+)  # fmt: skip
 _MAX_BYTES = 1 << 28
 
 

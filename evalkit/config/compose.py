@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from evalkit.config.loader import ConfigLoader, built_in
 from evalkit.config.overrides import Sweeps, flatten_keys, parse_stack, parse_values
-from evalkit.config.variants import Entries, expand_variants
+from evalkit.config.variants import Entries, expand_variants, is_gguf_glob
 from evalkit.data.sources import DEMO
 from evalkit.errors import UsageError, suggest
 from evalkit.gate.metrics import HARNESS
@@ -74,7 +74,10 @@ def compose_sweep(
     for key, values in launching.items():
         if len(values) > 1:
             raise UsageError(f"{key} cannot be swept: give one value, in quotes if it has commas")
+    has_glob = any(is_gguf_glob(stack[-1]) for stack in given.get("variant", ()))
     baselines, variants = (_pop_variants(loader, side, written, given) for side in SIDES)
+    if has_glob and len(baselines) == 1:  # the baseline may lie among the files
+        variants = [v for v in variants if v.parts != baselines[0].parts] or variants
     return [
         SweepPoint(values, variant, baseline, {key: one[0] for key, one in launching.items()})
         for task in given.pop("task", ["asr"])

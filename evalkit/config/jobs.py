@@ -9,6 +9,7 @@ import pydantic
 
 from evalkit.config.compose import TASK_FACTS, SweepPoint
 from evalkit.config.loader import ConfigLoader
+from evalkit.config.overrides import is_gguf
 from evalkit.data.columns import NOT_INPUTS
 from evalkit.data.sample import column_key
 from evalkit.data.sources import DEMO
@@ -16,6 +17,7 @@ from evalkit.errors import UsageError, suggest
 from evalkit.files import default_cache_dir
 from evalkit.gate.budget import usual_budget
 from evalkit.gate.decision import Criteria
+from evalkit.gate.lengths import parse_length_change
 from evalkit.gate.metrics import (
     EVALUATE,
     HARNESS,
@@ -24,12 +26,15 @@ from evalkit.gate.metrics import (
     is_users_metric,
     listed_name,
 )
+from evalkit.gate.sizes import parse_size
 from evalkit.job import Data, Job, Model, TaskSpec, Variant, is_built_in, refuse_shared_files
 from evalkit.masking import mask
+from evalkit.scoring.json_answers import read_schema
 from evalkit.scoring.users import split_evaluate
 from evalkit.usercode.targets import absolute_target, source_hash, target_files
 
 _JOB = pydantic.TypeAdapter(Job)
+_LEAST_SPEEDUP = 1.02
 _SECTIONS = {"criteria", "model", "data"}
 _HARNESS_TASK = "evalkit.tasks.harness:harness_task"
 _SPEECH_TASK = "evalkit.tasks.asr:transcribe"
@@ -49,6 +54,11 @@ def build_job(point: SweepPoint, loader: ConfigLoader) -> Job:
     for key, example in (("model", "a Hub id or a folder"), ("data", "a file or a folder")):
         if values[key] is None:
             raise UsageError(f"task={task['name']} needs {key}=, {example}")
+    if is_gguf(name := str(values["model"])):
+        raise UsageError(
+            f"model= names the checkpoint, for its tokenizer: write baseline={name} or "
+            f"variant={name}, and give model= the Hub id or folder that it was made from"
+        )
     metric, metric_hash = _choose_metric(values, bool(harness))
     budget = str(values["budget"])
     if budget == "auto" and not harness:  # whose metric is known once its task is loaded
@@ -57,14 +67,14 @@ def build_job(point: SweepPoint, loader: ConfigLoader) -> Job:
         raise UsageError(f"data={values['data']} is a task: write task={values['data']}")
     model = {"name": str(values["model"]), "model_args": mask(values["model_args"] or {})}
     parts = _pick_field_values(Job, values) | {
-        "task": _task_spec(task, loader),
+        "task": _task_spec(_settle_options(task, metric, point.baseline), loader),
         "metric": metric,
         "metric_hash": metric_hash,
         "model": _pick_field_values(Model, values) | model,
         "data": _data_settings(point, metric) | harness,
         "variant": point.variant,
         "baseline": point.baseline,
-        "criteria": _pick_field_values(Criteria, values) | {"budget": budget, "suite": None},
+        "criteria": _pick_field_values(Criteria, values) | _settle_criteria(values, budget),
         "cache_dir": _absolute(values["cache_dir"] or default_cache_dir()),
     }
     try:
@@ -113,16 +123,41 @@ def _choose_metric(values: dict[str, Any], is_harness: bool) -> tuple[str, str |
     return metric, metric_hash
 
 
+def _settle_criteria(values: dict[str, Any], budget: str) -> dict[str, Any]:
+    """Return the criteria that are settled here. Whoever asks only for a size needs no speedup."""
+    size, speedup = values["max_size"], values["min_speedup"]
+    if size is not None:
+        parse_size(size := str(size))
+    if (change := values["max_length_change"]) is not None:
+        parse_length_change(change := str(change))
+    if speedup == "auto":
+        speedup = 0 if size else _LEAST_SPEEDUP
+    limits = {"max_size": size, "max_length_change": change, "min_speedup": speedup}
+    return limits | {"budget": budget, "suite": None}
+
+
+def _settle_options(task: dict[str, Any], metric: str, baseline: Variant) -> dict[str, Any]:
+    """Spell out a text task's `workload=auto`, and put its schema in place of the file's name."""
+    if not is_built_in(task["source"]):
+        return task
+    if task.get("workload") == "auto":  # a served file spends its time on writing
+        return task | {"workload": "decode" if baseline.is_gguf else "forward"}
+    if task.get("schema") and metric != "valid_json":
+        raise UsageError("schema is read only by metric=valid_json: set that, or leave it out")
+    return task | {"schema": read_schema(task["schema"])} if task.get("schema") else task
+
+
 def _data_settings(point: SweepPoint, metric: str) -> dict[str, Any]:
     values, task = point.values, point.values["task"]
     source = str(values["data"])
     is_demo = source == DEMO and not Path(source).exists()
+    reference = "baseline" if metric.startswith("overlap@") else _read_reference(values)
     return _pick_field_values(Data, values) | {
         "source": source if is_demo or source.startswith(("hf:", HARNESS)) else _absolute(source),
         "synthetic": is_demo,
         "revision": values["data_revision"],
         "answer": task["answer"],
-        "reference": "baseline" if metric.startswith("overlap@") else _read_reference(values),
+        "reference": "none" if metric in METRICS and METRICS[metric].judges_form else reference,
         "file_columns": [_input_fed_by(name, task) for name in _as_names(task["file_columns"])],
         "ignore_columns": _as_names(values["ignore_columns"]),
         "calibration": max(point.variant.calibration, point.baseline.calibration),
@@ -163,10 +198,13 @@ def _refuse_conflicts(job: Job) -> None:
     scoring_files = {str(file) for target in job.scoring_code for file in target_files(target)}
     refuse_shared_files(job, scoring_files)
     if names := sorted(job.model.model_args.keys() & set(_RESERVED_MODEL_ARGS)):
-        raise UsageError(
-            f"model_args cannot set {names[0]}: evalkit's own keys decide what is loaded"
-        )
+        remedy = "evalkit's own keys decide what is loaded"
+        if "gguf_file" in names:
+            remedy = "give the file's path as a side, as in variant=q4.gguf"
+        raise UsageError(f"model_args cannot set {names[0]}: {remedy}")
     sides = (job.baseline, job.variant)
+    if any(side.checkpoint and is_gguf(side.checkpoint.name) for side in sides):
+        raise UsageError("a GGUF file is no checkpoint: give its path alone, as in variant=q4.gguf")
     graphs = all(any(step.options.get("cuda_graphs") for step in side.steps) for side in sides)
     if graphs and job.criteria.max_memory is not None:
         raise UsageError("compile's CUDA graphs share their memory on two sides: drop max_memory")

@@ -26,6 +26,7 @@ _SINGLE_KEYS = {
     "encoding",
     "suite",
     "include_path",
+    "schema",
 }
 _WORD_KEYS = {
     "task",
@@ -33,6 +34,8 @@ _WORD_KEYS = {
     "data_revision",
     "language",
     "budget",
+    "max_size",
+    "max_length_change",
     "device",
     "reference",
     "filter",
@@ -79,7 +82,8 @@ def parse_values(key: str, text: str) -> list[Any]:
     if not text:
         raise UsageError(f"{key}= has no value: give one, or {key}=null")
     if key in SIDES:
-        return [parse_stack(part) for part in _split_at_commas(text)]
+        parts = [text] if is_gguf(text) and _names_a_file(text) else _split_at_commas(text)
+        return [*map(parse_stack, parts)]
     if not is_text_key(key):
         return _parse_by_hydra(key, text)
     whole = last in _SINGLE_KEYS or (last not in _WORD_KEYS and _names_a_file(text))
@@ -90,12 +94,16 @@ def parse_stack(value: Any) -> list[str]:
     """Return the names of the variants to stack, given `a+b`, `[a,b]` or a list."""
     if isinstance(value, list | tuple):
         return [name for part in value for name in parse_stack(part)]
-    if str(value).endswith(YAML_SUFFIXES) and _names_a_file(str(value)):
+    if (str(value).endswith(YAML_SUFFIXES) or is_gguf(str(value))) and _names_a_file(str(value)):
         return [str(value)]
     names = [name.strip() for name in re.split(r"[+,]", str(value).strip().strip("[]'\""))]
     if not all(names):
         raise UsageError(f"variant={value} has an empty name: write a+b to stack, a,b to sweep")
     return names
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def _names_a_file(text: str) -> bool:

@@ -1,14 +1,16 @@
 """Turns variant names and their options into ordered swaps, with labels that tell rows apart."""
 
+import glob
 import itertools
 import math
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from evalkit.config.loader import ConfigLoader
-from evalkit.config.overrides import YAML_SUFFIXES, Sweeps
+from evalkit.config.overrides import YAML_SUFFIXES, Sweeps, is_gguf
 from evalkit.config.variant_files import read_provenance, read_variant_file
 from evalkit.errors import UsageError, suggest
 from evalkit.job import Model, Step, Variant
@@ -17,6 +19,8 @@ from evalkit.traits import built_in_variants
 from evalkit.usercode.targets import absolute_target, source_hash
 
 Entries = dict[str, dict[str, Any]]
+# What lies beside a model's files: a vision projector, an importance matrix, and later shards.
+_NO_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$|-(?!00001)\d{5}-of-\d{5}\.", re.I)
 
 
 def expand_variants(
@@ -33,7 +37,7 @@ def expand_variants(
     """
     variants = []
     reached: set[str] = set()
-    for names in stacks:
+    for names in (names for stack in stacks for names in _expand_globs(stack)):
         parts = [(name, _load_entries(loader, name, written)) for name in names]
         targets = {key: _entries_targeted_by(key, parts) for key in options}
         swept = {key: options[key] for key in options if targets[key]}
@@ -54,7 +58,26 @@ def expand_variants(
     return variants
 
 
+def _expand_globs(stack: list[str]) -> list[list[str]]:
+    """Return a stack for each GGUF file that its last name matches, if that is a glob."""
+    *others, pattern = stack
+    if not is_gguf_glob(pattern):
+        return [stack]
+    matches = sorted(glob.glob(str(Path(pattern).expanduser()), recursive=True))  # noqa: PTH207
+    if not (files := [name for name in matches if not _NO_MODEL.search(Path(name).name)]):
+        raise UsageError(f"{pattern} matches no model's GGUF file: check it, and your folder")
+    return [[*others, name] for name in files]
+
+
+def is_gguf_glob(name: str) -> bool:
+    return is_gguf(name) and bool({*"*?["} & {*name}) and not Path(name).expanduser().exists()
+
+
 def _load_entries(loader: ConfigLoader, name: str, written: Entries) -> Entries:
+    if is_gguf(name):
+        if not Path(name).expanduser().is_file():
+            raise UsageError(f"{name} is no file: give the path of a GGUF file, or a glob of them")
+        return {"gguf": (written.get("gguf") or {}) | {"path": name}}
     inline = name in written and name not in loader.files("variant")
     if not inline and (name.endswith(".py") or ".py:" in name):
         raise UsageError(
@@ -104,6 +127,7 @@ def _build_variant(
                 if (value, entry.get(option)) != (None, None)
             ]
         name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
+        name = Path(name).name if is_gguf(name) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
     provenances = (read_provenance(Path(name)) for name, _ in parts if name.endswith(YAML_SUFFIXES))
     return Variant("+".join(labels), tuple(steps), provenances=tuple(filter(None, provenances)))

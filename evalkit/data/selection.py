@@ -67,7 +67,7 @@ class _Scan:
     ) -> None:
         self._data = data
         self._wanted = dict(data.columns)
-        if data.reference == "baseline":
+        if data.reference in ("baseline", "none"):
             self._wanted.pop("reference", None)
         if data.answer == "documents":
             self._wanted.pop("document", None)  # a column of the corpus

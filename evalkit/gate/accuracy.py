@@ -133,12 +133,13 @@ def judge_counts(
     pieces: Pieces | None = None,
     visible: np.ndarray | None = None,
     wording: Wording = _IN_RUN,
+    repeats: int = 1,
 ) -> Judgement:
     """Judge paired counts. A run with fewer samples than `planned` can only be rejected.
 
     `inputs` is as `number_inputs` gives it, and `runaway`, `pieces` and `visible` as `Excess` takes
     them. `trivial_score` is the best rate of a model that ignores its input. `rejection_confidence`
-    is a rejection's confidence, if it differs.
+    is a rejection's confidence, if it differs. `repeats` of each input were asked for.
     """
     rejection_confidence = rejection_confidence or confidence
     _check_baseline(baseline, metric)
@@ -184,7 +185,7 @@ def judge_counts(
         unseen = 1 - (1 - confidence) ** (1 / excess.samples)
         note = f"a fault that ruins under {unseen:.1%} of recordings may be missing from your data"
         judgement = judgement.with_note(note)
-    if copies := inputs and len(inputs) - len({*inputs}):
+    if inputs and (copies := len(inputs) - repeats * len({*inputs})) > 0:
         note = f"{copies:,} of {len(baseline):,} samples repeat another's input, and prove no more"
         judgement = judgement.with_note(note)
     if judgement.samples_needed and runaway > MUCH_LONGER and excess.fears_runaways:

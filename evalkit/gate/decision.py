@@ -13,10 +13,12 @@ from evalkit.gate.accuracy import MUCH_LONGER, NOT_FINITE, judge_counts, withhol
 from evalkit.gate.budget import Budget, parse_budget, unit_of
 from evalkit.gate.excess import Excess, samples_to_prove
 from evalkit.gate.gains import describe_implausible_gain
+from evalkit.gate.lengths import judge_length, with_length_change
 from evalkit.gate.metrics import Metric
 from evalkit.gate.pieces import Pieces
 from evalkit.gate.reasons import join_reasons, obstacle
 from evalkit.gate.shapes import ShapeReport, describe_cliff
+from evalkit.gate.sizes import judge_size
 from evalkit.gate.speed import estimate_speed, judge_timings
 from evalkit.gate.stand_ins import StandIn
 from evalkit.gate.undecided import Wording
@@ -70,6 +72,10 @@ class Criteria:
     # How many attempts of `approve` share the error rate evenly.
     attempts: Annotated[int, Field(gt=0)] | None = None
     suite: Suite | None = None
+    # Such as `100MB`, for the weights as they would ship.
+    max_size: str | None = None
+    # How much more or less than the baseline the variant may write.
+    max_length_change: str | None = "10%"
 
     @property
     def rejection_confidence(self) -> float:
@@ -135,6 +141,12 @@ class Evidence:
     # It is set if a model wrote any of the references.
     stand_in: StandIn | None = None
     units: Units = field(default_factory=Units)
+    # The variant's bytes as it would ship, if they are known.
+    size: int | None = None
+    # For each sample, the characters that the baseline and the variant wrote.
+    lengths: Sequence[Sequence[int]] | None = None
+    # How many times each prompt was sampled.
+    repeats: int = 1
 
     def visible_shares(self, unit: str) -> np.ndarray | None:
         """Return the share of each sample's loss that its counts show, if not all of it."""
@@ -143,11 +155,13 @@ class Evidence:
 
 def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Judgement:
     """Judge accuracy, speed and memory. An approval may spend `share` of the error rate."""
-    accuracy = _judge_shapes(_judge_accuracy(evidence, criteria), evidence)
+    accuracy = _judge_shapes(_judge_with_lengths(evidence, criteria), evidence)
     speed = estimate_speed(evidence.pairs, criteria.confidence)
     costs = [_judge_speed(evidence, criteria)]
     if criteria.max_memory is not None:
         costs.append(_judge_memory(evidence.peak_bytes, criteria.max_memory))
+    if criteria.max_size is not None:
+        costs.append(judge_size(evidence.size, criteria.max_size))
     verdict, reason = _combine_verdicts(accuracy, costs)
     if share < 1 and verdict is not Verdict.REJECTED:
         shared = decide(evidence, criteria.with_error_share(share))
@@ -157,7 +171,19 @@ def decide(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> Judgem
     peaks = evidence.peak_bytes
     memory = peaks[1] / peaks[0] if peaks and peaks[0] and peaks[1] else None
     judgement = replace(accuracy, **speed.figures(), memory=memory, confidence=criteria.confidence)
-    return replace(judgement, verdict=verdict, reason=reason, accuracy_verdict=accuracy.verdict)
+    judgement = replace(judgement, size=evidence.size, accuracy_verdict=accuracy.verdict)
+    return replace(judgement, verdict=verdict, reason=reason)
+
+
+def _judge_with_lengths(evidence: Evidence, criteria: Criteria) -> Judgement:
+    accuracy = _judge_accuracy(evidence, criteria)
+    if not (evidence.lengths and evidence.finite):
+        return accuracy
+    confidence, limit = criteria.rejection_confidence, criteria.max_length_change
+    measured = with_length_change(accuracy, evidence.lengths, evidence.inputs, confidence)
+    # Like an approval, it is tested once, when the samples are in.
+    is_due = len(evidence.baseline) >= evidence.planned or accuracy.verdict is Verdict.APPROVED
+    return judge_length(measured, limit, criteria.rule) if limit and is_due else measured
 
 
 def _judge_shapes(accuracy: Judgement, evidence: Evidence) -> Judgement:
@@ -273,6 +299,7 @@ def _judge_variant(evidence: Evidence, criteria: Criteria) -> Judgement:
         pieces=evidence.pieces,
         visible=evidence.visible_shares(budget.unit),
         wording=Wording(evidence.units),
+        repeats=evidence.repeats,
     )
     seen, looks = len(evidence.baseline), early_looks(evidence.planned, evidence.metric, criteria)
     final_confidence = criteria.with_error_share(1 - _LOOK_SHARE * len(looks)).confidence

@@ -62,6 +62,8 @@ class Metric:
     signed: bool = False
     # It hardly sees what happens to a reference of fewer words.
     fewest_words: int = 0
+    # It reads no reference, and any one well-formed text would pass it.
+    judges_form: bool = False
     # What `compare` normalizes texts by, unless it is told.
     normalizer: str = "none"
 
@@ -203,6 +205,8 @@ METRICS: dict[str, Metric] = {
         Metric("accuracy", "accuracy", True, floor=0.01, has_classes=True),
         Metric("exact_match", "exact match", True, floor=0.01),
         Metric("f1", "F1", True, floor=0.1, normalizer="answer"),
+        Metric("valid_json", "valid JSON", True, floor=0.01, judges_form=True),
+        Metric("tool_calls", "tool calls", True, floor=0.01),
         Metric("perplexity", "perplexity", logarithmic=True),
         Metric("kl", "KL", drift=True, unit=NATS),
         Metric("flips", "flips", drift=True),

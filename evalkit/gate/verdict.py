@@ -19,6 +19,7 @@ WORST_FIRST = (Verdict.ERROR, Verdict.REJECTED, Verdict.INCONCLUSIVE, Verdict.AP
 
 LOSS_FIGURES = ("baseline", "value", "loss", "loss_low", "loss_high", "samples_needed")
 SPEED_FIGURES = ("speedup", "speedup_low", "speedup_high")
+LENGTH_FIGURES = ("length_change", "length_change_low", "length_change_high")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Judgement:
     memory: float | None = None
     # The confidence of its bounds: more than was asked for, where attempts share the error rate.
     confidence: float | None = None
+    # The variant's bytes, as it would ship.
+    size: int | None = None
+    # How much more it writes than the baseline, in percent.
+    length_change: float | None = None
+    length_change_low: float | None = None
+    length_change_high: float | None = None
 
     def with_note(self, note: str) -> Self:
         return replace(self, notes=[*self.notes, note])

@@ -69,10 +69,7 @@ class BlockPass:
         wanted = [
             batch
             for batch in look
-            if is_variant
-            or recorder.needs_outputs
-            or batch.index in self._timed
-            or recorder.cache.get(batch.samples) is None
+            if is_variant or batch.index in self._timed or recorder.lacks_baseline(batch, False)
         ]
         if not (wanted or must_build or is_last):
             return {}

@@ -12,7 +12,7 @@ from evalkit.data.sample import Sample
 from evalkit.guards.probes import Guarded
 from evalkit.job import UNCHANGED, Job, Step, Variant
 from evalkit.masking import scrub
-from evalkit.measure.loading import Source, load_and_report
+from evalkit.measure.loading import Source, load_and_report, quantizer_of
 from evalkit.measure.runner import Runner
 from evalkit.measure.unpacking import Unpacking, find_unpacking
 from evalkit.runtimes.runtime import Host, Runtime
@@ -21,6 +21,7 @@ from evalkit.runtimes.swapping import (
     call_with_options,
     copy_sharing_weights,
     sign_weights,
+    weight_bytes,
 )
 from evalkit.store.entries import CoverageEntry
 from evalkit.store.identity import baseline_id
@@ -46,7 +47,10 @@ class Builder:
         self.choices: dict[str, str] = {}
         # These describe the plain weights.
         self.signature: list[str] = []
-        self.unpacking, self._parameter_count = Unpacking(), 0
+        self.unpacking, self.plain_bytes, self._parameters = Unpacking(), 0, 0
+        # It is None where that is not known.
+        self.parameter_count: int | None = None
+        self.obstacles: list[str] = []
 
     def start_runtime(self, step: Step, shared: nn.Module | None) -> Runtime:
         """Start an engine other than torch, which may convert the `shared` weights."""
@@ -54,17 +58,23 @@ class Builder:
         stem = str(Path(job.cache_dir, "converted", baseline_id(job)))
         load = self.load if shared is None else functools.partial(copy_sharing_weights, shared)
         threads = torch.get_num_threads()
-        host = Host(setting.device, threads, load, stem, setting.folder, setting.load)
-        return call_with_options(load_target(step.swap), host, step.options)
+        shares = not self._job.needs_weights
+        host = Host(setting.device, threads, load, stem, setting.folder, setting.load, shares)
+        runtime = call_with_options(load_target(step.swap), host, step.options)
+        self.parameter_count, self.obstacles = runtime.parameter_count, [*runtime.obstacles]
+        return runtime
 
     def load(self) -> nn.Module:
         return load_and_report(self._source, self._report)
 
     def note_plain_model(self, model: nn.Module) -> None:
-        """Record the model's quantization, signature and parameter count before any swap."""
+        """Record the model's quantization, signature and size before any swap."""
         self.unpacking = find_unpacking(model, self._source.task.setting.folder)
         self.signature = self.signature or sign_weights(model)
-        self._parameter_count = sum(weight.numel() for weight in model.parameters())
+        self._parameters = sum(weight.numel() for weight in model.parameters())
+        # A quantized checkpoint may pack several weights into one value.
+        self.parameter_count = None if quantizer_of(model.config) else self._parameters
+        self.plain_bytes = weight_bytes(model)
 
     def swap(self, plain: Runner, is_shared: bool) -> Runner:
         """Return a runner like the plain one, with the swaps and the loop guard in its model."""
@@ -99,7 +109,7 @@ class Builder:
         return [
             {
                 "modules": list(coverage.counters),
-                "weight_share": coverage.weights and coverage.weights / self._parameter_count,
+                "weight_share": coverage.weights and coverage.weights / self._parameters,
                 "notes": [*map(scrub, coverage.notes)],
             }
             for coverage in self.coverages

@@ -1,5 +1,6 @@
-"""Prepared batches, kept on disk for the other variants of a sweep."""
+"""Prepared batches and the baseline's logits, kept on disk for the other variants of a sweep."""
 
+import os
 import pickle
 import shutil
 import time
@@ -17,37 +18,51 @@ _MAX_BYTES = 2 << 30
 _WORTH_KEEPING_SECONDS = 0.02
 
 
+class Scratch:
+    """Keeps values by their batch in a command's own private folder, for as long as it has room."""
+
+    def __init__(self, folder: Path | None, key: str) -> None:
+        self._folder, self._key, self._is_full = folder, key, False
+
+    def has(self, samples: list[Sample]) -> bool:
+        return self._folder is not None and self._path(samples).exists()
+
+    def get(self, samples: list[Sample]) -> Any:
+        return torch.load(self._path(samples), weights_only=False) if self.has(samples) else None
+
+    def put(self, samples: list[Sample], value: Any) -> None:
+        if self._folder is None or self._is_full:
+            return
+        try:
+            used = sum(entry.stat().st_size for entry in os.scandir(self._folder))
+            self._is_full = not used < _MAX_BYTES < shutil.disk_usage(self._folder).free
+            if not self._is_full:
+                with replacing(self._path(samples)) as file:
+                    torch.save(value, file)
+        except (OSError, RuntimeError, pickle.PicklingError):
+            self._is_full = True
+
+    def _path(self, samples: list[Sample]) -> Path:
+        assert self._folder is not None
+        return self._folder / digest(self._key, [(s.cache_key, s.reference) for s in samples])
+
+
 class PreparedBatches:
     def __init__(self, task: Task, scratch: Path | None, key: str) -> None:
-        self._task, self._scratch, self._key = task, scratch, key
+        self._task, self._kept = task, Scratch(scratch, key)
         self._last: tuple[list[str], dict[str, Any]] = [], {}
 
     def get(self, samples: list[Sample]) -> dict[str, Any]:
         if (names := [sample.id for sample in samples]) != self._last[0]:
-            self._last = names, self._find(samples)
+            self._last = names, self._kept.get(samples) or self._prepare(samples)
         return self._last[1]
 
-    def _find(self, samples: list[Sample]) -> dict[str, Any]:
-        """Load the batch from disk, or prepare it, and save it if that was slow."""
-        if self._scratch is None:
-            return self._task.prepare(samples)
-        path = self._scratch / digest(self._key, [(s.cache_key, s.reference) for s in samples])
-        if path.exists():
-            return torch.load(path, weights_only=False)  # this command's own private folder
+    def _prepare(self, samples: list[Sample]) -> dict[str, Any]:
         start = time.monotonic()
         batch = self._task.prepare(samples)
-        try:
-            if time.monotonic() - start > _WORTH_KEEPING_SECONDS and self._has_room(self._scratch):
-                with replacing(path) as file:
-                    torch.save(batch, file)
-        except (OSError, RuntimeError, pickle.PicklingError):
-            self._scratch = None
+        if time.monotonic() - start > _WORTH_KEEPING_SECONDS:
+            self._kept.put(samples, batch)
         return batch
-
-    @staticmethod
-    def _has_room(folder: Path) -> bool:
-        used = sum(path.stat().st_size for path in folder.iterdir())
-        return used < _MAX_BYTES < shutil.disk_usage(folder).free
 
 
 def copy_to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:

@@ -19,6 +19,7 @@ from evalkit.measure.paired import PairedPass
 from evalkit.measure.recorder import Recorder, run_baseline
 from evalkit.measure.references import find_references
 from evalkit.measure.residency import choose_residency, estimate_needs
+from evalkit.measure.rounding import measure_rounding
 from evalkit.measure.scorer import Scorer
 from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
@@ -138,10 +139,13 @@ class JobRunner:
                 finally:
                     monitor.check()
                 monitor.refuse_same_served_model()
+                if job.metric == "kl" and not (baseline := session.baseline()).rounding:
+                    baseline.rounding = measure_rounding(baseline)
             if lacks_cache:
                 return {"resident": resident, "longest": longest}
             share = folder.read_share().part
-            recorder = Recorder(job, monitor, scorer, cache, folder.journal, self._report, share)
+            stores = cache, session.extracts(), folder.journal
+            recorder = Recorder(job, monitor, scorer, *stores, self._report, share)
             (PairedPass if resident == "both" else BlockPass)(recorder, looks).run()
             if recorder.needs_probe():
                 self._probe_shapes(recorder, batches)
@@ -154,6 +158,8 @@ class JobRunner:
 
         def load_plain() -> Any:
             monitor.check()
+            if not session.job.needs_weights:
+                return recorder.baseline.runner
             has_checkpoint = side.source is not session.source and bool(side.variant.parts)
             if is_alone or has_checkpoint:
                 side.drop()

@@ -55,8 +55,7 @@ class PairedPass:
         recorder = self._recorder
         timed = batch.index < recorder.seen.pairs_needed
         compare = bool(recorder.variant.task.diverge) and batch.index < self._timing.pairs
-        is_live = timed or compare or recorder.needs_outputs
-        needs_baseline = is_live or recorder.cache.get(batch.samples) is None
+        needs_baseline = timed or recorder.lacks_baseline(batch, compare)
         return recorder.score(batch, *self._run_sides(batch, needs_baseline, timed), compare)
 
     def _retime_batch(self, batch: Batch) -> Entry:

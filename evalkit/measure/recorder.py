@@ -17,6 +17,7 @@ from evalkit.gate.shapes import ShapeReport
 from evalkit.job import Job
 from evalkit.measure.batches import Batch
 from evalkit.measure.device import describe_device
+from evalkit.measure.inputs import Scratch
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.references import compare_sizes
 from evalkit.measure.runner import Outcome
@@ -51,6 +52,7 @@ class Recorder:
         monitor: Monitor,
         scorer: Scorer,
         cache: BaselineCache,
+        extracts: Scratch,
         journal: Journal,
         report: Report,
         share: float,
@@ -58,6 +60,7 @@ class Recorder:
         self._share = share  # the part of the error rate that an approval may spend
         self._criteria = job.criteria.with_error_share(share)
         self.job, self.monitor, self.cache = job, monitor, cache
+        self._extracts = extracts
         self.baseline, self.variant = monitor.sides
         self._scorer, self._journal, self.report = scorer, journal, report
         # What is written down, and that with the batches since.
@@ -104,10 +107,17 @@ class Recorder:
             ),
             "probes_shapes": bool(self.job.variant.covered),
             "tf32": _uses_tf32(self.baseline),
+            "obstacles": self.variant.builder.obstacles,
+            "rounding": self.baseline.rounding,
             "batches": batches,
             "timed_batches": timed_batches,
         }
         self._write({})
+
+    @property
+    def _baseline_draws_noise(self) -> bool:
+        samples = self._setup["task"].get("decoding", {}).get("do_sample", False)
+        return samples and any(step.traits.draws_noise for step in self.job.baseline.parts)
 
     def is_settled(self) -> bool:
         """Return whether more batches cannot change the verdict, leaving the shape probe aside."""
@@ -150,7 +160,16 @@ class Recorder:
         spent = [(side, rehearse(side, batch, tokens)) for side in turns]
         return sum(seconds for side, seconds in spent if side is self.variant)
 
+    def lacks_baseline(self, batch: Batch, compare: bool) -> bool:
+        """Return whether the baseline must run to score the batch, and with `compare` its KL."""
+        if (compare or self.needs_outputs) and not self._extracts.has(batch.samples):
+            return True
+        return self.cache.get(batch.samples) is None
+
     def run_baseline(self, batch: Batch, timed: bool) -> Outcome:
+        if timed and self.baseline.task.workload and not self.lacks_baseline(batch, True):
+            known = [Prediction(**row) for row in self.cache.get(batch.samples) or ()]
+            return self.baseline.runner.time_workload(self.baseline.prepared(batch), known)
         outcome = run_baseline(self.baseline, batch, timed)
         if not self._baseline_ran:
             _refuse_idle_swaps(self.baseline, self.baseline.take_calls(), "the baseline's ")
@@ -171,12 +190,12 @@ class Recorder:
             raise EvalkitError("the baseline's cache was deleted during the run: run it again")
         if before and cached is None:
             self._uncached.append((batch, before.predictions))
-        elif before and cached:
+        elif before and cached and not self._baseline_draws_noise:
             self._compare_with_cache(before.predictions, cached)
-        expected = before or [Prediction(**prediction) for prediction in cached or []]
-        samples, divergence = self._scorer.entries(batch.samples, expected, after, compare)
-        if divergence:
-            entry["divergence"] = divergence
+        expected = before.predictions if before else [Prediction(**row) for row in cached or []]
+        extract = self._extract(batch, before) if compare or self.needs_outputs else None
+        samples, divergence = self._scorer.entries(batch.samples, expected, after, extract)
+        entry |= divergence
         return self.show({"samples": samples, "batches": [entry]})
 
     def describe(
@@ -250,6 +269,17 @@ class Recorder:
                 self.monitor.refuse_fallback(self.variant)
         self._write(entry)
 
+    def _extract(self, batch: Batch, before: Outcome | None) -> Any:
+        """Return what is kept of the baseline's logits, which serves all variants of a sweep."""
+        extract = self._extracts.get(batch.samples)
+        if (
+            extract is None
+            and before
+            and (extract := self.baseline.task.extract(before.timed.output))
+        ):
+            self._extracts.put(batch.samples, extract)
+        return extract
+
     def _finish_look(self, entry: Entry) -> bool:
         """Add final scores to a look that may approve, and return whether the run ends there."""
         before, planned = len(self.stored.samples), self._setup["samples"]
@@ -275,6 +305,8 @@ class Recorder:
         first_calls = [side.first_call_seconds for side in sides]
         setup = self._setup | {
             "weight_bytes": [side.weight_bytes for side in sides],
+            "sizes": [side.shipped_bytes for side in sides],
+            "parameters": [side.builder.parameter_count for side in sides],
             "coverage": self.variant.builder.describe_coverage(),
             "choices": [dict(side.builder.choices) for side in sides],
             "interpreted": interpreted,

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import transformers
 from safetensors import SafetensorError, safe_open
@@ -10,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from evalkit.errors import EvalkitError
 from evalkit.job import Job, Variant
 from evalkit.measure.loading import Source, quantizer_of
-from evalkit.store.model_files import weight_files
+from evalkit.measure.sizes import published_files
 
 # Room for activations, caches and libraries: a share of the weights, and a fixed part.
 _WORKING_SHARE, _WORKING_BYTES = 0.2, 1 << 30
@@ -52,8 +51,7 @@ def _copied_share(variant: Variant, source: Source) -> float:
 
 def _weight_bytes(source: Source) -> int:
     """Return the size once loaded, when floats and unpacked weights take the run's dtype."""
-    folder, size = Path(source.job.model.folder), source.task.setting.dtype.itemsize
-    files = [path for path in weight_files(folder) if ".fp" not in path.name]
+    files, size = published_files(source.job.model.folder), source.task.setting.dtype.itemsize
     if not any(path.suffix == ".safetensors" for path in files):
         # A pickle does not say without being loaded, so take it for float32.
         return sum(path.stat().st_size for path in files) * size // 4

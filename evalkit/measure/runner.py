@@ -56,8 +56,22 @@ class Runner:
 
     def run(self, samples: list[Sample], batch: Inputs, timed: bool = False) -> Outcome:
         """Run the task on a batch. With `timed`, also make the timed call if that is separate."""
+        return self._run_cleanly(functools.partial(self._run, samples, batch, timed), timed)
+
+    def time_workload(self, batch: Inputs, predictions: list[Prediction]) -> Outcome:
+        """Make only the task's timed call, for a batch whose predictions are known."""
+
+        def run() -> Outcome:
+            timing, finite, steps = self._time_with_logits(self._decode, batch, True)
+            work = timing.output.shape[:2].numel()
+            return Outcome(predictions, finite, replace(timing, output=None), work, steps)
+
+        return self._run_cleanly(run, True)
+
+    def _run_cleanly(self, run: Callable[[], Outcome], timed: bool) -> Outcome:
         for _ in range(_CLEAN_TRIES):
-            outcome = self._run(samples, batch, timed)
+            self.runtime.take_retries()
+            outcome = run()
             if not (timed and self.runtime.take_retries()):
                 return outcome
         raise EvalkitError(
@@ -66,7 +80,6 @@ class Runner:
         )
 
     def _run(self, samples: list[Sample], batch: Inputs, timed: bool) -> Outcome:
-        self.runtime.take_retries()
         workload, separate = self.task.workload, None
         if timed and (workload or self.through_cache):
             call = self._decode if workload else self.task.ask

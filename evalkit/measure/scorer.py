@@ -26,7 +26,7 @@ from evalkit.scoring.fitness import (
 )
 from evalkit.scoring.times import time_shifts
 from evalkit.scoring.users import EvaluateMetric, FunctionMetric
-from evalkit.store.entries import Entry, SampleEntry, Scored, pair_pieces, pieces_of
+from evalkit.store.entries import BatchEntry, Entry, SampleEntry, Scored, pair_pieces, pieces_of
 from evalkit.tasks.task import Prediction, Task
 
 _TRIAL_SAMPLES = 8
@@ -72,30 +72,27 @@ class Scorer:
             self._count = find_counter(self.metric, references, task.normalize, task.classes)
 
     def entries(
-        self,
-        samples: list[Sample],
-        before: Outcome | list[Prediction],
-        after: Outcome,
-        compare: bool,
-    ) -> tuple[list[SampleEntry], dict[str, float]]:
-        """Return each sample's entry, and with `compare` the divergence of the kept outputs."""
-        expected = before if isinstance(before, list) else before.predictions
-        entries, total = list(map(self.entry, samples, expected, after.predictions)), Counter[str]()
-        if not (self._task.diverge and (compare or self.needs_outputs) and after.finite):
+        self, samples: list[Sample], before: list[Prediction], after: Outcome, extract: Any
+    ) -> tuple[list[SampleEntry], BatchEntry]:
+        """Return each sample's entry, and the batch's divergence from the baseline's `extract`."""
+        entries, total = list(map(self.entry, samples, before, after.predictions)), Counter[str]()
+        if not (self._task.diverge and after.finite):
             return entries, {}
-        assert isinstance(before, Outcome)
-        divergences = self._task.diverge(samples, before.timed.output, after.timed.output)
-        if not divergences:
+        divergence = extract and self._task.diverge(samples, extract, after.timed.output)
+        if not divergence:
             if self.needs_outputs:
-                raise EvalkitError(f"metric={self.metric.name} needs logits, which a server hides")
+                raise EvalkitError(
+                    f"metric={self.metric.name} needs logits, which a server hides: "
+                    "for a GGUF file, give its path as the variant"
+                )
             return entries, {}
-        for entry, sums in zip(entries, divergences, strict=True):
+        for entry, sums in zip(entries, divergence.sums, strict=True):
             total.update(sums)
             if self.needs_outputs:
                 size = sums["tokens"]
                 amount = sums["kl"] if self.metric.name == "kl" else size - sums["agreeing"]
                 entry["baseline"]["counts"], entry["variant"]["counts"] = [0, size], [amount, size]
-        return entries, dict(total)
+        return entries, {"divergence": dict(total), "spread": divergence.spread}
 
     def entry(self, sample: Sample, before: Prediction, after: Prediction) -> SampleEntry:
         transcript = self.references.transcript_of(sample)
@@ -129,10 +126,11 @@ class Scorer:
         reason = self._describe_implausible_gain(entries)
         if self.metric.whole_set:
             return {"scores": self._score_whole_set(entries), "inconclusive_reason": reason}
-        if is_users_metric(self.metric.name) and self._task.decodes and entries:
+        may_judge_form = self.metric.judges_form or is_users_metric(self.metric.name)
+        if may_judge_form and self._task.decodes and entries:
             references = [entry["reference"] for entry in entries]
             before, after = ([entry[side]["value"] for entry in entries] for side in SIDES)
-            if judges_form(self.metric, self._count, references, before):
+            if self.metric.judges_form or judges_form(self.metric, self._count, references, before):
                 trivial_score = junk_rate(self.metric, self._count, references)
                 reason = reason or describe_weak_form_metric(
                     self.metric, trivial_score, before, after

@@ -10,7 +10,7 @@ from evalkit.job import UNCHANGED, Job, Variant
 from evalkit.measure.batches import Batch, count_blocks, fullest, plan_looks
 from evalkit.measure.building import Inspect
 from evalkit.measure.device import set_threads
-from evalkit.measure.inputs import PreparedBatches
+from evalkit.measure.inputs import PreparedBatches, Scratch
 from evalkit.measure.loading import Source, load_and_report, read_checkpoint_source, read_source
 from evalkit.measure.memory import return_freed_memory
 from evalkit.measure.side import Side
@@ -41,7 +41,8 @@ class Session:
         settings = select_fields(
             replace(baseline_job, variant=UNCHANGED), lambda tag: CRITERION not in tag
         )
-        key = digest(_inputs_key(baseline_job), settings)
+        # A task samples as the variant's engine does.
+        key = digest(_inputs_key(baseline_job), settings, job.needs_weights, job.variant.is_gguf)
         if key == self._open_key:
             return self.source
         last_class = self._source and self._source.task.model_class
@@ -101,6 +102,11 @@ class Session:
         if not side.is_built:
             shares = side.source is self.source and self.job.needs_weights
             side.build(self.model() if shares else None, inspect)
+
+    def extracts(self) -> Scratch:
+        """Return the store of the baseline's logits. A user's code could read its answers there."""
+        folder = None if self.job.has_user_code else self._scratch
+        return Scratch(folder, f"logits {baseline_id(self.job)}")
 
     def plan(self, resident: str = "both", longest: float | None = None) -> list[list[Batch]]:
         """Return the job's batches, look by look. A sample past `longest` is batched alone."""

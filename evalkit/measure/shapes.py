@@ -10,6 +10,7 @@ import transformers
 from evalkit.gate.shapes import ShapeReport
 from evalkit.measure.batches import Batch, fullest, usual_batch
 from evalkit.measure.memory import free_bytes
+from evalkit.measure.runner import Runner
 from evalkit.measure.side import Side
 from evalkit.probe.blocks import branches_on_block
 from evalkit.probe.climbing import Plan, Subject
@@ -22,7 +23,7 @@ from evalkit.trials.layers import PlainLayers
 from evalkit.usercode.targets import target_files
 
 # The seconds for each ladder. Where no block can be skipped, built-in code gets a shorter one.
-_SECONDS, _SHORT_SECONDS = 20.0, 1.5
+_SECONDS, _SHORT_SECONDS, _FILE_SECONDS = 20.0, 1.5, 3.0
 # A ladder may also take this share of the time that the variant's samples took.
 _RUN_SHARE = 0.25
 _UNSEEN = "all others, as the probe cannot repeat this task's calls of the model"
@@ -38,17 +39,21 @@ def probe_shapes(
 ) -> ShapeReport:
     """Compare a built side with the plain model, within its `tested_shapes` if it has any.
 
-    `load_plain` may drop the side to make room. It is then built again when it is needed.
+    `load_plain` may drop the side to make room. It is then built again when it is needed. Where
+    the model's weights are not at hand, it gives the baseline's runner.
     """
     has_module = side.runner.runtime.module is not None
     is_whole = not has_module or any(coverage.skips_hooks for coverage in side.coverages)
     is_brief = is_interpreted or (is_whole and not side.variant.has_user_code)
     seconds = max(_SHORT_SECONDS if is_brief else _SECONDS, _RUN_SHARE * run_seconds)
-    if (plan := _plan(side, batches, seconds)) is None:
+    is_file = side.runner.runtime.always_decodes
+    if (plan := _plan(side, batches, _FILE_SECONDS if is_file else seconds)) is None:
         return {"claim": "all", "covered": [], "not_covered": [_UNSEEN] if has_module else []}
     targets = (step.user_code for step in side.variant.steps if step.user_code)
     if any(branches_on_block(file.read_bytes()) for t in targets for file in target_files(t)):
         plan = replace(plan, keeps_last=True)
+    if is_file:  # it holds no kernels, but may hold wrong settings for long texts
+        plan = replace(plan, ladders=plan.ladders[:1])
     if is_brief:
         plan = replace(plan, ladders=[*map(thin_out, plan.ladders)])
     has_functions = has_module and any(
@@ -62,8 +67,10 @@ def probe_shapes(
         return Subject(side.runner.probe, None if is_whole else side.runner.runtime.module)
 
     def plain() -> Subject | None:
+        if isinstance(model := load_plain(), Runner):
+            return Subject(model.probe, None) if model.runtime.has_logits else None
         # Another checkpoint's tokens or positions may lie outside this one's tables.
-        if _table_sizes((model := load_plain()).config) != _table_sizes(plan.config):
+        if _table_sizes(model.config) != _table_sizes(plan.config):
             return None
         model = PlainLayers(model).copy if has_functions else model
         return Subject(blank_runner.on_model(model).probe, None if is_whole else model)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -17,8 +16,9 @@ from evalkit.measure.inputs import PreparedBatches
 from evalkit.measure.loading import Source
 from evalkit.measure.memory import Footprint, GraphPools, MemoryUse, return_freed_memory
 from evalkit.measure.runner import Outcome, Runner
+from evalkit.measure.sizes import published_bytes, swapped_bytes
 from evalkit.runtimes.torch_model import TorchRuntime
-from evalkit.store.model_files import weight_files
+from evalkit.store.entries import Rounding
 from evalkit.swaps.shapes import Limits, watch_shapes, widen
 from evalkit.swaps.swap import WHOLE_MODEL, CallCounter, Coverage
 from evalkit.tasks.task import Inputs
@@ -52,6 +52,9 @@ class Side:
         self._runner: Runner | None = None
         self.is_warm, self.trial_seconds = False, 0.0
         self.first_call_seconds: float | None = None
+        self._shipped_bytes: int | None = None
+        # For a baseline, what half precision alone would cost it.
+        self.rounding: Rounding | None = None
         # If it is set, `run` notes here which shapes the model has met.
         self.tested_shapes: Limits | None = None
 
@@ -87,8 +90,20 @@ class Side:
         is_unpacked = self.builder.unpacking.is_unpacked
         if is_unpacked and self.variant.checkpoint and not self.variant.steps:
             # An engine that runs the format holds them as they are stored.
-            return sum(file.stat().st_size for file in weight_files(Path(self.task.setting.folder)))
+            return published_bytes(self.task.setting.folder)
         return self._runner.runtime.weight_bytes() if self._runner else self.memory.weight_bytes
+
+    @property
+    def shipped_bytes(self) -> int | None:
+        if self.variant.runtime:
+            return self.weight_bytes
+        setting, plain = self.task.setting, self.builder.plain_bytes
+        if self._runner:
+            self._shipped_bytes = size = published_bytes(setting.folder) or plain
+            if not self.variant.is_exact:
+                model = self._runner.runtime.module
+                self._shipped_bytes = swapped_bytes(model, setting.dtype, plain, size)
+        return self._shipped_bytes
 
     def build(self, shared: nn.Module | None, inspect: Inspect | None = None) -> None:
         """Build it on `shared` weights, or on its own. `inspect` gets the plain model."""
@@ -104,7 +119,8 @@ class Side:
                 self.trial_seconds = self.warm_up(prepared)
         if footprint:
             self.memory.held_bytes = footprint.measure()
-        if self.causality.batch and self.runner.runtime.has_logits:
+        runtime = self.runner.runtime
+        if self.causality.batch and runtime.has_logits and not runtime.always_decodes:
             self._report(stage="checking causality")
             # A kept side that fails must not count as built, and so as checked.
             unchecked, self._runner = self.runner, None
@@ -134,7 +150,7 @@ class Side:
             builder.coverages.insert(0, Coverage({checkpoint.name: CallCounter()}, notes=notes))
 
     def drop(self) -> None:
-        self.memory.weight_bytes = self.weight_bytes
+        self.memory.weight_bytes, self._shipped_bytes = self.weight_bytes, self.shipped_bytes
         self._runner, self.is_warm = None, False
         self.builder.release()
         return_freed_memory()

@@ -240,11 +240,12 @@ class TrialRunner:
         return self._trace.recording() if has_user_code else contextlib.nullcontext()
 
     def _score_samples(self, batch: Batch, after: Outcome) -> list[SampleEntry]:
-        before = self._baseline_outcome(batch)
-        if self._scorer.needs_outputs:  # its logits are too large to keep
+        before, extracts, extract = self._baseline_outcome(batch), self._session.extracts(), None
+        if self._scorer.needs_outputs and (extract := extracts.get(batch.samples)) is None:
             self._session.build(self._baseline)
-            before = run_baseline(self._baseline, batch, False)
-        return self._scorer.entries(batch.samples, before, after, False)[0]
+            output = run_baseline(self._baseline, batch, False).timed.output
+            extracts.put(batch.samples, extract := self._baseline.task.extract(output))
+        return self._scorer.entries(batch.samples, before.predictions, after, extract)[0]
 
     def _baseline_outcome(self, batch: Batch) -> Outcome:
         if batch.index not in self._outcomes:

@@ -24,8 +24,8 @@ def baseline_is_unswapped(job: Job) -> bool:
         return False
     if job.needs_weights:
         return job.baseline.is_exact
-    # Two servers hold one model, unless each pins a file of its own.
-    first, second = (server.file_hashes for server in job.servers)
+    # Two runtimes hold one model, unless each pins a file of its own.
+    first, second = (runtime.file_hashes for runtime in job.steps)
     return not (first and second and first != second)
 
 
@@ -40,7 +40,7 @@ def predict_unswapped(
     job, metric = session.job, find_metric(session.job.metric)
     if baseline_is_unswapped(job) or job.variant.is_exact or not job.needs_weights:
         return {}
-    if metric.drift or job.data.reference == "baseline":  # there are no answers to leak
+    if metric.drift or job.data.reference in ("baseline", "none"):  # there are no answers to leak
         return {}
     guards = tuple(step for step in job.variant.steps if step.traits.stops_loops)
     unswapped = Variant("unswapped", guards, job.variant.checkpoint)

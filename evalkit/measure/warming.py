@@ -45,6 +45,8 @@ def estimate_seconds(side: Side, batch: Batch) -> float:
         first, more = (runner.warm_up(one, tokens) for tokens in (1, 1 + _TIMED_STEPS))
         steps = task.describe()["decoding"]["max_new_tokens"]
         return first * len(batch.samples) + max(0.0, more - first) * steps / _TIMED_STEPS
+    if runner.runtime.always_decodes:  # it scores in one pass, whatever is timed
+        return runner.run(batch.samples, prepared).timed.seconds
     seconds = runner.call(prepared).seconds
     if workload := task.workload:
         width, steps = prepared["input_ids"].shape[1], workload.request(prepared["input_ids"]).steps

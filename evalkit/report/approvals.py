@@ -13,7 +13,7 @@ from evalkit.report import wording
 from evalkit.report.exports import escaped_table
 from evalkit.report.junit import Case, render_cases
 from evalkit.terminal import note_lines, verdict_lines, wrap
-from evalkit.text import markdown, sentence
+from evalkit.text import format_size, markdown, sentence
 
 _HEADER = ["check", "device", "samples", "score", "loss", "budget", "speedup", "verdict"]
 
@@ -100,6 +100,8 @@ def _format_figures(check: Check) -> str:
     samples, score, loss, budget, speedup = _cells(check)[2:-1]
     loss = loss if check.config["data"]["reference"] == "baseline" else f"loss {loss}"
     figures = f"{samples} samples, {score}, {loss} of {budget}, speedup {speedup}"
+    if check.criteria.max_size and (size := check.judgement.size):
+        figures += f", size {format_size(size)}"
     return figures if check.evidence else ""
 
 

@@ -6,12 +6,14 @@ from dataclasses import asdict
 from rich.text import Text
 
 from evalkit.check.request import CaseResult, KernelCheck
-from evalkit.gate.verdict import LOSS_FIGURES
+from evalkit.gate.verdict import LENGTH_FIGURES, LOSS_FIGURES
 from evalkit.terminal import note_lines, verdict_lines, wrap
 from evalkit.text import printable
 
 _CASE_FORMAT = "{:<36}{:>8}{:>10}{:>10}{:>10}{:>10}{:>10}  {}"
-_TASK_ONLY_FIELDS = (*LOSS_FIGURES, "exact_verdict", "memory", "confidence")
+_TASK_ONLY_FIELDS = (
+    *LOSS_FIGURES, *LENGTH_FIGURES, "exact_verdict", "memory", "confidence", "size",
+)  # fmt: skip
 
 
 def render_check(checked: KernelCheck) -> Text:

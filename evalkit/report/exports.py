@@ -41,17 +41,21 @@ def render_markdown(rows: list[Row], details: bool = False) -> str:
     rows = rows if details else suites.without_checks(rows)
     for heading, labelled in wording.sections(rows):
         title, settings = heading.rsplit("\n", 1)
-        header = [*map(markdown, wording.column_titles(labelled[0][1])), "reason"]
+        titles = wording.column_titles([row for _, row in labelled])
+        header = ["variant", *map(markdown, titles.values()), "reason"]
         unit = next((row.throughput_unit for _, row in labelled if row.throughput_unit), None)
         header += [markdown(unit)] if unit else []
         lines += [f"### {markdown(title)}", "", markdown(settings), ""]
         table = []
         for label, row in labelled:
-            table.append([markdown(label), *wording.cells(row), markdown(_reason_and_notes(row))])
+            cells = wording.cells(row, titles)
+            table.append([markdown(label), *cells, markdown(_reason_and_notes(row))])
             if unit:
                 rates = map(wording.rate, (row.baseline_throughput, row.throughput))
                 table[-1].append(" -> ".join(rates))
         lines += [*_markdown_table(header, table), ""]
+        for smallest in wording.smallest_lines(labelled):
+            lines += [markdown(smallest), ""]
         if grid := suites.grid(labelled):
             lines += escaped_table([[text for text, _ in cells] for cells in grid])
             for label, row in labelled:
@@ -90,11 +94,14 @@ def escaped_table(table: list[list[str]]) -> list[str]:
 
 
 def _reason_and_notes(row: Row) -> str:
-    return " ".join(map(sentence, [row.reason, *wording.confidence_line(row), *row.notes]))
+    parts = [row.reason, *wording.figure_lines(row), *wording.confidence_line(row), *row.notes]
+    return " ".join(map(sentence, parts))
 
 
 def _format_figures(row: Row) -> str:
-    pairs = zip(wording.column_titles(row)[1:-1], wording.cells(row), strict=False)
+    titles = wording.column_titles([row])
+    del titles["verdict"]
+    pairs = zip(titles.values(), wording.cells(row, titles), strict=True)
     return "; ".join(f"{name} {cell}" for name, cell in pairs)
 
 

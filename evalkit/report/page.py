@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from evalkit.gate.metrics import find_metric
-from evalkit.gate.verdict import WORST_FIRST, Verdict
+from evalkit.gate.verdict import SPEED_FIGURES, WORST_FIRST, Verdict
 from evalkit.report import searches, suites, wording
 from evalkit.report.across import compare_models
 from evalkit.report.tries import best_so_far_table
@@ -19,9 +19,9 @@ from evalkit.results.ranking import group_rivals
 from evalkit.results.row import Row
 from evalkit.store.searches import Explanation
 from evalkit.store.tries import TryResult
-from evalkit.text import printable, sentence
+from evalkit.text import count_common, printable, sentence
 
-_PLOTTED = ("loss", "loss_low", "loss_high", "speedup", "speedup_low", "speedup_high", "frontier")
+_PLOTTED = ("loss", "loss_low", "loss_high", *SPEED_FIGURES, "size", "frontier", "smallest")
 
 
 def render_page(rows: list[Row], gathered: Gathered) -> str:
@@ -57,8 +57,8 @@ def word_diff(before: str, after: str) -> list[tuple[str, str]]:
     """Return runs of words, each with the HTML tag that shows it: span, del or ins."""
     old, new = before.split(), after.split()
     # Most words agree at both ends, and difflib is slow.
-    start = _common_prefix_length(old, new)
-    end = _common_prefix_length(old[start:][::-1], new[start:][::-1])
+    start = count_common(old, new)
+    end = count_common(old[start:][::-1], new[start:][::-1])
     runs, tail = [("span", old[:start])], old[len(old) - end :]
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
@@ -66,48 +66,55 @@ def word_diff(before: str, after: str) -> list[tuple[str, str]]:
     return [(tag, " ".join(words)) for tag, words in [*runs, ("span", tail)] if words]
 
 
-def _common_prefix_length(old: list[str], new: list[str]) -> int:
-    most = min(len(old), len(new))
-    return next((place for place in range(most) if old[place] != new[place]), most)
-
-
 def _section_context(rows: list[Row], number: int) -> dict[str, Any]:
     ((heading, labelled),) = wording.sections(rows)
     title, settings = heading.rsplit("\n", 1)
+    titles = wording.column_titles(rows)
     variants = [
-        _variant_context(label, row, f"v{number}-{n}") for n, (label, row) in enumerate(labelled)
+        _variant_context(label, row, f"v{number}-{n}", [*titles])
+        for n, (label, row) in enumerate(labelled)
     ]
     approved = [v for v in variants if v["row"].verdict is Verdict.APPROVED]
-    first = rows[0]
-    points = [
-        {"label": v["label"], "verdict": v["row"].verdict}
-        | {name: getattr(v["row"], name) for name in _PLOTTED}
-        for v in variants
-        if v["row"].loss is not None and v["row"].speedup is not None
-    ]
+    best = max(approved, key=lambda v: v["row"].speedup or 0, default=None)
     return {
         "anchor": f"s{number}",
         "title": title,
         "settings": settings,
-        "header": wording.column_titles(first),
+        "header": ["variant", *titles.values()],
         "variants": variants,
-        "best": max(approved, key=lambda v: v["row"].speedup or 0, default=None),
+        "best": best,
+        "smallest": wording.smallest_lines(labelled),
         "nearest": min(variants, key=lambda v: _distance_from_approval(v["row"])),
-        "is_check": first.check is not None,
+        "is_check": rows[0].check is not None,
         "grid": suites.grid(labelled),
-        "plot": points
-        and first.budget is not None
-        and {
-            "points": points,
-            "budgets": sorted({row.budget or 0 for row in rows}),
-            "unit": first.loss_unit,
-            "metric": find_metric(first.metric).title,
-        },
+        "plot": _plot_context(labelled, "speedup"),
+        "size_plot": len({row.size for row in rows if row.size} | {rows[0].baseline_size}) > 1
+        and _plot_context(labelled, "size"),
         "legend": wording.legend(rows),
     }
 
 
-def _variant_context(label: str, row: Row, anchor: str) -> dict[str, Any]:
+def _plot_context(labelled: list[tuple[str, Row]], height: str) -> dict[str, Any] | None:
+    """Return what a plot of the rows' losses against their `speedup` or their `size` needs."""
+    first = labelled[0][1]
+    points = [
+        {"label": label, "verdict": row.verdict} | {name: getattr(row, name) for name in _PLOTTED}
+        for label, row in labelled
+        if row.loss is not None and getattr(row, height) is not None
+    ]
+    if not points or first.budget is None:
+        return None
+    return {
+        "points": points,
+        "budgets": sorted({row.budget or 0 for _, row in labelled}),
+        "unit": first.loss_unit,
+        "metric": find_metric(first.metric).title,
+        "bySize": height == "size",
+        "baselineSize": first.baseline_size,
+    }
+
+
+def _variant_context(label: str, row: Row, anchor: str, columns: list[str]) -> dict[str, Any]:
     details, metric = row.details, find_metric(row.metric)
     has_words = not (metric.logarithmic or details.get("divergence"))
     samples = []
@@ -119,10 +126,12 @@ def _variant_context(label: str, row: Row, anchor: str) -> dict[str, Any]:
         "label": label,
         "anchor": anchor,
         "row": row,
-        "cells": wording.cells(row),
-        "keys": [row.samples, row.value, row.loss, row.speedup, str(row.verdict)],
+        "cells": wording.cells(row, columns),
+        "keys": [getattr(row, "value" if name == "score" else name) for name in columns],
         "reason": sentence(row.reason),
+        "figures": wording.figure_lines(row),
         "facts": wording.confidence_line(row) + wording.summary_lines(row) + wording.run_lines(row),
+        "drift": details.get("divergence") or {},
         "checks": suites.checks_table(row),
         "coverage": wording.coverage_lines(row),
         "samples": samples,

@@ -18,14 +18,17 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
         lines += [*wrap(title, "", "bold"), *wrap(settings, "", "dim"), Text()]
         if len(labelled) > 1 and (grid := suites.grid(labelled)):
             lines += [*columns([[text for text, _ in cells] for cells in grid]), Text()]
-        table = [wording.column_titles(labelled[0][1])]
-        table += [[printable(label), *wording.cells(row)] for label, row in labelled]
+        titles = wording.column_titles([row for _, row in labelled])
+        table = [["variant", *titles.values()]]
+        table += [[printable(label), *wording.cells(row, titles)] for label, row in labelled]
         widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
         widths[0] = max(0, min(widths[0], WIDTH - sum(width + 2 for width in widths[1:])))
         lines += _row_lines(table[0], widths, "bold")
         lines.append(Text("-" * min(WIDTH, sum(widths) + 2 * len(widths) - 2), "dim"))
         for cells, (_, row) in zip(table[1:], labelled, strict=True):
             lines += _row_lines(cells, widths, "")
+            for figures in wording.figure_lines(row):
+                lines += wrap(figures, "  ", "dim")
             answer, notes, steps = wording.answer_lines(row, details)
             lines += _wrap_reason(answer)
             if checks := suites.checks_table(row):
@@ -35,6 +38,8 @@ def render_table(rows: list[Row], details: bool = False) -> Text:
             for fact in wording.facts(row) if details else []:
                 lines += wrap(fact, "  ", "dim")
             lines.append(Text())
+        for smallest in wording.smallest_lines(labelled):
+            lines += [*wrap(smallest, "", "bold"), Text()]
     for comparison in compare_models(rows):
         lines += [*wrap(comparison.title, "", "bold"), Text(), *columns(comparison.table)]
         lines += [*wrap(comparison.legend, "", "dim"), Text()]

@@ -1,24 +1,25 @@
 """Words a row's figures as short text, for the terminal, Markdown and HTML reports."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from evalkit.gate.budget import decimals
 from evalkit.gate.metrics import HARNESS, METRICS, NATS, find_metric
 from evalkit.gate.reasons import NEXT
 from evalkit.gate.verdict import Judgement
-from evalkit.results.ranking import section_key
+from evalkit.report.drift import describe_spread, drift_lines, worst_token_lines
+from evalkit.results.ranking import find_smallest, group_rivals, section_key
 from evalkit.results.row import Row, SuiteRow
-from evalkit.text import count_of
+from evalkit.text import count_of, format_size
 
 LEGEND = "In brackets: one-sided {} bounds. A positive loss is worse."
 _LUCK = "so that no variant passes by the luck of many tries"
 _MOST_LINES = 3
 _HEADING_KEYS = (
-    "budget", "min_speedup", "max_memory", "rule", "groups", "device", "dtype", "threads",
-    "batch_size", "language", "stop_loops", "beams", "timestamps", "chunk_seconds",
-    "shots", "filter", "chat",
+    "budget", "min_speedup", "max_memory", "max_size", "rule", "groups", "device", "dtype",
+    "threads", "batch_size", "language", "stop_loops", "beams", "timestamps", "chunk_seconds",
+    "shots", "filter", "chat", "temperature", "top_p", "top_k", "min_p", "repeats", "workload",
 )  # fmt: skip
 
 
@@ -54,14 +55,57 @@ def sections(rows: list[Row]) -> list[tuple[str, list[tuple[str, Row]]]]:
     return [_section(group) for group in groups.values()]
 
 
-def column_titles(row: Row) -> list[str]:
-    loss = "disagreement" if row.reference == "baseline" else "loss"
-    return ["variant", "samples", find_metric(row.metric).title, loss, "speedup", "verdict"]
+def column_titles(rows: list[Row]) -> dict[str, str]:
+    """Return the titles of these rows' columns after the label, by the columns' names."""
+    loss = "disagreement" if rows[0].reference == "baseline" else "loss"
+    titles = {"samples": "samples", "score": find_metric(rows[0].metric).title, "loss": loss}
+    if any(map(shows_size, rows)):
+        titles["size"] = "size"
+        if rows[0].metric == "kl":  # its score only repeats its loss
+            titles["loss"] = titles.pop("score")
+    return titles | {"speedup": "speedup", "verdict": "verdict"}
 
 
-def cells(row: Row) -> list[str]:
-    """Return a row's cells, all but its label."""
-    return [str(row.samples), *score_cells(row, row.loss_unit), speed_cell(row), str(row.verdict)]
+def cells(row: Row, names: Iterable[str]) -> list[str]:
+    """Return a row's cells in these columns."""
+    score, loss = score_cells(row, row.loss_unit)
+    texts = {"samples": str(row.samples), "score": score, "loss": loss, "speedup": speed_cell(row)}
+    texts |= {"size": format_size(row.size) if row.size else "-", "verdict": str(row.verdict)}
+    return [texts[name] for name in names]
+
+
+def shows_size(row: Row) -> bool:
+    """Tell whether its size is part of the question: it is a file, or has a limit."""
+    is_asked = row.details.get("ships_files") or row.details["criteria"].get("max_size")
+    return bool(row.size and is_asked)
+
+
+def figure_lines(row: Row) -> list[str]:
+    """Return a line of the figures that have no column, if it has any."""
+    figures, divergence = [], row.details.get("divergence") or {}
+    if row.metric == "kl" and "median" in divergence:
+        figures += [describe_spread(divergence), f"top-1 agreement {divergence['top1']:.1f}%"]
+    if row.length_change:
+        shown = bounds(row.length_change_low, row.length_change_high, 1)
+        figures.append(f"length of the answers {row.length_change:+z.1f}%{shown}")
+    if shows_size(row) and row.bits_per_weight:
+        figures.append(f"{row.bits_per_weight:.1f} bits a weight")
+    return ["; ".join(figures)] if figures else []
+
+
+def smallest_lines(labelled: list[tuple[str, Row]]) -> list[str]:
+    """Return a line for the smallest approved row of each set of rivals that differ in size."""
+    lines = []
+    for rivals in group_rivals([row for _, row in labelled]):
+        if len(rivals) > 1 and any(map(shows_size, rivals)) and (best := find_smallest(rivals)):
+            label = next(label for label, row in labelled if row is best).removesuffix(" *")
+            lines.append(f"Smallest approved: {label}, {_describe_size(best)}.")
+    return lines
+
+
+def _describe_size(row: Row) -> str:
+    size = format_size(row.size or 0)
+    return f"{size} against {format_size(row.baseline_size)}" if row.baseline_size else size
 
 
 def speed_cell(judged: Judgement) -> str:
@@ -129,15 +173,21 @@ def summary_lines(row: Row) -> list[str]:
         line += f": {details['better']:,} better, {details['worse']:,} worse"
     if divergence := details["divergence"]:
         line = "KL {kl:.2g}, top-1 agreement {top1:.1f}% on {tokens:,} tokens".format(**divergence)
+        if row.metric != "kl" and "median" in divergence:
+            line += f"; {describe_spread(divergence)}"
     if row.workload == "decode" and any(details.get("through_cache", {}).values()):
         line = f"scored through the cache; {line}"
     if rate := details["throughput"]:
         line += f"; {_format_change(rate, ',.1f')} {rate['unit']}"
-    memory = f"weights {_format_size_change(details['weight_bytes'])}"
-    if peaks := details.get("peak_bytes"):
+    memory = f"weights in memory {_format_size_change(details['weight_bytes'])}"
+    if row.size:
+        bits = f", {row.bits_per_weight:.1f} bits a weight" if row.bits_per_weight else ""
+        memory = f"to ship: {_describe_size(row)}{bits}; {memory}"
+    if (peaks := details.get("peak_bytes")) and any(peaks.values()):
         ratio = f" ({row.memory:.2f})" if row.memory else ""
         memory += f"; peak memory {_format_size_change(peaks)}{ratio}"
-    return [line, *_timestamp_shift_line(details.get("time_shift")), *_latency_line(row), memory]
+    lines = [line, *(drift_lines(divergence) if divergence and "median" in divergence else ())]
+    return [*lines, *_timestamp_shift_line(details.get("time_shift")), *_latency_line(row), memory]
 
 
 def _suite_lines(suite: SuiteRow) -> Iterator[str]:
@@ -238,7 +288,9 @@ def _worst_group_line(row: Row) -> list[str]:
 
 
 def _worst_case_lines(row: Row) -> list[str]:
-    lines = _worst_group_line(row)
+    lines, divergence = _worst_group_line(row), row.details.get("divergence") or {}
+    if "median" in divergence:
+        lines += worst_token_lines(divergence)
     for sample in worst_and_example_samples(row):
         lines.append(f"{worse_by(row, sample)}: {sample['id']}")
         parts = [part for part in ("input", "reference", "baseline", "variant") if part in sample]
@@ -267,7 +319,7 @@ def _section(rows: list[Row]) -> tuple[str, list[tuple[str, Row]]]:
             labels[number] += f" #{row.id}"
         if shows_frontier and row.frontier:
             labels[number] += " *"
-    usual = {"None", "False", "sampled", "auto", "none"}
+    usual = {"None", "False", "sampled", "auto", "none", "forward"}
     shared = [k for k in _HEADING_KEYS if values.get(k, usual) - usual and k not in varying]
     heading = f"{_title(rows[0])}\n"
     heading += " ".join(f"{key}={next(iter(values[key]))}" for key in shared)
@@ -300,6 +352,8 @@ def _settings(row: Row) -> dict[str, str]:
         settings["language"] = language
     if harness := details.get("task", {}).get("harness"):
         settings |= {"shots": harness["shots"], "filter": harness["filter"]}
+    if (decoding := details.get("task", {}).get("decoding", {})).get("do_sample"):
+        settings["temperature"] = decoding["temperature"]  # a harness task may have set it
     if details.get("stop_loops"):  # the default, unless it was asked for
         settings["stop_loops"] = "true" if settings.get("stop_loops") is True else "auto"
     elif details.get("tokens") and find_metric(row.metric).length:
@@ -310,6 +364,8 @@ def _settings(row: Row) -> dict[str, str]:
         del settings["batch_size"]
     if row.dtype is not None:  # known only once the model has loaded
         settings |= {"device": row.device, "dtype": row.dtype, "threads": row.threads}
+    if not details.get("uses_torch", True):
+        del settings["dtype"]
     return {key: str(value) for key, value in settings.items()}
 
 

@@ -91,6 +91,9 @@ def conclude(
         notes = resume + notes
     row = replace(replace(row, **vars(judgement)), notes=notes, details=row.details | details)
     row = replace(row, model_labelled=measured.model_labelled)
+    if sizes := measured.setup.get("sizes"):
+        bits = row.size and (weights := measured.parameter_count) and 8 * row.size / weights
+        row = replace(row, baseline_size=sizes[0], bits_per_weight=bits)
     if row.speedup is None or not (rates := details["throughput"]):
         return row
     row = replace(row, throughput=rates["variant"], baseline_throughput=rates["baseline"])

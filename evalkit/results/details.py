@@ -39,7 +39,7 @@ class Details(TypedDict, total=False):
     changed: float
     better: int | None
     worse: int | None
-    divergence: dict[str, float] | None
+    divergence: dict[str, Any] | None
     time_shift: dict[str, float] | None
     worst_samples: list[dict[str, Any]]
     examples: list[dict[str, Any]]
@@ -47,6 +47,9 @@ class Details(TypedDict, total=False):
     tokens: BySide | None
     runaways: BySide | None
     weight_bytes: BySide
+    # Its weights come from files of its own: a checkpoint's, or a runtime's.
+    ships_files: bool
+    uses_torch: bool
     peak_bytes: BySide | None
     resident: str
     latency: BySide | None

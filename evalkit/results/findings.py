@@ -7,6 +7,7 @@ import numpy as np
 
 from evalkit.gate.shapes import describe_shapes
 from evalkit.gate.speed import describe_busy, describe_drift, find_drift
+from evalkit.gate.spread import summarize_spreads
 from evalkit.gate.verdict import Judgement, Verdict
 from evalkit.job import SIDES, Job
 from evalkit.results.breakdown import break_down
@@ -48,6 +49,8 @@ def gather_details(job: Job, measured: Measurements) -> Details:
         "tokens": _sum_by_side(measured, "tokens") if setup["decodes"] else None,
         "runaways": _sum_by_side(measured, "runaway") if setup["decodes"] else None,
         "weight_bytes": dict(zip(SIDES, setup["weight_bytes"], strict=True)),
+        "ships_files": bool(job.variant.checkpoint or job.variant.runtime),
+        "uses_torch": job.needs_weights,
         "peak_bytes": _name_sides(measured.peak_bytes),
         "resident": setup.get("resident", "both"),
         "latency": {side: _latency(pairs, side) for side in SIDES} if pairs else None,
@@ -118,7 +121,7 @@ def _scoring_notes(measured: Measurements) -> list[str]:
         notes.append(f"{searched:,} samples are left out, as tries or a search have used them")
         if "stride" in setup["task"]:
             notes[-1] += "; a window that was used in part is scored on the rest"
-    if setup["task"].get("asks_sampling"):
+    if setup["task"].get("asks_sampling"):  # only format 2 stores this
         notes.append("the task asks for sampling, but both sides decoded greedily, once")
     if index := setup["task"].get("index"):
         notes.append(_describe_search_index(measured, index))
@@ -188,13 +191,17 @@ def _sum_by_side(measured: Measurements, field: Literal["tokens", "runaway"]) ->
     return {side: sum(sample[side][field] for sample in measured.samples) for side in SIDES}
 
 
-def _divergence(measured: Measurements) -> dict[str, float] | None:
-    """Return the KL divergence per token, and the top-1 agreement in percent."""
+def _divergence(measured: Measurements) -> dict[str, Any] | None:
+    """Return the KL divergence per token with its spread, and the top-1 agreement in percent."""
     sums = [batch["divergence"] for batch in measured.batches.values() if "divergence" in batch]
     if not sums:
         return None
     kl, agreeing, tokens = (sum(s[key] for s in sums) for key in ("kl", "agreeing", "tokens"))
-    return {"kl": max(0.0, kl / tokens), "top1": 100 * agreeing / tokens, "tokens": tokens}
+    means = {"kl": max(0.0, kl / tokens), "top1": 100 * agreeing / tokens, "tokens": tokens}
+    spreads = [batch["spread"] for batch in measured.batches.values() if "spread" in batch]
+    if not spreads:
+        return means
+    return {**means, **summarize_spreads(spreads), "rounding": measured.setup.get("rounding")}
 
 
 def _timestamp_shift(measured: Measurements) -> dict[str, Any] | None:
@@ -233,6 +240,8 @@ def _excerpt(sample: SampleEntry) -> dict[str, Any]:
     """Return a sample's texts, with long ones cut to where the two sides first differ."""
     values = {"reference": sample["reference"]} | {side: sample[side]["value"] for side in SIDES}
     texts = {name: _as_text(value) for name, value in values.items()}
+    if sample["reference"] is None:
+        del texts["reference"]
     number, count = _find_worst_piece(sample)
     if count > 1:
         pieces = [

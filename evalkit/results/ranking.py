@@ -14,6 +14,7 @@ from evalkit.results.row import Row
 _FILTERS = (
     "variant", "model", "task", "data", "metric", "device", "dtype", "threads", "batch_size",
     "verdict", "accuracy_verdict", "baseline_variant", "workload", "frontier", "id", "check",
+    "smallest",
 )  # fmt: skip
 # Any other setting keeps two rows from being ranked against each other.
 _FREE_AMONG_RIVALS = (
@@ -23,6 +24,7 @@ _ORDERS: dict[str, Callable[[Row], Any]] = {
     "speedup": lambda row: (list(Verdict).index(row.verdict) > 0, -(row.speedup or 0)),
     "loss": lambda row: (row.loss_unit, math.inf if row.loss is None else row.loss),
     "memory": lambda row: row.memory or math.inf,
+    "size": lambda row: row.size or math.inf,
     "variant": lambda row: row.variant,
     "verdict": lambda row: list(Verdict).index(row.verdict),
 }
@@ -57,7 +59,10 @@ def group_rivals(rows: list[Row]) -> list[list[Row]]:
 
 
 def mark_frontier(rows: list[Row]) -> list[Row]:
-    """Mark each row that is faster than the baseline, and that no rival beats in speed and loss."""
+    """Mark each row that is faster than the baseline, and that no rival beats in speed and loss.
+
+    It also marks the smallest approved row among rivals.
+    """
     rivals = defaultdict(list)
     for number, row in enumerate(rows):
         is_complete = row.samples == row.samples_planned and row.verdict is not Verdict.ERROR
@@ -76,7 +81,18 @@ def mark_frontier(rows: list[Row]) -> list[Row]:
             if loss < best[1] or (slowness, loss) == best:
                 best = (slowness, loss)
                 marked.add(number)
-    return [replace(row, frontier=number in marked) for number, row in enumerate(rows)]
+    smallest = {id(find_smallest(group)) for group in group_rivals(rows)}
+    return [
+        replace(row, frontier=number in marked, smallest=id(row) in smallest)
+        for number, row in enumerate(rows)
+    ]
+
+
+def find_smallest(rows: list[Row]) -> Row | None:
+    """Return the smallest approved row, if it is smaller than its baseline."""
+    approved = (r for r in rows if r.verdict is Verdict.APPROVED and "stale" not in r.details)
+    smaller = [row for row in approved if row.size and row.size < (row.baseline_size or math.inf)]
+    return min(smaller, key=lambda row: (row.size, row.loss or 0), default=None)
 
 
 def sort_rows(rows: list[Row], order: str) -> list[Row]:

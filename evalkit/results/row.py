@@ -51,8 +51,11 @@ class Row(Judgement):
     check: str | None = None
     # The share of the audio whose references the model in `reference` wrote.
     model_labelled: float = 0.0
-    # Set by a report, which sees its rivals.
+    baseline_size: int | None = None
+    bits_per_weight: float | None = None
+    # These are set by a report, which sees its rivals.
     frontier: bool | None = None
+    smallest: bool | None = None
     details: Annotated[Details, _UNCHECKED] = field(default_factory=lambda: Details())
 
     def as_dict(self) -> dict[str, Any]:

@@ -17,6 +17,11 @@ from evalkit.results.details import CheckOutcome, Details
 from evalkit.results.row import Row, SuiteRow
 from evalkit.store.results import ResultFolder
 
+_SHARED_DETAILS = ("machine", "coverage", "ships_files", "uses_torch")
+_SHARED_FIELDS = (
+    "device", "dtype", "threads", "confidence", "size", "baseline_size", "bits_per_weight",
+)  # fmt: skip
+
 
 def with_decisions(rows: dict[Path, Row]) -> list[Row]:
     """Return the rows with a summary row before each suite's checks, less checks that never ran."""
@@ -51,14 +56,12 @@ def _suite_row(rows: dict[Path, Row]) -> Row:
         "command": timed.details["command"],
         "checks": [_summarize_check(name, row) for name, row in checks.items()],
     }
-    if "machine" in any_run.details:
-        details["machine"] = any_run.details["machine"]
-    if "coverage" in any_run.details:
-        details["coverage"] = any_run.details["coverage"]
+    shared: Any = {key: value for key, value in any_run.details.items() if key in _SHARED_DETAILS}
+    details |= shared
     return replace(
         SuiteRow(**vars(timed), checks=checks, timed_check=str(timed.check)),
         **_recovery_as_loss(decision.recovery),
-        **{key: getattr(any_run, key) for key in ("device", "dtype", "threads", "confidence")},
+        **{key: getattr(any_run, key) for key in _SHARED_FIELDS},
         exact_verdict=None,
         id=suite.run,
         task="suite",

@@ -79,6 +79,11 @@ class CTranslate2(Runtime):
         }
         if request.beams == 1:
             options["callback"] = on_token
+        if sampling := request.sampling:
+            if sampling.min_p:
+                self.refuse("sample with min_p")
+            options["sampling_temperature"] = sampling.temperature
+            options |= {"sampling_topk": sampling.top_k, "sampling_topp": sampling.top_p}
         prompts, most = [*map(spell, request.prompts())], request.max_new_tokens
         if self._settings.forced_eos_token_id is not None:  # it would take the last slot
             most = max(1, most - 1)

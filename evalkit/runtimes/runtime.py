@@ -9,10 +9,12 @@ from typing import Any, Literal, NoReturn
 
 import filelock
 import torch
+import transformers
 from torch import Tensor
 
 from evalkit.errors import EvalkitError
 from evalkit.files import digest_files, files_in
+from evalkit.runtimes.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class ForcedDecoding:
 
 @dataclass(frozen=True)
 class Generation:
-    """Asks for decoding with no sampling. The answer is the new tokens, and their limit.
+    """Asks for free decoding. The answer is the new tokens, and their limit.
 
     That is one number, or one for each row. A row that reaches its number is a runaway.
     """
@@ -83,6 +85,9 @@ class Generation:
     min_new_tokens: int | None = None
     # Those strings, for a runtime that writes text.
     stop: Sequence[str] = ()
+    # Without it, decoding is greedy. With it, each row has the seed of its noise.
+    sampling: Sampling | None = None
+    seeds: Sequence[int] = ()
 
     @property
     def end_token(self) -> int:
@@ -92,6 +97,12 @@ class Generation:
         """Return each row's tokens, without padding."""
         pairs = zip(self.inputs["input_ids"], self.inputs["attention_mask"], strict=True)
         return [row[mask.bool()].tolist() for row, mask in pairs]
+
+    def choose(self, logits: Tensor, rows: list[int], position: int) -> Tensor:
+        """Return the next token of each of these rows, which have written `position` tokens."""
+        if self.sampling is None:
+            return best_tokens(logits)
+        return self.sampling.draw(logits, [self.seeds[row] for row in rows], position)
 
 
 @dataclass(frozen=True)
@@ -120,6 +131,12 @@ class Runtime:
     module: Any = None
     # What the row should say about it.
     notes: Sequence[str] = ()
+    # Why it cannot be approved as it is, each with its remedy.
+    obstacles: Sequence[str] = ()
+    # The number of its weights, if they may be others than the model's.
+    parameter_count: int | None = None
+    # It scores a text through its cache, by the code that writes one, so no check need show that.
+    always_decodes = False
     # Without logits, it answers `TokenScores` in place of `LogLikelihood`.
     has_logits = True
     # For a runtime in another process: where it answers, and with which model.
@@ -164,7 +181,7 @@ class Runtime:
                 self._on_logits(torch.zeros(()))
 
     def take_retries(self) -> int:
-        """Return how many requests it has had to repeat since it was last asked."""
+        """Return how many requests it had to repeat or set up for, since it was last asked."""
         return 0
 
     def refuse(self, what: str) -> NoReturn:
@@ -184,6 +201,8 @@ class Host:
     # The checkpoint's folder, and a loader of its config or tokenizer from their Auto class.
     folder: str
     load: Callable[[Any], Any]
+    # May it read only once what a request's rows begin with alike? Torch, on the clock, does not.
+    shares_prefixes: bool = False
 
     def converted(self, name: str, write: Callable[[Path], None]) -> Path:
         """Return a folder in the cache, which `write` fills unless it is there and unchanged."""
@@ -198,6 +217,21 @@ class Host:
                 write(folder)
                 seal.write_text(digest_files(files_in(folder)))
         return folder
+
+
+def read_end_tokens(folder: str, load: Callable[[Any], Any]) -> list[int]:
+    """Read a checkpoint's end tokens from its files, since its model may never be loaded."""
+    has_file = Path(folder, "generation_config.json").is_file()
+    config = load(transformers.GenerationConfig if has_file else transformers.AutoConfig)
+    ends = getattr(getattr(config, "text_config", None) or config, "eos_token_id", None)
+    return [ends] if isinstance(ends, int) else [*(ends or ())]
+
+
+def best_tokens(logits: Tensor) -> Tensor:
+    """Return each row's argmax. On a CPU, NumPy's is several times as fast as torch's."""
+    if logits.is_cpu and logits.dtype is torch.float32:
+        return torch.from_numpy(logits.numpy().argmax(axis=-1))
+    return logits.argmax(dim=-1)
 
 
 def bytes_in(path: Path) -> int:

@@ -18,6 +18,9 @@ from evalkit.runtimes.runtime import Generation, Host, Runtime, TokenScores, byt
 from evalkit.runtimes.server_keys import locate
 from evalkit.swaps.swap import Range
 
+# Servers take a seed of 32 bits, some of them with a sign.
+_SEEDS = 1 << 31
+
 
 class Server(Runtime):
     """Sends prompts as tokens, so that no template or opening token is applied twice."""
@@ -48,8 +51,13 @@ class Server(Runtime):
     def generate(self, request: Generation) -> tuple[Tensor, list[int]]:
         if request.beams > 1:
             self.refuse("search with beams")
-        options = {"max_tokens": request.max_new_tokens, "ignore_eos": bool(request.min_new_tokens)}
-        first = threading.Lock()
+        options: dict[str, Any] = {"max_tokens": request.max_new_tokens}
+        options["ignore_eos"] = bool(request.min_new_tokens)
+        if sampling := request.sampling:
+            names = ("temperature", "top_k", "top_p", "min_p")
+            options |= {name: getattr(sampling, name) for name in names}
+            options["top_k"] = sampling.top_k or -1  # the one value that every server takes for all
+        first, prompts = threading.Lock(), request.prompts()
 
         def on_piece() -> None:
             if first.acquire(blocking=False):
@@ -61,10 +69,11 @@ class Server(Runtime):
                 return False
             return request.has_stopped(self._encode(text))
 
-        def complete(prompt: list[int]) -> Any:
-            return self._client.complete(prompt, options, on_piece, is_enough, self._encode)
+        def complete(row: int) -> Any:
+            body = options | {"seed": request.seeds[row] % _SEEDS} if sampling else options
+            return self._client.complete(prompts[row], body, on_piece, is_enough, self._encode)
 
-        replies = _map_in_parallel(complete, request.prompts())
+        replies = _map_in_parallel(complete, range(len(prompts)))
         self.count_steps(max(reply.pieces for reply in replies) - 1)
         rows = [self._encode(reply.text) for reply in replies]
         return end_rows(rows, [reply.at_limit for reply in replies], request.end_token)
@@ -117,6 +126,6 @@ def _is_served(path: Path, reported: list[str]) -> bool:
     return name in map(str.lower, names) or in_hub_cache
 
 
-def _map_in_parallel(call: Callable[[Any], Any], prompts: Sequence[list[int]]) -> list[Any]:
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        return list(pool.map(call, prompts))
+def _map_in_parallel(call: Callable[[Any], Any], rows: Sequence[Any]) -> list[Any]:
+    with ThreadPoolExecutor(len(rows)) as pool:
+        return list(pool.map(call, rows))

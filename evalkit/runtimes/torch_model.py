@@ -98,9 +98,22 @@ class TorchRuntime(Runtime):
             stopped = [request.has_stopped(row) for row in tokens[:, start:].tolist()]
             return torch.tensor(stopped, device=tokens.device)
 
+        live = [*range(len(request.inputs["input_ids"]))]
+
+        def draw(tokens: Tensor, scores: Tensor) -> Tensor:
+            if position := tokens.shape[1] - start:
+                last = tokens[:, -1].tolist()
+                live[:] = [row for row in live if last[row] not in request.end_tokens]
+            # Greedy decoding then takes what was drawn.
+            forced = torch.zeros_like(scores)
+            if live:
+                forced[live, request.choose(scores[live], live, position)] = 1.0
+            return forced
+
         tokens = self.module.generate(
             **request.inputs,
             **NEUTRAL | _min_tokens_option(request.min_new_tokens),
+            logits_processor=LogitsProcessorList([draw] if request.sampling else []),
             num_beams=request.beams,
             max_new_tokens=request.max_new_tokens,
             eos_token_id=request.end_tokens or None,

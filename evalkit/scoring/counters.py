@@ -9,6 +9,7 @@ from typing import Any
 
 from evalkit.gate.metrics import Metric, depth_of
 from evalkit.scoring.edits import ALIGNERS, count_errors, split_errors
+from evalkit.scoring.json_answers import json_counter
 from evalkit.scoring.normalizers import (
     is_unspaced,
     match_turkish_case,
@@ -17,6 +18,7 @@ from evalkit.scoring.normalizers import (
     normalize_squad,
     split_words,
 )
+from evalkit.scoring.tool_calls import find_calls, spell_calls
 
 Count = Callable[[Any, Any], list[float]]
 
@@ -30,6 +32,10 @@ def find_counter(
         return lambda reference, prediction: [numbers[reference], numbers[prediction]]
     if count_whole := _BY_VALUE.get(name.partition("@")[0]):
         return functools.partial(count_whole, depth_of(name))
+    if name == "valid_json":
+        return json_counter(None)
+    if name == "tool_calls":
+        return _count_tool_calls
     if name in ("bleu", "chrf"):
         return _ngram_counter(name, [str(text) for text in references[:200] if text is not None])
     count = _BY_TEXT[name]
@@ -83,6 +89,11 @@ def _alternatives(reference: Any) -> list[str]:
 
 def _count_match(reference: str, prediction: str) -> list[float]:
     return [float(reference == prediction), 1]
+
+
+def _count_tool_calls(reference: Any, prediction: Any) -> list[float]:
+    made = spell_calls(find_calls(str(prediction)))
+    return [float(made in (spell_calls(find_calls(t)) for t in _alternatives(reference))), 1]
 
 
 def _count_squad_f1(

@@ -36,8 +36,9 @@ class Fitted:
 
     @property
     def decoding(self) -> dict[str, Any]:
-        """Return the first decoding settings judged, widened to cover the other checks."""
+        """Return the first decoding judged, or the first that samples, widened for the others."""
         judged = [r.provenance.decoding for r in self.judged if r.provenance.decoding]
+        judged.sort(key=lambda settings: not settings.get("do_sample"))
         decoding = dict(judged[0]) if judged else {}
         if len({settings.get("language") for settings in judged}) > 1:
             decoding.pop("language", None)

@@ -5,6 +5,7 @@ from typing import Any, NotRequired, TypedDict
 
 from evalkit.gate.pieces import Pieces, join_sides
 from evalkit.gate.shapes import ShapeReport
+from evalkit.gate.spread import Spread
 from evalkit.store.identity import Machine
 
 
@@ -21,6 +22,7 @@ class Scored(TypedDict):
     longest: NotRequired[float]
     times: NotRequired[list[Any]]
     text: NotRequired[str]
+    written: NotRequired[int]
     second_value: NotRequired[Any]
     second_counts: NotRequired[list[float | None]]
 
@@ -43,7 +45,7 @@ class SampleEntry(TypedDict):
 
 
 class BatchEntry(TypedDict, total=False):
-    """A batch that was not a timed pair has only the first four keys, and perhaps `divergence`."""
+    """A batch that was no timed pair has only the first four keys, and perhaps its divergence."""
 
     index: int
     finite: bool
@@ -60,6 +62,7 @@ class BatchEntry(TypedDict, total=False):
     variant_steps: tuple[float, int]
     longest_outputs: list[int]
     divergence: dict[str, float]
+    spread: Spread
     decoding: dict[str, float]
 
 
@@ -67,6 +70,13 @@ class CoverageEntry(TypedDict):
     modules: list[str]
     weight_share: float | None
     notes: list[str]
+
+
+class Rounding(TypedDict):
+    """It holds the KL that half precision alone gives the baseline, and how that was found."""
+
+    by: str
+    kl: float
 
 
 class Setup(TypedDict, total=False):
@@ -105,6 +115,12 @@ class Setup(TypedDict, total=False):
     probes_shapes: bool
     unrounded: bool
     weight_bytes: list[int | None]
+    # The bytes that each side would ship, and the number of its weights.
+    sizes: list[int | None]
+    parameters: list[int | None]
+    rounding: Rounding | None
+    # Why the variant cannot be approved, whatever it scores.
+    obstacles: list[str]
     first_call_seconds: list[float | None] | None
     choices: list[dict[str, str]]
     coverage: list[CoverageEntry]

@@ -101,7 +101,7 @@ def baseline_id(job: Job) -> str:
         (job.data.is_harness or job.task.user_code_hash) and job.metric,
         [depth_of(job.metric), job.loops_can_cost_more],
         job.baseline.parts and [variant_content(job.baseline), swaps],
-        [job.has_server, job.baseline.is_remote and job.run_id],
+        [job.has_server, job.needs_weights, job.baseline.is_remote and job.run_id],
         code_hash(),
         _kind_of_device(job),
     )

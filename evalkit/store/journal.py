@@ -167,6 +167,12 @@ class Measurements:
         labelled = sum(sample["length"] for sample in self.samples if "model_labelled" in sample)
         return labelled and labelled / sum(sample["length"] for sample in self.samples)
 
+    @property
+    def parameter_count(self) -> int | None:
+        """Return how many weights the variant has, or the baseline where that is not known."""
+        before, after = self.setup["parameters"]
+        return after or before
+
     def counts(self, side: SideName) -> np.ndarray:
         """Return one side's metric counts, such as errors and words, with a row per sample."""
         return np.array([sample[side]["counts"] for sample in self.samples], dtype=np.float64)
@@ -239,7 +245,14 @@ class Measurements:
             pieces=pair_pieces(self.samples),
             stand_in=self._stand_in(),
             units=Units(**self.setup.get("units", {})),
+            size=self.setup.get("sizes", [None])[-1],
+            lengths=self._lengths(),
+            repeats=self.setup["task"].get("repeats", 1),
         )
+
+    def _lengths(self) -> list[list[int]] | None:
+        samples = [sample for sample in self.samples if "written" in sample["variant"]]
+        return [[sample[side]["written"] for side in SIDES] for sample in samples] or None
 
     def _stand_in(self) -> StandIn | None:
         labelled = [n for n, sample in enumerate(self.samples) if "model_labelled" in sample]
@@ -268,6 +281,7 @@ class Measurements:
     def _inconclusive_reason(self) -> str | None:
         loops = 0 if self.setup.get("stop_loops") == "named" else self.newly_stopped
         reason = join_reasons(
+            *self.setup.get("obstacles", ()),
             _FLAKY if self.is_flaky else None,
             _LOOPS.format(count_of(loops, "sample")) if loops else None,
             _UNROUNDED if self.setup.get("unrounded") else None,

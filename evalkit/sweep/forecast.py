@@ -135,7 +135,8 @@ def estimate_seconds(jobs: list[Job], forecast: Forecast) -> float:
     measured = {measurement_id(job): job for job in jobs}.values()
     for job in measured:
         timed = min(1, job.timing.pairs / forecast.batches) if job.timing.enabled else 0
-        baseline = 1 if forecast.metric.drift else max(timed, uncached)
+        is_live = forecast.metric.drift and (job.has_user_code or not passes)
+        baseline = 1 if is_live else max(timed, uncached)
         passes += baseline + _VARIANT_SHARE + _EXTRA_BATCHES / forecast.batches
         uncached = 0
     return _START_SECONDS + _VARIANT_SECONDS * len(measured) + passes * forecast.seconds

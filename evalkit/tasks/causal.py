@@ -1,6 +1,7 @@
 """Holds the base of the tasks that score a causal model's logits on given text."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,10 +32,8 @@ class CausalTask(TextTask):
     def prepare(self, samples: list[Sample]) -> Inputs:
         """Batch the samples' `tokens`. Their `targets` lie at `places`, or else at the end."""
         tokens = pad_right([sample.input["tokens"] for sample in samples])
-        places = []
-        for row, text in enumerate(sample.input for sample in samples):
-            last = range(len(text["tokens"]) - len(text["targets"]), len(text["tokens"]))
-            places.append(row * tokens.shape[1] + torch.tensor(text.get("places", last)))
+        columns = (torch.tensor(scored_places(sample)) for sample in samples)
+        places = [row * tokens.shape[1] + at for row, at in enumerate(columns)]
         targets = [torch.tensor(sample.input["targets"]) for sample in samples]
         return {"input_ids": tokens, "places": torch.cat(places), "targets": torch.cat(targets)}
 
@@ -72,3 +71,8 @@ class CausalTask(TextTask):
     def prompt_length(self, width: int, first_scored: int) -> int:
         """Return how many tokens fill the cache in one call."""
         return max(1, first_scored + 1 - _LEAD_TOKENS)
+
+
+def scored_places(sample: Sample) -> Sequence[int]:
+    end = len(sample.input["tokens"])
+    return sample.input.get("places", range(end - len(sample.input["targets"]), end))

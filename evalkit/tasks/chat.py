@@ -11,8 +11,8 @@ from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.tasks.chat_answers import write_answers
 from evalkit.tasks.chat_template import ChatTemplate
-from evalkit.tasks.perplexity import SHORT_TOKENS, TeacherForced
-from evalkit.tasks.task import Setting
+from evalkit.tasks.perplexity import SHORT_TOKENS, TeacherForced, Workload
+from evalkit.tasks.task import Decoding, Setting
 from evalkit.tasks.text import arrange_each
 
 # Each scored token holds a row of logits on both sides, so a longer conversation scores a draw.
@@ -28,8 +28,11 @@ class Chat(TeacherForced):
         max_length: Annotated[int, Field(ge=2)] | None,
         system: str | None,
         chat_options: dict[str, Any] | None,
+        workload: Workload = "forward",
+        prompt_tokens: Annotated[int, Field(ge=1)] = 64,
+        new_tokens: Annotated[int, Field(ge=2)] = 32,
     ) -> None:
-        super().__init__(setting)
+        super().__init__(setting, workload, Decoding(prompt_tokens, new_tokens))
         self._template = ChatTemplate(self.tokenizer, system, chat_options, "use task=perplexity")
         self._longest = self.limit_length(max_length)
         self._lost_ends: set[int] = set()

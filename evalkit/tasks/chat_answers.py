@@ -11,8 +11,8 @@ from typing import Any
 from evalkit.data.conversations import THOUGHTS, Turns
 from evalkit.data.sample import BadRowError
 from evalkit.tasks.chat_template import ChatTemplate, Tools
-from evalkit.tasks.text import count_common
 from evalkit.tasks.thoughts import find_markers
+from evalkit.text import count_common
 
 # Digits pass unchanged through whatever a template does to a text, such as writing it as JSON.
 _TAG = "907183526474"

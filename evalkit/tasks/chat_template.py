@@ -70,6 +70,10 @@ class ChatTemplate:
         """Return a prompt that ends as the samples' do, or nothing if the template refuses it."""
         return self._try_render([_QUESTION], None, add_generation_prompt=True)
 
+    def example_call(self) -> tuple[Turns, Tools] | None:
+        """Return a conversation that ends in a tool call, if this template can write one."""
+        return ([_QUESTION, self.fit(_EXAMPLE)], _TOOLS) if self._writes_calls else None
+
     def read(self, parts: dict[str, Any]) -> tuple[Turns, Tools]:
         """Return a sample's turns and tools as this template takes them, if it does."""
         given, tools = parts["input"], parts.get("tools")

@@ -13,7 +13,8 @@ from evalkit.errors import EvalkitError
 from evalkit.runtimes.runtime import Forward, Runtime
 from evalkit.tasks.embedder_files import read_embedder_files
 from evalkit.tasks.task import Inputs, Setting
-from evalkit.tasks.text import TextTask, count_common, unescape
+from evalkit.tasks.text import TextTask, unescape
+from evalkit.text import count_common
 
 Pooling = Literal["auto", "mean", "cls", "max", "lasttoken"]
 _OLDER_MODES = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}

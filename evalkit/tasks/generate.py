@@ -11,10 +11,15 @@ from evalkit.data.conversations import split_answer
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.errors import EvalkitError
 from evalkit.runtimes.runtime import Generation, Runtime
+from evalkit.runtimes.sampling import Sampling
 from evalkit.runtimes.torch_model import NEUTRAL
+from evalkit.scoring.json_answers import json_counter
 from evalkit.scoring.normalizers import find_normalizer
+from evalkit.scoring.tool_calls import find_calls, spell_calls
+from evalkit.tasks.call_reader import CallReader
 from evalkit.tasks.chat_answers import write_answers
 from evalkit.tasks.chat_template import ChatTemplate
+from evalkit.tasks.sampling_keys import MinP, Repeats, SamplingKeys, Temperature, TopK, TopP
 from evalkit.tasks.task import Inputs, Prediction, Setting, perturb
 from evalkit.tasks.text import TextTask, arrange_each, causal_model_class, read_prompt, unescape
 from evalkit.tasks.thoughts import ThinkEnd, Thoughts
@@ -24,6 +29,7 @@ class DecodingRules(TypedDict):
     stop: list[str]
     limit: int  # new tokens
     beams: int
+    sampling: Sampling | None
 
 
 class Generate(TextTask):
@@ -42,6 +48,12 @@ class Generate(TextTask):
         system: str | None = None,
         chat_options: dict[str, Any] | None = None,
         think_end_token: ThinkEnd = "auto",
+        temperature: Temperature = None,
+        top_p: TopP = None,
+        top_k: TopK = None,
+        min_p: MinP = None,
+        repeats: Repeats = None,
+        schema: str | None = None,
     ) -> None:
         super().__init__(setting)
         self._is_causal = not self.config.is_encoder_decoder
@@ -60,6 +72,13 @@ class Generate(TextTask):
             stop = ["\n"] if self._is_causal and not self._chat else None
         self._stop = [unescape(text) for text in stop or [] if text]
         self._beams, self._limit = beams, max_new_tokens
+        self._keys = SamplingKeys(temperature, top_p, top_k, min_p, repeats)
+        self._sampling = self._keys.settle(setting.job, beams, {})
+        if schema:
+            self.score = json_counter(schema)
+        self._calls = None
+        if setting.metric == "tool_calls":
+            self._calls = CallReader(self.tokenizer, self.config, self._chat)
         # Does the tokenizer's end token count too, where the checkpoint does not list it?
         self._adds_tokenizer_end = True
         self._set_end_tokens(self.read_end_tokens())
@@ -72,7 +91,10 @@ class Generate(TextTask):
         self._thoughts = Thoughts(self.tokenizer, end, source, self.encode(prompt))
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
-        return arrange_each(samples, self._arrange)
+        seed, copies = self.setting.job.data.seed, []
+        for sample in arrange_each(samples, self._arrange):
+            copies += self._keys.repeat(sample, self._rules(sample.input)["sampling"], seed)
+        return copies
 
     def adapt(self, model: Any) -> None:
         self._set_end_tokens(model.generation_config.eos_token_id)
@@ -89,7 +111,8 @@ class Generate(TextTask):
 
     def prepare(self, samples: list[Sample]) -> Inputs:
         rows = [{"input_ids": sample.input["tokens"]} for sample in samples]
-        return dict(self.tokenizer.pad(rows, return_tensors="pt", return_attention_mask=True))
+        batch = dict(self.tokenizer.pad(rows, return_tensors="pt", return_attention_mask=True))
+        return batch | {"seeds": [sample.input.get("seed", 0) for sample in samples]}
 
     def ask(self, runtime: Runtime, batch: Inputs) -> Any:
         return runtime.generate(self._request(batch))
@@ -111,11 +134,15 @@ class Generate(TextTask):
             reply = self._thoughts.split(row[:size], sample.input["tokens"], size >= limit)
             text, stopped = self.cut(reply.text, [] if reply.is_in_thought else stops)
             runaway = not stopped and size >= limit
+            written = len(self.tokenizer.decode(row[:size]))
+            prediction = Prediction(text, size, runaway, written=written)
             # With no labels, two blank answers would agree, so the thoughts are compared.
             if reply.is_in_thought and not self._compares_sides:
-                predictions.append(Prediction("", size, runaway, text=text))
-            else:
-                predictions.append(Prediction(text, size, runaway))
+                prediction = replace(prediction, value="", text=text)
+            elif self._calls:
+                calls = self._calls.read(text, row[:size], sample.input["tokens"])
+                prediction = replace(prediction, value=calls, text=text)
+            predictions.append(prediction)
         return predictions
 
     @property
@@ -140,21 +167,25 @@ class Generate(TextTask):
         if ends := list(self.end_tokens):
             decoding |= {"eos_token_id": ends, "pad_token_id": self.tokenizer.pad_token_id}
         facts = {"decoding": decoding, "chat": bool(self._chat), "stop": self._stop}
+        if self._sampling:
+            decoding |= self._sampling.generate_options()
+            facts["repeats"] = self._keys.repeats or 1
         if self._thoughts.is_expected:
             facts["think_end_token"] = self._thoughts.end
         return super().describe() | facts
 
     def _rules(self, batch: Inputs) -> DecodingRules:
-        default = DecodingRules(stop=self._stop, limit=self._limit, beams=self._beams)
-        return batch.get("rules") or default
+        return batch.get("rules") or DecodingRules(
+            stop=self._stop, limit=self._limit, beams=self._beams, sampling=self._sampling
+        )
 
     def _request(self, batch: Inputs) -> Generation:
-        rules, inputs = self._rules(batch), {k: v for k, v in batch.items() if k != "rules"}
+        rules = self._rules(batch)
+        inputs = {name: value for name, value in batch.items() if name not in ("rules", "seeds")}
         stopped = functools.partial(self._has_stopped, rules["stop"]) if rules["stop"] else None
         ends, pad = list(self.end_tokens), self.tokenizer.pad_token_id
-        return Generation(
-            inputs, rules["beams"], rules["limit"], ends, pad, stopped, stop=rules["stop"]
-        )
+        greedy = Generation(inputs, rules["beams"], rules["limit"], ends, pad, stopped)
+        return replace(greedy, stop=rules["stop"], sampling=rules["sampling"], seeds=batch["seeds"])
 
     def _has_stopped(self, stops: list[str], tokens: list[int]) -> bool:
         reply = self._thoughts.split(tokens)
@@ -169,7 +200,7 @@ class Generate(TextTask):
         if self._chat:
             turns, tools = self._chat.read(sample.input | {"input": given})
             tokens = self.encode(self._chat.render(turns, tools, add_generation_prompt=True))
-            if calls := sample.input.get("target"):
+            if (calls := sample.input.get("target")) and not self._calls:
                 pairs = write_answers(self._chat, [*turns, self._chat.fit(calls[0])], tools)
                 references = [self.cut(self._thoughts.split(self.encode(pairs[-2][1])).text, [])[0]]
         elif not isinstance(given, str):
@@ -180,11 +211,14 @@ class Generate(TextTask):
             tokens = self.tokenizer(given, verbose=False).input_ids
         if isinstance(references, list):
             references = [*map(self._thoughts.remove, references)]
+            if self._calls:
+                references = [spell_calls(find_calls(text)) for text in references]
         if len(tokens) + (self._limit if self._is_causal else 0) > self.max_tokens:
             raise BadRowError(
                 f"{len(tokens):,} tokens and max_new_tokens={self._limit} do not fit the model's "
                 f"{self.max_tokens:,}"
             )
         # An unfinished thought is read in two ways, which must not share cached predictions.
-        sample = replace(sample, variation="no labels" if self._compares_sides else None)
+        reading = "no labels" if self._compares_sides else None
+        sample = replace(sample, variation=f"calls, {reading}" if self._calls else reading)
         return replace(sample, input={"tokens": tokens}, reference=references, length=len(tokens))

@@ -25,6 +25,15 @@ from evalkit.tasks.chat_template import ChatTemplate
 from evalkit.tasks.generate import DecodingRules, Generate
 from evalkit.tasks.likelihood import Continuations, name_choice
 from evalkit.tasks.packing import Scored, shared_length
+from evalkit.tasks.sampling_keys import (
+    MinP,
+    Repeats,
+    SamplingKeys,
+    Temperature,
+    TopK,
+    TopP,
+    noise_seed,
+)
 from evalkit.tasks.task import Inputs, Prediction, Setting, Task
 from evalkit.tasks.text import TextTask, arrange_each, unescape
 from evalkit.tasks.thoughts import ThinkEnd
@@ -47,11 +56,17 @@ def harness_task(
     requests: str,
     score: str,
     think_end_token: ThinkEnd = "auto",
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    min_p: MinP = None,
+    repeats: Repeats = None,
 ) -> Task:
     """Build the task. `requests` and `score` come from `choose_scoring`, not from the user."""
     task: HarnessGeneration | HarnessLikelihood
     if requests == "generate_until":
-        task = HarnessGeneration(setting, max_new_tokens)
+        keys = SamplingKeys(temperature, top_p, top_k, min_p, repeats)
+        task = HarnessGeneration(setting, max_new_tokens, keys)
     else:
         task = HarnessLikelihood(setting, share_prefix, requests == "loglikelihood_rolling")
     chat = bool(task.tokenizer.chat_template) if chat == "auto" else chat
@@ -107,11 +122,13 @@ class _Harness:
             return self._judge(sample, responses)
 
     def _judge(self, sample: Sample, responses: list[Any]) -> tuple[Any, list[float] | None]:
-        task, asked = sample.input["task"], zip(sample.input["requests"], responses, strict=True)
-        requests = [
-            replace(request, resps=[response] * (request.repeats or 1), filtered_resps={})
-            for request, response in asked
-        ]
+        task, requests = sample.input["task"], []
+        for request, response in zip(sample.input["requests"], responses, strict=True):
+            # A task that votes among several texts gets a list of them, if they were sampled.
+            several = (
+                response if isinstance(response, list) else [response] * (request.repeats or 1)
+            )
+            requests.append(replace(request, resps=several, filtered_resps={}))
         next(chain for chain in filters_of(task) if chain.name == self._filter).apply(requests)
         filtered = [request.filtered_resps[self._filter] for request in requests]
         if not self._task.setting.metric.startswith(HARNESS):
@@ -262,24 +279,38 @@ class HarnessLikelihood(Continuations):
 class HarnessGeneration(Generate):
     harness: _Harness
 
-    def __init__(self, setting: Setting, max_new_tokens: int | None) -> None:
+    def __init__(self, setting: Setting, max_new_tokens: int | None, keys: SamplingKeys) -> None:
         super().__init__(setting, "{input}", False, None, 1, 1, "none")
-        self._asked_limit, self._asks_sampling = max_new_tokens, False
+        self._asked_limit, self._keys = max_new_tokens, keys
         if setting.metric.startswith(HARNESS):
             self.grade = self._grade
 
     def arrange(self, samples: list[Sample]) -> list[Sample]:
-        return arrange_each(self.harness.with_requests(samples), self._arrange)
+        return super().arrange(self.harness.with_requests(samples))
 
     def prepare(self, samples: list[Sample]) -> Inputs:
-        return super().prepare(samples) | {"rules": samples[0].input["rules"]}
+        rows = [row for sample in samples for row in _rows_of(sample)]
+        return super().prepare(rows) | {"rules": samples[0].input["rules"]}
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
+        rows = [*map(_rows_of, samples)]
+        outputs = iter(super().read([row for group in rows for row in group], batch, output))
         predictions = []
-        for sample, written in zip(samples, super().read(samples, batch, output), strict=True):
-            (answer,), counts = self.harness.judge(sample, [written.value])
-            text = written.value if str(answer) != written.value else None
-            predictions.append(replace(written, value=str(answer), text=text, counts=counts))
+        for sample, group in zip(samples, rows, strict=True):
+            first, *others = votes = [next(outputs) for _ in group]
+            texts = [vote.value for vote in votes] if others else first.value
+            (answer,), counts = self.harness.judge(sample, [texts])
+            text = first.value if str(answer) != first.value else None
+            predictions.append(
+                Prediction(
+                    str(answer),
+                    tokens=sum(vote.tokens for vote in votes),
+                    runaway=any(vote.runaway for vote in votes),
+                    text=text,
+                    counts=counts,
+                    written=sum(vote.written or 0 for vote in votes),
+                )
+            )
         return predictions
 
     def trim(self, text: str, is_cut: bool = False) -> str:
@@ -289,7 +320,7 @@ class HarnessGeneration(Generate):
         return self.harness.judge(sample, [text])[1]
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | self.harness.describe() | {"asks_sampling": self._asks_sampling}
+        return super().describe() | self.harness.describe()
 
     def _arrange(self, sample: Sample) -> Sample:
         request, *others = sample.input["requests"]
@@ -303,9 +334,13 @@ class HarnessGeneration(Generate):
                 "lower max_new_tokens"
             )
         self._limit = max(self._limit, limit)
-        self._asks_sampling |= bool(settings["do_sample"])
         stop = [text for text in settings["until"] if text]
-        rules = DecodingRules(stop=stop, limit=limit, beams=settings.get("num_beams", 1))
+        asked = {"temperature": 1.0} | dict(settings) if settings["do_sample"] else {}
+        sampling = self._keys.settle(self.setting.job, beams := settings.get("num_beams", 1), asked)
+        self._sampling = self._sampling or sampling
+        if sampling and (request.repeats or 1) > 1:  # its votes fill a batch
+            self.longest_batched = 0
+        rules = DecodingRules(stop=stop, limit=limit, beams=beams, sampling=sampling)
         tokens = self.open(self.encode(prompt))
         target = sample.input["task"].doc_to_target(request.doc)
         return replace(
@@ -316,3 +351,12 @@ class HarnessGeneration(Generate):
             cut=len(tokens) + limit > self.max_tokens,
             family=digest(rules),
         )
+
+
+def _rows_of(sample: Sample) -> list[Sample]:
+    """Return a row for each text that the task samples for one document, as to vote among them."""
+    count = sample.input["requests"][0].repeats or 1
+    if count == 1 or "seed" not in sample.input:
+        return [sample]
+    seeds = (noise_seed(sample.input["seed"], number) for number in range(count))
+    return [replace(sample, input=sample.input | {"seed": seed}) for seed in seeds]

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from evalkit.tasks.text import count_common, pad_right
+from evalkit.tasks.text import pad_right
+from evalkit.text import count_common
 
 # A sequence's tokens, and how many at its end are the continuation.
 Scored = tuple[list[int], int]

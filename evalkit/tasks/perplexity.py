@@ -16,9 +16,11 @@ from evalkit.data.sample import Sample
 from evalkit.data.spans import Spans
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
-from evalkit.tasks.causal import CausalTask
-from evalkit.tasks.divergence import CHUNK_ROWS, compare_logits
-from evalkit.tasks.task import Decoding, Inputs, Prediction, Setting
+from evalkit.gate.spread import WORST_TOKENS, WorstToken, count_spread
+from evalkit.tasks.causal import CausalTask, scored_places
+from evalkit.tasks.divergence import CHUNK_ROWS
+from evalkit.tasks.drift import Extract, extract_logits, measure_drift
+from evalkit.tasks.task import Decoding, Divergence, Inputs, Prediction, Setting
 from evalkit.tasks.text import unescape
 
 _ARTICLE = re.compile(r"^ ?= ([^=\n]+) = ?$", re.MULTILINE)  # as WikiText marks them
@@ -29,14 +31,23 @@ _COPIED_TOKENS = 16
 _SHARED_VOCABULARY = 0.99
 # Nats per token. A variant that rules a token out is infinitely far away.
 _MOST_KL = 100
+Workload = Literal["forward", "decode"]
 
 
 class TeacherForced(CausalTask):
     unit = "tokens"
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, workload: Workload, decoding: Decoding) -> None:
         super().__init__(setting)
-        self.chance = 1 / len(self.tokenizer)
+        self.chance, self._decoding = 1 / len(self.tokenizer), decoding
+        if workload == "decode":
+            self.workload, self.unit = decoding, "generated tokens"
+
+    def prompt_length(self, width: int, first_scored: int) -> int:
+        return max(super().prompt_length(width, first_scored), self._decoding.prompt_length(width))
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | ({"workload": vars(self.workload)} if self.workload else {})
 
     def note_frequencies(self, tokens: list[int]) -> None:
         # By the other tokens' frequencies alone, with one more count shared among all of them.
@@ -62,10 +73,12 @@ class TeacherForced(CausalTask):
 
     def reduce(self, logits: torch.Tensor, batch: Inputs) -> Any:
         chunks = zip(logits.split(CHUNK_ROWS), batch["targets"].split(CHUNK_ROWS), strict=True)
-        return torch.cat([F.cross_entropy(*c, reduction="none") for c in chunks]).cpu(), logits
+        losses = torch.cat([F.cross_entropy(*chunk, reduction="none") for chunk in chunks])
+        log_totals = losses + logits.gather(1, batch["targets"][:, None])[:, 0]
+        return losses.cpu(), logits, log_totals.cpu()
 
     def from_scores(self, scores: torch.Tensor, likeliest: torch.Tensor, batch: Inputs) -> Any:
-        return -scores, None
+        return -scores, None, None
 
     def read(self, samples: list[Sample], batch: Inputs, output: Any) -> list[Prediction]:
         sizes = [len(sample.input["targets"]) for sample in samples]
@@ -78,16 +91,42 @@ class TeacherForced(CausalTask):
     def score(self, reference: Any, value: Any) -> list[float]:
         return value
 
-    def diverge(self, samples: list[Sample], baseline: Any, variant: Any) -> list[dict[str, float]]:
-        if baseline[1] is None or variant[1] is None:
-            return []
+    def extract(self, output: Any) -> Extract | None:
+        return None if output[1] is None else extract_logits(*output[1:])
+
+    def diverge(self, samples: list[Sample], baseline: Extract, output: Any) -> Divergence | None:
+        _, logits, totals = output
+        if logits is None:
+            return None
+        drift = measure_drift(baseline, logits, totals)
         sizes = [len(sample.input["targets"]) for sample in samples]
-        comparisons = map(compare_logits, baseline[1].split(sizes), variant[1].split(sizes))
-        return [
-            {key: sums[key] for key in ("agreeing", "tokens")}
-            | {"kl": min(max(sums["kl"], 0.0), _MOST_KL * sums["tokens"])}
-            for sums in comparisons
+        parts = zip(drift.kl.split(sizes), (drift.best == baseline.best).split(sizes), strict=True)
+        sums = [
+            {"agreeing": int(agrees.sum()), "tokens": len(kl)}
+            | {"kl": min(max(float(kl.sum()), 0.0), _MOST_KL * len(kl))}
+            for kl, agrees in parts
         ]
+        places = [(sample, place) for sample in samples for place in scored_places(sample)]
+        kl, steady_kl = (values.clamp_max(_MOST_KL) for values in (drift.kl, drift.steady_kl))
+        worst = list[WorstToken]()
+        for row in steady_kl.topk(min(WORST_TOKENS, int((steady_kl > 0).sum()))).indices.tolist():
+            sample, place = places[row]
+            context = sample.input["tokens"][: place + 1][-SHORT_TOKENS:]
+            worst.append(
+                {
+                    "kl": float(steady_kl[row]),
+                    "sample": sample.id,
+                    "position": place,
+                    "context": self.tokenizer.decode(context),
+                    "baseline": self._spell(baseline.best[row], baseline.log_chances[row, 0]),
+                    "variant": self._spell(drift.best[row], logits[row].max().cpu() - totals[row]),
+                }
+            )
+        positions = np.array([place for _, place in places])
+        return Divergence(sums, count_spread(kl.numpy(), steady_kl.numpy(), positions, worst))
+
+    def _spell(self, token: torch.Tensor, log_chance: torch.Tensor) -> tuple[str, float]:
+        return self.tokenizer.decode(int(token)), round(float(log_chance.exp()), 4)
 
     def output_bytes(self, samples: list[Sample]) -> int:
         return 4 * len(self.tokenizer) * int(self.work(samples, []))
@@ -103,14 +142,11 @@ class Perplexity(TeacherForced):
         window: Annotated[int, Field(ge=2)],
         stride: Annotated[int, Field(ge=1)] | None,
         separator: str,
-        workload: Literal["forward", "decode"] = "forward",
+        workload: Workload = "forward",
         prompt_tokens: Annotated[int, Field(ge=1)] = 64,
         new_tokens: Annotated[int, Field(ge=2)] = 32,
     ) -> None:
-        super().__init__(setting)
-        self._decoding = Decoding(prompt_tokens, new_tokens)
-        if workload == "decode":
-            self.workload, self.unit = self._decoding, "generated tokens"
+        super().__init__(setting, workload, Decoding(prompt_tokens, new_tokens))
         self._window, self._separator = min(window, self.max_tokens), unescape(separator)
         if (stride or 0) > self._window:
             raise EvalkitError(f"stride={stride} would skip tokens: the window is {self._window}")
@@ -169,12 +205,8 @@ class Perplexity(TeacherForced):
                 fresh.append(replace(sample, input=part, digest=digest(part), same_as=same_as))
         return fresh
 
-    def prompt_length(self, width: int, first_scored: int) -> int:
-        return max(super().prompt_length(width, first_scored), self._decoding.prompt_length(width))
-
     def describe(self) -> dict[str, Any]:
-        timed = {"workload": vars(self.workload)} if self.workload else {}
-        return {"window": self._window, "stride": self._stride} | timed
+        return {"window": self._window, "stride": self._stride} | super().describe()
 
     def _find_documents(self, rows: list[Sample], text: str) -> tuple[list[int], list[str]]:
         """Return where each document starts in the text, and its name."""

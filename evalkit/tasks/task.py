@@ -10,6 +10,7 @@ import torch
 
 from evalkit.data.sample import Sample
 from evalkit.errors import EvalkitError
+from evalkit.gate.spread import Spread
 from evalkit.runtimes.runtime import ForcedDecoding, Runtime
 from evalkit.scoring.fitness import commonest_answers
 
@@ -48,6 +49,7 @@ class Prediction:
     text: str | None = None  # all that the model wrote, where the value was picked out of it
     counts: list[float] | None = None  # if the task has scored it already
     second_value: Any = None  # in retrieval: what it found in the other index
+    written: int | None = None  # the characters that it generated, with any thought
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,13 @@ class Decoding:
     def request(self, tokens: torch.Tensor) -> ForcedDecoding:
         start = self.prompt_length(tokens.shape[1])
         return ForcedDecoding(tokens, start, max(1, min(self.new_tokens, tokens.shape[1] - start)))
+
+
+@dataclass(frozen=True)
+class Divergence:
+    # For each sample: its `tokens`, those `agreeing` on the likeliest, and their summed `kl`.
+    sums: list[dict[str, Any]]
+    spread: Spread
 
 
 class Task(ABC):
@@ -88,8 +97,8 @@ class Task(ABC):
     grade: Callable[[Sample, Any], list[float]] | None = None
     # Which way is better, for the counts that its predictions bring.
     higher_is_better = True
-    # (samples, the baseline's output, the variant's) -> for each, how far the two lie apart.
-    diverge: Callable[..., list[dict[str, float]]] | None = None
+    # (samples, the baseline's `extract`, the variant's output) -> how far the two lie apart.
+    diverge: Callable[..., Divergence | None] | None = None
     # A model may find its way by special tokens, so a warm-up leaves them in place.
     _unperturbed: Sequence[int] = ()
     # What is timed in place of `ask`, if anything. The score then comes through the cache.
@@ -171,6 +180,10 @@ class Task(ABC):
 
     def work(self, samples: list[Sample], predictions: list[Prediction]) -> float:
         return len(samples)
+
+    def extract(self, output: Any) -> Any:
+        """Return what `diverge` needs of the baseline's output, or None if it has no logits."""
+        return None
 
     def output_bytes(self, samples: list[Sample]) -> int:
         """Return the size of the output that `diverge` takes from one side."""

@@ -1,8 +1,6 @@
 """Holds what the text tasks share: the tokenizer and prompts."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ import transformers
 from evalkit.data.sample import BadRowError, Sample
 from evalkit.data.selection import describe_problems
 from evalkit.errors import EvalkitError
+from evalkit.runtimes.runtime import read_end_tokens
 from evalkit.tasks.task import Setting, Task
 
 _UNLIMITED = 1 << 30
@@ -50,11 +49,7 @@ class TextTask(Task):
         return {"cut_at": self.cut_at} if self.cut_at else {}
 
     def read_end_tokens(self) -> list[int]:
-        """Read the checkpoint's end tokens from its files: a runtime may never load the model."""
-        has_file = Path(self.setting.folder, "generation_config.json").is_file()
-        config = self.setting.load(transformers.GenerationConfig) if has_file else self.text_config
-        ends = getattr(config, "eos_token_id", None)
-        return [ends] if isinstance(ends, int) else [*(ends or ())]
+        return read_end_tokens(self.setting.folder, self.setting.load)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -105,9 +100,3 @@ def pad_right(rows: list[list[int]], value: int = 0) -> torch.Tensor:
     """Pad rows on the right. A causal model needs no mask, as no real token sees the padding."""
     width = max(map(len, rows))
     return torch.tensor([row + [value] * (width - len(row)) for row in rows])
-
-
-def count_common(*sequences: Sequence[Any]) -> int:
-    """Return the length of the sequences' common prefix."""
-    columns = zip(*sequences, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

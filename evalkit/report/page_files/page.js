@@ -58,7 +58,12 @@ function placeLabels(labels, xRange, yRange, width, height) {
   });
 }
 
-function tradeoff({ points, budgets, unit, metric }, width, height) {
+function tradeoff({ points, budgets, unit, metric, bySize, baselineSize }, width, height) {
+  const rise = (p) => (bySize ? p.size / 1e6 : p.speedup);
+  const top = (p) => (bySize ? null : p.speedup_high) ?? rise(p);
+  const bottom = (p) => (bySize ? null : p.speedup_low) ?? rise(p);
+  const baseline = bySize ? (baselineSize ?? points[0].size) / 1e6 : 1;
+  const suffix = bySize ? " MB" : "x";
   // One ruinous variant must not squeeze the others into a corner: it waits at the edge.
   const edge = 4 * Math.max(...budgets, unit === "nats" ? 0.001 : 0.25);
   const place = (p) => Math.min(p.loss, edge);
@@ -68,9 +73,9 @@ function tradeoff({ points, budgets, unit, metric }, width, height) {
   const right = (p) => (far(p) ? edge : Math.min(p.loss_high ?? Infinity, edge));
   const left = (p) => (far(p) ? edge : Math.max(p.loss_low ?? -Infinity, leftEdge));
   const bars = (above, below) => ({ symmetric: false, thickness: 1.2, width: 3, array: above, arrayminus: below });
-  const frontier = points.filter((p) => p.frontier).sort((a, b) => a.loss - b.loss);
+  const frontier = points.filter((p) => p.frontier && !bySize).sort((a, b) => a.loss - b.loss);
   const traces = frontier.length < 2 ? [] : [{
-    name: "frontier", x: frontier.map(place), y: frontier.map((p) => p.speedup), mode: "lines",
+    name: "frontier", x: frontier.map(place), y: frontier.map(rise), mode: "lines",
     line: { color: colour("dim"), width: 1, dash: "dot" }, hoverinfo: "skip",
   }];
   const symbols = { APPROVED: "circle", INCONCLUSIVE: "diamond", REJECTED: "x" };
@@ -78,26 +83,31 @@ function tradeoff({ points, budgets, unit, metric }, width, height) {
     const group = points.filter((p) => p.verdict === verdict);
     const color = colour(verdict);
     if (group.length) traces.push({
-      name: verdict, x: group.map(place), y: group.map((p) => p.speedup), cliponaxis: false, mode: "markers",
+      name: verdict, x: group.map(place), y: group.map(rise), cliponaxis: false, mode: "markers",
       marker: { color, size: 10, symbol: group.map((p) => (far(p) ? "triangle-right" : symbol)) },
       error_x: { ...bars(group.map((p) => right(p) - place(p)), group.map((p) => place(p) - left(p))), color },
-      error_y: { ...bars(group.map((p) => (p.speedup_high ?? p.speedup) - p.speedup), group.map((p) => p.speedup - (p.speedup_low ?? p.speedup))), color },
+      error_y: { ...bars(group.map((p) => top(p) - rise(p)), group.map((p) => rise(p) - bottom(p))), color },
       hoverinfo: "text",
-      hovertext: group.map((p) => `${plain(p.label)}<br>${p.speedup.toFixed(2)}x, loss ${p.loss.toFixed(unit === "nats" ? 4 : 2)}${unit}`),
+      hovertext: group.map((p) => `${plain(p.label)}<br>${rise(p).toFixed(bySize ? 1 : 2)}${suffix}, loss ${p.loss.toFixed(unit === "nats" ? 4 : 2)}${unit}`),
     });
   }
   const open = points.filter((p) => !far(p)).flatMap((p) => [[p, right(p), edge, "right"], [p, left(p), leftEdge, "left"]]).filter(([, end, limit]) => end === limit);
   if (open.length) traces.push({
-    name: "unbounded, or off the scale", x: open.map(([, end]) => end), y: open.map(([p]) => p.speedup), mode: "markers", hoverinfo: "skip",
+    name: "unbounded, or off the scale", x: open.map(([, end]) => end), y: open.map(([p]) => rise(p)), mode: "markers", hoverinfo: "skip",
     marker: { color: open.map(([p]) => colour(p.verdict)), size: 11, symbol: open.map(([, , , way]) => `triangle-${way}-open`) },
   });
+  const smallest = points.filter((p) => bySize && p.smallest);
+  if (smallest.length) traces.push({
+    name: "smallest approved", x: smallest.map(place), y: smallest.map(rise), mode: "markers", hoverinfo: "skip",
+    marker: { color: colour("APPROVED"), size: 22, symbol: "circle-open", line: { width: 2 } },
+  });
   const xRange = span([0, ...budgets, ...points.flatMap((p) => [left(p), right(p)])]);
-  const yRange = span([1, ...points.flatMap((p) => [p.speedup_low ?? p.speedup, p.speedup_high ?? p.speedup])]);
+  const yRange = span([baseline, ...points.flatMap((p) => [bottom(p), top(p)])]);
   const name = (p) => plain(p.label, width < 500 ? 16 : 40) + (far(p) ? ` (+${p.loss.toPrecision(3)})` : "");
-  const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("dim"), width: 1 } };
+  const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: baseline, y1: baseline, line: { color: colour("dim"), width: 1 } };
   return [traces, {
-    xaxis: axis(`loss in ${plain(metric)}, ${unit}`, { range: xRange }), yaxis: axis("speedup", { ticksuffix: "x", range: yRange }),
-    annotations: placeLabels(points.map((p) => ({ x: place(p), y: p.speedup, text: name(p) })), xRange, yRange, width, height),
+    xaxis: axis(`loss in ${plain(metric)}, ${unit}`, { range: xRange }), yaxis: axis(bySize ? "size" : "speedup", { ticksuffix: suffix, range: yRange }),
+    annotations: placeLabels(points.map((p) => ({ x: place(p), y: rise(p), text: name(p) })), xRange, yRange, width, height),
     shapes: [level, ...budgets.slice(0, 6).map((budget, number) => upright(budget, `${number ? "" : "budget "}${budget}${unit} `))],
     showlegend: true,
   }];
@@ -134,6 +144,14 @@ function groups({ parts, unit }) {
   };
   const names = { tickvals: places, ticktext: parts.map((p) => plain(p.name, 16)), autorange: "reversed", showgrid: false, zeroline: false };
   return [[bar], { xaxis: axis(`loss, ${unit}`), yaxis: axis("", names) }];
+}
+
+function positions(stretches) {
+  const bar = {
+    type: "bar", x: stretches.map((s) => `${s.first}-${s.last}`), y: stretches.map((s) => s.kl), hoverinfo: "text",
+    marker: { color: colour("accent") }, hovertext: stretches.map((s) => `${s.kl.toPrecision(2)} on ${s.tokens} tokens`),
+  };
+  return [[bar], { xaxis: axis("position, in tokens", { type: "category" }), yaxis: axis("nats") }];
 }
 
 function pairs(seconds) {
@@ -191,7 +209,7 @@ function climb(tries) {
 const drawn = new Set();
 
 function draw(element) {
-  const make = { tradeoff, models, groups, pairs, ladder, blocks, climb }[element.dataset.kind];
+  const make = { tradeoff, models, groups, positions, pairs, ladder, blocks, climb }[element.dataset.kind];
   const [traces, layout] = make(JSON.parse(element.dataset.plot), element.clientWidth, element.clientHeight);
   const clear = "rgba(0,0,0,0)";
   Plotly.react(element, traces, {
