@@ -36,6 +36,7 @@ PRIVATE = {
         "torch:UntypedStorage._cdata",
     ],
     "evalkit/measure/monitor.py": ["torch._dynamo.utils:counters"],
+    "evalkit/runtimes/llama_engine.py": ["llama_cpp._ggml:libggml"],
     "evalkit/runtimes/swapping.py": ["torch.nn:Module._compiled_call_impl"],
     "evalkit/scoring/counters.py": ["sacrebleu.metrics:BLEU._extract_corpus_statistics"],
     "evalkit/swaps/attention.py": ["transformers:PreTrainedConfig._attn_implementation"],
@@ -94,6 +95,8 @@ def test_it_is_still_there(name):
         assert (
             f"def {name.partition(':')[2]}(" in Path(*torch.__path__, "_C/__init__.pyi").read_text()
         )
+    elif name.startswith("llama_cpp"):
+        assert pytest.importorskip(name.partition(":")[0]).libggml.ggml_backend_dev_count() > 0
     elif name.startswith("lm_eval"):  # set when a task is built
         assert "self._filters = " in Path(util.find_spec(name.partition(":")[0]).origin).read_text()
     else:

@@ -72,9 +72,7 @@ def _report(arguments: argparse.Namespace) -> int:
 def _try_drawing(stored: Any) -> None:
     """Draw one stored item, so that whatever a report would trip over costs only that item."""
     if isinstance(stored, Row):
-        (
-            wording.sections([stored]), wording.facts(stored), wording.figure_lines(stored)
-        wording.cells(stored, wording.column_titles([stored])),
-        )
+        wording.sections([stored]), wording.facts(stored), wording.figure_lines(stored)
+        wording.cells(stored, wording.column_titles([stored]))
     elif isinstance(stored, dict):
         (render_explanation if "blocks" in stored else render_frontier)(stored)  # type: ignore[arg-type]

@@ -65,9 +65,9 @@ def summarize_spreads(spreads: Sequence[Spread]) -> SpreadSummary:
     for spread in spreads:
         for number, count in spread["histogram"]:
             histogram[number] += count
-        for first, kl, count in spread["positions"]:
+        for first, kl, tokens in spread["positions"]:
             sums[int(first)] = sums.get(int(first), 0.0) + kl
-            counts[int(first)] += int(count)
+            counts[int(first)] += int(tokens)
     worst = sorted((t for spread in spreads for t in spread["worst"]), key=lambda t: -t["kl"])
     most = worst[0]["kl"] if worst else 0.0
     return {

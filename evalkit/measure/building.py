@@ -48,6 +48,7 @@ class Builder:
         # These describe the plain weights.
         self.signature: list[str] = []
         self.unpacking, self.plain_bytes, self._parameters = Unpacking(), 0, 0
+        self.is_quantized = False
         # It is None where that is not known.
         self.parameter_count: int | None = None
         self.obstacles: list[str] = []
@@ -71,9 +72,10 @@ class Builder:
         """Record the model's quantization, signature and size before any swap."""
         self.unpacking = find_unpacking(model, self._source.task.setting.folder)
         self.signature = self.signature or sign_weights(model)
+        self.is_quantized = bool(quantizer_of(model.config))
         self._parameters = sum(weight.numel() for weight in model.parameters())
         # A quantized checkpoint may pack several weights into one value.
-        self.parameter_count = None if quantizer_of(model.config) else self._parameters
+        self.parameter_count = None if self.is_quantized else self._parameters
         self.plain_bytes = weight_bytes(model)
 
     def swap(self, plain: Runner, is_shared: bool) -> Runner:

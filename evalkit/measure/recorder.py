@@ -177,7 +177,7 @@ class Recorder:
         return outcome
 
     def run_variant(self, batch: Batch, timed: bool) -> Outcome:
-        outcome = self.variant.run(batch, timed)
+        outcome = self.variant.run(batch, timed, is_only_scored=not timed)
         self.monitor.check_process()
         return outcome
 
@@ -271,12 +271,9 @@ class Recorder:
 
     def _extract(self, batch: Batch, before: Outcome | None) -> Any:
         """Return what is kept of the baseline's logits, which serves all variants of a sweep."""
-        extract = self._extracts.get(batch.samples)
-        if (
-            extract is None
-            and before
-            and (extract := self.baseline.task.extract(before.timed.output))
-        ):
+        if self._extracts.has(batch.samples) or before is None:
+            return self._extracts.get(batch.samples)
+        if extract := self.baseline.task.extract(before.timed.output):
             self._extracts.put(batch.samples, extract)
         return extract
 
@@ -344,7 +341,7 @@ class Recorder:
 
 
 def run_baseline(baseline: Side, batch: Batch, timed: bool) -> Outcome:
-    outcome = baseline.run(batch, timed)
+    outcome = baseline.run(batch, timed, is_only_scored=not timed)
     if not outcome.finite:
         raise EvalkitError("the baseline's own outputs are not finite: try dtype=float32")
     return outcome

@@ -58,6 +58,14 @@ class Runner:
         """Run the task on a batch. With `timed`, also make the timed call if that is separate."""
         return self._run_cleanly(functools.partial(self._run, samples, batch, timed), timed)
 
+    def run_quickly(self, samples: list[Sample], batch: Inputs) -> Outcome:
+        """Run the task on a batch whose time does not count, by any shortcuts of the runtime's."""
+        self.runtime.takes_shortcuts = True
+        try:
+            return self.run(samples, batch)
+        finally:
+            self.runtime.takes_shortcuts = False
+
     def time_workload(self, batch: Inputs, predictions: list[Prediction]) -> Outcome:
         """Make only the task's timed call, for a batch whose predictions are known."""
 

@@ -155,7 +155,8 @@ class Side:
         self.builder.release()
         return_freed_memory()
 
-    def run(self, batch: Batch, timed: bool) -> Outcome:
+    def run(self, batch: Batch, timed: bool, is_only_scored: bool = False) -> Outcome:
+        """Run a batch. With `is_only_scored`, neither its time nor its layers' calls are used."""
         samples = [self._samples[sample.id] for sample in batch.samples]
         for coverage in self.coverages[: len(self.variant.covered) - len(self.variant.steps)]:
             next(iter(coverage.counters.values())).count()  # a checkpoint's, or a runtime's
@@ -164,7 +165,20 @@ class Side:
             if self.tested_shapes is not None and module is not None:
                 note = functools.partial(widen, self.tested_shapes)
                 hooks.enter_context(watch_shapes(module, note))
+            if is_only_scored and self._may_take_shortcuts:
+                return self.runner.run_quickly(samples, self.prepared(batch))
             return self.runner.run(samples, self.prepared(batch), timed)
+
+    @property
+    def _may_take_shortcuts(self) -> bool:
+        """Tell whether its outputs hold on other shapes than a timed batch's, as evalkit's do.
+
+        A lossy baseline's would no longer match those that it has cached.
+        """
+        job, variant = self._job, self.variant
+        is_foreign = variant.taints_process or any(step.traits.packages for step in variant.steps)
+        is_foreign |= self.source.job.model.has_code or self.builder.is_quantized
+        return job.baseline.is_exact and job.shapes == "all" and not is_foreign
 
     def warm_up(self, batch: Inputs, tokens: int | None = None) -> float:
         with self.memory.graphs.claiming():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from evalkit.runtimes.runtime import (
     Runtime,
     Transcription,
 )
+from evalkit.runtimes.shortcuts import taking_shortcuts
 from evalkit.runtimes.swapping import weight_bytes
+from evalkit.swaps.loops import find_generating
 
 # A checkpoint may ship other values for these, and they would outlive a fresh GenerationConfig.
 NEUTRAL = {
@@ -90,6 +93,15 @@ class TorchRuntime(Runtime):
         return torch.stack(output.logits, dim=1).float()
 
     def generate(self, request: Generation) -> tuple[Tensor, int]:
+        module = self.module
+        is_plain = self.takes_shortcuts and request.beams == 1 and find_generating(module) is module
+        if not (is_plain and module.device.type == "cpu" and module.dtype is torch.float32):
+            return self._generate(request)
+        with taking_shortcuts(module):
+            # So padded, a row that a stop string has ended leaves the batch too.
+            return self._generate(replace(request, pad_token=request.end_token))
+
+    def _generate(self, request: Generation) -> tuple[Tensor, int]:
         is_causal = not self.module.config.is_encoder_decoder
         start = request.inputs["input_ids"].shape[1] if is_causal else 1
 

@@ -1,6 +1,8 @@
 """Saves work in each step of `generate` on the CPU, when it decodes greedily or samples."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +35,43 @@ def preallocated_cache(model: nn.Module, context: Context) -> Coverage:
 def drop_finished(model: Any) -> Coverage:
     setup, coverage = _install_cache_setup(model), Coverage()
     if not setup.drops:
-        # transformers reads its signature.
-        model.forward = functools.wraps(model.forward)(functools.partial(_step, model.forward))
+        _wrap_forward(model, _step)
     setup.drops = True
     setup.counters.append(coverage.add("the rows of generate"))
     return coverage
+
+
+@contextlib.contextmanager
+def trimming_steps(model: Any) -> Iterator[None]:
+    """Drop finished rows and preallocate the cache for a while, unless a swap has seen to that."""
+    with contextlib.ExitStack() as undo:
+        if (name := "_prepare_cache_for_generation") not in vars(model):
+            undo.enter_context(wrapping_forward(model, _step))
+            undo.callback(vars(model).pop, name)
+            setup = _install_cache_setup(model)
+            setup.drops, setup.preallocates_from = True, _CACHE_SIZES[1]
+        yield
+
+
+@contextlib.contextmanager
+def wrapping_forward(layer: Any, call: Callable[..., Any]) -> Iterator[None]:
+    """Send the layer's calls to `call(forward, ...)` for a while."""
+    earlier = {name: value for name, value in vars(layer).items() if name == "forward"}
+    _wrap_forward(layer, call)
+    try:
+        yield
+    finally:
+        del layer.forward
+        vars(layer).update(earlier)
+
+
+def _wrap_forward(layer: Any, call: Callable[..., Any]) -> None:
+    # transformers reads its signature.
+    layer.forward = functools.wraps(layer.forward)(functools.partial(call, layer.forward))
+
+
+def keeps_all_states(layer: Any) -> bool:
+    return type(layer) in (cache_utils.DynamicLayer, _PreallocatedLayer)
 
 
 def find_cache(values: dict[str, Any]) -> tuple[str, Any]:

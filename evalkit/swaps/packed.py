@@ -13,7 +13,13 @@ from evalkit.swaps.backend import require_cpu
 from evalkit.swaps.choosing import KernelFactories, choose, made_up
 from evalkit.swaps.linears import SwappedLinear, holds_floats, weight_of
 from evalkit.swaps.swap import Context, Coverage, is_untouched
-from evalkit_kernels.floats_cpu import HalvedLinear, NativeLinear, OneDnnLinear, TorchLinear
+from evalkit_kernels.floats_cpu import (
+    HalvedLinear,
+    NativeLinear,
+    OneDnnLinear,
+    TorchLinear,
+    has_onednn,
+)
 from evalkit_kernels.native import library
 
 # A call takes the choice that was timed at the first of these that it does not exceed, or the last.
@@ -108,7 +114,7 @@ class _Fastest:
             names = ["torch"]
             if weight.dtype == torch.float32 and rows < _ROWS[-1] and library("floats"):
                 names += ["native", "halved"] if can_halve else ["native"]
-            if _has_onednn(weight.dtype):
+            if has_onednn(weight.dtype):
                 names.append("onednn")
             return {n: lambda n=n: _trial_call(trial(n), part, rows) for n in names}  # type: ignore[misc]
 
@@ -127,15 +133,6 @@ class _Fastest:
         if name not in self._kernels:
             self._kernels[name] = _KERNELS[name](self._weight, self._bias)
         return self._kernels[name](x)
-
-
-@functools.cache
-def _has_onednn(dtype: torch.dtype) -> bool:
-    try:
-        OneDnnLinear(square := torch.ones(8, 8, dtype=dtype), None)(square)
-    except (RuntimeError, AttributeError):
-        return False
-    return True
 
 
 class _Fused:

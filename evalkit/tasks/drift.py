@@ -60,9 +60,8 @@ def extract_logits(logits: Tensor, log_totals: Tensor) -> Extract:
 def measure_drift(baseline: Extract, logits: Tensor, log_totals: Tensor) -> TokenDrift:
     # Another checkpoint may lack a few of the last tokens, which then count as unchanged.
     tokens, width = baseline.tokens.long(), logits.shape[1]
-    new = (
-        logits.gather(1, tokens.clamp_max(width - 1).to(logits.device)).cpu() - log_totals[:, None]
-    )
+    picked = logits.gather(1, tokens.clamp_max(width - 1).to(logits.device))
+    new = picked.cpu() - log_totals[:, None]
     old = baseline.log_chances.double()
     new = new.double().where((tokens < width) & old.isfinite(), old)
     falls, chances = (old - new).nan_to_num(0.0, torch.inf), old.exp()

@@ -125,10 +125,8 @@ class _Harness:
         task, requests = sample.input["task"], []
         for request, response in zip(sample.input["requests"], responses, strict=True):
             # A task that votes among several texts gets a list of them, if they were sampled.
-            several = (
-                response if isinstance(response, list) else [response] * (request.repeats or 1)
-            )
-            requests.append(replace(request, resps=several, filtered_resps={}))
+            texts = response if isinstance(response, list) else [response] * (request.repeats or 1)
+            requests.append(replace(request, resps=texts, filtered_resps={}))
         next(chain for chain in filters_of(task) if chain.name == self._filter).apply(requests)
         filtered = [request.filtered_resps[self._filter] for request in requests]
         if not self._task.setting.metric.startswith(HARNESS):

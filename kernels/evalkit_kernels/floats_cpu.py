@@ -1,5 +1,6 @@
 """Float32 kernels for the CPU that change nothing but rounding. The C code is in `c/`."""
 
+import functools
 import math
 import struct
 from typing import Any
@@ -31,7 +32,20 @@ class OneDnnLinear:
         self._bias, self.nbytes = bias, weight.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+        return onednn_linear(x, self._packed, self._bias)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@functools.cache
+def has_onednn(dtype: torch.dtype) -> bool:
+    try:
+        OneDnnLinear(square := torch.ones(8, 8, dtype=dtype), None)(square)
+    except (RuntimeError, AttributeError):
+        return False
+    return True
 
 
 class NativeLinear:

@@ -38,7 +38,7 @@ def run_baseline(source: Source, *other_metrics: str) -> list[dict[str, dict[str
     side = plain_runner(task, source.load_model())
     for look in plan_looks(source.samples, job.batch_size, task.longest_batched):
         for batch in look:
-            predictions = side.run(batch.samples, task.prepare(batch.samples)).predictions
+            predictions = side.run_quickly(batch.samples, task.prepare(batch.samples)).predictions
             answers += zip(batch.samples, predictions, strict=True)
     scorers = [
         Scorer(replace(job, metric=metric), task, source.samples)
