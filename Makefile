@@ -10,7 +10,7 @@ SMALL_WHEELS := annotated-types antlr4-python3-runtime==4.9.3 cffi hydra-core hy
 	jiwer omegaconf pycparser pydantic pydantic-core rapidfuzz soundfile soxr torchao \
 	typing-extensions typing-inspection webencodings
 
-.PHONY: install demo test test-all gpu gpu-wheels lint
+.PHONY: install install-gguf demo test test-all gpu gpu-wheels lint
 
 install: $(VENV)/.installed
 
@@ -19,13 +19,18 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# This compiles llama.cpp, which takes minutes. Its code for images is not needed.
+install-gguf: install
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" $(BIN)/python -m pip install --quiet $(PIP_FLAGS) \
+		--constraint constraints.txt --editable '.[gguf]'
+
 demo: install
 	$(BIN)/evalkit run limit=128
 
 test: install
 	$(PYTEST) -m 'not slow'
 
-test-all: install
+test-all: install-gguf
 	$(PYTEST)
 
 gpu:

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import helper_path  # noqa: F401
 import numpy as np
 import recorded
+import sampled
 from early_stopping import HARMLESS, SUITES, simulate_early, simulate_suite
 from harness import print_table
 from many_tries import SAMPLES, TRIES, Tries
@@ -212,12 +213,34 @@ def print_recordings(arguments: argparse.Namespace) -> None:
     print_table(header, rows)
 
 
+def calibrate_sampling(name: str, repeats: int, draws: int) -> list[object]:
+    def rates(verdict: Verdict, are_independent: bool = False) -> list[float]:
+        case = sampled.CASES[name]
+        counts = (
+            sampled.simulate_sampling(case, n, repeats, draws, are_independent) for n in SIZES
+        )
+        return [100 * count[verdict] / draws for count in counts]
+
+    approved = " / ".join(f"{rate:.1f}" for rate in rates(Verdict.APPROVED))
+    return [name, repeats, approved, f"{max(rates(Verdict.APPROVED, True)):.1f}"]
+
+
+def print_sampling(arguments: argparse.Namespace) -> None:
+    cases = zip(*itertools.product(sampled.CASES, (1, 4, 16)), strict=True)
+    with ProcessPoolExecutor(arguments.workers) as pool:
+        rows = list(pool.map(calibrate_sampling, *cases, itertools.repeat(arguments.draws)))
+    print_table(
+        ["the loss falls on", "repeats", "approved", "if repeats were samples, worst"], rows
+    )
+
+
 PARTS = {
     "plain": print_plain,
     "tries": print_tries,
     "small": print_small_rate,
     "early": print_early,
     "recordings": print_recordings,
+    "sampling": print_sampling,
 }
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import xxhash
 from evalkit.errors import EvalkitError
 
 FORMAT_VERSION = 3
+_REMEMBERED_BYTES = 1 << 26
 _REMEDY = "restore it, or remove its folder"
 _LFS_POINTER = re.compile(rb"version https://git-lfs.*?\soid sha256:([0-9a-f]{64})", re.DOTALL)
 
@@ -138,3 +139,11 @@ class FileMemo:
             entry = self._entries[str(path)] = [stamp, compute(path)]
             self._changed = True
         return entry[1]
+
+
+def digest_remembered(path: Path) -> str:
+    """Hash a file. A large one, which a sweep asks about often, is read only once."""
+    if path.stat().st_size < _REMEMBERED_BYTES:
+        return digest_file(path)
+    with FileMemo(default_cache_dir(), f"file {path.resolve()}") as memo:
+        return memo.get(path.resolve(), digest_file)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from evalkit.errors import EvalkitError, UsageError
-from evalkit.files import digest, digest_file, files_in
+from evalkit.files import digest, digest_remembered, files_in
 from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import EVALUATE, HARNESS, METRICS
 from evalkit.tags import (
@@ -83,7 +83,7 @@ class Step:
     def with_files(self, **paths: str) -> "Step":
         """Return a copy with these options set to these files, hashed as they are now."""
         step = replace(self, options=self.options | paths)
-        hashes = {name: "".join(map(digest_file, step.files_of(name))) for name in paths}
+        hashes = {name: "".join(map(digest_remembered, step.files_of(name))) for name in paths}
         return replace(step, file_hashes=self.file_hashes | hashes)
 
 

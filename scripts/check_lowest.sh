@@ -4,7 +4,7 @@
 set -euo pipefail
 venv="$(realpath "$1")"
 cd "$(dirname "$0")/.."
-extras=ctranslate2,image,joblib,lm-eval,mcp,onnx,quantized,ray,server,slurm,torchao
+extras=ctranslate2,gguf,image,joblib,lm-eval,mcp,onnx,quantized,ray,server,slurm,torchao
 
 check() {
   uv pip install --quiet --python "$venv" --upgrade --resolution lowest-direct --editable "$1"
@@ -16,4 +16,4 @@ check() {
 
 uv venv --quiet --allow-existing --python 3.11 "$venv"
 check . tests/test_stored.py tests/*/test_{config,data,hub,speech,approval}.py tests/gpu/test_triton_kernels.py
-check ".[$extras]" tests/*/test_{images,tagging,ctranslate2,server,quantized_checkpoints,onnx,lm_eval}.py
+check ".[$extras]" tests/*/test_{images,tagging,ctranslate2,gguf,server,quantized_checkpoints,onnx,lm_eval}.py

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import transformers
-from support import DEMO, ROOT, SENTENCES, WHISPER, reviews, value_of, write_rows
+from support import DEMO, ROOT, SENTENCES, WHISPER, reviews, value_of, write_files, write_rows
 
 import evalkit
 from evalkit.cli import main
@@ -22,7 +22,7 @@ from evalkit.workbench.server import stop_servers
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need the Hub, a server or other kinds of model, and have tests of their own.
 ONLY_COMPOSED = ("suite=", "task=lm_eval:", "task=chat", "variant=server", "task=image")
-ONLY_COMPOSED += ("task=similarity", "task=retrieval", "task=tagging")
+ONLY_COMPOSED += ("baseline=f16.gguf", "task=similarity", "task=retrieval", "task=tagging")
 
 
 def commands(page):
@@ -99,7 +99,10 @@ def lay_out_files(stand_ins):
         Path("DATA/llm", name).mkdir(parents=True)
     Path("DATA/llm/hellaswag/validation.jsonl").touch()
     runpy.run_path("examples/local_suite.py")["write_suite"](Path("DATA"), Path("suite"))
-    Path("q4.gguf").touch()
+    write_files(
+        dict.fromkeys(["q4.gguf", "f16.gguf", "quants/Q8_0.gguf", "quants/Q4_K_M.gguf"], "")
+    )
+    Path("answer.json").write_text('{"type": "object"}')
     Path("distilled").symlink_to(stand_ins["perplexity"])
     policy = (ROOT / "docs" / "approvals.md").read_text().split("```yaml\n")[1].partition("```")[0]
     policy = policy.replace(WHISPER, str(stand_ins["asr"]))
@@ -149,6 +152,7 @@ def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch)
     request.addfinalizer(stop_servers)
     # A page may show an export before the approval that it needs.
     lines = sorted(commands(page), key=lambda line: line[1] == "export")
+    never_run = set()
     for program, *words in lines:
         if "policy=policy.yaml" in words:  # from here on, the project has one
             shutil.copy("policy.yaml.later", "policy.yaml")
@@ -156,6 +160,9 @@ def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch)
             shutil.copy(*words)
         elif any(word.startswith(ONLY_COMPOSED) for word in words):
             assert compose_plan(ConfigLoader(), parse_overrides(words[1:])).jobs
+            never_run |= {word.removeprefix("out=") for word in words if word.startswith("out=")}
+        elif words[1:] and words[1].removesuffix("/approval.json") in never_run:
+            assert words[0] in ("report", "verify")
         elif words[0] != "check":  # test_check.py runs it, in a process of its own
             code = main(shrink(words, stand_ins, is_exported=lines[-1][1] == "export"))
             assert_it_worked(words, code, capsys.readouterr())

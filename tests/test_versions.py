@@ -8,6 +8,7 @@ import contextlib
 import json
 import shutil
 import zlib
+from dataclasses import replace
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from unittest import mock
@@ -44,8 +45,10 @@ from traced_kernel import trace
 from evalkit.gate.metrics import find_metric
 from evalkit.guards.calls import tensors_in
 from evalkit.runtimes.ctranslate2 import CTranslate2
+from evalkit.runtimes.gguf import Gguf
 from evalkit.runtimes.onnx import OnnxRuntime
 from evalkit.runtimes.runtime import Generation, Host, LogLikelihood, TokenScores
+from evalkit.runtimes.sampling import Sampling
 from evalkit.runtimes.server import Server
 from evalkit.scoring.counters import find_counter
 from evalkit.scoring.normalizers import find_normalizer, normalize_squad
@@ -112,6 +115,12 @@ RANKED = [({"a": 2, "c": 1, "z": 1}, ["b", "a", "c"]), ({"b": 1}, ["b", "a", "c"
 VALUES = {
     "top5": [("e", [*"abcdef"]), ("f", [*"abcdef"])],
     "entity_f1": [(["a", "b"], ["a"]), ([], ["c", "d"])],
+    "valid_json": [(None, '{"a": 1}'), (None, '{"a": NaN}'), (None, "3")],
+    "tool_calls": [
+        ("f(a=1)", '{"name": "f", "arguments": {"a": 1.0}}'),
+        ("f(a=1)", "f(a=2)"),
+        ("No.", "Yes."),
+    ],
     "spearman": [(1, 0.1), (1, 0.5), (2, 0.3), (5, 0.9)],
     **dict.fromkeys(["ndcg@10", "recall@10", "overlap@10"], RANKED),
 }
@@ -297,7 +306,34 @@ ENGINES = []
 
 
 @torch.no_grad()
+def gguf_outputs():
+    pytest.importorskip("llama_cpp")
+    from gguf_files import write_gguf
+
+    model = with_fixed_weights(tiny.build("llama", vocab_size=400, num_hidden_layers=1))
+    for part in (model, tiny._learn_tokenizer(SENTENCES[:40])):
+        part.save_pretrained("model")
+    host = Host(
+        torch.device("cpu"), 1, None, "", "model", lambda auto: auto.from_pretrained("model")
+    )
+    runtime, prompts = (
+        Gguf(host, str(write_gguf("model", "model.gguf")), "f32", "f32", False),
+        left_padded_prompts(99),
+    )
+    greedy = Generation(prompts, 1, 6, [0], 0)
+    sampled = replace(greedy, sampling=Sampling(0.7, top_p=0.9), seeds=[1, 2, 3])
+    logits = runtime.log_likelihood(
+        LogLikelihood(prompts["input_ids"], torch.tensor([0, 3, 6, 12]))
+    )
+    return [
+        top_logits(logits),
+        *(runtime.generate(asked)[0].tolist() for asked in (greedy, sampled)),
+    ]
+
+
 def runtime_outputs(name):
+    if name == "Gguf":
+        return gguf_outputs()
     sizes = trained.IDS | {"num_hidden_layers": 1}
     model = with_fixed_weights(tiny.build("llama", **sizes))
     for part in (model, trained.word_tokenizer()):

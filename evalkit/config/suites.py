@@ -12,6 +12,7 @@ from evalkit.config.overrides import (
     YAML_SUFFIXES,
     Sweeps,
     flatten_keys,
+    is_gguf,
     is_text_key,
     parse_stack,
     parse_values,
@@ -132,8 +133,9 @@ def _read_value(key: str, value: Any, folder: Path) -> list[Any]:
         return [parse_stack(value) if key in SIDES else value]
     file = value.rpartition(":")[0] if ".py:" in value else value
     name = key.rpartition(".")[2] if key.startswith("checks.") else key
-    is_path = name in ("data", "model", "include_path")
+    is_path = name in ("data", "model", "include_path", "schema")
     is_path |= key.startswith("baseline.") and is_text_key(key)
+    is_path |= key == "baseline" and is_gguf(value)
     is_yaml = key in ("baseline", "suite") and value.endswith(YAML_SUFFIXES)
     is_code = name in ("task", "metric") and file != value
     if (is_path or is_yaml or is_code) and (folder / file).exists():

@@ -101,8 +101,10 @@ class Side:
         if self._runner:
             self._shipped_bytes = size = published_bytes(setting.folder) or plain
             if not self.variant.is_exact:
-                model = self._runner.runtime.module
-                self._shipped_bytes = swapped_bytes(model, setting.dtype, plain, size)
+                # A user's code may keep its weights where only the allocator sees them.
+                model, held = self._runner.runtime.module, self.memory.held_bytes
+                held = max(held, self.weight_bytes or 0)
+                self._shipped_bytes = swapped_bytes(model, setting.dtype, held, plain, size)
         return self._shipped_bytes
 
     def build(self, shared: nn.Module | None, inspect: Inspect | None = None) -> None:

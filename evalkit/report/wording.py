@@ -88,7 +88,8 @@ def figure_lines(row: Row) -> list[str]:
     if row.length_change:
         shown = bounds(row.length_change_low, row.length_change_high, 1)
         figures.append(f"length of the answers {row.length_change:+z.1f}%{shown}")
-    if shows_size(row) and row.bits_per_weight:
+    has_room = figures or row.details["criteria"].get("max_size")
+    if has_room and shows_size(row) and row.bits_per_weight:
         figures.append(f"{row.bits_per_weight:.1f} bits a weight")
     return ["; ".join(figures)] if figures else []
 

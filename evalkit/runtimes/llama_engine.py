@@ -72,6 +72,9 @@ class Engine:
         self._batch = llama_cpp.llama_batch_init(_PROMPT_TOKENS, 0, 1)
         self._contexts: list[Any] = []
         self._cells = self._sequences = 0
+        # Phi's positions change with a cache of over its first context, as a server's would be.
+        first = int(self.metadata("{}.rope.scaling.original_context_length") or 0)
+        self._least_cells = _LEAST_CELLS * (2 if first == _LEAST_CELLS else 1)
         # How often it has had to make a new context, which is no part of a request's time.
         self.resizes = 0
         weakref.finalize(self, _free, self.model, self._batch, self._contexts).atexit = False
@@ -158,7 +161,7 @@ class Engine:
         """Make a context that holds this much, unless the last one does."""
         if sequences > (most := llama_cpp.llama_max_parallel_sequences()):
             raise EvalkitError(f"llama.cpp decodes at most {most} rows at once: lower batch_size")
-        cells, sequences = max(_LEAST_CELLS, _power_above(cells)), _power_above(sequences)
+        cells, sequences = max(self._least_cells, _power_above(cells)), _power_above(sequences)
         if cells <= self._cells and sequences <= self._sequences:
             return
         cells, sequences = max(cells, self._cells), max(sequences, self._sequences)

@@ -21,7 +21,7 @@ def world(monkeypatch):
         world.now += world.seconds(world.side, len(world.calls) - 1) if world.side else 0.001
         return forward(runtime, request)
 
-    def noted_run(side, batch, timed):
+    def noted_run(side, batch, timed, **options):
         world.side = "B" if side.variant.steps else "A"
         world.calls.append((world.side, batch.index))
         outcome = run(side, batch, timed)
