@@ -135,7 +135,9 @@ class Side:
         if step := self.variant.runtime:
             self._runner = replace(self._blank, runtime=builder.start_runtime(step, shared))
             # A runtime may convert its model on the first request.
-            self.trial_seconds = self._runner.warm_up(self.task.prepare(self.source.samples[:1]))
+            sample = self.source.samples[0]
+            sample = self.task.shorten(sample) if self.variant.is_gguf else sample
+            self.trial_seconds = self._runner.warm_up(self.task.prepare([sample]))
             notes = [*self._runner.runtime.notes]
             builder.coverages = [Coverage({WHOLE_MODEL: CallCounter()}, notes=notes)]
         else:
