@@ -19,10 +19,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# This compiles llama.cpp, which takes minutes. Its code for images is not needed.
+# This compiles llama.cpp, which takes minutes.
 install-gguf: install
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" $(BIN)/python -m pip install --quiet $(PIP_FLAGS) \
-		--constraint constraints.txt --editable '.[gguf]'
+	CMAKE_ARGS="-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/scripts/llama_cpp.cmake $(CMAKE_ARGS)" \
+		$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[gguf]'
 
 demo: install
 	$(BIN)/evalkit run limit=128
