@@ -40,7 +40,7 @@ CHANGES: dict[str, list[str]] = {
     ],
     "task harness_task": [
         f"{_END_TOKENS}, and a model that always gives one answer must fail",
-        f"a text gets all of its tokenizer's opening tokens, and {_THOUGHTS}",
+        f"a text gets all of its opening tokens, {_THOUGHTS}, and a task may ask for sampling",
     ],
     "task Retrieval": [
         "a swap must pass with a new index and with the baseline's",

@@ -37,7 +37,10 @@ def expand_variants(
     """
     variants = []
     reached: set[str] = set()
-    for names in (names for stack in stacks for names in _expand_globs(stack)):
+    stacks = [names for stack in stacks for names in _expand_globs(stack)]
+    files = {name for names in stacks for name in names if is_gguf(name)}
+    has_namesakes = len({Path(name).name for name in files}) < len(files)
+    for names in stacks:
         parts = [(name, _load_entries(loader, name, written)) for name in names]
         targets = {key: _entries_targeted_by(key, parts) for key in options}
         swept = {key: options[key] for key in options if targets[key]}
@@ -47,7 +50,8 @@ def expand_variants(
             for key, value in zip(swept, values, strict=True):
                 for target in targets[key]:
                     changes.setdefault(target, {})[key.rpartition(".")[2]] = value
-            variants.append(_arrange(_build_variant(loader, side, parts, changes), side))
+            variant = _build_variant(loader, side, parts, changes, 2 if has_namesakes else 1)
+            variants.append(_arrange(variant, side))
     if unreached := options.keys() - reached:
         key = min(unreached)
         chosen = sorted({name for names in stacks for name in names})
@@ -112,7 +116,9 @@ def _build_variant(
     side: str,
     parts: list[tuple[str, Entries]],
     changes: dict[tuple[str, str], Any],
+    shown_parts: int,
 ) -> Variant:
+    """Build one variant. A GGUF file is labelled by the last `shown_parts` of its path."""
     steps, labels = [], []
     for name, entries in parts:
         shown = []
@@ -127,7 +133,7 @@ def _build_variant(
                 if (value, entry.get(option)) != (None, None)
             ]
         name = Path(name).stem if name.endswith(YAML_SUFFIXES) else name
-        name = Path(name).name if is_gguf(name) else name
+        name = "/".join(Path(name).parts[-shown_parts:]) if is_gguf(name) else name
         labels.append(f"{name}({', '.join(shown)})" if shown else name)
     provenances = (read_provenance(Path(name)) for name, _ in parts if name.endswith(YAML_SUFFIXES))
     return Variant("+".join(labels), tuple(steps), provenances=tuple(filter(None, provenances)))

@@ -151,7 +151,7 @@ class Excess:
 
         def bound(level: float) -> float:
             gains = -self._excess_at(level)
-            return self._bound(gains, t, sample_t**2 * self._unseen_gain(gains))
+            return self._bound(gains, t, sample_t**2 * self._unseen_gain(gains, level))
 
         return self._find_crossing(bound, -1)
 
@@ -192,7 +192,7 @@ class Excess:
         def is_enough(log_growth: float) -> bool:
             growth = math.exp(log_growth)
             t = _t_quantile(independent := growth * self._independent, confidence)
-            unseen = t**2 * self._unseen_gain(toward)
+            unseen = t**2 * self._unseen_gain(toward, level)
             if not is_over:
                 unseen = self._unseen_loss(toward, level, independent, confidence)
             return growth * self.count * room**2 >= t**2 * variance + room * unseen
@@ -259,7 +259,9 @@ class Excess:
         ]
         return max(plain, max(clustered) / self.count)
 
-    def _unseen_gain(self, gains: np.ndarray) -> float:
+    def _unseen_gain(self, gains: np.ndarray, level: float) -> float:
+        if self._drift:  # the best that a sample can do is not to drift at all
+            return max(level, 0.0) * float(self._weights.max())
         return max(self._failure, float(gains.max()))
 
     def _unseen_loss(

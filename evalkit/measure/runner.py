@@ -89,8 +89,9 @@ class Runner:
 
     def _run(self, samples: list[Sample], batch: Inputs, timed: bool) -> Outcome:
         workload, separate = self.task.workload, None
-        if timed and (workload or self.through_cache):
-            call = self._decode if workload else self.task.ask
+        scores_apart = self.through_cache or (self.runtime.scores_apart and not self.task.decodes)
+        if timed and (workload or scores_apart):
+            call = self._decode if workload else self._ask_for_the_clock
             separate = self._time_with_logits(call, batch, workload is not None)
         with contextlib.ExitStack() as stack:
             calls = stack.enter_context(self.guard.recording()) if self.guard else []
@@ -161,6 +162,13 @@ class Runner:
         predict = functools.partial(self.task.ask_through_cache, short=self.short_prompt)
         with keeping_backends():
             return self._time_with_logits(predict, batch, False)
+
+    def _ask_for_the_clock(self, runtime: Runtime, batch: Inputs) -> Any:
+        runtime.only_timed = True
+        try:
+            return self.task.ask(runtime, batch)
+        finally:
+            runtime.only_timed = False
 
     def _decode(self, runtime: Runtime, batch: Inputs) -> Any:
         assert self.task.workload is not None

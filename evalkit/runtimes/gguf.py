@@ -68,7 +68,8 @@ class Gguf(Runtime):
         self._ends = {token for token in tokenizer.added_tokens_decoder if engine.ends_text(token)}
         self.parameter_count = llama_cpp.llama_model_n_params(engine.model)
         self.notes = [f"llama-cpp-python {llama_cpp.__version__}, cache in {' and '.join(caches)}"]
-        if engine.has_prompt_kernels:
+        self.scores_apart = engine.has_prompt_kernels
+        if self.scores_apart:
             self.notes.append("scored a few tokens at a time, by the kernels that decode")
 
     def log_likelihood(self, request: LogLikelihood) -> Tensor:
@@ -80,10 +81,10 @@ class Gguf(Runtime):
             columns[place // len(tokens[0])].append(place % len(tokens[0]))
         # No scored token sees what follows the last one, such as the padding.
         texts = {row: tokens[row][: max(at) + 1] for row, at in enumerate(columns) if at}
-        parts, order = [], []
+        parts, order, as_decoded = [], [], self.scores_apart and not self.only_timed
         for rows in self._group(texts):
-            wanted = [columns[row] for row in rows]
-            parts.append(self._engine.read([texts[row] for row in rows], wanted, self._shares))
+            given, wanted = [texts[row] for row in rows], [columns[row] for row in rows]
+            parts.append(self._engine.read(given, wanted, self._shares, 0, as_decoded))
             order += [row * len(tokens[0]) + column for row in rows for column in columns[row]]
         logits = parts[0] if len(parts) == 1 else torch.cat(parts)
         if order != places:

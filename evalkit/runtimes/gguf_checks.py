@@ -1,7 +1,9 @@
 """Compares what a GGUF file says of its text with the model's tokenizer, which evalkit uses."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import jinja2
 import llama_cpp
 
 from evalkit.errors import EvalkitError
@@ -39,20 +41,7 @@ def refuse_other_vocabulary(engine: Engine, tokenizer: Any, name: str) -> None:
 
 def find_serving_faults(engine: Engine, tokenizer: Any, end_tokens: list[int]) -> list[str]:
     """Return how a server, which goes by the file, would read or end a text otherwise."""
-    faults = []
-    template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-    if (stored := engine.metadata("tokenizer.chat_template") or "").strip() != template.strip():
-        problem = "has another chat template than the model" if stored else "has no chat template"
-        remedy = "write the model's into it with gguf-new-metadata"
-        faults.append((problem, f"{remedy}, or {_USE_FILES}" if stored else remedy))
-    ends = [token for token in (*end_tokens, tokenizer.eos_token_id) if token is not None]
-    end = llama_cpp.llama_vocab_eos(engine.vocabulary)
-    missed = [token for token in end_tokens if not engine.ends_text(token)]
-    if missed or (ends and end not in ends):
-        wanted = (missed or ends)[0]
-        problem = f"ends a text at {_spell(engine, end)}, and the model at {_spell(engine, wanted)}"
-        key = "eot" if end in ends else "eos"
-        faults.append((problem, f"set its tokenizer.ggml.{key}_token_id to {wanted}"))
+    faults = [*_compare_templates(engine, tokenizer), *_compare_ends(engine, tokenizer, end_tokens)]
     if _tokenize(engine, _PROBE) != tokenizer(_PROBE).input_ids:
         problem = "splits or opens a text otherwise than the model's tokenizer"
         faults.append((problem, "convert the model again with a current llama.cpp"))
@@ -60,6 +49,51 @@ def find_serving_faults(engine: Engine, tokenizer: Any, end_tokens: list[int]) -
         obstacle(f"the file {problem}, and a server would follow the file", remedy)
         for problem, remedy in faults
     ]
+
+
+def _compare_templates(engine: Engine, tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """Yield a problem and its remedy for each template that differs. Tools may have their own."""
+    templates = tokenizer.chat_template or ""
+    templates = templates if isinstance(templates, dict) else {"default": templates}
+    for name, ending, what in (("default", "", ""), ("tool_use", ".tool_use", " for tools")):
+        stored = engine.metadata(f"tokenizer.chat_template{ending}") or ""
+        remedy = "write the model's into it with gguf-new-metadata"
+        if not stored and templates.get(name):
+            yield f"has no chat template{what}", remedy
+        elif stored.strip() != templates.get(name, "").strip():
+            yield f"has another chat template{what} than the model", f"{remedy}, or {_USE_FILES}"
+
+
+def _compare_ends(engine: Engine, tokenizer: Any, listed: list[int]) -> Iterator[tuple[str, str]]:
+    ends = [token for token in (*listed, tokenizer.eos_token_id) if token is not None]
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    for kind in ("eos", "eot", "eom"):
+        key, allowed = (
+            f"tokenizer.ggml.{kind}_token_id",
+            {*ends, *(special if kind != "eos" else ())},
+        )
+        if ends and (stored := int(engine.metadata(key) or ends[0])) not in allowed:
+            problem = f"ends a text at {_spell(engine, stored)}"
+            yield (
+                f"{problem}, and the model at {_spell(engine, ends[0])}",
+                f"set its {key} to {ends[0]}",
+            )
+            return
+    # A checkpoint may list end tokens that it never writes, such as the start of a turn.
+    ending = _find_answer_ending(tokenizer)
+    for token in listed:
+        is_written = token == tokenizer.eos_token_id or ending.startswith(_spell(engine, token))
+        if is_written and not engine.ends_text(token):
+            remedy = f"set its tokenizer.ggml.eot_token_id to {token}"
+            yield f"does not end a text at {_spell(engine, token)}, as the model does", remedy
+
+
+def _find_answer_ending(tokenizer: Any) -> str:
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False).rpartition("So.")[2].lstrip()
+    except (jinja2.TemplateError, TypeError, ValueError):
+        return ""
 
 
 def _spell(engine: Engine, token: int) -> str:

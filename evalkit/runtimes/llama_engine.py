@@ -92,11 +92,17 @@ class Engine:
         return llama_cpp.llama_vocab_is_eog(self.vocabulary, token)
 
     def read(
-        self, rows: list[list[int]], wanted: list[list[int]], shares: bool, room: int = 0
+        self,
+        rows: list[list[int]],
+        wanted: list[list[int]],
+        shares: bool,
+        room: int = 0,
+        as_decoded: bool = False,
     ) -> Tensor:
         """Start a sequence with each row, and return the logits at its `wanted` positions.
 
         With `shares`, what rows begin with alike is read once. Each gets `room` for more tokens.
+        With `as_decoded`, the tokens after the first wanted one go through decoding's kernels.
         """
         self._reserve(_count_cells(rows, shares) + room * len(rows), len(rows))
         llama_cpp.llama_memory_clear(memory := llama_cpp.llama_get_memory(self._context), False)
@@ -113,7 +119,7 @@ class Engine:
                 for position, slot in (pair for row in group for pair in slots[row]):
                     asked[position].append(slot)
                 # The position that gives an answer's first token still belongs to its prompt.
-                first = min(asked, default=end) if self.has_prompt_kernels else end
+                first = min(asked, default=end) if as_decoded else end
                 for position in range(start, end):
                     entry = _Entry(group[0], position, rows[group[0]][position], asked[position])
                     (prompts if position <= first else scored).append(entry)

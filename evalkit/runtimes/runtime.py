@@ -137,6 +137,8 @@ class Runtime:
     parameter_count: int | None = None
     # It scores a text through its cache, by the code that writes one, so no check need show that.
     always_decodes = False
+    # It scores more slowly than it reads, so the clock needs a call of its own, with `only_timed`.
+    scores_apart = only_timed = False
     # It is set during a call that no clock judges, which may take shortcuts that change rounding.
     takes_shortcuts = False
     # Without logits, it answers `TokenScores` in place of `LogLikelihood`.

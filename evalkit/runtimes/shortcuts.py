@@ -1,4 +1,4 @@
-"""Generates with less work where no clock runs. Only the order of float32 sums changes.
+"""Generates with less work where no clock runs. Nothing changes but rounding.
 
 Each prompt is read without padding, and what all begin with only once. A row that has ended leaves
 the batch, the cache is not copied at each step, and matmuls go to the faster of two libraries.

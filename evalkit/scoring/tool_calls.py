@@ -11,14 +11,17 @@ _ARGUMENTS = ("arguments", "parameters", "args")
 _PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
-def find_calls(text: str, opening: str = "", closing: str = "") -> list[Call]:
+def find_calls(text: str, markers: tuple[str, str] | None = None) -> list[Call]:
     """Return the calls of a text. A server sees only those between the model's own markers."""
     found = [(start, end, calls_in(value)) for start, end, value in find_json(text)]
     if not (found := [(start, end, calls) for start, end, calls in found if calls]):
         return _read_python(text)
-    before, after = text[: found[0][0]].rstrip(), text[found[-1][1] :].lstrip()
-    if not (before.endswith(opening) and after.startswith(closing)):
-        return []
+    if markers:
+        before, after = text[: found[0][0]].rstrip(), text[found[-1][1] :].lstrip()
+        # With no opening marker, the answer must start with the call.
+        is_opened = before.endswith(markers[0]) if markers[0] else not before
+        if not (is_opened and after.startswith(markers[1])):
+            return []
     return [call for _, _, calls in found for call in calls]
 
 

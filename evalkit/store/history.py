@@ -21,8 +21,10 @@ from evalkit.files import digest
 from evalkit.gate.budget import parse_budget, unit_of
 from evalkit.gate.decision import decide
 from evalkit.gate.excess import samples_to_prove
+from evalkit.gate.lengths import parse_length_change
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.sharing import share_of_attempt
+from evalkit.gate.sizes import parse_size
 from evalkit.gate.verdict import Verdict
 from evalkit.job import LOSSLESS, SIDES, UNCHANGED, Job, Variant
 from evalkit.store.entries import pieces_of
@@ -247,6 +249,9 @@ def _demand_of(job: Job) -> _Demand:
     limits = [budget, float(criteria.rule == "exact"), -criteria.confidence, -criteria.min_speedup]
     limits += [float(criteria.groups == "fixed"), float(job.shapes == "tested")]
     limits.append(-1 / criteria.max_memory if criteria.max_memory else 0.0)
+    limits.append(-1 / parse_size(criteria.max_size) if criteria.max_size else 0.0)
+    change = criteria.max_length_change
+    limits.append(-1 / (1 + parse_length_change(change)) if change else 0.0)
     return _Demand(scale=_metric_and_unit(job), limits=limits)
 
 
@@ -296,9 +301,8 @@ def _metric_and_unit(job: Job) -> list[str]:
 
 def _hash_criteria(job: Job) -> str:
     criteria = job.criteria
-    return digest(
-        job.metric, criteria.budget, criteria.rule, criteria.min_speedup, criteria.max_memory
-    )
+    limits = criteria.max_memory, criteria.max_size, criteria.max_length_change
+    return digest(job.metric, criteria.budget, criteria.rule, criteria.min_speedup, *limits)
 
 
 def _is_lossless(variant: Variant) -> bool:

@@ -78,7 +78,9 @@ class Generate(TextTask):
             self.score = json_counter(schema)
         self._calls = None
         if setting.metric == "tool_calls":
-            self._calls = CallReader(self.tokenizer, self.config, self._chat)
+            self._calls = CallReader(
+                self.tokenizer, self.config, self._chat, setting.job.has_server
+            )
         # Does the tokenizer's end token count too, where the checkpoint does not list it?
         self._adds_tokenizer_end = True
         self._set_end_tokens(self.read_end_tokens())
@@ -140,7 +142,7 @@ class Generate(TextTask):
             if reply.is_in_thought and not self._compares_sides:
                 prediction = replace(prediction, value="", text=text)
             elif self._calls:
-                calls = self._calls.read(text, row[:size], sample.input["tokens"])
+                calls = self._calls.read(row[:size], sample.input, self._thoughts.remove)
                 prediction = replace(prediction, value=calls, text=text)
             predictions.append(prediction)
         return predictions
@@ -221,4 +223,5 @@ class Generate(TextTask):
         # An unfinished thought is read in two ways, which must not share cached predictions.
         reading = "no labels" if self._compares_sides else None
         sample = replace(sample, variation=f"calls, {reading}" if self._calls else reading)
-        return replace(sample, input={"tokens": tokens}, reference=references, length=len(tokens))
+        given = {"tokens": tokens, "tools": sample.input.get("tools")}
+        return replace(sample, input=given, reference=references, length=len(tokens))

@@ -64,9 +64,11 @@ def harness_task(
 ) -> Task:
     """Build the task. `requests` and `score` come from `choose_scoring`, not from the user."""
     task: HarnessGeneration | HarnessLikelihood
+    keys = SamplingKeys(temperature, top_p, top_k, min_p, repeats)
     if requests == "generate_until":
-        keys = SamplingKeys(temperature, top_p, top_k, min_p, repeats)
         task = HarnessGeneration(setting, max_new_tokens, keys)
+    elif keys != SamplingKeys() and not setting.job.criteria.suite:  # which sets them for all
+        raise EvalkitError("this task generates no text: leave out the keys for sampling")
     else:
         task = HarnessLikelihood(setting, share_prefix, requests == "loglikelihood_rolling")
     chat = bool(task.tokenizer.chat_template) if chat == "auto" else chat

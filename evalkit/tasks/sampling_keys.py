@@ -48,7 +48,9 @@ class SamplingKeys:
                 "baseline's by chance: score against references, or set temperature=0"
             )
         filters = max(0, values.get("top_k", 0)), values.get("top_p", 1.0), values.get("min_p", 0.0)
-        return Sampling(values["temperature"], *filters, filters_first=job.variant.is_gguf)
+        # A server beside a GGUF file is taken to be llama.cpp's.
+        is_llama_cpp = job.variant.is_gguf or (job.variant.is_remote and job.baseline.is_gguf)
+        return Sampling(values["temperature"], *filters, filters_first=is_llama_cpp)
 
     def repeat(self, sample: Sample, sampling: Sampling | None, seed: int) -> list[Sample]:
         """Return the sample once for each repeat, with the seed of that repeat's noise."""

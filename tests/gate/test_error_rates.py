@@ -191,9 +191,15 @@ def test_approve_counts_its_attempts_until_one_passes(approve):
     assert approve("variant=gelu_tanh", "budget=25pp", code=0) == (1, 0.97)
 
 
-@pytest.mark.parametrize("looser", ["groups=fixed", "shapes=tested", "max_memory=null"])
+@pytest.mark.parametrize(
+    "looser",
+    ["groups=fixed", "shapes=tested", "max_memory=null", "max_size=2GB", "max_length_change=20%"],
+)
 def test_an_approval_that_asks_less_in_any_way_ends_no_stricter_count(sentiment, looser):
-    strict, easy = (plan(*sentiment, "max_memory=0.5", *more)[0] for more in ([], [looser]))
+    strict, easy = (
+        plan(*sentiment, "max_memory=0.5", "max_size=1GB", "min_speedup=1.02", *more)[0]
+        for more in ([], [looser])
+    )
     assert _covers([_demand_of(strict)], [_demand_of(easy)])
     assert not _covers([_demand_of(easy)], [_demand_of(strict)])
 

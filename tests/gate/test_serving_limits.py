@@ -5,6 +5,7 @@ import pytest
 from sampled import CASES, simulate_sampling
 from support import changed, plan, run_here, value_of
 
+import evalkit
 from evalkit.errors import UsageError
 from evalkit.gate.lengths import judge_length, with_length_change
 from evalkit.gate.sizes import judge_size
@@ -39,6 +40,13 @@ def test_one_long_answer_shows_nothing_however_often_it_is_repeated():
     assert (
         judge_lengths(before, after, (np.arange(400) // 40).tolist(), "exact").verdict == "REJECTED"
     )
+
+
+def test_a_steady_drift_over_the_budget_is_rejected_on_few_samples():
+    drift = 512 * np.random.default_rng(0).normal(0.05, 0.005, 30)
+    baseline, variant = (np.stack([kl, np.full(30, 512)], axis=1) for kl in (0 * drift, drift))
+    judgement = evalkit.judge(baseline, variant, metric="kl", budget="0.02nats")
+    assert judgement.verdict == "REJECTED" and 0.04 < judgement.loss_low < 0.05
 
 
 def test_repeats_keep_the_error_rate_which_independent_samples_would_not():

@@ -20,6 +20,7 @@ def store(name, speedup, loss, verdict="APPROVED", device="one", folder="runs", 
     row = json.loads((path / "result.json").read_text())
     row |= {"variant": name, "id": path.name, "verdict": verdict, "loss": loss, "speedup": speedup}
     row |= {"loss_low": loss - 1, "loss_high": loss + 1, "speedup_low": speedup - 0.1}
+    row |= {"size": round(1e9 / speedup), "baseline_size": 10**9}
     row["details"] |= details
     row["details"]["machine"]["device_name"] = device
     (path / "result.json").write_text(json.dumps(row))
@@ -41,7 +42,22 @@ def nasty():
     sample = dict.fromkeys(("id", "reference", "variant"), NASTY) | {"baseline": "a", "loss": 1}
     part = {"name": NASTY, "samples": 1, "loss": 1, "baseline": 1, "variant": 2}
     breakdown = {"groups": [part], "group_count": 2, "lengths": [], "pairs": [[2, 1]]}
-    store(NASTY, 2.0, 1.0, worst_samples=[sample], breakdown=breakdown, command=NASTY)
+    token = {"kl": 2, "sample": NASTY, "position": 3, "context": NASTY}
+    token |= dict.fromkeys(("baseline", "variant"), (NASTY, 0.5))
+    drift = dict.fromkeys(("kl", "top1", "tokens", "median", "p99", "max"), 1) | {"rounding": None}
+    drift |= {
+        "by_position": [{"first": 0, "last": 31, "kl": 1, "tokens": 9}],
+        "worst_tokens": [token],
+    }
+    store(
+        NASTY,
+        2.0,
+        1.0,
+        worst_samples=[sample],
+        breakdown=breakdown,
+        command=NASTY,
+        divergence=drift,
+    )
 
 
 def test_the_frontier_and_the_order_never_cross_devices(cli, runs):
@@ -156,6 +172,8 @@ def test_the_page_works_offline_in_a_browser(cli, runs, nasty):
         page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
         page.wait_for_function("() => !document.querySelector('.plot:not(.js-plotly-plot)')")
         assert page.locator(".ladder .point").count() and page.locator(".blocks .point").count()
+        assert page.locator(".positions .point").count() == 1
+        assert page.locator(".legendtext", has_text="smallest approved").count() == 2
         assert "<script>alert(1)</script>" in page.inner_text("body")
         assert page.locator("img").count() == 0 and page.locator("script").count() == 2
         background = "getComputedStyle(document.body).backgroundColor"

@@ -56,7 +56,7 @@ def test_its_logits_are_torchs_for_any_rows_and_places(
     runtime = open_runtime(
         chat_model, files / "F32.gguf", shares, cache_type_k="f32", cache_type_v="f32"
     )
-    runtime._engine.has_prompt_kernels = has_prompt_kernels
+    runtime.scores_apart = has_prompt_kernels
     plain = TorchRuntime(transformers.AutoModelForCausalLM.from_pretrained(chat_model))
     torch.manual_seed(0)
     tokens = torch.randint(400, (40, 70))
@@ -74,7 +74,7 @@ def test_its_logits_are_torchs_for_any_rows_and_places(
 
 
 def test_where_prompts_have_other_kernels_answers_are_read_a_few_tokens_at_a_time(
-    chat_model, files, monkeypatch
+    keys, chat_model, files, monkeypatch
 ):
     import llama_cpp
 
@@ -83,12 +83,21 @@ def test_where_prompts_have_other_kernels_answers_are_read_a_few_tokens_at_a_tim
         [],
         llama_cpp.llama_decode,
     )
-    runtime._engine.has_prompt_kernels = True
+    runtime.scores_apart = True
     monkeypatch.setattr(
         llama_cpp, "llama_decode", lambda c, b: sizes.append(b.n_tokens) or decode(c, b)
     )
     runtime.log_likelihood(LogLikelihood(torch.arange(100)[None], torch.arange(59, 100)))
     assert sizes == [60, 8, 8, 8, 8, 8]
+    # The clock gets a call of its own, which reads as a server would.
+    monkeypatch.setattr("evalkit.runtimes.llama_engine.libggml.ggml_backend_dev_count", lambda: 2)
+    text = "task=perplexity", "metric=kl", "columns.text=response", "ignore_columns=prompt"
+    calls = []
+    for pairs in (2, 3):
+        sizes.clear()
+        run_here(*keys(*text, "window=41", "limit=4", "workload=forward", f"timing.pairs={pairs}"))
+        calls.append(sizes.count(41))
+    assert calls == [4, 6]
 
 
 def test_one_command_judges_a_folder_of_files_and_never_loads_the_model(
@@ -215,6 +224,14 @@ def test_the_probe_finds_settings_that_are_wrong_only_for_long_texts(keys, chat_
     [
         ({"template": "{{ messages[0].content }}"}, "has another chat template"),
         ({"template": None}, "has no chat template"),
+        (
+            {"edit": lambda writer: writer.add_eot_token_id(5)},
+            "set its tokenizer.ggml.eot_token_id to 0",
+        ),
+        (
+            {"edit": lambda writer: writer.add_string("tokenizer.chat_template.tool_use", "x")},
+            "template for tools",
+        ),
         ({"eos": 5}, "ends a text at %, and the model at <end>"),
         (
             {"edit": lambda writer: writer.add_bos_token_id(0) or writer.add_add_bos_token(True)},
@@ -226,6 +243,19 @@ def test_a_file_that_a_server_would_read_otherwise_is_not_approved(keys, chat_mo
     write_gguf(chat_model, "odd.gguf", **stored)
     (row,) = run_here(*keys("variant=odd.gguf"))
     assert (row.verdict, row.value) == ("INCONCLUSIVE", 0) and said in row.reason
+
+
+@pytest.mark.parametrize(("ending", "verdict"), [("<end>", "APPROVED"), ("%", "INCONCLUSIVE")])
+def test_an_end_token_that_the_file_lacks_matters_if_answers_end_with_it(
+    keys, chat_model, ending, verdict
+):
+    shutil.copytree(chat_model, "model")
+    transformers.GenerationConfig(eos_token_id=[0, 5]).save_pretrained("model")
+    (template := Path("model/chat_template.jinja")).write_text(
+        template.read_text().replace("<end>", ending)
+    )
+    write_gguf("model", "odd.gguf")
+    assert run_here(*keys("model=model", "variant=odd.gguf"))[0].verdict == verdict
 
 
 def swap_two_tokens(folder):
@@ -278,6 +308,22 @@ def test_a_file_that_is_not_the_models_is_refused(keys, chat_model, write, said)
 def test_other_ways_to_name_a_file_say_the_right_one(keys, more, said):
     with pytest.raises(UsageError, match=said):
         plan(*keys(*more))
+
+
+def test_files_of_one_name_are_told_apart_by_their_folders(keys):
+    for folder in ("a", "b"):
+        Path(folder).mkdir()
+        shutil.copy("Q8_0.gguf", f"{folder}/model.gguf")
+    assert [job.variant.label for job in plan(*keys("variant=*/model.gguf"))] == [
+        "a/model.gguf",
+        "b/model.gguf",
+    ]
+
+
+def test_a_limit_that_is_relaxed_brings_back_the_rivals_that_it_rejected(keys, cli, no_workers):
+    cli("run", *keys("variant=Q4_0.gguf,Q8_0.gguf", "max_size=1KB", "early_stop=false", "out=runs"))
+    cli("approve", *keys("max_size=1MB", "out=gate"))
+    assert json.loads(Path("gate/approval.json").read_bytes())["checks"][0]["rivals"] == 1
 
 
 def test_a_file_may_have_any_name(keys):

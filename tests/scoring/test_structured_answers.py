@@ -82,29 +82,46 @@ def test_calls_are_the_same_by_their_function_and_arguments(text, is_same):
     assert (spell_calls(find_calls(text)) == spell_calls(find_calls(CALL))) == is_same
 
 
-def reader_of(folder, form, model_type="llama"):
+def reader_of(folder, form, model_type="llama", special=()):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"additional_special_tokens": [*special]})
     tokenizer.chat_template = TEMPLATE.replace("CALL", form)
-    reader = CallReader(
-        tokenizer,
+    config, template = (
         transformers.AutoConfig.for_model(model_type),
         ChatTemplate(tokenizer, None, None, ""),
     )
-    prompt = tokenizer("<|im_start|>assistant\n").input_ids
-    return lambda text: json.loads(reader.read(text, tokenizer(text).input_ids, prompt))
+    reader = CallReader(tokenizer, config, template, False)
+    tool = {
+        "name": "add",
+        "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}},
+    }
+    given = {
+        "tokens": tokenizer("<|im_start|>assistant\n").input_ids,
+        "tools": [{"type": "function", "function": tool}],
+    }
+    return lambda text: json.loads(reader.read(tokenizer(text).input_ids, given, str))
 
 
-def test_a_call_counts_only_in_the_form_that_a_server_would_parse(chat_model):
-    read = reader_of(chat_model, AS_JSON)
+@pytest.mark.parametrize("special", [[], ["<call>"]])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_a_call_counts_only_between_the_templates_own_markers(chat_model, special, model_type):
+    read = reader_of(chat_model, AS_JSON, model_type, special)
     assert read(f"Well. <call>{CALL}</call>") == [json.loads(CALL)]
-    assert read(CALL) == read(f"<call>{CALL}") == []
-    tags = "<function={{ c.function.name }}>{{ c.function.arguments | tojson | replace('{', '') }}"
+    assert read(CALL) == read(f"<call>{CALL}") == read(f"{CALL}</call>") == []
+
+
+def test_without_markers_the_answer_must_be_the_call(chat_model):
+    read = reader_of(chat_model, "{{ c.function | tojson }}")
+    assert (read(CALL), read(f"```json\n{CALL}\n```")) == ([json.loads(CALL)], [])
+
+
+def test_other_forms_need_transformers_rules_which_know_the_arguments_types(chat_model):
+    parameters = "{% for k, v in c.function.arguments.items() %}<parameter={{ k }}>{{ v }}</parameter>{% endfor %}"
+    form = "<tool_call><function={{ c.function.name }}>" + parameters + "</function></tool_call>"
     with pytest.raises(EvalkitError, match="neither JSON nor Python"):
-        reader_of(chat_model, tags)
-    text = "<tool_call>\n<function=add>\n<parameter=b>\nx\n</parameter>\n</function>\n</tool_call>"
-    assert reader_of(chat_model, tags, "qwen3_5")(text) == [
-        {"name": "add", "arguments": {"b": "x"}}
-    ]
+        reader_of(chat_model, form)
+    text = "<tool_call><function=add><parameter=a>1</parameter><parameter=b>x</parameter></function></tool_call>"
+    assert reader_of(chat_model, form, "qwen3_5")(text) == [json.loads(CALL)]
 
 
 @pytest.fixture
