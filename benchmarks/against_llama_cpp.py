@@ -97,6 +97,7 @@ def compare_answers(arguments: argparse.Namespace) -> None:
     example["write_tasks"](arguments.data / "llm", tasks := arguments.out / "tasks")
     keys = ["task=lm_eval:local_arc_easy", f"include_path={tasks}", MODEL, "metric=flips"]
     keys += [f"variant={arguments.baseline}", "timing.enabled=false", "min_speedup=0"]
+    keys.append(f"limit={arguments.documents}")
     (row,), _ = run_evalkit(arguments.out / "answers", *keys)
     print(f"ARC-Easy: {100 - row['value']:.2f}% of {row['samples']:,} answers are torch's.\n")
 
@@ -117,7 +118,8 @@ def main() -> None:
     parser.add_argument("programs", type=Path, help="llama.cpp's, built as llama-cpp-python is")
     parser.add_argument("baseline", type=Path, help="the F16 file")
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--windows", type=int, default=200)
+    parser.add_argument("--windows", type=int, default=100)
+    parser.add_argument("--documents", type=int, default=800)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

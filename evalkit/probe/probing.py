@@ -106,7 +106,8 @@ class ShapeProbe:
         if not shapes:
             return []
         rows, lengths = [s.rows for s in shapes], [s.length for s in shapes if s.length]
-        covered = [f"{min(rows):,} to {count_of(max(rows), 'row')}"]
+        most = count_of(max(rows), "row")
+        covered = [f"{min(rows):,} to {most}" if min(rows) < max(rows) else most]
         if lengths:
             longest = count_of(max(lengths), self._plan.template.unit)
             covered.append(f"{min(lengths):,} to {longest}")
