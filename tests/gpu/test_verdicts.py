@@ -38,7 +38,7 @@ LEAST_CAPABILITY = {"fp8": (8, 9), "tf32": (8, 0), "bf16": (8, 0)}
 
 def test_no_variant_is_left_out():
     others = {"compile", "drop_layers", "checkpoint", "custom", "simulate"}
-    others |= {"onnxruntime", "ctranslate2", "server"}
+    others |= {"onnxruntime", "ctranslate2", "server", "gguf"}
     others |= {"packed_linears", "fused_projections", "shortlist"}  # for a CPU
     others |= {"preallocated_cache", "drop_finished"}
     assert {*VARIANTS, *others} == set(ConfigLoader().files("variant"))
