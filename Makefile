@@ -5,12 +5,14 @@ BIN := $(VENV)/bin
 PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --ignore tests/gpu \
 	--numprocesses logical --maxprocesses 4 --dist worksteal
 GPU_OUT ?= runs/gpu
+WHEELS ?= wheels
+LLAMA_CPP := CMAKE_ARGS="-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/scripts/llama_cpp.cmake $(CMAKE_ARGS)"
 # What evalkit and its tests need beyond a usual image with torch, transformers, SciPy and pytest.
 SMALL_WHEELS := annotated-types antlr4-python3-runtime==4.9.3 cffi hydra-core hydra-joblib-launcher \
 	jiwer omegaconf pycparser pydantic pydantic-core rapidfuzz soundfile soxr torchao \
 	typing-extensions typing-inspection webencodings
 
-.PHONY: install install-gguf demo test test-all gpu gpu-wheels lint
+.PHONY: install install-gguf gguf-wheel demo test test-all gpu gpu-wheels lint
 
 install: $(VENV)/.installed
 
@@ -19,10 +21,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# This compiles llama.cpp, which takes minutes.
+# These compile llama.cpp, which takes minutes.
 install-gguf: install
-	CMAKE_ARGS="-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/scripts/llama_cpp.cmake $(CMAKE_ARGS)" \
-		$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[gguf]'
+	$(LLAMA_CPP) $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[gguf]'
+
+gguf-wheel:
+	$(LLAMA_CPP) $(PYTHON) -m pip wheel --quiet --no-deps --constraint constraints.txt --wheel-dir $(WHEELS) llama-cpp-python
 
 demo: install
 	$(BIN)/evalkit run limit=128
