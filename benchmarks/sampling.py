@@ -4,8 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
+import helper_path  # noqa: F401
 import numpy as np
 from harness import print_machine, print_table, result_cells, run_evalkit
+from support import write_rows
 
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import find_metric
@@ -24,11 +26,6 @@ _EXAMPLES = (
 
 def read_rows(path: Path, count: int) -> list[dict]:
     return [*map(json.loads, path.read_bytes().splitlines()[:count])]
-
-
-def write_rows(path: Path, rows: list[dict]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def read_counts(out: Path, variant: str, side: str) -> np.ndarray:
