@@ -45,6 +45,7 @@ timing:
   cache: hot
   resident: auto
 search:
+  goal: speed
   minutes: 20
   share: 0.25
 try:

@@ -17,7 +17,7 @@ BUILT_IN = Path(str(resources.files("evalkit_conf")))
 class Calibration:
     """A swap that learns from samples declares this. Its option `calibration` says how many."""
 
-    # A function `save(model, context, path)` that calibrates, and writes what it has learnt.
+    # A function `save(model, context, path, options)` that calibrates, and writes what it learnt.
     save: str
     # The option that names such a file, which the swap then reads in place of calibrating.
     file: str

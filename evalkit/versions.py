@@ -64,7 +64,10 @@ CHANGES: dict[str, list[str]] = {
     "normalizer general": ["it drops tags such as <unk>, and folds Turkish letter case", _SHARP_S],
     "normalizer answer": [_SHARP_S],
     "swap fused_norm": ["it keeps Gemma's 1 + weight in bfloat16"],
-    "swap int4": ["on a GPU, backend=torch takes the packed kernel, which rounds to bfloat16"],
+    "swap int4": [
+        "on a GPU, backend=torch takes the packed kernel, which rounds to bfloat16",
+        "zero is one of each group's levels, as in the formats of serving engines",
+    ],
     USERS_CODE: ["it records the files and variables that your code really reads"],
 }
 

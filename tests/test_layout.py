@@ -11,7 +11,7 @@ from support import HELPERS, ROOT, write_rows
 # A part may import only those before it.
 ORDER = [
     "swaps", "errors", "files", "masking", "text", "terminal", "usercode", "gate", "tags", "traits", "job", "scoring",
-    "versions", "data", "migrations", "comparison", "store", "worker", "guards", "runtimes", "tasks", "trials", "probe",
+    "versions", "data", "migrations", "comparison", "store", "worker", "guards", "runtimes", "tasks", "trials", "probe", "quantizing",
     "measure", "check", "results", "config", "planning", "sweep", "approval", "search", "report", "workbench",
     "shipping", "api", "commands", "cli",
 ]  # fmt: skip

@@ -4,5 +4,6 @@ int4:
   declares: {role: linear, bytes_per_weight: 0.65}
   group: 64
   packed: true
+  embeddings: false
   include: []
   exclude: []

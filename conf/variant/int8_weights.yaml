@@ -3,5 +3,6 @@ int8_weights:
   swap: evalkit.swaps.quantized:int8_weights
   declares: {role: linear, bytes_per_weight: 1}
   packed: true
+  embeddings: false
   include: []
   exclude: []

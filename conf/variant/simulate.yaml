@@ -4,5 +4,6 @@ simulate:
   declares: {role: linear, simulates: true, bytes_per_weight: 4, packages: [torchao]}
   format: fp8
   activations: false
+  embeddings: false
   include: []
   exclude: []

@@ -30,7 +30,7 @@ from evalkit.measure.interpreter import NEVER_LAUNCHED, Launches, reaches_interp
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
-from evalkit.swaps.linears import find_experts
+from evalkit.swaps.experts import find_experts
 from evalkit.swaps.ops import OPS, random_like
 from evalkit.trials.call_timer import CallTimer
 from evalkit.trials.clock import Clock

@@ -10,15 +10,15 @@ from evalkit.approval.approving import plan_checks
 from evalkit.approval.checklist import choose_checks
 from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import Sweeps, parse_overrides
-from evalkit.errors import UsageError
+from evalkit.errors import UsageError, suggest
 from evalkit.gate.verdict import Verdict
-from evalkit.job import UNCHANGED, Holdout, Variant
-from evalkit.planning.plan import plan_trials, refuse_keys_of_others
-from evalkit.report.searches import describe_winner, render_frontier
+from evalkit.job import UNCHANGED, Holdout, Job, Variant
+from evalkit.planning.plan import compose_plan, plan_trials, refuse_keys_of_others
+from evalkit.report.searches import advise_without_winner, describe_winner, render_frontier
 from evalkit.report.table import render_table
 from evalkit.search.moves import role_of
 from evalkit.search.race import FINALISTS
-from evalkit.search.search import Search
+from evalkit.search.search import GOALS, Search
 from evalkit.sweep.forecast import brief, print_briefing
 from evalkit.sweep.progress import Progress
 from evalkit.sweep.workers import start_workers
@@ -37,6 +37,9 @@ _OPTIONS: Sweeps = {
     "drop_layers.part": ["block", "attention", "mlp"],
     "fast_exp.degree": [1],
 }
+# Whoever asks only for a size needs no speedup, unless a policy does.
+_ANY_SPEED: Sweeps = {"min_speedup": [0]}
+_FOR_SIZE: Sweeps = {"variant": [["gptq"]], "variant.gptq.bits": [4, 8]}
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -51,13 +54,19 @@ def main(arguments: argparse.Namespace) -> int:
     checklist = replace(checklist, keys={n: keys | _HERE for n, keys in checklist.keys.items()})
     loader, tuned = checklist.loader, checklist.keys[checklist.tuned]
     sweeps = {key: values for key, values in tuned.items() if key != "variant"} | tuning
+    values = compose_plan(loader, _without_variants(sweeps), config_name).values
+    if (goal := str(values["search"]["goal"])) not in GOALS:
+        raise UsageError(f"search.goal={goal} is unknown: {suggest(goal, GOALS)}")
+    if goal == "size" and values["min_speedup"] == "auto" and not checklist.specs:
+        sweeps |= _ANY_SPEED
+        checklist = replace(checklist, keys=checklist.keys | {checklist.tuned: tuned | _ANY_SPEED})
     plain = plan_trials(loader, _without_variants(sweeps), config_name, progress.warn)
     job = plain.jobs[0]
-    jobs = plan_trials(loader, _with_ingredients(sweeps, loader), config_name).jobs
-    if len(plain.jobs) > 1 or not job.timing.enabled or not all(j.swaps_one_model for j in jobs):
-        raise UsageError(
-            "search times swaps on one model: give no sweep, checkpoint, runtime or timing.enabled"
-        )
+    jobs = _compose_ingredients(goal, job, sweeps, loader, config_name)
+    if len(plain.jobs) > 1 or not all(j.swaps_one_model for j in jobs):
+        raise UsageError("search tries swaps on one model: give no sweep, checkpoint or runtime")
+    if goal == "speed" and not job.timing.enabled:
+        raise UsageError("search must time its swaps: leave out timing.enabled")
     share = plain.number("search.share", below=1)
     job = replace(job, variant=UNCHANGED, holdout=Holdout(search_share=share))
     variants = [j.variant for j in jobs if j.variant.steps]
@@ -72,7 +81,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.plan:
         return print_briefing(replace(plain, jobs=[held_out]), 1 / FINALISTS, progress, duration)
     checks = plan_checks(checklist, progress.warn).plan.jobs if checklist.policy else [job]
-    search = Search(job, ingredients, minutes, plain.out, command, progress, checklist, checks)
+    search = Search(
+        goal, job, ingredients, minutes, plain.out, command, progress, checklist, checks
+    )
     with progress.resumable(command):
         with start_workers(progress) as workers:
             brief([held_out], 1 / FINALISTS, workers, progress, duration=duration).say(progress)
@@ -86,12 +97,18 @@ def main(arguments: argparse.Namespace) -> int:
         lines += [Text(f"Winner: {file}", "bold green"), Text(f"Its record: {record}")]
         lines += wrap(describe_winner(summary), "", "")
         if winner.approval.verdict is Verdict.APPROVED:
-            lines += wrap("Use it as variant=FILE, by evalkit.apply, or by evalkit export.", "", "")
+            use = "Use it as variant=FILE, by evalkit.apply, or by evalkit export."
+            lines += wrap(
+                f"Serve it: llama-server -m {file}" if job.baseline.is_gguf else use, "", ""
+            )
         else:  # the policy asks for other devices too
             lines += note_lines([f"Before it ships: {winner.approval.reason}."])
     else:
-        advice = "Try a looser budget, more data, or more search.minutes."
+        advice = advise_without_winner(summary)
         lines += wrap(f"Nothing passed, so there is no winner. {advice}", "", "bold yellow")
+    if goal == "size":
+        again = f"With out={shlex.quote(str(plain.out))}, another budget or max_size is quick."
+        lines += wrap(again, "", "dim")
     show(Text("\n").join(lines))
     return int(any(row.verdict is Verdict.ERROR for row in rows))
 
@@ -99,6 +116,20 @@ def main(arguments: argparse.Namespace) -> int:
 def _without_variants(sweeps: Sweeps) -> Sweeps:
     others = {key: values for key, values in sweeps.items() if not key.startswith("variant.")}
     return others | {"variant": [["none"]]}
+
+
+def _compose_ingredients(
+    goal: str, plain: Job, sweeps: Sweeps, loader: ConfigLoader, config_name: str | None
+) -> list[Job]:
+    """Return a job for each variant to mix. A GGUF file's types need none."""
+    if plain.baseline.is_gguf:
+        if goal != "size" or any(key.partition(".")[0] == "variant" for key in sweeps):
+            raise UsageError(
+                "a GGUF baseline is searched for size: set search.goal=size, and give no variant"
+            )
+        return []
+    asked = _FOR_SIZE | sweeps if goal == "size" else _with_ingredients(sweeps, loader)
+    return compose_plan(loader, asked, config_name).jobs
 
 
 def _with_ingredients(sweeps: Sweeps, loader: ConfigLoader) -> Sweeps:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from evalkit.data.sample import Sample
+from evalkit.files import digest
 from evalkit.guards.probes import Guarded
 from evalkit.job import UNCHANGED, Job, Step, Variant
 from evalkit.masking import scrub
@@ -91,8 +92,7 @@ class Builder:
                 plain.warm_up(task.prepare(self._source.samples[:1]))
         if steps:
             mark_sites(model)  # the shape probe follows each block through the swaps
-        calibrate = functools.partial(run_calibration, plain, self._source.reserved)
-        context = Context(self._job.backend, calibrate, self.choices, self._guard_kernel)
+        context = self.calibrating(plain, self._source.reserved)
         with watching_paths():
             model, self.coverages = apply_variant(model, self._variant, context)
         guard, generating = find_guard(model), find_generating(model)
@@ -100,6 +100,19 @@ class Builder:
             guard = LoopGuard(generating)
             guard.stops = self._job.guards_loops
         return replace(plain.on_model(model), guard=guard)
+
+    def calibrating(self, like: Runner, samples: list[Sample]) -> Context:
+        """Return the context for its swaps, in which they calibrate on these samples."""
+        job = replace(self._source.job, baseline=UNCHANGED)
+        key = digest(baseline_id(job), [sample.digest for sample in samples])
+        return Context(
+            self._job.backend,
+            functools.partial(_run_calibration, like, samples),
+            self.choices,
+            self._guard_kernel,
+            Path(job.cache_dir, "calibrated", key),
+            lambda stage: self._report(stage=stage, patient=True),
+        )
 
     def release(self) -> None:
         """Let go of everything that holds the model."""
@@ -123,7 +136,7 @@ class Builder:
         return self.guards[-1]
 
 
-def run_calibration(like: Runner, samples: list[Sample], model: nn.Module) -> None:
+def _run_calibration(like: Runner, samples: list[Sample], model: nn.Module) -> None:
     """Run the model on the samples one by one, since padding would count as data."""
     for sample in samples:
         like.on_model(model).probe(like.task.ask, like.task.prepare([sample]))

@@ -8,9 +8,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from evalkit.data.sample import Sample
 from evalkit.job import Job, Variant, refuse_edited
 from evalkit.measure.batches import Batch, fullest
-from evalkit.measure.building import Builder, Inspect, run_calibration
+from evalkit.measure.building import Builder, Inspect
 from evalkit.measure.causality import CausalityCheck
 from evalkit.measure.inputs import PreparedBatches
 from evalkit.measure.loading import Source
@@ -20,7 +21,7 @@ from evalkit.measure.sizes import published_bytes, swapped_bytes
 from evalkit.runtimes.torch_model import TorchRuntime
 from evalkit.store.entries import Rounding
 from evalkit.swaps.shapes import Limits, watch_shapes, widen
-from evalkit.swaps.swap import WHOLE_MODEL, CallCounter, Coverage
+from evalkit.swaps.swap import WHOLE_MODEL, CallCounter, Context, Coverage
 from evalkit.tasks.task import Inputs
 from evalkit.trials.clock import Clock
 from evalkit.usercode.targets import use_imports_of
@@ -188,8 +189,8 @@ class Side:
         with self.memory.graphs.claiming():
             return self.runner.warm_up(batch, tokens)
 
-    def calibrate(self, model: nn.Module) -> None:
-        run_calibration(self._blank, self.source.reserved, model)
+    def calibrating(self, samples: list[Sample]) -> Context:
+        return self.builder.calibrating(self._blank, samples)
 
     def use_indexes(self, indexes: tuple[Callable[[], torch.Tensor] | None, ...]) -> None:
         """Set the retrieval indexes that its queries search. None stands for its own."""

@@ -23,15 +23,17 @@ from evalkit.measure.scorer import Scorer
 from evalkit.measure.session import Session
 from evalkit.measure.side import Side
 from evalkit.measure.warming import rehearse
+from evalkit.quantizing.texts import ENOUGH_TOKENS, TextCollector
+from evalkit.runtimes.runtime import LogLikelihood
+from evalkit.runtimes.swapping import context_of, copy_sharing_weights, save_calibration
 from evalkit.store.entries import SampleEntry, pieces_of
-from evalkit.swaps.swap import Context
+from evalkit.swaps.experts import unstack_all
 from evalkit.trials import sites
 from evalkit.trials.capture import keeping_outputs
 from evalkit.trials.comparing import worst_error
 from evalkit.usercode.scopes import IMPORTS
-from evalkit.usercode.targets import load_target
 from evalkit.usercode.tracing import Trace
-from evalkit.worker.answers import Answer, Probe, Score, Survey
+from evalkit.worker.answers import Answer, Menu, Probe, Score, Survey
 from evalkit.worker.protocol import Arguments, Report, call_method
 
 _MAX_RECORDED_BYTES = 1 << 29
@@ -94,8 +96,12 @@ class TrialRunner:
             {s.group_or_recording for s in part} - {None}
             for part in (source.samples, source.withheld)
         ]
+        tensors, embeddings = sites.group_layers(model := self._session.model())
         return {
             "scopes": self._scopes,
+            "tensors": tensors,
+            "embeddings": embeddings,
+            "parameters": sum(weight.numel() for weight in model.parameters()),
             "batches": len(self._batches),
             "batch_seconds": outcome.timed.seconds,
             "samples": len(source.samples),
@@ -109,17 +115,31 @@ class TrialRunner:
             "stops_loops": self._job.guards_loops and bool(outcome.predictions[0].longest),
         }
 
-    def calibrate(self, *, save: str, path: str, count: int) -> Answer:
-        """Have a swap's function `save` calibrate on the first samples, and write to `path`."""
-
-        def run(_model: Any) -> None:
-            for sample in self._source.samples[:count]:
-                plain.run(Batch(-1, [sample]), False)
-
+    def calibrate(self, *, steps: Steps, path: str, count: int) -> Answer:
+        """Calibrate a swap on the last samples, as probes take the first, and write to `path`."""
         self._session.build(plain := self._session.side(UNCHANGED, checked=False))
         model = plain.runner.runtime.module  # under the loop guard, a copy of the session's
-        load_target(save)(model, Context(calibrate=run), path)
+        context = plain.calibrating(self._source.samples[-count:])
+        save_calibration(model, steps[0], context_of(Variant("", steps), 0, context), path)
         return {}
+
+    def round_tensors(self, *, folder: str, batches: int, seconds: float) -> Menu:
+        """Round the baseline's GGUF file to every type, on the samples after those batches."""
+        from evalkit.quantizing.gguf_file import GgufFile
+        from evalkit.quantizing.rounding import round_tensors
+
+        unstack_all(model := copy_sharing_weights(self._session.model()))
+        runner = replace(self._baseline.runner, runtime=(collector := TextCollector(model)))
+
+        def collect() -> list[LogLikelihood]:
+            self._report(stage="collecting texts")
+            for batch in self._batches[batches:] or self._batches:
+                for sample in batch.samples if collector.tokens < ENOUGH_TOKENS else ():
+                    runner.probe(runner.task.ask, runner.task.prepare([sample]))
+            return collector.texts
+
+        file = GgufFile(Path(self._job.baseline.parts[0].options["path"]))
+        return round_tensors(file, model, collect, Path(folder), seconds, self._report)
 
     def match(self, *, steps: Steps) -> Answer:
         """Build the candidate, and return the names of the modules that each swap matched."""
@@ -127,7 +147,13 @@ class TrialRunner:
             return {"modules": [list(coverage.counters) for coverage in side.coverages]}
 
     def probe(
-        self, *, steps: Steps, batches: int, deadline: float | None = None, turn: Any = 0
+        self,
+        *,
+        steps: Steps,
+        batches: int,
+        deadline: float | None = None,
+        turn: Any = 0,
+        with_memory: bool = False,
     ) -> Probe:
         """Compare with the baseline, teacher-forced, giving each batch `deadline` seconds."""
         # `turn` only tells repeats apart.
@@ -156,7 +182,10 @@ class TrialRunner:
                 recorded += sum(t.nbytes for call in calls for t in call.logits.values())
                 if recorded > _MAX_RECORDED_BYTES:
                     break
-            interpreted = monitor.interpreted
+            interpreted, size, memory = monitor.interpreted, side.shipped_bytes, None
+            if with_memory:
+                before, after = (s.peak_bytes(self._batches) for s in (self._baseline, side))
+                memory = after / before if before and after else None
         if not math.isfinite(kl := mean_kl(sums)):
             raise EvalkitError(NOT_FINITE)
         return {
@@ -167,9 +196,13 @@ class TrialRunner:
             "longest": max(seconds),
             "sites": dict(by_site),
             "interpreted": interpreted,
+            "size": size or 0,
+            "memory": memory,
         }
 
-    def score(self, *, steps: Steps, start: int, stop: int, turn: Any = 0) -> Score:
+    def score(
+        self, *, steps: Steps, start: int, stop: int, turn: Any = 0, timed: bool = True
+    ) -> Score:
         """Score a candidate on those batches, with the task itself running freely."""
         entries: list[SampleEntry] = []
         seconds = [0.0, 0.0]
@@ -178,7 +211,7 @@ class TrialRunner:
                 before = self._baseline_outcome(batch)
                 if monitor.can_stall and not monitor.interpreted:
                     self._rehearse(side, batch)
-                after = side.run(batch, True)
+                after = side.run(batch, timed)
                 if not after.finite:
                     raise EvalkitError(NOT_FINITE)
                 entries += self._score_samples(batch, after)
@@ -212,6 +245,8 @@ class TrialRunner:
     def _candidate(self, steps: Steps) -> Iterator[tuple[Side, Monitor]]:
         """Yield a built side with its monitor, reusing a recent one, and check it afterwards."""
         variant = Variant("candidate", steps)
+        if steps and steps[0].traits.kind == "runtime":
+            variant = Variant("candidate", (), runtime=steps[0])
         monitor = Monitor(variant.has_user_code)
         if variant.has_user_code:
             monitor.watch_weights(self._session.model())
@@ -252,6 +287,9 @@ class TrialRunner:
             if self._baseline.on_gpu:
                 self._rehearse(self._baseline, batch)
             outcome = run_baseline(self._baseline, batch, True)
+            if self._scorer.needs_outputs:
+                extract = self._baseline.task.extract(outcome.timed.output)
+                self._session.extracts().put(batch.samples, extract)
             timed = replace(outcome.timed, output=None)
             self._outcomes[batch.index] = replace(outcome, timed=timed)
         return self._outcomes[batch.index]

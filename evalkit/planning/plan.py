@@ -22,6 +22,7 @@ from evalkit.planning.preflight import check_jobs
 
 # Keys that only some commands read.
 _OWNERS = {
+    "search.goal": ["search"],
     "search.minutes": ["search"],
     "search": ["search", "try"],
     "try": ["try"],

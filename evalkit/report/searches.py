@@ -1,10 +1,14 @@
 """Draws what `explain` and `search` found."""
 
+from collections.abc import Iterator
+
 from rich.text import Text
 
+from evalkit.gate.budget import decimals
 from evalkit.report.wording import format_speedup
 from evalkit.store.searches import BlockEffect, Explanation, SearchSummary, VariantSpeed
 from evalkit.terminal import columns, note_lines, wrap
+from evalkit.text import format_size
 
 
 def render_explanations(explanations: list[Explanation]) -> Text:
@@ -51,6 +55,8 @@ def explanation_legend(explanation: Explanation) -> str:
 
 
 def frontier_table(summary: SearchSummary) -> list[list[str]]:
+    if "sizes" in summary:
+        return [["size", "summed KL", "samples", "loss"], *_size_rows(summary)]
     table = [["speedup", "KL", "samples", "loss", "mix"]]
     for number, candidate in enumerate(summary["unconfirmed"]):
         measured = candidate["speedup"]
@@ -70,14 +76,17 @@ def render_frontier(summary: SearchSummary) -> Text:
     )
     table, lines = frontier_table(summary), [*wrap(title, "", "bold"), Text()]
     legend = "Each mix adds to the one above. ~ is a sum of savings, not scored on the task."
+    if "sizes" in summary:
+        legend = "The summed KL adds up each tensor's own. The loss is scored on the task."
     lines += [*columns(table), Text(legend, "dim")]
-    if all(candidate["variant"] in ("lossless", "none") for candidate in summary["unconfirmed"]):
+    mixes = [candidate["variant"] for candidate in summary.get("unconfirmed", [])]
+    if "unconfirmed" in summary and {*mixes} <= {"lossless", "none"}:
         lines.append(Text("No lossy variant saved time at a harm anywhere near the budget."))
     for gain in summary.get("over_lossless", []):
         if not gain["pays"]:
             why = f"at {_format_speed(gain)} over lossless, it is not shown to be worth any loss"
             lines += note_lines([f"{gain['variant']}: {why}"])
-    for label, why in summary["unusable"].items():
+    for label, why in summary.get("unusable", {}).items():
         if label not in summary["misfits"]:
             lines += note_lines([f"{label}: {why}"])
     if summary["shares_groups"]:
@@ -91,12 +100,31 @@ def describe_winner(summary: SearchSummary) -> str:
     if not summary["winner"] or not (won := summary.get("winning")):
         return ""
     text = f"It is {_format_speed(won)} as fast as the baseline"
+    if types := summary.get("winning_types"):
+        counts = ", ".join(f"{count} in {kind}" for kind, count in types.items())
+        size = format_size(summary["winning_size"] or 0)
+        return f"{text}, and takes {size}. It has these tensors: {counts}."
     if won["variant"] == "lossless":
         return f"{text}, and it is lossless: no loss was shown to be worth paying."
     for gain in summary["over_lossless"]:
         if gain["variant"] == won["variant"]:
             text += f", and {_format_speed(gain)} as fast as lossless on the search's own samples"
     return f"{text}."
+
+
+def advise_without_winner(summary: SearchSummary) -> str:
+    if "sizes" not in summary:
+        return "Try a looser budget, more data, or more search.minutes."
+    if not summary["finalists"]:
+        return f"The smallest mix takes {summary['sizes'][0]['size']:,} bytes: raise max_size."
+    return "Try a looser budget, a larger max_size, or more data."
+
+
+def _size_rows(summary: SearchSummary) -> Iterator[list[str]]:
+    for mix in summary["sizes"]:
+        loss = _format_loss(mix["loss"], summary["loss_unit"])
+        loss += f" ({mix['dropped']})" if mix["dropped"] else ""
+        yield [format_size(mix["size"]), f"{mix['kl']:.2g}", str(mix["samples"] or "-"), loss]
 
 
 def _block_cells(row: BlockEffect, unit: str) -> list[str]:
@@ -115,7 +143,9 @@ def _block_cells(row: BlockEffect, unit: str) -> list[str]:
 
 
 def _format_loss(loss: float | None, unit: str) -> str:
-    return "-" if loss is None else f"{loss:+z.2f}{unit}" if loss < 1e3 else f"{loss:+.0e}{unit}"
+    if loss is None:
+        return "-"
+    return f"{loss:+z.{decimals(unit)}f}{unit}" if loss < 1e3 else f"{loss:+.0e}{unit}"
 
 
 def _format_speed(speed: VariantSpeed) -> str:

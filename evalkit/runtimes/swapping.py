@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Annotated, Any, get_args
 
 import pydantic
@@ -14,7 +15,7 @@ from torch import nn
 from evalkit.errors import EvalkitError, MisfitError
 from evalkit.files import digest
 from evalkit.guards.calls import tensors_in
-from evalkit.job import Variant
+from evalkit.job import Step, Variant
 from evalkit.masking import reveal
 from evalkit.swaps.swap import ONE_OR_MANY, Context, Coverage, Range
 from evalkit.swaps.tensors import plain_parts, storage_of
@@ -42,11 +43,11 @@ def apply_variant(
     model: nn.Module, variant: Variant, context: Context
 ) -> tuple[nn.Module, list[Coverage]]:
     coverages = []
-    for step in variant.steps:
+    for number, step in enumerate(variant.steps):
         try:
             swap = load_target(step.swap)
             if "context" in inspect.signature(swap).parameters:
-                swap = functools.partial(swap, context=context)
+                swap = functools.partial(swap, context=context_of(variant, number, context))
             code = {step.traits.code: load_kernel(step.user_code or "")} if step.traits.code else {}
             coverage = call_with_options(swap, model, step.options | code)
         except EvalkitError as error:
@@ -61,6 +62,23 @@ def apply_variant(
         coverages.append(coverage)
         model = model if coverage.model is None else coverage.model
     return model, coverages
+
+
+def context_of(variant: Variant, number: int, context: Context) -> Context:
+    """Return the context of one step, whose calibration depends on it and on those before it."""
+    if context.kept is None:
+        return context
+    so_far = Variant("", variant.steps[: number + 1])
+    return replace(context, kept=context.kept / so_far.content)
+
+
+def save_calibration(model: nn.Module, step: Step, context: Context, path: str) -> Step:
+    """Calibrate a step on the model, which stays as it is. Return a step that reads the file."""
+    declared = step.traits.calibration
+    assert declared is not None
+    options = check_options(load_target(step.swap), step.options)
+    load_target(declared.save)(copy_sharing_weights(model), context, path, options)
+    return step.with_files(**{declared.file: path})
 
 
 def call_with_options(function: Callable[..., Any], first: Any, options: dict[str, Any]) -> Any:

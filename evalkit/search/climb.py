@@ -1,5 +1,6 @@
 """Adds moves, the most time for the least harm first, to get a ladder of ever faster mixes."""
 
+import functools
 import itertools
 import math
 import statistics
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 from scipy.special import stdtrit
 
 from evalkit.gate.budget import Budget
+from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import NATS, Metric
+from evalkit.gate.sizes import parse_size
 from evalkit.job import LOSSLESS, UNCHANGED, Variant
 from evalkit.search.moves import WHOLE, Mix, Move, Scopes, as_variant, initial_moves, with_move
 from evalkit.search.trials import Trials
@@ -23,6 +26,8 @@ _CHEAP, _CEILING = 0.2, 6
 _LEAST_STEP, _SAME_HARM = 1.025, 1.15
 # A move is timed in turns with the mix below it, until its saving is this certain.
 _FEWEST_TURNS, _MOST_TURNS, _CERTAINTY = 3, 6, 0.975
+# The confirmation's largest batch may need a little more memory than the search's.
+_MEMORY_ROOM = 1.02
 # The likeliest gains first, as time may run out. Any other role, such as a user's, comes at 3.
 _RANKS = {"padding": 0, "precision": 1, "linear": 2, "activation": 4, "attention": 4, "norm": 4}
 
@@ -33,6 +38,8 @@ class Candidate:
     variant: Variant
     kl: float
     speedup: float
+    # Whether it is within `max_size` and `max_memory`.
+    fits: bool = True
 
 
 @dataclass(frozen=True)
@@ -83,8 +90,13 @@ def drop_near_duplicates(ladder: list[Candidate]) -> list[Candidate]:
 class Climb:
     """Builds the ladder greedily: each rung is the mix below it with one more move."""
 
-    def __init__(self, trials: Trials, scopes: Scopes, batches: int, allowed: float) -> None:
+    def __init__(
+        self, trials: Trials, scopes: Scopes, batches: int, allowed: float, criteria: Criteria
+    ) -> None:
         self._trials, self._scopes, self._batches, self._allowed = trials, scopes, batches, allowed
+        self._max_size = parse_size(criteria.max_size) if criteria.max_size else None
+        self._max_memory = criteria.max_memory
+        self.has_limits = bool(self._max_size or self._max_memory)
         # Why a variant was of no use, by its label.
         self.failures: dict[str, str] = {}
         self.misfits: set[str] = set()
@@ -96,14 +108,16 @@ class Climb:
         else:
             plain, lossless = next(self._probe_in_turns([UNCHANGED, LOSSLESS], batches))
             speedup = plain["seconds"] / lossless["seconds"]
-        self.ladder = [Candidate(mix, as_variant(mix, scopes), self._top_probe["kl"], speedup)]
+        self.ladder: list[Candidate] = []
+        self._add_rung(mix, self._top_probe, speedup)
         self.on_trial = lambda label: None
 
     def run(self, variants: list[Variant], until: float) -> list[Candidate]:
-        """Climb until `trials.seconds` reaches `until`, and return the rungs above the first."""
+        """Climb until `trials.seconds` reaches `until`, and return the later rungs that fit."""
         moves = [move for variant in variants for move in initial_moves(variant, self._scopes)]
         drops = [one for move in moves if move.role == "drop" for one in move.split()]
         start = self._trials.seconds
+        self._shrink([move for move in moves if move.role in ("linear", "precision")], until)
         coarse = [move for move in moves if move.role not in ("drop", "compile")]
         fine = self._take_harmless(coarse, start + 0.7 * (until - start)) + drops
         gains = []
@@ -111,7 +125,14 @@ class Climb:
             if self._trials.seconds < start + 0.85 * (until - start):
                 gains.append(self._measure_gain(move, _LEAST_BLOCK_SAVING))
         self._take_best_first([gain for gain in gains if gain], until)
-        return self.ladder[1:]
+        if not self.ladder[-1].fits:
+            over = self._share_of_limits(self._top_probe)
+            self.failures["the limits"] = f"the leanest mix that was found takes {over:.0%} of them"
+        return [rung for rung in self.ladder[1:] if rung.fits]
+
+    def saves_time(self, variant: Variant) -> bool:
+        moves = initial_moves(variant, self._scopes)
+        return any(self._measure_gain(move, _LEAST_SAVING) for move in moves)
 
     def helps(self, candidate: Candidate, move: Move) -> bool:
         """Tell whether one more move, on the whole model, makes the candidate clearly faster."""
@@ -124,9 +145,42 @@ class Climb:
         for variant in {v.label: v for v in mix.values() if v != LOSSLESS}.values():
             rest = {place: placed for place, placed in mix.items() if placed != variant}
             sites = tuple(site for (_, site), placed in mix.items() if placed == variant)
-            if self._time_saving(rest, mix, sites)[0] <= 0:
+            if self._fits(rest) and self._time_saving(rest, mix, sites)[0] <= 0:
                 mix = rest
         return mix
+
+    def _shrink(self, moves: list[Move], until: float) -> None:
+        """Until the mix fits its limits, add the move that gets it nearest for its harm."""
+        while not (top := self.ladder[-1]).fits and self._trials.seconds < until:
+            over, gains = self._share_of_limits(self._top_probe), []
+            for move in moves:
+                self.on_trial(move.variant.label)
+                probe = self._probe(with_move(top.mix, move))
+                if "error" in probe or probe["interpreted"]:
+                    continue
+                if (share := self._share_of_limits(probe)) < over * (1 - _LEAST_BLOCK_SAVING):
+                    harm = max((probe["kl"] - top.kl) / self._allowed, 0.01)
+                    gains.append(((over - max(share, 1)) / harm, move, probe))
+            if not gains:
+                return
+            _, move, probe = max(gains, key=lambda gain: gain[0])
+            speedup = top.speedup * self._top_probe["seconds"] / probe["seconds"]
+            self._add_rung(with_move(top.mix, move), probe, speedup)
+
+    def _share_of_limits(self, probe: Probe) -> float:
+        """Return how much it takes of the limit on its size or memory that is tighter."""
+        size = probe["size"] / (self._max_size or math.inf)
+        return max(size, _MEMORY_ROOM * (probe["memory"] or 0) / (self._max_memory or math.inf))
+
+    def _fits(self, mix: Mix) -> bool:
+        if not self.has_limits:
+            return True
+        return "error" not in (probe := self._probe(mix)) and self._share_of_limits(probe) <= 1
+
+    def _add_rung(self, mix: Mix, probe: Probe, speedup: float) -> None:
+        variant, fits = as_variant(mix, self._scopes), self._share_of_limits(probe) <= 1
+        self.ladder.append(Candidate(mix, variant, probe["kl"], speedup, fits))
+        self._top_probe = probe
 
     def _take_harmless(self, moves: list[Move], until: float) -> list[Move]:
         """Take the nearly harmless moves whole, and return other useful ones, block by block."""
@@ -181,6 +235,8 @@ class Climb:
             reason = probe.get("error", "it is interpreted: it has no speed")
             self.failures.setdefault(label, reason)
             return None
+        if self._share_of_limits(probe) > max(1, self._share_of_limits(self._top_probe)):
+            return None
         saved = saving(self._top_probe, probe, move.sites)
         harm = max((probe["kl"] - top.kl) / self._allowed, 0.01)
         needed = 2 * least if move.sites == (WHOLE,) else least
@@ -194,8 +250,7 @@ class Climb:
         saved, is_certain = self._time_saving(top.mix, mix, gain.move.sites)
         if not is_certain:
             return 0.0
-        self._top_probe, speedup = gain.probe, top.speedup / (1 - min(saved, 0.99))
-        self.ladder.append(Candidate(mix, as_variant(mix, self._scopes), gain.probe["kl"], speedup))
+        self._add_rung(mix, gain.probe, top.speedup / (1 - min(saved, 0.99)))
         return saved
 
     def _time_saving(self, before: Mix, after: Mix, sites: tuple[str, ...]) -> tuple[float, bool]:
@@ -222,7 +277,7 @@ class Climb:
 
     def _probe(self, mix: Mix, turn: int = 0, deadline: float | None = None) -> Probe:
         steps = as_variant(mix, self._scopes).steps
-        probe = self._trials.runner.probe
+        probe = functools.partial(self._trials.runner.probe, with_memory=bool(self._max_memory))
         return probe(steps=steps, batches=self._batches, turn=turn, deadline=deadline)
 
     def _probe_in_turns(self, sides: list[Variant], batches: int) -> Iterator[tuple[Probe, Probe]]:

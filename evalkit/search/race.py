@@ -48,6 +48,10 @@ class CandidateScore:
     dropped: str | None = None
 
     @property
+    def finite_loss(self) -> float | None:
+        return self.loss if math.isfinite(self.loss or 0) else None
+
+    @property
     def error(self) -> float:
         """Return the standard error of `observed`."""
         return max(self.spread / math.sqrt(max(self.samples, 1)), 1e-6)
@@ -77,7 +81,7 @@ class Race:
                 scored = [number for number in self.scores if low <= number < high]
                 middle = scored[0] if scored else (low + high) // 2
                 if not scored:
-                    self.scores[middle] = self._score_in_rounds(middle)
+                    self.scores[middle] = self._score_in_rounds(middle, (8, 4, 2, 1))
                 low, high = (middle + 1, high) if self.chance(middle) >= wanted else (low, middle)
         finalists: list[int] = []
         left = [number for number, placing in self.scores.items() if not placing.dropped]
@@ -102,14 +106,17 @@ class Race:
         deviation = math.sqrt(placing.error**2 / 2 + placing.spread**2 / self.withheld)
         return float(ndtr((placing.bar - estimate) / deviation))
 
-    def _score_in_rounds(self, number: int) -> CandidateScore:
-        """Score a candidate on twice the batches each round, and stop once it clearly fails."""
+    def score_fully(self, number: int) -> CandidateScore:
+        return self._score_in_rounds(number, (1,))
+
+    def _score_in_rounds(self, number: int, rounds: Sequence[int]) -> CandidateScore:
+        """Score a candidate on these fractions of the batches, and stop once it clearly fails."""
         budget = parse_budget(self.criteria.budget, self.metric)
         criteria = confirmation_criteria(self.criteria)
         counts: dict[SideName, list[Any]] = {side: [] for side in SIDES}
         start, seconds = 0, np.zeros(2)
         placing = CandidateScore(dropped="the baseline makes no errors here")
-        for stop in sorted({-(-self.batches // parts) for parts in (8, 4, 2, 1)}):
+        for stop in sorted({-(-self.batches // parts) for parts in rounds}):
             answer, start = self.score(number, start, stop), stop
             if "error" in answer:
                 return CandidateScore(dropped=answer["error"])

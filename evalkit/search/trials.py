@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from evalkit.errors import Blame, EvalkitError, JobError
 from evalkit.files import digest
-from evalkit.job import Job, Variant, refuse_edited
+from evalkit.job import Job, Step, Variant, refuse_edited
 from evalkit.store.identity import measurement_id
 from evalkit.store.journal import Journal
 from evalkit.store.results import locked
 from evalkit.sweep.progress import Progress
 from evalkit.trials.turns import time_in_turns
 from evalkit.usercode.dependencies import Dependencies
+from evalkit.worker.answers import Survey
 from evalkit.worker.client import Worker, scratch_folder
 from evalkit.worker.protocol import WAITING_SECONDS, Arguments, Proxy, encode
 
@@ -59,6 +60,19 @@ class Trials:
             lambda side, pair: ask(pair, steps=sides[side].steps, turn=[*labels, pair]),
             itertools.count(),
         )
+
+    def calibrated(self, step: Step, survey: Survey) -> Step:
+        """Return the step with a saved calibration, on at most half of the search's samples."""
+        if not (step.calibration and (declared := step.traits.calibration)):
+            return step
+        count = max(1, min(step.calibration, survey["samples"] // 2))
+        path = (
+            self.folder.resolve() / f"calibration-{digest(step.swap, step.options)[:8]}.safetensors"
+        )
+        answer = self.runner.calibrate(steps=(step,), path=str(path), count=count)
+        if "error" in answer:
+            raise EvalkitError(f"{step.name}: {answer['error']} (log: {self.folder / 'log.txt'})")
+        return step.with_files(**{declared.file: str(path)})
 
     def _answer(self, question: str, arguments: Arguments) -> Any:
         """Return the stored answer to this question, or else ask the worker and store one."""

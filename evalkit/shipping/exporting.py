@@ -23,11 +23,18 @@ from evalkit.measure.device import choose_device
 from evalkit.measure.loading import choose_dtype, explained_loading
 from evalkit.measure.session import Session
 from evalkit.planning.preflight import check_jobs
-from evalkit.runtimes.swapping import apply_variant, copy_sharing_weights, sign_weights
+from evalkit.runtimes.swapping import (
+    apply_variant,
+    context_of,
+    copy_sharing_weights,
+    save_calibration,
+    sign_weights,
+)
 from evalkit.shipping import load
 from evalkit.shipping.applying import Fitted, find_changed_files, fit_recipe, has_weights_of
 from evalkit.shipping.bundling import UserFiles, copy_evalkit_code
 from evalkit.shipping.recipes import Recipe
+from evalkit.store.history import note_searched
 from evalkit.store.identity import machine
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
@@ -96,8 +103,8 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
     inputs, trace = _self_test_inputs(model), Trace()
     IMPORTS.forget()  # what a module reads as it is imported must be seen
     changed, steps = copy_sharing_weights(model), []
-    for step in fitted.variant.steps:
-        ready = _calibrated(step, changed, fitted, folder.parent) if step.calibration else step
+    for number, step in enumerate(fitted.variant.steps):
+        ready = calibrated(number, changed, fitted, folder.parent) if step.calibration else step
         steps.append(ready)
         with trace.recording(), watching_paths():
             changed = apply_variant(changed, Variant("", (ready,)), fitted.context)[0]
@@ -190,8 +197,9 @@ def _guess_classes(recipe: Recipe, spec: Model) -> list[str]:
     return [name for name in dict.fromkeys(names) if hasattr(transformers, name)]
 
 
-def _calibrated(step: Step, model: Any, fitted: Fitted, scratch: Path) -> Step:
-    """Return the step with a saved calibration, made on the samples that its approval set aside."""
+def calibrated(number: int, model: Any, fitted: Fitted, scratch: Path) -> Step:
+    """Return that step with a saved calibration, on the samples that its approval set aside."""
+    step = fitted.variant.steps[number]
     declared = step.traits.calibration
     assert declared is not None
     if not (job := fitted.recipe.job) or not (check := fitted.recipe.check):
@@ -202,11 +210,12 @@ def _calibrated(step: Step, model: Any, fitted: Fitted, scratch: Path) -> Step:
     if job.draw.calibration_fingerprint != check.data.calibration:
         raise EvalkitError(f"{job.data.source} has changed since the approval: approve it again")
     session = Session(lambda **_: None, given=model)
-    session.open(job)
-    context = replace(fitted.context, calibrate=session.side(UNCHANGED, checked=False).calibrate)
-    path = tempfile.mkstemp(".safetensors", dir=scratch)[1]
-    load_target(declared.save)(model, context, path)
-    return step.with_files(**{declared.file: path})
+    reserved = session.open(job).reserved
+    # They would flatter this file, if it were ever judged by itself.
+    note_searched(job, scratch, [h for sample in reserved for h in sample.sample_hashes])
+    context = session.side(UNCHANGED, checked=False).calibrating(reserved)
+    context = context_of(fitted.variant, number, replace(context, choices=fitted.context.choices))
+    return save_calibration(model, step, context, tempfile.mkstemp(".safetensors", dir=scratch)[1])
 
 
 def _self_test_inputs(model: Any) -> dict[str, torch.Tensor]:

@@ -32,18 +32,37 @@ class Summary(TypedDict):
     command: str
 
 
-class SearchSummary(Summary, total=False):
-    withheld: int
-    shares_groups: bool
-    trials: int
+class SizePoint(TypedDict):
+    size: int
+    # The sum of what its tensors would add by themselves.
+    kl: float
+    loss: float | None
+    samples: int
+    dropped: str | None
+
+
+class Findings(TypedDict, total=False):
+    """Holds what a search found on its own samples. The last two are for the goal of size."""
+
     unconfirmed: list[FrontierPoint]
     over_lossless: list[VariantSpeed]
     unusable: dict[str, str]
     misfits: list[str]
+    sizes: list[SizePoint]
+    # How many tensors of each type every finalist has.
+    finalists: list[dict[str, int]]
+
+
+class SearchSummary(Summary, Findings, total=False):
+    withheld: int
+    shares_groups: bool
+    trials: int
     confirmed: list[str]
     winner: str | None
     record: str
     winning: VariantSpeed
+    winning_size: int | None
+    winning_types: dict[str, int]
 
 
 class BlockEffect(TypedDict, total=False):

@@ -1,7 +1,6 @@
 """Finds linear layers, and replaces their matmuls."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +8,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from evalkit.swaps.embeddings import Round, find_embeddings, swap_embeddings
 from evalkit.swaps.errors import MisfitError
+from evalkit.swaps.experts import find_experts, stacked_layers, unstack
 from evalkit.swaps.image_convolutions import find_convolutions, fold_batch_norms
 from evalkit.swaps.saving import refuse_saving
 from evalkit.swaps.swap import CallCounter, Coverage, select
@@ -19,8 +20,6 @@ Matmul = Callable[[torch.Tensor], torch.Tensor]
 Make = Callable[[torch.Tensor, torch.Tensor | None], Matmul]
 # A swap that misses this share of the weights in experts says little about the model's format.
 _EXPERTS_SHARE = 0.1
-# DBRX lays its experts' matrices end to end, in parameters such as `experts.mlp.w1`.
-_FLAT_EXPERTS = re.compile(r"\.experts\.(\w+\.)?[a-z]\d$")
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -94,30 +93,40 @@ def _mark(layer: Any, _inputs: Any) -> None:
 
 def swap_linears(
     model: nn.Module,
-    choose: Callable[[nn.Module], Make],
+    choose: Callable[[str], Make],
     include: list[str],
     exclude: list[str],
     convolve: Callable[[Any], Matmul] | None = None,
     takes: Callable[[Any], bool] = bool,
+    round_table: Round | None = None,
 ) -> Coverage:
-    """Replace the selected linear layers, each with a matmul made by `choose(layer)`.
+    """Replace the selected linear layers, each with a matmul made by `choose(name)`.
 
-    `convolve` stands in for each convolution of an image model that `takes` accepts.
+    `convolve` stands in for each convolution of an image model that `takes` accepts. With
+    `round_table`, the token embeddings can be selected too.
     """
     convolutions = {*filter(takes, find_convolutions(model) if convolve else ())}
     kind = "linear layer or convolution" if convolutions else "linear layer"
     layers, coverage = find_linears(
-        model, lambda m: m in convolutions or holds_floats(m), kind, include, exclude
+        model,
+        lambda m: m in convolutions or holds_floats(m),
+        kind,
+        include,
+        exclude,
+        bool(round_table),
     )
     sizes = {layer.weight.data_ptr(): layer.weight.numel() for layer in layers.values()}
     coverage.weights = sum(sizes.values())
     fold_batch_norms(model, convolutions.intersection(layers.values()))
+    if round_table:
+        tables = {name: layers.pop(name) for name in find_embeddings(model) if name in layers}
+        swap_embeddings(model, tables, round_table, coverage)
     for name in list(layers):
         layer = layers.pop(name)  # so that its weight can be freed before the next is packed
         if convolve and layer in convolutions:
             matmul = convolve(layer)
         else:
-            matmul = choose(layer)(weight_of(layer), layer.bias)
+            matmul = choose(name)(weight_of(layer), layer.bias)
         model.set_submodule(name, SwappedLinear(layer, matmul, coverage.add(name)))
     return coverage
 
@@ -128,38 +137,32 @@ def find_linears(
     kind: str,
     include: list[str],
     exclude: list[str],
+    embeddings: bool = False,
 ) -> tuple[dict[str, Any], Coverage]:
-    """Return the layers that the globs pick, and a coverage that says if they pick experts too."""
-    layers = {n: m for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)}
-    experts, coverage = find_experts(model), Coverage()
+    """Return the layers that the globs pick, for which it unstacks experts.
+
+    The coverage says if they also pick experts whose layout is unknown.
+    """
+    names = [n for n, m in model.named_modules(remove_duplicate=False) if n and wanted(m)]
+    names += find_embeddings(model) if embeddings else []
+    stacks, coverage = stacked_layers(model), Coverage()
+    names += [name for layers in stacks.values() for name in layers]
+    experts = {n: s for n, s in find_experts(model).items() if n.rpartition(".")[0] not in stacks}
     share = sum(experts.values()) / max(1, sum(weight.numel() for weight in model.parameters()))
-    picked = select(model, [*layers, *experts], kind, include, exclude)
-    picked = picked if share >= _EXPERTS_SHARE else [name for name in picked if name in layers]
+    picked = select(model, [*names, *experts], kind, include, exclude)
+    missed = [name for name in picked if name in experts and share >= _EXPERTS_SHARE]
     if experts:
         coverage.notes.append(f"not reached: the experts, which are {share:.0%} of the weights")
-    if missed := [name for name in picked if name in experts]:
+    if missed:
         owners = dict.fromkeys(name.split(".")[-2:][0] for name in missed)
         coverage.misfit = (
             f"it cannot reach the experts, whose stacked matrices (such as {missed[0]}) are "
             f"{share:.0%} of the weights: to swap only the rest, set its option "
             f"exclude=[{','.join([*exclude, *owners])}]"
         )
-    if len(missed) == len(picked):
+    if not (picked := [name for name in picked if name not in experts]):
         raise MisfitError(coverage.misfit or f"it matches nothing: no {kind} is left to swap")
-    return {name: layers[name] for name in picked if name in layers}, coverage
-
-
-def find_experts(model: nn.Module) -> dict[str, int]:
-    """Return the size of each stack of matrices, which a mixture of experts runs by itself."""
-    filters = {
-        weight
-        for layer in model.modules()
-        if hasattr(layer, "kernel_size")  # a convolution's weights may have three axes too
-        for weight in layer.parameters()
-    }
-    return {
-        name: weight.numel()
-        for name, weight in model.named_parameters()
-        if (weight.ndim == 3 and min(weight.shape) > 1 and weight not in filters)
-        or (weight.ndim == 2 and _FLAT_EXPERTS.search(name))
-    }
+    for name, layers in stacks.items():
+        if not set(picked).isdisjoint(layers):
+            unstack(model.get_submodule(name))
+    return {name: model.get_submodule(name) for name in picked}, coverage

@@ -75,6 +75,12 @@ def fused_projections(model: nn.Module, context: Context) -> Coverage:
     return coverage
 
 
+def fused_name(name: str) -> str:
+    """Return a name that a layer shares with the siblings that may run as one matmul with it."""
+    owner, _, child = name.rpartition(".")
+    return next((f"{owner}.{'+'.join(names)}" for names in _PROJECTIONS if child in names), name)
+
+
 def _is_plain(layer: Any) -> bool:
     return holds_floats(layer) and is_untouched(layer) and layer.weight.is_floating_point()
 

@@ -1,6 +1,7 @@
 """Gives linear layers integer or 8-bit float weights."""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import torch
@@ -25,8 +26,10 @@ from evalkit.swaps.swap import Context, Coverage, Globs, Range, matches, select
 from evalkit_kernels import int8_cpu, weight_only
 from evalkit_kernels.floats_cpu import NativeLinear
 from evalkit_kernels.native import library
+from evalkit_kernels.quantize import quantize_int4, quantize_int8
 
 _ADA = (8, 9)
+Group = Literal[32, 64, 128, 256]
 
 
 def int8(
@@ -52,7 +55,9 @@ def int8(
     else:
         by_layer = load_peaks(model, peaks) if peaks else measure_peaks(model, context)
         coverage = swap_linears(
-            model, lambda layer: smoothed(make, by_layer.pop(layer, None), smoothing), *selected
+            model,
+            lambda name: smoothed(make, by_layer.pop(model.get_submodule(name), None), smoothing),
+            *selected,
         )
         source = "saved peaks" if peaks else f"{calibration} samples that the verdict does not use"
         coverage.notes.append(f"smoothed on {source}")
@@ -113,36 +118,67 @@ def fp8(model: Any, include: Globs, exclude: Globs, context: Context) -> Coverag
 
 
 def int8_weights(
-    model: nn.Module, packed: bool, include: Globs, exclude: Globs, context: Context
-) -> Coverage:
-    make = load_kernels("weight_only", model, context.backend).Int8Weights
-    packed = packed and _runs_on_cpu(model, context)
-    if not uses_triton(model, context.backend):
-        make = functools.partial(make, packed=packed)
-    make = _fastest(make, "int8_weights", model, context)
-    coverage = swap_linears(model, lambda _: make, include, exclude)
-    if packed:
-        coverage.notes.append(f"bfloat16 activations at up to {weight_only.PACKED_ROWS} rows")
-    return _note_choice(coverage, model, context)
-
-
-def int4(
     model: nn.Module,
-    group: Literal[32, 64, 128, 256],
     packed: bool,
+    embeddings: bool,
     include: Globs,
     exclude: Globs,
     context: Context,
 ) -> Coverage:
+    return swap_weights(model, 8, 0, packed, embeddings, include, exclude, context)
+
+
+def int4(
+    model: nn.Module,
+    group: Group,
+    packed: bool,
+    embeddings: bool,
+    include: Globs,
+    exclude: Globs,
+    context: Context,
+) -> Coverage:
+    return swap_weights(model, 4, group, packed, embeddings, include, exclude, context)
+
+
+def swap_weights(
+    model: nn.Module,
+    bits: int,
+    group: int,
+    packed: bool,
+    embeddings: bool,
+    include: list[str],
+    exclude: list[str],
+    context: Context,
+    rounded: Callable[[str, torch.Tensor], Any] = lambda name, weight: weight,
+) -> Coverage:
+    """Install the weight-only kernels. They round whatever `rounded` leaves in floats."""
     kernels = load_kernels("weight_only", model, context.backend)
-    has_kernel = not is_on_gpu(model) or has_capability(device_of(model), AMPERE)
-    packed = packed and has_kernel and not uses_triton(model, context.backend)
-    kind = kernels.PackedInt4Weights if packed else kernels.Int4Weights
-    make = _fastest(functools.partial(kind, group=group), f"int4/{group}", model, context)
-    coverage = swap_linears(model, lambda _: make, include, exclude)
+    is_torch = not uses_triton(model, context.backend)
+    if bits == 8:
+        packed, name = packed and _runs_on_cpu(model, context), "int8_weights"
+        make = functools.partial(kernels.Int8Weights, **({"packed": packed} if is_torch else {}))
+    else:
+        has_kernel = not is_on_gpu(model) or has_capability(device_of(model), AMPERE)
+        packed, name = packed and has_kernel and is_torch, f"int4/{group}"
+        kind = kernels.PackedInt4Weights if packed else kernels.Int4Weights
+        make = functools.partial(kind, group=group)
+
+    def choose(layer: str) -> Make:
+        return _fastest(lambda w, bias: make(rounded(layer, w), bias), name, model, context)
+
+    round_table = functools.partial(round_embeddings, bits, group) if embeddings else None
+    coverage = swap_linears(model, choose, include, exclude, round_table=round_table)
     if packed:
-        coverage.notes.append("bfloat16 activations")
+        limit = f" at up to {weight_only.PACKED_ROWS} rows" if bits == 8 else ""
+        coverage.notes.append(f"bfloat16 activations{limit}")
     return _note_choice(coverage, model, context)
+
+
+def round_embeddings(bits: int, group: int, table: torch.Tensor) -> Any:
+    """Round a table to the nearest codes, around zero: vLLM's lookup knows no other zero point."""
+    if bits == 8:
+        return quantize_int8(table)
+    return quantize_int4(table, group, torch.bfloat16, symmetric=True)
 
 
 def _times_both_backends(model: nn.Module, context: Context) -> bool:

@@ -19,14 +19,20 @@ _INT4 = torch.int4  # type: ignore[attr-defined]
 
 
 def simulate(
-    model: nn.Module, format: Format, activations: bool, include: Globs, exclude: Globs
+    model: nn.Module,
+    format: Format,
+    activations: bool,
+    embeddings: bool,
+    include: Globs,
+    exclude: Globs,
 ) -> Coverage:
     rounded = functools.partial(_round_rows, _find_rounding(format), _BLOCKS[format])
 
     def make(weight: Tensor, bias: Tensor | None) -> Matmul:
         return _Simulated(rounded(weight), bias, rounded if activations else None)
 
-    coverage = swap_linears(model, lambda _: make, include, exclude)
+    round_table = (lambda table: _Table(rounded(table))) if embeddings else None
+    coverage = swap_linears(model, lambda _: make, include, exclude, round_table=round_table)
     what = "weights and activations" if activations else "weights"
     coverage.notes.append(f"simulated: {what} are rounded to {format}, and held as floats")
     return coverage
@@ -39,6 +45,17 @@ class _Simulated:
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(self._rounded(x) if self._rounded else x, self._weight, self._bias)
+
+
+class _Table:
+    def __init__(self, values: Tensor) -> None:
+        self._values, self.nbytes = values, values.nbytes
+
+    def take(self, rows: Tensor) -> "_Table":
+        return _Table(self._values[rows])
+
+    def dequantize(self, _dtype: torch.dtype) -> Tensor:
+        return self._values
 
 
 def _round_rows(rounding: Callable[[Tensor], Tensor], block: int, values: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from evalkit.swaps.errors import EvalkitError
+from evalkit.swaps.experts import unstack_all
 from evalkit.swaps.linears import Make, is_linear, weight_of
 from evalkit.swaps.swap import Context
 
@@ -33,6 +34,7 @@ def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.T
         peak = inputs[0].abs().flatten(0, -2).amax(dim=0).float()
         peaks[layer] = torch.maximum(peak, peaks.get(layer, peak))
 
+    unstack_all(model)
     with contextlib.ExitStack() as hooks:
         for layer in filter(is_linear, model.modules()):
             hooks.enter_context(layer.register_forward_pre_hook(record))
@@ -40,7 +42,7 @@ def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.T
     return peaks
 
 
-def save_peaks(model: nn.Module, context: Context, path: str) -> None:
+def save_peaks(model: nn.Module, context: Context, path: str, _options: dict[str, Any]) -> None:
     peaks = measure_peaks(model, context)
     named = {name: peaks[layer].cpu() for name, layer in model.named_modules() if layer in peaks}
     save_file(named, path, {"format_version": str(_FORMAT_VERSION)})
@@ -54,6 +56,7 @@ def load_peaks(model: nn.Module, path: str) -> dict[nn.Module, torch.Tensor]:
             saved = {name: file.get_tensor(name) for name in list(file.keys())}
     except (SafetensorError, OSError, TypeError, KeyError, ValueError):
         raise EvalkitError(f"{path} is not a peaks file: restore it, or search again") from None
+    unstack_all(model)
     layers = {n: m for n, m in model.named_modules() if is_linear(m) and n in saved}
     if not layers or any(saved[n].shape != weight_of(m).shape[1:] for n, m in layers.items()):
         raise EvalkitError(f"{path} was made for another model: search again on this one")

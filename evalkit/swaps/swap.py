@@ -7,6 +7,7 @@ never a class or a global, and never a weight in place: the baseline shares them
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Annotated, Any
 
 from torch import nn
@@ -37,11 +38,16 @@ class Context:
     backend: str = "auto"
     # Runs a model on the samples that were kept apart from the verdict.
     calibrate: Callable[[nn.Module], None] | None = None
-    # Which kernel serves each shape. A shape that is not listed is timed, and added.
+    # Which kernel serves each shape. A shape that is not listed is timed, and added. `gptq` adds a
+    # hash of its weights.
     choices: dict[str, str] = field(default_factory=dict)
     # Wraps a user's kernel in the probes that catch cheats. With `in_place=True`, the kernel may
     # overwrite an input that it returns.
     guard: Callable[..., Kernel] = lambda kernel, **_: kernel
+    # A folder that stands for this swap on these samples, where a long calibration keeps its work.
+    kept: Path | None = None
+    # Names a stage of that work, which may then take longer than `timeout`.
+    report: Callable[[str], None] = lambda stage: None
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The places of a model that a swap can be restricted to, and the time spent in each."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,10 @@ from torch import nn
 
 from evalkit.errors import MisfitError
 from evalkit.swaps.drop_layers import find_stacks
-from evalkit.swaps.linears import is_linear
+from evalkit.swaps.embeddings import find_embeddings
+from evalkit.swaps.experts import stacked_layers
+from evalkit.swaps.linears import holds_floats, is_linear
+from evalkit.swaps.packed import fused_name
 from evalkit.trials.capture import watching
 from evalkit.trials.clock import Clock
 
@@ -26,6 +30,20 @@ def mark_sites(model: nn.Module) -> dict[str, list[str]]:
     inside = tuple(f"{name}." for name in scopes)
     others = [n for n, m in model.named_modules() if is_linear(m) and not n.startswith(inside)]
     return scopes | {name: [name] for name in others}
+
+
+def group_layers(model: nn.Module) -> tuple[list[list[str]], list[str]]:
+    """Return the groups of layers that engines give one format, and that of the embeddings."""
+    tables = find_embeddings(model)
+    places = {table.weight.data_ptr() for table in tables.values()}
+    groups, shared = defaultdict(list), [*tables]
+    for name, layer in model.named_modules():
+        if holds_floats(layer) and layer.weight.data_ptr() in places:
+            shared.append(name)
+        elif holds_floats(layer):
+            groups[fused_name(name)].append(name)
+    experts = [[name] for name in stacked_layers(model)]
+    return [*groups.values(), *experts, *filter(None, [shared])], shared
 
 
 @contextlib.contextmanager

@@ -20,6 +20,10 @@ class Survey(Answer):
 
     # The blocks of each stack, and each other linear layer by itself.
     scopes: dict[str, list[str]]
+    # The layers that are given their bits together, and those that share the token embeddings.
+    tensors: list[list[str]]
+    embeddings: list[str]
+    parameters: int
     batches: int
     batch_seconds: float
     samples: int
@@ -46,6 +50,24 @@ class Probe(Answer):
     # The seconds spent in each block.
     sites: dict[str, float]
     interpreted: bool
+    # The bytes that it would ship. If it was asked for, its share of the baseline's peak memory.
+    size: int
+    memory: float | None
+
+
+class Option(TypedDict):
+    """Says what a tensor takes in one type, and the KL that it would add by itself."""
+
+    type: str
+    bytes: int
+    harm: float
+
+
+class Menu(Answer):
+    """Lists each tensor's options, and gives the size of everything else."""
+
+    fixed_bytes: int
+    tensors: dict[str, list[Option]]
 
 
 class Score(Answer):

@@ -1,6 +1,6 @@
 """Quantizes weights to short codes. The CPU and the GPU kernels share these formats."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -45,8 +45,29 @@ def _pieces(weight: torch.Tensor) -> list[slice]:
 
 
 @dataclass(frozen=True)
+class Int8Weight:
+    """Holds weight ~ code * scale, with a scale for each output."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def take(self, rows: torch.Tensor) -> "Int8Weight":
+        return Int8Weight(self.codes[rows], self.scales[rows])
+
+    def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
+        return (self.codes * self.scales[:, None]).to(dtype)
+
+
+@dataclass(frozen=True)
 class Int4Weight:
-    """Holds weight ~ (code - 8) * scale + middle, for each group of inputs of each output."""
+    """Holds weight ~ (code - 8) * scale + middle, for each group of inputs of each output.
+
+    A middle is a whole number of steps, which is what the formats of serving engines can hold.
+    """
 
     # (out, groups, group / 2). A byte's low half is input i of its group, its high half input
     # i + group / 2: each half then meets a contiguous run of x.
@@ -59,29 +80,67 @@ class Int4Weight:
     def nbytes(self) -> int:
         return self.packed.nbytes + self.scales.nbytes + self.middles.nbytes
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.scales.dtype
+
     def codes(self) -> torch.Tensor:
         return torch.cat([self.packed & 15, self.packed >> 4], dim=2)
+
+    def zeros(self) -> torch.Tensor:
+        """Return the code that stands for zero in each group."""
+        return (8 - self.middles.float() / self.scales.float()).round_()
+
+    def take(self, rows: torch.Tensor) -> "Int4Weight":
+        parts = self.packed[rows], self.scales[rows], self.middles[rows]
+        return Int4Weight(*parts, self.in_features)
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         weight = self.codes().to(dtype).sub_(8).mul_(self.scales[..., None])
         return weight.add_(self.middles[..., None]).flatten(1)[:, : self.in_features]
 
 
-def quantize_int4(weight: torch.Tensor, group: int, dtype: torch.dtype) -> Int4Weight:
-    """Quantize to 4 bits, with scales in `dtype`. The last group is padded with its last value."""
-    parts = [_quantize_groups(weight[rows], group, dtype) for rows in _pieces(weight)]
-    packed, scales, middles = map(torch.cat, zip(*parts, strict=True))
-    return Int4Weight(packed.contiguous(), scales, middles, weight.shape[1])
+def quantize_int8(weight: torch.Tensor | Int8Weight) -> Int8Weight:
+    """Round to the nearest 8-bit codes, unless the weight is rounded already."""
+    return weight if isinstance(weight, Int8Weight) else Int8Weight(*quantize_weight(weight))
 
 
-def _quantize_groups(
-    weight: torch.Tensor, group: int, dtype: torch.dtype
-) -> tuple[torch.Tensor, ...]:
-    padded = F.pad(weight.detach().float(), (0, -weight.shape[1] % group), mode="replicate")
-    groups = padded.reshape(len(weight), -1, group)
-    low, high = groups.amin(dim=2), groups.amax(dim=2)
-    scales = ((high - low) / 15).clamp_min(1e-7).to(dtype)
-    middles = (low + 8 * scales).to(dtype)
-    levels = (groups - middles[..., None]) / scales[..., None]
-    first, second = levels.round_().add_(8).clamp_(0, 15).to(torch.uint8).chunk(2, dim=2)
-    return first | second << 4, scales, middles
+def quantize_int4(
+    weight: torch.Tensor | Int4Weight, group: int, dtype: torch.dtype, symmetric: bool = False
+) -> Int4Weight:
+    """Round to the nearest 4-bit codes, unless the weight is rounded. Scales are in `dtype`."""
+    if isinstance(weight, Int4Weight):
+        return replace(weight, scales=weight.scales.to(dtype), middles=weight.middles.to(dtype))
+    parts = []
+    for rows in _pieces(weight):
+        groups = in_groups(weight[rows], group)
+        scales, zeros = fit_int4(groups.amin(dim=2), groups.amax(dim=2))
+        if symmetric:
+            peaks = groups.abs().amax(dim=2)
+            scales, zeros = fit_int4(-peaks, peaks)[0], torch.full_like(zeros, 8)
+        codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15)
+        parts.append((codes.to(torch.uint8), scales, zeros))
+    codes, scales, zeros = map(torch.cat, zip(*parts, strict=True))
+    return quantize_int4(pack_int4(codes, scales, zeros, weight.shape[1]), group, dtype)
+
+
+def in_groups(weight: torch.Tensor, group: int) -> torch.Tensor:
+    """Return floats as (out, groups, group). The last group is filled up with zeros."""
+    padded = F.pad(weight.detach().float(), (0, -weight.shape[1] % group))
+    return padded.reshape(len(weight), -1, group)
+
+
+def fit_int4(low: torch.Tensor, high: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the scales and zero points of grids that span these ranges, and zero."""
+    low, high = low.clamp_max(0), high.clamp_min(0)
+    # Every dtype holds these scales, so all kernels and exports have the same weights.
+    scales = ((high - low) / 15).clamp_min(2**-24).bfloat16().float()
+    return scales, (-low / scales).round_().clamp_(0, 15)
+
+
+def pack_int4(
+    codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, in_features: int
+) -> Int4Weight:
+    """Pack codes of the shape (out, groups, group)."""
+    first, second = codes.to(torch.uint8).chunk(2, dim=2)
+    return Int4Weight((first | second << 4).contiguous(), scales, (8 - zeros) * scales, in_features)

@@ -1,9 +1,12 @@
-"""Linear layers with int8 or int4 weights and float activations, in plain torch."""
+"""Linear layers with int8 or int4 weights and float activations, in plain torch.
+
+Each takes a weight in floats, and rounds it to the nearest codes, or one that is rounded already.
+"""
 
 import torch
 import torch.nn.functional as F
 
-from evalkit_kernels.quantize import quantize_int4, quantize_weight
+from evalkit_kernels.quantize import Int4Weight, Int8Weight, quantize_int4, quantize_int8
 
 # Above this many rows, widening the weight for one float matmul beats the packed int8 kernel.
 PACKED_ROWS = 16
@@ -18,10 +21,13 @@ _GPU_INT4_WIDTH = 128
 class Int8Weights:
     """Holds int8 weights. With `packed`, few rows go through torch's bfloat16 CPU kernel."""
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, packed: bool) -> None:
-        self._padding = -weight.shape[1] % _ALIGNMENT if packed else 0
-        self._codes, self._scales = quantize_weight(F.pad(weight, (0, self._padding)))
-        self._ones = torch.ones(len(weight), dtype=torch.bfloat16) if packed else None
+    def __init__(
+        self, weight: torch.Tensor | Int8Weight, bias: torch.Tensor | None, packed: bool
+    ) -> None:
+        rounded = quantize_int8(weight)
+        self._padding = -rounded.codes.shape[1] % _ALIGNMENT if packed else 0
+        self._codes, self._scales = F.pad(rounded.codes, (0, self._padding)), rounded.scales
+        self._ones = torch.ones(len(self._codes), dtype=torch.bfloat16) if packed else None
         self._bias = bias
         self.nbytes = self._codes.nbytes + self._scales.nbytes
 
@@ -40,7 +46,9 @@ class Int8Weights:
 
 
 class Int4Weights:
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, group: int) -> None:
+    def __init__(
+        self, weight: torch.Tensor | Int4Weight, bias: torch.Tensor | None, group: int
+    ) -> None:
         self._weight, self._bias = quantize_int4(weight, group, weight.dtype), bias
         self.nbytes = self._weight.nbytes
 
@@ -51,12 +59,15 @@ class Int4Weights:
 class PackedInt4Weights:
     """Runs torch's int4 kernel, which has a layout of its own, and takes and gives bfloat16."""
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, group: int) -> None:
-        padded = F.pad(weight, (0, 0, 0, -len(weight) % _ALIGNMENT))
-        quantized = quantize_int4(padded, group, torch.bfloat16)
-        codes = quantized.codes().flatten(1)
+    def __init__(
+        self, weight: torch.Tensor | Int4Weight, bias: torch.Tensor | None, group: int
+    ) -> None:
+        quantized = quantize_int4(weight, group, torch.bfloat16)
+        outputs = len(quantized.scales)
+        codes = F.pad(quantized.codes().flatten(1), (0, 0, 0, -outputs % _ALIGNMENT))
         scales = torch.stack([quantized.scales.t(), quantized.middles.t()], 2)
-        if weight.is_cuda:
+        scales = F.pad(scales, (0, 0, 0, -outputs % _ALIGNMENT))
+        if codes.is_cuda:
             more = -codes.shape[1] % _GPU_INT4_WIDTH
             codes, scales = F.pad(codes, (0, more)), F.pad(scales, (0, 0, 0, 0, 0, more // group))
             pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
@@ -64,7 +75,7 @@ class PackedInt4Weights:
         else:
             self._packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
         self._scales = scales.contiguous()
-        self._group, self._outputs, self._bias = group, len(weight), bias
+        self._group, self._outputs, self._bias = group, outputs, bias
         self.nbytes = self._packed.nbytes + self._scales.nbytes
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from evalkit_kernels.gpu.tiling import (
     tile_corner,
     tuned,
 )
-from evalkit_kernels.quantize import quantize_int4
+from evalkit_kernels.quantize import Int4Weight, quantize_int4
 
 _HAS_PTX = tl.constexpr(not INTERPRETED)
 # code - 8, for two codes at a time: each is set into 1024 in float16, or into 128 in bfloat16.
@@ -174,7 +174,9 @@ def _widen_int4(
 
 
 class Int4Weights:
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, group: int) -> None:
+    def __init__(
+        self, weight: torch.Tensor | Int4Weight, bias: torch.Tensor | None, group: int
+    ) -> None:
         quantized = quantize_int4(weight, group, weight.dtype)
         # Each byte holds inputs i and i + group / 2.
         first, second = quantized.packed.chunk(2, dim=2)

@@ -20,7 +20,7 @@ from evalkit_kernels.gpu.tiling import (
     store_with_bias,
     tuned,
 )
-from evalkit_kernels.quantize import quantize_weight
+from evalkit_kernels.quantize import Int8Weight, quantize_int8
 
 __all__ = ["Int4Weights", "Int8Weights"]
 
@@ -95,8 +95,9 @@ def _widen_int8(
 
 
 class Int8Weights:
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self._codes, self._scales = quantize_weight(weight)
+    def __init__(self, weight: torch.Tensor | Int8Weight, bias: torch.Tensor | None) -> None:
+        rounded = quantize_int8(weight)
+        self._codes, self._scales = rounded.codes, rounded.scales
         self._bias = None if bias is None else bias.contiguous()
         self.nbytes = self._codes.nbytes + self._scales.nbytes
 

@@ -1,0 +1,182 @@
+"""Finds the fastest mixes of swaps that should pass, within any limits on size and memory."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from evalkit.gate.budget import parse_budget
+from evalkit.gate.metrics import find_metric
+from evalkit.gate.speed import MIN_PAIRS, estimate_speed
+from evalkit.job import LOSSLESS, UNCHANGED, Job, Step, Variant
+from evalkit.search.climb import Candidate, Climb, allowance, drop_near_duplicates
+from evalkit.search.menus import GPTQ
+from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
+from evalkit.search.race import CandidateScore, Race
+from evalkit.search.trials import Trials
+from evalkit.store.searches import Findings, FrontierPoint, VariantSpeed
+from evalkit.sweep.progress import Progress
+from evalkit.traits import built_in_variants
+from evalkit.worker.answers import Score, Survey
+
+# A confirmation's cost in passes of the baseline over its data, and its start-up.
+_CONFIRMING_PASSES, _CONFIRMING_SECONDS = 1.8, 30
+_RACING_PASSES = 3
+# In passes of the baseline: about 100 probes, most of a mix that is twice as fast.
+_EXPECTED_PROBES = 60
+_COMPILING_SECONDS = 240
+# Of the search's time, for timing a finalist against lossless.
+_TIMING_SHARE = 0.05
+# What gptq takes on a CPU, roughly: for each weight, and in passes over its samples.
+_ROUNDING_SECONDS, _CALIBRATING_PASSES = 2e-7, 3
+
+
+@dataclass(frozen=True)
+class SpeedSearch:
+    job: Job
+    trials: Trials
+    survey: Survey
+    seconds: float
+    progress: Progress
+
+    def find_finalists(self, ingredients: list[Variant]) -> tuple[list[Variant], Findings]:
+        total, trials, survey = self.seconds, self.trials, self.survey
+        metric = find_metric(*survey["metric"])
+        scopes, batch_time = survey["scopes"], survey["batch_seconds"]
+        confirming = (
+            _CONFIRMING_PASSES * batch_time * survey["withheld_batches"] + _CONFIRMING_SECONDS
+        )
+        if confirming > 2 * total / 3:
+            self.progress.warn(
+                f"confirming alone may take {confirming / 60:.1f} minutes, so the search will pass "
+                f"search.minutes={total / 60:g}: raise it, or lower limit"
+            )
+        limit = max(total - confirming, total / 3)
+        raced = max(1, min(survey["batches"], int(limit / 2 / _RACING_PASSES / batch_time)))
+        climbing = limit - min(limit / 2, raced * batch_time * _RACING_PASSES)
+        probed = max(1, min(survey["batches"], 16, round(climbing / _EXPECTED_PROBES / batch_time)))
+
+        def show(stage: str) -> None:
+            self.progress.update(round(trials.seconds), stage, total=round(limit))
+
+        budget = parse_budget(self.job.criteria.budget, metric)
+        climb = Climb(trials, scopes, probed, allowance(budget, metric), self.job.criteria)
+        climb.on_trial = lambda label: show(f"{climb.ladder[-1].speedup:.2f}x so far; {label}")
+        ingredients = self._prepare(ingredients, climb, climbing)
+        ladder = drop_near_duplicates(climb.run(ingredients, trials.seconds + climbing))
+
+        def score(number: int, start: int, stop: int) -> Score:
+            show(f"scoring a mix of {ladder[number].speedup:.2f}x")
+            return trials.runner.score(steps=ladder[number].variant.steps, start=start, stop=stop)
+
+        kls = [candidate.kl for candidate in ladder]
+        race = Race(
+            kls,
+            score,
+            raced,
+            survey["withheld_pieces"],
+            metric,
+            self.job.criteria,
+            survey["visible"],
+        )
+        race.has_time = lambda: trials.seconds < limit or len(race.scores) < 3
+        numbers = race.run()
+        show("timing each step of the best mixes")
+        mixes = [climb.without_useless_variants(ladder[number].mix) for number in numbers]
+        for move in (Move(v, (WHOLE,)) for v in ingredients if role_of(v) == "compile"):
+            if numbers and limit - trials.seconds > _COMPILING_SECONDS:
+                show("compiling the best mix")
+                if climb.helps(ladder[numbers[0]], move):
+                    mixes = [with_move(mix, move) for mix in mixes]
+        show("timing the best mixes against lossless")
+        finalists = list({(v := as_variant(mix, scopes)).label: v for mix in mixes}.values())
+        finalists = [variant for variant in finalists if variant not in (LOSSLESS, UNCHANGED)]
+        pairs = max(MIN_PAIRS, min(self.job.timing.pairs, int(_TIMING_SHARE * total / batch_time)))
+        # If it cannot run here, the ladder starts from the plain model.
+        lossless = [LOSSLESS] if climb.ladder[0].mix and climb.ladder[0].fits else []
+        gains = [self._speed_over_lossless(v, raced, pairs) for v in finalists if lossless]
+        used = {v.label for candidate in climb.ladder for v in candidate.mix.values()}
+        candidates = [climb.ladder[0], *ladder]
+        findings: Findings = {
+            "unconfirmed": [
+                _frontier_point(candidates, n, race.scores.get(n - 1), scopes)
+                for n in range(len(candidates))
+            ],
+            "over_lossless": gains,
+            "unusable": {k: why for k, why in climb.failures.items() if k not in used},
+            "misfits": sorted(climb.misfits),
+        }
+        idle = {gain["variant"] for gain in gains if not gain["pays"]}
+        return [variant for variant in finalists if variant.label not in idle] + lossless, findings
+
+    def _speed_over_lossless(self, variant: Variant, batches: int, pairs: int) -> VariantSpeed:
+        """Measure the variant's speed over lossless, both running the task freely, in turns."""
+        trials = self.trials
+
+        def score(pair: int, **asked: Any) -> Score:
+            return trials.runner.score(start=pair % batches, stop=pair % batches + 1, **asked)
+
+        # The first pair is a warm-up.
+        timed = itertools.islice(trials.in_turns([LOSSLESS, variant], score), 1, pairs + 1)
+        seconds = [(a["seconds"][1], b["seconds"][1]) for a, b in timed if "error" not in a | b]
+        speed = estimate_speed(np.array(seconds), self.job.criteria.confidence)
+        pays = speed.low is not None and speed.low > max(1, self.job.criteria.min_speedup)
+        return describe_speed(variant.label, speed.speedup, speed.low, speed.high) | {"pays": pays}
+
+    def _prepare(self, ingredients: list[Variant], climb: Climb, seconds: float) -> list[Variant]:
+        """Calibrate those that are worth it, and under a limit let some take the embeddings."""
+        survey, ready = self.survey, []
+        for variant in ingredients:
+            first = variant.steps[0]
+            if first.swap == GPTQ and first.calibration:
+                share = min(first.calibration / survey["samples"], 0.5)
+                needed = _CALIBRATING_PASSES * share * survey["batches"] * survey["batch_seconds"]
+                if not (climb.has_limits or climb.saves_time(_rounded_to_nearest(first))):
+                    continue
+                if (needed := needed + _ROUNDING_SECONDS * survey["parameters"]) > seconds / 2:
+                    advice = (
+                        f"calibrating takes about {needed / 60:.0f} minutes: raise search.minutes"
+                    )
+                    climb.failures[variant.label] = advice
+                    continue
+            steps = tuple(self.trials.calibrated(step, survey) for step in variant.steps)
+            ready.append(replace(variant, steps=steps))
+            can_take = (
+                len(steps) == 1 and "embeddings" in first.options and not first.options["include"]
+            )
+            if climb.has_limits and can_take and survey["embeddings"]:
+                options = steps[0].options | {"embeddings": True, "include": survey["embeddings"]}
+                label = f"{variant.label}[embeddings]"
+                ready.append(Variant(label, (replace(steps[0], options=options),)))
+        return ready
+
+
+def _rounded_to_nearest(gptq: Step) -> Variant:
+    """Return the variant that has gptq's kernels, and so its speed, and needs no calibration."""
+    name = "int4" if gptq.options["bits"] == 4 else "int8_weights"
+    swap, twin = next((swap, v) for swap, v in built_in_variants().items() if v.name == name)
+    return Variant(name, (Step(name, swap, {key: gptq.options[key] for key in twin.defaults}),))
+
+
+def _frontier_point(
+    ladder: list[Candidate], number: int, placing: CandidateScore | None, scopes: Scopes
+) -> FrontierPoint:
+    candidate, placing = ladder[number], placing or CandidateScore()
+    below = ladder[number - 1].mix if number else {}
+    added = {place: new for place, new in candidate.mix.items() if below.get(place) != new}
+    return {
+        "variant": candidate.variant.label,
+        "added": as_variant(added, scopes).label,
+        "kl": candidate.kl,
+        "estimated_speedup": candidate.speedup,
+        "speedup": placing.speedup,
+        "loss": placing.finite_loss,
+        "samples": placing.samples,
+        "dropped": placing.dropped,
+    }
+
+
+def describe_speed(label: str, *figures: float | None) -> VariantSpeed:
+    speedup, low, high = figures
+    return {"variant": label, "speedup": speedup, "speedup_low": low, "speedup_high": high}
