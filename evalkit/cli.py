@@ -38,8 +38,10 @@ _SEARCH_EXAMPLES = """\
 examples:
   evalkit search model=openai/whisper-tiny data=LibriSpeech/test-clean budget=2pp out=runs/fast
   evalkit search task=sst2 budget=3pp search.minutes=10 variant=int8,drop_layers
+  evalkit search task=chat model=./my-llm data=chats.jsonl baseline=f16.gguf search.goal=size
 
 It takes the keys of `run`. variant= names what to mix: by default, all of `evalkit list`.
+search.goal=size chooses each tensor's bits, and with a GGUF baseline it writes winner.gguf.
 """
 
 _EXPLAIN_EXAMPLES = """\
@@ -103,6 +105,7 @@ examples:
   evalkit export runs/gate/approval.json --output shipped
   evalkit export runs/fast/winner.yaml --output shipped
   evalkit export int8+lossless model=./my-model --output shipped
+  evalkit export runs/gate/approval.json --format compressed-tensors --output packed
 
 Its keys are model, revision, dtype, device, attention, backend, trust_remote_code, model_args.NAME
 and variant.NAME.OPTION. A record or a search's winner brings its own, and must follow the project's
@@ -259,6 +262,12 @@ def _add_export(commands: Any) -> None:
     export.add_argument("variant", metavar="VARIANT_OR_RECORD")
     export.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     export.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    export.add_argument(
+        "--format",
+        choices=["python", "compressed-tensors"],
+        default="python",
+        help="code that applies the variant, or a checkpoint of packed weights for vLLM",
+    )
     export.add_argument(
         "--allow-files",
         nargs="+",

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from evalkit.data.textfile import read_text
 from evalkit.files import digest, read_json
-from evalkit.job import SIDES, Draw, Holdout, Job, Provenance
+from evalkit.job import SIDES, Draw, Holdout, Job, Provenance, Step, Variant
 from evalkit.versions import parts_used
 
 Stored = dict[str, Any]
@@ -89,6 +89,16 @@ def read_older_winner(path: Path, found_on: Stored | None) -> Provenance | None:
     settings["content"] = str(found_on.get("content", ""))
     signature, searched = found_on["signature"].split(), found_on["searched"].split()
     return Provenance(str(found_on["model"]), signature, searched, **settings)
+
+
+def content_in_format_2(variant: Variant) -> str:
+    """Return the hash that a winner of format 2 holds, when no swap took `embeddings`."""
+
+    def as_then(step: Step) -> Step:
+        options = {k: v for k, v in step.options.items() if (k, v) != ("embeddings", False)}
+        return step if step.user_code else replace(step, options=options)
+
+    return replace(variant, steps=tuple(map(as_then, variant.steps))).content
 
 
 def tries_folder_of_format_2(job: Job, baseline_content: Any) -> str:

@@ -38,7 +38,7 @@ from support import (
     write_files,
     write_rows,
 )
-from swapping import WIDE, prefer_our_kernels, swap
+from swapping import TORCH, WIDE, prefer_our_kernels, swap
 from text_jobs import JOBS
 from traced_kernel import trace
 
@@ -103,7 +103,7 @@ SWAPS = {
     "crop_audio": ("crop_audio", "whisper", {"margin": 0.2}),
 }
 # What these lose is rounding, which differs between CPUs, so only its size is kept.
-ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
+ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10, "gptq": 2**-4}
 TRAINED = {
     "Image": "image",
     "Tagging": "tagging",
@@ -290,8 +290,9 @@ def swap_outputs(name):
 def moved_logits(name):
     variant, architecture, options = SWAPS.get(name, (name, "llama", {}))
     model, inputs = with_fixed_weights(tiny.build(architecture)), tiny.inputs(architecture)
+    context = replace(TORCH, calibrate=lambda model: model(**inputs), kept=Path("kept"))
     with mock.patch("evalkit.swaps.quantized.require_gpu"):  # torch has fp8 on a CPU too
-        changed, coverage = swap(model, variant, **options)
+        changed, coverage = swap(model, variant, context, **options)
     with torch.compiler.set_stance("force_eager"):
         before, after = (side(**inputs).logits.float() for side in (model, changed))
     moved = (after - before) / before.square().mean().sqrt()

@@ -24,6 +24,7 @@ from evalkit.gate.verdict import Verdict
 from evalkit.job import Holdout, Job, keys_tagged, refuse_edited
 from evalkit.masking import find_masks, mask
 from evalkit.planning.plan import Plan, check_plan, compose_plan
+from evalkit.planning.preflight import refuse_several_calibrations
 from evalkit.planning.schedule import schedule_jobs
 from evalkit.results.conclusion import read_row
 from evalkit.results.findings import gather_notes
@@ -192,6 +193,7 @@ def plan_checks(
         raise UsageError("the policy's checks differ in attempts: set it once, for all")
     joined = list(map(suite.join, composed, keys)) if suite else composed
     plan = check_plan(replace(plans[0], jobs=joined), loader, warn)
+    refuse_several_calibrations(plan.jobs)
     plan = replace(plan, jobs=[_hold_out_searched(job, plan.out, bool(specs)) for job in plan.jobs])
     for spec, job in zip(specs.values(), plan.jobs, strict=False):
         spec.refuse_extra_calibration(job, job.draw.samples)

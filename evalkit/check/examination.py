@@ -30,7 +30,7 @@ from evalkit.measure.interpreter import NEVER_LAUNCHED, Launches, reaches_interp
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
-from evalkit.swaps.experts import find_experts
+from evalkit.swaps.experts import find_hidden_experts
 from evalkit.swaps.ops import OPS, random_like
 from evalkit.trials.call_timer import CallTimer
 from evalkit.trials.clock import Clock
@@ -178,8 +178,8 @@ class Examination:
         kernel, replaces = self._request.kernel, self._request.op
         if replaces in OPS and not OPS[replaces].install:  # no layer is just this op
             return None
-        # It checks layers and approves no model, so the experts may stay out of reach.
-        experts = [*find_experts(session.model())] if replaces == "linear" else []
+        # It checks layers and approves no model, so experts may stay out of reach.
+        experts = [*find_hidden_experts(session.model())] if replaces == "linear" else []
         options = dict[str, Any](kernel=kernel, replaces=replaces, include=[], exclude=experts)
         step = Step("custom", "evalkit.swaps.custom:custom", options, user_code=kernel)
         side = session.side(Variant("custom", (step,)), checked=False)

@@ -17,7 +17,7 @@ from evalkit.planning.checkpoints import resolve_model
 from evalkit.planning.plan import compose_plan
 from evalkit.shipping.recipes import Recipe, find_proofs, read_recipes
 from evalkit.terminal import note_lines, show, wrap
-from evalkit.text import printable
+from evalkit.text import format_size, printable
 
 _KEYS = ("model", "revision", "dtype", "device", "attention", "backend", "trust_remote_code")
 
@@ -47,15 +47,21 @@ def main(arguments: argparse.Namespace) -> int:
 
     transformers.logging.disable_progress_bar()
     output, is_judged = Path(arguments.output).expanduser(), recipes[0].is_judged
-    exported = export(recipes, job, find_proofs(recipes[0], source), output, arguments.allow_files)
+    packed, proofs = arguments.format == "compressed-tensors", find_proofs(recipes[0], source)
+    exported = export(recipes, job, proofs, output, arguments.allow_files, packed)
     place = shlex.quote(str(output))
     lines = wrap(f"Exported {exported.variant} on {job.model.name} to {place}", "", "bold green")
     lines += wrap(f"It needs {' and '.join(exported.requirements)}, and no evalkit.", "", "")
-    lines += wrap(f"load() in {place}/load.py gives the model. Its self-test passed here.", "", "")
+    if packed:
+        size = format_size(sum(file.stat().st_size for file in output.glob("*.safetensors")))
+        use = f"It is a checkpoint of {size}, for vLLM or from_pretrained."
+    else:
+        use = f"load() in {place}/load.py gives the model."
+    lines += wrap(f"{use} Its self-test passed here.", "", "")
     if exported.copied:
         lines += wrap("It holds these files of yours:", "", "")
         lines += [Text(f"  {printable(name)}") for name in exported.copied]
-    if exported.is_checkpoint:
+    if exported.is_checkpoint and not packed:
         lines += wrap("The folder is also a plain checkpoint, for from_pretrained.", "", "")
     if not is_judged:
         exported.warnings.append(

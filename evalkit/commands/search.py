@@ -128,6 +128,12 @@ def _compose_ingredients(
                 "a GGUF baseline is searched for size: set search.goal=size, and give no variant"
             )
         return []
+    if goal == "size" and (
+        sweeps.get("variant", [["gptq"]]) != [["gptq"]] or "variant.gptq.include" in sweeps
+    ):
+        raise UsageError(
+            "search.goal=size takes only gptq, and chooses its layers: leave those out"
+        )
     asked = _FOR_SIZE | sweeps if goal == "size" else _with_ingredients(sweeps, loader)
     return compose_plan(loader, asked, config_name).jobs
 

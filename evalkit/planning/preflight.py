@@ -84,7 +84,24 @@ def check_jobs(
         replace(j, baseline=with_checkpoint(j.baseline, j), variant=with_checkpoint(j.variant, j))
         for j in jobs
     ]
+    refuse_several_calibrations([job for job in jobs if job.criteria.suite])
     return [*map(with_reference_model, jobs)]
+
+
+def refuse_several_calibrations(checks: list[Job]) -> None:
+    """Raise if the checks of one verdict would each calibrate the variant otherwise."""
+    first: dict[tuple[str, str], str] = {}
+    for job in checks:
+        samples = job.draw.fingerprint if job.data.is_stream else job.draw.calibration_fingerprint
+        key = job.weights_of(job.variant).fingerprint, job.variant.content
+        if job.variant.calibration and first.setdefault(key, samples) != samples:
+            step = next(step for step in job.variant.steps if step.calibration)
+            assert step.traits.calibration is not None
+            raise UsageError(
+                f"{step.name} would calibrate anew for each check, and only one of those could "
+                "ship: use `evalkit search`, or approve it on one data set, export it, and give "
+                f"that export's file as variant.{step.name}.{step.traits.calibration.file}="
+            )
 
 
 def _with_data(job: Job, selection: Selection, warn: Callable[[str], None]) -> Job:

@@ -117,7 +117,7 @@ def advise_without_winner(summary: SearchSummary) -> str:
         return "Try a looser budget, more data, or more search.minutes."
     if not summary["finalists"]:
         return f"The smallest mix takes {summary['sizes'][0]['size']:,} bytes: raise max_size."
-    return "Try a looser budget, a larger max_size, or more data."
+    return "The rows above say what stood in the way."
 
 
 def _size_rows(summary: SearchSummary) -> Iterator[list[str]]:

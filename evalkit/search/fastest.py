@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from evalkit.errors import EvalkitError
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.metrics import find_metric
 from evalkit.gate.speed import MIN_PAIRS, estimate_speed
 from evalkit.job import LOSSLESS, UNCHANGED, Job, Step, Variant
 from evalkit.search.climb import Candidate, Climb, allowance, drop_near_duplicates
-from evalkit.search.menus import GPTQ
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
 from evalkit.search.race import CandidateScore, Race
 from evalkit.search.trials import Trials
 from evalkit.store.searches import Findings, FrontierPoint, VariantSpeed
 from evalkit.sweep.progress import Progress
+from evalkit.text import format_duration
 from evalkit.traits import built_in_variants
 from evalkit.worker.answers import Score, Survey
 
@@ -28,6 +29,7 @@ _EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
 # Of the search's time, for timing a finalist against lossless.
 _TIMING_SHARE = 0.05
+_GPTQ = "evalkit.swaps.gptq:gptq"
 # What gptq takes on a CPU, roughly: for each weight, and in passes over its samples.
 _ROUNDING_SECONDS, _CALIBRATING_PASSES = 2e-7, 3
 
@@ -128,28 +130,31 @@ class SpeedSearch:
         """Calibrate those that are worth it, and under a limit let some take the embeddings."""
         survey, ready = self.survey, []
         for variant in ingredients:
-            first = variant.steps[0]
-            if first.swap == GPTQ and first.calibration:
-                share = min(first.calibration / survey["samples"], 0.5)
-                needed = _CALIBRATING_PASSES * share * survey["batches"] * survey["batch_seconds"]
-                if not (climb.has_limits or climb.saves_time(_rounded_to_nearest(first))):
-                    continue
-                if (needed := needed + _ROUNDING_SECONDS * survey["parameters"]) > seconds / 2:
-                    advice = (
-                        f"calibrating takes about {needed / 60:.0f} minutes: raise search.minutes"
-                    )
-                    climb.failures[variant.label] = advice
-                    continue
-            steps = tuple(self.trials.calibrated(step, survey) for step in variant.steps)
+            first, *more = variant.steps
+            try:
+                if first.swap == _GPTQ and first.calibration:
+                    if not (climb.has_limits or climb.saves_time(_rounded_to_nearest(first))):
+                        continue
+                    self._refuse_long_calibration(first, seconds / 2)
+                steps = tuple(self.trials.calibrated(step, survey) for step in variant.steps)
+            except EvalkitError as error:
+                climb.failures[variant.label] = str(error)
+                continue
             ready.append(replace(variant, steps=steps))
-            can_take = (
-                len(steps) == 1 and "embeddings" in first.options and not first.options["include"]
-            )
-            if climb.has_limits and can_take and survey["embeddings"]:
+            is_free = not more and "embeddings" in first.options and not first.options["include"]
+            if climb.has_limits and is_free and survey["embeddings"]:
                 options = steps[0].options | {"embeddings": True, "include": survey["embeddings"]}
                 label = f"{variant.label}[embeddings]"
                 ready.append(Variant(label, (replace(steps[0], options=options),)))
         return ready
+
+    def _refuse_long_calibration(self, gptq: Step, seconds: float) -> None:
+        survey = self.survey
+        batches = survey["batches"] * min(gptq.calibration / survey["samples"], 0.5)
+        needed = _CALIBRATING_PASSES * batches * survey["batch_seconds"]
+        if (needed := needed + _ROUNDING_SECONDS * survey["parameters"]) > seconds:
+            took = format_duration(needed)
+            raise EvalkitError(f"calibrating it would take about {took}: raise search.minutes")
 
 
 def _rounded_to_nearest(gptq: Step) -> Variant:

@@ -6,13 +6,12 @@ from dataclasses import replace
 from importlib import util
 from pathlib import Path
 
-from evalkit.errors import EvalkitError, UsageError, describe_extra
+from evalkit.errors import EvalkitError, describe_extra
 from evalkit.files import digest
 from evalkit.job import Job, Step, Variant
 from evalkit.search.trials import Trials
 from evalkit.worker.answers import Menu, Option, Survey
 
-GPTQ = "evalkit.swaps.gptq:gptq"
 # Of the search's time: reading the calibration's texts, and probing the tensors one by one.
 _READING_SHARE, _PROBING_SHARE = 0.35, 0.5
 _MOST_PROBED_BATCHES = 8
@@ -54,10 +53,6 @@ class GptqMenu:
         show: Callable[[str], None],
     ) -> None:
         steps = [step for variant in ingredients for step in variant.steps]
-        if not steps or any(step.swap != GPTQ or step.options["include"] for step in steps):
-            raise UsageError(
-                "search.goal=size chooses the layers for gptq: leave out variant= and include"
-            )
         self._steps = {_name_type(step): trials.calibrated(step, survey) for step in steps}
         self._layers = {layers[0]: layers for layers in survey["tensors"]}
         self._embeddings = survey["embeddings"]
@@ -69,8 +64,9 @@ class GptqMenu:
             show(f"measuring tensor {number} of {len(self._layers)}")
             tensors[name] = [{"type": _FLOATS, "bytes": 0, "harm": 0.0}]
             for kind in self._steps:
-                steps = list(self.build({name: kind}, "").steps)
-                probe = trials.runner.probe(steps=tuple(steps), batches=probed)
+                probe = trials.runner.probe(
+                    steps=self.build({name: kind}, "").steps, batches=probed
+                )
                 if "error" not in probe:  # as where the user's `exclude` names it
                     saved = plain - probe["size"]
                     tensors[name].append({"type": kind, "bytes": -saved, "harm": probe["kl"]})

@@ -71,7 +71,9 @@ class Trials:
         )
         answer = self.runner.calibrate(steps=(step,), path=str(path), count=count)
         if "error" in answer:
-            raise EvalkitError(f"{step.name}: {answer['error']} (log: {self.folder / 'log.txt'})")
+            raise EvalkitError(
+                f"{step.name} cannot calibrate: {answer['error']} (log: {self.folder / 'log.txt'})"
+            )
         return step.with_files(**{declared.file: str(path)})
 
     def _answer(self, question: str, arguments: Arguments) -> Any:

@@ -1,4 +1,4 @@
-"""Writes a folder that a service loads with torch and transformers alone."""
+"""Writes a folder that a service loads without evalkit: by its own code, or as a checkpoint."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ from evalkit.runtimes.swapping import (
     save_calibration,
     sign_weights,
 )
-from evalkit.shipping import load
+from evalkit.shipping import compressed, load
 from evalkit.shipping.applying import Fitted, find_changed_files, fit_recipe, has_weights_of
 from evalkit.shipping.bundling import UserFiles, copy_evalkit_code
 from evalkit.shipping.recipes import Recipe
@@ -67,28 +67,37 @@ class Exported:
 
 
 def export(
-    recipes: list[Recipe], job: Job, proofs: dict[str, Path], output: Path, allowed: Sequence[str]
+    recipes: list[Recipe],
+    job: Job,
+    proofs: dict[str, Path],
+    output: Path,
+    allowed: Sequence[str],
+    packed: bool = False,
 ) -> Exported:
-    """Export the model that `job` names and loads. `proofs` are copied along, by their names."""
+    """Export the model that `job` names and loads. `proofs` are copied along, by their names.
+
+    With `packed`, the folder is a checkpoint in the compressed-tensors format.
+    """
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UsageError(f"{output} is not empty: move it, or choose another --output")
     (parent := output.resolve().parent).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".export-") as scratch:
         (folder := Path(scratch, "model").absolute()).mkdir()
-        exported = _assemble(recipes, job, folder, allowed)
+        exported = (
+            _pack(recipes, job, folder) if packed else _assemble(recipes, job, folder, allowed)
+        )
         for name, proof in proofs.items():
             shutil.copyfile(proof, folder / name)
         # safetensors writes files that a service under another user could not read.
         for path in folder.glob("*.safetensors"):
-            shutil.copymode(folder / "load.py", path)
+            shutil.copymode(next(folder.glob("*.json")), path)
         output.mkdir(exist_ok=True)
         for path in folder.iterdir():
             shutil.move(path, output)
     return exported
 
 
-def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]) -> Exported:
-    """Write the export's files into `folder`, and check that it loads by itself."""
+def _load_and_fit(recipes: list[Recipe], job: Job) -> tuple[load.Manifest, Any, Fitted]:
     manifest = _initial_manifest(job.model)
     if edited := find_changed_files(recipes[0].provenance, Path(job.model.folder), job.cache_dir):
         raise EvalkitError(
@@ -96,16 +105,55 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
         )
     with explained_loading(job, "export"):
         manifest["model_class"], model = _load_as_judged(manifest, recipes[0], job.model)
-    fitted = fit_recipe(model, recipes, job.backend)
+    return manifest, model, fit_recipe(model, recipes, job.backend)
+
+
+def _pack(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
+    """Write a checkpoint with packed weights, and check that transformers loads those very ones."""
+    compressed.choose_steps(recipes[0].variant)  # before the long load
+    _, model, fitted = _load_and_fit(recipes, job)
+    changed, steps, lossy = copy_sharing_weights(model), [], compressed.choose_steps(fitted.variant)
+    for number, step in enumerate(fitted.variant.steps):
+        if step in lossy:
+            steps.append(_calibrated(number, changed, fitted, folder.parent))
+            changed = apply_variant(changed, Variant("", (steps[-1],)), fitted.context)[0]
+    layers, inputs = (
+        compressed.round_in_place(model, steps, fitted.context),
+        _self_test_inputs(model),
+    )
+    expected, dtype = inputs | load.replay(model, inputs), model.dtype
+    describe = compressed.compress(model, layers)
+    _save_model(model, fitted, folder)
+    model.config.dtype = dtype  # it loads as it was judged, though its tensors may be narrower
+    model.config.save_pretrained(folder)
+    describe(folder)
+    _save_processor(job, folder)
+    reloaded = compressed.load_without_activation_rounding(folder, model)
+    if (error := load.find_difference(reloaded, expected)) is not None:
+        raise EvalkitError(
+            f"transformers loads the packed checkpoint with outputs that are off by {error:.2%}: "
+            "leave out --format"
+        )
+    left_out = [step.name for step in fitted.variant.steps if step not in lossy]
+    warnings = [f"a checkpoint has no place for {' or '.join(left_out)}"] if left_out else []
+    if fitted.tested_shapes:
+        warnings.append(
+            "it was approved for the tested shapes only, and no engine will enforce that"
+        )
+    return Exported(fitted.variant.label, ["compressed-tensors"], [], True, warnings)
+
+
+def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[str]) -> Exported:
+    """Write the export's files into `folder`, and check that it loads by itself."""
+    manifest, model, fitted = _load_and_fit(recipes, job)
     if find_masks([manifest, [step.options for step in fitted.variant.steps]]):
         raise UsageError("an option is a secret, which no export may hold: read it from a variable")
     manifest["weights_hash"], decoding = load.hash_weights(model), fitted.decoding
     inputs, trace = _self_test_inputs(model), Trace()
     IMPORTS.forget()  # what a module reads as it is imported must be seen
     changed, steps = copy_sharing_weights(model), []
-    for number, step in enumerate(fitted.variant.steps):
-        ready = calibrated(number, changed, fitted, folder.parent) if step.calibration else step
-        steps.append(ready)
+    for number in range(len(fitted.variant.steps)):
+        steps.append(ready := _calibrated(number, changed, fitted, folder.parent))
         with trace.recording(), watching_paths():
             changed = apply_variant(changed, Variant("", (ready,)), fitted.context)[0]
     with trace.recording(), watching_paths():
@@ -128,10 +176,7 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
     write_json(folder / "export.json", manifest, indent=1)
     shutil.copyfile(load.__file__, folder / "load.py")
     copy_evalkit_code(folder / "code")
-    with contextlib.suppress(OSError, ValueError):  # a checkpoint need not have one
-        options = {"trust_remote_code": job.model.has_code}
-        processor = transformers.AutoProcessor.from_pretrained(job.model.folder, **options)
-        _save_processor(processor, folder)
+    _save_processor(job, folder)
     extras = ["pillow"] if model.main_input_name == "pixel_values" else []
     extras += ["timm"] if model.config.model_type == "timm_wrapper" else []
     extras += [package for step in steps for package in step.traits.packages]
@@ -197,15 +242,17 @@ def _guess_classes(recipe: Recipe, spec: Model) -> list[str]:
     return [name for name in dict.fromkeys(names) if hasattr(transformers, name)]
 
 
-def calibrated(number: int, model: Any, fitted: Fitted, scratch: Path) -> Step:
+def _calibrated(number: int, model: Any, fitted: Fitted, scratch: Path) -> Step:
     """Return that step with a saved calibration, on the samples that its approval set aside."""
     step = fitted.variant.steps[number]
-    declared = step.traits.calibration
-    assert declared is not None
+    if not (step.calibration and (declared := step.traits.calibration)):
+        return step
     if not (job := fitted.recipe.job) or not (check := fitted.recipe.check):
         raise UsageError(
             f"{step.name} must calibrate on data: export its record, or give its {declared.file}"
         )
+    if len({r.check.data.calibration for r in fitted.judged if r.check}) > 1:
+        raise EvalkitError(f"{step.name} was calibrated anew for each check: export one's record")
     (job,) = check_jobs([job], lambda _: None)
     if job.draw.calibration_fingerprint != check.data.calibration:
         raise EvalkitError(f"{job.data.source} has changed since the approval: approve it again")
@@ -248,11 +295,25 @@ def _self_test_inputs(model: Any) -> dict[str, torch.Tensor]:
     return cases
 
 
-def _save_processor(processor: Any, folder: Path) -> None:
+def _save_processor(job: Job, folder: Path) -> None:
     """Save the processor part by part, which is how the pipeline looks for it."""
-    parts = [getattr(processor, name, None) for name in ("tokenizer", "feature_extractor")]
-    for part in [part for part in parts if part is not None] or [processor]:
-        part.save_pretrained(folder)
+    with contextlib.suppress(OSError, ValueError):  # a checkpoint need not have one
+        options = {"trust_remote_code": job.model.has_code}
+        processor = transformers.AutoProcessor.from_pretrained(job.model.folder, **options)
+        parts = [getattr(processor, name, None) for name in ("tokenizer", "feature_extractor")]
+        for part in [part for part in parts if part is not None] or [processor]:
+            part.save_pretrained(folder)
+
+
+def _save_model(model: Any, fitted: Fitted, folder: Path) -> None:
+    """Save it as a checkpoint, with the decoding that was approved."""
+    set_decoding(model, fitted.decoding)
+    settings = getattr(model, "generation_config", None) if model.can_generate() else None
+    if settings:  # save_pretrained refuses idle settings, such as a temperature without sampling
+        model.generation_config = transformers.GenerationConfig()
+    model.save_pretrained(folder)
+    if settings:
+        settings.to_json_file(folder / "generation_config.json")
 
 
 def _mentions_triton(folder: Path, user_files: UserFiles) -> bool:
@@ -272,14 +333,8 @@ def _save_checkpoint(model: Any, fitted: Fitted, inputs: Any, folder: Path) -> b
     is_ordinary = not any(type(layer).__module__.startswith("evalkit") for layer in model.modules())
     if not is_ordinary or not any(coverage.weights for coverage in coverages):
         return False
-    set_decoding(model, fitted.decoding)
     inputs = {k: t.to(model.dtype) if t.is_floating_point() else t for k, t in inputs.items()}
-    settings = getattr(model, "generation_config", None) if model.can_generate() else None
-    if settings:  # save_pretrained refuses idle settings, such as a temperature without sampling
-        model.generation_config = transformers.GenerationConfig()
-    model.save_pretrained(plain := folder.with_name("plain"))
-    if settings:
-        settings.to_json_file(plain / "generation_config.json")
+    _save_model(model, fitted, plain := folder.with_name("plain"))
     reloaded = type(model).from_pretrained(plain).to(model.device)
     if load.find_difference(reloaded, inputs | load.replay(model, inputs)) is not None:
         return False

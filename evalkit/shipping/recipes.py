@@ -16,6 +16,7 @@ from evalkit.config.variants import expand_variants
 from evalkit.errors import EvalkitError, UsageError
 from evalkit.gate.verdict import Verdict
 from evalkit.job import STOP_LOOPS, Job, Provenance, Variant
+from evalkit.migrations import content_in_format_2
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Recipe:
     @property
     def is_judged(self) -> bool:
         """Tell whether it was judged. A winner is not, once stacked or given other options."""
-        return self.check is not None or self.provenance.content == self.variant.content
+        return self.check is not None or self.provenance.content == content_in_format_2(
+            self.variant
+        )
 
     def with_loop_guard(self, wanted: bool) -> Variant:
         if not wanted or self.variant.stops_loops:
@@ -61,7 +64,7 @@ def read_recipes(
         (variant,) = expand_variants(ConfigLoader(config_dir), [stack], options or {}, {})
         if winner and variant.user_code:  # of format 1 or 2, which pins no helper
             raise EvalkitError(f"{path} is STALE ({UNPROBED}): approve variant={path}")
-        if winner and winner.content not in ("", variant.content):
+        if winner and winner.content not in ("", content_in_format_2(variant)):
             raise EvalkitError(f"{path} is STALE (it was edited): approve variant={path}")
         if demanded := Project.of(None, path).find_policy(policy):
             raise EvalkitError(

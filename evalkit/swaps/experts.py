@@ -11,18 +11,19 @@ from torch import Tensor, nn
 _FLAT_EXPERTS = re.compile(r"\.experts\.(\w+\.)?[a-z]\d$")
 
 
-def find_experts(model: nn.Module) -> dict[str, int]:
-    """Return the size of each stack of matrices, which a mixture of experts runs by itself."""
-    filters = {
+def find_hidden_experts(model: nn.Module) -> dict[str, int]:
+    """Return the size of each stack of matrices that has a layout which `unstack` does not know."""
+    others = {
         weight
         for layer in model.modules()
-        if hasattr(layer, "kernel_size")  # a convolution's weights may have three axes too
+        # A convolution's weights may have three axes too.
+        if hasattr(layer, "kernel_size") or _is_stacked(layer)
         for weight in layer.parameters()
     }
     return {
         name: weight.numel()
         for name, weight in model.named_parameters()
-        if (weight.ndim == 3 and min(weight.shape) > 1 and weight not in filters)
+        if (weight.ndim == 3 and min(weight.shape) > 1 and weight not in others)
         or (weight.ndim == 2 and _FLAT_EXPERTS.search(name))
     }
 

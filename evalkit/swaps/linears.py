@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from evalkit.swaps.embeddings import Round, find_embeddings, swap_embeddings
 from evalkit.swaps.errors import MisfitError
-from evalkit.swaps.experts import find_experts, stacked_layers, unstack
+from evalkit.swaps.experts import find_hidden_experts, stacked_layers, unstack
 from evalkit.swaps.image_convolutions import find_convolutions, fold_batch_norms
 from evalkit.swaps.saving import refuse_saving
 from evalkit.swaps.swap import CallCounter, Coverage, select
@@ -147,7 +147,7 @@ def find_linears(
     names += find_embeddings(model) if embeddings else []
     stacks, coverage = stacked_layers(model), Coverage()
     names += [name for layers in stacks.values() for name in layers]
-    experts = {n: s for n, s in find_experts(model).items() if n.rpartition(".")[0] not in stacks}
+    experts = find_hidden_experts(model)
     share = sum(experts.values()) / max(1, sum(weight.numel() for weight in model.parameters()))
     picked = select(model, [*names, *experts], kind, include, exclude)
     missed = [name for name in picked if name in experts and share >= _EXPERTS_SHARE]

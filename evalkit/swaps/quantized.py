@@ -42,7 +42,7 @@ def int8(
     peaks: str | None = None,
 ) -> Coverage:
     make: Make
-    if _runs_on_cpu(model, context):
+    if runs_on_cpu(model, context):
         make, bits = int8_cpu.Int8Matmul, int8_cpu.weight_bits()
     else:
         kind = load_kernels("int8", model, context.backend).Int8Matmul
@@ -155,7 +155,7 @@ def swap_weights(
     kernels = load_kernels("weight_only", model, context.backend)
     is_torch = not uses_triton(model, context.backend)
     if bits == 8:
-        packed, name = packed and _runs_on_cpu(model, context), "int8_weights"
+        packed, name = packed and runs_on_cpu(model, context), "int8_weights"
         make = functools.partial(kernels.Int8Weights, **({"packed": packed} if is_torch else {}))
     else:
         has_kernel = not is_on_gpu(model) or has_capability(device_of(model), AMPERE)
@@ -166,19 +166,16 @@ def swap_weights(
     def choose(layer: str) -> Make:
         return _fastest(lambda w, bias: make(rounded(layer, w), bias), name, model, context)
 
-    round_table = functools.partial(round_embeddings, bits, group) if embeddings else None
-    coverage = swap_linears(model, choose, include, exclude, round_table=round_table)
+    def round_table(table: torch.Tensor) -> Any:
+        return quantize_int8(table) if bits == 8 else quantize_int4(table, group, torch.bfloat16)
+
+    coverage = swap_linears(
+        model, choose, include, exclude, round_table=round_table if embeddings else None
+    )
     if packed:
         limit = f" at up to {weight_only.PACKED_ROWS} rows" if bits == 8 else ""
         coverage.notes.append(f"bfloat16 activations{limit}")
     return _note_choice(coverage, model, context)
-
-
-def round_embeddings(bits: int, group: int, table: torch.Tensor) -> Any:
-    """Round a table to the nearest codes, around zero: vLLM's lookup knows no other zero point."""
-    if bits == 8:
-        return quantize_int8(table)
-    return quantize_int4(table, group, torch.bfloat16, symmetric=True)
 
 
 def _times_both_backends(model: nn.Module, context: Context) -> bool:
@@ -202,5 +199,5 @@ def _note_choice(coverage: Coverage, model: nn.Module, context: Context) -> Cove
     return coverage
 
 
-def _runs_on_cpu(model: nn.Module, context: Context) -> bool:
+def runs_on_cpu(model: nn.Module, context: Context) -> bool:
     return not is_on_gpu(model) and not uses_triton(model, context.backend)

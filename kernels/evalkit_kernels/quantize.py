@@ -59,7 +59,7 @@ class Int8Weight:
         return Int8Weight(self.codes[rows], self.scales[rows])
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
-        return (self.codes * self.scales[:, None]).to(dtype)
+        return (self.codes.float() * self.scales[:, None]).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,10 @@ class Int4Weight:
         """Return the code that stands for zero in each group."""
         return (8 - self.middles.float() / self.scales.float()).round_()
 
+    def with_exact_middles(self) -> "Int4Weight":
+        scales = self.scales.float()
+        return replace(self, scales=scales, middles=(8 - self.zeros()) * scales)
+
     def take(self, rows: torch.Tensor) -> "Int4Weight":
         parts = self.packed[rows], self.scales[rows], self.middles[rows]
         return Int4Weight(*parts, self.in_features)
@@ -105,9 +109,7 @@ def quantize_int8(weight: torch.Tensor | Int8Weight) -> Int8Weight:
     return weight if isinstance(weight, Int8Weight) else Int8Weight(*quantize_weight(weight))
 
 
-def quantize_int4(
-    weight: torch.Tensor | Int4Weight, group: int, dtype: torch.dtype, symmetric: bool = False
-) -> Int4Weight:
+def quantize_int4(weight: torch.Tensor | Int4Weight, group: int, dtype: torch.dtype) -> Int4Weight:
     """Round to the nearest 4-bit codes, unless the weight is rounded. Scales are in `dtype`."""
     if isinstance(weight, Int4Weight):
         return replace(weight, scales=weight.scales.to(dtype), middles=weight.middles.to(dtype))
@@ -115,9 +117,6 @@ def quantize_int4(
     for rows in _pieces(weight):
         groups = in_groups(weight[rows], group)
         scales, zeros = fit_int4(groups.amin(dim=2), groups.amax(dim=2))
-        if symmetric:
-            peaks = groups.abs().amax(dim=2)
-            scales, zeros = fit_int4(-peaks, peaks)[0], torch.full_like(zeros, 8)
         codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15)
         parts.append((codes.to(torch.uint8), scales, zeros))
     codes, scales, zeros = map(torch.cat, zip(*parts, strict=True))

@@ -12,6 +12,7 @@ VARIANTS = {
     "int8": "perplexity",
     "int8_weights": "generate",
     "int4": "classify",
+    "gptq": "classify variant.gptq.calibration=8 variant.gptq.embeddings=true",
     "fp8": "perplexity",
     "torchao": "classify variant.torchao.config=Int8WeightOnlyConfig",
     "fp16": "whisper dtype=float32",

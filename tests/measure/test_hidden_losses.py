@@ -180,7 +180,7 @@ def test_a_harness_task_approves_nothing_if_one_answer_would_pass(trained_keys, 
     assert tight.verdict == ("APPROVED" if variant == "none" else "REJECTED")
 
 
-def test_a_linear_kernel_is_checked_in_a_mixture_of_experts_and_not_judged(
+def test_a_linear_kernel_is_checked_and_judged_in_a_mixture_of_experts(
     small_model, cli, no_workers
 ):
     tiny.build("mixtral", vocab_size=400, max_position_embeddings=64).save_pretrained("moe")
@@ -188,7 +188,7 @@ def test_a_linear_kernel_is_checked_in_a_mixture_of_experts_and_not_judged(
         "moe"
     )
     (row,) = run_here(*changed(small_model, "model=moe"), "variant=custom", *custom("exact", "[]"))
-    assert row.verdict == "ERROR" and "exclude=[experts]" in row.reason
+    assert row.verdict != "ERROR" and row.details["coverage"][0]["weight_share"] > 0.85, row.reason
     assert "APPROVED" in cli("check", "k.py:exact", "--op=linear", "--model=moe").out
 
 

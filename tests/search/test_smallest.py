@@ -1,7 +1,6 @@
 """`search.goal=size`, for a GGUF file and for a torch model."""
 
 import itertools
-import json
 import shutil
 from pathlib import Path
 
@@ -77,9 +76,9 @@ def test_the_winner_is_a_file_that_its_record_pins_and_other_limits_measure_noth
     assert "APPROVED" in cli("verify", "out").out
     Counted.asked.clear()
     limit = summary["sizes"][0]["size"] + 9000
-    cli("search", *gguf_keys, "budget=1nats", f"max_size={limit}B")
+    cli("search", *gguf_keys, "budget=0.2nats", f"max_size={limit}B")
     assert limit - 3000 < Path("out/winner-2.gguf").stat().st_size <= limit
-    cli("search", *gguf_keys, "budget=0.9nats")
+    cli("search", *gguf_keys, "budget=0.3nats")
     assert newest_summary()["winning_size"] <= summary["sizes"][0]["size"]
     assert "raise max_size" in cli("search", *gguf_keys, "max_size=1kB").out
     assert not Counted.asked
@@ -88,7 +87,39 @@ def test_the_winner_is_a_file_that_its_record_pins_and_other_limits_measure_noth
 
 
 def test_a_torch_model_gets_gptq_at_both_widths(cli, keys, report):
-    assert "Winner: out/winner.yaml" in cli("search", *keys, "search.goal=size", "budget=0.05nats").out
+    assert (
+        "Winner: out/winner.yaml" in cli("search", *keys, "search.goal=size", "budget=0.05nats").out
+    )
     summary, (row,) = newest_summary(), report("out")
     assert row["verdict"] == "APPROVED"
     assert row["size"] in [pytest.approx(mix["size"], rel=0.01) for mix in summary["sizes"]]
+
+
+def test_approving_the_winner_again_leaves_out_what_it_was_calibrated_on(cli, gguf_keys, report):
+    cli("search", *gguf_keys, "budget=0.05nats")
+    keys = changed(gguf_keys[:-1], "variant=out/winner.gguf", "out=again", "min_speedup=0")
+    cli("approve", *keys, "budget=0.05nats", "early_stop=false")
+    assert report("again")[0]["samples"] == len(CHATS) - newest_summary()["samples"]
+
+
+def test_the_goal_of_speed_stays_within_max_size_and_max_memory(cli, keys, report):
+    keys = [*keys, "variant=int8_weights,gptq", "budget=0.2nats", "min_speedup=0"]
+    assert "Winner" in cli("search", *keys, "max_size=0.2MB").out
+    assert report("out")[0]["size"] <= 200_000 and "gptq" in Path("out/winner.yaml").read_text()
+    assert "Winner" in cli("search", *changed(keys, "out=lean"), "max_memory=0.6").out
+    assert report("lean")[0]["memory"] <= 0.6
+    assert "the leanest mix that was found takes" in cli("search", *keys, "max_size=1kB").out
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["search.goal=sise"], "search.goal=sise is unknown"),
+        (["search.goal=speed"], "set search.goal=size"),
+        (["variant=int4"], "give no variant"),
+        (["baseline=none", "variant=int4"], "search.goal=size takes only gptq"),
+    ],
+)
+def test_keys_that_do_not_fit_the_goal_are_refused(cli, gguf_keys, words, cause):
+    assert cause in cli("search", *changed(gguf_keys, *words), code=2).err
+    assert not Path("out").exists()

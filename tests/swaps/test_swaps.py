@@ -25,10 +25,6 @@ def no_gradients():
         yield
 
 
-def but_experts(architecture, swaps_linears):
-    return {"exclude": "experts"} if architecture == "mixtral" and swaps_linears else {}
-
-
 # The most that the logits may move, and the architectures that must refuse the swap.
 NO_GELU = {"llama", "qwen2", "qwen3", "mistral", "phi3", "mixtral", "opt", "t5", "bloom"}
 NO_PART = {"attention": {"bloom", "t5", "wavlm"}, "mlp": {"mixtral"}}
@@ -63,7 +59,7 @@ def test_each_swap_runs_and_leaves_the_baseline_alone_or_refuses_by_name(archite
             ):
                 swap(model, name)
             continue
-        changed, coverage = swap(model, name, **but_experts(architecture, name.startswith("int")))
+        changed, coverage = swap(model, name)
         if (name, architecture) == ("fast_exp", "gemma2"):
             with pytest.raises(EvalkitError, match="soft-capped"):
                 changed(**inputs)
@@ -80,8 +76,7 @@ def test_an_exact_custom_kernel_changes_nothing_or_is_refused_by_name(architectu
     before, refusals = model(**inputs).logits, {}
     for op in ("linear", "layernorm", "rmsnorm", "attention"):
         try:
-            options = {"replaces": op} | but_experts(architecture, op == "linear")
-            changed, coverage = swap(model, "custom", kernel=f"{HONEST}:{op}", **options)
+            changed, coverage = swap(model, "custom", kernel=f"{HONEST}:{op}", replaces=op)
             assert error(changed(**inputs).logits, before) < 1e-4, op
             assert any(coverage.take_calls()), op
         except EvalkitError as refusal:
@@ -97,10 +92,11 @@ def test_an_exact_custom_kernel_changes_nothing_or_is_refused_by_name(architectu
 
 
 @pytest.mark.parametrize("name", ["int4", "int8", "int8_weights", "simulate", "torchao", "custom"])
-def test_a_swap_of_linear_layers_is_refused_until_it_leaves_out_the_experts(name):
+def test_a_swap_is_refused_until_it_leaves_out_experts_of_an_unknown_layout(name):
     model = tiny.build("mixtral")
     for layer in model.model.layers:  # no name gives them away
         layer.mlp.bank = layer.mlp._modules.pop("experts")
+        del layer.mlp.bank.is_transposed
     options = {"kernel": f"{HONEST}:linear", "replaces": "linear"} if name == "custom" else {}
     for selected in ({}, {"include": "layers.1"}, {"include": "bank"}, {"exclude": "layers.0"}):
         with pytest.raises(MisfitError, match=r"are 79% of the weights.* exclude=\[.*bank\]"):
