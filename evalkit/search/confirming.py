@@ -12,7 +12,7 @@ from evalkit.approval.approving import PendingApproval, plan_checks
 from evalkit.approval.checking import with_variant
 from evalkit.approval.checklist import Checklist
 from evalkit.approval.outputs import write_winners_record
-from evalkit.approval.record import Approval, Check
+from evalkit.approval.record import Approval, Check, read_record
 from evalkit.config.overrides import Sweeps
 from evalkit.config.variant_files import render_variant_file
 from evalkit.errors import EvalkitError
@@ -145,7 +145,13 @@ class Confirmation:
     def _save_gguf(self, steps: list[Step], approval: Approval, _row: Row) -> _Saved:
         """Give the judged file its name, and point the checks at it, as `approve` would have."""
         judged = Path(steps[0].options["path"])
-        file, record = self._choose_names(".gguf", lambda f, _: filecmp.cmp(f, judged, False))
+
+        def is_same(file: Path, record: Path) -> bool:
+            then = read_record(record)[0] if record.exists() else approval
+            criteria = ([check.criteria for check in side.checks] for side in (then, approval))
+            return next(criteria) == next(criteria) and filecmp.cmp(file, judged, shallow=False)
+
+        file, record = self._choose_names(".gguf", is_same)
         if not file.exists():
             judged.replace(file)
         checks = []

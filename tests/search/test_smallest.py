@@ -75,15 +75,17 @@ def test_the_winner_is_a_file_that_its_record_pins_and_other_limits_measure_noth
     assert not [*Path("out").glob(".*.gguf")]
     assert "APPROVED" in cli("verify", "out").out
     Counted.asked.clear()
+    assert "Winner: out/winner.gguf" in cli("search", *gguf_keys, "budget=0.05nats").out
     limit = summary["sizes"][0]["size"] + 9000
     cli("search", *gguf_keys, "budget=0.2nats", f"max_size={limit}B")
     assert limit - 3000 < Path("out/winner-2.gguf").stat().st_size <= limit
     cli("search", *gguf_keys, "budget=0.3nats")
+    assert "0.05nats" in cli("verify", "out").out  # the same file has not cost the first its record
     assert newest_summary()["winning_size"] <= summary["sizes"][0]["size"]
     assert "raise max_size" in cli("search", *gguf_keys, "max_size=1kB").out
     assert not Counted.asked
     shutil.copyfile("out/winner-2.gguf", winner)
-    assert "STALE" in cli("verify", "out", code=1).out
+    assert "STALE" in cli("verify", "out", code=5).out
 
 
 def test_a_torch_model_gets_gptq_at_both_widths(cli, keys, report):
