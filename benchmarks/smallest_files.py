@@ -43,7 +43,7 @@ def write_data(data: Path, out: Path) -> dict[str, tuple[list[str], list[str]]]:
             ["task=chat", f"data={out / 'test.jsonl'}", "limit=100"],
         ),
         "wikitext": (
-            [*windows, f"data={out / 'wiki.txt'}", "limit=112", "search.share=0.75"],
+            [*windows, f"data={out / 'wiki.txt'}", "limit=100", "search.share=0.7"],
             [*windows, f"data={out / 'test.txt'}", "limit=24"],
         ),
     }
@@ -141,6 +141,7 @@ def main() -> None:
     parser.add_argument("--budget", help="also search for the smallest file within this")
     parser.add_argument("--more", nargs="*", default=[], help="other stock types to list")
     parser.add_argument("--rivals", type=Path, nargs="*", default=[], help="others' files")
+    parser.add_argument("--keys", nargs="*", default=[], help="for the searches within a size")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--answers", action="store_true", help="also run ARC-Easy and HellaSwag")
     parser.add_argument("--plot", type=Path)
@@ -155,7 +156,7 @@ def main() -> None:
         ours[""] = search(out, [*keys, f"budget={arguments.budget}"], f"evalkit-{arguments.budget}")
     stock = quantize_stock(arguments, keys)
     for name in MATCHED:
-        limits = [f"max_size={stock[name].stat().st_size}B", "budget=0.5nats"]
+        limits = [f"max_size={stock[name].stat().st_size}B", "budget=0.5nats", *arguments.keys]
         ours[name] = search(out, [*keys, *limits], f"evalkit-{name}")
     files = ",".join(map(str, [*stock.values(), *arguments.rivals, *ours.values()]))
     keys = [*texts[arguments.test][1], *sides, f"variant={files}", "early_stop=false", *UNTIMED]

@@ -29,6 +29,7 @@ from evalkit.planning.schedule import schedule_jobs
 from evalkit.results.conclusion import read_row
 from evalkit.results.findings import gather_notes
 from evalkit.results.row import Row
+from evalkit.store.calibrations import calibrated_on
 from evalkit.store.history import Attempts, find_searched
 from evalkit.store.identity import instruction_limits
 from evalkit.store.journal import Measurements
@@ -221,6 +222,7 @@ def _can_approve(job: Job, measured: Measurements) -> bool:
 def _hold_out_searched(job: Job, out: Path, has_policy: bool) -> Job:
     """Hold out the samples that a search used, as they would flatter what it found."""
     cached, claimed = find_searched(job, out, only_cached=True), find_searched(job, out)
+    claimed |= calibrated_on(job.variant)
     for provenance in job.variant.provenances:
         claimed |= set(provenance.searched)
     # A file in the project, such as a variant's, must not pick what a policy's test leaves out.

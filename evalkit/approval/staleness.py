@@ -192,6 +192,8 @@ def _changed_settings(check: Check, job: Job, project: Project) -> dict[str, str
     now = pins.comparable_settings(pins.pin_config(job, project) | asdict(job.criteria))
     # A later evalkit may have more keys of its own, and other column names to try.
     keys = [*then, *(key for key in now if key not in then and _USERS_SETTINGS.search(key))]
+    # Swaps have gained this option since format 2.
+    keys = [k for k in keys if k in then or now[k] or not k.endswith(".options.embeddings")]
     return {
         key: f"the config changed: {key} was {then.get(key)}, and is {now.get(key)}"
         for key in keys

@@ -26,6 +26,7 @@ from evalkit.runtimes.swapping import (
 )
 from evalkit.store.entries import CoverageEntry
 from evalkit.store.identity import baseline_id
+from evalkit.swaps.experts import EXPERTS, stacked_layers
 from evalkit.swaps.linears import marking_called
 from evalkit.swaps.loops import LoopGuard, find_generating, find_guard
 from evalkit.swaps.swap import Context, Coverage, Kernel
@@ -92,6 +93,8 @@ class Builder:
                 plain.warm_up(task.prepare(self._source.samples[:1]))
         if steps:
             mark_sites(model)  # the shape probe follows each block through the swaps
+        if stacked_layers(model):
+            self.choices[EXPERTS] = "reached"
         context = self.calibrating(plain, self._source.reserved)
         with watching_paths():
             model, self.coverages = apply_variant(model, self._variant, context)
@@ -111,6 +114,7 @@ class Builder:
             self.choices,
             self._guard_kernel,
             Path(job.cache_dir, "calibrated", key),
+            sorted({h for sample in samples for h in sample.sample_hashes}),
             lambda stage: self._report(stage=stage, patient=True),
         )
 

@@ -4,7 +4,7 @@ import functools
 import re
 import uuid
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from evalkit.data.columns import describe_unused
@@ -13,6 +13,7 @@ from evalkit.data.harness_tasks import subtasks_of
 from evalkit.data.selection import Selection, select_samples
 from evalkit.data.sources import fetch_data
 from evalkit.errors import EvalkitError, UsageError
+from evalkit.files import digest
 from evalkit.gate.budget import parse_budget, usual_budget
 from evalkit.gate.metrics import find_metric
 from evalkit.job import Draw, Job, Model, Variant
@@ -92,8 +93,17 @@ def refuse_several_calibrations(checks: list[Job]) -> None:
     """Raise if the checks of one verdict would each calibrate the variant otherwise."""
     first: dict[tuple[str, str], str] = {}
     for job in checks:
-        samples = job.draw.fingerprint if job.data.is_stream else job.draw.calibration_fingerprint
-        key = job.weights_of(job.variant).fingerprint, job.variant.content
+        data, weights = job.data, job.weights_of(job.variant)
+        # Only the task cuts a stream into the windows that are drawn.
+        drawn = (
+            [job.draw.fingerprint, data.seed]
+            if data.is_stream
+            else job.draw.calibration_fingerprint
+        )
+        samples = digest(
+            drawn, data.calibration, asdict(job.task), weights.dtype, weights.attention
+        )
+        key = weights.fingerprint, job.variant.content
         if job.variant.calibration and first.setdefault(key, samples) != samples:
             step = next(step for step in job.variant.steps if step.calibration)
             assert step.traits.calibration is not None

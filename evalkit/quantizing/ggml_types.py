@@ -44,6 +44,10 @@ class GgmlType:
     # What is stored for the first code.
     first: int = 0
 
+    @property
+    def block(self) -> int:
+        return gguf.GGML_QUANT_SIZES[self.kind][0]
+
     def fit(self, weight: Tensor, costs: Tensor) -> BlockGrid:
         """Have llama.cpp round these rows, given what an error costs in each column."""
         rows, importance = (np.ascontiguousarray(t.cpu(), np.float32) for t in (weight, costs))
@@ -76,25 +80,20 @@ class GgmlType:
 
 
 _KINDS, _UNEVEN = GGMLQuantizationType, gguf.quants.IQ4_NL.kvalues
-_Q8_0 = GgmlType(_KINDS.Q8_0, 32, (_Plane(2, 8, 1),), tuple(range(255)), -127)
-# These need rows that 256 divides.
-_WIDE = (
+TYPES = (
     GgmlType(_KINDS.Q2_K, 16, (_Plane(16, 2, 32),)),
     GgmlType(_KINDS.Q3_K, 16, (_Plane(32, 2, 32), _Plane(0, 1, 32))),
     GgmlType(_KINDS.IQ4_XS, 32, (_Plane(8, 4, 16),), _UNEVEN),
     GgmlType(_KINDS.Q4_K, 32, (_Plane(16, 4, 32),)),
     GgmlType(_KINDS.Q5_K, 32, (_Plane(48, 4, 32), _Plane(16, 1, 32))),
     GgmlType(_KINDS.Q6_K, 16, (_Plane(0, 4, 64), _Plane(128, 2, 32))),
-    _Q8_0,
-)
-_NARROW = (
     GgmlType(_KINDS.IQ4_NL, 32, (_Plane(2, 4, 16),), _UNEVEN),
     GgmlType(_KINDS.Q5_0, 32, (_Plane(6, 4, 16), _Plane(2, 1, 1))),
     GgmlType(_KINDS.Q5_1, 32, (_Plane(8, 4, 16), _Plane(4, 1, 1))),
-    _Q8_0,
+    GgmlType(_KINDS.Q8_0, 32, (_Plane(2, 8, 1),), tuple(range(255)), -127),
 )
 
 
-def types_for(width: int) -> tuple[GgmlType, ...]:
-    """Return the types that are worth trying on rows of that many weights."""
-    return _WIDE if width % 256 == 0 else _NARROW if width % 32 == 0 else ()
+def types_for(width: int) -> list[GgmlType]:
+    """Return the types whose blocks divide rows of that many weights."""
+    return [kind for kind in TYPES if width % kind.block == 0]

@@ -1,6 +1,7 @@
 """Reads the baseline's GGUF file, and writes its metadata again with other tensors."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
@@ -9,22 +10,26 @@ from safetensors import SafetensorError, safe_open
 
 from evalkit.errors import EvalkitError
 from evalkit.files import files_in
+from evalkit.store.calibrations import GGUF_KEY
 
 _TYPE, _VERSION = gguf.Keys.General.FILE_TYPE, gguf.Keys.General.QUANTIZATION_VERSION
 # The writer adds the first two kinds by itself, and a split file becomes one.
-_NOT_COPIED = ("GGUF.", gguf.Keys.General.ARCHITECTURE, "split.", _TYPE, _VERSION)
-# Room for those last two keys, should the baseline lack them.
-_ADDED_BYTES = 128
+_NOT_COPIED = ("GGUF.", gguf.Keys.General.ARCHITECTURE, "split.", GGUF_KEY, _TYPE, _VERSION)
+# Room for those last three keys, should the baseline lack them.
+_ADDED_BYTES = 192
 
 
 class GgufFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, sample_hashes: Sequence[str] = ()) -> None:
+        """Open the file. Those that it writes say that they were calibrated on these samples."""
+        self._calibrated_on = " ".join(sample_hashes)
         self.path, self._readers = path, [*map(gguf.GGUFReader, files_in(path))]
         self.tensors = {tensor.name: tensor for part in self._readers for tensor in part.tensors}
 
     @property
     def header_bytes(self) -> int:
-        return sum(int(part.data_offset) for part in self._readers) + _ADDED_BYTES
+        added = _ADDED_BYTES + len(self._calibrated_on)
+        return sum(int(part.data_offset) for part in self._readers) + added
 
     def padded(self, size: int) -> int:
         """Return the room that a tensor of that size takes in the file."""
@@ -35,6 +40,7 @@ class GgufFile:
         fields = self._readers[0].fields
         writer = gguf.GGUFWriter(path, fields[gguf.Keys.General.ARCHITECTURE].contents())
         writer.data_alignment = int(self._readers[0].alignment)
+        writer.add_string(GGUF_KEY, self._calibrated_on)
         for name, field in fields.items():
             if not name.startswith(_NOT_COPIED):
                 writer.add_key_value(name, _value_of(field), field.types[0], field.types[-1])

@@ -66,7 +66,7 @@ def match_tensors(file: GgufFile, model: Any) -> dict[str, list[Piece]]:
     if found < _LEAST_FOUND * sum(tensor.n_elements for tensor in matrices.values()):
         raise EvalkitError(
             f"{file.path.name} has other weights than the model: give as model= the checkpoint "
-            "that it was converted from"
+            "that it was converted from, with dtype=float32"
         )
     return {
         n: pieces for n, pieces in matched.items() if pieces and types_for(matrices[n].shape[0])

@@ -27,6 +27,8 @@ from evalkit_kernels.feedback import Curvature, round_bands, round_columns
 # Each pass over the texts serves the tensors whose moments fit in this, however deep the model is.
 _PASS_BYTES = 2 << 30
 _TABLE_ROWS = 8192
+# Even inputs lose less than twice as much in long blocks. Far more shows a few huge channels.
+_OUTLIERS = 4
 
 
 def round_tensors(
@@ -92,8 +94,11 @@ def _list_options(file: GgufFile, name: str, folder: Path) -> list[Option]:
 def _round_tensor(
     tensor: Any, pieces: list[Piece], sums: dict[tuple[nn.Module, ...], Sensitivity]
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """Return the tensor's blocks in each type, and trace(G E H E^T) for the error E of each."""
-    width, types = int(tensor.shape[0]), types_for(tensor.shape[0])
+    """Return the tensor's blocks in each type, and twice the KL that each adds over all tokens."""
+    width, types = (
+        int(tensor.shape[0]),
+        _choose_types(int(tensor.shape[0]), [sums[p.layers] for p in pieces]),
+    )
     shape = int(tensor.n_elements) // width, width
     blocks = {
         t.kind.name: np.zeros(gguf.quant_shape_to_byte_shape(shape, t.kind), np.uint8)
@@ -115,9 +120,19 @@ def _round_tensor(
                 error = kind.unpack(packed).to(weight.device) - weight
                 weighted = outputs[:, None] * error if piece.is_table else outputs @ error
                 harm = float((weighted * (error @ moments)).sum())
+                harm += measured.input_rounding[kind.block] * measured.share_of(rows)
                 harms[kind.kind.name] += harm if measured.was_reached else 0.0
     # Experts that no token has reached count as the others do. With no others, the tensor stays.
     return blocks, {kind: harm * len(pieces) / reached for kind, harm in harms.items() if reached}
+
+
+def _choose_types(width: int, measured: list[Sensitivity]) -> list[GgmlType]:
+    """Leave out the small types with short blocks, where those with long ones do better."""
+    types = types_for(width)
+    short, long = (sum(m.input_rounding.get(size, 0) for m in measured) for size in (32, 256))
+    if width % 256 or long > _OUTLIERS * short:
+        return types
+    return [kind for kind in types if kind.block == 256 or kind is types[-1]]
 
 
 def _round_rows(

@@ -2,6 +2,9 @@
 
 A small error E adds a KL of about trace(G E H E^T) / 2. H holds the second moments of the layer's
 inputs, and G those of the gradients at its outputs, each token weighted by the other's size.
+
+llama.cpp also rounds a quantized layer's inputs to 8 bits, in blocks as long as those of its type.
+One huge channel then costs its whole block, which can outweigh all error in the weights.
 """
 
 import contextlib
@@ -23,6 +26,9 @@ from evalkit_kernels.feedback import Moments, damped
 _INPUT_DAMPING, _OUTPUT_DAMPING = 0.2, 0.8
 # The share of a table's weight that is spread evenly, for the tokens that calibration lacks.
 _UNSEEN_TOKENS = 0.1
+_INPUT_BLOCKS = (32, 256)
+# The inputs' rounding is measured on the first token, and on one of this many others.
+_STRIDE = 4
 # However long they take, fewer would teach the rounding their own accidents.
 _FEWEST_TOKENS = 8192
 
@@ -36,6 +42,8 @@ class Sensitivity:
         weight = weight_of(layers[0])
         self._width = weight.shape[1]
         self._rows = weight.new_zeros(len(weight), dtype=torch.float32)
+        # By the length of a block: twice the KL that rounding the inputs adds, summed over tokens.
+        self.input_rounding = {size: 0.0 for size in _INPUT_BLOCKS if self._width % size == 0}
 
     def add(self, layer: nn.Module, given: Tensor, gradient: Tensor) -> None:
         gradient = gradient.flatten(0, -2).float()
@@ -50,6 +58,14 @@ class Sensitivity:
         self._rows += weighted.square().sum(dim=0)
         if not self._is_table:
             self._outputs.add(weighted)
+        for rows, count in ((slice(1), 1), (slice(1, None, _STRIDE), _STRIDE)):
+            pulls = gradient[rows] @ weight_of(layer).float()
+            for size in self.input_rounding:
+                errors = _rounding_errors(given[rows], size)
+                self.input_rounding[size] += count * float((pulls * errors).square().sum())
+
+    def share_of(self, rows: Tensor) -> float:
+        return len(rows) / len(self._rows)
 
     def inputs(self) -> Tensor:
         """Return H, made safe against directions that calibration did not meet."""
@@ -67,6 +83,12 @@ class Sensitivity:
     @property
     def was_reached(self) -> bool:
         return bool(self._rows.any())
+
+
+def _rounding_errors(rows: Tensor, size: int) -> Tensor:
+    blocks = rows.unflatten(1, (-1, size))
+    steps = blocks.abs().amax(dim=2, keepdim=True).clamp_min(1e-30) / 127
+    return ((blocks / steps).round() * steps - blocks).flatten(1)
 
 
 def _guarded(moments: Moments, width: int, share: float, device: torch.device) -> Tensor:

@@ -89,6 +89,11 @@ def render_frontier(summary: SearchSummary) -> Text:
     for label, why in summary.get("unusable", {}).items():
         if label not in summary["misfits"]:
             lines += note_lines([f"{label}: {why}"])
+    if (fixed := summary.get("fixed_bytes")) and fixed > summary["sizes"][0]["size"] / 5:
+        note = (
+            "is metadata, or tensors that no linear layer of the model matches, and stays as it is"
+        )
+        lines += note_lines([f"{format_size(fixed)} of the file {note}"])
     if summary["shares_groups"]:
         note = "too few speakers or documents to keep them apart: both parts share some"
         lines += note_lines([note])

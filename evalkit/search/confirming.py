@@ -16,13 +16,13 @@ from evalkit.approval.record import Approval, Check, read_record
 from evalkit.config.overrides import Sweeps
 from evalkit.config.variant_files import render_variant_file
 from evalkit.errors import EvalkitError
-from evalkit.files import write_text
+from evalkit.files import replacing, write_text
 from evalkit.gate.verdict import Verdict
 from evalkit.job import Holdout, Job, Step, Variant
 from evalkit.results.row import Row
 from evalkit.search.menus import removing_files
 from evalkit.search.race import FINALISTS
-from evalkit.store.history import Attempts, find_searched, note_searched
+from evalkit.store.history import Attempts, find_searched
 from evalkit.sweep.progress import Progress
 from evalkit.worker.answers import Survey
 
@@ -82,7 +82,8 @@ class Confirmation:
             return step
         copy = self.out.resolve() / f"{option}-{step.file_hashes[option][:8]}.safetensors"
         if not copy.exists():
-            shutil.copyfile(step.options[option], copy)
+            with Path(step.options[option]).open("rb") as source, replacing(copy) as target:
+                shutil.copyfileobj(source, target)
         return step.with_files(**{option: str(copy)})
 
     def _plan_file(self, file: str) -> PendingApproval:
@@ -102,8 +103,6 @@ class Confirmation:
     def _held_out(self, job: Job, is_tuned: bool) -> Job:
         """Return the job without the samples that the search has seen."""
         if is_tuned:
-            # A job of two GGUF files reads no checkpoint's weights, and so has another history.
-            note_searched(job, self.out, self.survey["sample_hashes"])
             # Tries, and searches with another seed or share, may have used more.
             earlier = sorted(find_searched(job, self.out).difference(self.survey["sample_hashes"]))
             draw = replace(self.job.draw, samples=self.survey["withheld"])

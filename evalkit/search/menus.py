@@ -21,7 +21,9 @@ _FLOATS = "floats"
 class GgufMenu:
     """Offers llama.cpp's types for the tensors of the baseline's file."""
 
-    def __init__(self, job: Job, trials: Trials, batches: int, seconds: float) -> None:
+    def __init__(
+        self, job: Job, trials: Trials, survey: Survey, batches: int, seconds: float
+    ) -> None:
         if not util.find_spec("gguf"):
             raise EvalkitError(describe_extra("a GGUF file", "gguf"))
         from evalkit.quantizing.gguf_file import GgufFile
@@ -31,7 +33,7 @@ class GgufMenu:
         self.menu = trials.runner.round_tensors(
             folder=str(self._folder), batches=batches, seconds=_READING_SHARE * seconds
         )
-        self._file = GgufFile(Path(self._step.options["path"]))
+        self._file = GgufFile(Path(self._step.options["path"]), survey["sample_hashes"])
 
     def build(self, types: dict[str, str], label: str) -> Variant:
         """Write the file under a hidden name, which it loses only if it is approved."""
@@ -67,7 +69,9 @@ class GptqMenu:
                 probe = trials.runner.probe(
                     steps=self.build({name: kind}, "").steps, batches=probed
                 )
-                if "error" not in probe:  # as where the user's `exclude` names it
+                if "error" in probe and not probe["is_misfit"]:  # as it is if `exclude` names it
+                    raise EvalkitError(f"{name} with {kind}: {probe['error']}")
+                if "error" not in probe:
                     saved = plain - probe["size"]
                     tensors[name].append({"type": kind, "bytes": -saved, "harm": probe["kl"]})
         self.menu: Menu = {"fixed_bytes": plain, "tensors": tensors}

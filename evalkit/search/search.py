@@ -16,6 +16,7 @@ from evalkit.search.smallest import SizeSearch
 from evalkit.search.trials import open_trials
 from evalkit.store.history import note_searched
 from evalkit.store.identity import result_id
+from evalkit.store.model_files import fingerprint
 from evalkit.store.searches import SearchSummary
 from evalkit.sweep.progress import Progress
 
@@ -43,6 +44,10 @@ class Search:
             self.progress.begin("search", None)
             survey = trials.runner.survey()
             note_searched(self.job, self.out, survey["sample_hashes"])
+            if self.job.baseline.is_gguf:  # a job of two files reads no checkpoint's weights
+                bare = fingerprint(self.job.model, self.job.cache_dir, with_weights=False)
+                of_files = replace(self.job, model=replace(self.job.model, fingerprint=bare))
+                note_searched(of_files, self.out, survey["sample_hashes"])
             stage = GOALS[self.goal](self.job, trials, survey, 60 * self.minutes, self.progress)
             finalists, found = stage.find_finalists(self.ingredients)
         labels = [variant.label for variant in finalists]

@@ -41,7 +41,7 @@ class SizeSearch:
         affordable = _TIME_SHARE * self.seconds / _SCORED_MIXES / survey["batch_seconds"]
         batches = max(1, int(min(_SCORED_SHARE * survey["batches"], affordable)))
         maker = (
-            GgufMenu(self.job, trials, batches, self.seconds)
+            GgufMenu(self.job, trials, survey, batches, self.seconds)
             if self.job.baseline.is_gguf
             else GptqMenu(ingredients, trials, survey, batches, self.seconds, self._show)
         )
@@ -74,6 +74,7 @@ class SizeSearch:
             "sizes": [
                 _describe(frontier, mix, scores.get(mix)) for mix in sorted({0, *scores, *mixes})
             ],
+            "fixed_bytes": maker.menu["fixed_bytes"] if self.job.baseline.is_gguf else 0,
             "finalists": [
                 dict(Counter(frontier.types(mix).values()).most_common()) for mix in mixes
             ],

@@ -13,6 +13,7 @@ from evalkit.store.identity import instruction_limits, machine
 from evalkit.store.model_files import hash_checkpoint
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
+from evalkit.swaps.experts import EXPERTS, stacked_layers
 from evalkit.swaps.loops import can_generate_text
 from evalkit.swaps.saving import forbid_casting, forbid_saving, refuse_saving
 from evalkit.swaps.shapes import Limits, refuse_other_shapes
@@ -130,6 +131,9 @@ def _refuse_other_model(recipe: Recipe, model: Any, signature: list[str]) -> Non
         for name in find_changed_files(provenance, folder, default_cache_dir()):
             if name in provenance.files and (folder / name).exists():
                 problems.append(f"before {provenance.model}/{name} changed: approve it again")
+    is_lossy = recipe.variant.provenances and not recipe.variant.is_exact
+    if is_lossy and stacked_layers(model) and EXPERTS not in provenance.choices:
+        problems.append("when no swap reached this model's experts: approve it again")
     if problems := problems or _find_mismatches(recipe, model):
         raise OtherModelError(f"the variant was judged {problems[0]}")
 

@@ -47,11 +47,15 @@ class _Layer:
     zeros: Tensor | None
 
 
-def choose_steps(variant: Variant) -> list[Step]:
-    """Return the swaps that the format must hold, or refuse by its name one that it cannot."""
+def is_lossy(step: Step) -> bool:
+    return not (Variant("", (step,)).is_exact or step.traits.stops_loops)
+
+
+def refuse_other_swaps(variant: Variant) -> None:
+    """Raise, with its name, if the format cannot hold one of the variant's lossy swaps."""
     if not util.find_spec("compressed_tensors"):
         raise EvalkitError(describe_extra("--format compressed-tensors", "quantized"))
-    steps = [s for s in variant.steps if not (Variant("", (s,)).is_exact or s.traits.stops_loops)]
+    steps = [*filter(is_lossy, variant.steps)]
     for step in steps:
         if _name_of(step) not in _HELD:
             kinds = f"{', '.join(_HELD[:-1])} and {_HELD[-1]}"
@@ -60,7 +64,6 @@ def choose_steps(variant: Variant) -> list[Step]:
             raise UsageError(f"{_CANNOT} {step.name}'s smoothing: leave out --format, or smoothing")
     if not steps:
         raise UsageError(f"{variant.label} quantizes nothing: leave out --format")
-    return steps
 
 
 def round_in_place(model: Any, steps: Sequence[Step], context: Context) -> dict[str, _Layer]:
@@ -68,6 +71,8 @@ def round_in_place(model: Any, steps: Sequence[Step], context: Context) -> dict[
     coverages = apply_variant(copy_sharing_weights(model), Variant("", tuple(steps)), context)[1]
     modules, layers = dict(model.named_modules(remove_duplicate=False)), dict[str, _Layer]()
     for step, coverage in zip(steps, coverages, strict=True):
+        if not is_lossy(step):  # it only keeps some layers from the swaps after it
+            continue
         kind, round_layer = _name_of(step), _find_rounding(step, model, context)
         for name in coverage.counters:
             layer = modules.get(name)

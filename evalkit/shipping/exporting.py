@@ -34,7 +34,6 @@ from evalkit.shipping import compressed, load
 from evalkit.shipping.applying import Fitted, find_changed_files, fit_recipe, has_weights_of
 from evalkit.shipping.bundling import UserFiles, copy_evalkit_code
 from evalkit.shipping.recipes import Recipe
-from evalkit.store.history import note_searched
 from evalkit.store.identity import machine
 from evalkit.swaps.backend import gpu_name
 from evalkit.swaps.defaults import set_decoding
@@ -110,13 +109,12 @@ def _load_and_fit(recipes: list[Recipe], job: Job) -> tuple[load.Manifest, Any, 
 
 def _pack(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
     """Write a checkpoint with packed weights, and check that transformers loads those very ones."""
-    compressed.choose_steps(recipes[0].variant)  # before the long load
+    compressed.refuse_other_swaps(recipes[0].variant)  # before the long load
     _, model, fitted = _load_and_fit(recipes, job)
-    changed, steps, lossy = copy_sharing_weights(model), [], compressed.choose_steps(fitted.variant)
-    for number, step in enumerate(fitted.variant.steps):
-        if step in lossy:
-            steps.append(_calibrated(number, changed, fitted, folder.parent))
-            changed = apply_variant(changed, Variant("", (steps[-1],)), fitted.context)[0]
+    changed, steps = copy_sharing_weights(model), []
+    for number in range(len(fitted.variant.steps)):
+        steps.append(_calibrated(number, changed, fitted, folder.parent))
+        changed = apply_variant(changed, Variant("", (steps[-1],)), fitted.context)[0]
     layers, inputs = (
         compressed.round_in_place(model, steps, fitted.context),
         _self_test_inputs(model),
@@ -134,7 +132,7 @@ def _pack(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
             f"transformers loads the packed checkpoint with outputs that are off by {error:.2%}: "
             "leave out --format"
         )
-    left_out = [step.name for step in fitted.variant.steps if step not in lossy]
+    left_out = [step.name for step in steps if not compressed.is_lossy(step)]
     warnings = [f"a checkpoint has no place for {' or '.join(left_out)}"] if left_out else []
     if fitted.tested_shapes:
         warnings.append(
@@ -251,15 +249,15 @@ def _calibrated(number: int, model: Any, fitted: Fitted, scratch: Path) -> Step:
         raise UsageError(
             f"{step.name} must calibrate on data: export its record, or give its {declared.file}"
         )
-    if len({r.check.data.calibration for r in fitted.judged if r.check}) > 1:
+    checks = [recipe.check for recipe in fitted.judged if recipe.check]
+    hashes = ([h for key, h in c.choices.items() if key.startswith("gptq ")] for c in checks)
+    if len({(c.data.calibration, *h) for c, h in zip(checks, hashes, strict=True)}) > 1:
         raise EvalkitError(f"{step.name} was calibrated anew for each check: export one's record")
     (job,) = check_jobs([job], lambda _: None)
     if job.draw.calibration_fingerprint != check.data.calibration:
         raise EvalkitError(f"{job.data.source} has changed since the approval: approve it again")
     session = Session(lambda **_: None, given=model)
     reserved = session.open(job).reserved
-    # They would flatter this file, if it were ever judged by itself.
-    note_searched(job, scratch, [h for sample in reserved for h in sample.sample_hashes])
     context = session.side(UNCHANGED, checked=False).calibrating(reserved)
     context = context_of(fitted.variant, number, replace(context, choices=fitted.context.choices))
     return save_calibration(model, step, context, tempfile.mkstemp(".safetensors", dir=scratch)[1])

@@ -42,13 +42,15 @@ class SizePoint(TypedDict):
 
 
 class Findings(TypedDict, total=False):
-    """Holds what a search found on its own samples. The last two are for the goal of size."""
+    """Holds what a search found on its own samples. The last three are for the goal of size."""
 
     unconfirmed: list[FrontierPoint]
     over_lossless: list[VariantSpeed]
     unusable: dict[str, str]
     misfits: list[str]
     sizes: list[SizePoint]
+    # Of a GGUF file: its metadata, and the tensors that stay as they are.
+    fixed_bytes: int
     # How many tensors of each type every finalist has.
     finalists: list[dict[str, int]]
 

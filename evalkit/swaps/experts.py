@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# Among a side's choices, it shows that swaps could reach the experts when that was judged.
+EXPERTS = "experts"
 # DBRX lays its experts' matrices end to end, in parameters such as `experts.mlp.w1`.
 _FLAT_EXPERTS = re.compile(r"\.experts\.(\w+\.)?[a-z]\d$")
 

@@ -30,8 +30,11 @@ from evalkit_kernels.quantize import (
 
 # By `LAYER/PART`: each layer's codes and scales, and a few of the weights that they came from.
 Rounded = dict[str, Tensor]
-# Of the median input's weight. Twice as much is added for each channel per calibrated token.
+# A share of the median input's weight. It grows where there are few tokens for each channel.
 _DAMPING = 0.03
+# Attention rests on a text's first token, so an error there reaches all others. It counts for at
+# least this share of them.
+_FIRST_TOKEN = 0.25
 # The shares of a group's range that are tried, as clipping its extremes refines all other steps.
 _RANGES = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
 _SAMPLED_WEIGHTS = 64
@@ -66,6 +69,7 @@ def save_rounded(model: nn.Module, context: Context, path: str, options: dict[st
     bits, group = options["bits"], options["group"]
     selected = options["embeddings"], options["include"], options["exclude"]
     facts = {"format_version": str(_FORMAT_VERSION), "grid": _name_grid(bits, group)}
+    facts["calibrated_on"] = " ".join(context.sample_hashes)
     save_file(_calibrate(model, bits, group, *selected, context), path, facts)
 
 
@@ -162,9 +166,19 @@ def _watching(layers: dict[str, Any]) -> Iterator[dict[str, Moments]]:
     moments = {name: Moments() for name in layers}
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
-            add = moments[name].add
-            hooks.enter_context(layer.register_forward_pre_hook(lambda _, x, add=add: add(x[0])))
+            add = functools.partial(_add_inputs, moments[name])
+            hooks.enter_context(layer.register_forward_pre_hook(add))
         yield moments
+
+
+def _add_inputs(moments: Moments, _layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+    rows = args[0]
+    if rows.ndim == 3 and rows.shape[1] > 1:
+        rows = rows.to(torch.float32, copy=True)
+        sizes = rows.square().sum(dim=2, keepdim=True)
+        wanted = _FIRST_TOKEN * sizes[:, 1:].sum(dim=1) / sizes[:, 0].clamp_min(1e-12)
+        rows[:, 0] *= wanted.clamp(1, rows.shape[1]).sqrt()
+    moments.add(rows)
 
 
 def _refuse_other_rounding(rounded: Rounded, context: Context) -> None:
@@ -175,8 +189,8 @@ def _refuse_other_rounding(rounded: Rounded, context: Context) -> None:
     key = f"gptq {hashlib.sha256(' '.join(names).encode()).hexdigest()[:8]}"
     if context.choices.setdefault(key, found := content.hexdigest()[:16]) != found:
         raise EvalkitError(
-            "it rounds to other weights here than those that were judged: use the machine and the "
-            "cache_dir that judged them, or judge it again with another out"
+            "it rounds to other weights here than those that were judged: set EVALKIT_CACHE to "
+            "the cache that judged them, on that machine, or judge it again with another out"
         )
 
 

@@ -45,7 +45,11 @@ def measure_peaks(model: nn.Module, context: Context) -> dict[nn.Module, torch.T
 def save_peaks(model: nn.Module, context: Context, path: str, _options: dict[str, Any]) -> None:
     peaks = measure_peaks(model, context)
     named = {name: peaks[layer].cpu() for name, layer in model.named_modules() if layer in peaks}
-    save_file(named, path, {"format_version": str(_FORMAT_VERSION)})
+    facts = {
+        "format_version": str(_FORMAT_VERSION),
+        "calibrated_on": " ".join(context.sample_hashes),
+    }
+    save_file(named, path, facts)
 
 
 def load_peaks(model: nn.Module, path: str) -> dict[nn.Module, torch.Tensor]:

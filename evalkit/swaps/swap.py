@@ -46,6 +46,8 @@ class Context:
     guard: Callable[..., Kernel] = lambda kernel, **_: kernel
     # A folder that stands for this swap on these samples, where a long calibration keeps its work.
     kept: Path | None = None
+    # Hashes of those samples. A saved calibration holds them, so that no approval judges on them.
+    sample_hashes: Sequence[str] = ()
     # Names a stage of that work, which may then take longer than `timeout`.
     report: Callable[[str], None] = lambda stage: None
 

@@ -189,6 +189,7 @@ def test_a_linear_kernel_is_checked_and_judged_in_a_mixture_of_experts(
     )
     (row,) = run_here(*changed(small_model, "model=moe"), "variant=custom", *custom("exact", "[]"))
     assert row.verdict != "ERROR" and row.details["coverage"][0]["weight_share"] > 0.85, row.reason
+    assert row.details["choices"]["variant"]["experts"] == "reached"
     assert "APPROVED" in cli("check", "k.py:exact", "--op=linear", "--model=moe").out
 
 

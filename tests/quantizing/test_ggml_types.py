@@ -9,7 +9,7 @@ pytest.importorskip("llama_cpp")
 from evalkit.quantizing.ggml_types import types_for
 from evalkit_kernels.feedback import Curvature, round_columns
 
-TYPES = {kind.kind.name: kind for width in (32, 256) for kind in types_for(width)}
+TYPES = {kind.kind.name: kind for kind in types_for(256)}
 
 
 @pytest.mark.parametrize("name", TYPES)

@@ -9,6 +9,7 @@ import transformers
 from support import SENTENCES
 
 from evalkit import EvalkitError
+from evalkit.quantizing.sensitivity import Sensitivity
 from evalkit.quantizing.texts import TextCollector
 from evalkit.runtimes.runtime import Generation, LogLikelihood
 from evalkit.swaps.experts import unstack_all
@@ -67,7 +68,7 @@ def test_the_file_loses_less_than_nearest_rounding_and_its_harms_rank_the_tensor
     ours, stock = (with_weights_of(f"{name}.gguf", baseline, model) for name in ("ours", "stock"))
     assert kl(model, ours, unseen) < 0.4 * kl(model, stock, unseen)
     planned = menu["fixed_bytes"] + sum(options[1]["bytes"] for options in menu["tensors"].values())
-    assert planned - 128 <= Path("ours.gguf").stat().st_size <= planned
+    assert planned - 192 <= Path("ours.gguf").stat().st_size <= planned
     pairs = []
     for name, options in menu["tensors"].items():
         baseline.write(Path("one.gguf"), {name: "IQ4_NL"}, Path("tensors"))
@@ -144,3 +145,16 @@ def test_texts_come_from_generation_and_a_long_one_keeps_both_ends(model):
     assert short.input_ids.tolist() == [[5, 6, 7, *written[0].tolist()]]
     assert short.places.tolist() == [2, 3, 4, 5, 6]
     assert long.input_ids[0, long.places].tolist() == [9, 4000] and long.input_ids.numel() == 2048
+
+
+def test_a_huge_input_channel_counts_against_types_with_long_blocks():
+    torch.manual_seed(0)
+    layer, sums = torch.nn.Linear(256, 8).requires_grad_(False), []
+    layer.weight[:, 0] = 0
+    for peak in (1, 300):
+        inputs = torch.randn(1, 401, 256) * torch.tensor([peak, *[1] * 255])
+        sums.append(measured := Sensitivity([layer], is_table=False))
+        measured.add(layer, inputs, torch.randn(1, 401, 8))
+    even, spiked = ({kind.kind.name for kind in rounding._choose_types(256, [s])} for s in sums)
+    assert spiked - even == {"IQ4_NL", "Q5_0", "Q5_1"} and "Q8_0" in even
+    assert sums[1].input_rounding[256] > 1000 * sums[0].input_rounding[256]

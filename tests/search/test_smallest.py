@@ -1,6 +1,7 @@
 """`search.goal=size`, for a GGUF file and for a torch model."""
 
 import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -99,7 +100,8 @@ def test_a_torch_model_gets_gptq_at_both_widths(cli, keys, report):
 
 def test_approving_the_winner_again_leaves_out_what_it_was_calibrated_on(cli, gguf_keys, report):
     cli("search", *gguf_keys, "budget=0.05nats")
-    keys = changed(gguf_keys[:-1], "variant=out/winner.gguf", "out=again", "min_speedup=0")
+    elsewhere = "out=again", "cache_dir=new", "min_speedup=0"
+    keys = changed(gguf_keys[:-1], "variant=out/winner.gguf", *elsewhere)
     cli("approve", *keys, "budget=0.05nats", "early_stop=false")
     assert report("again")[0]["samples"] == len(CHATS) - newest_summary()["samples"]
 
@@ -125,3 +127,14 @@ def test_the_goal_of_speed_stays_within_max_size_and_max_memory(cli, keys, repor
 def test_keys_that_do_not_fit_the_goal_are_refused(cli, gguf_keys, words, cause):
     assert cause in cli("search", *changed(gguf_keys, *words), code=2).err
     assert not Path("out").exists()
+
+
+def test_no_check_of_a_suite_is_confirmed_on_the_searched_samples(cli, gguf_keys, report):
+    checks = {"drift": {"budget": "0.1nats"}, "flips": {"metric": "flips", "budget": "30pp"}}
+    Path("suite.yaml").write_text(
+        json.dumps({"task": "chat", "data": "chats.jsonl", "checks": checks})
+    )
+    keys = [key for key in gguf_keys if not key.startswith(("task=", "data="))]
+    assert "Winner" in cli("search", *keys, "suite=suite.yaml", "early_stop=false").out
+    counts = {row["samples"] for row in report("out") if row["task"] == "chat"}
+    assert counts == {len(CHATS) - newest_summary()["samples"]}

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support import changed, plan, value_of
-from swapping import TORCH, error, swap
+from swapping import TORCH, error, prefer_our_kernels, swap
 
 from evalkit.shipping import compressed
 
@@ -83,6 +83,30 @@ def test_a_record_of_gptq_ships_the_weights_that_were_judged(cli, no_workers, sm
     with torch.no_grad():
         judged = swap(load(folder), "gptq", weights=weights, packed="false")[0](TOKENS).logits
     assert error(torch.load("logits.pt"), judged) < 1e-4
+
+
+def test_an_exports_weights_keep_their_samples_out_of_later_approvals(
+    cli, no_workers, small_model, report
+):
+    keys = [*changed(small_model, "limit=null"), "budget=500%", "min_speedup=0", "timing.pairs=1"]
+    keys += ["variant=gptq", "early_stop=false"]
+    cli("approve", *keys, "variant.gptq.calibration=4", "out=gate")
+    cli("export", "gate", "--output", "shipped")
+    (weights,) = Path("shipped").glob("weights-*.safetensors")
+    cli("approve", *keys, f"variant.gptq.weights={weights}", "out=again", "cache_dir=new")
+    assert report("again")[0]["samples"] == report("gate")[0]["samples"]
+
+
+def test_layers_that_an_exact_swap_took_first_stay_in_floats(cli, monkeypatch):
+    prefer_our_kernels(monkeypatch)
+    tiny.build("llama").save_pretrained("model")
+    cli("export", "fused_projections+int8_weights", "model=model", *PACKED)
+    (group,) = groups().values()
+    assert {name.rpartition(".")[2] for name in group["targets"]} == {
+        "o_proj",
+        "down_proj",
+        "lm_head",
+    }
 
 
 def test_fp8_is_stored_as_its_kernel_would_round_it(small_model, folder, monkeypatch):

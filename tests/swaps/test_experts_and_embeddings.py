@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
@@ -5,8 +7,13 @@ import transformers
 from swapping import error, swap
 
 from evalkit import EvalkitError
-from evalkit.runtimes.swapping import copy_sharing_weights, weight_bytes
-from evalkit.swaps.experts import unstack_all
+from evalkit.config.loader import ConfigLoader
+from evalkit.config.variants import expand_variants
+from evalkit.job import Provenance
+from evalkit.runtimes.swapping import copy_sharing_weights, sign_weights, weight_bytes
+from evalkit.shipping.applying import fit_recipe
+from evalkit.shipping.recipes import Recipe
+from evalkit.swaps.experts import EXPERTS, unstack_all
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 99}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.2}
@@ -84,3 +91,19 @@ def test_an_embedding_that_does_more_than_look_up_is_refused():
     model.model.embed_tokens.register_forward_hook(lambda _, __, rows: rows + 1)
     with pytest.raises(EvalkitError, match="embed_tokens does more than look rows up"):
         swap(model, "int4", embeddings="true")
+
+
+def test_what_was_judged_before_swaps_reached_experts_does_not_ship():
+    model, (variant,) = build("mixtral"), expand_variants(ConfigLoader(), [["int8"]], {}, {})
+
+    def recipe(choices):
+        return Recipe(
+            replace(variant, provenances=(Provenance("", sign_weights(model), [], choices),))
+        )
+
+    assert (
+        fit_recipe(model, [recipe({EXPERTS: "reached"})], None).variant
+        == recipe({EXPERTS: "reached"}).variant
+    )
+    with pytest.raises(EvalkitError, match="when no swap reached this model's experts"):
+        fit_recipe(model, [recipe({})], None, stop_loops=False)

@@ -144,10 +144,11 @@ def test_it_calibrates_through_any_task_on_samples_that_the_verdict_leaves_out(t
     assert row.verdict != "ERROR" and row.samples == 4, row.reason
 
 
-def test_checks_that_would_calibrate_on_different_samples_are_refused(small_model):
+@pytest.mark.parametrize("other", ["data=other.txt", "seed=1", "window=20"])
+def test_checks_that_would_calibrate_on_different_samples_are_refused(small_model, other):
     keys = [*small_model, "variant=gptq", "variant.gptq.calibration=2"]
     Path("other.txt").write_text("Another text, for another check. " * 40)
-    (first,), (second,) = plan(*keys), plan(*changed(keys, "data=other.txt"))
+    (first,), (second,) = plan(*keys), plan(*changed(keys, other))
     refuse_several_calibrations([first, first])
     with pytest.raises(EvalkitError, match=r"calibrate anew for each check.*variant.gptq.weights="):
         refuse_several_calibrations([first, second])
