@@ -71,8 +71,6 @@ def round_in_place(model: Any, steps: Sequence[Step], context: Context) -> dict[
     coverages = apply_variant(copy_sharing_weights(model), Variant("", tuple(steps)), context)[1]
     modules, layers = dict(model.named_modules(remove_duplicate=False)), dict[str, _Layer]()
     for step, coverage in zip(steps, coverages, strict=True):
-        if not is_lossy(step):  # it only keeps some layers from the swaps after it
-            continue
         kind, round_layer = _name_of(step), _find_rounding(step, model, context)
         for name in coverage.counters:
             layer = modules.get(name)

@@ -112,9 +112,10 @@ def _pack(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
     compressed.refuse_other_swaps(recipes[0].variant)  # before the long load
     _, model, fitted = _load_and_fit(recipes, job)
     changed, steps = copy_sharing_weights(model), []
-    for number in range(len(fitted.variant.steps)):
-        steps.append(_calibrated(number, changed, fitted, folder.parent))
-        changed = apply_variant(changed, Variant("", (steps[-1],)), fitted.context)[0]
+    for number, step in enumerate(fitted.variant.steps):
+        if compressed.is_lossy(step):  # the others come last, and take only what these leave
+            steps.append(_calibrated(number, changed, fitted, folder.parent))
+            changed = apply_variant(changed, Variant("", (steps[-1],)), fitted.context)[0]
     layers, inputs = (
         compressed.round_in_place(model, steps, fitted.context),
         _self_test_inputs(model),
@@ -132,7 +133,7 @@ def _pack(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
             f"transformers loads the packed checkpoint with outputs that are off by {error:.2%}: "
             "leave out --format"
         )
-    left_out = [step.name for step in steps if not compressed.is_lossy(step)]
+    left_out = [step.name for step in fitted.variant.steps if not compressed.is_lossy(step)]
     warnings = [f"a checkpoint has no place for {' or '.join(left_out)}"] if left_out else []
     if fitted.tested_shapes:
         warnings.append(

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support import changed, plan, value_of
-from swapping import TORCH, error, prefer_our_kernels, swap
+from swapping import TORCH, error, swap
 
 from evalkit.shipping import compressed
 
@@ -95,18 +95,6 @@ def test_an_exports_weights_keep_their_samples_out_of_later_approvals(
     (weights,) = Path("shipped").glob("weights-*.safetensors")
     cli("approve", *keys, f"variant.gptq.weights={weights}", "out=again", "cache_dir=new")
     assert report("again")[0]["samples"] == report("gate")[0]["samples"]
-
-
-def test_layers_that_an_exact_swap_took_first_stay_in_floats(cli, monkeypatch):
-    prefer_our_kernels(monkeypatch)
-    tiny.build("llama").save_pretrained("model")
-    cli("export", "fused_projections+int8_weights", "model=model", *PACKED)
-    (group,) = groups().values()
-    assert {name.rpartition(".")[2] for name in group["targets"]} == {
-        "o_proj",
-        "down_proj",
-        "lm_head",
-    }
 
 
 def test_fp8_is_stored_as_its_kernel_would_round_it(small_model, folder, monkeypatch):
