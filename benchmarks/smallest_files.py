@@ -82,7 +82,8 @@ def search(out: Path, keys: list[str], name: str) -> Path:
         finished = run_command(sys.executable, "-P", "-m", "evalkit", *words)
         newest = max((out / "search").glob("search-*.json"), key=lambda p: p.stat().st_mtime)
         summary = read_json(newest)
-        print(f"{name}: {finished.seconds:.0f} s, {summary['winning_types']}\n", flush=True)
+        took = f"{finished.seconds:.0f} s, {finished.cpu_seconds:.0f} CPU s"
+        print(f"{name}: {took}, {summary['winning_types']}\n", flush=True)
         shutil.copyfile(out / "search" / summary["winner"], file)
     return file
 
@@ -94,6 +95,7 @@ def compare_answers(arguments: argparse.Namespace, model: str, stock: Path, ours
     for task in ("arc_easy", "hellaswag"):
         keys = [f"task=lm_eval:local_{task}", f"include_path={tasks}", "metric=acc_norm", model]
         keys += [f"baseline={stock}", f"variant={ours}", "early_stop=false", *UNTIMED]
+        keys.append("limit=1000")
         (row,), _ = run_evalkit(arguments.out / task, *keys)
         figures = (f"{row[key]:.1f}" for key in ("baseline", "value", "loss_low", "loss_high"))
         table.append([task, row["samples"], *figures])
@@ -141,7 +143,7 @@ def main() -> None:
     parser.add_argument("--budget", help="also search for the smallest file within this")
     parser.add_argument("--more", nargs="*", default=[], help="other stock types to list")
     parser.add_argument("--rivals", type=Path, nargs="*", default=[], help="others' files")
-    parser.add_argument("--keys", nargs="*", default=[], help="for the searches within a size")
+    parser.add_argument("--keys", nargs="*", default=[], help="more keys for the searches")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--answers", action="store_true", help="also run ARC-Easy and HellaSwag")
     parser.add_argument("--plot", type=Path)
@@ -150,13 +152,13 @@ def main() -> None:
     print_machine()
     texts, model = write_data(arguments.data, out), f"model={arguments.model}"
     sides = [model, f"baseline={arguments.baseline}"]
-    keys = [*texts[arguments.calibration][0], *sides]
+    keys = [*texts[arguments.calibration][0], *sides, *arguments.keys]
     ours = {}
     if arguments.budget:
         ours[""] = search(out, [*keys, f"budget={arguments.budget}"], f"evalkit-{arguments.budget}")
     stock = quantize_stock(arguments, keys)
     for name in MATCHED:
-        limits = [f"max_size={stock[name].stat().st_size}B", "budget=0.5nats", *arguments.keys]
+        limits = [f"max_size={stock[name].stat().st_size}B", "budget=0.5nats"]
         ours[name] = search(out, [*keys, *limits], f"evalkit-{name}")
     files = ",".join(map(str, [*stock.values(), *arguments.rivals, *ours.values()]))
     keys = [*texts[arguments.test][1], *sides, f"variant={files}", "early_stop=false", *UNTIMED]

@@ -107,8 +107,10 @@ def describe_winner(summary: SearchSummary) -> str:
     text = f"It is {_format_speed(won)} as fast as the baseline"
     if types := summary.get("winning_types"):
         counts = ", ".join(f"{count} in {kind}" for kind, count in types.items())
-        size = format_size(summary["winning_size"] or 0)
-        return f"{text}, and takes {size}. It has these tensors: {counts}."
+        size = (
+            f"It takes {format_size(summary['winning_size'] or 0)}, with these tensors: {counts}."
+        )
+        return f"{size} {text}." if won["speedup"] else size
     if won["variant"] == "lossless":
         return f"{text}, and it is lossless: no loss was shown to be worth paying."
     for gain in summary["over_lossless"]:

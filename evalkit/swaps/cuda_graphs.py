@@ -17,6 +17,7 @@ from transformers import cache_utils
 from evalkit.swaps.backend import is_on_gpu
 from evalkit.swaps.decoding import find_cache, halves_of
 from evalkit.swaps.errors import EvalkitError, MisfitError, summarize
+from evalkit.swaps.experts import is_unstacked
 from evalkit.swaps.loops import can_generate_text
 from evalkit.swaps.swap import CallCounter, Coverage
 from evalkit_kernels import graphs
@@ -51,6 +52,8 @@ def graph_steps(model: Any) -> Coverage:
     # The type is one name, or a name for each kind of layer.
     if any("dynamic" in str(getattr(layer, "rope_type", "")) for layer in model.modules()):
         raise MisfitError("dynamic RoPE reads each step's position on the host: leave it out")
+    if any(map(is_unstacked, model.modules())):
+        raise MisfitError("swapped experts are chosen on the host: leave it out")
     coverage = Coverage(compiles=True, skips_hooks=True)
     steps = _Steps(model.forward, coverage.add("the steps of generate"))
     coverage.kept_bytes = steps.kept_bytes

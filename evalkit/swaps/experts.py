@@ -57,6 +57,10 @@ def unstack_all(model: nn.Module) -> None:
         unstack(model.get_submodule(name))
 
 
+def is_unstacked(module: nn.Module) -> bool:
+    return getattr(vars(module).get("forward"), "func", None) is _run_experts
+
+
 def _is_stacked(module: Any) -> bool:
     """Tell whether it has the layout that transformers declares for its own kernels of experts."""
     if not hasattr(module, "is_transposed") or "forward" in vars(module):

@@ -84,6 +84,12 @@ def test_lossless_leaves_graphs_out_for_dynamic_rope():
         swap(model, "cuda_graphs")
 
 
+def test_it_is_refused_once_the_experts_are_swapped():
+    changed = swap(tiny.build("mixtral").to(DEVICE), "int8_weights")[0]
+    with pytest.raises(EvalkitError, match="experts are chosen on the host"):
+        swap(changed, "cuda_graphs")
+
+
 def test_a_step_that_reads_values_on_the_host_is_refused():
     changed = swap(tiny.build("llama").to(DEVICE), "cuda_graphs")[0]
     changed.lm_head.register_forward_hook(lambda _, args, out: out * (float(out.max()) > -1e9))
