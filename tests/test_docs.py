@@ -124,7 +124,9 @@ def shrink(words, stand_ins, is_exported):
     if "/" in keys.get("reference", ""):
         words = [*words, f"reference={stand_ins['asr']}"]
     words = [w for w in words if not w.startswith(("hydra", "device=", "cache_dir=", "out=/"))]
-    words += ["variant=int8", "variant.int8.smoothing=null"] * (words[0] == "search")
+    words += ["variant=int8", "variant.int8.smoothing=null"] * (
+        words[0] == "search" and "search.goal" not in keys
+    )
     words += ["window=16", "new_tokens=2"] * (task == "perplexity")
     words += ["max_new_tokens=2"] * (task == "generate")
     words += ["--keep=60"] * (words[0] in ("profile", "try"))
@@ -186,7 +188,7 @@ def assert_it_worked(words, code, said):
         assert len(verdicts) > keys.get("variant", "").count(","), shown
         assert not re.search(r"^\S+ +0 ", said.out, re.MULTILINE), shown  # a row with no samples
     elif words[0] == "export":
-        assert Path(words[-1], "load.py").exists(), shown
+        assert Path(words[-1], "config.json" if "--format" in words else "load.py").exists(), shown
         assert "nothing says that it is approved" not in " ".join(said.out.split()), shown
     elif "--output" in words:
         assert "INCONCLUSIVE" in Path(words[words.index("--output") + 1]).read_text("utf-8"), shown

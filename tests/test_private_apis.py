@@ -36,6 +36,7 @@ PRIVATE = {
         "torch:UntypedStorage._cdata",
     ],
     "evalkit/measure/monitor.py": ["torch._dynamo.utils:counters"],
+    "evalkit/quantizing/ggml_types.py": ["llama_cpp._ggml:libggml"],
     "evalkit/runtimes/llama_engine.py": ["llama_cpp._ggml:libggml"],
     "evalkit/runtimes/swapping.py": ["torch.nn:Module._compiled_call_impl"],
     "evalkit/scoring/counters.py": ["sacrebleu.metrics:BLEU._extract_corpus_statistics"],
@@ -43,6 +44,10 @@ PRIVATE = {
     "evalkit/swaps/compiled.py": ["torch._dynamo:config.fail_on_recompile_limit_hit"],
     "evalkit/swaps/cuda_graphs.py": ["transformers:PreTrainedModel._can_compile_fullgraph"],
     "evalkit/swaps/decoding.py": ["transformers:GenerationMixin._prepare_cache_for_generation"],
+    "evalkit/swaps/experts.py": [
+        "transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate"
+    ],
+    "evalkit/shipping/compressed.py": ["transformers:PreTrainedConfig._attn_implementation"],
     "evalkit/swaps/half.py": [
         "transformers:PreTrainedModel._keep_in_fp32_modules",
         "transformers:PreTrainedModel._keep_in_fp32_modules_strict",

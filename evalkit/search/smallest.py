@@ -23,8 +23,9 @@ from evalkit.worker.answers import Menu, Score, Survey
 _SCORED_MIXES = 6
 # They are scored on at most this share of the search's samples, and in this share of its time.
 _SCORED_SHARE, _TIME_SHARE = 0.3, 0.25
-# The chances of passing for the two finalists. Little size is won by taking more risk.
-_CHANCES = (0.85, 0.998)
+# Each finalist's chance of passing, were its loss this many times the estimate. More samples hold
+# larger outliers, which widen the bound, and little size is won by taking more risk.
+_FINALISTS = ((0.85, 1.05), (0.99, 1.2))
 _FAR = 1e9
 
 
@@ -106,9 +107,8 @@ def _choose_within_budget(
         np.interp(harms, frontier.harms[known], values)
         for values in (observed, [p.bar for p in placings], deviations)
     )
-    chances = ndtr((bar - loss) / deviation)
-    likely = (np.flatnonzero(chances >= wanted).tolist() or known for wanted in _CHANCES)
-    return [*dict.fromkeys(mixes[0] for mixes in likely)]
+    likely = (ndtr((bar - room * loss) / deviation) >= chance for chance, room in _FINALISTS)
+    return [*dict.fromkeys(int(np.argmax(mixes)) if mixes.any() else known[0] for mixes in likely)]
 
 
 def _describe(frontier: Frontier, mix: int, placing: CandidateScore | None) -> SizePoint:

@@ -1,6 +1,7 @@
 """Writes a folder that a service loads without evalkit: by its own code, or as a checkpoint."""
 
 import contextlib
+import io
 import json
 import shutil
 import subprocess
@@ -121,13 +122,15 @@ def _pack(recipes: list[Recipe], job: Job, folder: Path) -> Exported:
         _self_test_inputs(model),
     )
     expected, dtype = inputs | load.replay(model, inputs), model.dtype
-    describe = compressed.compress(model, layers)
+    with contextlib.redirect_stderr(io.StringIO()):  # the library's progress bars
+        describe = compressed.compress(model, layers)
     _save_model(model, fitted, folder)
     model.config.dtype = dtype  # it loads as it was judged, though its tensors may be narrower
     model.config.save_pretrained(folder)
     describe(folder)
     _save_processor(job, folder)
-    reloaded = compressed.load_without_activation_rounding(folder, model)
+    with contextlib.redirect_stderr(io.StringIO()):
+        reloaded = compressed.load_without_activation_rounding(folder, model)
     if (error := load.find_difference(reloaded, expected)) is not None:
         raise EvalkitError(
             f"transformers loads the packed checkpoint with outputs that are off by {error:.2%}: "

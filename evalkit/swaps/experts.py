@@ -47,8 +47,8 @@ def unstack(module: Any) -> None:
         layers = {part: _as_linear(module, part, number) for part in _parts(module)}
         module.add_module(str(number), nn.ModuleDict(layers))
     for part in _parts(module):
-        for name in (part, f"{part}_bias"):
-            module._parameters.pop(name, None)
+        for name in (part, f"{part}_bias") if module.has_bias else (part,):
+            delattr(module, name)
     vars(module)["forward"] = functools.partial(_run_experts, module)
 
 
@@ -65,7 +65,9 @@ def _is_stacked(module: Any) -> bool:
     """Tell whether it has the layout that transformers declares for its own kernels of experts."""
     if not hasattr(module, "is_transposed") or "forward" in vars(module):
         return False
-    stacks = [module._parameters.get(part) for part in _parts(module)]
+    if getattr(module, "has_post_expert_norm", False):
+        return False
+    stacks = map(dict(module.named_parameters(recurse=False)).get, _parts(module))
     return all(s is not None and type(s.data) is Tensor and s.itemsize > 1 for s in stacks)
 
 
@@ -91,9 +93,7 @@ def _run_experts(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     total = torch.zeros_like(tokens, dtype=torch.float32)
     for number in chosen.unique().tolist():
         rows, places = torch.where(chosen == number)
-        up, down = module._modules[str(number)].values()
+        up, down = getattr(module, str(number)).values()
         output = down(activate(up(tokens[rows])))
-        if getattr(module, "has_post_expert_norm", False):
-            output = module._apply_post_expert_norm(output, chosen[rows, places])
         total.index_add_(0, rows, (output * shares[rows, places, None]).float())
     return total.to(tokens.dtype)

@@ -377,7 +377,8 @@ def test_a_model_that_decodes_under_the_loop_guard_is_calibrated():
     (job,) = plan(f"model={WHISPER}", "data=demo", "limit=1", "language=en")
     runner = TrialRunner(lambda **_: None, None)
     runner._load(job)
-    runner.calibrate(save="evalkit.swaps.smoothing:save_peaks", path="peaks.safetensors", count=1)
+    (smoothed,) = plan("variant=int8", "variant.int8.smoothing=0.5", "limit=2")
+    runner.calibrate(steps=smoothed.variant.steps, path="peaks.safetensors", count=1)
     assert "proj_out" in load_file("peaks.safetensors")
 
 
