@@ -51,7 +51,7 @@ class SizeSearch:
             raise EvalkitError("none of this model's tensors gets smaller with fewer bits")
 
         def build(mix: int) -> Variant:
-            return maker.build(frontier.types(mix), f"{format_size(frontier.sizes[mix])} mix")
+            return maker.build(frontier.types(mix), f"{frontier.sizes[mix] / 1e6:,.2f} MB mix")
 
         if limit := self.job.criteria.max_size:
             # No scoring could change which mix is the best that fits.
