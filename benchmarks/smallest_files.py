@@ -119,8 +119,11 @@ def draw(rows: list[dict], path: Path) -> None:
         if points:
             axes.plot(*[*zip(*points, strict=True)][:2], style, color=colour, label=kind)
         for size, kl, name in points if kind == "llama-quantize" else ():
-            axes.annotate(Path(name).stem, (size, kl), (6, 2), textcoords="offset points", size=8)
+            offset = (-36, -3) if name.startswith(MATCHED[0]) else (6, -3)
+            axes.annotate(Path(name).stem, (size, kl), offset, textcoords="offset points", size=8)
     axes.set(xlabel="file size, MB", ylabel="KL from F16, nats per token", yscale="log")
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_minor_locator(ticker.NullLocator())
     axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.08)
@@ -158,7 +161,7 @@ def main() -> None:
         ours[""] = search(out, [*keys, f"budget={arguments.budget}"], f"evalkit-{arguments.budget}")
     stock = quantize_stock(arguments, keys)
     for name in MATCHED:
-        limits = [f"max_size={stock[name].stat().st_size}B", "budget=0.5nats"]
+        limits = [f"max_size={stock[name].stat().st_size}B", "budget=0.5nats", "early_stop=both"]
         ours[name] = search(out, [*keys, *limits], f"evalkit-{name}")
     files = ",".join(map(str, [*stock.values(), *arguments.rivals, *ours.values()]))
     keys = [*texts[arguments.test][1], *sides, f"variant={files}", "early_stop=false", *UNTIMED]
