@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import util
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ _FORMATS = {"int8": "int-quantized", "fp8": "float-quantized"}
 class _Layer:
     # The scheme's fields, other than its targets.
     scheme: dict[str, Any]
+    rounded: Int4Weight | Int8Weight
     scales: Tensor
     zeros: Tensor | None
 
@@ -82,10 +83,13 @@ def round_in_place(model: Any, steps: Sequence[Step], context: Context) -> dict[
                     f"variant.{step.name}.exclude and judge that, or leave out --format"
                 )
             rounded = round_layer(name, layer.weight)
-            layers[name] = _describe(name, kind, rounded)
             if isinstance(rounded, Int4Weight):  # a kernel may have rounded its middles
                 rounded = rounded.with_exact_middles()
-            layer.weight = nn.Parameter(rounded.dequantize(model.dtype), requires_grad=False)
+            layers[name] = _describe(name, kind, rounded)
+            # A loader holds the scales in the model's dtype.
+            loaded = replace(rounded, scales=rounded.scales.to(model.dtype).float())
+            values = loaded.dequantize(torch.float32).to(model.dtype)
+            layer.weight = nn.Parameter(values, requires_grad=False)
     _refuse_split_siblings(modules, layers)
     if any(weight_name.rpartition(".")[0] in layers for weight_name in _tied_names(model)):
         _untie(model)
@@ -115,6 +119,8 @@ def compress(model: Any, layers: dict[str, _Layer]) -> Callable[[Path], None]:
     quantization.apply_quantization_config(model, config)
     for name, layer in layers.items():
         module = model.get_submodule(name)
+        # The library finds the codes again, which half precision could move by a step.
+        module.weight.data = layer.rounded.dequantize(torch.float32)
         module.weight_scale.data = layer.scales.float()
         if layer.zeros is not None:
             module.weight_zero_point.data = (layer.zeros - 8).to(torch.int8)
@@ -163,14 +169,14 @@ def _describe(name: str, kind: str, rounded: Any) -> _Layer:
             "strategy": "channel",
         }
         more = {"weights": weights, "input_activations": _ACTIVATIONS.get(kind)}
-        return _Layer(scheme | more, rounded.scales[:, None], None)
+        return _Layer(scheme | more, rounded, rounded.scales[:, None], None)
     if rounded.in_features % (group := 2 * rounded.packed.shape[2]):
         raise UsageError(
             f"{_CANNOT} groups of {group} in {name}, which has {rounded.in_features} inputs: "
             "choose a group that divides them, or exclude it"
         )
     weights = {"num_bits": 4, "strategy": "group", "group_size": group, "symmetric": False}
-    return _Layer(scheme | {"weights": weights}, rounded.scales, rounded.zeros())
+    return _Layer(scheme | {"weights": weights}, rounded, rounded.scales, rounded.zeros())
 
 
 def _refuse_split_siblings(modules: dict[str, nn.Module], layers: dict[str, _Layer]) -> None:

@@ -70,6 +70,15 @@ def test_transformers_loads_what_the_swap_computes(cli, tied, name, options, sha
     )
 
 
+@pytest.mark.parametrize("name", ["int4", "int8_weights"])
+def test_half_precision_stores_the_same_codes(cli, name):
+    tiny.build("llama", hidden_size=64, intermediate_size=128).bfloat16().save_pretrained("model")
+    cli("export", name, "model=model", "dtype=bfloat16", *PACKED)
+    cli("export", name, "model=model", *PACKED[:-1], "wide")
+    half, wide = (load_file(f"{folder}/model.safetensors") for folder in ("packed", "wide"))
+    assert torch.equal(half["lm_head.weight_packed"], wide["lm_head.weight_packed"])
+
+
 def test_a_record_of_gptq_ships_the_weights_that_were_judged(cli, no_workers, small_model, folder):
     keys = ["variant=gptq+lossless", "variant.gptq.calibration=4", "variant.gptq.packed=false"]
     cli(
