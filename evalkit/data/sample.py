@@ -79,6 +79,10 @@ class Sample:
         return {self.sample_hash, self.row_hash or self.sample_hash, *self.spans}
 
 
+def sample_hashes_of(samples: list[Sample]) -> list[str]:
+    return sorted({sample_hash for sample in samples for sample_hash in sample.sample_hashes})
+
+
 class FileFacts(TypedDict):
     digest: str
     seconds: NotRequired[float]  # only for audio

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from evalkit.data.sample import Sample
+from evalkit.data.sample import Sample, sample_hashes_of
 from evalkit.files import digest
 from evalkit.guards.probes import Guarded
 from evalkit.job import UNCHANGED, Job, Step, Variant
@@ -114,7 +114,7 @@ class Builder:
             self.choices,
             self._guard_kernel,
             Path(job.cache_dir, "calibrated", key),
-            sorted({h for sample in samples for h in sample.sample_hashes}),
+            sample_hashes_of(samples),
             lambda stage: self._report(stage=stage, patient=True),
         )
 

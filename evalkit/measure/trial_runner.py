@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from evalkit.data.sample import sample_hashes_of
 from evalkit.data.size import measure_size
 from evalkit.errors import EvalkitError
 from evalkit.job import UNCHANGED, Job, Step, Variant
@@ -105,7 +106,7 @@ class TrialRunner:
             "batches": len(self._batches),
             "batch_seconds": outcome.timed.seconds,
             "samples": len(source.samples),
-            "sample_hashes": self._sample_hashes(),
+            "sample_hashes": sample_hashes_of(source.samples),
             "withheld": len(source.withheld),
             "withheld_pieces": sum(sample.pieces for sample in source.withheld),
             "withheld_batches": len(source.withheld) * len(self._batches) / len(source.samples),
@@ -138,7 +139,8 @@ class TrialRunner:
                     runner.probe(runner.task.ask, runner.task.prepare([sample]))
             return collector.texts
 
-        file = GgufFile(Path(self._job.baseline.parts[0].options["path"]), self._sample_hashes())
+        path = Path(self._job.baseline.parts[0].options["path"])
+        file = GgufFile(path, sample_hashes_of(self._source.samples))
         return round_tensors(file, model, collect, Path(folder), seconds, self._report)
 
     def match(self, *, steps: Steps) -> Answer:
@@ -260,9 +262,6 @@ class TrialRunner:
             yield side, monitor
         finally:
             monitor.check()
-
-    def _sample_hashes(self) -> list[str]:
-        return sorted({h for sample in self._source.samples for h in sample.sample_hashes})
 
     def _rehearse(self, side: Side, batch: Batch) -> None:
         """Run the batch off the clock, until its shapes cost this side nothing extra."""

@@ -95,10 +95,8 @@ def _round_tensor(
     tensor: Any, pieces: list[Piece], sums: dict[tuple[nn.Module, ...], Sensitivity]
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     """Return the tensor's blocks in each type, and twice the KL that each adds over all tokens."""
-    width, types = (
-        int(tensor.shape[0]),
-        _choose_types(int(tensor.shape[0]), [sums[p.layers] for p in pieces]),
-    )
+    width = int(tensor.shape[0])
+    types = _choose_types(width, [sums[piece.layers] for piece in pieces])
     shape = int(tensor.n_elements) // width, width
     blocks = {
         t.kind.name: np.zeros(gguf.quant_shape_to_byte_shape(shape, t.kind), np.uint8)

@@ -44,8 +44,6 @@ class _Layer:
     # The scheme's fields, other than its targets.
     scheme: dict[str, Any]
     rounded: Int4Weight | Int8Weight
-    scales: Tensor
-    zeros: Tensor | None
 
 
 def is_lossy(step: Step) -> bool:
@@ -118,12 +116,12 @@ def compress(model: Any, layers: dict[str, _Layer]) -> Callable[[Path], None]:
     )
     quantization.apply_quantization_config(model, config)
     for name, layer in layers.items():
-        module = model.get_submodule(name)
+        module, rounded = model.get_submodule(name), layer.rounded
         # The library finds the codes again, which half precision could move by a step.
-        module.weight.data = layer.rounded.dequantize(torch.float32)
-        module.weight_scale.data = layer.scales.float()
-        if layer.zeros is not None:
-            module.weight_zero_point.data = (layer.zeros - 8).to(torch.int8)
+        module.weight.data = rounded.dequantize(torch.float32)
+        module.weight_scale.data = rounded.scales.reshape(len(rounded.scales), -1)
+        if isinstance(rounded, Int4Weight):
+            module.weight_zero_point.data = (rounded.zeros() - 8).to(torch.int8)
     (compressor := ModelCompressor(config)).compress_model(model)
     for weight in (w for w in model.parameters() if w.dtype is torch.float32):
         # A checkpoint in half precision is only widened to be judged.
@@ -169,14 +167,14 @@ def _describe(name: str, kind: str, rounded: Any) -> _Layer:
             "strategy": "channel",
         }
         more = {"weights": weights, "input_activations": _ACTIVATIONS.get(kind)}
-        return _Layer(scheme | more, rounded, rounded.scales[:, None], None)
+        return _Layer(scheme | more, rounded)
     if rounded.in_features % (group := 2 * rounded.packed.shape[2]):
         raise UsageError(
             f"{_CANNOT} groups of {group} in {name}, which has {rounded.in_features} inputs: "
             "choose a group that divides them, or exclude it"
         )
     weights = {"num_bits": 4, "strategy": "group", "group_size": group, "symmetric": False}
-    return _Layer(scheme | {"weights": weights}, rounded, rounded.scales, rounded.zeros())
+    return _Layer(scheme | {"weights": weights}, rounded)
 
 
 def _refuse_split_siblings(modules: dict[str, nn.Module], layers: dict[str, _Layer]) -> None:
