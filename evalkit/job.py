@@ -303,6 +303,8 @@ class Holdout:
     searched: list[str] = field(default_factory=list)
     # Hashes of searched samples that may neither be judged nor left out.
     refused: list[str] = field(default_factory=list)
+    # How many of the part's samples a search has time for, if not all.
+    most: int | None = None
 
 
 @dataclass(frozen=True)

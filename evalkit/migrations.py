@@ -37,6 +37,11 @@ def upgrade_measurements(stored: Stored) -> None:
     """Upgrade a line of a journal, or the evidence in a record."""
     _rename_keys(stored)
     _rename_keys(stored.get("scores") or {})
+    # Which batch of a line held the runaway was not stored, so each counts as if it did.
+    for batch in stored.get("batches", ()):
+        if "ran_away" not in batch:
+            samples = stored.get("samples", ())
+            batch["ran_away"] = any(sample[side]["runaway"] for sample in samples for side in SIDES)
 
 
 def upgrade_row(row: Stored) -> None:

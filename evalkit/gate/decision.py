@@ -19,7 +19,7 @@ from evalkit.gate.pieces import Pieces
 from evalkit.gate.reasons import join_reasons, obstacle
 from evalkit.gate.shapes import ShapeReport, describe_cliff
 from evalkit.gate.sizes import judge_size
-from evalkit.gate.speed import estimate_speed, judge_timings
+from evalkit.gate.speed import estimate_speed, is_clear, judge_timings
 from evalkit.gate.stand_ins import StandIn
 from evalkit.gate.undecided import Wording
 from evalkit.gate.units import Units
@@ -105,7 +105,7 @@ class Evidence:
     planned: int
     finite: bool
     pairs: np.ndarray
-    # All the batches that were to be timed have been, so the one speed test may be made.
+    # All the batches that were to be timed have been.
     timing_complete: bool
     # Why there is no speed figure, if there is none by design.
     untimed_because: str | None = None
@@ -147,6 +147,13 @@ class Evidence:
     lengths: Sequence[Sequence[int]] | None = None
     # How many times each prompt was sampled.
     repeats: int = 1
+    # No batch in which an output ran away is still waiting to be timed.
+    runaways_timed: bool = False
+
+    def is_timed(self, criteria: Criteria) -> bool:
+        """Say whether the one speed test may be made."""
+        may_end = self.runaways_timed and not self.busy
+        return self.timing_complete or (may_end and is_clear(self.pairs, criteria.min_speedup))
 
     def visible_shares(self, unit: str) -> np.ndarray | None:
         """Return the share of each sample's loss that its counts show, if not all of it."""
@@ -227,7 +234,7 @@ def early_looks(planned: int, metric: Metric, criteria: Criteria) -> list[int]:
 
 def has_enough(evidence: Evidence, criteria: Criteria, share: float = 1.0) -> bool:
     """Tell whether all samples and timings are in, or all that an early approval needs."""
-    if not evidence.timing_complete:
+    if not evidence.is_timed(criteria):
         return False
     if len(evidence.baseline) >= evidence.planned:
         return True
@@ -354,7 +361,7 @@ def _judge_speed(evidence: Evidence, criteria: Criteria) -> tuple[Verdict, str]:
     if criteria.min_speedup > 0:
         if evidence.untimed_because:
             return Verdict.INCONCLUSIVE, evidence.untimed_because
-        if not evidence.timing_complete:
+        if not evidence.is_timed(criteria):
             return Verdict.INCONCLUSIVE, "not all of its batches have been timed"
     return judge_timings(evidence.pairs, evidence.busy, criteria.min_speedup, criteria.confidence)
 

@@ -14,6 +14,10 @@ MIN_PAIRS = 6
 # Above this share of time spent waiting for a core, other work was in the way.
 BUSY_SHARE = 0.05
 DRIFT = 0.05
+# Timing may end early after these many pairs and seconds, once the bounds are this near.
+CLEAR_PAIRS, CLEAR_SECONDS, _CLEAR_MARGIN = 8, 60, 1.05
+# It is asked after each pair, so at a confidence that leaves the error rate as good as unspent.
+_CLEAR_CONFIDENCE = 0.99999
 _MORE_PAIRS = "raise timing.pairs, or lower batch_size if all batches were timed"
 
 
@@ -42,6 +46,15 @@ def estimate_speed(pairs: np.ndarray, confidence: float) -> Speed:
     error = math.sqrt((count - 1) * np.log(others[:, 0] / others[:, 1]).var())
     margin = math.exp(float(stdtrit(count - 1, confidence)) * error)
     return Speed(speedup, speedup / margin, speedup * margin)
+
+
+def is_clear(pairs: np.ndarray, min_speedup: float) -> bool:
+    """Say whether more of these slow pairs could change neither the verdict nor the figure much."""
+    if len(pairs) < CLEAR_PAIRS or pairs.sum() < CLEAR_SECONDS or find_drift(pairs):
+        return False
+    usual, sure = estimate_speed(pairs, 0.95), estimate_speed(pairs, _CLEAR_CONFIDENCE)
+    assert usual.speedup and usual.high and sure.low and sure.high
+    return usual.high <= _CLEAR_MARGIN * usual.speedup and not sure.low <= min_speedup <= sure.high
 
 
 def _judge_bounds(speed: Speed, min_speedup: float, advice: str) -> tuple[Verdict, str]:

@@ -101,7 +101,7 @@ def read_source(job: Job, given: Any = None, baseline: Source | None = None) -> 
     withheld: list[Sample] = []
     if job.holdout.part != "all":
         parts = split_samples(samples, job.holdout.search_share, job.data.seed)
-        samples, withheld = parts.pop(job.holdout.part), parts.popitem()[1]
+        samples, withheld = parts.pop(job.holdout.part)[: job.holdout.most], parts.popitem()[1]
     if _count_left_out(samples, task.leave_out(samples, {*job.holdout.refused})):
         raise EvalkitError(
             "the variant was searched on the policy's own data, and not on this machine: "

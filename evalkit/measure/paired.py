@@ -1,5 +1,6 @@
 """The paired pass: both models in memory, taking each batch in turns, one look at a time."""
 
+from evalkit.gate.speed import is_clear
 from evalkit.measure.batches import Batch
 from evalkit.measure.recorder import Recorder
 from evalkit.measure.runner import Outcome
@@ -40,9 +41,14 @@ class PairedPass:
                 recorder.commit([self._measure(batch) for batch in look], self._peaks)
         if recorder.is_settled():
             return
-        paired = {entry["index"] for entry in recorder.stored.pairs}
-        if not recorder.stored.evidence().timing_complete:
-            self._retime_batches([batch for batch in batches if batch.index not in paired])
+        while not (evidence := recorder.stored.evidence()).is_timed(recorder.job.criteria):
+            stored = recorder.stored
+            wanted = (
+                stored.untimed_runaways()
+                if not evidence.runaways_timed
+                else stored.untimed_first_batches()
+            )
+            self._retime_batches([batches[index] for index in wanted[:_BATCHES_PER_ENTRY]])
         for busy in recorder.retiming_rounds():
             self._retime_batches([batch for batch in batches if batch.index in busy])
 
@@ -53,13 +59,15 @@ class PairedPass:
 
     def _measure(self, batch: Batch) -> Entry:
         recorder = self._recorder
-        timed = batch.index < recorder.seen.pairs_needed
+        seen = recorder.seen
+        timed = batch.index < seen.setup["timed_batches"]
+        timed = timed and not is_clear(seen.fair_seconds(), recorder.job.criteria.min_speedup)
         compare = bool(recorder.variant.task.diverge) and batch.index < self._timing.pairs
         needs_baseline = timed or recorder.lacks_baseline(batch, compare)
         return recorder.score(batch, *self._run_sides(batch, needs_baseline, timed), compare)
 
     def _retime_batch(self, batch: Batch) -> Entry:
-        """Time a batch that was scored before the first runaway showed, or on a busy machine."""
+        """Time a batch that was only scored, or that was timed on a busy machine."""
         baseline_first = self._recorder.stored.batches[batch.index].get("baseline_first")
         return self._recorder.record_retiming(self._run_sides(batch, True, True, baseline_first)[2])
 
@@ -67,11 +75,10 @@ class PairedPass:
         self, batch: Batch, needs_baseline: bool, timed: bool, baseline_first: bool | None = None
     ) -> tuple[Outcome | None, Outcome, BatchEntry]:
         recorder, seen = self._recorder, self._recorder.seen
-        is_wanted = baseline_first is not None or seen.pair_count < seen.pairs_needed
         if baseline_first is None:
             baseline_first = needs_baseline and baseline_goes_first(seen.pair_count)
         in_order = recorder.monitor.sides[:: 1 if baseline_first else -1]
-        seconds = recorder.rehearse(in_order, batch) if is_wanted else 0.0
+        seconds = recorder.rehearse(in_order, batch) if timed else 0.0
         before, after = take_turns(
             baseline_first,
             lambda: recorder.run_baseline(batch, timed) if needs_baseline else None,

@@ -14,7 +14,7 @@ from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.decision import early_looks, has_enough, is_settled, running_figures
 from evalkit.gate.shapes import ShapeReport
-from evalkit.job import Job
+from evalkit.job import SIDES, Job
 from evalkit.measure.batches import Batch
 from evalkit.measure.device import describe_device
 from evalkit.measure.inputs import Scratch
@@ -196,6 +196,7 @@ class Recorder:
         extract = self._extract(batch, before) if compare or self.needs_outputs else None
         samples, divergence = self._scorer.entries(batch.samples, expected, after, extract)
         entry |= divergence
+        entry["ran_away"] = any(sample[side]["runaway"] for sample in samples for side in SIDES)
         return self.show({"samples": samples, "batches": [entry]})
 
     def describe(

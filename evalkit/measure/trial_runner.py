@@ -14,7 +14,7 @@ from evalkit.data.size import measure_size
 from evalkit.errors import EvalkitError
 from evalkit.job import UNCHANGED, Job, Step, Variant
 from evalkit.measure import teacher_forcing
-from evalkit.measure.batches import Batch
+from evalkit.measure.batches import Batch, usual_batch
 from evalkit.measure.device import hold_device
 from evalkit.measure.monitor import Monitor
 from evalkit.measure.recorder import run_baseline
@@ -92,7 +92,14 @@ class TrialRunner:
         source, metric = self._source, self._scorer.metric
         if metric.whole_set:
             raise EvalkitError(f"metric={metric.name} has no per-sample counts: use another here")
-        outcome = self._baseline_outcome(self._batches[0])
+        outcome = self._baseline_outcome(usual := usual_batch(self._batches))
+        seconds = untimed = outcome.timed.seconds
+        if source.task.decodes:
+            untimed = min(seconds, run_baseline(self._baseline, usual, False).timed.seconds)
+        pieces = [sum(s.pieces for s in part) for part in (usual.samples, source.samples)]
+        to_mean = (
+            pieces[1] / pieces[0] / len(self._batches) if pieces[0] > len(usual.samples) else 1
+        )
         groups = [
             {s.group_or_recording for s in part} - {None}
             for part in (source.samples, source.withheld)
@@ -104,12 +111,14 @@ class TrialRunner:
             "embeddings": embeddings,
             "parameters": sum(weight.numel() for weight in model.parameters()),
             "batches": len(self._batches),
-            "batch_seconds": outcome.timed.seconds,
+            "batch_seconds": to_mean * seconds,
+            "untimed_seconds": to_mean * untimed,
             "samples": len(source.samples),
             "sample_hashes": sample_hashes_of(source.samples),
             "withheld": len(source.withheld),
             "withheld_pieces": sum(sample.pieces for sample in source.withheld),
             "withheld_batches": len(source.withheld) * len(self._batches) / len(source.samples),
+            "is_cut": False,
             "visible": measure_size(self._job, source.samples).mean_visible,
             "shares_groups": bool(groups[0] & groups[1]),
             "metric": metric.stored,

@@ -134,7 +134,8 @@ def _scoring_notes(measured: Measurements) -> list[str]:
                 f"the {side} loses more through its key-value cache than one pass shows, so it "
                 "was scored through the cache, a token at a time"
             )
-    plain, fair = measured.seconds().sum(axis=0), measured.fair_seconds().sum(axis=0)
+    plain = (measured.weights() * measured.seconds()).sum(axis=0)
+    fair = measured.fair_seconds().sum(axis=0)
     if fair[0] < _NOTABLY_SHORTER * plain[0]:
         notes.append(
             "its outputs are shorter, which is no speed: the speedup is for equal lengths, "
@@ -216,7 +217,8 @@ def _timestamp_shift(measured: Measurements) -> dict[str, Any] | None:
 
 def _throughput(measured: Measurements) -> dict[str, Any]:
     work = [(pair["baseline_work"], pair["variant_work"]) for pair in measured.pairs]
-    rates = (np.sum(work, axis=0) / measured.seconds().sum(axis=0)).tolist()
+    weights = measured.weights()[:, 0]
+    rates = (weights @ np.array(work) / (weights @ measured.seconds())).tolist()
     return {"unit": f"{measured.setup['unit']}/s", **dict(zip(SIDES, rates, strict=True))}
 
 

@@ -5,6 +5,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
@@ -28,6 +29,8 @@ _LACKING = {
 _WHISPER_LACKING = {"bad_words_ids": None, "min_new_tokens": 0, "min_length": 0}
 _TEXT_LACKING = {"begin_suppress_tokens": None}
 _WHISPER_OPTIONS = ("repetition_penalty", "no_repeat_ngram_size", "length_penalty")
+# The frames of features in Whisper's window, and between two of its timestamps.
+_WINDOW_FRAMES, _TIME_FRAMES = 3000, 2
 
 
 class CTranslate2(Runtime):
@@ -104,28 +107,60 @@ class CTranslate2(Runtime):
         return end_rows(rows, [len(row) >= most for row in rows], request.end_token)
 
     def transcribe(self, request: Transcription) -> tuple[Any, int]:
-        if request.timestamps:
-            raise EvalkitError(
-                "ctranslate2 gives no timestamps here, which clips of over 30 s need too: "
-                "set timestamps=false chunk_seconds=30"
-            )
-        features = request.features.float().cpu().contiguous().numpy()
-        encoded = self._model.encode(self._library.StorageView.from_array(features))
-        self.count_steps(1)
+        if request.timestamps == "word":
+            raise EvalkitError("ctranslate2 gives no word times here: set timestamps=true or false")
+        features = request.features.float().cpu()
         spoken = request.options.get("language")
         spoken = spoken if isinstance(spoken, list) else [spoken] * len(features)
         tasks = [[f"<|{language}|>", "<|transcribe|>"] if language else [] for language in spoken]
-        prompts = [["<|startoftranscript|>", *task, "<|notimestamps|>"] for task in tasks]
+        prompts = [["<|startoftranscript|>", *task] for task in tasks]
+        if request.timestamps:
+            clips = zip(features, request.attention_mask.sum(dim=1).tolist(), prompts, strict=True)
+            heard = [self._follow(clip[:, :end], prompt, request) for clip, end, prompt in clips]
+            rows, lengths = [tokens for tokens, _ in heard], [longest for _, longest in heard]
+        else:
+            rows = self._hear(features, [[*p, "<|notimestamps|>"] for p in prompts], request)
+            lengths = [*map(len, rows)]
+        # As OpenAI's own code, it writes at most half of the limit.
+        at_limit = [length >= request.max_length // 2 for length in lengths]
+        tokens = end_rows(rows, at_limit, self._tokenizer.eos_token_id)[0]
+        return tokens, request.max_length if any(at_limit) else max(lengths) + 1
+
+    def _hear(
+        self, features: Tensor, prompts: list[list[str]], request: Transcription
+    ) -> list[list[int]]:
+        window = self._library.StorageView.from_array(array := features.contiguous().numpy())
+        encoded = self._model.encode(window)
+        del array  # the view does not hold it
+        self.count_steps(1)
         options = {k: v for k, v in self._settings.to_diff_dict().items() if k in _WHISPER_OPTIONS}
         results = self._model.generate(
             encoded, prompts, beam_size=request.beams, max_length=request.max_length, **options
         )
         rows = [result.sequences_ids[0] for result in results]
         self.count_steps(max(map(len, rows)))
-        # As OpenAI's own code, it writes at most half of the limit.
-        at_limit = [len(row) >= request.max_length // 2 for row in rows]
-        tokens = end_rows(rows, at_limit, self._tokenizer.eos_token_id)[0]
-        return tokens, request.max_length if any(at_limit) else tokens.shape[1]
+        return rows
+
+    def _follow(
+        self, clip: Tensor, prompt: list[str], request: Transcription
+    ) -> tuple[list[int], int]:
+        """Return a recording's tokens, and the most of one window.
+
+        As in transformers, each window starts where the last whole segment has ended.
+        """
+        first_time, tokens, start, longest = self._settings.no_timestamps_token_id + 1, [], 0, 0
+        while start < clip.shape[1]:
+            window = clip[None, :, start : start + _WINDOW_FRAMES]
+            window = F.pad(window, (0, _WINDOW_FRAMES - window.shape[2]))
+            (row,) = self._hear(window, [prompt], request)
+            longest, is_time = max(longest, len(row)), [token >= first_time for token in row]
+            ends = [n for n in range(1, len(row)) if is_time[n - 1] and is_time[n]]
+            frames = 0
+            if ends and is_time[-2:] != [False, True]:
+                row, frames = row[: ends[-1] + 1], (row[ends[-1] - 1] - first_time) * _TIME_FRAMES
+            tokens += row
+            start += frames or _WINDOW_FRAMES
+        return tokens, longest
 
     def weight_bytes(self) -> int | None:
         """Return the size on disk, or None if a `compute_type` converts the weights on loading."""

@@ -1,7 +1,8 @@
 """Generates with less work where no clock runs. Nothing changes but rounding.
 
 Each prompt is read without padding, and what all begin with only once. A row that has ended leaves
-the batch, the cache is not copied at each step, and matmuls go to the faster of two libraries.
+the batch, the cache is not copied at each step, and matmuls go to the fastest kernel that needs
+no copy of the weight.
 """
 
 import contextlib
@@ -19,13 +20,18 @@ from evalkit.swaps.choosing import KernelFactories, choose, made_up
 from evalkit.swaps.decoding import find_cache, keeps_all_states, trimming_steps, wrapping_forward
 from evalkit.swaps.swap import Context
 from evalkit.text import count_common
-from evalkit_kernels.floats_cpu import has_onednn, onednn_linear
+from evalkit_kernels.floats_cpu import NativeLinear, has_onednn, onednn_linear
 
 # After a shared stem, attention needs a mask and is slower, so a short stem is not worth it.
 _LEAST_STEM_SHARE = 1 / 8
-# The libraries are timed on the rows of a step and of a prompt.
+# The kernels are timed on the rows of a step and of a prompt.
 _STEP_ROWS, _MOST_STEP_ROWS, _PROMPT_ROWS, _TIMED_SHAPE = 8, 64, 256, (2048, 1024)
 _BY_TOKEN = {"input_ids", "attention_mask", "position_ids"}
+_KERNELS: dict[str, Any] = {
+    "torch": F.linear,
+    "onednn": onednn_linear,
+    "native": lambda x, weight, bias: NativeLinear(weight, bias)(x),
+}
 
 
 @contextlib.contextmanager
@@ -41,23 +47,25 @@ def taking_shortcuts(model: Any) -> Iterator[None]:
 
 def _is_plain_linear(layer: Any) -> bool:
     is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
-    return is_plain and type(layer.weight.data) is Tensor and layer.weight.dtype is torch.float32
+    is_plain = is_plain and type(layer.weight.data) is Tensor and layer.weight.is_contiguous()
+    return is_plain and layer.weight.dtype is torch.float32
 
 
 def _multiply(forward: Any, x: Tensor) -> Tensor:
     rows = _STEP_ROWS if x.numel() <= _MOST_STEP_ROWS * x.shape[-1] else _PROMPT_ROWS
-    if x.dtype is torch.float32 and x.numel() and _is_onednn_faster(rows):
-        return onednn_linear(x, forward.__self__.weight, forward.__self__.bias)
-    return forward(x)
+    layer, is_plain = forward.__self__, x.dtype is torch.float32 and x.numel()
+    kernel = _fastest_kernel(rows) if is_plain else "torch"
+    return forward(x) if kernel == "torch" else _KERNELS[kernel](x, layer.weight, layer.bias)
 
 
 @functools.cache
-def _is_onednn_faster(rows: int) -> bool:
+def _fastest_kernel(rows: int) -> str:
     x, weight = made_up(rows, _TIMED_SHAPE[1]), made_up(*_TIMED_SHAPE)
-    ways: KernelFactories = {"torch": lambda: lambda: F.linear(x, weight)}
-    if has_onednn(torch.float32):
-        ways["onednn"] = lambda: lambda: onednn_linear(x, weight, None)
-    return choose(Context(), f"an unpacked linear layer, {rows} rows", ways) == "onednn"
+    names = ["torch", "onednn"] if has_onednn(torch.float32) else ["torch"]
+    names += ["native"] if rows == _STEP_ROWS else []
+    calls = {name: functools.partial(_KERNELS[name], x, weight, None) for name in names}
+    ways: KernelFactories = {name: functools.partial(calls.get, name) for name in names}  # type: ignore[misc]
+    return choose(Context(), f"an unpacked linear layer, {rows} rows", ways)
 
 
 def _read_prompts(forward: Any, /, *args: Any, **inputs: Any) -> Any:

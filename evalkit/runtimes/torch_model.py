@@ -93,13 +93,16 @@ class TorchRuntime(Runtime):
         return torch.stack(output.logits, dim=1).float()
 
     def generate(self, request: Generation) -> tuple[Tensor, int]:
-        module = self.module
-        is_plain = self.takes_shortcuts and request.beams == 1 and find_generating(module) is module
-        if not (is_plain and module.device.type == "cpu" and module.dtype is torch.float32):
+        if not self._may_cut_short(request.beams):
             return self._generate(request)
-        with taking_shortcuts(module):
+        with taking_shortcuts(self.module):
             # So padded, a row that a stop string has ended leaves the batch too.
             return self._generate(replace(request, pad_token=request.end_token))
+
+    def _may_cut_short(self, beams: int) -> bool:
+        module = self.module
+        is_plain = self.takes_shortcuts and beams == 1 and find_generating(module) is module
+        return is_plain and module.device.type == "cpu" and module.dtype is torch.float32
 
     def _generate(self, request: Generation) -> tuple[Tensor, int]:
         is_causal = not self.module.config.is_encoder_decoder
@@ -137,6 +140,11 @@ class TorchRuntime(Runtime):
         return tokens[:, start:].cpu(), request.max_new_tokens - is_forced
 
     def transcribe(self, request: Transcription) -> tuple[Any, int]:
+        is_quick = self._may_cut_short(request.beams)
+        with taking_shortcuts(self.module) if is_quick else contextlib.nullcontext():
+            return self._transcribe(request)
+
+    def _transcribe(self, request: Transcription) -> tuple[Any, int]:
         lengths = [0]
 
         def note_length(tokens: Tensor, scores: Tensor) -> Tensor:

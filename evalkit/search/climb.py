@@ -14,7 +14,16 @@ from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import NATS, Metric
 from evalkit.gate.sizes import parse_size
 from evalkit.job import LOSSLESS, UNCHANGED, Variant
-from evalkit.search.moves import WHOLE, Mix, Move, Scopes, as_variant, initial_moves, with_move
+from evalkit.search.moves import (
+    WHOLE,
+    Mix,
+    Move,
+    Scopes,
+    as_variant,
+    initial_moves,
+    timed_sites,
+    with_move,
+)
 from evalkit.search.trials import Trials
 from evalkit.worker.answers import Probe
 
@@ -30,6 +39,8 @@ _FEWEST_TURNS, _MOST_TURNS, _CERTAINTY = 3, 6, 0.975
 _MEMORY_ROOM = 1.02
 # The likeliest gains first, as time may run out. Any other role, such as a user's, comes at 3.
 _RANKS = {"padding": 0, "precision": 1, "linear": 2, "activation": 4, "attention": 4, "norm": 4}
+# These are too harmful to try on a whole stack.
+_BY_BLOCK = ("merge", "drop")
 
 
 @dataclass(frozen=True)
@@ -115,11 +126,11 @@ class Climb:
     def run(self, variants: list[Variant], until: float) -> list[Candidate]:
         """Climb until `trials.seconds` reaches `until`, and return the later rungs that fit."""
         moves = [move for variant in variants for move in initial_moves(variant, self._scopes)]
-        drops = [one for move in moves if move.role == "drop" for one in move.split()]
+        by_block = [one for move in moves if move.role in _BY_BLOCK for one in move.split()]
         start = self._trials.seconds
         self._shrink([move for move in moves if move.role in ("linear", "precision")], until)
-        coarse = [move for move in moves if move.role not in ("drop", "compile")]
-        fine = self._take_harmless(coarse, start + 0.7 * (until - start)) + drops
+        coarse = [move for move in moves if move.role not in (*_BY_BLOCK, "compile")]
+        fine = self._take_harmless(coarse, start + 0.7 * (until - start)) + by_block
         gains = []
         for move in sorted(fine, key=self._share_of_time, reverse=True):
             if self._trials.seconds < start + 0.85 * (until - start):
@@ -145,7 +156,10 @@ class Climb:
         for variant in {v.label: v for v in mix.values() if v != LOSSLESS}.values():
             rest = {place: placed for place, placed in mix.items() if placed != variant}
             sites = tuple(site for (_, site), placed in mix.items() if placed == variant)
-            if self._fits(rest) and self._time_saving(rest, mix, sites)[0] <= 0:
+            if (
+                self._fits(rest)
+                and self._time_saving(rest, mix, timed_sites(variant, sites))[0] <= 0
+            ):
                 mix = rest
         return mix
 
@@ -237,7 +251,7 @@ class Climb:
             return None
         if self._share_of_limits(probe) > max(1, self._share_of_limits(self._top_probe)):
             return None
-        saved = saving(self._top_probe, probe, move.sites)
+        saved = saving(self._top_probe, probe, timed_sites(move.variant, move.sites))
         harm = max((probe["kl"] - top.kl) / self._allowed, 0.01)
         needed = 2 * least if move.sites == (WHOLE,) else least
         return _Gain(move, saved, harm, probe, len(self.ladder)) if saved >= needed else None
@@ -247,7 +261,9 @@ class Climb:
         top = self.ladder[-1]
         mix = with_move(top.mix, gain.move)
         # It is timed anew, as the figure that picked it is too good.
-        saved, is_certain = self._time_saving(top.mix, mix, gain.move.sites)
+        saved, is_certain = self._time_saving(
+            top.mix, mix, timed_sites(gain.move.variant, gain.move.sites)
+        )
         if not is_certain:
             return 0.0
         self._add_rung(mix, gain.probe, top.speedup / (1 - min(saved, 0.99)))
@@ -273,7 +289,13 @@ class Climb:
 
     def _share_of_time(self, move: Move) -> float:
         whole = self._top_probe["seconds"]
-        return sum(self._top_probe["sites"].get(site, whole) for site in move.sites) / whole
+        return (
+            sum(
+                self._top_probe["sites"].get(site, whole)
+                for site in timed_sites(move.variant, move.sites)
+            )
+            / whole
+        )
 
     def _probe(self, mix: Mix, turn: int = 0, deadline: float | None = None) -> Probe:
         steps = as_variant(mix, self._scopes).steps

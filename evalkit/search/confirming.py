@@ -48,6 +48,8 @@ class Confirmation:
     job: Job
     survey: Survey
     out: Path
+    # Says whether another finalist can be judged in the time that is left.
+    has_time: Callable[[], bool]
 
     def run(
         self, finalists: list[Variant], command: str, progress: Progress
@@ -56,6 +58,11 @@ class Confirmation:
         all_rows, number = list[Row](), None
         with removing_files(finalists):
             for place, finalist in enumerate(finalists):
+                if place and not self.has_time():
+                    progress.warn(
+                        f"search.minutes is up: the same command goes on with {finalist.label}"
+                    )
+                    break
                 steps = [*map(self._with_copied_calibration, finalist.parts)]
                 pending = self._plan(steps, finalist.label)
                 attempts = Attempts(pending.plan.jobs, self.out)
@@ -106,7 +113,9 @@ class Confirmation:
             # Tries, and searches with another seed or share, may have used more.
             earlier = sorted(find_searched(job, self.out).difference(self.survey["sample_hashes"]))
             draw = replace(self.job.draw, samples=self.survey["withheld"])
-            job = replace(job, data=self.job.data, draw=draw, holdout=Holdout(searched=earlier))
+            most = self.survey["withheld"] if self.survey["is_cut"] else None
+            holdout = Holdout(searched=earlier, most=most)
+            job = replace(job, data=self.job.data, draw=draw, holdout=holdout)
         # Other windows of the same text may have other hashes.
         if is_tuned or (job.data.is_stream and job.data.source == self.job.data.source):
             share = self.job.holdout.search_share

@@ -13,7 +13,8 @@ from evalkit.gate.speed import MIN_PAIRS, estimate_speed
 from evalkit.job import LOSSLESS, UNCHANGED, Job, Step, Variant
 from evalkit.search.climb import Candidate, Climb, allowance, drop_near_duplicates
 from evalkit.search.moves import WHOLE, Move, Scopes, as_variant, role_of, with_move
-from evalkit.search.race import CandidateScore, Race
+from evalkit.search.race import FINALISTS, CandidateScore, Race
+from evalkit.search.schedule import Schedule
 from evalkit.search.trials import Trials
 from evalkit.store.searches import Findings, FrontierPoint, VariantSpeed
 from evalkit.sweep.progress import Progress
@@ -21,14 +22,13 @@ from evalkit.text import format_duration
 from evalkit.traits import built_in_variants
 from evalkit.worker.answers import Score, Survey
 
-# A confirmation's cost in passes of the baseline over its data, and its start-up.
-_CONFIRMING_PASSES, _CONFIRMING_SECONDS = 1.8, 30
-_RACING_PASSES = 3
+# The race gets at most this share of the tuning, and takes about so many passes of the baseline.
+_RACING_SHARE, _RACING_PASSES = 0.4, 2
 # In passes of the baseline: about 100 probes, most of a mix that is twice as fast.
 _EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
-# Of the search's time, for timing a finalist against lossless.
-_TIMING_SHARE = 0.05
+# Of the tuning, for timing the finalists step by step and against lossless.
+_TIMING_SHARE = 0.12
 _GPTQ = "evalkit.swaps.gptq:gptq"
 # What gptq takes on a CPU, roughly: for each weight, and in passes over its samples.
 _ROUNDING_SECONDS, _CALIBRATING_PASSES = 2e-7, 3
@@ -39,24 +39,19 @@ class SpeedSearch:
     job: Job
     trials: Trials
     survey: Survey
-    seconds: float
+    schedule: Schedule
     progress: Progress
 
     def find_finalists(self, ingredients: list[Variant]) -> tuple[list[Variant], Findings]:
-        total, trials, survey = self.seconds, self.trials, self.survey
+        trials, survey = self.trials, self.survey
         metric = find_metric(*survey["metric"])
         scopes, batch_time = survey["scopes"], survey["batch_seconds"]
-        confirming = (
-            _CONFIRMING_PASSES * batch_time * survey["withheld_batches"] + _CONFIRMING_SECONDS
+        limit = self.schedule.tuning()
+        raced = max(
+            1, min(survey["batches"], int(limit * _RACING_SHARE / _RACING_PASSES / batch_time))
         )
-        if confirming > 2 * total / 3:
-            self.progress.warn(
-                f"confirming alone may take {confirming / 60:.1f} minutes, so the search will pass "
-                f"search.minutes={total / 60:g}: raise it, or lower limit"
-            )
-        limit = max(total - confirming, total / 3)
-        raced = max(1, min(survey["batches"], int(limit / 2 / _RACING_PASSES / batch_time)))
-        climbing = limit - min(limit / 2, raced * batch_time * _RACING_PASSES)
+        racing = min(limit * _RACING_SHARE, raced * batch_time * _RACING_PASSES)
+        climbing = limit * (1 - _TIMING_SHARE) - racing
         probed = max(1, min(survey["batches"], 16, round(climbing / _EXPECTED_PROBES / batch_time)))
 
         def show(stage: str) -> None:
@@ -66,7 +61,10 @@ class SpeedSearch:
         climb = Climb(trials, scopes, probed, allowance(budget, metric), self.job.criteria)
         climb.on_trial = lambda label: show(f"{climb.ladder[-1].speedup:.2f}x so far; {label}")
         ingredients = self._prepare(ingredients, climb, climbing)
-        ladder = drop_near_duplicates(climb.run(ingredients, trials.seconds + climbing))
+        # The faster the finalists will be, the sooner they are confirmed.
+        limit = self.schedule.tuning(climb.ladder[0].speedup)
+        ladder = drop_near_duplicates(climb.run(ingredients, limit * (1 - _TIMING_SHARE) - racing))
+        limit = self.schedule.tuning(climb.ladder[len(climb.ladder) // 2].speedup)
 
         def score(number: int, start: int, stop: int) -> Score:
             show(f"scoring a mix of {ladder[number].speedup:.2f}x")
@@ -82,7 +80,7 @@ class SpeedSearch:
             self.job.criteria,
             survey["visible"],
         )
-        race.has_time = lambda: trials.seconds < limit or len(race.scores) < 3
+        race.has_time = lambda: trials.seconds < limit * (1 - _TIMING_SHARE) or len(race.scores) < 3
         numbers = race.run()
         show("timing each step of the best mixes")
         mixes = [climb.without_useless_variants(ladder[number].mix) for number in numbers]
@@ -94,7 +92,8 @@ class SpeedSearch:
         show("timing the best mixes against lossless")
         finalists = list({(v := as_variant(mix, scopes)).label: v for mix in mixes}.values())
         finalists = [variant for variant in finalists if variant not in (LOSSLESS, UNCHANGED)]
-        pairs = max(MIN_PAIRS, min(self.job.timing.pairs, int(_TIMING_SHARE * total / batch_time)))
+        affordable = _TIMING_SHARE * limit / batch_time / FINALISTS * climb.ladder[0].speedup / 2
+        pairs = max(MIN_PAIRS, min(self.job.timing.pairs, int(affordable)))
         # If it cannot run here, the ladder starts from the plain model.
         lossless = [LOSSLESS] if climb.ladder[0].mix and climb.ladder[0].fits else []
         gains = [self._speed_over_lossless(v, raced, pairs) for v in finalists if lossless]

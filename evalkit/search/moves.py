@@ -37,6 +37,11 @@ def role_of(variant: Variant) -> str:
     return variant.label if more else step.traits.role or variant.label
 
 
+def timed_sites(variant: Variant, sites: tuple[str, ...]) -> tuple[str, ...]:
+    """Return where a variant at those sites saves its time. Merging does so in all that follows."""
+    return (WHOLE,) if role_of(variant) == "merge" else sites
+
+
 def can_restrict(step: Step) -> bool:
     """Tell whether the step takes globs that name blocks, and means the same swap by them."""
     is_function = step.traits.code and not step.options["replaces"]

@@ -1,5 +1,6 @@
 """Runs one search, from its trials to a confirmed winner."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from evalkit.job import STOP_LOOPS, Job, Variant
 from evalkit.results.row import Row
 from evalkit.search.confirming import Confirmation, Winner
 from evalkit.search.fastest import SpeedSearch, describe_speed
+from evalkit.search.schedule import OVERRUN, Schedule
 from evalkit.search.smallest import SizeSearch
 from evalkit.search.trials import open_trials
 from evalkit.store.history import note_searched
@@ -19,6 +21,7 @@ from evalkit.store.identity import result_id
 from evalkit.store.model_files import fingerprint
 from evalkit.store.searches import SearchSummary
 from evalkit.sweep.progress import Progress
+from evalkit.text import format_duration
 
 GOALS: dict[str, type[SpeedSearch | SizeSearch]] = {"speed": SpeedSearch, "size": SizeSearch}
 
@@ -39,6 +42,7 @@ class Search:
 
     def run(self) -> tuple[SearchSummary, list[Row], Winner | None]:
         """Return what `search-ID.json` holds, the confirmed rows and the winner."""
+        start = time.monotonic()
         searched = replace(self.job, holdout=replace(self.job.holdout, part="search"))
         with open_trials(searched, self.out, self.progress) as trials:
             self.progress.begin("search", None)
@@ -48,14 +52,27 @@ class Search:
                 bare = fingerprint(self.job.model, self.job.cache_dir, with_weights=False)
                 of_files = replace(self.job, model=replace(self.job.model, fingerprint=bare))
                 note_searched(of_files, self.out, survey["sample_hashes"])
-            stage = GOALS[self.goal](self.job, trials, survey, 60 * self.minutes, self.progress)
+            schedule = Schedule(self.job, survey, 60 * self.minutes).with_affordable_holdout()
+            survey = schedule.survey
+            if not schedule.is_possible:
+                self.progress.warn(
+                    f"confirming alone takes about {format_duration(schedule.confirming())}: set "
+                    f"search.minutes={schedule.minutes_needed}, or the search has little time to "
+                    "tune and still ends late"
+                )
+            stage = GOALS[self.goal](self.job, trials, survey, schedule, self.progress)
             finalists, found = stage.find_finalists(self.ingredients)
         labels = [variant.label for variant in finalists]
         if survey["stops_loops"]:  # the winner ships with the guard that it was judged under
             finalists = [
                 Variant(f"{v.label}+stop_loops", (*v.steps, STOP_LOOPS)) for v in finalists
             ]
-        confirmation = Confirmation(self.checklist, self.job, survey, self.out)
+
+        def has_time() -> bool:
+            end = time.monotonic() - start + schedule.confirming(is_first=False)
+            return end <= OVERRUN * schedule.seconds or not schedule.is_possible
+
+        confirmation = Confirmation(self.checklist, self.job, survey, self.out, has_time)
         rows, winner = confirmation.run(finalists, self.command, self.progress)
         metric = find_metric(*survey["metric"])
         budget = parse_budget(self.job.criteria.budget, metric)

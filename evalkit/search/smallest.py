@@ -13,6 +13,7 @@ from evalkit.job import Job, Variant
 from evalkit.search.knapsack import Frontier
 from evalkit.search.menus import GgufMenu, GptqMenu, removing_files
 from evalkit.search.race import CandidateScore, Race
+from evalkit.search.schedule import Schedule
 from evalkit.search.trials import Trials
 from evalkit.store.searches import Findings, SizePoint
 from evalkit.sweep.progress import Progress
@@ -34,17 +35,17 @@ class SizeSearch:
     job: Job
     trials: Trials
     survey: Survey
-    seconds: float
+    schedule: Schedule
     progress: Progress
 
     def find_finalists(self, ingredients: list[Variant]) -> tuple[list[Variant], Findings]:
-        survey, trials = self.survey, self.trials
-        affordable = _TIME_SHARE * self.seconds / _SCORED_MIXES / survey["batch_seconds"]
+        survey, trials, seconds = self.survey, self.trials, self.schedule.seconds
+        affordable = _TIME_SHARE * seconds / _SCORED_MIXES / survey["batch_seconds"]
         batches = max(1, int(min(_SCORED_SHARE * survey["batches"], affordable)))
         maker = (
-            GgufMenu(self.job, trials, survey, batches, self.seconds)
+            GgufMenu(self.job, trials, survey, batches, seconds)
             if self.job.baseline.is_gguf
-            else GptqMenu(ingredients, trials, survey, batches, self.seconds, self._show)
+            else GptqMenu(ingredients, trials, survey, batches, seconds, self._show)
         )
         frontier = Frontier(maker.menu)
         if len(frontier.sizes) == 1:

@@ -1,11 +1,9 @@
 """Copies into an exported folder the code and the files that its variant used."""
 
-import contextlib
 import inspect
 import os
 import shutil
 import stat
-import subprocess
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -17,7 +15,7 @@ from evalkit.shipping.load import ExportedStep
 from evalkit.shipping.privacy import refuse_private
 from evalkit.usercode.dependencies import Dependencies, file_of, installed_package
 from evalkit.usercode.targets import load_target, split_target
-from evalkit_kernels import native
+from evalkit_kernels import cpu
 
 _SHIPPED = ("evalkit.swaps", "evalkit_kernels")
 
@@ -29,11 +27,8 @@ def copy_evalkit_code(folder: Path) -> None:
             place = folder.joinpath(*name.split("."))
             _copy(file, place / file.name if file.stem == "__init__" else place.with_suffix(".py"))
     (folder / "evalkit" / "__init__.py").touch()
-    sources = folder / "evalkit_kernels" / native.SOURCES.name
-    shutil.copytree(native.SOURCES, sources)
-    for name in native.loaded:  # so that a service on this kind of CPU needs no compiler
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            native.build(name, sources)
+    for file in Path(file_of(cpu)).parent.glob("*.py"):  # each is imported when it is first needed
+        _copy(file, folder / "evalkit_kernels" / "cpu" / file.name)
 
 
 class UserFiles:

@@ -183,6 +183,7 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
     extras += ["timm"] if model.config.model_type == "timm_wrapper" else []
     extras += [package for step in steps for package in step.traits.packages]
     extras += ["triton"] if _mentions_triton(folder, user_files) else []
+    extras += ["numba"] if "evalkit_kernels.cpu.vectors" in sys.modules else []
     requirements = user_files.requirements(["torch", "transformers", *extras])
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
     copied = [user_files.place(path) for path in user_files.files]

@@ -45,12 +45,14 @@ class SampleEntry(TypedDict):
 
 
 class BatchEntry(TypedDict, total=False):
-    """A batch that was no timed pair has only the first four keys, and perhaps its divergence."""
+    """A batch that was no timed pair has only the first five keys, and perhaps its divergence."""
 
     index: int
     finite: bool
     variant_seconds: float
     baseline_seconds: float | None
+    # Whether an output of either side ran to its limit, or was stopped.
+    ran_away: bool
     baseline_first: bool
     block: int
     warm_up_seconds: float

@@ -17,7 +17,7 @@ from evalkit.gate.decision import Evidence
 from evalkit.gate.metrics import Metric, find_metric
 from evalkit.gate.reasons import join_reasons, obstacle
 from evalkit.gate.shapes import ShapeReport
-from evalkit.gate.speed import at_equal_lengths, find_busy
+from evalkit.gate.speed import MIN_PAIRS, at_equal_lengths, find_busy
 from evalkit.gate.stand_ins import StandIn
 from evalkit.gate.units import Units
 from evalkit.gate.whole_set import Scores
@@ -75,7 +75,6 @@ class Measurements:
     dependencies: Dependencies = field(default_factory=Dependencies)
     # These are kept up as entries come, since they are asked for at every batch.
     finite: bool = True
-    ran_away: bool = False
     _pairs: dict[int, BatchEntry] = field(default_factory=dict)
     _ids: set[str] = field(default_factory=set)
 
@@ -87,7 +86,7 @@ class Measurements:
             self.samples, self.batches, self.calls, self.scores = [], {}, [], None
             self.peak_bytes, self.dependencies, self._ids = None, Dependencies(), set()
             self.shapes, self.tested_shapes = None, {}
-            self.finite, self.ran_away, self._pairs = True, False, {}
+            self.finite, self._pairs = True, {}
         self.peak_bytes = entry.get("peak_bytes", self.peak_bytes)
         self.shapes = entry.get("shapes", self.shapes)
         if "tested_shapes" in entry:  # the probe has not seen the new ones
@@ -107,7 +106,6 @@ class Measurements:
             self.previous_look = entry.get("previous_look")
         self._ids.update(sample["id"] for sample in samples)
         self.samples += samples
-        self.ran_away |= any(sample[side]["runaway"] for sample in samples for side in SIDES)
         for batch in entry.get("batches", []):
             self.batches[batch["index"]] = batch
             self.finite &= batch["finite"]
@@ -135,12 +133,30 @@ class Measurements:
         """Return what is timed, which is `decode` or `forward`."""
         return self.setup.get("workload") or ("decode" if self.setup["decodes"] else "forward")
 
-    @property
-    def pairs_needed(self) -> int:
-        """Return how many batches to time: all, once any output has run to its token limit."""
-        if self.setup["timed_batches"] and self.ran_away:
-            return int(self.setup["batches"])
-        return int(self.setup["timed_batches"])
+    def untimed_runaways(self) -> list[int]:
+        """Return the batches to time because of a runaway: those with one, and a few without.
+
+        The first batches alone would miss a rare loop, which can cost more than they all save.
+        """
+        most, kinds = self.setup["timed_batches"], self._by_runaway(self.batches)
+        wanted = kinds[True][:most] + kinds[False][: min(most, MIN_PAIRS)] if kinds[True] else []
+        return [] if self.setup["interpreted"] else sorted(set(wanted) - self._pairs.keys())
+
+    def untimed_first_batches(self) -> list[int]:
+        return [index for index in range(self.setup["timed_batches"]) if index not in self._pairs]
+
+    def _by_runaway(self, batches: dict[int, BatchEntry]) -> dict[bool, list[int]]:
+        kinds: dict[bool, list[int]] = {False: [], True: []}
+        for index in sorted(batches):
+            kinds[batches[index]["ran_away"]].append(index)
+        return kinds
+
+    def weights(self) -> np.ndarray:
+        """Return each pair's weight, so that those with a runaway have their share of the run."""
+        scored, timed = self._by_runaway(self.batches), self._by_runaway(self._pairs)
+        kinds = [pair["ran_away"] for pair in self.pairs]
+        weights = np.array([len(scored[kind]) / len(timed[kind]) for kind in kinds])
+        return (weights / weights.max(initial=1)).reshape(-1, 1)
 
     @property
     def busy(self) -> list[BatchEntry]:
@@ -183,12 +199,13 @@ class Measurements:
         return np.array(seconds, dtype=np.float64).reshape(-1, 2)
 
     def fair_seconds(self) -> np.ndarray:
-        """Return `seconds`, with no credit for outputs that got shorter."""
+        """Return `seconds` by their weights, with no credit for outputs that got shorter."""
+        weights = self.weights()
         if not (pairs := self.pairs) or not all("longest_outputs" in pair for pair in pairs):
-            return self.seconds()
-        first_token = np.array([pair["baseline_steps"][0] for pair in pairs])
+            return weights * self.seconds()
+        first_token = weights[:, 0] * [pair["baseline_steps"][0] for pair in pairs]
         lengths = np.array([pair["longest_outputs"] for pair in pairs])
-        return at_equal_lengths(self.seconds(), first_token, lengths)
+        return at_equal_lengths(weights * self.seconds(), first_token, lengths)
 
     def in_worse_index(self) -> "Measurements":
         """Return these measurements with the worse of the variant's two retrieval indexes first."""
@@ -215,6 +232,11 @@ class Measurements:
         for batch, seconds in zip(self.pairs, self.fair_seconds(), strict=True):
             pairs[batch.get("block", batch["index"])] += seconds
         untimed = obstacle("timing.enabled=false left it untimed", "time it, or set min_speedup=0")
+        runaways_timed = not self.untimed_runaways()
+        in_blocks = (
+            self.setup["resident"] == "one" and self.pair_count >= self.setup["timed_batches"]
+        )
+        is_complete = in_blocks or not self.untimed_first_batches()
         is_ready = len(self.samples) >= self.setup["samples"] or self.previous_look is not None
         return Evidence(
             metric=self.metric,
@@ -224,7 +246,8 @@ class Measurements:
             planned=self.setup["samples"],
             finite=self.finite,
             pairs=np.array([*pairs.values()], dtype=np.float64).reshape(-1, 2),
-            timing_complete=self.pair_count >= self.pairs_needed,
+            timing_complete=runaways_timed and is_complete,
+            runaways_timed=runaways_timed,
             untimed_because=None if self.setup["timed_batches"] else untimed,
             interpreted=self.setup["interpreted"],
             chance=self.setup["chance"],

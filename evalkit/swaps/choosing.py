@@ -8,14 +8,13 @@ import torch
 
 from evalkit.swaps.errors import EvalkitError
 from evalkit.swaps.swap import Context
-from evalkit_kernels.native import library
 
 # Each makes a call on made-up inputs. The first is what the model would do anyway.
 KernelFactories = dict[str, Callable[[], Callable[[], Any]]]
 
 # A later way must take at most this share of the best time so far.
 _CLEARLY_FASTER = 0.93
-_ROUNDS, _FEWEST_ROUNDS, _SECONDS = 15, 2, 0.15
+_ROUNDS, _FEWEST_ROUNDS, _SECONDS = 15, 1, 0.15
 # By choice and number of threads. A search builds many mixes, which must all choose alike.
 _timed: dict[tuple[str, int], str] = {}
 
@@ -28,18 +27,15 @@ def choose(context: Context, name: str, ways: KernelFactories) -> str:
         context.choices[name] = _timed[key]
     if (chosen := context.choices[name]) not in ways:
         raise EvalkitError(
-            f"{chosen} was chosen for {name}, and cannot run here: install a C compiler, or judge "
-            "the variant again on this machine"
+            f"{chosen} was chosen for {name}, and cannot run here: judge the variant again on this "
+            "machine"
         )
     return chosen
 
 
-def prefers_native(context: Context, name: str, source: str, usual: Any, native: Any) -> bool:
-    """Say whether the call `native`, which needs the C file `source`, is chosen over `usual`."""
-    ways: KernelFactories = {"torch": lambda: usual} | (
-        {"native": lambda: native} if library(source) else {}
-    )
-    return choose(context, name, ways) == "native"
+def prefers_native(context: Context, name: str, usual: Any, native: Any) -> bool:
+    """Say whether the call `native`, of our own kernel, is chosen over `usual`."""
+    return choose(context, name, {"torch": lambda: usual, "native": lambda: native}) == "native"
 
 
 def made_up(*shape: int) -> torch.Tensor:
@@ -53,6 +49,8 @@ def _fastest(ways: KernelFactories) -> str:
     best = next(iter(calls))
     if len(calls) == 1:
         return best
+    for call in calls.values():
+        call()  # a kernel may be compiled at its first call
     best_seconds, start = dict.fromkeys(calls, float("inf")), time.perf_counter()
     for turn in range(_ROUNDS):
         if turn >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS:

@@ -35,7 +35,7 @@ def preallocated_cache(model: nn.Module, context: Context) -> Coverage:
 def drop_finished(model: Any) -> Coverage:
     setup, coverage = _install_cache_setup(model), Coverage()
     if not setup.drops:
-        _wrap_forward(model, _step)
+        wrap_forward(model, _step)
     setup.drops = True
     setup.counters.append(coverage.add("the rows of generate"))
     return coverage
@@ -57,7 +57,7 @@ def trimming_steps(model: Any) -> Iterator[None]:
 def wrapping_forward(layer: Any, call: Callable[..., Any]) -> Iterator[None]:
     """Send the layer's calls to `call(forward, ...)` for a while."""
     earlier = {name: value for name, value in vars(layer).items() if name == "forward"}
-    _wrap_forward(layer, call)
+    wrap_forward(layer, call)
     try:
         yield
     finally:
@@ -65,7 +65,7 @@ def wrapping_forward(layer: Any, call: Callable[..., Any]) -> Iterator[None]:
         vars(layer).update(earlier)
 
 
-def _wrap_forward(layer: Any, call: Callable[..., Any]) -> None:
+def wrap_forward(layer: Any, call: Callable[..., Any]) -> None:
     # transformers reads its signature.
     layer.forward = functools.wraps(layer.forward)(functools.partial(call, layer.forward))
 

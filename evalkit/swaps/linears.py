@@ -65,6 +65,11 @@ class SwappedLinear(nn.Module):
             self._release()
         return self._matmul(x)
 
+    def launch(self, x: torch.Tensor, out: torch.Tensor, room: torch.Tensor) -> bytes | None:
+        """Describe a call from `x` into `out`, if one of our CPU kernels would make it."""
+        is_ours = hasattr(self._matmul, "launch") and "forward" not in vars(self)
+        return self._matmul.launch(x, out, room) if is_ours else None  # type: ignore[attr-defined]
+
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if "weight" not in self._parameters:
             refuse_saving()

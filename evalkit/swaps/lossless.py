@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from torch import nn
 
-from evalkit.swaps.backend import is_on_gpu
 from evalkit.swaps.cuda_graphs import cuda_graphs
 from evalkit.swaps.decoding import drop_finished, preallocated_cache
 from evalkit.swaps.errors import MisfitError
@@ -15,7 +14,7 @@ from evalkit.swaps.packed import fused_projections, packed_linears
 from evalkit.swaps.quick_ops import quick_ops
 from evalkit.swaps.suppression import quick_suppress
 from evalkit.swaps.swap import WHOLE_MODEL, Context, Coverage
-from evalkit_kernels.native import library
+from evalkit.swaps.whisper_steps import fused_steps
 
 
 def lossless(model: nn.Module, context: Context) -> Coverage:
@@ -24,6 +23,7 @@ def lossless(model: nn.Module, context: Context) -> Coverage:
         "fused_projections": lambda: fused_projections(model, context),
         "packed_linears": lambda: packed_linears(model, context),
         "folded_convolutions": lambda: folded_convolutions(model),
+        "fused_steps": lambda: fused_steps(inner),
         "quick_ops": lambda: quick_ops(model, context),
         "quick_suppress": lambda: quick_suppress(inner),
         "preallocated_cache": lambda: preallocated_cache(inner, context),
@@ -40,6 +40,4 @@ def lossless(model: nn.Module, context: Context) -> Coverage:
     coverage.compiles = any(covered.compiles for covered in kept.values())
     model.register_forward_hook(coverage.add(WHOLE_MODEL).count)
     coverage.notes.append(f"kept: {', '.join(kept) or 'nothing, as no piece helps here'}")
-    if not is_on_gpu(model) and not library("floats"):
-        coverage.notes.append("slower than it could be: some of its kernels need a C compiler")
     return coverage

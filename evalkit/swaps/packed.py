@@ -20,7 +20,6 @@ from evalkit_kernels.floats_cpu import (
     TorchLinear,
     has_onednn,
 )
-from evalkit_kernels.native import library
 
 # A call takes the choice that was timed at the first of these that it does not exceed, or the last.
 _ROWS = (1, 4, 16, 64, 256)
@@ -118,7 +117,7 @@ class _Fastest:
 
         def ways(rows: int) -> KernelFactories:
             names = ["torch"]
-            if weight.dtype == torch.float32 and rows < _ROWS[-1] and library("floats"):
+            if weight.dtype == torch.float32 and rows < _ROWS[-1]:
                 names += ["native", "halved"] if can_halve else ["native"]
             if has_onednn(weight.dtype):
                 names.append("onednn")
@@ -134,11 +133,18 @@ class _Fastest:
         return sum(kernel.nbytes for kernel in self._kernels.values())
 
     def __call__(self, x: Tensor) -> Tensor:
+        return self._kernel_for(x)(x)
+
+    def launch(self, x: Tensor, out: Tensor, room: Tensor) -> bytes | None:
+        kernel = self._kernel_for(x)
+        return kernel.launch(x, out, room) if isinstance(kernel, NativeLinear) else None
+
+    def _kernel_for(self, x: Tensor) -> Any:
         # Under autocast, only torch's kernel knows what to do.
         name = self.names[_row_bucket(x)] if x.dtype is self._weight.dtype else "torch"
         if name not in self._kernels:
             self._kernels[name] = _KERNELS[name](self._weight, self._bias)
-        return self._kernels[name](x)
+        return self._kernels[name]
 
 
 class _Fused:
@@ -181,6 +187,11 @@ class _Projection:
     def extra_bytes(self) -> int:
         shared = 0 if self._number else self._fused.whole.extra_bytes
         return shared + self._fused.parts[self._number].extra_bytes
+
+    def launch(self, x: Tensor, out: Tensor, room: Tensor) -> bytes | None:
+        """Describe a call, if no sibling would take a fused result from the buffer's last step."""
+        launches = [part.launch(x, out, room) for part in self._fused.parts]
+        return launches[self._number] if all(launches) else None
 
     def __call__(self, x: Tensor) -> Tensor:
         fused, number = self._fused, self._number

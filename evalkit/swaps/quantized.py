@@ -25,7 +25,6 @@ from evalkit.swaps.smoothing import load_peaks, measure_peaks, smoothed
 from evalkit.swaps.swap import Context, Coverage, Globs, Range, matches, select
 from evalkit_kernels import int8_cpu, weight_only
 from evalkit_kernels.floats_cpu import NativeLinear
-from evalkit_kernels.native import library
 from evalkit_kernels.quantize import quantize_int4, quantize_int8
 
 _ADA = (8, 9)
@@ -63,8 +62,6 @@ def int8(
         coverage.notes.append(f"smoothed on {source}")
     why = "" if bits == 8 else ", as this CPU's int8 sums would saturate at 8"
     coverage.notes.append(f"{bits}-bit weights{why}")
-    if make is int8_cpu.Int8Matmul and not library("int8"):
-        coverage.notes.append("slower than it could be: its own kernel needs a C compiler")
     return _note_choice(coverage, model, context)
 
 
@@ -87,8 +84,6 @@ def shortlist(
     if include and not any(matches(name, glob) for glob in include):
         raise MisfitError(f"it matches nothing: include leaves out the output head, {name}")
     select(model, [name], "output head", [], exclude)
-    if not library("floats"):
-        raise MisfitError("its kernel needs a C compiler: install one")
     make: Make = int8_cpu.Int8Matmul
     if smoothing is not None:
         by_layer = load_peaks(model, peaks) if peaks else measure_peaks(model, context)

@@ -44,13 +44,25 @@ def quick_ops(model: nn.Module, context: Context) -> Coverage:
         elif (norm := read_norm(layer)) and norm.kind == "rmsnorm":
             if kernel := _quick_norm(model, context, layer.forward, *norm.arguments):
                 model.set_submodule(name, SwappedNorm(layer, kernel, coverage.add(name)))
-        elif not on_gpu and activation_kind(layer) == "gelu":
-            title, x = f"GELU for {type(layer).__name__}", 3 * made_up(64, 1024)
-            if _agree(layer.forward(x), F.gelu(x, approximate="tanh")) and (
-                kernel := _if_faster(context, title, layer.forward, floats_cpu.gelu_tanh, x)
-            ):
+        elif not on_gpu and (kind := find_gelu(layer)):
+            title, fast = (
+                f"GELU for {type(layer).__name__}",
+                functools.partial(floats_cpu.gelu, kind),
+            )
+            if kernel := _if_faster(context, title, layer.forward, fast, made_up(64, 1024)):
                 model.set_submodule(name, SwappedActivation(kernel, coverage.add(name)))
     return note_backend(coverage, model, context.backend) if on_gpu else coverage
+
+
+def find_gelu(layer: nn.Module) -> str | None:
+    """Return the name of our kernel that computes what this layer does, if it is a GELU."""
+    if activation_kind(layer) != "gelu" or "forward" in vars(layer):
+        return None
+    x, kinds = 8 * made_up(1024), {"gelu": "none", "gelu_tanh": "tanh"}
+    found = layer.forward(x)
+    return next(
+        (k for k, form in kinds.items() if _agree(found, F.gelu(x, approximate=form))), None
+    )
 
 
 def _quick_norm(
@@ -72,7 +84,7 @@ def _agree(actual: Tensor, expected: Tensor) -> bool:
 def _if_faster(
     context: Context, title: str, usual: Kernel, fast: Kernel, x: Tensor, width: int = 0
 ) -> Any:
-    if prefers_native(context, title, "floats", lambda: usual(x), lambda: fast(x)):
+    if prefers_native(context, title, lambda: usual(x), lambda: fast(x)):
         return functools.partial(_where_it_fits, usual, fast, x.dtype, width)
     return None
 
@@ -105,7 +117,6 @@ def _is_native_faster(context: Context, queries: int, keys: int) -> bool:
     return prefers_native(
         context,
         f"attention, {queries} queries",
-        "attention",
         lambda: _SDPA(None, q, k, v, None, is_causal=False),
         lambda: _attend([True, True], CallCounter(), None, q, k, v, None, is_causal=False),
     )
@@ -149,7 +160,7 @@ def _quick_rotary(model: nn.Module, context: Context, usual: Kernel) -> Kernel |
         has_kernel = uses_triton(model, context.backend)
         return load_kernels("rotary", model, context.backend).rotate if has_kernel else None
     calls = (functools.partial(kernel, q, k, cos, sin) for kernel in (usual, _rotate_on_cpu))
-    return _rotate_on_cpu if prefers_native(context, "rotary", "floats", *calls) else None
+    return _rotate_on_cpu if prefers_native(context, "rotary", *calls) else None
 
 
 def _rotate_on_cpu(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

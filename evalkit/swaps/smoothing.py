@@ -68,24 +68,30 @@ def load_peaks(model: nn.Module, path: str) -> dict[nn.Module, torch.Tensor]:
 
 
 def smoothed(make: Make, peaks: torch.Tensor | None, strength: float) -> Make:
-    return make if peaks is None else functools.partial(_Smoothed, make, peaks, strength)
+    return make if peaks is None else functools.partial(_smooth, make, peaks, strength)
+
+
+def _smooth(
+    make: Make,
+    peaks: torch.Tensor,
+    strength: float,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> Any:
+    inputs, weights = _floored(peaks), _floored(weight.abs().amax(dim=0).float())
+    factors = inputs**strength / weights ** (1 - strength)
+    inverse = (factors.median() / factors).to(weight.dtype)
+    matmul: Any = make(weight.float() / inverse, bias)
+    matmul.nbytes += inverse.nbytes
+    if hasattr(matmul, "factors") and inverse.dtype is torch.float32:
+        matmul.factors = inverse  # it multiplies as it quantizes
+        return matmul
+    return _Smoothed(matmul, inverse)
 
 
 class _Smoothed:
-    def __init__(
-        self,
-        make: Make,
-        peaks: torch.Tensor,
-        strength: float,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-    ) -> None:
-        inputs, weights = _floored(peaks), _floored(weight.abs().amax(dim=0).float())
-        factors = inputs**strength / weights ** (1 - strength)
-        self._inverse = (factors.median() / factors).to(weight.dtype)
-        matmul: Any = make(weight.float() / self._inverse, bias)
-        self._matmul = matmul
-        self.nbytes = matmul.nbytes + self._inverse.nbytes
+    def __init__(self, matmul: Any, inverse: torch.Tensor) -> None:
+        self._matmul, self._inverse, self.nbytes = matmul, inverse, matmul.nbytes
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._matmul(x * self._inverse)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import (
     LogitsProcessorList,
     SuppressTokensAtBeginLogitsProcessor,
     SuppressTokensLogitsProcessor,
+    WhisperTimeStampLogitsProcessor,
 )
 
 from evalkit.swaps.errors import MisfitError
@@ -35,9 +37,46 @@ class _ProcessorBuilder:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         usual = type(self._model)._get_logits_processor(self._model, *args, **kwargs)
-        return LogitsProcessorList(
-            _ByIndex(step, self._counter) if type(step) in _LISTS else step for step in usual
-        )
+        return LogitsProcessorList(map(self._quicken, usual))
+
+    def _quicken(self, step: Any) -> Any:
+        if type(step) is WhisperTimeStampLogitsProcessor and step._detect_timestamp_from_logprob:
+            return _TimestampRules(step)
+        return _ByIndex(step, self._counter) if type(step) in _LISTS else step
+
+
+class _TimestampRules:
+    """Does by slices what Whisper's processor does by a dozen passes over the vocabulary."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        rules = self._original
+        if (
+            not scores.is_cpu
+            or scores.dtype != torch.float32
+            or input_ids.shape[1] <= rules.begin_index
+        ):
+            return rules(input_ids, scores)
+        first, rows = rules.timestamp_begin, scores.detach().numpy().copy()
+        for row, tokens in zip(rows, input_ids[:, rules.begin_index :].tolist(), strict=True):
+            row[rules.no_timestamps_token_id] = -np.inf
+            latest = next((token for token in reversed(tokens) if token >= first), first - 1)
+            if tokens[-1] < first:  # times only go forward
+                row[first : latest + 1] = -np.inf
+            elif (
+                len(tokens) > 1 and tokens[-2] < first
+            ):  # a segment has ended, and the next may start
+                row[: rules.eos_token_id] = row[first:latest] = -np.inf
+            else:  # a segment has started
+                row[first:] = -np.inf
+            # A time comes next if all times together are likelier than any one word.
+            if (top := row[first:].max()) > -np.inf and (
+                top + np.log(np.exp(row[first:] - top).sum()) > row[:first].max()
+            ):
+                row[:first] = -np.inf
+        return torch.from_numpy(rows)
 
 
 class _ByIndex:

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from evalkit.swaps.attention import require_whole_masks
-from evalkit.swaps.errors import EvalkitError
+from evalkit.swaps.errors import EvalkitError, MisfitError
 from evalkit.swaps.swap import CallCounter, Coverage, Globs, Range, find_modules
 
 FRAMES_PER_POSITION = 2
@@ -41,16 +41,26 @@ def _shorten(
 ) -> Coverage:
     coverage = Coverage()
     encoders = find_modules(model, _is_encoder, "Whisper encoder", include, exclude)
+    shorten_encoders(model)
     for name, encoder in encoders.items():
-        if isinstance(encoder.forward, ShortEncoder):
+        if encoder.forward.padding:
             raise EvalkitError(f"{name} is already shortened: use merge_silence or crop_audio once")
-        require_whole_masks(encoder.config)
         positions = round(margin * POSITIONS_PER_SECOND)
-        encoder.forward = ShortEncoder(encoder, stride, positions, coverage.add(name))
-    for name, module in model.named_modules():
-        if name.endswith(".encoder_attn"):
-            module.register_forward_pre_hook(_split_bias, with_kwargs=True)
+        encoder.forward.padding = _Padding(encoder, stride, positions, coverage.add(name))
     return coverage
+
+
+def shorten_encoders(model: nn.Module) -> list["ShortEncoder"]:
+    """Let each Whisper encoder give fewer positions, and their bias, unless it does already."""
+    encoders: list[Any] = [*filter(_is_encoder, model.modules())]
+    for encoder in encoders:
+        require_whole_masks(encoder.config)
+        if not isinstance(encoder.forward, ShortEncoder):
+            encoder.forward = ShortEncoder(encoder)
+    for name, module in model.named_modules() if encoders else ():
+        if name.endswith(".encoder_attn") and split_bias not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(split_bias, with_kwargs=True)
+    return [encoder.forward for encoder in encoders]
 
 
 def _is_encoder(module: nn.Module) -> bool:
@@ -58,49 +68,69 @@ def _is_encoder(module: nn.Module) -> bool:
 
 
 class ShortEncoder:
-    """Stands in for the encoder's forward. With no stride, it drops the padding past the margin."""
+    """Stands in for the encoder's forward."""
 
-    def __init__(self, encoder: Any, stride: int | None, margin: int, counter: CallCounter) -> None:
-        self._encoder, self._stride, self._margin, self._counter = encoder, stride, margin, counter
-        # Row i is the sum of the first i position embeddings.
-        self._sums = F.pad(encoder.embed_positions.weight.double().cumsum(dim=0), (0, 0, 1, 0))
-        encoder.packed_bytes = self._sums.nbytes
+    def __init__(self, encoder: Any) -> None:
+        self._encoder = encoder
+        self.padding: _Padding | None = None
+        # Whether a position of speech is still at the place that says its time.
+        self.keeps_times = True
 
-    def __call__(self, input_features: torch.Tensor, *_: Any, **__: Any) -> BaseModelOutput:
-        self._counter.count()
-        clips = [self._encode(features) for features in input_features]
+    def __call__(self, input_features: torch.Tensor, *_: Any, **options: Any) -> BaseModelOutput:
+        if options.get("output_attentions") and not self.keeps_times:
+            raise MisfitError("merge_tokens loses the words' times: leave it out, or ask for none")
+        if not self.padding:
+            hidden = _run_stem(self._encoder, input_features) + self._encoder.embed_positions.weight
+            return BaseModelOutput(last_hidden_state=self._encode(hidden, None))
+        self.padding.counter.count()
+        clips = [self._encode(*self.padding.embed(features))[0] for features in input_features]
         states = clips[0].new_zeros(len(clips), max(map(len, clips)), clips[0].shape[-1])
         states[..., -1] = -torch.inf
         for row, clip in zip(states, clips, strict=True):
             row[: len(clip)] = clip
         return BaseModelOutput(last_hidden_state=states)
 
-    def _encode(self, features: torch.Tensor) -> torch.Tensor:
-        encoder = self._encoder
-        embeddings = encoder.embed_positions.weight
+    def _encode(self, hidden: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        hidden = hidden.contiguous()
+        for layer in self._encoder.layers:
+            hidden = layer(hidden, bias)
+        bias = getattr(hidden, "evalkit_bias", bias)  # as merge_tokens leaves it
+        channel = torch.zeros_like(hidden[..., :1]) if bias is None else bias[:, 0, 0, :, None]
+        return torch.cat([self._encoder.layer_norm(hidden), channel], dim=2)
+
+
+def _run_stem(encoder: Any, features: torch.Tensor) -> torch.Tensor:
+    return F.gelu(encoder.conv2(F.gelu(encoder.conv1(features)))).transpose(1, 2)
+
+
+class _Padding:
+    """Embeds one clip with less padding. With no stride, it drops what lies past the margin."""
+
+    def __init__(self, encoder: Any, stride: int | None, margin: int, counter: CallCounter) -> None:
+        self._encoder, self._stride, self._margin, self.counter = encoder, stride, margin, counter
+        # Row i is the sum of the first i position embeddings.
+        self._sums = F.pad(encoder.embed_positions.weight.double().cumsum(dim=0), (0, 0, 1, 0))
+        encoder.packed_bytes = self._sums.nbytes
+
+    def embed(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the hidden states as a batch of one, and their bias as an attention mask."""
+        embeddings = self._encoder.embed_positions.weight
         total = len(embeddings)
         kept = min(total, max(1, spoken_positions(features) + self._margin))
         # The stem's output is constant over padding: three positions more give that constant.
-        heard = features[None, :, : (kept + 3) * FRAMES_PER_POSITION]
-        stem = F.gelu(encoder.conv2(F.gelu(encoder.conv1(heard))))[0].t()
+        stem = _run_stem(self._encoder, features[None, :, : (kept + 3) * FRAMES_PER_POSITION])[0]
         hidden = stem[:kept] + embeddings[:kept]
-        bias = hidden.new_zeros(kept)
-        mask = None
-        if self._stride is not None and kept < total:
-            # The last position stands alone: the stem's own padding makes it unlike the others.
-            last = total - 1
-            starts = torch.arange(kept, last, self._stride, device=hidden.device)
-            counts = (last - starts).clamp_max(self._stride)
-            # The mean embedding: picking one position aliases the fast sinusoids, and can loop.
-            means = (self._sums[starts + counts] - self._sums[starts]) / counts[:, None]
-            silence = stem[min(kept + 1, last - 1)] + means.to(hidden.dtype)
-            hidden = torch.cat([hidden, silence, stem[-1:] + embeddings[-1:]])
-            bias = torch.cat([bias, counts.log().to(bias.dtype), bias.new_zeros(1)])
-            mask = bias.view(1, 1, 1, -1)
-        hidden = hidden[None].contiguous()
-        for layer in encoder.layers:
-            hidden = layer(hidden, mask)
-        return torch.cat([encoder.layer_norm(hidden)[0], bias[:, None]], dim=1)
+        if self._stride is None or kept == total:
+            return hidden[None], None
+        # The last position stands alone: the stem's own padding makes it unlike the others.
+        last = total - 1
+        starts = torch.arange(kept, last, self._stride, device=hidden.device)
+        counts = (last - starts).clamp_max(self._stride)
+        # The mean embedding: picking one position aliases the fast sinusoids, and can loop.
+        means = (self._sums[starts + counts] - self._sums[starts]) / counts[:, None]
+        silence = stem[min(kept + 1, last - 1)] + means.to(hidden.dtype)
+        hidden = torch.cat([hidden, silence, stem[-1:] + embeddings[-1:]])
+        return hidden[None], F.pad(counts.log().to(hidden.dtype), (kept, 1)).view(1, 1, 1, -1)
 
 
 def spoken_positions(features: torch.Tensor) -> int:
@@ -109,7 +139,7 @@ def spoken_positions(features: torch.Tensor) -> int:
     return int(differing[-1]) // FRAMES_PER_POSITION + 1 if len(differing) else 0
 
 
-def _split_bias(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def split_bias(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     states = kwargs["key_value_states"]
     bias = states[:, None, None, :, -1].contiguous()
     return args, kwargs | {"key_value_states": states[..., :-1], "attention_mask": bias}

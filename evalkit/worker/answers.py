@@ -25,13 +25,17 @@ class Survey(Answer):
     embeddings: list[str]
     parameters: int
     batches: int
+    # For a mean batch of the baseline: on the clock, and where it may take shortcuts.
     batch_seconds: float
+    untimed_seconds: float
     samples: int
     sample_hashes: list[str]
     withheld: int
     # Those in pieces, of which a long recording has many, and in batches.
     withheld_pieces: int
     withheld_batches: float
+    # Whether those are only some of the samples that the search does not see.
+    is_cut: bool
     # The share of a loss that shows, which is less where a model wrote the references.
     visible: float
     shares_groups: bool
