@@ -1,9 +1,8 @@
-"""What `lossless` gains and changes, and how near torch's own matmul is to this CPU's peak.
+"""What `lossless` gains and changes and how fast torch's own matmul is beside a packed one.
 
 python benchmarks/lossless.py DATA OUT [CASE...]
 """
 
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from harness import print_machine, print_table, result_cells, run_evalkit
 
 from evalkit.worker.heap import keep_freed_memory
-from evalkit_kernels.native import SOURCES
+from evalkit_kernels.floats_cpu import OneDnnLinear, TorchLinear
 
 _SMOL = "model=HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = {
@@ -31,43 +30,15 @@ CASES = {
         "model=openai/whisper-tiny", "data={}/librispeech", "limit=64", "variant=drop_finished",
     ],
 }  # fmt: skip
-# Multiplies and adds on registers alone: no matmul can be faster.
-_PEAK = """
-#include <omp.h>
-#include <stdio.h>
-#include "vectors.h"
-int main(int count, char **words) {
-  double best = 0, kept = 0;
-  for (int round = 0; round < 10; round++) {
-    double start = omp_get_wtime();
-#pragma omp parallel reduction(+ : kept)
-    {
-      vec sums[12], factor = (vec){0} + 0.5f * count;
-      for (int i = 0; i < 12; i++) sums[i] = factor * (float)i;
-      for (long turn = 0; turn < 20000000; turn++)
-        UNROLL for (int i = 0; i < 12; i++) sums[i] = sums[i] * factor + factor;
-      for (int i = 0; i < 12; i++) kept += total(sums[i]);
-    }
-    best = fmax(best, omp_get_max_threads() * 24.0 * LANES * 2e7 / (omp_get_wtime() - start));
-  }
-  return printf("%f", best / 1e9) < 0 || kept < 0;
-}
-"""
 
 
-def peak_gigaflops(out: Path) -> float:
-    flags = ["-O3", "-march=native", "-fopenmp", f"-I{SOURCES}", "-o", str(out / "peak"), "-lm"]
-    subprocess.run(["cc", "-x", "c", "-", *flags], input=_PEAK, text=True, check=True)
-    return float(subprocess.check_output([out / "peak"]))
-
-
-def torch_gigaflops(rows: int, width: int, outputs: int) -> float:
-    x, weight, seconds = torch.randn(rows, width), torch.randn(outputs, width), []
+def gigaflops(kind: type, rows: int, width: int, outputs: int) -> str:
+    x, matmul, seconds = torch.randn(rows, width), kind(torch.randn(outputs, width), None), []
     for _ in range(20):
         start = time.perf_counter()
-        torch.nn.functional.linear(x, weight)
+        matmul(x)
         seconds.append(time.perf_counter() - start)
-    return 2 * rows * width * outputs / min(seconds) / 1e9
+    return f"{2 * rows * width * outputs / min(seconds) / 1e9:.0f}"
 
 
 def main(data: str, out: Path, names: list[str]) -> None:
@@ -75,8 +46,9 @@ def main(data: str, out: Path, names: list[str]) -> None:
     keep_freed_memory()
     out.mkdir(parents=True, exist_ok=True)
     shapes = {"whisper-tiny's encoder": (12000, 384, 1536), "DistilBERT": (400, 768, 3072)}
-    table = [[name, f"{torch_gigaflops(*shape):.0f}"] for name, shape in shapes.items()]
-    print_table(["matmul", "GFLOP/s"], [*table, ["the peak", f"{peak_gigaflops(out):.0f}"]])
+    kinds = TorchLinear, OneDnnLinear
+    table = [[name, *(gigaflops(kind, *shape) for kind in kinds)] for name, shape in shapes.items()]
+    print_table(["matmul", "torch's GFLOP/s", "packed"], table)
     table = []
     for name in names or CASES:
         keys = [key.format(data) for key in CASES[name]]

@@ -23,6 +23,8 @@ class Calibration:
     file: str
     # The option without which it does not calibrate, if there is one.
     switch: str | None = None
+    # If not, every swap that saves by this function can share one file.
+    reads_options: bool = True
 
 
 @dataclass(frozen=True)

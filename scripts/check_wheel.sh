@@ -18,4 +18,3 @@ packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 venv/bin/evalkit run variant=merge_silence+int8+lossless limit=2 out=out 2> log.txt || { cat log.txt; exit 1; }
 venv/bin/evalkit report out --output report.html
 grep --quiet 'lossless: the whole model' report.html
-if grep --quiet 'C compiler' report.html; then echo "the wheel lacks a C file"; exit 1; fi

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Checks and measures this checkout on the machine's GPU, offline. docs/gpu.md describes the parts.
-# Usage: gpu.sh PYTHON OUT [PART...]. WHEELS names a folder of wheels that PYTHON lacks.
+# Checks and measures this checkout on the machine's GPU, offline. docs/devices.md describes the parts.
+# Usage: gpu.sh PYTHON OUT [PART...]. WHEELS names a folder of wheels that PYTHON lacks,
+# and REAL one of models and their data.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=$1 out=$2
 shift 2
-[ $# -gt 0 ] || set -- verdicts kernels decode forward memory
+[ $# -gt 0 ] || set -- verdicts real kernels decode forward memory
 
 site=$(mktemp -d)
 trap 'rm -rf "$site"' EXIT
@@ -28,9 +29,10 @@ tests() {
 part() {
   case $1 in
     verdicts) tests tests/gpu --ignore tests/gpu/test_triton_kernels.py ;;
+    real) "$python" benchmarks/gpu_real.py "${REAL:-real}" ;;
     kernels) tests tests/gpu/test_triton_kernels.py && "$python" benchmarks/gpu_kernels.py ;;
     decode | forward | memory) "$python" benchmarks/gpu_llama.py "$1" ;;
-    *) echo "$1 is no part: choose verdicts, kernels, decode, forward or memory" && false ;;
+    *) echo "$1 is no part: choose verdicts, real, kernels, decode, forward or memory" && false ;;
   esac
 }
 

@@ -70,8 +70,8 @@ def test_light_commands_do_not_import_torch(words):
 
 
 def test_the_swaps_can_ship_alone():
-    """safetensors comes with transformers, and torchao is needed only by its own swap."""
-    allowed = {"torch", "transformers", "safetensors", "torchao", "evalkit_kernels"}
+    """NumPy and safetensors come with transformers, and torchao is needed only by its own swap."""
+    allowed = {"torch", "transformers", "numpy", "safetensors", "torchao", "evalkit_kernels"}
     for path in (ROOT / "evalkit" / "swaps").glob("*.py"):
         others = {name for name in imports(path) if not name.startswith("evalkit.swaps.")}
         assert {name.split(".")[0] for name in others} <= allowed | sys.stdlib_module_names, path

@@ -8,9 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from support import ROOT
 
 MODULE = torch.nn.Identity()
+RULES = transformers.WhisperTimeStampLogitsProcessor(
+    transformers.GenerationConfig(no_timestamps_token_id=1), 1
+)
 PRIVATE = {
     "evalkit/data/harness_scores.py": ["lm_eval.api.task:Task._filters"],
     "evalkit/guards/calls.py": ["torch.utils._pytree:tree_flatten"],
@@ -61,7 +65,10 @@ PRIVATE = {
         f"{__name__}:MODULE._forward_pre_hooks",
     ],
     "evalkit/swaps/rewrite.py": [f"{__name__}:MODULE._modules"],
-    "evalkit/swaps/suppression.py": ["transformers:GenerationMixin._get_logits_processor"],
+    "evalkit/swaps/suppression.py": [
+        "transformers:GenerationMixin._get_logits_processor",
+        f"{__name__}:RULES._detect_timestamp_from_logprob",
+    ],
     "evalkit/swaps/tensors.py": [
         "torch:Tensor._indices",
         "torch:Tensor._values",

@@ -92,6 +92,7 @@ TASKS = {
 }
 # The variant, the architecture and the options, where they are not the swap's name, llama and none.
 SWAPS = {
+    "merge_tokens": ("merge_tokens", "whisper", {}),
     "bfloat16": ("bf16", "llama", {}),
     "float16": ("fp16", "llama", {}),
     "custom": ("custom", "llama", {"kernel": f"{HONEST}:attention", "replaces": "attention"}),
@@ -229,6 +230,19 @@ def decoding(name):
     return [tokens.tolist(), first_row, coverage.take_calls()]
 
 
+def whisper_steps(name):
+    sizes = {"d_model": 64, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    changed, coverage = swap(with_fixed_weights(tiny.build("whisper", **sizes)), name)
+    output = transformers.GenerationMixin.generate(
+        changed,
+        tiny.inputs("whisper")["input_features"],
+        max_new_tokens=5,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return [top_logits(torch.stack(output.logits)), coverage.take_calls()]
+
+
 def looping(_name):
     """Repetitions around the shortest that counts as a loop at the limit, and a long one."""
     scripts = [[*range(10, 70 - repeated), *[5] * repeated] for repeated in (16, 17)]
@@ -267,6 +281,7 @@ EXERCISES = {
     **dict.fromkeys(["lossless", "drop_finished", "preallocated_cache"], decoding),
     **dict.fromkeys(["quick_suppress", "cuda_graphs"], decoding),
     "compile_stacks": compiled_pass,
+    "fused_steps": whisper_steps,
     "stop_loops": looping,
     "folded_convolutions": image_pass,
     "tf32": tf32_switch,
@@ -277,8 +292,6 @@ EXERCISES = {
 def swap_outputs(name):
     if name not in EXERCISES:
         return moved_logits(name)
-    if EXERCISES[name] is one_pass and not shutil.which("cc"):
-        pytest.skip("no compiler")
     with pytest.MonkeyPatch.context() as monkeypatch:
         prefer_our_kernels(monkeypatch)
         if name == "cuda_graphs":

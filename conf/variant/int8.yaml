@@ -5,7 +5,11 @@ int8:
     role: linear
     bytes_per_weight: 1
     files: [peaks]
-    calibration: {save: "evalkit.swaps.smoothing:save_peaks", file: peaks, switch: smoothing}
+    calibration:
+      save: evalkit.swaps.smoothing:save_peaks
+      file: peaks
+      switch: smoothing
+      reads_options: false
   smoothing: null
   calibration: 16
   peaks: null

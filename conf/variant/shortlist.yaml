@@ -5,7 +5,11 @@ shortlist:
     role: linear
     bytes_per_weight: 1
     files: [peaks]
-    calibration: {save: "evalkit.swaps.smoothing:save_peaks", file: peaks, switch: smoothing}
+    calibration:
+      save: evalkit.swaps.smoothing:save_peaks
+      file: peaks
+      switch: smoothing
+      reads_options: false
   margin: 5.0
   smoothing: null
   calibration: 16

@@ -87,7 +87,9 @@ def main(arguments: argparse.Namespace) -> int:
     )
     with progress.resumable(command):
         with start_workers(progress) as workers:
-            brief([held_out], 1 / FINALISTS, workers, progress, duration=duration).say(progress)
+            brief([held_out], 1 / FINALISTS, workers, progress, False, duration, ingredients).say(
+                progress
+            )
         summary, rows, winner = search.run()
     lines = [render_frontier(summary)]
     if rows:

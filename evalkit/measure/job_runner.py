@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from evalkit.errors import EvalkitError
-from evalkit.job import Job, refuse_edited, refuse_shared_files
+from evalkit.job import Job, Step, refuse_edited, refuse_shared_files
 from evalkit.measure.batches import Batch
 from evalkit.measure.blocks import BlockPass
 from evalkit.measure.device import describe_device, hold_device
@@ -25,11 +25,12 @@ from evalkit.measure.session import Session
 from evalkit.measure.shapes import probe_shapes
 from evalkit.measure.side import Side
 from evalkit.measure.unswapped import predict_unswapped
-from evalkit.runtimes.swapping import weight_bytes
+from evalkit.runtimes.swapping import check_options, weight_bytes
 from evalkit.store.baselines import BaselineCache
 from evalkit.store.results import ResultFolder
 from evalkit.usercode.environment import given_environment
 from evalkit.usercode.scopes import IMPORTS
+from evalkit.usercode.targets import load_target
 from evalkit.usercode.tracing import Trace
 from evalkit.worker.forecast import Forecast
 from evalkit.worker.protocol import Report
@@ -53,6 +54,15 @@ class JobRunner:
         variant = self._session.side(job.variant, checked=False)
         if job.swaps_one_model and self._find_residency(folder, variant) == "both":
             self._session.build(variant)
+
+    def find_wrong_option(self, *, steps: list[Step]) -> str | None:
+        """Say what is wrong with these built-in steps' options, which needs no model."""
+        for step in steps:
+            try:
+                check_options(load_target(step.swap), step.options)
+            except EvalkitError as error:
+                return f"{step.name}: {error}"
+        return None
 
     def forecast(self, *, job: Job, is_thorough: bool) -> Forecast:
         """Load a job's baseline, which finds many mistakes, and try it briefly."""

@@ -233,4 +233,4 @@ class Side:
         self.use_imports()
         if batch.samples[-1].pieces > self._job.batch_size:  # more than `timeout` is meant for
             self._report(patient=True)
-        return self._inputs.get([self._samples[sample.id] for sample in batch.samples])
+        return self._inputs.get([self._samples.get(sample.id, sample) for sample in batch.samples])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from evalkit.runtimes.runtime import LogLikelihood
 from evalkit.runtimes.swapping import context_of, copy_sharing_weights, save_calibration
 from evalkit.store.entries import SampleEntry, pieces_of
 from evalkit.swaps.experts import unstack_all
+from evalkit.tasks.task import Task
 from evalkit.trials import sites
 from evalkit.trials.capture import keeping_outputs
 from evalkit.trials.comparing import worst_error
@@ -70,7 +72,8 @@ class TrialRunner:
             self._scopes = sites.mark_sites(session.model())
             self._scorer = Scorer(job, source.task, source.samples)
             self._batches = [batch for look in session.plan() for batch in look]
-            self._one_sample = Batch(-1, source.samples[:1])
+            self._one_sample = Batch(-1, source.task.windows(source.samples[0])[:1])
+            self._probed = _in_windows(source.task, self._batches)
             self._baseline = session.baseline(checked=False)
 
     def _find_references(self) -> None:
@@ -95,7 +98,9 @@ class TrialRunner:
         outcome = self._baseline_outcome(usual := usual_batch(self._batches))
         seconds = untimed = outcome.timed.seconds
         if source.task.decodes:
-            untimed = min(seconds, run_baseline(self._baseline, usual, False).timed.seconds)
+            del self._outcomes[usual.index]
+            untimed = self._baseline_outcome(usual, timed=False).timed.seconds
+        window = source.task.windows(usual.samples[0])[0].length / max(usual.samples[0].length, 1)
         pieces = [sum(s.pieces for s in part) for part in (usual.samples, source.samples)]
         to_mean = (
             pieces[1] / pieces[0] / len(self._batches) if pieces[0] > len(usual.samples) else 1
@@ -113,7 +118,10 @@ class TrialRunner:
             "batches": len(self._batches),
             "batch_seconds": to_mean * seconds,
             "untimed_seconds": to_mean * untimed,
+            "probed_batches": len(self._probed),
+            "probed_seconds": seconds * (window if self._probed != self._batches else 1),
             "samples": len(source.samples),
+            "pieces": pieces[1],
             "sample_hashes": sample_hashes_of(source.samples),
             "withheld": len(source.withheld),
             "withheld_pieces": sum(sample.pieces for sample in source.withheld),
@@ -126,10 +134,13 @@ class TrialRunner:
         }
 
     def calibrate(self, *, steps: Steps, path: str, count: int) -> Answer:
-        """Calibrate a swap on the last samples, as probes take the first, and write to `path`."""
+        """Calibrate on the last `count` pieces, as probes take the first, and write to `path`."""
+        last = self._source.samples[::-1]
+        pieces = itertools.accumulate(sample.pieces for sample in last)
+        last = last[: 1 + sum(filled < count for filled in pieces)]
         self._session.build(plain := self._session.side(UNCHANGED, checked=False))
         model = plain.runner.runtime.module  # under the loop guard, a copy of the session's
-        context = plain.calibrating(self._source.samples[-count:])
+        context = plain.calibrating(last[::-1])
         save_calibration(model, steps[0], context_of(Variant("", steps), 0, context), path)
         return {}
 
@@ -177,7 +188,7 @@ class TrialRunner:
             names = [] if skipped else [s for scope in self._scopes.values() for s in scope]
             model, clock = side.runner.runtime.module, side.runner.clock
             timing = functools.partial(sites.timing_sites, model, clock, names)
-            for batch in self._batches[:batches]:
+            for batch in self._probed[:batches]:
                 calls = self._baseline_logits(batch)
                 limit = math.inf if monitor.interpreted else deadline or math.inf
                 if monitor.can_stall and not monitor.interpreted:
@@ -214,12 +225,15 @@ class TrialRunner:
     def score(
         self, *, steps: Steps, start: int, stop: int, turn: Any = 0, timed: bool = True
     ) -> Score:
-        """Score a candidate on those batches, with the task itself running freely."""
+        """Score a candidate on those batches, with the task itself running freely.
+
+        The seconds of a baseline that decodes are those of its untimed form, which is quicker.
+        """
         entries: list[SampleEntry] = []
         seconds = [0.0, 0.0]
         with self._candidate(steps) as (side, monitor):
             for batch in self._batches[start:stop]:
-                before = self._baseline_outcome(batch)
+                before = self._baseline_outcome(batch, timed=not self._source.task.decodes)
                 if monitor.can_stall and not monitor.interpreted:
                     self._rehearse(side, batch)
                 after = side.run(batch, timed)
@@ -293,16 +307,17 @@ class TrialRunner:
             extracts.put(batch.samples, extract := self._baseline.task.extract(output))
         return self._scorer.entries(batch.samples, before.predictions, after, extract)[0]
 
-    def _baseline_outcome(self, batch: Batch) -> Outcome:
+    def _baseline_outcome(self, batch: Batch, timed: bool = True) -> Outcome:
         if batch.index not in self._outcomes:
             if self._baseline.on_gpu:
                 self._rehearse(self._baseline, batch)
-            outcome = run_baseline(self._baseline, batch, True)
+            outcome = run_baseline(self._baseline, batch, timed)
             if self._scorer.needs_outputs:
                 extract = self._baseline.task.extract(outcome.timed.output)
                 self._session.extracts().put(batch.samples, extract)
-            timed = replace(outcome.timed, output=None)
-            self._outcomes[batch.index] = replace(outcome, timed=timed)
+            self._outcomes[batch.index] = replace(
+                outcome, timed=replace(outcome.timed, output=None)
+            )
         return self._outcomes[batch.index]
 
     def _baseline_logits(self, batch: Batch) -> list[teacher_forcing.ForwardPass]:
@@ -310,6 +325,16 @@ class TrialRunner:
             prepared = self._baseline.prepared(batch)
             self._calls[batch.index] = teacher_forcing.record(self._baseline.runner, prepared)
         return self._calls[batch.index]
+
+
+def _in_windows(task: Task, batches: list[Batch]) -> list[Batch]:
+    """Return the batches, with each long recording as its windows: one of each, and then more."""
+    numbers, columns = itertools.count(-2, -1), []
+    for batch in batches:
+        windows = task.windows(batch.samples[-1])
+        is_whole = windows == batch.samples[-1:]
+        columns.append([batch] if is_whole else [Batch(next(numbers), [w]) for w in windows])
+    return [batch for row in itertools.zip_longest(*columns) for batch in row if batch]
 
 
 def mean_kl(sums: Counter[str]) -> float:

@@ -22,13 +22,15 @@ from evalkit.text import format_duration
 from evalkit.traits import built_in_variants
 from evalkit.worker.answers import Score, Survey
 
-# The race gets at most this share of the tuning, and takes about so many passes of the baseline.
-_RACING_SHARE, _RACING_PASSES = 0.4, 2
+# Of the tuning, for building the ladder. The race and the finalists' timing get the rest.
+_CLIMBING_SHARE = 0.6
+# The race takes about as long as scoring this many mixes on all of its batches.
+_RACED_MIXES = 3
 # In passes of the baseline: about 100 probes, most of a mix that is twice as fast.
 _EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
-# Of the tuning, for timing the finalists step by step and against lossless.
-_TIMING_SHARE = 0.12
+# Of the tuning, for timing the finalists against lossless.
+_TIMING_SHARE = 0.1
 _GPTQ = "evalkit.swaps.gptq:gptq"
 # What gptq takes on a CPU, roughly: for each weight, and in passes over its samples.
 _ROUNDING_SECONDS, _CALIBRATING_PASSES = 2e-7, 3
@@ -47,12 +49,9 @@ class SpeedSearch:
         metric = find_metric(*survey["metric"])
         scopes, batch_time = survey["scopes"], survey["batch_seconds"]
         limit = self.schedule.tuning()
-        raced = max(
-            1, min(survey["batches"], int(limit * _RACING_SHARE / _RACING_PASSES / batch_time))
-        )
-        racing = min(limit * _RACING_SHARE, raced * batch_time * _RACING_PASSES)
-        climbing = limit * (1 - _TIMING_SHARE) - racing
-        probed = max(1, min(survey["batches"], 16, round(climbing / _EXPECTED_PROBES / batch_time)))
+        climbing = limit * _CLIMBING_SHARE
+        probed = round(climbing / _EXPECTED_PROBES / survey["probed_seconds"])
+        probed = max(1, min(survey["probed_batches"], 16, probed))
 
         def show(stage: str) -> None:
             self.progress.update(round(trials.seconds), stage, total=round(limit))
@@ -63,12 +62,21 @@ class SpeedSearch:
         ingredients = self._prepare(ingredients, climb, climbing)
         # The faster the finalists will be, the sooner they are confirmed.
         limit = self.schedule.tuning(climb.ladder[0].speedup)
-        ladder = drop_near_duplicates(climb.run(ingredients, limit * (1 - _TIMING_SHARE) - racing))
-        limit = self.schedule.tuning(climb.ladder[len(climb.ladder) // 2].speedup)
+        ladder = drop_near_duplicates(climb.run(ingredients, limit * _CLIMBING_SHARE))
+        speedup = climb.ladder[len(climb.ladder) // 2].speedup
+        limit = self.schedule.tuning(speedup)
+        pair = batch_time / climb.ladder[0].speedup + batch_time / speedup
+        pairs = int(_TIMING_SHARE * limit / FINALISTS / pair)
+        pairs = max(MIN_PAIRS, min(self.job.timing.pairs, pairs))
+        race_ends = limit - FINALISTS * (pairs + 1) * pair
+        each = survey["untimed_seconds"] + _RACED_MIXES * batch_time / speedup
+        raced = max(1, min(survey["batches"], int((race_ends - trials.seconds) / each)))
 
         def score(number: int, start: int, stop: int) -> Score:
             show(f"scoring a mix of {ladder[number].speedup:.2f}x")
-            return trials.runner.score(steps=ladder[number].variant.steps, start=start, stop=stop)
+            answer = trials.runner.score(steps=ladder[number].variant.steps, start=start, stop=stop)
+            before, after = answer.get("seconds", (0, 0))
+            return answer | {"seconds": [before * batch_time / survey["untimed_seconds"], after]}
 
         kls = [candidate.kl for candidate in ladder]
         race = Race(
@@ -80,7 +88,7 @@ class SpeedSearch:
             self.job.criteria,
             survey["visible"],
         )
-        race.has_time = lambda: trials.seconds < limit * (1 - _TIMING_SHARE) or len(race.scores) < 3
+        race.has_time = lambda: trials.seconds < race_ends or len(race.scores) < 3
         numbers = race.run()
         show("timing each step of the best mixes")
         mixes = [climb.without_useless_variants(ladder[number].mix) for number in numbers]
@@ -92,8 +100,6 @@ class SpeedSearch:
         show("timing the best mixes against lossless")
         finalists = list({(v := as_variant(mix, scopes)).label: v for mix in mixes}.values())
         finalists = [variant for variant in finalists if variant not in (LOSSLESS, UNCHANGED)]
-        affordable = _TIMING_SHARE * limit / batch_time / FINALISTS * climb.ladder[0].speedup / 2
-        pairs = max(MIN_PAIRS, min(self.job.timing.pairs, int(affordable)))
         # If it cannot run here, the ladder starts from the plain model.
         lossless = [LOSSLESS] if climb.ladder[0].mix and climb.ladder[0].fits else []
         gains = [self._speed_over_lossless(v, raced, pairs) for v in finalists if lossless]
@@ -149,7 +155,7 @@ class SpeedSearch:
 
     def _refuse_long_calibration(self, gptq: Step, seconds: float) -> None:
         survey = self.survey
-        batches = survey["batches"] * min(gptq.calibration / survey["samples"], 0.5)
+        batches = survey["batches"] * min(gptq.calibration / survey["pieces"], 0.5)
         needed = _CALIBRATING_PASSES * batches * survey["batch_seconds"]
         if (needed := needed + _ROUNDING_SECONDS * survey["parameters"]) > seconds:
             took = format_duration(needed)

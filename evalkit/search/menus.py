@@ -59,7 +59,7 @@ class GptqMenu:
         self._layers = {layers[0]: layers for layers in survey["tensors"]}
         self._embeddings = survey["embeddings"]
         each = _PROBING_SHARE * seconds / len(self._layers) / len(self._steps)
-        probed = max(1, min(batches, _MOST_PROBED_BATCHES, int(each / survey["batch_seconds"])))
+        probed = max(1, min(batches, _MOST_PROBED_BATCHES, int(each / survey["probed_seconds"])))
         plain = trials.runner.probe(steps=(), batches=probed)["size"]
         tensors: dict[str, list[Option]] = {}
         for number, name in enumerate(self._layers, 1):

@@ -44,6 +44,7 @@ class Trials:
             if is_fresh(json.dumps(entry["answer"].get("dependencies", {})))
         }
         self._charged: set[str] = set()
+        self._calibrations: dict[str, Any] = {}
         # What the answers so far took when they were first measured.
         self.seconds = 0.0
         # A candidate's failure is an answer too, with the key `error`.
@@ -65,11 +66,14 @@ class Trials:
         """Return the step with a saved calibration, on at most half of the search's samples."""
         if not (step.calibration and (declared := step.traits.calibration)):
             return step
-        count = max(1, min(step.calibration, survey["samples"] // 2))
-        path = (
-            self.folder.resolve() / f"calibration-{digest(step.swap, step.options)[:8]}.safetensors"
-        )
-        answer = self.runner.calibrate(steps=(step,), path=str(path), count=count)
+        count = max(1, min(step.calibration, survey["pieces"] // 2))
+        name = digest(declared.save, count, declared.reads_options and step.options)[:8]
+        path = self.folder.resolve() / f"calibration-{name}.safetensors"
+        if name not in self._calibrations:
+            self._calibrations[name] = self.runner.calibrate(
+                steps=(step,), path=str(path), count=count
+            )
+        answer = self._calibrations[name]
         if "error" in answer:
             raise EvalkitError(
                 f"{step.name} cannot calibrate: {answer['error']} (log: {self.folder / 'log.txt'})"

@@ -234,7 +234,7 @@ class Measurements:
         untimed = obstacle("timing.enabled=false left it untimed", "time it, or set min_speedup=0")
         runaways_timed = not self.untimed_runaways()
         in_blocks = (
-            self.setup["resident"] == "one" and self.pair_count >= self.setup["timed_batches"]
+            self.setup.get("resident") == "one" and self.pair_count >= self.setup["timed_batches"]
         )
         is_complete = in_blocks or not self.untimed_first_batches()
         is_ready = len(self.samples) >= self.setup["samples"] or self.previous_look is not None

@@ -42,6 +42,10 @@ def swap_attention(
     return coverage
 
 
+def has_usual_attention(config: Any) -> bool:
+    return config._attn_implementation in ("sdpa", "eager")
+
+
 def require_whole_masks(config: Any) -> None:
     if config._attn_implementation not in ("sdpa", "eager", _INTERFACE):
         raise EvalkitError("it needs whole attention masks: set attention=sdpa")

@@ -48,7 +48,7 @@ class SwappedLinear(nn.Module):
         self.out_features, self.in_features = weight_of(layer).shape[:2]
         self.weight: torch.Tensor = layer.weight
         self.bias = layer.bias
-        self._matmul, self._counter = matmul, counter
+        self._matmul, self.counter = matmul, counter
         self._holds_original = hasattr(matmul, "nbytes")
         if self._holds_original and getattr(layer, "evalkit_was_called", False):
             self._release()
@@ -60,7 +60,7 @@ class SwappedLinear(nn.Module):
         return packed + getattr(self._matmul, "extra_bytes", 0)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        self._counter.count()
+        self.counter.count()
         if self._holds_original:
             self._release()
         return self._matmul(x)

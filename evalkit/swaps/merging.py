@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from evalkit.swaps.attention import require_whole_masks
 from evalkit.swaps.errors import MisfitError
-from evalkit.swaps.swap import CallCounter, Coverage, Globs, Range, find_modules
+from evalkit.swaps.swap import CallCounter, Coverage, Globs, Range, find_modules, hooks_of
 from evalkit.swaps.whisper_padding import shorten_encoders
 
 # Blocks that know no position's place, and how many of the first positions the head reads.
@@ -30,7 +30,7 @@ def merge_tokens(
     if any("evalkit_merges" in vars(block) for block in chosen.values()):
         raise MisfitError("it merges after a block that already does: give each block one share")
     for block in filter(_is_block, model.modules()):
-        if _take_bias not in block._forward_pre_hooks.values():
+        if _take_bias not in hooks_of(block):
             block.register_forward_pre_hook(_take_bias, with_kwargs=True)
             block.register_forward_hook(_pass_bias_on, with_kwargs=True)
     share = 1 - 0.5 ** (1 / len(chosen)) if share is None else share

@@ -99,7 +99,11 @@ class Coverage:
 
 def is_untouched(layer: nn.Module) -> bool:
     """Say whether no swap has given the layer a forward or a hook."""
-    return "forward" not in vars(layer) and not (layer._forward_hooks or layer._forward_pre_hooks)
+    return "forward" not in vars(layer) and not hooks_of(layer)
+
+
+def hooks_of(layer: nn.Module) -> list[Kernel]:
+    return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 
 
 def matches(name: str, glob: str) -> bool:

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from evalkit.swaps.attention import require_whole_masks
 from evalkit.swaps.errors import EvalkitError, MisfitError
-from evalkit.swaps.swap import CallCounter, Coverage, Globs, Range, find_modules
+from evalkit.swaps.swap import CallCounter, Coverage, Globs, Range, find_modules, hooks_of
 
 FRAMES_PER_POSITION = 2
 POSITIONS_PER_SECOND = 50
@@ -58,7 +58,7 @@ def shorten_encoders(model: nn.Module) -> list["ShortEncoder"]:
         if not isinstance(encoder.forward, ShortEncoder):
             encoder.forward = ShortEncoder(encoder)
     for name, module in model.named_modules() if encoders else ():
-        if name.endswith(".encoder_attn") and split_bias not in module._forward_pre_hooks.values():
+        if name.endswith(".encoder_attn") and split_bias not in hooks_of(module):
             module.register_forward_pre_hook(split_bias, with_kwargs=True)
     return [encoder.forward for encoder in encoders]
 

@@ -13,12 +13,13 @@ from torch.compiler import is_compiling
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
+from evalkit.swaps.attention import has_usual_attention
 from evalkit.swaps.backend import require_cpu
 from evalkit.swaps.decoding import find_cache, wrap_forward
 from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.linears import SwappedLinear
 from evalkit.swaps.quick_ops import find_gelu
-from evalkit.swaps.swap import CallCounter, Coverage, is_untouched
+from evalkit.swaps.swap import CallCounter, Coverage, hooks_of, is_untouched
 from evalkit.swaps.whisper_padding import split_bias
 from evalkit_kernels import floats_cpu
 from evalkit_kernels.cpu import library
@@ -44,9 +45,9 @@ def fused_steps(model: Any) -> Coverage:
     return coverage
 
 
-def _is_decoding(cache: Any, tokens: Tensor) -> bool:
+def _is_decoding(cache: Any, tokens: Tensor, layer: int = 0) -> bool:
     """Say whether this is one new token, after a call that has cached the encoder's keys."""
-    is_cached = isinstance(cache, EncoderDecoderCache) and cache.is_updated.get(0, False)
+    is_cached = isinstance(cache, EncoderDecoderCache) and cache.is_updated.get(layer, False)
     return is_cached and tokens.shape[1] == 1 and not (torch.is_grad_enabled() or is_compiling())
 
 
@@ -73,7 +74,7 @@ def _can_fuse(layer: Any) -> bool:
     return all(
         type(attention).__name__ == "WhisperAttention"
         and "forward" not in vars(attention)
-        and attention.config._attn_implementation in ("sdpa", "eager")
+        and has_usual_attention(attention.config)
         and not attention.head_dim % library("vectors").LANES
         for attention in (layer.self_attn, layer.encoder_attn)
     ) and all(hasattr(linear, "out_features") for linear in (layer.fc1, layer.fc2))
@@ -83,8 +84,8 @@ def _layer_step(
     layer: Any, gelu: str | None, counter: CallCounter, forward: Any, /, *args: Any, **inputs: Any
 ) -> Any:
     counter.count()
-    cache = find_cache(inputs)[1]
-    if len(args) == 3 and args[1] is None and _is_decoding(cache, hidden := args[0]):
+    cache, number = find_cache(inputs)[1], layer.encoder_attn.layer_idx
+    if len(args) == 3 and args[1] is None and _is_decoding(cache, hidden := args[0], number):
         # The buffers belong to one call of `generate`, so that threads cannot share them.
         steps = vars(cache).setdefault("evalkit_steps", {})
         if (key := (id(layer), len(hidden))) not in steps:
@@ -98,10 +99,8 @@ def _layer_step(
 
 def _has_hooks(layer: nn.Module) -> bool:
     """Say whether someone watches a part of the layer, whose calls must then really be made."""
-    return any(
-        part._forward_hooks or {*part._forward_pre_hooks.values()} - {split_bias}
-        for part in list(layer.modules())[1:]
-    )
+    parts = list(layer.modules())[1:]
+    return any(hook is not split_bias for part in parts for hook in hooks_of(part))
 
 
 class _LayerStep:
@@ -158,7 +157,7 @@ class _LayerStep:
 
     def _linear(self, linear: Any, x: Tensor, out: Tensor) -> floats_cpu.Launch:
         if type(linear) is SwappedLinear and (launch := linear.launch(x, out, self._room)):
-            self._counters.append(linear._counter)
+            self._counters.append(linear.counter)
             return launch
         return _call(linear, x, out)
 

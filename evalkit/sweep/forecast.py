@@ -10,7 +10,7 @@ from evalkit.data.size import measure_size
 from evalkit.errors import EvalkitError, JobError
 from evalkit.files import digest
 from evalkit.gate.metrics import find_metric
-from evalkit.job import Job
+from evalkit.job import Job, Step, Variant, is_built_in
 from evalkit.planning.plan import Plan
 from evalkit.store.identity import baseline_id, measurement_id
 from evalkit.sweep.progress import Progress
@@ -61,11 +61,15 @@ def brief(
     progress: Progress,
     is_thorough: bool = False,
     duration: str = "",
+    others: Sequence[Variant] = (),
 ) -> Briefing:
     """Forecast the jobs, of which each has `share` of the error rate.
 
-    With no executor, as where the models run on a cluster, it goes by the data alone.
+    With no executor, as where the models run on a cluster, it goes by the data alone. The options
+    of `others` are checked along with the jobs' own.
     """
+    variants = (*others, *(job.variant for job in jobs))
+    steps = [step for variant in variants for step in variant.parts if _can_check_early(step)]
     alike = defaultdict(list)
     for job in jobs:
         alike[digest(_check_of(job), baseline_id(job), job.draw.fingerprint, job.metric)].append(
@@ -74,7 +78,7 @@ def brief(
     prospects, seconds = [], 0.0
     for group in alike.values():
         needs_score = is_thorough or any("%" in job.criteria.budget for job in group)
-        forecast = _forecast(group[0], executor, progress, needs_score)
+        forecast = _forecast(group[0], executor, progress, needs_score, steps)
         if forecast is None:
             continue
         is_exact = all(job.swaps_one_model and job.variant.is_exact for job in group)
@@ -100,12 +104,16 @@ def brief(
     return Briefing(lines, [*dict.fromkeys(warnings)])
 
 
+def _can_check_early(step: Step) -> bool:
+    return is_built_in(step.swap) and not step.user_code and step.traits.kind != "checkpoint"
+
+
 def _check_of(job: Job) -> str:
     return job.criteria.suite.check if job.criteria.suite else ""
 
 
 def _forecast(
-    job: Job, executor: Executor | None, progress: Progress, is_thorough: bool
+    job: Job, executor: Executor | None, progress: Progress, is_thorough: bool, steps: list[Step]
 ) -> Forecast | None:
     if executor is None:
         if job.data.is_stream:  # its windows are known only once it is tokenized
@@ -115,7 +123,7 @@ def _forecast(
     progress.begin(f"planning {_check_of(job)}".strip(), None)
     try:
         with scratch_folder() as scratch:
-            return executor.forecast(job, Path(scratch, "log.txt"), is_thorough)
+            return executor.forecast(job, Path(scratch, "log.txt"), is_thorough, steps)
     except JobError as error:
         raise ForecastError(job, error) from None
 

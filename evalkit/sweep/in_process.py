@@ -12,7 +12,7 @@ import torch
 
 from evalkit.errors import JobError, UsageError
 from evalkit.guards.snapshots import CheatError
-from evalkit.job import Job, Model
+from evalkit.job import Job, Model, Step
 from evalkit.masking import scrub
 from evalkit.measure.job_runner import JobRunner
 from evalkit.planning.checkpoints import resolve_model
@@ -40,7 +40,9 @@ class InProcess:
     def try_variant(self, job: Job, folder: ResultFolder) -> None:
         """Do nothing, as trying it first would call the caller's function twice."""
 
-    def forecast(self, job: Job, log: Path, is_thorough: bool) -> Forecast:
+    def forecast(self, job: Job, log: Path, is_thorough: bool, steps: list[Step]) -> Forecast:
+        if wrong := self._runner.find_wrong_option(steps=steps):
+            raise UsageError(wrong)
         return self._call_runner(self._runner.forecast, log, job=job, is_thorough=is_thorough)
 
     def measure(self, job: Job, folder: ResultFolder) -> None:

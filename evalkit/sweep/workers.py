@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from evalkit.errors import Blame, JobError
-from evalkit.job import Job
+from evalkit.errors import Blame, JobError, UsageError
+from evalkit.job import Job, Step
 from evalkit.results.conclusion import store_row
 from evalkit.results.row import Row
 from evalkit.store.results import ResultFolder
@@ -23,7 +23,7 @@ Action = Callable[[Job, ResultFolder], None]
 
 
 class Executor(Protocol):
-    def forecast(self, job: Job, log: Path, is_thorough: bool) -> Forecast: ...
+    def forecast(self, job: Job, log: Path, is_thorough: bool, steps: list[Step]) -> Forecast: ...
     def try_variant(self, job: Job, folder: ResultFolder) -> None: ...
     def measure(self, job: Job, folder: ResultFolder) -> None: ...
 
@@ -42,9 +42,11 @@ class Workers:
         # A fresh worker that has made a forecast, and run nothing else, by its device.
         self._standby: dict[str, Worker[JobRunner]] = {}
 
-    def forecast(self, job: Job, log: Path, is_thorough: bool) -> Forecast:
+    def forecast(self, job: Job, log: Path, is_thorough: bool, steps: list[Step]) -> Forecast:
         worker = self._take_fresh(job) if job.needs_fresh_process else self._take_shared()
         try:
+            if wrong := worker.remote(log, job.timeout).find_wrong_option(steps=steps):
+                raise UsageError(wrong)
             runner = worker.remote(log, job.timeout, Forecast)
             return runner.forecast(job=job, is_thorough=is_thorough)
         finally:

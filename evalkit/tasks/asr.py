@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from evalkit.data.recordings import ENOUGH_PARTS, cut_recordings, excerpt, listen
-from evalkit.data.sample import PIECE_SECONDS, Sample
+from evalkit.data.sample import PIECE_SECONDS, WINDOW_SECONDS, Sample
 from evalkit.errors import EvalkitError
 from evalkit.files import digest
 from evalkit.gate.speed import MIN_PAIRS
@@ -98,6 +98,10 @@ class SpeechTask(Task):
 
     def shorten(self, sample: Sample) -> Sample:
         return excerpt(sample, 0, PIECE_SECONDS) if sample.pieces > 1 else sample
+
+    def windows(self, sample: Sample) -> list[Sample]:
+        starts = range(0, int(sample.length) - WINDOW_SECONDS, WINDOW_SECONDS)
+        return [excerpt(sample, start, start + WINDOW_SECONDS) for start in starts] or [sample]
 
     def listen(self, sample: Sample) -> np.ndarray:
         return listen(sample, self.rate)

@@ -141,6 +141,10 @@ class Task(ABC):
         """Return a quick version of a sample, on which to look for faults. It is never scored."""
         return sample
 
+    def windows(self, sample: Sample) -> list[Sample]:
+        """Return parts of a long sample that are quick to run, and like the whole in their work."""
+        return [sample]
+
     def adapt(self, model: Any) -> None:  # noqa: B027
         """Inspect or adjust each plain torch model, once, when it has been loaded."""
 

@@ -28,7 +28,11 @@ class Survey(Answer):
     # For a mean batch of the baseline: on the clock, and where it may take shortcuts.
     batch_seconds: float
     untimed_seconds: float
+    # The same for what probes take, which is windows in place of long recordings.
+    probed_batches: int
+    probed_seconds: float
     samples: int
+    pieces: int
     sample_hashes: list[str]
     withheld: int
     # Those in pieces, of which a long recording has many, and in batches.

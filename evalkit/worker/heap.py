@@ -1,13 +1,25 @@
-"""Tells the C library when to keep freed memory, and when to give it back."""
+"""Says when to collect garbage, when to keep freed memory, and when to give it back."""
 
 import contextlib
 import ctypes
+import gc
 from collections.abc import Iterator
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 # The C library, once this process has been told to keep freed memory.
 _keeping: list[Any] = []
+
+
+@contextlib.contextmanager
+def importing_quickly() -> Iterator[None]:
+    """Spare libraries the collector, now and later: it takes a third of their import's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

@@ -16,7 +16,7 @@ from evalkit.errors import Blame, EvalkitError, JobError, MisfitError, MissingDa
 from evalkit.masking import scrub
 from evalkit.usercode.environment import remember_environment
 from evalkit.usercode.targets import load_target
-from evalkit.worker.heap import keep_freed_memory
+from evalkit.worker.heap import importing_quickly, keep_freed_memory
 from evalkit.worker.process_tree import start_watchdog
 from evalkit.worker.protocol import call_method, encode
 
@@ -66,9 +66,10 @@ def serve(parent_fd: int, lifeline_fd: int, scratch: str, target: str, triton_de
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     faulthandler.register(signal.SIGALRM, chain=True)  # it ends, so that the stack is printed last
-    if triton_device:
-        interpret_without_gpu(triton_device)
-    service = load_target(target)
+    with importing_quickly():
+        if triton_device:
+            interpret_without_gpu(triton_device)
+        service = load_target(target)
     keep_freed_memory()  # after the imports, whose freed memory no model would reuse
     send = Channel(parent_fd)
     answer_requests(service(send, Path(scratch)), send)

@@ -1,14 +1,10 @@
-"""The float kernels in C, against torch's."""
-
-import shutil
+"""Our float kernels for the CPU, against torch's."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from evalkit_kernels import floats_cpu
-
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="no compiler")
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +41,29 @@ def test_our_attention_equals_torchs(queries, keys, form):
     assert floats_cpu.attention(q[..., :7], k[..., :7], v[..., :7], mask, causal, 0.2) is None
 
 
-def test_our_gelu_equals_torchs_at_any_size():
-    x = torch.cat([torch.linspace(-30, 30, 1001), torch.tensor([1e30, -1e4, 0, torch.nan])])
+@pytest.mark.parametrize(("kind", "form"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_our_gelu_equals_torchs_at_any_size(kind, form):
+    x = torch.cat([torch.linspace(-30, 30, 40_001), torch.tensor([1e30, -1e4, 0, torch.nan])])
+    expected = F.gelu(x.double(), approximate=form).float()
     torch.testing.assert_close(
-        floats_cpu.gelu_tanh(x), F.gelu(x, approximate="tanh"), equal_nan=True
+        floats_cpu.gelu(kind, x), expected, rtol=1e-6, atol=1e-6, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("width", [5, 64, 77])
+def test_launches_run_in_order_on_several_threads_and_write_nothing_else(width):
+    x, update, weight, bias = (*(100 + torch.randn(2, 9, width)), *torch.randn(2, width))
+    matrix, total = torch.randn(width, width), x + update
+    normed, out, after = torch.zeros(3, 9, width)
+    expected = F.gelu(F.layer_norm(total, [width], weight, bias) @ matrix.t())
+    launches = (
+        floats_cpu.launch_layernorm(x, update, weight, bias, 1e-5, normed),
+        floats_cpu.NativeLinear(matrix, None).launch(normed, out, out),
+        floats_cpu.launch_gelu("gelu", out),
+    )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    floats_cpu.run_launches(*launches)
+    torch.set_num_threads(threads)
+    torch.testing.assert_close(out, expected, rtol=1e-3, atol=1e-3)
+    assert torch.equal(x, total) and not after.any()

@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -7,9 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from evalkit_kernels import int8
 from evalkit_kernels.int8_cpu import Int8Matmul, Native, OneDnn, exact_weight_bits, weight_bits
-from evalkit_kernels.int8_passes import FusedPasses, TorchPasses
-from evalkit_kernels.native import _load
 from evalkit_kernels.quantize import quantize_weight
 
 
@@ -24,7 +22,7 @@ def test_it_is_near_the_float_result_at_any_number_of_rows(rows):
 
 def on_backend(kind, weight, bias):
     if not exact_weight_bits(kind):
-        pytest.skip("this CPU or compiler cannot run it")
+        pytest.skip("this CPU cannot run it")
     matmul = Int8Matmul(weight, bias)
     matmul.backend = kind(quantize_weight(weight, weight_bits())[0], matmul._terms)
     return matmul
@@ -57,28 +55,19 @@ def test_sums_do_not_saturate_without_vnni():
     assert int(bits) == 7
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="no compiler")
 @pytest.mark.parametrize("width", [1, 31, 77, 2048])
 @pytest.mark.parametrize("kind", [OneDnn, Native])
-def test_the_c_code_equals_torchs_passes(kind, width):
+def test_both_back_ends_equal_the_same_arithmetic_in_torch(kind, width, monkeypatch):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(70, width) * 30, torch.randn(33, width), torch.randn(33)
+    x, weight, bias = torch.randn(170, width) * 30, torch.randn(33, width), torch.randn(33)
     x[0], x[1], x[2, -1], x[3, 0] = 0, x[1].abs(), torch.nan, torch.inf
-    fused, plain = (on_backend(own, weight, bias).backend for own in (kind, OneDnn))
-    plain._passes = TorchPasses()
-    assert kind is Native or isinstance(fused._passes, FusedPasses)
-    for rows in (70, 9, 7, 4):
-        result, expected = fused(x[:rows]), plain(x[:rows])
+    monkeypatch.setattr(int8, "quantize_weight", lambda w: quantize_weight(w, weight_bits()))
+    ours, plain = on_backend(kind, weight, bias), int8.Int8Matmul(weight, bias)
+    monkeypatch.setattr(Int8Matmul, "follows_shape", False)
+    for rows, factors in ((170, None), (15, None), (7, torch.rand(width)), (4, None)):
+        ours.factors = factors
+        result, expected = ours(x[:rows]), plain(x[:rows] * (1 if factors is None else factors))
         assert not result[2:4].isfinite().any()
         result[2:4] = expected[2:4] = 0
-        torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-2)
-
-
-def test_without_a_compiler_it_still_multiplies(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert _load.__wrapped__("int8") is None
-    for module in ("int8_cpu", "int8_passes"):
-        monkeypatch.setattr(f"evalkit_kernels.{module}.library", lambda _: None)
-    monkeypatch.setattr("evalkit_kernels.int8_cpu.exact_weight_bits", exact_weight_bits.__wrapped__)
-    matmul = Int8Matmul(torch.ones(3, 8), None)
-    assert [matmul(torch.ones(1, 8)).sum().item() for _ in range(5)] == pytest.approx([24] * 5)
+        # A value that lies at a tie may take either code.
+        assert (result - expected).norm() <= 2e-4 * expected.norm()

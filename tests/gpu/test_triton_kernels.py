@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from card import CAPABILITY, DEVICE
+from card import CAPABILITY, DEVICE, ON_GPU
 from support import HELPERS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -236,3 +236,21 @@ def test_every_kernel_compiles_and_fits(capability):
     kernels += " _int8_vector _widen_int8 _widen_int4 _add_parts _rotate"
     kernels += " _multiply_bulk _narrow_tokens" * (capability == 90)
     assert set(compiled) == set(kernels.split())
+
+
+def test_a_lone_row_of_int4_is_launched_directly_and_gives_the_same(monkeypatch):
+    from evalkit_kernels.gpu import int4
+
+    if not ON_GPU:  # the interpreter stands in for a compiled kernel, and takes the same arguments
+
+        def interpreted(tuner, _compiled, grid):
+            sizes = {"BLOCK_N": 16, "RUNS": 16}
+            return tuner.fn[(*grid(sizes), 1)], tuple(sizes.values())
+
+        monkeypatch.setattr(int4, "direct_launch", interpreted)
+    dtype = torch.float16 if ON_GPU else torch.float32
+    weight, rows = (torch.randn(n, 256, dtype=dtype, device=DEVICE) for n in (40, 3))
+    matmul, together = (int4.Int4Weights(weight, weight[:, 0], 64) for _ in range(2))
+    found = torch.cat([matmul(row[None]) for row in rows])
+    assert len(matmul._direct) == 1 and all(matmul._direct.values())
+    assert (found - together(rows)).norm() < 2e-3 * found.norm()

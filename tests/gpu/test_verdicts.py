@@ -3,6 +3,7 @@
 import pytest
 import trained
 from card import CAPABILITY, CHEATS, DTYPES, HALVES, ON_GPU, approved, cases, judge, needs
+from support import results
 
 from evalkit.config.loader import ConfigLoader
 
@@ -27,6 +28,7 @@ VARIANTS = {
     "cuda_graphs": "perplexity workload=decode prompt_tokens=8 new_tokens=8",
     "merge_silence": "whisper variant.merge_silence.margin=0.2",
     "crop_audio": "whisper variant.crop_audio.margin=0.5",
+    "merge_tokens": "whisper variant.merge_tokens.share=0.05",
     "quick_suppress": "whisper",
     "stop_loops": "seq2seq",
     "quick_ops": "choice",
@@ -41,7 +43,7 @@ def test_no_variant_is_left_out():
     others = {"compile", "drop_layers", "checkpoint", "custom", "simulate"}
     others |= {"onnxruntime", "ctranslate2", "server", "gguf"}
     others |= {"packed_linears", "fused_projections", "shortlist"}  # for a CPU
-    others |= {"preallocated_cache", "drop_finished"}
+    others |= {"preallocated_cache", "drop_finished", "fused_steps"}
     assert {*VARIANTS, *others} == set(ConfigLoader().files("variant"))
 
 
@@ -120,3 +122,12 @@ def test_a_checkpoint_as_the_variant(keys):
     own = keys("choice")
     path = next(key for key in own if key.startswith("model=")).partition("=")[2]
     assert approved(*own, "variant=checkpoint", f"variant.checkpoint.path={path}").loss == 0
+
+
+@pytest.mark.parametrize("no_shape_probe", ["probed"])
+@pytest.mark.parametrize("variant", cases(["int8", "int4+lossless", "gptq"], ["gptq"]))
+def test_a_sampled_variant_is_approved_after_the_probe_of_shapes(keys, no_shape_probe, variant):
+    more = ["variant.gptq.calibration=8"] * (variant == "gptq")
+    sampling = "temperature=0.3", "top_p=0.9", "repeats=2"
+    approved(*keys("generate"), f"variant={variant}", f"dtype={DTYPES[0]}", *sampling, *more)
+    assert "decoding to position" in results("out")[0].journal.read().shapes["covered"][-1]

@@ -1,14 +1,16 @@
 """Whole runs on a clock that only the models advance, so that every timing is known."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import results, run_here
+from support import changed, results, run_here
 
 from evalkit.measure.side import Side
 from evalkit.runtimes.torch_model import TorchRuntime
+from evalkit.tasks.classify import Classify
 
 
 @pytest.fixture
@@ -82,3 +84,35 @@ def test_a_users_kernel_gains_nothing_from_inputs_that_it_has_seen(sentiment, wo
     kernel = "variant=custom", "variant.custom.kernel=k.py:f", "variant.custom.replaces=gelu"
     (row,) = run_here(*sentiment, *kernel, f"timing.resident={resident}", "early_stop=false")
     assert world.calls.count(("B", 0)) == 2 and row.speedup == pytest.approx(3 / 2.5), row.reason
+
+
+def test_a_runaway_has_its_own_batch_timed_and_counts_for_its_share(sentiment, world, monkeypatch):
+    read, late = Classify.read, 40
+
+    def read_a_runaway(task, *arguments):
+        is_late = world.calls[-1:] == [("B", late)]
+        return [replace(prediction, runaway=is_late) for prediction in read(task, *arguments)]
+
+    monkeypatch.setattr(Classify, "read", read_a_runaway)
+    world.seconds = lambda side, number: (
+        0.3 if side == "A" else 10 if world.calls[number][1] == late else 0.1
+    )
+    (row,) = run_here(*changed(sentiment, "variant=gelu_tanh", "batch_size=2", "timing.pairs=8"))
+    assert [pair["index"] for pair in results("out")[0].journal.read().pairs] == [*range(8), late]
+    assert row.speedup == pytest.approx(48 * 0.3 / (47 * 0.1 + 10)) and row.verdict != "APPROVED"
+
+
+@pytest.mark.parametrize(
+    ("noise", "least", "pairs"), [(0.01, 1.02, 8), (0.01, 1.99, 24), (0.3, 1.02, 24)]
+)
+def test_slow_batches_are_timed_only_until_the_speed_is_clear(
+    sentiment, world, noise, least, pairs
+):
+    world.seconds = lambda side, n: 10 if side == "A" else 5 * (1 + noise * (-1) ** (n // 2))
+    keys = changed(sentiment, "variant=gelu_tanh", "batch_size=2")
+    (row,) = run_here(*keys, f"min_speedup={least}")
+    assert results("out")[0].journal.read().pair_count == pairs and row.samples == 96
+    assert row.speedup == pytest.approx(2) and row.verdict == "APPROVED"
+    (closer,) = run_here(*keys, "min_speedup=1.991")
+    assert max(folder.journal.read().pair_count for folder in results("out")) == 24
+    assert closer.verdict == ("APPROVED" if noise < 0.1 else "INCONCLUSIVE")

@@ -4,12 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 import tiny
 import torch
 import trained
 import transformers
-from support import DEMO, WHISPER, changed, plan, results, run_here
+from support import CLIPS, DEMO, SENTENCES, WHISPER, changed, plan, results, run_here
 
 from evalkit import EvalkitError
 
@@ -115,3 +117,15 @@ def test_a_policy_takes_it(trained_keys, cli, no_workers):
     check = dict(key.split("=", 1) for key in trained_keys("generate"))
     Path("policy.yaml").write_text(json.dumps({"checks": {"own": check}}))
     cli("approve", "variant=ctranslate2", "policy=policy.yaml", "out=gate")
+
+
+def test_it_follows_a_long_recording_as_transformers_does():
+    Path("long").mkdir()
+    clips, rates = zip(*(soundfile.read(clip) for clip in CLIPS[:16]), strict=True)
+    soundfile.write("long/a.wav", np.concatenate(clips), rates[0])
+    Path("long/a.txt").write_text(" ".join(SENTENCES[:16]))
+    keys = "language=en", "timing.enabled=false", "min_speedup=0", "reference=baseline"
+    (row,) = run_here(f"model={WHISPER}", "data=long", "variant=ctranslate2", *keys)
+    (sample,) = results("out")[0].journal.read().samples
+    assert sample["length"] > 35 and len(sample["variant"]["value"].split()) > 100
+    assert row.value < 2, row.reason

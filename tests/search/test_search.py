@@ -26,6 +26,7 @@ from evalkit.job import STOP_LOOPS, Provenance, Variant
 from evalkit.measure.trial_runner import TrialRunner
 from evalkit.search.climb import Candidate, drop_near_duplicates
 from evalkit.search.race import Race, confirmation_criteria
+from evalkit.search.schedule import Schedule
 from evalkit.shipping.applying import fit_recipe
 from evalkit.shipping.recipes import Recipe
 from evalkit.swaps.loops import find_guard, stop_loops
@@ -396,3 +397,39 @@ def test_the_loop_guard_finds_a_wrapped_model():
     wrapper = torch.nn.Sequential(transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER))
     stop_loops(wrapper)
     assert find_guard(wrapper[0]).stops
+
+
+def schedule(minutes, batches, budget="1pp"):
+    (job,) = plan("variant=int8", f"budget={budget}", "limit=2")
+    survey = {"metric": ("wer",), "batch_seconds": 2.0, "untimed_seconds": 1.0, "is_cut": False}
+    survey |= {"withheld_batches": batches, "withheld": 8 * batches, "withheld_pieces": 8 * batches}
+    return Schedule(job, survey, 60 * minutes).with_affordable_holdout()
+
+
+def test_a_large_holdout_is_cut_to_the_time_but_never_under_what_a_proof_needs():
+    small, large, hurried = schedule(20, 250), schedule(20, 10_000), schedule(2, 10_000)
+    assert not small.survey["is_cut"] and small.tuning() + small.confirming() <= 1200
+    assert large.survey["is_cut"] and 2000 < large.survey["withheld"] < 4000
+    assert large.is_possible and large.tuning() + large.confirming() <= 1200
+    assert hurried.survey["withheld"] == 2000 and not hurried.is_possible
+    assert schedule(hurried.minutes_needed, 10_000).is_possible
+    assert schedule(20, 10_000, "0.1pp").survey["withheld"] > 12_000
+
+
+def test_a_cut_holdout_is_what_the_winner_is_judged_on(search, monkeypatch, cli):
+    def cut(schedule):
+        return replace(schedule, survey=schedule.survey | {"withheld": 7, "is_cut": True})
+
+    monkeypatch.setattr(Schedule, "with_affordable_holdout", cut)
+    search("budget=500%", "rule=exact")
+    assert read_json(Path("out/approval.json"))["checks"][0]["figures"]["samples"] == 7
+    cli("verify", "out/approval.json")
+
+
+def test_a_finalist_that_there_is_no_time_for_waits_for_the_next_command(search, monkeypatch):
+    with monkeypatch.context() as late:
+        late.setattr("evalkit.search.search.OVERRUN", 0)
+        search("budget=0.001%")
+    assert len(results("out")) == 1
+    search("budget=0.001%")
+    assert len(results("out")) > 1

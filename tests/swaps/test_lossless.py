@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 import tiny
 import torch
@@ -14,8 +12,6 @@ from evalkit.swaps import choosing
 from evalkit.swaps.lossless import lossless as add_lossless
 from evalkit.swaps.swap import Context
 from evalkit_kernels import floats_cpu
-
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="no compiler")
 
 
 @pytest.fixture(autouse=True)
@@ -148,8 +144,8 @@ def test_choices_are_replayed_without_timing_or_refused(monkeypatch):
     monkeypatch.setattr(choosing, "_timed", {})
     monkeypatch.setattr(choosing, "_fastest", lambda _: pytest.fail("it timed"))
     assert "fused_projections" in lossless(model, choices=dict(choices))[1].notes[0]
-    monkeypatch.setattr("evalkit.swaps.packed.library", lambda _: None)
-    with pytest.raises(evalkit.EvalkitError, match=r"native was chosen .* C compiler"):
+    monkeypatch.setattr("evalkit.swaps.packed.has_onednn", lambda _: False)
+    with pytest.raises(evalkit.EvalkitError, match=r"onednn was chosen .* cannot run here"):
         lossless(model, choices=choices)
 
 

@@ -61,3 +61,12 @@ def test_the_plan_knows_that_a_part_of_the_data_holds_most_of_its_groups():
 def test_a_few_long_recordings_give_no_score_for_all(tried, rate):
     size = DataSize(40, [300] * 40, [12] * 40, [None] * 40, [False] * 40, Units())
     assert Forecast(size, ("wer",), [[80, 800]] * tried, length=300 * tried).rate == rate
+
+
+@pytest.mark.parametrize("command", ["run", "search"])
+def test_a_wrong_option_is_refused_before_the_model_loads(
+    sentiment, cli, no_workers, monkeypatch, command
+):
+    monkeypatch.setattr("evalkit.measure.session.read_source", lambda *_: pytest.fail("it loaded"))
+    said = cli(command, *sentiment, "variant=relu,int4", "variant.int4.group=7", code=2)
+    assert "int4: group=7: input should be 32, 64, 128 or 256" in said.err

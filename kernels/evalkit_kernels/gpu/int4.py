@@ -4,6 +4,8 @@ Codes are stored four to an int16. With Q a quarter of a group, code j of its el
 j * Q + i: one mask then gives the codes for a contiguous run of x.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -15,6 +17,7 @@ from evalkit_kernels.gpu.tiling import (
     as_rows,
     bucket,
     cdiv,
+    direct_launch,
     matmul_grid,
     row_tiles,
     store_with_bias,
@@ -185,8 +188,15 @@ class Int4Weights:
         self._scales, self._middles = quantized.scales.contiguous(), quantized.middles.contiguous()
         self._bias = None if bias is None else bias.contiguous()
         self.nbytes = quantized.nbytes
+        # By the shape and dtype of a lone row: its launcher, and the arguments around the output.
+        self._direct: dict[tuple[torch.Size, torch.dtype], Any] = {}
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        is_aligned = x.is_contiguous() and not x.data_ptr() % 16
+        if is_aligned and (direct := self._direct.get((x.shape, x.dtype))):
+            launch, shape, weights, sizes = direct
+            launch(x, *weights, out := x.new_empty(shape), *sizes)
+            return out
         tokens = as_rows(x)
         (rows, width), (outputs, groups, quarter) = tokens.shape, self._packed.shape
         out = x.new_empty(*x.shape[:-1], outputs)
@@ -206,10 +216,15 @@ class Int4Weights:
         elif rows:
             # band and step only size the interpreter's blocks, which have three dimensions here.
             band, step = min(outputs, 512), min(width // 32, 256)
-            _int4_vector[lambda at: (cdiv(outputs, at["BLOCK_N"]), rows)](
-                tokens, self._packed.view(torch.int32), *scaling, self._bias, out,
-                *sizes, band, step, quarter,
-            )  # fmt: skip
+            weights = self._packed.view(torch.int32), *scaling, self._bias
+            rest = *sizes, band, step, quarter
+
+            def bands(at: Any) -> tuple[int, int]:
+                return cdiv(outputs, at["BLOCK_N"]), rows
+
+            compiled = _int4_vector[bands](tokens, *weights, out, *rest)
+            if is_aligned and (found := direct_launch(_int4_vector, compiled, bands)):
+                self._direct[x.shape, x.dtype] = found[0], out.shape, weights, (*rest, *found[1])
         return out
 
     def by_torch(self, x: torch.Tensor) -> torch.Tensor:

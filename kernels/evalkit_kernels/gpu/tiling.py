@@ -35,6 +35,18 @@ def tuned(
     return triton.autotune(options, key, pruning, do_bench=time_call)
 
 
+def direct_launch(tuner: Any, compiled: Any, grid: Callable[[Any], Any]) -> Any:
+    """Return a launcher of what a tuned launch has just run, and its block sizes, or None.
+
+    It skips Triton's tuner and its search for a compiled form, which take longer than a small
+    kernel does. Its arguments must have the types, sizes and alignment of that launch's.
+    """
+    if INTERPRETED or compiled is None or torch.cuda.is_current_stream_capturing():
+        return None
+    sizes = tuner.best_config.kwargs
+    return compiled[(*grid(sizes), 1, 1)[:3]], tuple(sizes.values())
+
+
 def time_call(call: Callable[[], Any], quantiles: Any = None) -> Any:
     """Time a call in ms, with a cold cache. Triton's own tuner would take ten times as long."""
     return triton.testing.do_bench(call, 1, 8, quantiles=quantiles, return_mode="median")
