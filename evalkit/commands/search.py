@@ -32,7 +32,7 @@ _HERE: Sweeps = {"hydra/launcher": ["basic"]}
 _OPTIONS: Sweeps = {
     "merge_silence.stride": [8, 16, 32],
     "merge_silence.margin": [1.0, 0.3],
-    "merge_tokens.share": [0.25, 0.5],
+    "merge_tokens.share": [0.2, 0.35],
     "int8.smoothing": [None, 0.5],
     "shortlist.smoothing": [0.5],
     "drop_layers.part": ["block", "attention", "mlp"],

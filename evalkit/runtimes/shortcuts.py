@@ -18,6 +18,7 @@ from transformers import cache_utils
 
 from evalkit.swaps.choosing import KernelFactories, choose, made_up
 from evalkit.swaps.decoding import find_cache, keeps_all_states, trimming_steps, wrapping_forward
+from evalkit.swaps.suppression import suppressing_quickly
 from evalkit.swaps.swap import Context
 from evalkit.text import count_common
 from evalkit_kernels.floats_cpu import NativeLinear, has_onednn, onednn_linear
@@ -42,6 +43,7 @@ def taking_shortcuts(model: Any) -> Iterator[None]:
             changes.enter_context(wrapping_forward(layer, _multiply))
         changes.enter_context(wrapping_forward(model, _read_prompts))
         changes.enter_context(trimming_steps(model))
+        changes.enter_context(suppressing_quickly(model))
         yield
 
 

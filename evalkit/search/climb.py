@@ -34,7 +34,9 @@ _CHEAP, _CEILING = 0.2, 6
 # Candidates closer than this in speed, or in harm, count as one.
 _LEAST_STEP, _SAME_HARM = 1.025, 1.15
 # A move is timed in turns with the mix below it, until its saving is this certain.
-_FEWEST_TURNS, _MOST_TURNS, _CERTAINTY = 3, 6, 0.975
+_FEWEST_TURNS, _USUAL_TURNS, _CERTAINTY = 3, 6, 0.975
+# On a noisy machine, quick turns go on while the saving may still be worth having.
+_MOST_TURNS, _MOST_SECONDS = 24, 20
 # The confirmation's largest batch may need a little more memory than the search's.
 _MEMORY_ROOM = 1.02
 # The likeliest gains first, as time may run out. Any other role, such as a user's, comes at 3.
@@ -158,7 +160,7 @@ class Climb:
             sites = tuple(site for (_, site), placed in mix.items() if placed == variant)
             if (
                 self._fits(rest)
-                and self._time_saving(rest, mix, timed_sites(variant, sites))[0] <= 0
+                and self._time_saving(rest, mix, timed_sites(variant, sites, self._scopes))[0] <= 0
             ):
                 mix = rest
         return mix
@@ -251,7 +253,7 @@ class Climb:
             return None
         if self._share_of_limits(probe) > max(1, self._share_of_limits(self._top_probe)):
             return None
-        saved = saving(self._top_probe, probe, timed_sites(move.variant, move.sites))
+        saved = saving(self._top_probe, probe, self._timed_sites(move))
         harm = max((probe["kl"] - top.kl) / self._allowed, 0.01)
         needed = 2 * least if move.sites == (WHOLE,) else least
         return _Gain(move, saved, harm, probe, len(self.ladder)) if saved >= needed else None
@@ -261,9 +263,7 @@ class Climb:
         top = self.ladder[-1]
         mix = with_move(top.mix, gain.move)
         # It is timed anew, as the figure that picked it is too good.
-        saved, is_certain = self._time_saving(
-            top.mix, mix, timed_sites(gain.move.variant, gain.move.sites)
-        )
+        saved, is_certain = self._time_saving(top.mix, mix, self._timed_sites(gain.move))
         if not is_certain:
             return 0.0
         self._add_rung(mix, gain.probe, top.speedup / (1 - min(saved, 0.99)))
@@ -274,6 +274,7 @@ class Climb:
         sides, savings = [as_variant(mix, self._scopes) for mix in (before, after)], list[float]()
         # Batches are sorted by length, and only the first two together are typical.
         batches = max(min(2, self._batches), self._batches // _FEWEST_TURNS)
+        start = self._trials.seconds
         pairs = itertools.islice(self._probe_in_turns(sides, batches), _MOST_TURNS)
         for count, pair in enumerate(pairs, 1):
             if any("error" in probe for probe in pair):
@@ -283,17 +284,18 @@ class Climb:
                 continue
             mean, error = statistics.mean(savings), statistics.stdev(savings) / math.sqrt(count)
             is_certain = mean > stdtrit(count - 1, _CERTAINTY) * error
-            if is_certain or mean <= error:
+            has_time = count < _USUAL_TURNS or self._trials.seconds - start < _MOST_SECONDS
+            if is_certain or not has_time or (mean <= error and mean + error < _LEAST_SAVING):
                 break
         return mean, bool(is_certain)
+
+    def _timed_sites(self, move: Move) -> tuple[str, ...]:
+        return timed_sites(move.variant, move.sites, self._scopes)
 
     def _share_of_time(self, move: Move) -> float:
         whole = self._top_probe["seconds"]
         return (
-            sum(
-                self._top_probe["sites"].get(site, whole)
-                for site in timed_sites(move.variant, move.sites)
-            )
+            sum(self._top_probe["sites"].get(site, whole) for site in self._timed_sites(move))
             / whole
         )
 

@@ -1,5 +1,6 @@
 """A move is one variant at one place. A mix of moves becomes an ordinary list of swaps."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -37,9 +38,12 @@ def role_of(variant: Variant) -> str:
     return variant.label if more else step.traits.role or variant.label
 
 
-def timed_sites(variant: Variant, sites: tuple[str, ...]) -> tuple[str, ...]:
-    """Return where a variant at those sites saves its time. Merging does so in all that follows."""
-    return (WHOLE,) if role_of(variant) == "merge" else sites
+def timed_sites(variant: Variant, sites: tuple[str, ...], scopes: Scopes) -> tuple[str, ...]:
+    """Return where a variant at those sites saves its time. Merging does so in all later blocks."""
+    if role_of(variant) != "merge" or WHOLE in sites:
+        return sites
+    blocks = [site for name, scope in scopes.items() if scope != [name] for site in scope]
+    return tuple(itertools.dropwhile(lambda site: site not in sites, blocks))
 
 
 def can_restrict(step: Step) -> bool:

@@ -1,5 +1,7 @@
 """Suppresses tokens by index. transformers searches the vocabulary for them at every step."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,16 @@ def quick_suppress(model: nn.Module) -> Coverage:
     builder = _ProcessorBuilder(model, coverage.add("token suppression"))
     model._get_logits_processor = builder  # type: ignore[assignment]
     return coverage
+
+
+@contextlib.contextmanager
+def suppressing_quickly(model: nn.Module) -> Iterator[None]:
+    """Do the same for a while, unless a swap has seen to it."""
+    with contextlib.ExitStack() as undo:
+        if (name := "_get_logits_processor") not in vars(model):
+            vars(model)[name] = _ProcessorBuilder(model, CallCounter())
+            undo.callback(vars(model).pop, name)
+        yield
 
 
 class _ProcessorBuilder:
