@@ -89,7 +89,7 @@ def race(name: str, data: Path, scale: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder laid out as docs/benchmarks.md says")
+    parser.add_argument("data", type=Path, help="a folder laid out as benchmarks/README.md says")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--scale", type=float, default=1, help="times as many samples")
     arguments = parser.parse_args()

@@ -124,7 +124,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (checkpoints, control, residency, latency)}
     helpers = {part.__name__: part for part in (save_large_model, time_plain_loop)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder laid out as docs/benchmarks.md says")
+    parser.add_argument("data", type=Path, help="a folder laid out as benchmarks/README.md says")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--only", nargs="+", choices=[*parts, *helpers], default=list(parts))
     arguments = parser.parse_args()

@@ -28,7 +28,7 @@ def wikitext_rows(raw: Path, folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder laid out as docs/benchmarks.md says")
+    parser.add_argument("data", type=Path, help="a folder laid out as benchmarks/README.md says")
     parser.add_argument("--test-clean", type=Path, help="all of LibriSpeech test-clean")
     parser.add_argument("--only", nargs="*", help="words that a row's task or data must hold")
     arguments = parser.parse_args()

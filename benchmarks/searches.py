@@ -34,7 +34,7 @@ CASES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder laid out as docs/benchmarks.md says")
+    parser.add_argument("data", type=Path, help="a folder laid out as benchmarks/README.md says")
     parser.add_argument("test_clean", type=Path, help="all of LibriSpeech test-clean")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))

@@ -123,7 +123,7 @@ def tagging(data: Path, out: Path) -> None:
 def main() -> None:
     parts = {part.__name__: part for part in (images, similarity, retrieval, tagging)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder laid out as docs/benchmarks.md says")
+    parser.add_argument("data", type=Path, help="a folder laid out as benchmarks/README.md says")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--only", nargs="+", choices=parts, default=[*parts])
     arguments = parser.parse_args()

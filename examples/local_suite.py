@@ -2,7 +2,7 @@
 
     python examples/local_suite.py DATA OUT
 
-DATA holds llm/ and text/, as docs/benchmarks.md lays them out.
+DATA holds llm/ and text/, as benchmarks/README.md lays them out.
 """
 
 import sys

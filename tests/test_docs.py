@@ -19,7 +19,8 @@ from evalkit.gate.verdict import EXIT_CODES
 from evalkit.planning.plan import compose_plan
 from evalkit.workbench.server import stop_servers
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md"]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 # These need the Hub, a server or other kinds of model, and have tests of their own.
 ONLY_COMPOSED = ("suite=", "task=lm_eval:", "task=chat", "variant=server", "task=image")
 ONLY_COMPOSED += ("baseline=f16.gguf", "task=similarity", "task=retrieval", "task=tagging")
@@ -142,7 +143,7 @@ def shrink(words, stand_ins, is_exported):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page)], ids=lambda page: page.name
+    "page", [page for page in PAGES if commands(page)], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_commands_run(page, stand_ins, no_workers, capsys, request, monkeypatch):
     monkeypatch.setattr("evalkit.shipping.exporting._load_in_new_process", lambda *_: None)
@@ -196,7 +197,7 @@ def assert_it_worked(words, code, said):
         assert said.out.strip() or "passes --filter" in said.err, shown
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page
@@ -206,10 +207,11 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_key_task_variant_and_python_name_is_documented():
-    reference, variants = (
-        (ROOT / "docs" / f"{n}.md").read_text() for n in ("reference", "variants")
+    reference, tasks, variants = (
+        (ROOT / "docs" / f"{n}.md").read_text() for n in ("reference", "tasks", "variants")
     )
+    assert [name for name in ConfigLoader().files("task") if f"`{name}" not in tasks] == []
     keys = [key for key, _ in flatten_keys(built_in("config")) if key != "defaults"]
-    names = [*keys, *ConfigLoader().files("task"), *(f"evalkit.{name}" for name in evalkit.__all__)]
+    names = [*keys, *(f"evalkit.{name}" for name in evalkit.__all__)]
     assert [name for name in names if f"`{name}" not in reference] == []
     assert [name for name in ConfigLoader().files("variant") if f"`{name}`" not in variants] == []

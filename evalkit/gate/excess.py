@@ -1,7 +1,7 @@
 """Every budget as the mean of one paired number per sample, and the bounds on that mean.
 
 A sample's excess is its loss less its share of the budget, so the budget holds exactly when the
-mean excess is at most zero. docs/method.md gives the reasoning and the measured error rates.
+mean excess is at most zero. docs/method.md gives the reasoning.
 """
 
 import copy

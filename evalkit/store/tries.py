@@ -80,7 +80,7 @@ class TryResult:
 
 
 class ProfileRow(TypedDict):
-    """Profile one op or layer type that a kernel can replace. docs/loop.md explains the keys."""
+    """Profile one op or layer type that a kernel can replace. docs/kernels.md explains the keys."""
 
     replaces: str
     where: list[str]
