@@ -1,10 +1,11 @@
-"""`evalkit search` on five tasks: each winner, and how long it took."""
+"""`evalkit search` on five models: each winner, and how long it took."""
 
 import argparse
 import json
 import sys
 from pathlib import Path
 
+from chapters import write_chapters
 from harness import print_machine, print_table, result_cells, run_command, write_pairs
 
 from evalkit.gate.verdict import SPEED_FIGURES
@@ -27,7 +28,11 @@ CASES = {
         "budget=4pp", "search.minutes=3",
     ],
     "whisper-tiny": [
-        "model=openai/whisper-tiny", "data={test_clean}", "budget=1pp", "search.minutes=52",
+        "model=openai/whisper-tiny", "data={test_clean}", "language=en", "budget=1pp",
+    ],
+    "whisper-tiny-long": [
+        "model=openai/whisper-tiny", "data={out}/chapters", "language=en", "budget=1pp",
+        "search.minutes=30", "search.share=0.1",
     ],
 }  # fmt: skip
 
@@ -41,6 +46,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print_machine()
     write_pairs(arguments.data, arguments.out)
+    write_chapters(arguments.test_clean, arguments.out / "chapters")
     for name in arguments.only:
         keys, out = [key.format(**vars(arguments)) for key in CASES[name]], arguments.out / name
         done = run_command(sys.executable, "-P", "-m", "evalkit", "search", *keys, f"out={out}")

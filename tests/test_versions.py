@@ -281,7 +281,7 @@ EXERCISES = {
     **dict.fromkeys(["lossless", "drop_finished", "preallocated_cache"], decoding),
     **dict.fromkeys(["quick_suppress", "cuda_graphs"], decoding),
     "compile_stacks": compiled_pass,
-    "fused_steps": whisper_steps,
+    **dict.fromkeys(["fused_steps", "cross_cache"], whisper_steps),
     "stop_loops": looping,
     "folded_convolutions": image_pass,
     "tf32": tf32_switch,

@@ -359,7 +359,7 @@ def _as_counts(counts: ArrayLike, side: str, metric: Metric) -> np.ndarray:
     if array.ndim != 2 or (array.shape[1] != metric.width if metric.width else array.shape[1] % 3):
         raise UsageError(
             f"{side} is {array.shape}: {metric.title} takes n x {metric.width or '3 per class'} "
-            "counts, which docs/reference.md lists"
+            "counts, which docs/tasks.md lists"
         )
     if not metric.signed and (array[np.isfinite(array)] < 0).any():
         raise UsageError(f"{side} has a negative count")

@@ -27,7 +27,7 @@ from evalkit.gate.verdict import Judgement, Verdict
 from evalkit.gate.whole_set import Scores, judge_scores
 
 # Raise it with any change that could give stored counts and timings another verdict.
-METHOD_VERSION = 7
+METHOD_VERSION = 8
 # A run may approve after these shares of its plan, each for this much of the error rate.
 _EARLY_LOOKS, _LOOK_SHARE = (1 / 16, 1 / 8, 1 / 4, 1 / 2), 0.075
 _FEWEST_WINDOWS = 32
@@ -149,11 +149,15 @@ class Evidence:
     repeats: int = 1
     # No batch in which an output ran away is still waiting to be timed.
     runaways_timed: bool = False
+    # The variant's mean seconds on all of its batches, over those on the timed ones.
+    slowdown: float = 1.0
 
     def is_timed(self, criteria: Criteria) -> bool:
         """Say whether the one speed test may be made."""
         may_end = self.runaways_timed and not self.busy
-        return self.timing_complete or (may_end and is_clear(self.pairs, criteria.min_speedup))
+        if self.timing_complete or not may_end:
+            return self.timing_complete
+        return is_clear(self.pairs, criteria.min_speedup, self.slowdown)
 
     def visible_shares(self, unit: str) -> np.ndarray | None:
         """Return the share of each sample's loss that its counts show, if not all of it."""

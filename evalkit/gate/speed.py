@@ -18,6 +18,8 @@ DRIFT = 0.05
 CLEAR_PAIRS, CLEAR_SECONDS, _CLEAR_MARGIN = 8, 60, 1.05
 # It is asked after each pair, so at a confidence that leaves the error rate as good as unspent.
 _CLEAR_CONFIDENCE = 0.99999
+# Recordings of uneven length give up to about this by chance.
+_MOST_SLOWDOWN = 1.5
 _MORE_PAIRS = "raise timing.pairs, or lower batch_size if all batches were timed"
 
 
@@ -48,13 +50,18 @@ def estimate_speed(pairs: np.ndarray, confidence: float) -> Speed:
     return Speed(speedup, speedup / margin, speedup * margin)
 
 
-def is_clear(pairs: np.ndarray, min_speedup: float) -> bool:
-    """Say whether more of these slow pairs could change neither the verdict nor the figure much."""
+def is_clear(pairs: np.ndarray, min_speedup: float, slowdown: float = 1.0) -> bool:
+    """Say whether more of these slow pairs could change neither the verdict nor the figure much.
+
+    `slowdown` is the variant's mean time on all batches, over that on these. It shows a rare kind
+    of batch on which the variant is slow, which a few pairs can miss.
+    """
     if len(pairs) < CLEAR_PAIRS or pairs.sum() < CLEAR_SECONDS or find_drift(pairs):
         return False
     usual, sure = estimate_speed(pairs, 0.95), estimate_speed(pairs, _CLEAR_CONFIDENCE)
     assert usual.speedup and usual.high and sure.low and sure.high
-    return usual.high <= _CLEAR_MARGIN * usual.speedup and not sure.low <= min_speedup <= sure.high
+    is_far = not sure.low / max(1, slowdown) <= min_speedup <= sure.high / min(1, slowdown)
+    return is_far and usual.high <= _CLEAR_MARGIN * usual.speedup and slowdown <= _MOST_SLOWDOWN
 
 
 def _judge_bounds(speed: Speed, min_speedup: float, advice: str) -> tuple[Verdict, str]:

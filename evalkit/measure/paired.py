@@ -61,7 +61,8 @@ class PairedPass:
         recorder = self._recorder
         seen = recorder.seen
         timed = batch.index < seen.setup["timed_batches"]
-        timed = timed and not is_clear(seen.fair_seconds(), recorder.job.criteria.min_speedup)
+        if timed and is_clear(seen.fair_seconds(), recorder.job.criteria.min_speedup):
+            timed = bool(seen.busy)
         compare = bool(recorder.variant.task.diverge) and batch.index < self._timing.pairs
         needs_baseline = timed or recorder.lacks_baseline(batch, compare)
         return recorder.score(batch, *self._run_sides(batch, needs_baseline, timed), compare)

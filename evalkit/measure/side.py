@@ -162,7 +162,7 @@ class Side:
 
     def run(self, batch: Batch, timed: bool, is_only_scored: bool = False) -> Outcome:
         """Run a batch. With `is_only_scored`, neither its time nor its layers' calls are used."""
-        samples = [self._samples[sample.id] for sample in batch.samples]
+        samples = [self._samples.get(sample.id, sample) for sample in batch.samples]
         for coverage in self.coverages[: len(self.variant.covered) - len(self.variant.steps)]:
             next(iter(coverage.counters.values())).count()  # a checkpoint's, or a runtime's
         with self.memory.graphs.claiming(), contextlib.ExitStack() as hooks:

@@ -115,8 +115,8 @@ class CTranslate2(Runtime):
         tasks = [[f"<|{language}|>", "<|transcribe|>"] if language else [] for language in spoken]
         prompts = [["<|startoftranscript|>", *task] for task in tasks]
         if request.timestamps:
-            clips = zip(features, request.attention_mask.sum(dim=1).tolist(), prompts, strict=True)
-            heard = [self._follow(clip[:, :end], prompt, request) for clip, end, prompt in clips]
+            # Only clips of one window share a batch, and their padding is heard too.
+            heard = [self._follow(*clip, request) for clip in zip(features, prompts, strict=True)]
             rows, lengths = [tokens for tokens, _ in heard], [longest for _, longest in heard]
         else:
             rows = self._hear(features, [[*p, "<|notimestamps|>"] for p in prompts], request)

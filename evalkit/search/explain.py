@@ -11,9 +11,9 @@ from evalkit.files import write_json
 from evalkit.gate.budget import parse_budget
 from evalkit.gate.excess import Excess
 from evalkit.gate.metrics import find_metric
-from evalkit.job import SIDES, UNCHANGED, Job, Step
+from evalkit.job import SIDES, UNCHANGED, Job, Step, Variant
 from evalkit.search.climb import allowance, saving
-from evalkit.search.moves import WHOLE, Scopes, can_restrict, restrict_step
+from evalkit.search.moves import WHOLE, Scopes, can_restrict, restrict_step, timed_sites
 from evalkit.search.trials import Trials, open_trials
 from evalkit.store.identity import result_id
 from evalkit.store.searches import BlockEffect, Explanation
@@ -105,6 +105,7 @@ def _measure_effect(
     low = excess.lower_level(job.criteria.confidence)
     over_budget = low is not None and low > excess.level(budget.amount)
     traced = Answer() if site == TOGETHER else trials.runner.trace(steps=steps)
+    timed = timed_sites(Variant("", steps), (site,), survey["scopes"])
     return {
         "block": site,
         "entry_error": traced.get("entry_error"),
@@ -112,7 +113,7 @@ def _measure_effect(
         "kl": probe["kl"],
         "top1": probe["top1"],
         "loss": excess.budget(excess.observed),
-        "time_saved": None if probe["interpreted"] else saving(plain, probe, (site,)),
+        "time_saved": None if probe["interpreted"] else saving(plain, probe, timed),
         "harmful": bool(
             over_budget or scored["runaways"] or probe["kl"] > allowance(budget, metric)
         ),

@@ -40,9 +40,9 @@ def role_of(variant: Variant) -> str:
 
 def timed_sites(variant: Variant, sites: tuple[str, ...], scopes: Scopes) -> tuple[str, ...]:
     """Return where a variant at those sites saves its time. Merging does so in all later blocks."""
-    if role_of(variant) != "merge" or WHOLE in sites:
-        return sites
     blocks = [site for name, scope in scopes.items() if scope != [name] for site in scope]
+    if all(step.traits.role != "merge" for step in variant.steps) or sites[0] not in blocks:
+        return sites
     return tuple(itertools.dropwhile(lambda site: site not in sites, blocks))
 
 

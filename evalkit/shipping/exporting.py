@@ -183,7 +183,9 @@ def _assemble(recipes: list[Recipe], job: Job, folder: Path, allowed: Sequence[s
     extras += ["timm"] if model.config.model_type == "timm_wrapper" else []
     extras += [package for step in steps for package in step.traits.packages]
     extras += ["triton"] if _mentions_triton(folder, user_files) else []
-    extras += ["numba"] if "evalkit_kernels.cpu.vectors" in sys.modules else []
+    # A chosen kernel may serve only shapes that the self-test lacks.
+    is_chosen = not {"native", "halved"}.isdisjoint(fitted.context.choices.values())
+    extras += ["numba"] if is_chosen or "evalkit_kernels.cpu.vectors" in sys.modules else []
     requirements = user_files.requirements(["torch", "transformers", *extras])
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
     copied = [user_files.place(path) for path in user_files.files]

@@ -22,6 +22,7 @@ _LIBRARIES = (
     "transformers",
     "tokenizers",
     "triton",
+    "numba",
     "torchao",
     "jiwer",
     "soundfile",
@@ -42,6 +43,8 @@ _INSTRUCTION_LIMITS = (
     "ATEN_CPU_CAPABILITY",
     "DNNL_MAX_CPU_ISA",
     "MKL_ENABLE_INSTRUCTIONS",
+    "NUMBA_CPU_FEATURES",
+    "NUMBA_CPU_NAME",
     "ONEDNN_MAX_CPU_ISA",
 )
 # These change which kernels run, and so their results.

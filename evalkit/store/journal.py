@@ -122,7 +122,10 @@ class Measurements:
     def pairs(self) -> list[BatchEntry]:
         if self.setup["interpreted"]:  # it may have shown only after some were timed
             return []
-        return [self._pairs[index] for index in sorted(self._pairs)]
+        # Those with a runaway are spread evenly among the rest, or they would look like drift.
+        kinds = self._by_runaway(self._pairs).values()
+        places = {index: (n + 0.5) / len(kind) for kind in kinds for n, index in enumerate(kind)}
+        return [self._pairs[index] for index in sorted(places, key=places.__getitem__)]
 
     @property
     def pair_count(self) -> int:
@@ -248,6 +251,7 @@ class Measurements:
             pairs=np.array([*pairs.values()], dtype=np.float64).reshape(-1, 2),
             timing_complete=runaways_timed and is_complete,
             runaways_timed=runaways_timed,
+            slowdown=self._slowdown(),
             untimed_because=None if self.setup["timed_batches"] else untimed,
             interpreted=self.setup["interpreted"],
             chance=self.setup["chance"],
@@ -272,6 +276,12 @@ class Measurements:
             lengths=self._lengths(),
             repeats=self.setup["task"].get("repeats", 1),
         )
+
+    def _slowdown(self) -> float:
+        if not self.pair_count:
+            return 1.0
+        timed = np.average(self.seconds()[:, 1], weights=self.weights()[:, 0])
+        return float(np.mean([batch["variant_seconds"] for batch in self.batches.values()]) / timed)
 
     def _lengths(self) -> list[list[int]] | None:
         samples = [sample for sample in self.samples if "written" in sample["variant"]]

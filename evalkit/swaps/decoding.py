@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -66,12 +67,19 @@ def wrapping_forward(layer: Any, call: Callable[..., Any]) -> Iterator[None]:
 
 
 def wrap_forward(layer: Any, call: Callable[..., Any]) -> None:
-    # transformers reads its signature.
     layer.forward = functools.wraps(layer.forward)(functools.partial(call, layer.forward))
+    # transformers reads it at every step, and working it out takes as long as a small layer does.
+    if hasattr(layer, "generate"):
+        layer.forward.__signature__ = inspect.signature(layer.forward)
 
 
 def keeps_all_states(layer: Any) -> bool:
     return type(layer) in (cache_utils.DynamicLayer, _PreallocatedLayer)
+
+
+def stored_in(layer: Any) -> tuple[str, ...]:
+    """Return the names of the tensors that a layer of a cache holds, each by row."""
+    return getattr(layer, "stored", ("keys", "values"))
 
 
 def find_cache(values: dict[str, Any]) -> tuple[str, Any]:
@@ -212,12 +220,12 @@ def _step(forward: Any, /, *args: Any, **inputs: Any) -> Any:
 def _drop_rows(cache: Any, rows: _LiveRows, ended: list[int]) -> None:
     """Drop ended rows. The last row moves into each freed slot, so the others are never copied."""
     assert rows.live is not None
-    layers = [layer for half in halves_of(cache) for layer in half.layers if layer.keys is not None]
+    layers = [layer for half in halves_of(cache) for layer in half.layers if layer.is_initialized]
     for slot in reversed(ended):
         rows.live[slot] = rows.live[-1]
         rows.live.pop()
         for layer in layers:
-            for name in ("keys", "values"):
+            for name in stored_in(layer):
                 tensor = getattr(layer, name)
                 tensor[slot] = tensor[-1]
                 setattr(layer, name, tensor[:-1])

@@ -138,6 +138,7 @@ def _with_globals(value: Any, file: str | None, values: dict[str, Any], outer: A
         CellType(copy(_cell_value(cell))) if plain_function(_cell_value(cell)) else cell
         for cell in old.__closure__ or ()
     ]
-    new = FunctionType(old.__code__, space, old.__name__, old.__defaults__, tuple(cells))
+    # A code object of its own, since torch.compile ties what it compiles to one set of globals.
+    new = FunctionType(old.__code__.replace(), space, old.__name__, old.__defaults__, tuple(cells))
     new.__kwdefaults__ = old.__kwdefaults__
     return functools.update_wrapper(new, old)

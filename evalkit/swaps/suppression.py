@@ -49,12 +49,23 @@ class _ProcessorBuilder:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         usual = type(self._model)._get_logits_processor(self._model, *args, **kwargs)
-        return LogitsProcessorList(map(self._quicken, usual))
+        return _Processors(map(self._quicken, usual))
 
     def _quicken(self, step: Any) -> Any:
         if type(step) is WhisperTimeStampLogitsProcessor and step._detect_timestamp_from_logprob:
             return _TimestampRules(step)
         return _ByIndex(step, self._counter) if type(step) in _LISTS else step
+
+
+class _Processors(LogitsProcessorList):
+    """Does not inspect each processor's signature at each step, unless it has options to pass."""
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **options: Any) -> Any:
+        if options:
+            return super().__call__(input_ids, scores, **options)
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
 
 
 class _TimestampRules:

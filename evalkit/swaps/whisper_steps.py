@@ -5,6 +5,7 @@ model skips the wrappers and masks that one new token does not need. Other calls
 """
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from transformers.modeling_outputs import Seq2SeqLMOutput
 
 from evalkit.swaps.attention import has_usual_attention
 from evalkit.swaps.backend import require_cpu
-from evalkit.swaps.decoding import find_cache, wrap_forward
+from evalkit.swaps.cross_cache import use_codes
+from evalkit.swaps.decoding import find_cache, stored_in, wrap_forward
 from evalkit.swaps.errors import MisfitError
 from evalkit.swaps.linears import SwappedLinear
 from evalkit.swaps.quick_ops import find_gelu
@@ -48,6 +50,7 @@ def fused_steps(model: Any) -> Coverage:
 def _is_decoding(cache: Any, tokens: Tensor, layer: int = 0) -> bool:
     """Say whether this is one new token, after a call that has cached the encoder's keys."""
     is_cached = isinstance(cache, EncoderDecoderCache) and cache.is_updated.get(layer, False)
+    is_cached = is_cached and not cache.is_compileable  # a static cache needs its mask
     return is_cached and tokens.shape[1] == 1 and not (torch.is_grad_enabled() or is_compiling())
 
 
@@ -87,7 +90,7 @@ def _layer_step(
     cache, number = find_cache(inputs)[1], layer.encoder_attn.layer_idx
     if len(args) == 3 and args[1] is None and _is_decoding(cache, hidden := args[0], number):
         # The buffers belong to one call of `generate`, so that threads cannot share them.
-        steps = vars(cache).setdefault("evalkit_steps", {})
+        steps = vars(cache).setdefault("evalkit_steps", _Steps())
         if (key := (id(layer), len(hidden))) not in steps:
             is_plain = hidden.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
             is_plain = is_plain and not (inputs.get("output_attentions") or _has_hooks(layer))
@@ -100,7 +103,14 @@ def _layer_step(
 def _has_hooks(layer: nn.Module) -> bool:
     """Say whether someone watches a part of the layer, whose calls must then really be made."""
     parts = list(layer.modules())[1:]
-    return any(hook is not split_bias for part in parts for hook in hooks_of(part))
+    return any(hook not in (split_bias, use_codes) for part in parts for hook in hooks_of(part))
+
+
+class _Steps(dict[tuple[int, int], Any]):
+    """Holds a cache's steps. A copy is empty, as their launches point into these very buffers."""
+
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        return _Steps, ()
 
 
 class _LayerStep:
@@ -111,7 +121,7 @@ class _LayerStep:
         self._layer, self._counters = layer, list[CallCounter]()
         x, normed, q, k, v, mixed, update = hidden.new_empty(7, *hidden.shape)
         wide = hidden.new_empty(len(x), 1, layer.fc1.out_features)
-        self._room = torch.empty_like(wide).repeat(1, 1, 2)
+        self._room = hidden.new_empty(len(x), 2 + x.shape[-1] + wide.shape[-1])
         self._x, self._update, self._mixed, self._wide = x, update, mixed, wide
         self._q, self._k, self._v = (t.view(len(x), -1, 1, own.head_dim) for t in (q, k, v))
         first, second, third = (getattr(layer, name) for name in _NORMS)
@@ -133,27 +143,38 @@ class _LayerStep:
             floats_cpu.launch_gelu(gelu, wide) if gelu else _call(layer.activation_fn, wide, wide),
             self._linear(layer.fc2, wide, update),
         )
-        self._states: Tensor | None = None
-        self._bias: Tensor | None = None
+        # What the cross-attention was last given, its call, and the launches that follow the cache.
+        self._heard: list[Any] = [None]
+        self._cross: Any = None
+        self._rest: list[floats_cpu.Launch] = []
 
     def __call__(self, hidden: Tensor, states: Tensor, cache: Any) -> Tensor:
-        attention, q, mixed = self._layer.self_attn, self._q, self._mixed
-        if states is not self._states:
-            self._states, has_bias = states, states.shape[-1] > hidden.shape[-1]
-            self._bias = states[:, None, None, :, -1].contiguous() if has_bias else None
+        attention = self._layer.self_attn
+        heard = cache.cross_attention_cache.layers[attention.layer_idx]
+        stored = [vars(heard)[name] for name in stored_in(heard)]
+        given = [states, torch.get_num_threads(), *stored]
+        if not all(map(operator.is_, given, self._heard)):
+            self._heard = given
+            self._prepare_cross_attention(states, stored, attention.scaling)
         for counter in self._counters:
             counter.calls += 1
         self._x.copy_(hidden)
         floats_cpu.run_launches(*self._before)
         # The cache may keep the very tensors that it is given only while it is empty.
         keys, values = cache.self_attention_cache.update(self._k, self._v, attention.layer_idx)
-        heard = cache.cross_attention_cache.layers[attention.layer_idx]
-        own = floats_cpu.Attention(q, keys, values, None, False, attention.scaling)
-        cross = floats_cpu.Attention(q, heard.keys, heard.values, self._bias, False, own.scale)
-        floats_cpu.run_launches(
-            own.launch(mixed), *self._between, cross.launch(mixed), *self._after
-        )
+        own = floats_cpu.Attention(self._q, keys, values, None, False, attention.scaling)
+        floats_cpu.run_launches(own.launch(self._mixed), *self._rest)
         return self._x + self._update
+
+    def _prepare_cross_attention(self, states: Tensor, stored: list[Tensor], scale: float) -> None:
+        has_bias = states.shape[-1] > self._x.shape[-1]
+        bias = states[:, None, None, :, -1].contiguous() if has_bias else None
+        if len(stored) > 2:
+            self._cross = floats_cpu.AttentionToCodes(self._q, stored, bias, scale)
+        else:
+            self._cross = floats_cpu.Attention(self._q, stored[0], stored[1], bias, False, scale)
+        launch = self._cross.launch(self._mixed)
+        self._rest = floats_cpu.join_launches(*self._between, launch, *self._after)
 
     def _linear(self, linear: Any, x: Tensor, out: Tensor) -> floats_cpu.Launch:
         if type(linear) is SwappedLinear and (launch := linear.launch(x, out, self._room)):

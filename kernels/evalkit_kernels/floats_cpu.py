@@ -181,7 +181,9 @@ class Attention:
             mask = mask.expand(batch, heads, queries, keys)
         for tensor in (q, k, v) if mask is None else (q, k, v, mask):
             *strides, last = tensor.stride()
-            self.fits &= last == 1 and tensor.dtype is torch.float32 and tensor.is_cpu
+            self.fits &= (
+                1 in (last, tensor.shape[-1]) and tensor.dtype is torch.float32 and tensor.is_cpu
+            )
             self._arguments += tensor.data_ptr(), *strides
         room = self._kernels.room_for(queries, keys, width)
         self._held = mask, (scratch := q.new_empty(torch.get_num_threads() * room))
@@ -196,6 +198,24 @@ class Attention:
         if not self.fits:
             raise ValueError("this kernel takes float32 keys and values, on the CPU")
         return self._kernels.attention.launch(*self._arguments, out.data_ptr())
+
+
+class AttentionToCodes:
+    """Holds a call by one query to keys and values as `quantize_rows` gives them, and a bias."""
+
+    def __init__(self, q: Tensor, stored: list[Tensor], bias: Tensor | None, scale: float) -> None:
+        batch, heads, keys, width = stored[0].shape
+        tensors = [q, *stored] if bias is None else [q, *stored, bias]
+        fits = q.shape == (batch, heads, 1, width) and (bias is None or bias.shape[-1] == keys)
+        if not (fits and all(t.is_contiguous() and len(t) == batch for t in tensors)):
+            raise ValueError("this kernel takes one query for each row and head of its keys")
+        room = library("attention").room_for(1, keys, width)
+        self._held = tensors, (scratch := q.new_empty(torch.get_num_threads() * room))
+        self._arguments = [*map(address_of, (q, *stored, bias)), batch, heads, keys, width, scale]
+        self._arguments += scratch.data_ptr(), room
+
+    def launch(self, out: Tensor) -> bytes:
+        return library("attention").attention_to_codes.launch(*self._arguments, out.data_ptr())
 
 
 def attention(

@@ -26,6 +26,19 @@ CHUNK_ROWS = 1024
 _CALLS_BEFORE_REPACKING = 3
 
 
+def quantize_rows(x: torch.Tensor, factors: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return codes from 0 to 255, and each row's step and zero."""
+    x = checked(x, width := x.shape[-1])
+    codes, scaling = torch.empty_like(x, dtype=torch.uint8), x.new_empty((*x.shape[:-1], 2))
+    given = x.data_ptr(), factors, x.numel() // width, width
+    library("int8").quantize(x.numel(), *given, codes.data_ptr(), scaling.data_ptr())
+    return codes, scaling
+
+
+def widen_rows(codes: torch.Tensor, scaling: torch.Tensor) -> torch.Tensor:
+    return (codes + scaling[..., 1:]).mul_(scaling[..., :1])
+
+
 class OneDnn:
     def __init__(self, codes: torch.Tensor, terms: torch.Tensor) -> None:
         self._packed = torch.ops.onednn.qlinear_prepack(codes, None)
@@ -48,16 +61,13 @@ class OneDnn:
         return self._packed.to_dense().t()
 
     def _multiply(self, rows: torch.Tensor, factors: int, out: torch.Tensor | None) -> torch.Tensor:
-        levels, kernels = torch.empty_like(rows, dtype=torch.uint8), library("int8")
-        scaling = rows.new_empty((len(rows), 2))
-        places = levels.data_ptr(), scaling.data_ptr()
-        kernels.quantize(rows.numel(), rows.data_ptr(), factors, *rows.shape, *places)
+        levels, scaling = quantize_rows(rows, factors)
         product = torch.ops.onednn.qlinear_pointwise(
             levels, 1.0, 0, self._packed, self._scales, self._zeros,
             None, 1.0, 0, torch.float32, "none", [], "",
         )  # fmt: skip
         out = product if out is None else out
-        kernels.finish(
+        library("int8").finish(
             product.numel(), product.data_ptr(), *product.shape,
             scaling.data_ptr(), self._sums.data_ptr(), self._bias.data_ptr(), out.data_ptr(),
         )  # fmt: skip

@@ -43,7 +43,7 @@ def test_no_variant_is_left_out():
     others = {"compile", "drop_layers", "checkpoint", "custom", "simulate"}
     others |= {"onnxruntime", "ctranslate2", "server", "gguf"}
     others |= {"packed_linears", "fused_projections", "shortlist"}  # for a CPU
-    others |= {"preallocated_cache", "drop_finished", "fused_steps"}
+    others |= {"preallocated_cache", "drop_finished", "fused_steps", "cross_cache"}
     assert {*VARIANTS, *others} == set(ConfigLoader().files("variant"))
 
 

@@ -98,7 +98,8 @@ def test_a_runaway_has_its_own_batch_timed_and_counts_for_its_share(sentiment, w
         0.3 if side == "A" else 10 if world.calls[number][1] == late else 0.1
     )
     (row,) = run_here(*changed(sentiment, "variant=gelu_tanh", "batch_size=2", "timing.pairs=8"))
-    assert [pair["index"] for pair in results("out")[0].journal.read().pairs] == [*range(8), late]
+    timed = [pair["index"] for pair in results("out")[0].journal.read().pairs]
+    assert timed == [0, 1, 2, 3, late, 4, 5, 6, 7]
     assert row.speedup == pytest.approx(48 * 0.3 / (47 * 0.1 + 10)) and row.verdict != "APPROVED"
 
 
@@ -116,3 +117,13 @@ def test_slow_batches_are_timed_only_until_the_speed_is_clear(
     (closer,) = run_here(*keys, "min_speedup=1.991")
     assert max(folder.journal.read().pair_count for folder in results("out")) == 24
     assert closer.verdict == ("APPROVED" if noise < 0.1 else "INCONCLUSIVE")
+
+
+def test_timing_does_not_end_early_if_later_batches_are_slow(sentiment, world):
+    def seconds(side, number):
+        is_slow = world.calls[number][1] in range(10, 48, 6)
+        return 10 if side == "A" else 50 if is_slow else 5
+
+    world.seconds = seconds
+    (row,) = run_here(*changed(sentiment, "variant=gelu_tanh", "batch_size=2"))
+    assert results("out")[0].journal.read().pair_count == 24 and row.verdict != "APPROVED"

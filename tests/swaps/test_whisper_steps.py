@@ -1,5 +1,6 @@
 """Whisper's fused steps and its rules for timestamps, against transformers' own."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ from evalkit.config.loader import ConfigLoader
 from evalkit.config.overrides import parse_overrides
 from evalkit.config.variants import expand_variants
 from evalkit.runtimes.swapping import apply_variant
+from evalkit.swaps.decoding import find_cache
 from evalkit.swaps.suppression import _TimestampRules
 from evalkit.swaps.swap import Context
 from evalkit_kernels import floats_cpu
@@ -88,6 +90,19 @@ def test_an_int8_step_is_two_launches_a_layer_and_is_counted(options, launches):
     assert found.take_calls() == expected.take_calls()
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_cross_attention_cache_in_8_bits_is_read_as_codes_and_is_near(beams, monkeypatch):
+    expected = scores(build("merge_silence")[0], num_beams=beams)
+    widened = scores(build("merge_silence", "cross_cache")[0], num_beams=beams)
+    assert 1e-4 < error(widened, expected) < 0.03
+    if beams == 1:
+        monkeypatch.setattr(
+            "evalkit.swaps.cross_cache.widen_rows", lambda *_: pytest.fail("widened")
+        )
+    fused = scores(build("merge_silence", "cross_cache", "lossless")[0], num_beams=beams)
+    assert error(fused, widened) < error(widened, expected) / 4
+
+
 def test_beams_and_threads_get_their_own_results():
     plain, fused = build("none")[0], build("lossless")[0]
     features = tiny.inputs("whisper")["input_features"]
@@ -123,6 +138,29 @@ def test_a_watched_layer_is_really_called_and_attentions_are_still_given(launche
     assert [len(step) for step in output.cross_attentions] == [4] * 3
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [None, "static"])
+def test_a_copied_or_static_cache_goes_on_rightly(kind):
+    logits, inputs = [], tiny.inputs("whisper")
+    for model in (build("none")[0], build("fused_steps")[0]):
+        said = transformers.GenerationMixin.generate(
+            model,
+            inputs["input_features"],
+            max_new_tokens=4,
+            min_new_tokens=4,
+            cache_implementation=kind,
+            max_cache_len=9 if kind else None,
+            return_dict_in_generate=True,
+        )
+        name, cache = find_cache(said)
+        step = {"decoder_input_ids": inputs["decoder_input_ids"][:, :1], name: copy.deepcopy(cache)}
+        encoded = model.get_encoder()(inputs["input_features"])
+        logits.append(
+            model(**step, encoder_outputs=encoded, use_cache=True, return_dict=True).logits
+        )
+    assert error(*logits) < 2e-5
+
+
 def test_the_rules_for_timestamps_forbid_the_same_tokens_as_whispers_own():
     settings = transformers.GenerationConfig(no_timestamps_token_id=11, eos_token_id=8)
     rules = transformers.WhisperTimeStampLogitsProcessor(settings, begin_index=2)
@@ -135,3 +173,15 @@ def test_the_rules_for_timestamps_forbid_the_same_tokens_as_whispers_own():
         assert torch.equal(given, logits)
         forced += int(expected[:, :12].isinf().all(dim=1).sum())
     assert 400 < forced < 1500
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_it_can_be_compiled_around_int8_layers():
+    inputs = tiny.inputs("whisper")
+    expected = build("int8", "lossless")[0](**inputs).logits
+    try:
+        with torch.compiler.set_stance(force_backend=lambda graph, _: graph.forward):
+            assert error(build("int8", "lossless", "compile")[0](**inputs).logits, expected) < 0.05
+    finally:
+        torch.compiler.reset()

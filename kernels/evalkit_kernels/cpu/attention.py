@@ -6,7 +6,17 @@ from numba import float32, int64
 
 from evalkit_kernels.cpu.floats import exponential, largest
 from evalkit_kernels.cpu.launching import inlined, kernel, round_up, thread, threads
-from evalkit_kernels.cpu.vectors import LANES, Floats, full, load, registers, store, total
+from evalkit_kernels.cpu.vectors import (
+    LANES,
+    Bytes,
+    Floats,
+    full,
+    load,
+    registers,
+    store,
+    to_floats,
+    total,
+)
 
 TILE_ROWS = 6
 # Queries that meet each panel of keys in turn.
@@ -39,7 +49,15 @@ def _soften(scores, seen, padded):
 
 
 @inlined
-def _attend_once(q, k, k_step, v, v_step, mask, seen, width, scale, scores, out):
+def _read(rows, j, i):
+    """Read a vector of row j, from floats, or from codes with a step and a zero for each row."""
+    data, step, is_coded, scaling = rows
+    own = to_floats(load(data + j * step + i))
+    return (own + scaling[2 * j + 1]) * scaling[2 * j] if is_coded else own
+
+
+@inlined
+def _attend_once(q, k, v, mask, seen, width, scale, scores, out):
     """Attend for one query. It never reads a masked key or its value."""
     while mask and seen and mask[seen - 1] == -math.inf:
         seen -= 1
@@ -51,7 +69,7 @@ def _attend_once(q, k, k_step, v, v_step, mask, seen, width, scale, scores, out)
             if score != -math.inf:
                 sums = full(0)
                 for i in range(0, width, LANES):
-                    sums += load(q + i) * load(k + j * k_step + i)
+                    sums += load(q + i) * _read(k, j, i)
                 score += total(sums) * scale
             scores[j] = score
     share = _soften(scores, seen, round_up(seen, LANES))
@@ -61,8 +79,8 @@ def _attend_once(q, k, k_step, v, v_step, mask, seen, width, scale, scores, out)
             for run in range(_RUNS):
                 j = first + run * apart
                 if j < seen and scores[j] != 0:
-                    parts[0] += scores[j] * load(v + j * v_step + i)
-                    parts[1] += scores[j] * load(v + j * v_step + other)
+                    parts[0] += scores[j] * _read(v, j, i)
+                    parts[1] += scores[j] * _read(v, j, other)
         store(out + i, parts[0] * share)
         store(out + other, parts[1] * share)
 
@@ -144,6 +162,21 @@ def attention(call):
         for i in range(queries):
             seen = min(i + 1, keys) if causal else keys
             _attend_once(
-                q + i * qs[3], k, ks[3], v, vs[3], mask + i * masks[3],
+                q + i * qs[3], (k, ks[3], False, k), (v, vs[3], False, v), mask + i * masks[3],
                 seen, width, scale, scores, out + i * heads * width,
             )  # fmt: skip
+
+
+@kernel(Floats, Bytes, Floats, Bytes, Floats, Floats, *[int64] * 4, float32, Floats, int64, Floats)
+def attention_to_codes(call):
+    """Attend by one query for each row and head. All is contiguous, and a bias has no heads."""
+    qs, k, k_scaling, v, v_scaling, bias = call[0][:6]
+    batch, heads, keys, width, scale, scratch, room, outs = call[0][6:]
+    for pair in range(thread(), batch * heads, threads()):
+        first, mask = pair * keys, bias + pair // heads * keys if bias else bias
+        own_k = k + first * width, width, True, k_scaling + 2 * first
+        own_v = v + first * width, width, True, v_scaling + 2 * first
+        _attend_once(
+            qs + pair * width, own_k, own_v, mask,
+            keys, width, scale, scratch + thread() * room, outs + pair * width,
+        )  # fmt: skip

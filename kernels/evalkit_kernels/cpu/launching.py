@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import struct
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -12,6 +14,7 @@ from llvmlite import binding
 from numba import types
 
 from evalkit_kernels.cpu.vectors import call_slot
+from evalkit_kernels.quantize import TOKEN_LEVELS
 
 # Below this many values, waking a second thread costs more than it saves.
 _SHARED_WORK = 32768
@@ -20,6 +23,10 @@ _OPENMP = ctypes.CDLL(torch._C.__file__)
 _OPENMP.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
 # The bytes of one launch: a kernel's address, and its arguments.
 _SLOT = 256
+# Numba's cache follows only a kernel's own file, so each is named after all that it may inline.
+_SOURCES = zlib.crc32(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))), TOKEN_LEVELS
+)
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 # A kernel's helper. Being inlined, it is compiled for its constant arguments.
@@ -53,6 +60,7 @@ class Kernel:
 
     def __init__(self, kinds: tuple[Any, ...], function: Any) -> None:
         self._function, self._signature = function, types.void(types.CPointer(types.Tuple(kinds)))
+        function.__qualname__ += f"_{_SOURCES:08x}"
         letters = {types.int64: "q", types.float32: "f"}
         layout = "".join(letters.get(kind, "P") for kind in kinds)
         self._pack = struct.Struct(layout).pack

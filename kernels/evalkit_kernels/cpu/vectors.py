@@ -14,7 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 # NUMBA_CPU_FEATURES may ask for the code of another CPU.
-_FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+_ASKED = numba.config.CPU_FEATURES
+_FEATURES = (binding.get_host_cpu_features().flatten() if _ASKED is None else _ASKED).split(",")
 LANES = 32 if "+avx512bw" in _FEATURES else 16 if "+avx2" in _FEATURES else 8
 MULTIPLIES_BYTES = "+avx2" in _FEATURES
 HAS_AMX = "+amx-int8" in _FEATURES
@@ -239,8 +240,12 @@ def where_less(builder: Any, pair: Any, yes: Any, no: Any) -> Any:
 
 
 @_instruction(FloatVector)
-def to_floats(builder: Any, ints: Any) -> Any:
-    return builder.sitofp(ints, ir.VectorType(ir.FloatType(), LANES))
+def to_floats(builder: Any, vector: Any) -> Any:
+    """Convert int32 or unsigned bytes. Floats stay as they are."""
+    kind = ir.VectorType(ir.FloatType(), LANES)
+    if vector.type == kind:
+        return vector
+    return builder.sitofp(builder.zext(vector, ir.VectorType(_INT, LANES)), kind)
 
 
 @_instruction(FloatVector)

@@ -1,7 +1,6 @@
-"""Other runtimes, each beside its rivals and against itself. Every table is one `evalkit run`.
+"""Two of llama.cpp's servers, and one against itself. Each table is one `evalkit run`.
 
-python benchmarks/runtimes.py whisper DATA OUT
-python benchmarks/runtimes.py llama_cpp DATA OUT F16.gguf Q4.gguf
+python benchmarks/servers.py DATA OUT F16.gguf Q4.gguf
 """
 
 import contextlib
@@ -10,8 +9,6 @@ import sys
 from pathlib import Path
 
 from harness import print_machine, print_table, result_cells, run_evalkit
-
-WINNER = Path(__file__).with_name("whisper_winner.yaml")
 
 
 def show(out: Path, *keys: str) -> None:
@@ -23,16 +20,6 @@ def show(out: Path, *keys: str) -> None:
         table.append([row["variant"], row["samples"], *cells])
     header = ["variant", "samples", "score", "loss", "speedup", "first token, ms", "each"]
     print_table([*header, "verdict"], table)
-
-
-def whisper(data: str, out: Path) -> None:
-    keys = [
-        "model=openai/whisper-tiny", f"data={data}/librispeech", "chunk_seconds=30", "budget=2pp",
-        "early_stop=false", "variant.ctranslate2.compute_type=int8",
-    ]  # fmt: skip
-    show(out / "rivals", *keys, "limit=400", f"variant=int8,{WINNER},ctranslate2")
-    same = "baseline=ctranslate2", "baseline.ctranslate2.compute_type=int8", "variant=ctranslate2"
-    show(out / "same", *keys, "limit=96", *same)
 
 
 def llama_cpp(data: str, out: Path, f16: str, q4: str) -> None:
@@ -53,6 +40,6 @@ def llama_cpp(data: str, out: Path, f16: str, q4: str) -> None:
 
 
 if __name__ == "__main__":
-    part, data, out, *files = sys.argv[1:]
+    data, out, *files = sys.argv[1:]
     print_machine()
-    {"whisper": whisper, "llama_cpp": llama_cpp}[part](data, Path(out), *files)
+    llama_cpp(data, Path(out), *files)
