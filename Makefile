@@ -15,7 +15,7 @@ SMALL_WHEELS := annotated-types antlr4-python3-runtime==4.9.3 cffi hydra-core hy
 	jiwer llvmlite numba omegaconf pycparser pydantic pydantic-core rapidfuzz soundfile soxr torchao \
 	typing-extensions typing-inspection webencodings
 
-.PHONY: install install-gguf gguf-wheel demo test test-all gpu gpu-models gpu-wheels lint
+.PHONY: install install-gguf gguf-wheel demo test test-long test-all gpu gpu-models gpu-wheels lint
 
 install: $(VENV)/.installed
 
@@ -40,7 +40,10 @@ demo: $(VENV)/.without-extras
 	$(BIN)/evalkit run limit=128
 
 test: install
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not long'
+
+test-long: install
+	$(PYTEST) -m 'long and not slow'
 
 test-all: install-gguf
 	$(PYTEST)

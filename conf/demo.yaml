@@ -2,8 +2,9 @@
 data: demo
 model: openai/whisper-tiny
 budget: 5pp
+batch_size: 4
 timing:
-  pairs: 8
+  pairs: 6
 hydra:
   sweeper:
     params:

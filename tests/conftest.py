@@ -34,6 +34,12 @@ def own_cache(tmp_path_factory):
     os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path_factory.mktemp("tmp"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    gc.collect()
+    gc.freeze()  # the same for the libraries that earlier tests have imported
+
+
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

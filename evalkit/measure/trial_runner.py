@@ -99,6 +99,7 @@ class TrialRunner:
         seconds = untimed = outcome.timed.seconds
         if source.task.decodes:
             del self._outcomes[usual.index]
+            run_baseline(self._baseline, self._one_sample, False)  # it chooses its shortcuts
             untimed = self._baseline_outcome(usual, timed=False).timed.seconds
         window = source.task.windows(usual.samples[0])[0].length / max(usual.samples[0].length, 1)
         pieces = [sum(s.pieces for s in part) for part in (usual.samples, source.samples)]

@@ -101,6 +101,7 @@ def test_merge_does_not_write_over_a_failure(cli, sentiment, approved):
     cli("verify", "bad", code=3)
 
 
+@pytest.mark.long
 def test_secrets_reach_the_swap_and_no_file_and_a_change_still_shows(cli, sentiment):
     Path("s.py").write_text(SWAP)
     Path("mine.yaml").write_text(VARIANT)

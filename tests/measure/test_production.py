@@ -44,6 +44,7 @@ def test_perplexity_refuses_another_tokenizer_by_name(text):
     assert row.verdict == "ERROR" and f"checkpoint {GPT2}: its tokenizer" in row.reason
 
 
+@pytest.mark.long
 def test_a_checkpoint_of_another_kind_hears_with_its_own_processor():
     other = "variant.checkpoint.path=facebook/wav2vec2-base-960h"
     keys = [f"model={WHISPER}", "limit=1", "rule=exact", "budget=60pp", "timing.enabled=false"]

@@ -94,6 +94,7 @@ def test_a_damaged_conversion_is_converted_again(trained_keys):
     assert row.details["changed"] == 0 and (folder / "model.bin").read_bytes() == whole
 
 
+@pytest.mark.long
 def test_whisper_and_the_bound_allows_for_a_loop_that_no_guard_would_stop():
     (row,) = run_here(*SPEECH, "batch_size=2", "budget=90pp")
     assert row.verdict == "INCONCLUSIVE" and row.details["changed"] == 0, row.reason
@@ -119,6 +120,7 @@ def test_a_policy_takes_it(trained_keys, cli, no_workers):
     cli("approve", "variant=ctranslate2", "policy=policy.yaml", "out=gate")
 
 
+@pytest.mark.long
 def test_it_follows_a_long_recording_as_transformers_does():
     Path("long").mkdir()
     clips, rates = zip(*(soundfile.read(clip) for clip in CLIPS[:16]), strict=True)

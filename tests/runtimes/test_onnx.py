@@ -109,6 +109,7 @@ def test_a_record_pins_the_users_files_and_the_version(keys, cli, report, no_wor
     assert run_here(*own, *mine)[0].verdict == "REJECTED"
 
 
+@pytest.mark.long
 def test_a_causal_file_that_reads_later_tokens_is_caught(keys):
     def peek(model):
         model.model.norm.register_forward_hook(lambda _, args, out: out + out.roll(-1, 1))

@@ -114,6 +114,7 @@ def two_languages(real_data):
     return [shutil.copy(clip, "clips") for clip in (*german, DEMO / "000.opus")]
 
 
+@pytest.mark.long
 def test_whisper_hears_each_clips_language_if_none_is_given(two_languages):
     keys = [f"model={WHISPER}", "reference=baseline"]
     heard, task = predict(*keys, "data=clips")

@@ -79,6 +79,7 @@ def test_half_precision_stores_the_same_codes(cli, name):
     assert torch.equal(half["lm_head.weight_packed"], wide["lm_head.weight_packed"])
 
 
+@pytest.mark.long
 def test_a_record_of_gptq_ships_the_weights_that_were_judged(cli, no_workers, small_model, folder):
     keys = ["variant=gptq+lossless", "variant.gptq.calibration=4", "variant.gptq.packed=false"]
     cli(

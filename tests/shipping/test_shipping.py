@@ -165,6 +165,7 @@ def test_a_suite_ships_the_decoding_that_was_judged_and_keeps_the_other_settings
 
 
 @pytest.mark.parametrize(("given", "pinned"), [("auto", None), ("english", "en")])
+@pytest.mark.long
 def test_a_language_is_pinned_only_if_it_was_given(cli, given, pinned):
     keys = [f"model={WHISPER}", f"data={DEMO}", "limit=1", "rule=exact", f"language={given}"]
     cli("approve", *keys, "variant=quick_suppress", "shapes=tested", *QUICK)

@@ -26,6 +26,7 @@ def test_whisper_gets_an_accuracy_verdict_through_triton_int8(cli, report, real_
     assert_judged_on_accuracy_alone(*report("o"))
 
 
+@pytest.mark.long
 def test_a_llama_gets_one_through_triton_int4_norms_and_attention(cli, report, small_model):
     keys = [*small_model, "limit=2", "budget=50%"]
     aims = [f"variant.{name}.include=layers.1" for name in ("int4", "fused_norm", "fast_exp")]

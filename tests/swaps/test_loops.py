@@ -83,6 +83,7 @@ def no_profile(monkeypatch):
     monkeypatch.setattr("evalkit.measure.runner.working_bytes", lambda *_: 1)
 
 
+@pytest.mark.long
 def test_the_guard_does_not_hide_a_variant_that_loops(no_profile):
     Path("k.py").write_text(
         "def never_ends(model):\n"
@@ -96,6 +97,7 @@ def test_the_guard_does_not_hide_a_variant_that_loops(no_profile):
     assert named.details["stop_loops"] and named.details["runaways"]["variant"] == 2
 
 
+@pytest.mark.long
 def test_without_the_guard_the_bound_allows_for_a_run_to_the_limit(cli, no_workers, no_profile):
     keys = [*LOOPING, "rule=confident", "variant=quick_suppress", "budget=1pp"]
     guarded, plain = run_here(*keys, "stop_loops=auto,false")

@@ -58,6 +58,7 @@ def basic(cli, keys, request):
     return run
 
 
+@pytest.mark.long
 def test_joblib_gives_the_same_counts_and_survives_a_killed_worker(keys, basic, report):
     variants = "variant=int8,int4,int8_weights,relu,hard_silu,drop_layers"
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]

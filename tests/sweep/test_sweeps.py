@@ -40,6 +40,7 @@ MORE_FAILURES = {"exits": "exited the process", "is_killed": "out of memory"}
 
 
 @pytest.mark.parametrize("reasons", [FAILURES, pytest.param(MORE_FAILURES, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_each_way_of_failing_is_one_error_row_and_the_sweep_goes_on(
     cli, report, sentiment, reasons
 ):

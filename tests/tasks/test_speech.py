@@ -160,6 +160,7 @@ def test_a_triton_gelu_gets_an_accuracy_verdict_and_no_speed_when_interpreted(
         ),
     ],
 )
+@pytest.mark.long
 def test_each_decoding_mode_equals_the_pipelines(model, key, arguments):
     clip = np.concatenate([read_audio(path, 16000) for path in CLIPS[:2]])
     soundfile.write("clip.wav", clip, 16000, "FLOAT")

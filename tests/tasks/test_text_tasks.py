@@ -28,6 +28,7 @@ def total(found):
 
 
 @pytest.mark.parametrize("task", JOBS)
+@pytest.mark.long
 def test_scores_are_the_same_at_batch_sizes_1_and_16(task):
     alone, together = (predict(*keys_of(task), f"batch_size={size}")[0] for size in (1, 16))
     for name, entry in alone.items():
@@ -47,6 +48,7 @@ def test_scores_are_the_same_at_batch_sizes_1_and_16(task):
 )
 # With the probe, for which T5's outliers could pass for a cliff.
 @pytest.mark.parametrize("no_shape_probe", ["probed"])
+@pytest.mark.long
 def test_every_task_gives_a_verdict_for_int8_and_drop_layers(task, no_shape_probe):
     int8, dropped = run_here(
         *keys_of(task),
@@ -201,6 +203,7 @@ def test_sst2_gives_its_published_score(real_data):
         ("perplexity", "wikitext2-raw-test.txt", 2, 26.39),
     ],
 )
+@pytest.mark.long
 def test_slices_of_the_published_benchmarks_keep_their_scores(real_data, task, file, limit, pinned):
     model = [] if task in ("squad", "sst2") else ["model=openai-community/gpt2"]
     amount, size = total(

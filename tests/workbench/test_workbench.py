@@ -85,6 +85,7 @@ def mlp(bench):
     return lambda name: bench.attempt(f"mlp.py:{name}", replaces="LlamaMLP")
 
 
+@pytest.mark.long
 def test_each_starter_passes_as_it_is_and_is_never_overwritten(bench):
     rows = bench.profile("mine")
     kinds = {row["replaces"] for row in rows}
@@ -140,6 +141,7 @@ def test_a_bug_is_named_with_its_first_layer(mlp, name, said):
     ("name", "said"),
     [("segfaults", "SIGSEGV"), ("exits", "exited"), ("hangs", "hung"), *TAMPERING.items()],
 )
+@pytest.mark.long
 def test_a_crash_a_hang_or_tampering_costs_that_try_alone(bench, mlp, name, said):
     mlp("exact")
     keeper = bench._worker._process.pid
@@ -329,6 +331,7 @@ def test_the_mcp_server_has_the_four_tools_and_a_cancelled_try_stops(bench, mlp)
     assert bench._worker._process.pid == keeper
 
 
+@pytest.mark.long
 def test_a_submission_is_judged_on_the_samples_that_no_try_saw_and_can_be_resumed(bench, mlp, cli):
     async def talk(client):
         heard, has_begun = [], asyncio.Event()
@@ -363,6 +366,7 @@ def test_a_submission_is_judged_on_the_samples_that_no_try_saw_and_can_be_resume
     assert shlex.split(practice.submit)[:2] == ["evalkit", "approve"]
 
 
+@pytest.mark.long
 def test_the_command_keeps_the_model_loaded_through_a_long_night(small_model, command, monkeypatch):
     def enter_new_folder(text):
         (folder := home / "work").mkdir()
