@@ -88,7 +88,7 @@ def render_frontier(summary: SearchSummary) -> Text:
             lines += note_lines([f"{gain['variant']}: {why}"])
     for label, why in summary.get("unusable", {}).items():
         if label not in summary["misfits"]:
-            lines += note_lines([f"{label}: {why}"])
+            lines += note_lines([f"{label}: {why.removeprefix(f'{label}: ')}"])
     if (fixed := summary.get("fixed_bytes")) and fixed > summary["sizes"][0]["size"] / 5:
         note = (
             "is metadata, or tensors that no linear layer of the model matches, and stays as it is"

@@ -127,13 +127,17 @@ def test_a_causal_file_that_reads_later_tokens_is_caught(keys):
         ("generate", [], "onnxruntime cannot generate text"),
         ("perplexity", ["workload=decode"], "onnxruntime cannot decode"),
         ("classify", ["variant.onnxruntime.path=notes.onnx"], "is no ONNX model"),
-        ("classify", ["variant.onnxruntime.quantize=int3"], "quantize=int3"),
     ],
 )
 def test_what_it_cannot_do_is_an_error_that_says_so(keys, task, more, message):
     Path("notes.onnx").write_text("not a model")
     (row,) = run_here(*keys(task), "variant=onnxruntime", *more)
     assert row.verdict == "ERROR" and message in row.reason
+
+
+def test_a_wrong_option_is_refused_before_any_run(keys):
+    with pytest.raises(EvalkitError, match="quantize=int3"):
+        run_here(*keys("classify"), "variant=onnxruntime", "variant.onnxruntime.quantize=int3")
 
 
 def test_it_takes_no_swaps(keys):
