@@ -1,6 +1,9 @@
 """Runs CTranslate2, on the user's converted folder or on one that it converts from the model."""
 
+import ctypes
+import importlib.util
 import json
+import os
 import weakref
 from pathlib import Path
 from typing import Any
@@ -37,10 +40,7 @@ class CTranslate2(Runtime):
     name = "ctranslate2"
 
     def __init__(self, host: Host, path: str | None, compute_type: str) -> None:
-        try:
-            import ctranslate2
-        except ImportError:
-            raise EvalkitError(describe_extra(self.name, "ctranslate2")) from None
+        ctranslate2 = import_apart()
         self._library, self._host = ctranslate2, host
         self._tokenizer = host.load(transformers.AutoTokenizer)
         config = host.load(transformers.AutoConfig)
@@ -205,6 +205,20 @@ class CTranslate2(Runtime):
             converter.convert(str(folder), force=True)
         except Exception as error:
             raise EvalkitError(f"ctranslate2 cannot convert it ({summarize(error)})") from error
+
+
+def import_apart() -> Any:
+    """Import CTranslate2 so that it uses its own OpenMP runtime, and not torch's.
+
+    A shared runtime counts more threads than cores, and stops spinning. That slows torch by 15%
+    and a model of many small kernels by half, which would flatter CTranslate2.
+    """
+    if not (package := importlib.util.find_spec("ctranslate2")):
+        raise EvalkitError(describe_extra("ctranslate2", "ctranslate2"))
+    # Not its Python module, which would then free a preloaded allocator's memory with libc's.
+    for library in Path(str(package.origin)).parents[1].glob("ctranslate2.libs/libctranslate2*"):
+        ctypes.CDLL(str(library), os.RTLD_DEEPBIND)
+    return importlib.import_module("ctranslate2")
 
 
 def _read_generation_config(folder: str, is_whisper: bool) -> Any:

@@ -43,7 +43,10 @@ class Clock:
         finally:
             if collecting:
                 gc.enable()
-        return Timed(output, seconds, max(0.0, _queued_seconds() - queued))
+        queued = max(0.0, _queued_seconds() - queued)
+        if has_own_threads:
+            _wait_for_other_threads()
+        return Timed(output, seconds, queued)
 
     def elapsed(self) -> float:
         """Return the seconds since the timed call began, once the device has caught up."""
@@ -56,7 +59,7 @@ class Clock:
 
 
 def _wait_for_other_threads() -> None:
-    """Wait for torch's threads, which spin for some 10 ms on cores that another runtime needs."""
+    """Wait for idle OpenMP threads, which spin for some 10 ms on the other runtime's cores."""
     deadline = perf_counter() + _LONGEST_SPIN_SECONDS
     with contextlib.suppress(OSError):
         while perf_counter() < deadline:
