@@ -1,7 +1,11 @@
 """CTranslate2 as the variant, on the models that its converter knows."""
 
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +32,16 @@ def test_it_writes_what_torch_writes(trained_keys, more):
     (row,) = run_here(*changed(trained_keys("generate"), "variant=ctranslate2", *more))
     assert row.verdict != "ERROR" and row.details["changed"] == 0, row.reason
     assert row.details["runaways"]["variant"] == row.details["runaways"]["baseline"]
+
+
+def test_it_keeps_off_the_openmp_runtime_of_torch():
+    """Sharing one would slow the torch side. The loader's log says where each symbol went."""
+    code = "from evalkit.runtimes.ctranslate2 import import_apart; import_apart()"
+    logging = os.environ | {"LD_DEBUG": "bindings"}
+    log = subprocess.run([sys.executable, "-c", code], env=logging, capture_output=True, check=True)
+    lines = [line for line in log.stderr.splitlines() if b"`GOMP_parallel'" in line]
+    bound = re.findall(rb"/libctranslate2\S* \[0\] to \S*/([^/]+)/libgomp", b"\n".join(lines))
+    assert set(bound) == {b"ctranslate2.libs"}
 
 
 ALFA, BRAVO = trained.VOCAB["alfa"], trained.VOCAB["bravo"]
