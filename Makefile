@@ -37,7 +37,7 @@ gguf-wheel:
 	$(LLAMA_CPP) $(PYTHON) -m pip wheel --quiet --no-deps --constraint constraints.txt --wheel-dir $(WHEELS) llama-cpp-python
 
 demo: $(VENV)/.without-extras
-	$(BIN)/evalkit run limit=128
+	$(BIN)/evalkit run limit=128 language=en variant=merge_silence+int8+lossless,drop_layers
 
 test: install
 	$(PYTEST) -m 'not slow and not long'
