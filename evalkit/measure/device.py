@@ -14,8 +14,11 @@ from evalkit.files import write_text
 from evalkit.guards.snapshots import float32_precision
 from evalkit.store.identity import PRECISION_VARIABLES, Machine, default_threads, machine
 from evalkit.worker.locks import cpu_name, device_lock
-from evalkit.worker.protocol import WAITING_SECONDS, Report
+from evalkit.worker.protocol import Report
 from evalkit_kernels.graphs import warm_libraries
+
+# While another run has the device, a worker says so this often.
+WAITING_SECONDS = 1
 
 
 def choose_device(name: str) -> torch.device:
@@ -49,7 +52,8 @@ def hold_device(device: torch.device, report: Report, work: str) -> Iterator[Non
             holder = "another timed run"
             with contextlib.suppress(OSError):
                 holder = note.read_text("utf-8") or holder
-            report(stage="waiting for the device", waiting_for=holder)
+            stage = "waiting for the device"
+            report(stage=stage, waiting_for=holder, seconds_aside=WAITING_SECONDS)
     try:
         with contextlib.suppress(OSError):
             write_text(note, f"{work} (process {os.getpid()}, in {Path.cwd()})")

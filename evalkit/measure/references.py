@@ -1,6 +1,7 @@
 """Gives a reference to each recording that lacks one: from a model, or from a longer transcript."""
 
 import itertools
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -120,6 +121,7 @@ def _transcribe(
     texts = {s.id: stored[0]["value"] for s in samples if (stored := cache.get([s]))}
     if not (left := [sample for sample in samples if sample.id not in texts]):
         return texts
+    began = time.monotonic()
     side = _build_transcriber(job, model, baseline, report)
     task: Any = side.task
     windows = [(s, window) for s in left for window in cut_into_windows(task.arranged[s.id])]
@@ -137,6 +139,7 @@ def _transcribe(
                 texts[sample.id] = " ".join(filter(None, heard[sample.id]))
                 cache.put([sample], [{"value": texts[sample.id]}])
     side.drop()
+    report(stage="transcribed", seconds_aside=time.monotonic() - began)
     return texts
 
 

@@ -113,6 +113,8 @@ class Climb:
         # Why a variant was of no use, by its label.
         self.failures: dict[str, str] = {}
         self.misfits: set[str] = set()
+        # The labels of those that time ran out for.
+        self.untried: list[str] = []
         mix, speedup = with_move({}, Move(LOSSLESS, (WHOLE,))), 1.0
         self._top_probe: Probe = self._probe(mix)
         if "error" in self._top_probe:
@@ -206,12 +208,12 @@ class Climb:
 
         rest = []
         for _, rivals in itertools.groupby(sorted(moves, key=place), place):
-            measured = [
-                self._measure_gain(move, _LEAST_SAVING)
-                for move in rivals
-                if self._trials.seconds < until and self._share_of_time(move) > _LEAST_SAVING
-            ]
-            gains = [gain for gain in measured if gain]
+            gains = []
+            for move in (move for move in rivals if self._share_of_time(move) > _LEAST_SAVING):
+                if self._trials.seconds >= until:
+                    self.untried.append(move.variant.label)
+                elif gain := self._measure_gain(move, _LEAST_SAVING):
+                    gains.append(gain)
             cheap = [gain for gain in gains if gain.harm <= _CHEAP]
             best = max(cheap, key=lambda gain: gain.saving - 0.2 * gain.harm, default=None)
             taken = self._take_if_faster(best) if best else 0.0

@@ -1,6 +1,7 @@
 """Finds the fastest mixes of swaps that should pass, within any limits on size and memory."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,8 @@ _EXPECTED_PROBES = 60
 _COMPILING_SECONDS = 240
 # Of the tuning, for timing the finalists against lossless.
 _TIMING_SHARE = 0.1
+# Of the climbing, for a calibration that needs only a few samples, such as smoothing's.
+_CALIBRATING_SHARE = 0.1
 _GPTQ = "evalkit.swaps.gptq:gptq"
 # What gptq takes on a CPU, roughly: for each weight, and in passes over its samples.
 _ROUNDING_SECONDS, _CALIBRATING_PASSES = 2e-7, 3
@@ -63,6 +66,9 @@ class SpeedSearch:
         # The faster the finalists will be, the sooner they are confirmed.
         limit = self.schedule.tuning(climb.ladder[0].speedup)
         ladder = drop_near_duplicates(climb.run(ingredients, limit * _CLIMBING_SHARE))
+        if climb.untried:
+            untried = ", ".join(dict.fromkeys(label.partition("(")[0] for label in climb.untried))
+            self.progress.warn(f"there was no time to try {untried} in full: raise search.minutes")
         speedup = climb.ladder[len(climb.ladder) // 2].speedup
         limit = self.schedule.tuning(speedup)
         pair = batch_time / climb.ladder[0].speedup + batch_time / speedup
@@ -136,12 +142,13 @@ class SpeedSearch:
         survey, ready = self.survey, []
         for variant in ingredients:
             first, *more = variant.steps
+            most = math.inf if first.swap == _GPTQ else _CALIBRATING_SHARE * seconds
             try:
                 if first.swap == _GPTQ and first.calibration:
                     if not (climb.has_limits or climb.saves_time(_rounded_to_nearest(first))):
                         continue
                     self._refuse_long_calibration(first, seconds / 2)
-                steps = tuple(self.trials.calibrated(step, survey) for step in variant.steps)
+                steps = tuple(self.trials.calibrated(step, survey, most) for step in variant.steps)
             except EvalkitError as error:
                 climb.failures[variant.label] = str(error)
                 continue

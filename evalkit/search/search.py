@@ -1,6 +1,5 @@
 """Runs one search, from its trials to a confirmed winner."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -42,7 +41,7 @@ class Search:
 
     def run(self) -> tuple[SearchSummary, list[Row], Winner | None]:
         """Return what `search-ID.json` holds, the confirmed rows and the winner."""
-        start = time.monotonic()
+        start = self.progress.clock()
         searched = replace(self.job, holdout=replace(self.job.holdout, part="search"))
         with open_trials(searched, self.out, self.progress) as trials:
             self.progress.begin("search", None)
@@ -69,7 +68,7 @@ class Search:
             ]
 
         def has_time() -> bool:
-            end = time.monotonic() - start + schedule.confirming(is_first=False)
+            end = self.progress.clock() - start + schedule.confirming(is_first=False)
             return end <= OVERRUN * schedule.seconds or not schedule.is_possible
 
         confirmation = Confirmation(self.checklist, self.job, survey, self.out, has_time)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
-import time
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -20,7 +20,7 @@ from evalkit.trials.turns import time_in_turns
 from evalkit.usercode.dependencies import Dependencies
 from evalkit.worker.answers import Survey
 from evalkit.worker.client import Worker, scratch_folder
-from evalkit.worker.protocol import WAITING_SECONDS, Arguments, Proxy, encode
+from evalkit.worker.protocol import Arguments, Proxy, encode
 
 if TYPE_CHECKING:
     from evalkit.measure.trial_runner import TrialRunner
@@ -62,11 +62,15 @@ class Trials:
             itertools.count(),
         )
 
-    def calibrated(self, step: Step, survey: Survey) -> Step:
-        """Return the step with a saved calibration, on at most half of the search's samples."""
+    def calibrated(self, step: Step, survey: Survey, seconds: float = math.inf) -> Step:
+        """Return the step with a saved calibration, on at most half of the search's samples.
+
+        It takes fewer if the baseline would need more than `seconds` for them.
+        """
         if not (step.calibration and (declared := step.traits.calibration)):
             return step
-        count = max(1, min(step.calibration, survey["pieces"] // 2))
+        share = min(0.5, seconds / (survey["batches"] * survey["batch_seconds"]))
+        count = max(1, min(step.calibration, int(share * survey["pieces"])))
         name = digest(declared.save, count, declared.reads_options and step.options)[:8]
         path = self.folder.resolve() / f"calibration-{name}.safetensors"
         if name not in self._calibrations:
@@ -111,15 +115,7 @@ def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
     """Yield a job's trials, which are shared by searches that differ only in their criteria."""
     folder = out / f"trials-{measurement_id(job)}"
     with locked([folder], out), scratch_folder() as scratch:
-        waited = 0.0
-
-        def report(**event: Any) -> None:
-            nonlocal waited  # for another run's device, which is not the search's time
-            if "waiting_for" in event:
-                waited += WAITING_SECONDS
-            progress.update(**event)
-
-        worker: Worker[TrialRunner] = Worker(_SERVICE, scratch, report, job.model.device)
+        worker: Worker[TrialRunner] = Worker(_SERVICE, scratch, progress.update, job.model.device)
 
         def ask(question: str, details: Any) -> Any:
             runner = worker.remote(log := folder / "log.txt", job.timeout)
@@ -130,6 +126,6 @@ def open_trials(job: Job, out: Path, progress: Progress) -> Iterator[Trials]:
             return runner.run_trial(method=question, arguments=details)
 
         try:
-            yield Trials(folder, ask, lambda: time.monotonic() - waited)
+            yield Trials(folder, ask, progress.clock)
         finally:
             worker.stop()

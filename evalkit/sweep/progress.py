@@ -42,6 +42,7 @@ class Progress:
         self._title, self._last_line = "", time.monotonic()
         self._total: int | None = None
         self._holder: str | None = None
+        self._seconds_aside = 0.0
 
     def __enter__(self) -> "Progress":
         self._bar.start()
@@ -73,6 +74,10 @@ class Progress:
             self._task, total=self._total, description=self._title, visible=True, status=""
         )
 
+    def clock(self) -> float:
+        """Return seconds that leave out transcribing, and waiting for another run's device."""
+        return time.monotonic() - self._seconds_aside
+
     def is_cancelled(self) -> bool:
         """Tell whether the client has gone. A server overrides this."""
         return False
@@ -80,6 +85,7 @@ class Progress:
     def update(self, done: int | None = None, stage: str | None = None, **figures: Any) -> None:
         if self.is_cancelled():
             raise Cancelled
+        self._seconds_aside += figures.get("seconds_aside", 0)
         if stage is None:
             return
         if (holder := figures.get("waiting_for")) and holder != self._holder:

@@ -9,8 +9,6 @@ from typing import Any, Protocol, TypedDict, Unpack
 
 import pydantic
 
-# While another run has its device, a worker reports `waiting_for` this often.
-WAITING_SECONDS = 1
 Arguments = dict[str, Any]
 _validating: Any = functools.cache(pydantic.validate_call)
 
@@ -24,6 +22,8 @@ class Event(TypedDict, total=False):
     # The next event may take long, as when a model loads.
     patient: bool
     waiting_for: str
+    # Time that has just gone on something else than the job, which a search does not count.
+    seconds_aside: float
     # The figures so far.
     loss: float | None
     unit: str

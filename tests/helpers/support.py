@@ -131,7 +131,7 @@ class SameProcess(Worker):
         from evalkit.measure.interpreter import Launches
 
         Launches.count = Launches.finished = 0  # as in a new process
-        self._start = lambda: load_target(service)(lambda **event: None, scratch)
+        self._start = lambda: load_target(service)(report, scratch)
         self._service = None
 
     def _call(self, log, timeout, method, arguments):

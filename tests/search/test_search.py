@@ -195,6 +195,14 @@ def test_a_search_calibrates_on_as_many_samples_as_it_is_told(search):
     assert [own["asked"]["count"] for own in trials if own.get("question") == "calibrate"] == [2]
 
 
+def test_a_short_search_calibrates_on_less_and_names_what_it_left_untried(search, cli, fragile):
+    keys = ["variant=int8", "variant.int8.smoothing=0.5", "min_speedup=0", "budget=200%"]
+    said = cli("search", *fragile, *keys, "search.minutes=0.00001", "out=out").err
+    trials = map(json.loads, next(Path("out").glob("*/trials.jsonl")).read_text().splitlines())
+    assert [own["asked"]["count"] for own in trials if own.get("question") == "calibrate"] == [1]
+    assert "no time to try int8 in full: raise search.minutes" in said
+
+
 def test_a_step_whose_gain_a_later_one_undid_is_not_in_the_winner(search, monkeypatch):
     class Overlapping(Metered):
         """bf16 saves a fifth of the time alone, and costs a tenth beside int8."""

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import time
 from pathlib import Path
 
 import jiwer
@@ -158,12 +159,18 @@ def test_one_long_file_is_timed_in_parts_that_add_up_to_it(weak, cli):
 
 
 def test_a_search_tunes_on_some_parts_of_one_file_and_confirms_on_the_others(
-    strong, cli, no_workers
+    strong, cli, no_workers, monkeypatch
 ):
+    hours, now, build = [], time.monotonic, references._build_transcriber
+    monkeypatch.setattr(time, "monotonic", lambda: now() + 3600 * len(hours))
+    monkeypatch.setattr(references, "_build_transcriber", lambda *a: hours.append(1) or build(*a))
     record("one/talk.wav", 480)
     keys = [f"model={strong}", "data=one", "variant=int8_weights", "budget=50pp", "groups=fixed"]
     done = cli("search", *keys, *QUICK[1:], "search.minutes=0.1", "out=found")
     assert "the search's own 3 samples" in done.out
+    # An hour of transcribing takes none of the search's time.
+    trials = map(json.loads, next(Path("found").glob("*/trials.jsonl")).read_text().splitlines())
+    assert hours and 0 < sum(own.get("seconds", 0) for own in trials) < 3600
     held_out = results("found")[0].journal.read().samples
     assert len(held_out) == 7 and 310 < sum(sample["length"] for sample in held_out) < 360
 
