@@ -39,8 +39,10 @@ _FEWEST_TURNS, _USUAL_TURNS, _CERTAINTY = 3, 6, 0.975
 _MOST_TURNS, _MOST_SECONDS = 24, 20
 # The confirmation's largest batch may need a little more memory than the search's.
 _MEMORY_ROOM = 1.02
-# The likeliest gains first, as time may run out. Any other role, such as a user's, comes at 3.
+# The likeliest gains first, as time may run out.
 _RANKS = {"padding": 0, "precision": 1, "linear": 2, "activation": 4, "attention": 4, "norm": 4}
+# That of any other role, such as a user's.
+_OTHER_RANK = 3
 # These are too harmful to try on a whole stack.
 _BY_BLOCK = ("merge", "drop")
 
@@ -139,6 +141,8 @@ class Climb:
         for move in sorted(fine, key=self._share_of_time, reverse=True):
             if self._trials.seconds < start + 0.85 * (until - start):
                 gains.append(self._measure_gain(move, _LEAST_BLOCK_SAVING))
+            elif move in coarse:
+                self.untried.append(move.variant.label)
         self._take_best_first([gain for gain in gains if gain], until)
         if not self.ladder[-1].fits:
             over = self._share_of_limits(self._top_probe)
@@ -204,16 +208,18 @@ class Climb:
         """Take the nearly harmless moves whole, and return other useful ones, block by block."""
 
         def place(move: Move) -> tuple[int, str, tuple[str, ...]]:
-            return _RANKS.get(move.role, 3), move.role, move.sites
+            return _RANKS.get(move.role, _OTHER_RANK), move.role, move.sites
 
         rest = []
         for _, rivals in itertools.groupby(sorted(moves, key=place), place):
-            gains = []
+            gains = list[_Gain]()
             for move in (move for move in rivals if self._share_of_time(move) > _LEAST_SAVING):
-                if self._trials.seconds >= until:
+                if self._trials.seconds < until:
+                    gains += filter(None, [self._measure_gain(move, _LEAST_SAVING)])
+                elif place(move)[0] <= _OTHER_RANK:  # likelier to pay than a move in one block
+                    rest.append(move)
+                else:
                     self.untried.append(move.variant.label)
-                elif gain := self._measure_gain(move, _LEAST_SAVING):
-                    gains.append(gain)
             cheap = [gain for gain in gains if gain.harm <= _CHEAP]
             best = max(cheap, key=lambda gain: gain.saving - 0.2 * gain.harm, default=None)
             taken = self._take_if_faster(best) if best else 0.0

@@ -24,7 +24,7 @@ from evalkit.gate.decision import Criteria
 from evalkit.gate.metrics import find_metric
 from evalkit.job import STOP_LOOPS, Provenance, Variant
 from evalkit.measure.trial_runner import TrialRunner
-from evalkit.search.climb import Candidate, drop_near_duplicates
+from evalkit.search.climb import Candidate, Climb, drop_near_duplicates
 from evalkit.search.race import Race, confirmation_criteria
 from evalkit.search.schedule import Schedule
 from evalkit.shipping.applying import fit_recipe
@@ -441,3 +441,9 @@ def test_a_finalist_that_there_is_no_time_for_waits_for_the_next_command(search,
     assert len(results("out")) == 1
     search("budget=0.001%")
     assert len(results("out")) > 1
+
+
+def test_a_likely_move_that_the_first_pass_had_no_time_for_is_still_tried(search, monkeypatch):
+    take = Climb._take_harmless
+    monkeypatch.setattr(Climb, "_take_harmless", lambda self, moves, _: take(self, moves, 0))
+    assert "as fast as lossless" in " ".join(search("budget=200%").split())
