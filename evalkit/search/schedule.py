@@ -31,11 +31,12 @@ class Schedule:
     seconds: float
 
     def confirming(self, speedup: float = _USUAL_SPEEDUP, is_first: bool = True) -> float:
-        """Estimate a confirmation's seconds. Only the first needs all of the baseline's outputs."""
+        """Estimate a confirmation's seconds. Later ones reuse the baseline's outputs, but for KL."""
+        runs_baseline = is_first or find_metric(*self.survey["metric"]).drift
         batches, batch = self.survey["withheld_batches"], self.survey["batch_seconds"]
         enough = max(2 * CLEAR_PAIRS, CLEAR_SECONDS / batch)
         timed = min(batches, self.job.timing.pairs, enough) if self.job.timing.enabled else 0
-        untimed = (batches - timed) * self.survey["untimed_seconds"] if is_first else 0
+        untimed = (batches - timed) * self.survey["untimed_seconds"] if runs_baseline else 0
         return _START_SECONDS + timed * batch + untimed + batches * batch / speedup
 
     def tuning(self, speedup: float = _USUAL_SPEEDUP) -> float:

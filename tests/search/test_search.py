@@ -414,6 +414,13 @@ def schedule(minutes, batches, budget="1pp"):
     return Schedule(job, survey, 60 * minutes).with_affordable_holdout()
 
 
+def test_a_second_confirmation_is_quicker_unless_it_needs_the_baselines_logits():
+    words = schedule(20, 250)
+    drift = replace(words, survey=words.survey | {"metric": ("kl",)})
+    assert words.confirming(is_first=False) < words.confirming()
+    assert drift.confirming(is_first=False) == drift.confirming() == words.confirming()
+
+
 def test_a_large_holdout_is_cut_to_the_time_but_never_under_what_a_proof_needs():
     small, large, hurried = schedule(20, 250), schedule(20, 10_000), schedule(2, 10_000)
     assert not small.survey["is_cut"] and small.tuning() + small.confirming() <= 1200
