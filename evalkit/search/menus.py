@@ -74,6 +74,14 @@ class GptqMenu:
                 if "error" not in probe:
                     saved = plain - probe["size"]
                     tensors[name].append({"type": kind, "bytes": -saved, "harm": probe["kl"]})
+        # Any swap also sheds what only the published file holds, such as its header, but once.
+        if len(pair := [(name, own[1]) for name, own in tensors.items() if own[1:]][:2]) == 2:
+            mix = self.build({name: option["type"] for name, option in pair}, "")
+            both = trials.runner.probe(steps=mix.steps, batches=probed)["size"]
+            shed = both - plain - sum(option["bytes"] for _, option in pair)
+            plain -= shed
+            for option in (option for options in tensors.values() for option in options[1:]):
+                option["bytes"] += shed
         self.menu: Menu = {"fixed_bytes": plain, "tensors": tensors}
 
     def build(self, types: dict[str, str], label: str) -> Variant:

@@ -95,7 +95,7 @@ def test_a_torch_model_gets_gptq_at_both_widths(cli, keys, report):
     )
     summary, (row,) = newest_summary(), report("out")
     assert row["verdict"] == "APPROVED"
-    assert row["size"] in [pytest.approx(mix["size"], rel=0.01) for mix in summary["sizes"]]
+    assert row["size"] in [mix["size"] for mix in summary["sizes"]]
 
 
 def test_approving_the_winner_again_leaves_out_what_it_was_calibrated_on(cli, gguf_keys, report):
