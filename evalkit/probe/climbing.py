@@ -151,6 +151,8 @@ class Climber:
                 torch.cuda.synchronize()  # an illegal access is no refusal, and raises again
             refused[shape] = type(error).__name__
             return None
+        if template.kind != "encoder":  # an offset means nothing in logits, and would hide an error
+            outputs = [logits.float() - logits.float().mean(-1, keepdim=True) for logits in outputs]
         sketches[OUTPUT] = [sketch(output) for output in outputs]
         return _without_padding(sketches, template.mask(shape)) if shape.is_padded else sketches
 
