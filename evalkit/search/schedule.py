@@ -31,7 +31,7 @@ class Schedule:
     seconds: float
 
     def confirming(self, speedup: float = _USUAL_SPEEDUP, is_first: bool = True) -> float:
-        """Estimate a confirmation's seconds. Later ones reuse the baseline's outputs, but for KL."""
+        """Estimate a confirmation's seconds. Only KL needs the baseline again in a later one."""
         runs_baseline = is_first or find_metric(*self.survey["metric"]).drift
         batches, batch = self.survey["withheld_batches"], self.survey["batch_seconds"]
         enough = max(2 * CLEAR_PAIRS, CLEAR_SECONDS / batch)
